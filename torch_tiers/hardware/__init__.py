@@ -1,16 +1,23 @@
 """What the machine is and what it allows. Reading changes nothing; tuning is a separate call."""
 
+from torch_tiers.hardware.bandwidth import measure_disk, measure_ram
 from torch_tiers.hardware.cpu import fast_half_dtypes
 from torch_tiers.hardware.filesystem import describe_folder
 from torch_tiers.hardware.machine import Hardware, detect
+from torch_tiers.hardware.measurements import Bandwidth, measure, remembered
 from torch_tiers.hardware.memory import peak_resident_bytes, read_memory, resident_bytes
 
 __all__ = [
+    "Bandwidth",
     "Hardware",
     "describe_folder",
     "detect",
     "fast_half_dtypes",
+    "measure",
+    "measure_disk",
+    "measure_ram",
     "peak_resident_bytes",
     "read_memory",
+    "remembered",
     "resident_bytes",
 ]

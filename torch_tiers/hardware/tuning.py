@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from torch_tiers.hardware.cores import Cores, binding_variable, read_cores
 from torch_tiers.hardware.cpu import read_processors
+from torch_tiers.hardware.pinning import Pins
 from torch_tiers.hardware.sysfiles import LIVE_ROOT
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
@@ -80,31 +79,15 @@ def _fit_threads(cores: Cores) -> Iterator[_Step]:
 
 
 def _pin(cores: Cores) -> Iterator[_Step]:
-    """Keeps the process to one hardware thread of each core, so that no two workers share one."""
     before, after = cores.allowed, cores.one_per_core
-    if not cores.exclusive or before == after or binding_variable():
+    if not cores.exclusive or binding_variable() or not hasattr(os, "sched_setaffinity"):
         return
-    if not hasattr(os, "sched_setaffinity") or os.sched_getaffinity(0) != before:
+    # With fewer threads than cores, the rest are probably meant for other processes.
+    if os.sched_getaffinity(0) != before or torch.get_num_threads() != len(after):
         return
-    if torch.get_num_threads() == len(after) and _swap_masks(before, after):
-        change = Change("affinity", tuple(sorted(before)), tuple(sorted(after)))
-
-        def restore() -> None:
-            _swap_masks(after, before)
-
-        yield change, restore
-
-
-def _swap_masks(old: frozenset[int], new: frozenset[int]) -> bool:
-    """Gives `new` to each thread whose mask is `old`, and says whether there was one."""
-    swapped = False
-    for task in Path("/proc/self/task").glob("[0-9]*"):
-        # A thread may end meanwhile, and a sandbox may forbid the call.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            if os.sched_getaffinity(int(task.name)) == old:
-                os.sched_setaffinity(int(task.name), new)
-                swapped = True
-    return swapped
+    pins = Pins(before, after)
+    if pins.changed:
+        yield Change("pinned_cpus", None, tuple(sorted(after))), pins.release
 
 
 def _set_libraries(device: torch.device, cpu_features: frozenset[str]) -> Iterator[_Step]:
