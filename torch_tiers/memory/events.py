@@ -5,22 +5,18 @@ from __future__ import annotations
 import atexit
 import logging
 import os
-import sys
 import threading
 import time
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
-
-import psutil
 
 from torch_tiers import hardware
 from torch_tiers.errors import TiersWarning
 from torch_tiers.folders import PathLike
 from torch_tiers.memory.timeline import Event, Timeline, plain, this_thread
-from torch_tiers.units import KiB, format_size
+from torch_tiers.units import format_size
 
 _logger = logging.getLogger("torch_tiers.memory")
 _NO_SPAN = nullcontext()
@@ -172,23 +168,9 @@ def _sample_tiers() -> None:
         tier_bytes(tier, 0)
 
 
-def _peak_resident_bytes() -> int:
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    # Linux carries `ru_maxrss` across exec, so there it may be the peak of the parent.
-    status = Path("/proc/self/status")
-    for line in status.read_bytes().splitlines() if status.exists() else ():
-        if line.startswith(b"VmHWM:"):
-            return int(line.split()[1]) * KiB
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * KiB
-
-
 def _log_summary() -> None:
     resident_bytes = hardware.resident_bytes()
-    peak_bytes = max(resident_bytes, _peak_resident_bytes())
+    peak_bytes = max(resident_bytes, hardware.peak_resident_bytes())
     lines = [f"resident memory: {format_size(resident_bytes)}, peak {format_size(peak_bytes)}"]
     hits, misses = _totals.of("hits"), _totals.of("misses")
     for name in sorted({"pools", *hits, *misses}):
