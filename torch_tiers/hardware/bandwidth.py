@@ -13,7 +13,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from io import FileIO
 from pathlib import Path
-from typing import cast
 
 import torch
 
@@ -85,8 +84,7 @@ def measure_folder(folder: Path) -> float:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # The file has no name, so not even `kill -9` leaves it behind.
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as scratch:
-            file = cast(FileIO, scratch)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             _fill(file, min(_FILE_BYTES, room_bytes // 4))
             return _time_reads(file)
     except OSError as error:

@@ -56,13 +56,13 @@ class Hardware:
         """Fits torch's threads, their CPUs, oneDNN and cuDNN to this machine.
 
         What the user has set is left alone. The result lists the changes and can undo them,
-        except the inter-op thread count, which torch lets a process set only once.
+        except what a process can set only once: the inter-op threads and oneDNN's cache size.
 
             with tt.detect().tune() as tuning:
                 print(tuning.changes)
         """
         cores = dataclasses.replace(self._cores, threads=self.cores)
-        return tuning.tune(cores, self.device, self.cpu_features)
+        return tuning.tune(cores, self.device, self.ram_limit)
 
     def autocast(self) -> torch.autocast:
         """`torch.autocast` to a half dtype that `device` has natively; disabled if it has none."""
@@ -86,9 +86,8 @@ class Hardware:
         return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
 
     def _half_dtype(self) -> torch.dtype | None:
-        if gpu := next((g for g in self.gpus if g.device.type == self.device.type), None):
-            # The device has no index, so it may come to mean any GPU of its kind.
-            kin = [half_dtype(g) for g in self.gpus if g.device.type == gpu.device.type]
+        # The device has no index, so it may come to mean any GPU of its kind: suit the oldest.
+        if kin := [half_dtype(gpu) for gpu in self.gpus if gpu.device.type == self.device.type]:
             return next(dtype for dtype in (None, torch.float16, torch.bfloat16) if dtype in kin)
         native = cpu.half_dtypes(self.cpu_features)
         return next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in native), None)

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Mapping, MutableMapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -15,7 +15,7 @@ def move(obj: Any, device: torch.device) -> Any:
     """`obj` with each tensor on `device`. Containers are copied and keep their types."""
     if isinstance(obj, torch.Tensor | torch.nn.Module | torch.nn.utils.rnn.PackedSequence):
         # A PackedSequence is a tuple, but its batch sizes must stay on the CPU.
-        return obj.to(device)
+        return cast(Any, obj).to(device)
     if isinstance(obj, Mapping):
         return _move_mapping(obj, device)
     if isinstance(obj, tuple) and hasattr(obj, "_fields"):

@@ -26,6 +26,10 @@ class Pins:
         self._own = {thread: frozenset({order[rank]}) for thread, rank in workers.items() if rank}
         moved = [_swap(thread, allowed, self._own.get(thread, cores)) for thread in _threads()]
         self.changed = any(moved)
+        # Nothing balances the load in an isolated partition, so step onto the core left free.
+        caller, free = threading.get_native_id(), frozenset(order[:1])
+        if _swap(caller, cores, free):
+            _swap(caller, free, cores)
 
     def release(self) -> None:
         """Frees the pinned threads, and those that have since inherited a pin."""

@@ -13,8 +13,11 @@ from torch_tiers.hardware.cores import Cores, binding_variable, read_cores
 from torch_tiers.hardware.cpu import read_processors
 from torch_tiers.hardware.pinning import Pins
 from torch_tiers.hardware.sysfiles import LIVE_ROOT
+from torch_tiers.units import GiB
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+_ONEDNN_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "DNNL_PRIMITIVE_CACHE_CAPACITY")
+_SMALL_RAM_BYTES = 2 * GiB
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Change:
     reversible: bool = True
 
 
-_Step = tuple[Change, Callable[[], None] | None]
+_Step = tuple[Change, Callable[[], object] | None]
 
 
 class Tuning:
@@ -53,13 +56,14 @@ class Tuning:
         return f"Tuning({listed or 'nothing changed'})"
 
 
-def tune(cores: Cores, device: torch.device, cpu_features: frozenset[str]) -> Tuning:
-    return Tuning([*_fit_threads(cores), *_pin(cores), *_set_libraries(device, cpu_features)])
+def tune(cores: Cores, device: torch.device, ram_limit: int) -> Tuning:
+    library = _tune_cudnn() if device.type == "cuda" else _tune_onednn(ram_limit)
+    return Tuning([*_fit_threads(cores), *_pin(cores), *library])
 
 
 def _fit_threads(cores: Cores) -> Iterator[_Step]:
     # torch does not record who set a count. Its own choice is one of these, so any other is the
-    # user's. It never starts below the usable cores by mistake, so counts are only lowered.
+    # user's. For the same reason a count is never raised.
     live = read_cores(LIVE_ROOT, read_processors(LIVE_ROOT))
     defaults = {live.logical, live.physical, len(live.allowed), len(live.one_per_core)}
 
@@ -90,16 +94,21 @@ def _pin(cores: Cores) -> Iterator[_Step]:
         yield Change("pinned_cpus", None, tuple(sorted(after))), pins.release
 
 
-def _set_libraries(device: torch.device, cpu_features: frozenset[str]) -> Iterator[_Step]:
-    # Either option lets a library choose among algorithms that round differently.
-    if torch.are_deterministic_algorithms_enabled():
-        return
-    cudnn, onednn = torch.backends.cudnn, torch.backends.mkldnn
-    on_cudnn = device.type == "cuda" and cudnn.is_available() and cudnn.enabled
-    if on_cudnn and not cudnn.deterministic and not cudnn.benchmark:
+def _tune_cudnn() -> Iterator[_Step]:
+    cudnn = torch.backends.cudnn
+    # Benchmarking may pick another algorithm, which rounds differently, on each run.
+    repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    if cudnn.is_available() and cudnn.enabled and not repeatable and not cudnn.benchmark:
         cudnn.benchmark = True
         yield Change("cudnn_benchmark", False, True), partial(setattr, cudnn, "benchmark", False)
-    on_onednn = device.type == "cpu" and onednn.is_available() and onednn.enabled
-    if on_onednn and "avx512f" in cpu_features and not torch.jit.onednn_fusion_enabled():
-        torch.jit.enable_onednn_fusion(True)
-        yield Change("onednn_fusion", False, True), partial(torch.jit.enable_onednn_fusion, False)
+
+
+def _tune_onednn(ram_limit: int) -> Iterator[_Step]:
+    """oneDNN keeps generated code for 1,024 shapes, tens of MiB that a small container misses."""
+    onednn, name = torch.backends.mkldnn, _ONEDNN_CACHE_VARIABLES[0]
+    if ram_limit > _SMALL_RAM_BYTES or not (onednn.is_available() and onednn.enabled):
+        return
+    if not any(variable in os.environ for variable in _ONEDNN_CACHE_VARIABLES):
+        os.environ[name] = "256"
+        # The variable can be taken back, but oneDNN reads it only once.
+        yield Change(name, None, 256, reversible=False), partial(os.environ.pop, name, None)
