@@ -33,7 +33,7 @@ def parse_size(size: Size, name: str = "size", *, limit_bytes: int | None = None
     >>> parse_size("1.5GiB")
     1610612736
     """
-    whole = isinstance(size, numbers.Integral) or (isinstance(size, float) and size.is_integer())
+    whole = isinstance(size, numbers.Real) and size % 1 == 0
     text = str(int(size)) if whole and not isinstance(size, bool) else size
     typed = spell(name, size)
     match = _SIZE.fullmatch(" ".join(text.lower().split())) if isinstance(text, str) else None
