@@ -1,0 +1,25 @@
+"""Packing weights, and computing on them while they are packed.
+
+A native library does the work on the CPU, with the best instruction set that it finds. Other
+devices and float64 take a plain-torch reference. docs/kernels.md gives the layout to the byte.
+
+    packed = quantize(weight, "q4")
+    y = Matrix(packed.data, "q4", *weight.shape).linear(x)
+"""
+
+from torch_tiers.kernels.layout import BLOCK, PACKED_FORMATS, PANEL, panel_bytes
+from torch_tiers.kernels.library import available_kernels, kernel_name
+from torch_tiers.kernels.matrix import Matrix
+from torch_tiers.kernels.packing import Packed, quantize
+
+__all__ = [
+    "BLOCK",
+    "PACKED_FORMATS",
+    "PANEL",
+    "Matrix",
+    "Packed",
+    "available_kernels",
+    "kernel_name",
+    "panel_bytes",
+    "quantize",
+]
