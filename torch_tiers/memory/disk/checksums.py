@@ -1,0 +1,117 @@
+"""A CRC-32 for each segment of a file's data: made as it is written, checked as it is read."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from torch_tiers.memory.disk.buffers import mapping
+from torch_tiers.memory.disk.direct import BLOCK_BYTES, DirectFile
+from torch_tiers.memory.disk.failures import damaged
+from torch_tiers.units import KiB, MiB, round_up
+
+# Memory for the part of a segment that a read does not cover.
+_REST_BYTES = 256 * KiB
+# `preadv` and `crc32` both release the GIL, so some threads read while the others sum.
+_VERIFY_THREADS = 4
+_VERIFY_BYTES = MiB
+
+
+class RunningSums:
+    """Sums a stream of bytes, segment by segment."""
+
+    def __init__(self, segment_bytes: int) -> None:
+        self.sums: list[int] = []
+        self._segment_bytes = segment_bytes
+        self._left_bytes = 0
+
+    def add(self, data: memoryview) -> None:
+        while data:
+            if not self._left_bytes:
+                self.sums.append(0)
+                self._left_bytes = self._segment_bytes
+            piece, data = data[: self._left_bytes], data[self._left_bytes :]
+            self.sums[-1] = zlib.crc32(piece, self.sums[-1])
+            self._left_bytes -= len(piece)
+
+
+class Segments:
+    """The checksums of a file from the block at `start` to `stop`, and which have been checked.
+
+    There is no lock: a flag only ever goes up, and at worst two threads check one segment.
+    """
+
+    def __init__(
+        self, file: DirectFile, start: int, stop: int, segment_bytes: int, sums: Sequence[int]
+    ) -> None:
+        self._file = file
+        self._start, self._stop = start, stop
+        self._segment_bytes = segment_bytes
+        self._sums = sums
+        self._passed = bytearray(len(sums))
+        self._failed: set[int] = set()
+
+    def check(self, offset: int, data: memoryview, *, again: bool = False) -> None:
+        """Checks each segment that `data`, just read at `offset`, is the first to touch."""
+        first = (offset - self._start) // self._segment_bytes
+        last = (offset + len(data) - 1 - self._start) // self._segment_bytes
+        if not (again or self._failed) and self._passed.find(0, first, last + 1) < 0:
+            return
+        for index in range(first, last + 1):
+            start = self._start + index * self._segment_bytes
+            stop = min(start + self._segment_bytes, self._stop)
+            if index not in self._failed and (again or not self._passed[index]):
+                total = self._sum_on_disk(start, offset, 0)
+                total = zlib.crc32(data[max(start - offset, 0) : stop - offset], total)
+                if self._sum_on_disk(offset + len(data), stop, total) == self._sums[index]:
+                    self._passed[index] = 1
+                else:
+                    self._failed.add(index)
+            if index in self._failed:
+                raise damaged(self._file.path, f"bytes {start:,} to {stop:,} fail their checksum")
+
+    def verify(self) -> None:
+        """Reads and checks every segment, whether or not it has passed before."""
+        stride = max(_VERIFY_BYTES, self._segment_bytes)  # Both are powers of two.
+        offsets = itertools.count(self._start, stride)
+        over = threading.Event()
+
+        def work() -> None:
+            blocks = memoryview(mapping(_VERIFY_BYTES))
+            try:
+                while not over.is_set() and (offset := next(offsets)) < self._stop:
+                    # Of a segment longer than the buffer, `check` reads the rest.
+                    nbytes = min(_VERIFY_BYTES, self._stop - offset)
+                    self._file.read_blocks(offset, blocks[: _whole(nbytes)], nbytes)
+                    self.check(offset, blocks[:nbytes], again=True)
+            except BaseException:
+                over.set()
+                raise
+
+        threads = min(_VERIFY_THREADS, -((self._start - self._stop) // stride))
+        if threads <= 1:
+            return work()
+        with ThreadPoolExecutor(threads, "torch_tiers-verify") as pool:
+            try:
+                for future in [pool.submit(work) for _ in range(threads)]:
+                    future.result()
+            finally:
+                over.set()
+
+    def _sum_on_disk(self, start: int, stop: int, total: int) -> int:
+        if start >= stop:
+            return total
+        first = start - start % BLOCK_BYTES
+        blocks = memoryview(mapping(min(_whole(stop - first), _REST_BYTES)))
+        for offset in range(first, stop, len(blocks)):
+            nbytes = min(len(blocks), stop - offset)
+            self._file.read_blocks(offset, blocks[: _whole(nbytes)], nbytes)
+            total = zlib.crc32(blocks[max(start - offset, 0) : nbytes], total)
+        return total
+
+
+def _whole(nbytes: int) -> int:
+    return round_up(nbytes, BLOCK_BYTES)

@@ -1,0 +1,140 @@
+"""Runs of bytes in open files, read into tensors."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import os
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from torch_tiers.errors import StorageError
+from torch_tiers.folders import PathLike, as_path
+from torch_tiers.memory.disk.buffers import Allocate, bytes_of, pages
+from torch_tiers.memory.disk.checksums import Segments
+from torch_tiers.memory.disk.direct import BLOCK_BYTES, DirectFile
+from torch_tiers.units import round_up
+
+_WIDEST_ELEMENT_BYTES = 8
+
+
+class Extent:
+    """A run of bytes in a file, which it keeps open: deleting or replacing the name is harmless.
+
+    Offsets count from the start of the run. Any number of threads may read at once, and write
+    to ranges that do not overlap. An extent cannot be pickled or copied.
+
+        rows = extent.read(0, 1024).view(torch.float32)
+    """
+
+    __slots__ = ("__weakref__", "_file", "_offset", "_segments", "_writer_pid", "nbytes")
+
+    def __init__(
+        self,
+        file: DirectFile,
+        offset: int,
+        nbytes: int,
+        *,
+        segments: Segments | None = None,
+        writable: bool = False,
+    ) -> None:
+        self.nbytes = nbytes
+        self._file = file
+        self._offset = offset
+        self._segments = segments
+        self._writer_pid = os.getpid() if writable else None
+
+    @property
+    def path(self) -> Path:
+        """The name under which the file was opened, for messages; for scratch, its folder."""
+        return self._file.path
+
+    @property
+    def writable(self) -> bool:
+        """True for scratch space, in the process that allocated it."""
+        return self._writer_pid == os.getpid()
+
+    @property
+    def direct(self) -> bool:
+        """Whether `O_DIRECT` is in use."""
+        return self._file.direct
+
+    def read(self, start: int, stop: int, allocate: Allocate = pages) -> torch.Tensor:
+        """Bytes `start` to `stop`, as a uint8 view into one buffer from `allocate`.
+
+        The view's address and storage offset equal `start` modulo 8, wherever the run lies in its
+        file, so `.view(dtype)` works whenever `start` is a multiple of the element's size.
+        """
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                return self.read(start, stop, allocate)
+        start, stop = self._checked(start, stop)
+        offset, nbytes = self._offset + start, stop - start
+        if nbytes == 0:
+            return pages(0)
+        skew = offset % BLOCK_BYTES
+        place = start % _WIDEST_ELEMENT_BYTES if self._offset % _WIDEST_ELEMENT_BYTES else skew
+        buffer = _allocated(allocate, round_up(max(skew, place) + nbytes, BLOCK_BYTES))
+        blocks = bytes_of(buffer)[: round_up(skew + nbytes, BLOCK_BYTES)]
+        self._file.read_blocks(offset - skew, blocks, skew + nbytes)
+        if self._segments is not None:
+            self._segments.check(offset, blocks[skew : skew + nbytes])
+        if place != skew:
+            ctypes.memmove(buffer.data_ptr() + place, buffer.data_ptr() + skew, nbytes)
+        return buffer[place : place + nbytes]
+
+    def write(self, start: int, data: torch.Tensor) -> None:
+        """Stores a uint8 CPU tensor at `start`. Fastest when both are aligned to 4 KiB."""
+        if not self.writable:
+            why = "is open for reading" if self._writer_pid is None else "belongs to the parent"
+            raise StorageError(
+                f"Cannot write to {self.path}: this extent {why}. Allocate scratch space instead."
+            )
+        view = bytes_of(data)
+        start, _ = self._checked(start, start + len(view))
+        self._file.write(self._offset + start, view)
+
+    def __reduce__(self) -> NoReturn:
+        # A copy would outlive the scratch space that the original holds.
+        raise TypeError(f"{self!r} cannot be pickled or copied. Share it, or read its bytes.")
+
+    def __repr__(self) -> str:
+        return f"<Extent of {self.nbytes:,} bytes at {self._offset:,} in {self.path}>"
+
+    def _checked(self, start: int, stop: int) -> tuple[int, int]:
+        start, stop = operator.index(start), operator.index(stop)
+        if not 0 <= start <= stop <= self.nbytes:
+            raise IndexError(f"Bytes {start:,} to {stop:,} are outside {self!r}.")
+        return start, stop
+
+
+class DiskFile:
+    """Any file, open for reading.
+
+    first_kib = DiskFile("table.bin").extent(0, 1024).read(0, 1024)
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = as_path(path)
+        self._file = DirectFile.open(self.path)
+        self.size = self._file.size()
+
+    def extent(self, offset: int, nbytes: int) -> Extent:
+        """The `nbytes` at `offset`; `StorageError` unless the file has them."""
+        offset, nbytes = operator.index(offset), operator.index(nbytes)
+        if not 0 <= offset <= offset + nbytes <= self.size:
+            raise StorageError(
+                f"{self.path} has {self.size:,} bytes, so not {nbytes:,} at offset {offset:,}. "
+                "Check the offset and size, and that the file is whole."
+            )
+        return Extent(self._file, offset, nbytes)
+
+
+def _allocated(allocate: Allocate, nbytes: int) -> torch.Tensor:
+    buffer = allocate(nbytes)
+    is_flat = buffer.dim() == 1 and buffer.is_contiguous()
+    if not is_flat or buffer.numel() < nbytes or buffer.data_ptr() % BLOCK_BYTES:
+        raise ValueError(f"allocate({nbytes}) must give a page-aligned 1-D tensor of that length.")
+    return buffer
