@@ -1,0 +1,46 @@
+"""The tensors of a checkpoint's files, not yet read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch_tiers.errors import StorageError
+from torch_tiers.integrations.huggingface.deferred import Deferred
+from torch_tiers.integrations.huggingface.pickled import read_pickled
+from torch_tiers.integrations.huggingface.recipes import Stored, contiguous_strides
+from torch_tiers.memory.disk import DiskFile, read_safetensors
+from torch_tiers.units import KiB
+
+_POINTER = b"version https://git-lfs"
+
+
+def open_checkpoint(files: Iterable[Path]) -> dict[str, Deferred]:
+    """Every tensor in safetensors or `torch.save` files, by name. Only headers are read.
+
+    As in transformers, a name that is in two files is taken from the later one.
+
+    >>> tensors = open_checkpoint(source.weight_files())  # doctest: +SKIP
+    >>> tensors["lm_head.weight"].rows(0, 16)  # doctest: +SKIP
+    """
+    tensors = {}
+    for path in map(Path, files):
+        _refuse_pointer(path)
+        stored = _read_safetensors(path) if path.suffix == ".safetensors" else read_pickled(path)
+        tensors.update({name: Deferred(recipe) for name, recipe in stored.items()})
+    return tensors
+
+
+def _refuse_pointer(path: Path) -> None:
+    """A repository cloned without Git LFS has a few lines of text in place of each large file."""
+    file = DiskFile(path)
+    if file.size < KiB and bytes(file.extent(0, file.size).read(0, file.size)).startswith(_POINTER):
+        raise StorageError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
+
+
+def _read_safetensors(path: Path) -> dict[str, Stored]:
+    entries, _ = read_safetensors(path)
+    return {
+        name: Stored(tuple(entry.shape), entry.dtype, entry.extent, contiguous_strides(entry.shape))
+        for name, entry in entries.items()
+    }

@@ -1,0 +1,186 @@
+"""The files of a model, in a local folder or on the hub."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from torch_tiers.errors import StorageError
+from torch_tiers.folders import PathLike, as_path
+
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+_SIGN_IN = "run `hf auth login` or pass token="
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's message, fit to go inside ours."""
+    text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return text if len(text) <= 240 else f"{text[:240]}..."
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A local folder. `name` is what transformers calls it; files are under `subfolder`."""
+
+    name: str
+    subfolder: str
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What makes transformers read these same files."""
+        return {"subfolder": self.subfolder}
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}/{self.subfolder}" if self.subfolder else self.name
+
+    @property
+    def remedy(self) -> str:
+        """What to do about a file that is not there."""
+        return "Check that the folder is a whole copy of the model."
+
+    def file(self, name: str) -> Path | None:
+        """The file, or None where there is none. It may be a link, but `name` stays inside."""
+        relative = PurePosixPath(name)
+        if relative.is_absolute() or ".." in relative.parts or set(name) & set("\\\0"):
+            raise StorageError(f"{self.label} names the file {name!r}, outside its own folder.")
+        try:
+            return self._find(str(self.subfolder / relative))
+        except OSError as error:
+            raise StorageError(f"Cannot get {name} of {self.label}: {one_line(error)}.") from error
+
+    def names(self) -> list[str]:
+        """The files at the top and one folder down, relative to `subfolder`."""
+        return _list(Path(self.name, self.subfolder))
+
+    def _find(self, name: str) -> Path | None:
+        path = Path(self.name, name)
+        return path if path.is_file() else None
+
+
+@dataclass(frozen=True)
+class _HubRepository(Repository):
+    """One commit on the hub. `listing` is None where the hub gave none."""
+
+    hub_options: dict[str, Any] = field(repr=False)
+    listing: frozenset[str] | None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        # Whatever `force_download` asked for, `file` has fetched already.
+        return {**self.hub_options, "subfolder": self.subfolder, "force_download": False}
+
+    @property
+    def remedy(self) -> str:
+        if self.hub_options["local_files_only"]:
+            return "Only the local cache was searched: load it once with the hub in reach."
+        return "Check the name, revision, subfolder and variant."
+
+    def names(self) -> list[str]:
+        if self.listing is None:
+            config = self.file("config.json")
+            return _list(config.parent) if config else []
+        prefix = f"{PurePosixPath(self.subfolder)}/" if self.subfolder else ""
+        return sorted(name.removeprefix(prefix) for name in self.listing if name.startswith(prefix))
+
+    def _find(self, name: str) -> Path | None:
+        if self.listing is not None and name not in self.listing:
+            return None
+        try:
+            return Path(hub.hf_hub_download(self.name, name, **self.hub_options))
+        except hub_errors.GatedRepoError as error:
+            raise _gated(self.name) from error
+        except Exception as error:
+            offline = self.hub_options["local_files_only"]
+            absent = (
+                hub_errors.EntryNotFoundError if offline else hub_errors.RemoteEntryNotFoundError
+            )
+            if isinstance(error, absent):
+                return None
+            raise StorageError(
+                f"Cannot download {name} of {self.name}: {one_line(error)}. Try again."
+            ) from error
+
+
+def _list(folder: Path) -> list[str]:
+    paths = (*folder.glob("*"), *folder.glob("*/*"))
+    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+
+
+def _gated(name: str) -> StorageError:
+    return StorageError(f"{name} is gated. Ask for access on its page on the hub, then {_SIGN_IN}.")
+
+
+def open_repository(source: PathLike, subfolder: str = "", **hub_options: Any) -> Repository:
+    """The folder of that name if there is one, else the model on the hub."""
+    if not isinstance(source, (str, os.PathLike)) or not os.fspath(source):
+        raise StorageError(f"{source!r} is neither a folder nor the name of a model on the hub.")
+    name = os.fspath(source)
+    try:
+        path = as_path(name)
+        if path.is_dir():
+            return Repository(str(path), subfolder)
+        if path.exists():
+            raise StorageError(f"{path} is a file. Give the folder that holds config.json.")
+    except (OSError, RuntimeError) as error:
+        raise StorageError(f"Cannot open {name}: {one_line(error)}.") from error
+    try:
+        hub.utils.validate_repo_id(name)
+    except hub_errors.HFValidationError as error:
+        raise StorageError(f"There is no folder {name!r}, and that is not a hub name.") from error
+    return _open_hub(name, subfolder, hub_options)
+
+
+def _open_hub(name: str, subfolder: str, options: dict[str, Any]) -> Repository:
+    options = {key: value for key, value in options.items() if value is not None}
+    if "cache_dir" in options:
+        options["cache_dir"] = str(as_path(options["cache_dir"]))
+    asked = {key: options.get(key) for key in ("revision", "token")}
+    offline = bool(options.get("local_files_only") or hub.is_offline_mode())
+    reason, info = "offline mode is on", None
+    api = hub.HfApi()
+    # One request without retries tells whether the hub is there, and which files are.
+    try:
+        if not offline:
+            info = api.model_info(name, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT, **asked)
+    except hub_errors.GatedRepoError as error:
+        raise _gated(name) from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise StorageError(f"{name} has no revision {asked['revision']!r} on the hub.") from error
+    except hub_errors.RepositoryNotFoundError as error:
+        raise StorageError(
+            f"{name} is neither a folder nor a model on the hub. Check the name; if the model is "
+            f"private, {_SIGN_IN}."
+        ) from error
+    # The hub's HTTP client has errors of its own, with no base in common with these.
+    except Exception as error:
+        offline, reason = True, f"the hub did not answer ({one_line(error)})"
+
+    def resolve(local: bool) -> Any:
+        cache_dir = options.get("cache_dir")
+        return api.resolve_revision(name, cache_dir=cache_dir, local_files_only=local, **asked)
+
+    try:
+        revision = resolve(local=True)
+    except hub_errors.RevisionResolutionError as error:
+        if offline:
+            raise StorageError(
+                f"{name} is neither a folder nor in the local cache, and {reason}."
+            ) from error
+        revision = None
+    if info is not None and (revision is None or revision.resolved != info.sha):
+        try:
+            # This also records the commit, for later loads offline.
+            revision = resolve(local=False)
+        except Exception as error:
+            raise StorageError(f"Cannot find {name} on the hub: {one_line(error)}.") from error
+    listing = frozenset(file.rfilename for file in info.siblings or ()) if info else None
+    if offline:
+        options.pop("force_download", None)
+    options.update(revision=revision, local_files_only=offline)
+    return _HubRepository(name, subfolder, options, listing or None)

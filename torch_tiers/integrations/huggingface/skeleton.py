@@ -1,0 +1,292 @@
+"""A transformers model whose weights have not been read.
+
+This takes the steps of `PreTrainedModel.from_pretrained` one at a time, on `Deferred` tensors,
+so that missing weights are refused before transformers allocates them and fills them at random.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers import modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.monkey_patching import patch_output_recorders
+from transformers.utils import logging
+
+from torch_tiers.errors import FormatError, StorageError, TiersError
+from torch_tiers.integrations.huggingface.checkpoint import open_checkpoint
+from torch_tiers.integrations.huggingface.classes import choose_class, named_class
+from torch_tiers.integrations.huggingface.deferred import Deferred, dropping_writes
+from torch_tiers.integrations.huggingface.repository import one_line
+from torch_tiers.integrations.huggingface.source import Source
+
+_MODEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_HUB_DEFAULTS = dict.fromkeys(
+    ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision")
+)
+
+# Guards what transformers changes for the whole process while it builds, and then puts back:
+# the default dtype, `torch.nn.init`, `torch.linspace` and `PreTrainedModel.tie_weights`.
+_lock = threading.RLock()
+
+
+def checkpoint_dtype(source: Source) -> torch.dtype:
+    """The config's dtype, else that of the first float weight, as transformers chooses it."""
+    named = source.config.dtype
+    named = getattr(torch, named, None) if isinstance(named, str) else named
+    if named in _MODEL_DTYPES:
+        return named
+    dtypes = (tensor.dtype for tensor in open_checkpoint(source.weight_files()).values())
+    return next((dtype for dtype in dtypes if dtype in _MODEL_DTYPES), torch.float32)
+
+
+def outline(source: Source, *, dtype: torch.dtype, model_class: Any = None) -> Any:
+    """The names, shapes, dtypes and ties that `build` gives, on `meta`, from the config alone."""
+    with _building():
+        model = _construct(source, dtype, model_class)
+        stand_ins = {name: tensor.detach() for name, tensor in model.state_dict().items()}
+        ties = _tied_groups(model)
+        _load(model, stand_ins, dtype, [], device="meta")
+        _tie(model, ties, absent=model.all_tied_weights_keys)
+        model.tie_weights(recompute_mapping=False)
+        return model.eval()
+
+
+def build(
+    source: Source,
+    *,
+    dtype: torch.dtype,
+    model_class: Any = None,
+    tensors: Mapping[str, Deferred] | None = None,
+) -> Any:
+    """The model that transformers would load, with a `Deferred` for each stored tensor.
+
+    `tensors` takes the place of the checkpoint. Its names are the model's own, so nothing in it
+    is renamed or converted. A missing weight raises `StorageError`, unless the model declares it
+    optional, or it is part of a head that `model_class` adds.
+
+    >>> model = build(Source.open("distilbert/distilgpt2"), dtype=torch.float16)  # doctest: +SKIP
+    >>> model.lm_head.weight  # doctest: +SKIP
+    Deferred(shape=(50257, 768), dtype=torch.float16)
+    """
+    stored = open_checkpoint(source.weight_files()) if tensors is None else tensors
+    with _building():
+        model = _construct(source, dtype, model_class)
+        ties = _tied_groups(model)
+        key_mapping = source.load_options.get("key_mapping")
+        conversions = get_model_conversion_mapping(model, key_mapping) if tensors is None else []
+        info = _load(model, stored, dtype, conversions, device="cpu")
+        if tensors is not None:
+            # An empty list would tell `save_pretrained` that this kind of model has no conversions.
+            del model._weight_conversions
+        _check_shapes(source, info)
+        mismatched = {name for name, *_ in info.mismatched_keys}
+        absent = _tie(model, ties, absent=info.missing_keys | mismatched)
+        resized = mismatched.union(*(group for group in ties if mismatched.intersection(group)))
+        info.missing_keys = absent - resized
+        _check_missing(source, model, info, new_head=model_class is not None)
+        _start_fresh(model, ties, absent)
+        _tie_equal(model, tensors)
+        model.eval()
+        model.set_use_kernels(bool(source.load_options.get("use_kernels")))
+    _set_generation(model, source)
+    return model
+
+
+@contextlib.contextmanager
+def _building() -> Iterator[None]:
+    """One thread at a time, and no progress bar from that thread."""
+    builder = threading.get_ident()
+
+    def hook(factory: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if threading.get_ident() == builder:
+            return logging.EmptyTqdm(*args, **kwargs)
+        return previous(factory, args, kwargs) if previous else factory(*args, **kwargs)
+
+    with _lock, torch.inference_mode(False):
+        previous = None
+        previous = logging.set_tqdm_hook(hook)
+        try:
+            yield
+        finally:
+            logging.set_tqdm_hook(previous)
+
+
+def _construct(source: Source, dtype: torch.dtype, model_class: Any) -> Any:
+    """The model on `meta`, its declared ties not yet made."""
+    if dtype not in _MODEL_DTYPES:
+        raise FormatError(f"dtype={dtype!r} is not torch.float32, torch.bfloat16 or torch.float16.")
+    chosen, config = choose_class(source, model_class)
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    with contextlib.ExitStack() as stack:
+        for context in chosen.get_init_context(dtype, False, False, False, config):
+            stack.enter_context(context)
+        try:
+            model = chosen(config, **source.model_arguments)
+        # Each constructor objects in its own way to a config that it cannot use.
+        except Exception as error:
+            kind = TiersError if source.model_arguments else StorageError
+            given = "".join(f" and {name}=" for name in source.model_arguments)
+            raise kind(
+                f"Cannot build {chosen.__name__} from the config of {source.name}{given}: "
+                f"{one_line(error)}."
+            ) from error
+        patch_output_recorders(model)
+    return model
+
+
+def _load(
+    model: Any, stored: Mapping[str, Any], dtype: torch.dtype, conversions: list[Any], device: str
+) -> Any:
+    """Renames, merges and casts `stored` into the model, and says what did not fit."""
+    settings = modeling_utils.LoadStateDictConfig(
+        dtype=dtype,
+        dtype_plan=model._get_dtype_plan(dtype),
+        weight_mapping=conversions,
+        device_map={"": device},
+    )
+    return convert_and_load_state_dict_in_model(model, dict(stored), settings)[0]
+
+
+def _tied_groups(model: Any) -> list[list[str]]:
+    """The names of each tensor that the model declares tied, or that its constructor shares."""
+    groups = defaultdict(list)
+    tensors = model.state_dict(keep_vars=True)
+    for name in tensors:
+        groups[id(tensors.get(model.all_tied_weights_keys.get(name), tensors[name]))].append(name)
+    return [
+        sorted(names, key=model.all_tied_weights_keys.__contains__)
+        for names in groups.values()
+        if len(names) > 1
+    ]
+
+
+def _put(model: Any, name: str, tensor: torch.Tensor) -> None:
+    parent, _, leaf = name.rpartition(".")
+    setattr(model.get_submodule(parent), leaf, tensor)
+
+
+def _tie(model: Any, groups: list[list[str]], absent: Collection[str]) -> set[str]:
+    """Gives each absent name the tensor of one tied to it. Returns those that are still absent."""
+    left = set(absent)
+    for group in groups:
+        if present := [name for name in group if name not in absent]:
+            for name in left.intersection(group):
+                _put(model, name, model.get_parameter_or_buffer(present[0]))
+            left.difference_update(group)
+    return left
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(sorted(names)[:3]) + more
+
+
+def _check_shapes(source: Source, info: Any) -> None:
+    for name, trace in info.conversion_errors.items():
+        reason = " ".join(trace.splitlines()[-2:])
+        raise StorageError(f"{source.name} has no valid parts for {name}: {reason}.")
+    if info.mismatched_keys and not source.load_options.get("ignore_mismatched_sizes"):
+        name, stored, wanted = min(info.mismatched_keys)
+        others = len(info.mismatched_keys) - 1
+        raise StorageError(
+            f"{name} of {source.name} has the shape {tuple(stored)}, where the config asks for "
+            f"{tuple(wanted)}{f', and {others} more differ' if others else ''}. Correct the "
+            "config, or pass ignore_mismatched_sizes=True to start those weights fresh."
+        )
+
+
+def _check_missing(source: Source, model: Any, info: Any, new_head: bool) -> None:
+    model._adjust_missing_and_unexpected_keys(info)
+    missing = info.missing_keys
+    if missing and new_head:
+        missing = missing - _new_head(source, model, missing)
+    if missing:
+        unused = f" It has {_some(info.unexpected_keys)}, unused." if info.unexpected_keys else ""
+        raise StorageError(
+            f"{source.name} lacks {_some(missing)}, which {type(model).__name__} needs.{unused} "
+            "Fetch the checkpoint again, or pass the model_class that it was saved from."
+        )
+
+
+def _new_head(source: Source, model: Any, missing: set[str]) -> set[str]:
+    """Those of `missing` that belong to a head or pooler which the checkpoint's class lacks."""
+    saved_class = named_class(source)
+    if saved_class is type(model):
+        return set()
+    prefix = f"{model.base_model_prefix}."
+    saved: set[str] = set()
+    if saved_class is not None:
+        plain = dataclasses.replace(source, model_arguments={})
+        names = _construct(plain, torch.float32, saved_class).state_dict()
+        saved = {name.removeprefix(prefix) for name in names}
+    loaded = [name for name, t in model.state_dict().items() if isinstance(t, Deferred)]
+
+    def is_new(name: str) -> bool:
+        if name.removeprefix(prefix) in saved:
+            return False
+        if pooler := re.match(r"(.*\.)?pooler\.", name):
+            return not any(other.startswith(pooler[0]) for other in loaded)
+        if model.base_model is not model:
+            return not name.startswith(prefix)
+        # With no base model to be outside of, a head is a child that the checkpoint has none of.
+        child = name.partition(".")[0]
+        return not any(other.partition(".")[0] == child for other in loaded)
+
+    return set(filter(is_new, missing)) if loaded else set()
+
+
+def _start_fresh(model: Any, ties: list[list[str]], absent: set[str]) -> None:
+    """Computes the non-persistent buffers and initialises what is absent, as transformers does."""
+    twins = {name for group in ties for name in group[1:] if name in absent}
+    for name in twins:
+        model.get_parameter_or_buffer(name)._is_hf_initialized = True
+    model._move_missing_keys_from_meta_to_device(absent - twins, None, None, None)
+    # Some models read their weights while they initialise, or write to all when only one is new.
+    for module in model.modules():
+        if {type(tensor) for tensor in (*module.parameters(), *module.buffers())} == {Deferred}:
+            module._is_hf_initialized = True
+    with dropping_writes():
+        model.initialize_weights()
+    _tie(model, ties, absent=twins)
+
+
+def _tie_equal(model: Any, tensors: Mapping[str, Deferred] | None) -> None:
+    """Ties the names that were both stored, where their values are the same."""
+    model.tie_weights(missing_keys=set(), recompute_mapping=False)
+    own = model.state_dict(keep_vars=True)
+    first: dict[int, str] = {}
+    for name, tensor in (tensors or {}).items():
+        if isinstance(own.get(name), Deferred):
+            _put(model, name, model.get_parameter_or_buffer(first.setdefault(id(tensor), name)))
+
+
+def _set_generation(model: Any, source: Source) -> None:
+    if not model.can_generate() or not hasattr(model, "adjust_generation_fn"):
+        return
+    # Reading it here reports a damaged file, which transformers would pass over in silence.
+    if source.generation_config is None and source.file("config.json") is None:
+        return
+    try:
+        model.adjust_generation_fn(
+            source.load_options.get("generation_config"),
+            False,
+            None,
+            source.name,
+            trust_remote_code=source.load_options.get("trust_remote_code"),
+            **_HUB_DEFAULTS | source.repository.options,
+        )
+    except (OSError, TypeError, ValueError) as error:
+        raise StorageError(
+            f"The generation settings of {source.name} are not valid: {one_line(error)}."
+        ) from error

@@ -1,0 +1,300 @@
+"""A Hugging Face model as its config and the names of its files."""
+
+from __future__ import annotations
+
+import copy
+import fnmatch
+import functools
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from torch_tiers.errors import FormatError, StorageError, TiersError
+from torch_tiers.folders import PathLike, as_path
+from torch_tiers.integrations.huggingface.repository import (
+    HUB_OPTIONS,
+    Repository,
+    one_line,
+    open_repository,
+)
+
+QUANT_METHOD = "torch_tiers"
+
+_LOAD_OPTIONS = (
+    "variant",
+    "use_safetensors",
+    "trust_remote_code",
+    "code_revision",
+    "generation_config",
+    "ignore_mismatched_sizes",
+    "key_mapping",
+    "use_kernels",
+)
+# These choose among the ways in which transformers holds a file, and none of those is used.
+_IDLE_OPTIONS = ("low_cpu_mem_usage", "weights_only", "disable_mmap", "offload_state_dict")
+_REFUSED_OPTIONS = {
+    "device_map": "Use device=, gpu= and ram=",
+    "max_memory": "Use gpu=, ram= and disk=",
+    "quantization_config": "Use format=",
+    "load_in_4bit": 'Use format="q4"',
+    "load_in_8bit": 'Use format="int8"',
+    "gguf_file": "Load the model that the GGUF file was made from",
+    "state_dict": "Save the model to a folder, or use `offload` on it",
+    "proxies": "Set HTTPS_PROXY",
+    "output_loading_info": "A missing weight is an error",
+}
+_SIDE_FILES = (
+    "*config*.json",
+    "*token*.json",
+    "*vocab*.json",
+    "*vocab*.txt",
+    "merges*.txt",
+    "dict*.txt",
+    "chat_template*",
+    "normalizer.json",
+    "tekken.json",
+    "emoji.json",
+    "tokenizer.model*",
+    "*.model",
+    "*.spm",
+    "*.codes",
+    "*.tiktoken",
+    "*.py",
+)
+_SIDE_FOLDERS = ("additional_chat_templates/*.jinja", "custom_generate/*")
+# Beside saved weights, these would make a loader look for files that are not there.
+_NOT_SIDE_FILES = ("adapter_config.json", "quantize_config.json", "quantization_config.json")
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Where a model comes from. Opening one reads its config and nothing else.
+
+    `packed` says that torch_tiers saved it. `load_options` steer the loading, and
+    `model_arguments` go to the model's constructor.
+
+    >>> source = Source.open("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+    >>> source.config.hidden_size, [path.name for path in source.weight_files()]  # doctest: +SKIP
+    (576, ['model.safetensors'])
+    """
+
+    repository: Repository
+    config: Any = field(repr=False)
+    packed: bool
+    load_options: dict[str, Any]
+    model_arguments: dict[str, Any]
+
+    @classmethod
+    def open(cls, source: PathLike, **options: Any) -> Source:
+        """Opens a hub name or a folder, with the options of transformers' `from_pretrained`."""
+        for name, remedy in _REFUSED_OPTIONS.items():
+            if options.pop(name, None) not in (None, False):
+                raise TiersError(f"{name}= is not an option of torch_tiers. {remedy}.")
+        _take(options, _IDLE_OPTIONS)
+        hub_options, load_options = _take(options, HUB_OPTIONS), _take(options, _LOAD_OPTIONS)
+        subfolder = str(options.pop("subfolder", None) or "")
+        repository = open_repository(source, subfolder, **hub_options)
+        config = options.pop("config", None)
+        if isinstance(config, transformers.PreTrainedConfig):
+            config = copy.deepcopy(config)
+        else:
+            holder = repository if config is None else _config_holder(config, hub_options)
+            config, options = _read_config(holder, load_options, options)
+        for name in ("attn_implementation", "experts_implementation"):
+            if name in options:
+                setattr(config, f"_{name}", options.pop(name))
+        config.name_or_path = repository.name
+        packed = _take_quantization(config, repository.label)
+        return cls(repository, config, packed, load_options, options)
+
+    @property
+    def name(self) -> str:
+        """The hub name, or the folder as an absolute path."""
+        return self.repository.name
+
+    @functools.cached_property
+    def generation_config(self) -> Any:
+        """The one passed in, else that of generation_config.json, else None."""
+        if (given := self.load_options.get("generation_config")) is not None:
+            return given
+        if (path := self.file("generation_config.json")) is None:
+            return None
+        try:
+            return transformers.GenerationConfig.from_dict(_read_json(path))
+        except (TypeError, ValueError) as error:
+            raise StorageError(f"{path} is not valid: {one_line(error)}.") from error
+
+    def file(self, name: str) -> Path | None:
+        """A file beside the config, downloaded if need be; None where there is none."""
+        return self.repository.file(name)
+
+    def weight_files(self) -> list[Path]:
+        """The files of the one kind of weights that transformers would choose, downloaded."""
+        return list(self._weight_files)
+
+    def side_files(self) -> list[Path]:
+        """The config, tokenizer, processor, chat template and code files, downloaded.
+
+        Named chat templates and a custom `generate` are in subfolders, so copy each file to its
+        path relative to the config's folder.
+        """
+        names = [name for name in self.repository.names() if _is_side_file(name)]
+        return [path for name in names if (path := self.file(name)) is not None]
+
+    def identity(self) -> dict[str, Any]:
+        """JSON that changes when the config or a weight file does. No weights are read.
+
+        A file's change time moves with every write, and no ordinary call can set it back.
+        """
+        weights = []
+        for path in self.weight_files():
+            try:
+                stat = path.stat()
+            except OSError as error:
+                raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
+            weights.append([path.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+        config = json.loads(self.config.to_json_string(use_diff=False))
+        config.pop("transformers_version", None)
+        settings = [config, self.model_arguments, self.load_options.get("key_mapping")]
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=repr).encode())
+        return {"name": self.repository.label, "config": digest.hexdigest(), "weights": weights}
+
+    @functools.cached_property
+    def _weight_files(self) -> list[Path]:
+        names = self._weight_names()
+        for name in names:
+            if (path := self.file(name)) is not None:
+                files = self._shards(path) if name.endswith(".json") else [path]
+                extras = map(self.file, getattr(type(self.config), "extra_files", ()))
+                return files + [extra for extra in extras if extra and extra not in files]
+        raise StorageError(
+            f"{self.repository.label} has no weights: found none of {', '.join(names)}. "
+            f"{self.repository.remedy}"
+        )
+
+    def _weight_names(self) -> list[str]:
+        if named := getattr(self.config, "transformers_weights", None):
+            return [str(named)]
+        safe = self.load_options.get("use_safetensors")
+        variant = self.load_options.get("variant")
+        kinds = [("model", "safetensors")] if safe is not False else []
+        kinds += [] if safe else [("pytorch_model", "bin")]
+        tag = f".{variant}" if variant else ""
+        return [
+            name
+            for stem, suffix in kinds
+            for name in (f"{stem}{tag}.{suffix}", f"{stem}.{suffix}.index{tag}.json")
+        ]
+
+    def _shards(self, index: Path) -> list[Path]:
+        places = _read_json(index).get("weight_map")
+        names = list(places.values()) if isinstance(places, dict) else []
+        if not names or not all(isinstance(name, str) for name in names):
+            raise StorageError(
+                f'{index} has no "weight_map" from weights to files. Fetch it again.'
+            )
+        shards = []
+        for name in sorted(set(names)):
+            if (path := self.file(name)) is None:
+                raise StorageError(
+                    f"{self.repository.label} lacks the shard {name}, which {index.name} names. "
+                    f"{self.repository.remedy}"
+                )
+            shards.append(path)
+        return shards
+
+
+def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def _is_side_file(name: str) -> bool:
+    patterns = _SIDE_FOLDERS if "/" in name else _SIDE_FILES
+    return name not in _NOT_SIDE_FILES and any(fnmatch.fnmatchcase(name, p) for p in patterns)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise StorageError(f"{path} cannot be read as JSON: {one_line(error)}.") from error
+    if not isinstance(content, dict):
+        raise StorageError(f"{path} should hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def _config_holder(config: PathLike, hub_options: dict[str, Any]) -> Repository | Path:
+    """What `config=` names: a JSON file, a folder or a model on the hub."""
+    if as_path(config).is_file():
+        return as_path(config)
+    return open_repository(config, **hub_options)
+
+
+def _read_config(
+    holder: Repository | Path, load_options: dict[str, Any], overrides: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The config with its overrides applied, and the options that were not overrides."""
+    if isinstance(holder, Path):
+        path, name, where = holder, str(holder), {}
+    elif (found := holder.file("config.json")) is not None:
+        path, name, where = found, holder.name, holder.options
+    elif holder.file("adapter_config.json") is not None:
+        raise StorageError(
+            f"{holder.label} is a PEFT adapter. Load its base model, then add the adapter with "
+            "PeftModel.from_pretrained."
+        )
+    else:
+        raise StorageError(f"{holder.label} has no config.json. {holder.remedy}")
+    content = _read_json(path)
+    trusted = bool(load_options.get("trust_remote_code"))
+    model_type = overrides.get("model_type", content.get("model_type"))
+    unknown = isinstance(model_type, str) and model_type not in transformers.CONFIG_MAPPING
+    if unknown and not content.get("auto_map"):
+        raise StorageError(
+            f"{path} is of model type {model_type!r}, which transformers "
+            f"{transformers.__version__} does not know. Upgrade transformers."
+        )
+    if unknown and not trusted:
+        raise untrusted(name)
+    try:
+        config, unused = transformers.AutoConfig.from_pretrained(
+            name,
+            return_unused_kwargs=True,
+            trust_remote_code=trusted,
+            code_revision=load_options.get("code_revision"),
+            **where,
+            **overrides,
+        )
+    # A config class checks its fields as it likes.
+    except Exception as error:
+        given = f" with {', '.join(overrides)} as given" if overrides else ""
+        raise StorageError(f"{path} is not a valid config{given}: {one_line(error)}.") from error
+    return config, {key: value for key, value in unused.items() if key in overrides}
+
+
+def untrusted(name: str) -> StorageError:
+    return StorageError(
+        f"{name} needs to run its own Python code. Read it, then pass trust_remote_code=True."
+    )
+
+
+def _take_quantization(config: Any, label: str) -> bool:
+    """Removes our own mark from the config, and says whether it was there."""
+    packed = False
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if not (entry := getattr(part, "quantization_config", None)):
+            continue
+        entry = entry.to_dict() if hasattr(entry, "to_dict") else entry
+        method = entry.get("quant_method") if isinstance(entry, dict) else None
+        if method != QUANT_METHOD:
+            raise FormatError(
+                f"{label} is already quantized, by {getattr(method, 'value', method) or 'a library'}"
+                ", and torch_tiers reads float weights. Load the model that it was made from."
+            )
+        del part.quantization_config
+        packed = True
+    return packed
