@@ -31,10 +31,12 @@ _READABLE_CHARACTERS = 80
 class CacheEntry:
     """The place of one converted model. `key` is JSON-able, and `key["source"]` names the model.
 
-    entry = CacheEntry(cache_folder(), {"source": "gpt2", "format": "q4"})
-    with entry.lock():
-        if not entry.path.exists():
-            convert(entry.path)
+    Making one touches no file.
+
+        entry = CacheEntry(cache_folder(), {"source": "gpt2", "format": "q4"})
+        with entry.lock():
+            if not entry.path.exists():
+                convert(entry.path)
     """
 
     def __init__(self, folder: PathLike, key: Mapping[str, Any]) -> None:

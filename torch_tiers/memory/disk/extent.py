@@ -68,7 +68,7 @@ class Extent:
         file, so `.view(dtype)` works whenever `start` is a multiple of the element's size.
         """
         if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False):
                 return self.read(start, stop, allocate)
         start, stop = self._checked(start, stop)
         offset, nbytes = self._offset + start, stop - start
@@ -113,7 +113,8 @@ class Extent:
 class DiskFile:
     """Any file, open for reading.
 
-    first_kib = DiskFile("table.bin").extent(0, 1024).read(0, 1024)
+    >>> DiskFile(__file__).extent(0, 3).read(1, 3).shape
+    torch.Size([2])
     """
 
     def __init__(self, path: PathLike) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
@@ -85,7 +86,7 @@ def lay_out(tensors: Declared, metadata_bytes: int, aligned: bool) -> Layout:
     placed: dict[str, Placed] = {}
     end = 0
     for name, (dtype, sizes) in tensors.items():
-        shape = tuple(sizes)
+        shape = tuple(map(operator.index, sizes))
         _check_storable(name, dtype, shape)
         nbytes = math.prod(shape) * dtype.itemsize
         boundary = BLOCK_BYTES if nbytes >= _LARGE_TENSOR_BYTES else _CACHE_LINE_BYTES
