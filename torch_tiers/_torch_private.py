@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import weakref
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 
 
@@ -47,3 +50,71 @@ def hollow_like(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
 def subclasses_ignored() -> Any:
     """A block in which no tensor subclass's `__torch_function__` is called."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+Op = torch._ops.OpOverload
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+
+
+def wrapper_tensor(
+    cls: type[torch.Tensor],
+    size: tuple[int, ...],
+    stride: tuple[int, ...],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> torch.Tensor:
+    """A tensor of class `cls` that has a geometry and no memory."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=device
+    )
+
+
+def written_arguments(op: Op) -> list[tuple[int, str]]:
+    """The position and name of each argument that `op` writes to."""
+    arguments = enumerate(op._schema.arguments)
+    return [(i, a.name) for i, a in arguments if a.alias_info is not None and a.alias_info.is_write]
+
+
+def is_composite(op: Op) -> bool:
+    """Whether `op` is defined by other ops. Under `inference_mode` a subclass is handed it whole."""
+    return op._can_decompose()
+
+
+def is_parameter(tensor: torch.Tensor) -> bool:
+    """`isinstance(tensor, nn.Parameter)` for a subclass, without touching the tensor."""
+    return bool(tensor.__dict__.get("_is_param"))
+
+
+def can_swap(tensor: torch.Tensor) -> bool:
+    """Whether `torch.utils.swap_tensors` takes `tensor`: no graph, view or weakref holds it."""
+    return tensor._use_count() == 1 and not weakref.getweakrefs(tensor)
+
+
+def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Registers on `target` the hooks that watch the gradient of `source`."""
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
+    """The dictionary that holds a module's own parameters."""
+    return module._parameters
+
+
+def is_transformed() -> bool:
+    """Whether ops are being watched or rewritten: by vmap, grad, jvp or the JIT tracer."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def without_modes() -> AbstractContextManager[object]:
+    """Hides a block's ops from dispatch modes, such as those that trace a graph."""
+    if torch._C._len_torch_dispatch_stack():
+        return torch.utils._python_dispatch._disable_current_modes()
+    return nullcontext()

@@ -1,0 +1,107 @@
+"""Where a weight's bytes are: the one thing that formats and tiers know of each other."""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torch_tiers.memory.pool import MemoryPool
+from torch_tiers.units import MiB
+
+_workspace = MemoryPool(cache_limit=16 * MiB)
+
+
+class Use(enum.IntEnum):
+    """Why bytes are wanted. Each use visits the weights in an order of its own."""
+
+    COMPUTE = 0
+    GRADIENT = 1
+    COPY = 2
+
+
+class Blob(ABC):
+    """A run of bytes that may be cut at any multiple of `granule_bytes`."""
+
+    def __init__(self, nbytes: int, granule_bytes: int, device: torch.device) -> None:
+        self.nbytes = nbytes
+        self.granule_bytes = granule_bytes
+        self.device = device
+        self.resident: torch.Tensor | None = None
+        """All the bytes, while they are in memory in one piece."""
+        self.bound: Any = None
+        """What an owner derived from `resident`. It is dropped with it."""
+        self.owners: weakref.WeakSet[object] = weakref.WeakSet()
+        """Copies share a blob until one of them writes."""
+
+    @property
+    @abstractmethod
+    def pool(self) -> MemoryPool:
+        """Where buffers for unpacking come from."""
+
+    @abstractmethod
+    def pieces(self, start: int, stop: int, use: Use) -> Iterator[tuple[int, torch.Tensor]]:
+        """Bytes `start:stop` in order, each piece with its offset. Pieces are not to be kept."""
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        """A few bytes that nothing could have predicted."""
+
+    @abstractmethod
+    def write(self, start: int, data: torch.Tensor) -> None: ...
+
+    @abstractmethod
+    def like(self, nbytes: int, granule_bytes: int) -> Blob:
+        """An unwritten blob in the same place as this one."""
+
+    @abstractmethod
+    def make_room(self, nbytes: int) -> None:
+        """Says that a result of `nbytes` is about to be allocated."""
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Says that blobs have come and gone, and that now is the time to place them anew."""
+
+    def copy_to(self, target: Blob) -> Blob:
+        for offset, data in self.pieces(0, self.nbytes, Use.COPY):
+            target.write(offset, data)
+        return target
+
+
+class MemoryBlob(Blob):
+    """Bytes that stay in the memory of one device, under no budget."""
+
+    def __init__(self, data: torch.Tensor, granule_bytes: int) -> None:
+        super().__init__(data.numel(), granule_bytes, data.device)
+        self.resident = self._data = data
+
+    @classmethod
+    def empty(cls, nbytes: int, granule_bytes: int, device: torch.device) -> MemoryBlob:
+        with torch.inference_mode(False):
+            return cls(torch.empty(nbytes, dtype=torch.uint8, device=device), granule_bytes)
+
+    @property
+    def pool(self) -> MemoryPool:
+        return _workspace
+
+    def pieces(self, start: int, stop: int, use: Use) -> Iterator[tuple[int, torch.Tensor]]:
+        yield start, self._data[start:stop]
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        return self._data[start:stop]
+
+    def write(self, start: int, data: torch.Tensor) -> None:
+        self._data[start : start + data.numel()].copy_(data)
+
+    def like(self, nbytes: int, granule_bytes: int) -> Blob:
+        return MemoryBlob.empty(nbytes, granule_bytes, self.device)
+
+    def make_room(self, nbytes: int) -> None:
+        """There is no budget to keep."""
+
+    def settle(self) -> None:
+        """There is one place to be."""

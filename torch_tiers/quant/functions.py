@@ -1,0 +1,97 @@
+"""Torch functions that are handled above autograd: the hot path, and what reads raw memory."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from torch_tiers._torch_private import is_parameter, is_transformed
+from torch_tiers.errors import FormatError
+from torch_tiers.quant import products
+from torch_tiers.quant.tensor import WeightTensor, overrides
+
+_Tensor = torch.Tensor
+
+
+class _Linear(torch.autograd.Function):
+    """`F.linear` that keeps the weight as it is stored, and fetches it again for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: _Tensor, weight: WeightTensor, bias: _Tensor | None) -> _Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        assert weight._run is not None
+        return products.linear(x, weight._weight, weight._run, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: _Tensor) -> tuple[_Tensor | None, ...]:
+        (grad,), (x, weight) = grads, ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        flat = grad.reshape(-1, grad.shape[-1])
+        return (
+            grad @ weight.to(grad.dtype) if for_x else None,
+            flat.t() @ x.reshape(-1, x.shape[-1]) if for_weight else None,
+            flat.sum(0) if for_bias else None,
+        )
+
+
+@overrides(F.linear)
+def _linear(func: Any, input: _Tensor, weight: _Tensor, bias: _Tensor | None = None) -> Any:
+    """Anything unusual is left to torch, which also raises its own errors for a misfit."""
+    if not isinstance(weight, WeightTensor) or weight._run is None or type(input) is not _Tensor:
+        return NotImplemented
+    x, dtype, (features, width) = input, weight._dtype, weight._geometry.size
+    if x.is_nested or x.is_sparse or x.shape[-1:] != (width,) or x.device != weight.device:
+        return NotImplemented
+    if bias is not None and (type(bias) not in _PLAIN or bias.shape != (features,)):
+        return NotImplemented
+    if torch.is_autocast_enabled(x.device.type) and torch.float64 not in (dtype, x.dtype):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x = x.to(dtype) if x.is_floating_point() else x
+        bias = None if bias is None else bias.to(dtype)
+    if x.dtype != dtype or (bias is not None and bias.dtype != dtype) or is_transformed():
+        return NotImplemented
+    if torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return _Linear.apply(x, weight, bias)
+    return products.linear(x, weight._weight, weight._run, bias)
+
+
+_PLAIN = (_Tensor, torch.nn.Parameter)
+
+
+@overrides(_Tensor.numpy, _Tensor.tolist, _Tensor.__array__, _Tensor.__dlpack__)
+def _export(func: Any, tensor: WeightTensor, *args: Any, **kwargs: Any) -> Any:
+    """These give a copy, since there is no memory to share."""
+    return func(tensor.dequantize(), *args, **kwargs)
+
+
+@overrides(_Tensor.share_memory_)
+def _share(func: Any, tensor: WeightTensor) -> Any:
+    raise FormatError(
+        f"{tensor._weight.record.name} has no memory to share. "
+        "Load the model in each process, or call materialize first."
+    )
+
+
+@overrides(_Tensor.requires_grad_, _Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def _ask_for_gradient(func: Any, tensor: WeightTensor, requires_grad: bool = True) -> Any:
+    if not (requires_grad and tensor._fixed):
+        return NotImplemented
+    refuse = functools.partial(_refuse_gradient, tensor._weight.record.name, tensor.format)
+    if is_parameter(tensor):
+        refuse()
+    # `nn.Parameter(tensor)` sets the flag unasked, so there the error waits for a backward pass.
+    result = func(tensor, True)
+    tensor.register_hook(refuse)
+    return result
+
+
+def _refuse_gradient(name: str, format: str, grad: object = None) -> None:
+    raise FormatError(
+        f"{name} is stored as {format}, which is frozen and has no gradient. Leave its "
+        "requires_grad off and train adapters, or keep it float with skip= or materialize."
+    )

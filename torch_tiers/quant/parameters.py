@@ -1,0 +1,118 @@
+"""A module's parameters, each once however often it is tied, and how to replace them."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from torch_tiers._torch_private import can_swap, copy_gradient_hooks, own_parameters
+from torch_tiers.errors import TiersError
+from torch_tiers.quant.tensor import WeightTensor, attributes, weight_of
+
+
+@dataclass
+class Slot:
+    """One parameter and every place that holds it."""
+
+    tensor: torch.Tensor
+    names: list[str] = field(default_factory=list)
+    holders: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+def slots(module: nn.Module) -> list[Slot]:
+    """In the order in which they were registered, which is mostly the order of use."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected an nn.Module, got {type(module).__name__}.")
+    found: dict[int, Slot] = {}
+    for prefix, holder in module.named_modules(remove_duplicate=False):
+        for attribute, tensor in own_parameters(holder).items():
+            if tensor is not None:
+                slot = found.setdefault(id(tensor), Slot(tensor))
+                slot.names.append(f"{prefix}.{attribute}" if prefix else attribute)
+                slot.holders.append((holder, attribute))
+    return list(found.values())
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense tensor of torch's or ours, and no other library's subclass."""
+    known = type(tensor) in (torch.Tensor, nn.Parameter) or isinstance(tensor, WeightTensor)
+    return known and tensor.layout == torch.strided
+
+
+def values_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that show the same memory in the same way."""
+    if not is_ordinary(tensor) or tensor.is_meta or not tensor.numel():
+        return id(tensor)
+    weight = weight_of(tensor)
+    place = (tensor.device, tensor.data_ptr()) if weight is None else (id(weight), tensor.storage_offset())
+    return place, tensor.shape, tensor.stride(), tensor.dtype
+
+
+def stored_bytes(tensor: torch.Tensor) -> int:
+    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        return 0
+    weight = weight_of(tensor)
+    return tensor.numel() * tensor.element_size() if weight is None else weight.layout.nbytes
+
+
+def replace(changes: Iterable[tuple[Slot, torch.Tensor]]) -> None:
+    """Gives each slot its new value, and keeps the ties. What can fail happens first.
+
+    A parameter that stays trainable keeps its identity, so that an optimizer made earlier goes on
+    training it.
+    """
+    with torch.inference_mode(False):
+        staged = [(slot, _as_parameter(value, slot.tensor)) for slot, value in changes]
+    trainable = [slot for slot, new in staged if new.requires_grad and not slot.tensor.is_meta]
+    swapped = {id(slot) for slot in trainable if can_swap(slot.tensor)}
+    _refuse_to_orphan([slot for slot in trainable if id(slot) not in swapped])
+    for slot, new in staged:
+        old = slot.tensor
+        grad = old.grad if new.requires_grad and not old.is_meta else None
+        if new.requires_grad:
+            copy_gradient_hooks(old, new)
+        if id(slot) in swapped:
+            torch.utils.swap_tensors(old, new)
+            new = old
+        if grad is not None and grad.dtype == new.dtype:
+            new.grad = grad
+        slot.tensor = new
+        for holder, attribute in slot.holders:
+            setattr(holder, attribute, new)
+
+
+def _as_parameter(value: torch.Tensor, old: torch.Tensor) -> nn.Parameter:
+    weight, was = weight_of(value), weight_of(old)
+    if weight is not None and weight.fixed:
+        weight.record.trainable = old.requires_grad or bool(was and was.record.trainable)
+        trainable = False
+    else:
+        trainable = old.requires_grad or bool(was and was.fixed and was.record.trainable)
+    new = nn.Parameter(value, requires_grad=trainable and value.is_floating_point())
+    if is_ordinary(old):
+        new.__dict__.update({k: v for k, v in attributes(old).items() if k != "_is_param"})
+    return new
+
+
+def _refuse_to_orphan(replaced: list[Slot]) -> None:
+    if not replaced:
+        return
+    names = {id(slot.tensor): slot.name for slot in replaced}
+    for holder in gc.get_objects():
+        if not issubclass(type(holder), torch.optim.Optimizer):
+            continue
+        for group in getattr(holder, "param_groups", ()):
+            if held := [names[id(tensor)] for tensor in group["params"] if id(tensor) in names]:
+                raise TiersError(
+                    f"{held[0]} is held by an optimizer and by an autograd graph or a view, so it "
+                    "cannot be moved without the optimizer losing it. Delete earlier losses and "
+                    "outputs first, or make the optimizer afterwards."
+                )

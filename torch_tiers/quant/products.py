@@ -1,0 +1,142 @@
+"""Products and lookups on a weight's stored bytes. Autograd sees none of it."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+
+from torch_tiers import kernels
+from torch_tiers._torch_private import in_backward
+from torch_tiers.memory import events
+from torch_tiers.quant import codec
+from torch_tiers.quant.blob import Use
+from torch_tiers.quant.geometry import Run
+from torch_tiers.quant.weight import Weight
+
+# Up to here a product is bound by memory, and its result too small to matter to a budget.
+_FEW_TOKENS = 8
+
+
+def linear(
+    x: torch.Tensor, weight: Weight, run: Run, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`F.linear` with a run of the weight's rows, in the dtype of `x`."""
+    layout, blob = weight.layout, weight.blob
+    start, stop, flipped = run
+    features, width = (layout.cols, stop - start) if flipped else (stop - start, layout.cols)
+    tokens = x.numel() // width
+    if tokens > _FEW_TOKENS:
+        blob.make_room(tokens * features * x.element_size())
+    if not flipped and stop - start == layout.rows and _is_native(x, weight, tokens):
+        matrix = blob.bound or _bind(weight)
+        if matrix is not None and not events.tracing():
+            return matrix.linear(x, bias)
+    flat = x.reshape(tokens, width)
+    out = (_by_columns if flipped else _by_rows)(flat, weight, start, stop, bias)
+    return out.view(*x.shape[:-1], features)
+
+
+def gather(weight: Weight, run: Run, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`F.embedding` with a run of the weight's rows. Only the panels named are fetched."""
+    layout, blob = weight.layout, weight.blob
+    if indices.numel() and not 0 <= int(indices.min()) <= int(indices.max()) < run.stop - run.start:
+        raise IndexError(
+            f"An index is out of range for {weight.record.name}, "
+            f"which has {run.stop - run.start} rows."
+        )
+    rows = indices.reshape(-1).long() + run.start
+    if len(rows) > _FEW_TOKENS:
+        blob.make_room(len(rows) * layout.cols * dtype.itemsize)
+    if (resident := blob.resident) is not None:
+        out = _pick(resident, weight, layout.rows, rows, dtype)
+        return out.view(*indices.shape, layout.cols)
+    out = torch.empty((len(rows), layout.cols), dtype=dtype, device=blob.device)
+    rows, order = rows.sort()
+    done = 0
+    for start, stop, count in _neighbours(rows.tolist(), layout.tile_rows // 8):
+        start, stop = layout.whole_panels(start, stop)
+        data = blob.read(*layout.byte_range(start, stop))
+        part = slice(done, done + count)
+        out[order[part]] = _pick(data, weight, stop - start, rows[part] - start, dtype)
+        done += count
+    return out.view(*indices.shape, layout.cols)
+
+
+def _neighbours(rows: list[int], most_rows: int) -> list[tuple[int, int, int]]:
+    """Sorted rows in runs worth one read each: first row, end row, and how many fall in it."""
+    runs: list[tuple[int, int, int]] = []
+    for row in rows:
+        if runs and row < min(runs[-1][1] + kernels.PANEL, runs[-1][0] + most_rows):
+            runs[-1] = runs[-1][0], row + 1, runs[-1][2] + 1
+        else:
+            runs.append((row, row + 1, 1))
+    return runs
+
+
+def _pick(
+    data: torch.Tensor, weight: Weight, rows: int, indices: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    layout = weight.layout
+    if layout.format.packed:
+        return kernels.Matrix(data, layout.format.name, rows, layout.cols).gather(indices, dtype)
+    return codec.as_floats(data, layout)[indices].to(dtype)
+
+
+def _is_native(x: torch.Tensor, weight: Weight, tokens: int) -> bool:
+    stored_dtype = weight.layout.format.dtype
+    if stored_dtype is None:
+        return x.dtype != torch.float64
+    return stored_dtype.itemsize == 2 and x.dtype == torch.float32 and tokens <= _FEW_TOKENS
+
+
+def _bind(weight: Weight) -> kernels.Matrix | None:
+    layout, blob = weight.layout, weight.blob
+    if (resident := blob.resident) is None:
+        return None
+    matrix = blob.bound = kernels.Matrix(resident, layout.format.name, layout.rows, layout.cols)
+    if blob.resident is not resident:  # Another thread has just made the weight give way.
+        blob.bound = None
+    return matrix
+
+
+def _by_rows(
+    x: torch.Tensor, weight: Weight, start: int, stop: int, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """`x @ rows.T`: each piece of the weight gives some columns of the result."""
+    layout, name = weight.layout, weight.record.name
+    x = x.contiguous()
+    if _is_native(x, weight, len(x)):
+        first, last = layout.whole_panels(start, stop)
+        if bias is not None and (first, last) != (start, stop):
+            bias = F.pad(bias, (start - first, last - stop))
+        out = x.new_empty(len(x), last - first)
+        for row, end, data in weight.pieces(start, stop, Use.COMPUTE):
+            part = slice(row - first, end - first)
+            with events.span("compute", name):
+                matrix = kernels.Matrix(data, layout.format.name, end - row, layout.cols)
+                matrix.linear(x, None if bias is None else bias[part], out=out[:, part])
+        return out[:, start - first : stop - first].contiguous()
+    out = x.new_empty(len(x), stop - start)
+    for row, tile in weight.floats(start, stop, x.dtype, Use.COMPUTE):
+        part = slice(row - start, row - start + len(tile))
+        with events.span("compute", name):
+            if bias is None:
+                torch.mm(x, tile.t(), out=out[:, part])
+            else:
+                torch.addmm(bias[part], x, tile.t(), out=out[:, part])
+    return out
+
+
+def _by_columns(
+    x: torch.Tensor, weight: Weight, start: int, stop: int, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """`x @ rows`: each tile adds a term, so the sum is kept in fp32 at least."""
+    use = Use.GRADIENT if in_backward() else Use.COMPUTE
+    if weight.layout.format.packed and use is Use.COMPUTE:
+        weight.record.slow_ops["mm, tile by tile"] += 1
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    out = torch.zeros((len(x), weight.layout.cols), dtype=dtype, device=x.device)
+    for row, tile in weight.floats(start, stop, dtype, use):
+        with events.span("compute", weight.record.name):
+            out.addmm_(x[:, row - start : row - start + len(tile)].to(dtype), tile)
+    return (out if bias is None else out.add_(bias)).to(x.dtype)

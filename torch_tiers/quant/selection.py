@@ -1,0 +1,155 @@
+"""Which parameters are converted, and to which layout. Only names and shapes are read."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from torch_tiers import kernels
+from torch_tiers._torch_private import own_parameters
+from torch_tiers.errors import FormatError
+from torch_tiers.quant.formats import FLOAT_FORMATS, FORMATS, Format, Layout
+from torch_tiers.quant.parameters import Slot
+
+Skip = str | Iterable[str] | Callable[..., bool] | None
+"""Names or globs of parameters or modules, or a predicate of `(name)` or `(name, parameter)`."""
+
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """By each slot's first name: its layout, or why it stays as it is."""
+
+    layouts: dict[str, Layout]
+    skipped: dict[str, str]
+
+
+def select(module: nn.Module, slots: list[Slot], format: Format, skip: Skip = ()) -> Selection:
+    skipped = dict.fromkeys(skipped_names(slots, skip), "named in skip")
+    head, layouts = _output_head(module), {}
+    probed: dict[object, bool] = {}
+    for slot in slots:
+        if slot.name in skipped:
+            continue
+        tensor = slot.tensor
+        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+            skipped[slot.name] = "not initialised yet"
+        elif tensor.dtype not in FLOAT_FORMATS or tensor.layout != torch.strided:
+            skipped[slot.name] = "not a dense float tensor"
+        elif tensor.ndim < 2:
+            skipped[slot.name] = "a vector"
+        else:
+            is_table = any(h is head or isinstance(h, _TABLES) for h, _ in slot.holders)
+            chosen = FORMATS[format.for_tables] if is_table and format.for_tables else format
+            transposed = format.packed and _multiplies_from_the_right(slot, probed)
+            layout = Layout.of(tensor.shape, chosen, transposed)
+            shape = Layout.of(tensor.shape, FORMATS["int8"], transposed)
+            if shape.rows < kernels.PANEL or shape.cols < kernels.BLOCK:
+                skipped[slot.name] = "too small or narrow"
+            elif format.packed and layout.nbytes >= tensor.numel() * tensor.element_size():
+                skipped[slot.name] = "no smaller when packed"
+            else:
+                layouts[slot.name] = layout
+    return Selection(layouts, skipped)
+
+
+def is_lookup_table(slot: Slot) -> bool:
+    """Whether only some of its rows are ever needed at a time."""
+    return all(isinstance(holder, nn.Embedding) for holder, _ in slot.holders)
+
+
+def skipped_names(slots: list[Slot], skip: Skip) -> list[str]:
+    """The slots that `skip` names. A tied parameter is named by any of its names."""
+    rules: list[Any] = [skip] if isinstance(skip, str) or callable(skip) else list(skip or ())
+    found: dict[str, None] = {}
+    for rule in rules:
+        matched = _by_predicate(slots, rule) if callable(rule) else matching(slots, rule)
+        if not matched:
+            examples = ", ".join(slot.name for slot in slots[:2] + slots[2:][-1:])
+            label = "the predicate" if callable(rule) else repr(rule)
+            raise FormatError(f"In skip, {label} matches no parameter. Names look like {examples}.")
+        found.update(dict.fromkeys(slot.name for slot in matched))
+    return list(found)
+
+
+def matching(slots: list[Slot], pattern: str) -> list[Slot]:
+    """Slots at or below a name or glob. If it names nothing from the top, it may name an end."""
+    if not isinstance(pattern, str):
+        raise FormatError(f"{pattern!r} is neither a name, a glob nor a predicate.")
+    for prefix in ("", "*."):
+        globs = prefix + pattern, f"{prefix}{pattern}.*"
+        found = [s for s in slots if any(fnmatchcase(n, g) for n in s.names for g in globs)]
+        if found:
+            break
+    return found
+
+
+def _by_predicate(slots: list[Slot], predicate: Callable[..., bool]) -> list[Slot]:
+    required = [p for p in inspect.signature(predicate).parameters.values() if p.default is p.empty]
+    count = 1 if len(required) < 2 else 2
+    return [s for s in slots if any(predicate(*(name, s.tensor)[:count]) for name in s.names)]
+
+
+def _output_head(module: nn.Module) -> nn.Module | None:
+    find = getattr(module, "get_output_embeddings", None)
+    return find() if callable(find) else None
+
+
+def _multiplies_from_the_right(slot: Slot, probed: dict[object, bool]) -> bool:
+    """Whether a leaf module computes `x @ weight`, as GPT-2's layers do, and not `x @ weight.T`."""
+    (holder, attribute), shape = slot.holders[0], slot.tensor.shape
+    if len(shape) != 2 or len(slot.holders) > 1 or next(holder.children(), None) is not None:
+        return False
+    if isinstance(holder, (nn.Linear, nn.RNNBase, *_TABLES)):
+        return False
+    key = type(holder), attribute, shape
+    if key not in probed:
+        probed[key] = _probe(holder, attribute)
+    return probed[key]
+
+
+class _Seen(Exception):
+    """Ends a probe at the first product that involves the weight."""
+
+
+class _Probe(TorchFunctionMode):
+    _PRODUCTS = frozenset({"mm", "addmm", "matmul", "__matmul__"})
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in self._PRODUCTS and args and args[-1] is self.weight:
+            raise _Seen
+        return func(*args, **(kwargs or {}))
+
+
+def _probe(holder: nn.Module, attribute: str) -> bool:
+    """Runs a stand-in for the module on `meta`, so nothing is read and the module is untouched."""
+    stand_in = copy.copy(holder)
+    for key, value in vars(holder).items():
+        if isinstance(value, (dict, list, set)):
+            vars(stand_in)[key] = copy.copy(value)
+    for name, tensor in (*holder.named_parameters(), *holder.named_buffers()):
+        hollow = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        if name in own_parameters(holder):
+            hollow = nn.Parameter(hollow, requires_grad=False)
+        setattr(stand_in, name, hollow)
+    weight = getattr(stand_in, attribute)
+    try:
+        with _Probe(weight):
+            type(holder).forward(stand_in, weight.new_empty(1, weight.shape[0]))
+    except Exception as outcome:
+        # Any other error is an answer too: the module does not take such an input.
+        return isinstance(outcome, _Seen)
+    return False

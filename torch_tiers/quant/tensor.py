@@ -1,0 +1,277 @@
+"""The tensor subclasses: a view of a weight that fetches its values when an op needs them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from torch_tiers._torch_private import (
+    Op,
+    is_parameter,
+    without_subclass_functions,
+    wrapper_tensor,
+)
+from torch_tiers.errors import FormatError, StorageError
+from torch_tiers.quant import codec
+from torch_tiers.quant.blob import Use
+from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.geometry import Geometry, Run, as_run, covering_rows
+from torch_tiers.quant.weight import Weight
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+_FUNCTIONS: dict[object, Callable[..., Any]] = {}
+_OPS: dict[Op | None, Callable[..., Any]] = {}
+_STATE = ("_weight", "_key", "_layout", "_geometry", "_dtype", "_run")
+
+
+def overrides(*functions: object) -> Callable[[Handler], Handler]:
+    """Handles torch functions, above autograd. The handler may return `NotImplemented`."""
+
+    def register(handler: Handler) -> Handler:
+        _FUNCTIONS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+def implements(*ops: Op | None) -> Callable[[Handler], Handler]:
+    """Handles aten ops, below autograd. `None` is the handler of whatever the others leave."""
+
+    def register(handler: Handler) -> Handler:
+        _OPS.update(dict.fromkeys(ops, handler))
+        return handler
+
+    return register
+
+
+class WeightTensor(torch.Tensor):
+    """A float tensor whose values are kept elsewhere. Reads fetch them; writes go through.
+
+    Geometry and dtype are mirrored in attributes, because asking torch for them would pass
+    through `__torch_function__` again. While a graph is traced there is a key and no weight.
+    """
+
+    _weight: Weight
+    _key: torch.Tensor
+    _layout: Layout
+    _geometry: Geometry
+    _dtype: torch.dtype
+    _run: Run | None
+    _fixed: ClassVar[bool] = False
+
+    @staticmethod
+    def __new__(
+        cls: type[WeightTensor],  # noqa: PLW0211
+        key: torch.Tensor,
+        layout: Layout,
+        geometry: Geometry,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> WeightTensor:
+        if torch.is_inference_mode_enabled():
+            # A view must share its base's version counter, and an inference tensor has none.
+            with torch.inference_mode(False):
+                return WeightTensor.__new__(cls, key, layout, geometry, dtype, device)
+        self = wrapper_tensor(cls, *geometry, dtype, device)
+        assert isinstance(self, WeightTensor)
+        self._key, self._layout, self._geometry, self._dtype = key, layout, geometry, dtype
+        self._run = as_run(geometry, layout)
+        if type(key) is torch.Tensor and not key.is_meta:
+            self._weight = Weight.find(key)
+        return self
+
+    def __init__(self, *args: object) -> None:
+        """Takes the arguments that `__new__` has used."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with without_subclass_functions():
+            if not torch.compiler.is_compiling() and func in _FUNCTIONS:
+                result = _FUNCTIONS[func](func, *args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Op, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with without_subclass_functions():
+            if func in _OPS:
+                result = _OPS[func](func, *args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            return _OPS[None](func, *args, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_key"], (type(self), self._layout, self._geometry, self._dtype, self.device)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], context: Any, size: Any, stride: Any
+    ) -> WeightTensor:
+        cls, *arguments = context
+        return cls(inner["_key"], *arguments)
+
+    @property
+    def format(self) -> str:
+        """The name of the format in which the values are stored."""
+        return self._weight.layout.format.name
+
+    def dequantize(self) -> torch.Tensor:
+        """The values, as a plain tensor of this shape and dtype."""
+        dense = unpacked(self).detach()
+        return torch.empty(dense.shape, dtype=dense.dtype, device=dense.device).copy_(dense)
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        with without_subclass_functions():
+            return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """Takes on other values and stays in its format and place."""
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            raise FormatError(f"{self._weight.record.name} can only be set to a float tensor.")
+        if not isinstance(value, WeightTensor) or value._fixed != self._fixed:
+            value = _stored_like(self, value)
+        with without_subclass_functions():
+            torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self.__dict__.update((name, value.__dict__[name]) for name in _STATE)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> WeightTensor:
+        if id(self._weight) not in memo:
+            memo[id(self._weight)] = self._weight.copy()
+        twin = memo[id(self)] = wrap(memo[id(self._weight)], self._dtype, self._geometry)
+        twin.requires_grad = self.requires_grad
+        twin.__dict__.update(copy.deepcopy(attributes(self), memo))
+        if self.is_leaf and self.grad is not None:
+            twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self.dequantize()
+        if is_parameter(self):
+            return torch.nn.Parameter(plain, self.requires_grad).__reduce_ex__(protocol)
+        return plain.__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        stored = f", format={self._layout.format.name}"
+        return f"{type(self).__name__}(shape={self._geometry.size}, dtype={self._dtype}{stored})"
+
+
+class QuantizedTensor(WeightTensor):
+    """A frozen tensor in a fixed format, which acts as a float tensor of its shape and dtype.
+
+    Products and lookups run on the stored bytes, and other ops unpack what they need. A write
+    is rounded to the format.
+
+    >>> from torch_tiers import quantize
+    >>> packed = quantize(torch.ones(64, 64), "q4")
+    >>> packed.format, packed.nbytes, packed.error(torch.ones(64, 64))
+    ('q4', 2304, 0.0)
+    """
+
+    _fixed = True
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes that are stored."""
+        return self._layout.nbytes
+
+    def error(self, original: torch.Tensor) -> float:
+        """The L2 norm of the difference from `original`, relative to that of `original`."""
+        if original.shape != self.shape:
+            raise FormatError(
+                f"The original has the shape {tuple(original.shape)}, not {tuple(self.shape)}."
+            )
+        loss, step = codec.Loss(), self._layout.tile_rows
+        for ours, theirs in zip(
+            torch.atleast_1d(self).split(step), torch.atleast_1d(original).split(step), strict=True
+        ):
+            exact = unpacked(theirs).detach().double()
+            loss.squared_error += float((unpacked(ours).double() - exact).square().sum())
+            loss.squared_norm += float(exact.square().sum())
+        return loss.relative
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        arguments = self._weight, self._dtype, tuple(self._geometry), is_parameter(self)
+        return _unpickle, arguments
+
+
+def wrap(weight: Weight, dtype: torch.dtype, geometry: Geometry | None = None) -> WeightTensor:
+    """A tensor over `weight`: all of it, unless a geometry is given."""
+    cls = QuantizedTensor if weight.fixed else WeightTensor
+    geometry = geometry or Geometry.whole(weight.layout.shape)
+    return cls(weight.key, weight.layout, geometry, dtype, weight.blob.device)
+
+
+def weight_of(tensor: object) -> Weight | None:
+    """The weight behind a tensor of ours."""
+    return tensor.__dict__.get("_weight") if isinstance(tensor, WeightTensor) else None
+
+
+def is_whole(tensor: WeightTensor) -> bool:
+    return tensor._geometry == Geometry.whole(tensor._layout.shape)
+
+
+def attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """What others have set on a tensor."""
+    return {name: value for name, value in tensor.__dict__.items() if name not in _STATE}
+
+
+def unpacked(tensor: torch.Tensor, use: Use = Use.COMPUTE) -> torch.Tensor:
+    """A tensor's values in plain memory, for reading. Only the rows that it covers are fetched."""
+    if not isinstance(tensor, WeightTensor):
+        return tensor
+    weight, run = tensor._weight, tensor._run
+    if run is not None and not run.flipped and weight.layout.transposed:
+        return weight.unpack(run.start, run.stop, tensor._dtype, use)
+    start, stop = covering_rows(tensor._geometry, weight.layout)
+    if weight.layout.format.dtype == tensor._dtype and (data := weight.blob.resident) is not None:
+        rows = codec.as_floats(data, weight.layout)[start:stop]
+    else:
+        rows = weight.unpack(start, stop, tensor._dtype, use)
+    return view_in(rows.t().contiguous() if weight.layout.transposed else rows, start, tensor)
+
+
+def view_in(rows: torch.Tensor, start: int, tensor: WeightTensor) -> torch.Tensor:
+    """The view that `tensor` is, taken of contiguous values that begin at row `start`."""
+    size, stride, offset = tensor._geometry
+    offset = max(offset - start * tensor._layout.cols, 0) if rows.numel() else 0
+    return rows.as_strided(size, stride, rows.storage_offset() + offset)
+
+
+def rows_of(tensor: torch.Tensor, layout: Layout) -> codec.Rows:
+    """The rows that any tensor has in `layout`, fetched as they are asked for."""
+    tensor = tensor.detach()
+    matrix = tensor.t() if layout.transposed else tensor.reshape(layout.rows, layout.cols)
+    return lambda start, stop: unpacked(matrix[start:stop], Use.COPY)
+
+
+def _stored_like(model: WeightTensor, value: torch.Tensor) -> WeightTensor:
+    old = model._weight
+    if tuple(value.shape) == old.layout.shape:
+        weight = old.copy()
+        weight.write(0, old.layout.rows, rows_of(value, old.layout), value.dtype)
+        return wrap(weight, value.dtype)
+    return wrap(old.refilled(value.shape, value.dtype, lambda new: rows_of(value, new)), value.dtype)
+
+
+def _unpickle(weight: Weight, dtype: torch.dtype, geometry: Any, as_parameter: bool) -> Any:
+    geometry = Geometry(*geometry)
+    if not 0 <= geometry.offset or covering_rows(geometry, weight.layout)[1] > weight.layout.rows:
+        raise StorageError(f"The pickled view of {weight.record.name} lies outside its weight.")
+    tensor = wrap(weight, dtype, geometry)
+    return torch.nn.Parameter(tensor, requires_grad=False) if as_parameter else tensor
+
+
+torch.serialization.add_safe_globals([_unpickle])

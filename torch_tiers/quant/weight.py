@@ -1,0 +1,262 @@
+"""A weight: a layout and the blob that holds its bytes. Tensors are views of one."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from torch_tiers.errors import FormatError, StorageError, TiersWarning
+from torch_tiers.quant import codec
+from torch_tiers.quant.blob import Blob, MemoryBlob, Use
+from torch_tiers.quant.formats import FLOAT_FORMATS, STORED_FORMATS, Layout
+
+NewBlob = Callable[[int, int], Blob]
+"""Makes an unwritten blob from its size and its granule."""
+
+_LOST_SHARE_LIMIT = 0.5
+_serials = itertools.count()
+_by_serial: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
+
+
+@dataclass
+class Record:
+    """What a report tells of a weight."""
+
+    name: str
+    source_bytes: int
+    """Its size before it was first converted."""
+    error: float = 0.0
+    """Relative L2 error against the values that it was made from."""
+    trainable: bool = False
+    """Whether it asked for gradients before a format froze it."""
+    slow_ops: Counter[str] = field(default_factory=Counter)
+    """Calls that unpacked it, by op."""
+
+
+class Weight:
+    """The values behind a `WeightTensor` and all of its views.
+
+    A `fixed` weight keeps its format and rounds what is written to it. Any other is a float
+    tensor kept elsewhere, and takes on a wider format when a write needs one.
+    """
+
+    def __init__(self, layout: Layout, blob: Blob, record: Record, *, fixed: bool) -> None:
+        self.layout = layout
+        self.blob = blob
+        self.record = record
+        self.fixed = fixed
+        blob.owners.add(self)
+        serial = next(_serials)
+        _by_serial[serial] = self
+        with torch.inference_mode(False):
+            self.key = torch.tensor([serial], device="cpu")
+            """Stands for this weight in a compiled graph, which takes only tensors."""
+
+    @classmethod
+    def encode(
+        cls, rows: codec.Rows, layout: Layout, new_blob: NewBlob, record: Record, *, fixed: bool
+    ) -> Weight:
+        blob, loss, offset = new_blob(layout.nbytes, layout.panel_bytes), codec.Loss(), 0
+        for data in codec.encode_tiles(rows, layout, loss, record.name):
+            blob.write(offset, data)
+            offset += data.numel()
+        # Errors of successive roundings are independent, so they add in squares.
+        error = math.hypot(record.error, loss.relative)
+        return cls(layout, blob, replace(record, error=error), fixed=fixed)
+
+    @staticmethod
+    def find(key: torch.Tensor) -> Weight:
+        return _by_serial[int(key)]
+
+    def copy(self) -> Weight:
+        """An independent weight, which costs nothing until one of the two is written."""
+        return Weight(self.layout, self.blob, replace(self.record), fixed=self.fixed)
+
+    def refilled(
+        self, shape: Sequence[int], dtype: torch.dtype, rows: Callable[[Layout], codec.Rows]
+    ) -> Weight:
+        """A weight of this kind and in this place, with other values and another shape."""
+        format = self.layout.format if self.fixed else FLOAT_FORMATS[dtype]
+        layout = Layout.of(shape, format, self.layout.transposed and len(shape) == 2)
+        record = Record(self.record.name, math.prod(shape) * dtype.itemsize)
+        return Weight.encode(rows(layout), layout, self.blob.like, record, fixed=self.fixed)
+
+    def move(self, blob: Blob) -> None:
+        """Takes `blob`, which holds the same values, in place of the present one."""
+        self.blob.owners.discard(self)
+        blob.owners.add(self)
+        self.blob = blob
+
+    def pieces(self, start: int, stop: int, use: Use) -> Iterator[tuple[int, int, torch.Tensor]]:
+        """The panels that hold rows `start:stop`, as first row, end row and bytes."""
+        layout = self.layout
+        for offset, data in self.blob.pieces(*layout.byte_range(start, stop), use):
+            yield *layout.row_range(offset, data.numel()), data
+
+    def tiles(
+        self, start: int, stop: int, dtype: torch.dtype, use: Use, tile_rows: int | None = None
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Rows `start:stop` unpacked, each tile with its first row. One buffer serves them all.
+
+        The tiles do not depend on how the bytes arrive, so neither does a sum over them.
+        """
+        layout = self.layout
+        first, last = layout.whole_panels(start, stop)
+        tile_rows = min(tile_rows or layout.tile_rows, last - first)
+        buffer = self._empty((tile_rows, layout.cols), dtype)
+        for row, end, data in self.pieces(start, stop, use):
+            base_byte = layout.byte_range(row, end)[0]
+            while row < end:
+                upto = min(end, first + tile_rows)
+                low, high = layout.byte_range(row, upto)
+                part = data[low - base_byte : high - base_byte]
+                codec.decode(part, layout, buffer[row - first : upto - first])
+                row = upto
+                if row in (first + tile_rows, last):
+                    wanted = max(first, start)
+                    yield wanted, buffer[wanted - first : min(row, stop) - first]
+                    first = row
+
+    def floats(
+        self, start: int, stop: int, dtype: torch.dtype, use: Use
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """As `tiles`, for reading only: values already stored as `dtype` are not copied."""
+        if self.layout.format.dtype != dtype:
+            return self.tiles(start, stop, dtype, use)
+        pieces = self.pieces(start, stop, use)
+        return ((row, codec.as_floats(data, self.layout)) for row, _, data in pieces)
+
+    def unpack(
+        self, start: int, stop: int, dtype: torch.dtype, use: Use = Use.COMPUTE
+    ) -> torch.Tensor:
+        """Rows `start:stop` in a buffer of their own."""
+        if start == stop:
+            return self._empty((0, self.layout.cols), dtype)
+        self.blob.make_room((stop - start) * self.layout.cols * dtype.itemsize)
+        ((_, rows),) = self.tiles(start, stop, dtype, use, tile_rows=self.layout.rows)
+        return rows
+
+    def write(self, start: int, stop: int, rows: codec.Rows, dtype: torch.dtype) -> None:
+        """Replaces rows `start:stop`, which are whole panels, by values of `dtype`."""
+        stored_dtype = self.layout.format.dtype
+        if not self.fixed and stored_dtype and torch.promote_types(stored_dtype, dtype) != stored_dtype:
+            self._widen(dtype)
+        layout = self.layout
+        spans = [(a, min(a + layout.tile_rows, stop)) for a in range(start, stop, layout.tile_rows)]
+        if self.fixed:
+            # Every tile is encoded before any is written, since a value may be refused.
+            encoded = iter(self._round(spans, rows))
+        else:
+            encoded = (codec.encode(rows(*span), layout, codec.Loss()) for span in spans)
+        blob = self._own_blob()
+        for span, data in zip(spans, encoded, strict=True):
+            blob.write(layout.byte_range(*span)[0], data)
+
+    def take(self, other: Weight) -> None:
+        """Copies the bytes of a weight that has the same layout."""
+        if other.blob is not self.blob:
+            other.blob.copy_to(self._own_blob())
+        self.record.error = other.record.error
+
+    def _own_blob(self) -> Blob:
+        if len(self.blob.owners) > 1:
+            self.move(self.blob.copy_to(self.blob.like(self.blob.nbytes, self.blob.granule_bytes)))
+        return self.blob
+
+    def _round(self, spans: list[tuple[int, int]], rows: codec.Rows) -> list[torch.Tensor]:
+        """Encodes new values, and warns if the format is too coarse to show the change."""
+        layout, loss, squared_change, encoded = self.layout, codec.Loss(), 0.0, []
+        for span in spans:
+            values, previous = rows(*span), self.blob.read(*layout.byte_range(*span))
+            try:
+                encoded.append(codec.encode(values, layout, loss, previous).clone())
+            except FormatError as error:
+                raise FormatError(f"{self.record.name} cannot take this write: {error}") from None
+            old = self._empty(tuple(values.shape), values.dtype)
+            codec.decode(previous, layout, old)
+            squared_change += float(torch.linalg.vector_norm(values.float() - old.float())) ** 2
+        lost = min(math.sqrt(loss.squared_error / squared_change), 1.0) if squared_change else 0.0
+        # Writing the very values that the weight was made from changes nothing, and loses nothing.
+        is_reload = math.isclose(loss.relative, self.record.error, rel_tol=1e-5)
+        if lost > _LOST_SHARE_LIMIT and not is_reload:
+            warnings.warn(
+                f"{lost:.0%} of a write to {self.record.name} was lost in rounding to "
+                f"{layout.format.name}. To keep small changes, call materialize first.",
+                TiersWarning,
+                stacklevel=2,
+            )
+        if squared_change and spans[0][0] == 0 and spans[-1][1] == layout.rows:
+            self.record.error = loss.relative
+        return encoded
+
+    def _widen(self, dtype: torch.dtype) -> None:
+        layout = replace(self.layout, format=FLOAT_FORMATS[dtype])
+        blob = self.blob.like(layout.nbytes, layout.panel_bytes)
+        for row, tile in self.tiles(0, layout.rows, dtype, Use.COPY):
+            blob.write(row * layout.panel_bytes, tile.view(-1).view(torch.uint8))
+        self.layout = layout
+        self.move(blob)
+
+    def describe(self) -> dict[str, Any]:
+        """All but the bytes, as plain data that `restore` takes. Stored files hold it."""
+        layout, record = self.layout, self.record
+        return {
+            "format": layout.format.name,
+            "shape": list(layout.shape),
+            "cols": layout.cols,
+            "transposed": layout.transposed,
+            "fixed": self.fixed,
+            "source_bytes": record.source_bytes,
+            "error": record.error,
+        }
+
+    def __reduce__(self) -> Any:
+        data = self.blob.resident
+        if data is None:
+            copy = MemoryBlob.empty(self.blob.nbytes, self.blob.granule_bytes, self.blob.device)
+            data = self.blob.copy_to(copy).resident
+        return _unpickle, (self.record.name, self.describe(), data)
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self.blob.device.type == "cpu":
+            return self.blob.pool.empty(shape, dtype)
+        return torch.empty(shape, dtype=dtype, device=self.blob.device)
+
+
+def restore(name: str, description: Any, nbytes: int) -> tuple[Layout, Record, bool]:
+    """The layout, record and fixedness in a description that came from a file."""
+    try:
+        shape, cols = tuple(description["shape"]), description["cols"]
+        format, transposed = STORED_FORMATS[description["format"]], description["transposed"] is True
+        record = Record(name, int(description["source_bytes"]), float(description["error"]))
+        fixed = description["fixed"] is True
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise StorageError(f"The description of {name} is damaged ({error!r}).") from error
+    sized = all(type(n) is int and 0 < n < 2**31 for n in (*shape, cols)) and len(shape) <= 16
+    layout = Layout(format, shape, cols, transposed)
+    if not (
+        sized
+        and math.prod(shape) % cols == 0
+        and (not transposed or (format.packed and len(shape) == 2 and cols == shape[0]))
+        and (fixed or not format.packed)
+        and layout.nbytes == nbytes
+    ):
+        raise StorageError(f"The description of {name} does not match its {nbytes} bytes.")
+    return layout, record, fixed
+
+
+def _unpickle(name: str, description: Any, data: torch.Tensor) -> Weight:
+    layout, record, fixed = restore(name, description, data.nbytes)
+    blob = MemoryBlob(data.contiguous().view(-1).view(torch.uint8), layout.panel_bytes)
+    return Weight(layout, blob, record, fixed=fixed)
+
+
+torch.serialization.add_safe_globals([_unpickle])
