@@ -1,0 +1,59 @@
+cmake_minimum_required(VERSION 3.18)
+project(torch_tiers LANGUAGES CXX)
+
+include(CheckCXXSourceCompiles)
+
+option(TT_AVX_VNNI_AS_EVEX "For tests: encode the AVX-VNNI kernels for a CPU with AVX-512" OFF)
+set(TT_TEST_DRIVER "" CACHE FILEPATH "For tests: a program to link with the kernels")
+
+if(MSVC OR WIN32)
+  message(WARNING "The native kernels need GCC or Clang on a POSIX system; "
+                  "torch_tiers will use its plain-torch reference.")
+  return()
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+add_library(kernels OBJECT abi.cpp dispatch.cpp products.cpp threads.cpp isa/scalar.cpp)
+# A multiply is fused with an add only where the source says so: results must not vary by path.
+target_compile_options(kernels PRIVATE -ffp-contract=off -fno-fast-math -fno-strict-aliasing
+                                       -fno-exceptions -fno-rtti -Wall -Wextra)
+
+# Compiles isa/<name>.cpp with its own flags, if the compiler then defines `macro`.
+function(instruction_set name macro)
+  string(TOUPPER "TT_HAS_${name}" has)
+  list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
+  check_cxx_source_compiles("#ifndef ${macro}\n#error\n#endif\nint main() {}" ${has})
+  if(${has})
+    target_sources(kernels PRIVATE isa/${name}.cpp)
+    target_compile_definitions(kernels PRIVATE ${has})
+    set_source_files_properties(isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  endif()
+endfunction()
+
+set(avx2 -mavx2 -mfma -mf16c)
+instruction_set(avx2 __AVX2__ ${avx2})
+instruction_set(avx512_vnni __AVX512VNNI__ ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+                -mavx512vnni)
+if(TT_AVX_VNNI_AS_EVEX)
+  target_compile_definitions(kernels PRIVATE TT_AVX_VNNI_AS_EVEX)
+  instruction_set(avx_vnni __AVX2__ ${avx2})
+else()
+  instruction_set(avx_vnni __AVXVNNI__ ${avx2} -mavxvnni)
+endif()
+instruction_set(neon_dot __ARM_FEATURE_DOTPROD -march=armv8.2-a+dotprod)
+
+add_library(torch_tiers MODULE)
+target_link_libraries(torch_tiers PRIVATE kernels Threads::Threads)
+set_target_properties(torch_tiers PROPERTIES PREFIX lib SUFFIX .so)
+install(TARGETS torch_tiers LIBRARY DESTINATION torch_tiers/kernels)
+
+if(TT_TEST_DRIVER)
+  add_executable(driver ${TT_TEST_DRIVER})
+  target_include_directories(driver PRIVATE .)
+  target_link_libraries(driver PRIVATE kernels Threads::Threads)
+endif()

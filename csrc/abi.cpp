@@ -1,0 +1,122 @@
+// The entry points: each checks its call before any memory is touched.
+#include <cstdlib>
+
+#include "products.h"
+#include "threads.h"
+
+using namespace tt;
+
+namespace {
+
+// Larger than any address space, and small enough that no later sum or small multiple overflows.
+constexpr int64_t kLimit = int64_t(1) << 56;
+constexpr int64_t kStepWeights = 1 << 15;
+
+// a * b, or -1 if either is negative or anything passes the limit.
+int64_t product(int64_t a, int64_t b) {
+    int64_t result;
+    bool bad = a < 0 || b < 0 || a > kLimit || b > kLimit || __builtin_mul_overflow(a, b, &result);
+    return bad || result > kLimit ? -1 : result;
+}
+
+bool is_float(int64_t dtype) { return dtype == TT_FP32 || is_plain(dtype); }
+
+bool valid(const tt_matrix& matrix) {
+    int64_t weights = product(matrix.rows, matrix.cols), nbytes = -1;
+    if (weights < 0) return false;
+    if (is_plain(matrix.format)) nbytes = product(weights, 2);
+    with_grid(matrix.format, [&](auto grid) {
+        int64_t tiles = product(divide_up(matrix.rows, kPanel), divide_up(matrix.cols, kBlock));
+        nbytes = product(tiles, grid.kTileBytes);
+    });
+    return nbytes >= 0 && nbytes == matrix.nbytes && (matrix.data || nbytes == 0);
+}
+
+bool valid_input(const tt_floats& floats, int64_t rows, int64_t cols) {
+    int64_t count = product(rows, cols);
+    if (count < 0 || !is_float(floats.dtype)) return false;
+    return count == 0 || (floats.data && product(rows - 1, floats.row_stride) >= 0 &&
+                          product(cols - 1, floats.col_stride) >= 0);
+}
+
+bool valid_output(const tt_floats& floats, int64_t rows, int64_t cols) {
+    return valid_input(floats, rows, cols) && floats.col_stride == 1 &&
+           (rows <= 1 || floats.row_stride >= cols);
+}
+
+}  // namespace
+
+int32_t tt_abi_version() { return TT_ABI_VERSION; }
+
+const char* tt_kernel_name(int64_t kernel) {
+    const KernelSet* kernels = find_kernels(kernel);
+    return kernels ? kernels->name : nullptr;
+}
+
+void tt_use_threads(tt_parallel_for run, tt_thread_count count) { use_threads(run, count); }
+
+int32_t tt_quantize(const tt_quantize_call* call, double* sums) {
+    const KernelSet* kernels = find_kernels(call->kernel);
+    const tt_matrix& matrix = call->matrix;
+    if (!kernels || !valid(matrix) || is_plain(matrix.format) ||
+        !valid_input(call->values, matrix.rows, matrix.cols)) {
+        return TT_BAD_CALL;
+    }
+    sums[0] = sums[1] = 0;
+    if (matrix.nbytes == 0) return TT_OK;
+    // Summed afterwards and in order, so that the totals do not depend on the threads.
+    int64_t panels = divide_up(matrix.rows, kPanel);
+    auto* parts = static_cast<SquaredSums*>(std::malloc(size_t(panels) * sizeof(SquaredSums)));
+    if (!parts) return TT_NO_MEMORY;
+    share(panels, divide_up(kStepWeights / kPanel, matrix.cols), [&](int64_t begin, int64_t end) {
+        for (int64_t p = begin; p < end; ++p) parts[p] = kernels->quantize_panel(*call, p);
+    });
+    for (int64_t p = 0; p < panels; ++p) {
+        sums[0] += parts[p].error;
+        sums[1] += parts[p].norm;
+    }
+    std::free(parts);
+    return TT_OK;
+}
+
+int32_t tt_unpack(const tt_unpack_call* call) {
+    const KernelSet* kernels = find_kernels(call->kernel);
+    const tt_matrix& matrix = call->matrix;
+    if (!kernels || !valid(matrix) || is_plain(matrix.format) ||
+        !valid_output(call->out, call->count, matrix.cols) ||
+        (!call->indices && call->count != matrix.rows)) {
+        return TT_BAD_CALL;
+    }
+    int64_t step = divide_up(kStepWeights, most(matrix.cols, 1));
+    if (!call->indices) {
+        if (matrix.nbytes == 0) return TT_OK;
+        share(matrix.rows, divide_up(step, kPanel) * kPanel, [&](int64_t begin, int64_t end) {
+            kernels->unpack_rows(matrix, begin, end - begin, call->out, begin);
+        });
+        return TT_OK;
+    }
+    // Each index is checked as it is used, since another thread may be writing the indices.
+    bool outside = false;
+    share(call->count, step, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) {
+            int64_t row = load<int64_t>(call->indices + i * 8);
+            if (row < 0 || row >= matrix.rows) {
+                __atomic_store_n(&outside, true, __ATOMIC_RELAXED);
+            } else {
+                kernels->unpack_rows(matrix, row, 1, call->out, i);
+            }
+        }
+    });
+    return outside ? TT_BAD_INDEX : TT_OK;
+}
+
+int32_t tt_linear(const tt_linear_call* call) {
+    const KernelSet* kernels = find_kernels(call->kernel);
+    const tt_matrix& matrix = call->matrix;
+    if (!kernels || !valid(matrix) || !valid_input(call->x, call->tokens, matrix.cols) ||
+        !valid_output(call->out, call->tokens, matrix.rows) ||
+        (call->bias && !is_float(call->bias_dtype))) {
+        return TT_BAD_CALL;
+    }
+    return linear(*kernels, *call) ? TT_OK : TT_NO_MEMORY;
+}

@@ -1,0 +1,62 @@
+// Prepares one token's activations for a product.
+#pragma once
+
+namespace tt {
+namespace {
+
+constexpr int kBlockVectors = kBlock / kLanes;
+
+TT_INLINE RoundedBlock round_block(const Floats (&x)[kBlockVectors]) {
+    // As integers, infinities and NaNs are greater than every finite magnitude.
+    Ints peaks = {};
+    TT_UNROLL for (Floats part : x) {
+        Ints size = magnitude_bits(part);
+        peaks = size > peaks ? size : peaks;
+    }
+    float peak = bits<float>(greatest_lane(peaks));
+    // Below this the reciprocal overflows; such a block counts as zero.
+    bool usable = peak >= 0x1p-120f && peak < __builtin_inff();
+
+    RoundedBlock block = {};
+    Ints sums = {};
+    if (usable) {
+        float inverse = 127 / peak;
+        TT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+            Ints codes = nearest_ints(x[v] * inverse);
+            store_int8(block.codes + v * kLanes, codes);
+            sums += codes;
+        }
+    }
+    int32_t sum = sum_lanes<int32_t>(sums);
+    // An infinite or NaN scale times a dot product of zero makes all the token's outputs NaN.
+    block.scale = peak / 127;
+    block.total = block.scale * float(sum);
+    block.origin_less_8 = kFloatOrigin - 8 * sum;
+    block.origin_less_128 = kFloatOrigin - 128 * sum;
+    return block;
+}
+
+void round_token(const tt_floats& x, int64_t cols, int64_t token, const Rounded& rounded) {
+    int64_t first = token - token % rounded.group;
+    int64_t group = least(rounded.group, rounded.tokens - first);
+    RoundedBlock* out = rounded.data + first * rounded.blocks + (token - first);
+    if (cols == 0) return;
+    const uint8_t* row = element(x, token, 0);
+    for (int64_t b = 0; b < rounded.blocks; ++b) {
+        Floats values[kBlockVectors];
+        TT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+            values[v] = load_part(row, x.dtype, x.col_stride, b * kBlock + v * kLanes, cols);
+        }
+        out[b * group] = round_block(values);
+    }
+}
+
+void widen_token(const tt_floats& x, int64_t cols, int64_t token, const Widened& widened) {
+    for (int64_t at = 0; at < cols; at += kLanes) {
+        store(widened.data + token * widened.stride + at,
+              load_part(element(x, token, 0), x.dtype, x.col_stride, at, cols));
+    }
+}
+
+}  // namespace
+}  // namespace tt

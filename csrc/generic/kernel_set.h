@@ -1,0 +1,36 @@
+// Every kernel, written once over vectors of kLanes 32-bit lanes.
+//
+// A file in isa/ includes this after it has defined the following in tt's unnamed namespace, which
+// keeps its copy of the kernels apart from those of the other instruction sets.
+//
+//   kLanes, kRegisters                 4, 8 or 16 lanes; how many vector registers there are
+//   Floats, Ints, Unsigneds            Vector<..., kLanes>
+//   kDirectTokens                      up to so many tokens are multiplied without staging
+//   kTileTokens, kTilePanels           the register tile for more tokens than that
+//   lesser, greater, multiply_add      kFusedMultiplyAdd says whether the last rounds only once
+//   load_ and store_ fp16, uint16, int8    kLanes narrow values, at any alignment
+//   DotProduct<Bits>                   start(origin), add(sums, codes, inputs) for each of a
+//                                      block's words, then finish(sums, origin): origin plus the
+//                                      32 products of bytes in each lane. Inputs are signed.
+//   kUnsignedInt8                      whether DotProduct<8> wants its codes plus 128
+#pragma once
+
+// clang-format off
+#include "floats.h"
+#include "activations.h"
+#include "packed_product.h"
+#include "plain_product.h"
+#include "unpack.h"
+#include "search.h"
+// clang-format on
+
+namespace tt {
+namespace {
+
+constexpr KernelSet kernel_set(const char* name) {
+    return {name,        kDirectTokens, kTileTokens, kTilePanels,     quantize_panel,
+            unpack_rows, round_token,   widen_token, multiply_packed, multiply_plain};
+}
+
+}  // namespace
+}  // namespace tt

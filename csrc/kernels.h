@@ -1,0 +1,68 @@
+// What an instruction set provides. Its functions run on one thread and trust their arguments.
+#pragma once
+
+#include "layout.h"
+
+namespace tt {
+
+// The bits of 1.5 * 2^23. Adding an integer below 2^22 to them gives the bits of the float
+// 1.5 * 2^23 + that integer, so a dot product that starts here needs no conversion.
+constexpr int32_t kFloatOrigin = 0x4B400000;
+constexpr float kFloatOriginValue = 12582912.0f;
+
+// 32 activations of one token, rounded to int8. It serves every packed format.
+struct RoundedBlock {
+    int8_t codes[kBlock];
+    float scale;
+    float total;  // scale * sum(codes), which a block's minimum multiplies.
+    // Where a dot product starts, if the weights' codes are their levels plus 8 or plus 128.
+    int32_t origin_less_8, origin_less_128;
+};
+
+// Tokens are held in groups, each as [block][token], so that a register tile reads straight on.
+struct Rounded {
+    RoundedBlock* data;
+    int64_t tokens, blocks, group;
+};
+
+constexpr int64_t kMostTokens = 288;  // In one `Rounded`.
+
+// Activations as fp32, each token padded with zeros to whole blocks.
+struct Widened {
+    float* data;
+    int64_t tokens, stride;
+};
+
+struct Output {
+    tt_floats out;
+    const uint8_t* bias;
+    int64_t bias_dtype;
+};
+
+struct SquaredSums {
+    double error, norm;
+};
+
+struct KernelSet {
+    const char* name;
+    int direct_tokens;  // This many tokens or fewer make one group.
+    int tile_tokens;    // The size of a group when there are more.
+    int tile_panels;    // The panels that such groups are multiplied by at once.
+
+    SquaredSums (*quantize_panel)(const tt_quantize_call&, int64_t panel);
+    // Rows `first` to `first + count`, into the rows of `out` from `out_row` on.
+    void (*unpack_rows)(const tt_matrix&, int64_t first, int64_t count, const tt_floats& out,
+                        int64_t out_row);
+    void (*round_token)(const tt_floats& x, int64_t cols, int64_t token, const Rounded&);
+    void (*widen_token)(const tt_floats& x, int64_t cols, int64_t token, const Widened&);
+    // Panels `begin` to `end`.
+    void (*multiply_packed)(const tt_matrix&, const Rounded&, const Output&, int64_t begin,
+                            int64_t end);
+    void (*multiply_plain)(const tt_matrix&, const Widened&, const Output&, int64_t begin,
+                           int64_t end);
+};
+
+// The sets that this CPU runs, slowest first. Null for any other number.
+const KernelSet* find_kernels(int64_t number);
+
+}  // namespace tt

@@ -1,0 +1,100 @@
+#include "products.h"
+
+#include <cstdlib>
+
+#include "threads.h"
+
+namespace tt {
+namespace {
+
+// A slab of activations is read once for every few rows, so it should stay in the L2 cache.
+constexpr int64_t kSlabBytes = 800 << 10;
+// Each slab reads and unpacks the weights again, which takes this many tokens to pay for.
+constexpr int64_t kFewestSlabTokens = 96;
+constexpr int64_t kMostSlabBytes = 3 << 20;
+
+// A step of shared work takes some microseconds: more than it costs to hand over.
+constexpr int64_t kStepActivations = 1 << 14;
+constexpr int64_t kStepWeights = 1 << 17;
+
+int64_t token_step(int64_t cols) { return divide_up(kStepActivations, most(cols, 1)); }
+
+int64_t panel_step(int64_t cols, int64_t tokens) {
+    return divide_up(kStepWeights / kPanel / divide_up(tokens, 4), most(cols, 1));
+}
+
+// Slabs of equal size, so that no last few tokens pay for a whole pass over the weights.
+int64_t slab_tokens(int64_t tokens, int64_t token_bytes, int64_t group) {
+    int64_t limit = most(kSlabBytes / token_bytes, kFewestSlabTokens);
+    limit = most(1, least(least(limit, kMostSlabBytes / token_bytes), kMostTokens));
+    if (tokens <= limit) return tokens;
+    int64_t even = divide_up(tokens, divide_up(tokens, limit));
+    return least(limit, divide_up(even, group) * group);
+}
+
+void multiply_plain(const KernelSet& kernels, const tt_matrix& matrix, const tt_floats& x,
+                    const Widened& widened, const Output& output) {
+    share(widened.tokens, token_step(matrix.cols), [&](int64_t begin, int64_t end) {
+        for (int64_t t = begin; t < end; ++t) kernels.widen_token(x, matrix.cols, t, widened);
+    });
+    share(divide_up(matrix.rows, kPanel), panel_step(matrix.cols, 4 * widened.tokens),
+          [&](int64_t begin, int64_t end) {
+              kernels.multiply_plain(matrix, widened, output, begin, end);
+          });
+}
+
+}  // namespace
+
+Rounded round_activations(const KernelSet& kernels, const tt_floats& x, int64_t tokens,
+                          int64_t cols, RoundedBlock* room) {
+    int64_t group = tokens <= kernels.direct_tokens ? tokens : kernels.tile_tokens;
+    Rounded rounded{room, tokens, divide_up(cols, kBlock), group};
+    // Whole groups, or two threads would write the same cache lines.
+    share(tokens, divide_up(token_step(cols), group) * group, [&](int64_t begin, int64_t end) {
+        for (int64_t t = begin; t < end; ++t) kernels.round_token(x, cols, t, rounded);
+    });
+    return rounded;
+}
+
+void multiply(const KernelSet& kernels, const tt_matrix& matrix, const Rounded& x,
+              const Output& output) {
+    int64_t step = panel_step(matrix.cols, x.tokens);
+    step = divide_up(step, kernels.tile_panels) * kernels.tile_panels;
+    share(divide_up(matrix.rows, kPanel), step, [&](int64_t begin, int64_t end) {
+        kernels.multiply_packed(matrix, x, output, begin, end);
+    });
+}
+
+bool linear(const KernelSet& kernels, const tt_linear_call& call) {
+    const tt_matrix& matrix = call.matrix;
+    if (call.tokens == 0 || matrix.rows == 0) return true;
+    bool plain = is_plain(matrix.format);
+    // Tokens an odd number of blocks apart fall in different cache sets.
+    int64_t blocks = divide_up(matrix.cols, kBlock) | 1;
+    int64_t token_bytes = blocks * int64_t(plain ? kBlock * sizeof(float) : sizeof(RoundedBlock));
+    int64_t slab = slab_tokens(call.tokens, token_bytes, kernels.tile_tokens);
+    // Aligned by hand: glibc's aligned allocations fragment its heap, which then keeps growing.
+    void* memory = std::malloc(size_t(slab * token_bytes) + 63);
+    if (!memory) return false;
+    void* room = static_cast<uint8_t*>(memory) + (-reinterpret_cast<uintptr_t>(memory) & 63);
+
+    for (int64_t first = 0; first < call.tokens; first += slab) {
+        int64_t tokens = least(slab, call.tokens - first);
+        tt_floats x = call.x;
+        if (matrix.cols) x.data = element(call.x, first, 0);
+        Output output{call.out, call.bias, call.bias_dtype};
+        output.out.data = element(call.out, first, 0);
+        if (plain) {
+            Widened widened{static_cast<float*>(room), tokens, blocks * kBlock};
+            multiply_plain(kernels, matrix, x, widened, output);
+        } else {
+            auto* into = static_cast<RoundedBlock*>(room);
+            multiply(kernels, matrix, round_activations(kernels, x, tokens, matrix.cols, into),
+                     output);
+        }
+    }
+    std::free(memory);
+    return true;
+}
+
+}  // namespace tt

@@ -1,0 +1,22 @@
+// Shares work among the threads of a borrowed pool.
+#pragma once
+
+#include "layout.h"
+
+namespace tt {
+
+void use_threads(tt_parallel_for, tt_thread_count);
+
+void share_ranges(int64_t count, int64_t step, tt_range_function, void* context);
+
+// Calls `work(begin, end)` on ranges that cover 0 to `count` and start at multiples of `step`.
+// Work of a single step stays on the calling thread.
+template <class Work>
+static inline void share(int64_t count, int64_t step, Work work) {
+    auto call = [](int64_t begin, int64_t end, void* context) {
+        (*static_cast<Work*>(context))(begin, end);
+    };
+    share_ranges(count, step, call, &work);
+}
+
+}  // namespace tt

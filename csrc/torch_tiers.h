@@ -1,0 +1,74 @@
+// The C ABI. Every field is 64 bits wide, so a caller packs a call as one array of integers.
+// torch_tiers/kernels/native.py does that; change the two together, and TT_ABI_VERSION with them.
+#pragma once
+
+#include <stdint.h>
+
+#define TT_ABI_VERSION 1
+#define TT_EXPORT __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { TT_FP32, TT_FP16, TT_BF16, TT_INT8, TT_Q4, TT_Q4_MIN };
+enum { TT_OK, TT_BAD_CALL, TT_BAD_INDEX, TT_NO_MEMORY };
+
+// A stored matrix. `nbytes` must be exactly what the other fields imply.
+typedef struct {
+    uint8_t* data;
+    int64_t nbytes, format, rows, cols;
+} tt_matrix;
+
+// Floats in two dimensions, of any alignment. Strides count elements.
+typedef struct {
+    uint8_t* data;
+    int64_t dtype, row_stride, col_stride;
+} tt_floats;
+
+typedef struct {
+    int64_t kernel;
+    tt_matrix matrix;
+    tt_floats values;
+    const uint8_t* previous;  // Null, or as many bytes as `matrix`.
+} tt_quantize_call;
+
+typedef struct {
+    int64_t kernel;
+    tt_matrix matrix;
+    tt_floats out;           // [count, cols], with unit column stride.
+    const uint8_t* indices;  // `count` int64 row numbers; null for every row in order.
+    int64_t count;
+} tt_unpack_call;
+
+typedef struct {
+    int64_t kernel;
+    tt_matrix matrix;
+    int64_t tokens;
+    tt_floats x;          // [tokens, cols]
+    tt_floats out;        // [tokens, rows], with unit column stride.
+    const uint8_t* bias;  // Null, or `rows` contiguous floats.
+    int64_t bias_dtype;
+} tt_linear_call;
+
+typedef void (*tt_range_function)(int64_t begin, int64_t end, void* context);
+typedef int32_t (*tt_parallel_for)(int64_t begin, int64_t end, int64_t grain, tt_range_function,
+                                   void* context);
+typedef int32_t (*tt_thread_count)(uint32_t* count);
+
+TT_EXPORT int32_t tt_abi_version(void);
+
+// Kernels are numbered from 0, slowest first, and only those that this CPU runs. Null past the end.
+TT_EXPORT const char* tt_kernel_name(int64_t kernel);
+
+// Lends the library a thread pool, such as torch's. Until then it runs on the calling thread.
+TT_EXPORT void tt_use_threads(tt_parallel_for, tt_thread_count);
+
+// `sums` gets the squared error and the squared norm; NaN if the format cannot hold the values.
+TT_EXPORT int32_t tt_quantize(const tt_quantize_call*, double* sums);
+TT_EXPORT int32_t tt_unpack(const tt_unpack_call*);
+TT_EXPORT int32_t tt_linear(const tt_linear_call*);
+
+#ifdef __cplusplus
+}
+#endif

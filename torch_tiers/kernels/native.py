@@ -1,0 +1,134 @@
+"""Calls into the native library. csrc/torch_tiers.h declares the other side."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import struct
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from torch_tiers.errors import TiersError
+from torch_tiers.kernels.layout import DTYPE_NUMBERS
+
+ABI_VERSION = 1
+_BAD_INDEX, _NO_MEMORY = 2, 3
+
+MatrixFields = tuple[int, int, int, int, int]
+"""A `tt_matrix`: address, bytes, format number, rows, columns."""
+
+# One packed argument is several times cheaper than having ctypes convert each field.
+_QUANTIZE_CALL = struct.Struct("11q").pack
+_UNPACK_CALL = struct.Struct("12q").pack
+_LINEAR_CALL = struct.Struct("17q").pack
+
+
+def can_address(tensor: Tensor) -> bool:
+    """Whether the library can read the tensor's values at its address."""
+    return (
+        tensor.is_cpu
+        and tensor.dtype in DTYPE_NUMBERS
+        and tensor.data_ptr() != 0
+        and not tensor.is_neg()
+    )
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    """Loads the library and lends it torch's threads. Raises OSError if it will not do."""
+    library = ctypes.CDLL(str(path))
+    if (version := library.tt_abi_version()) != ABI_VERSION:
+        raise OSError(f"{path} has interface version {version}, not {ABI_VERSION}")
+    library.tt_kernel_name.argtypes = [ctypes.c_int64]
+    library.tt_kernel_name.restype = ctypes.c_char_p
+    folder = Path(torch.__file__).parent / "lib"
+    files = [file for end in ("so", "dylib") if (file := folder / f"libtorch_cpu.{end}").exists()]
+    # A distribution may keep it elsewhere. torch has loaded it, so then its name is enough.
+    pool = ctypes.CDLL(str(files[0]) if files else "libtorch_cpu.so")
+    library.tt_use_threads.restype = None
+    library.tt_use_threads(pool.torch_parallel_for, pool.torch_get_num_threads)
+    return library
+
+
+def kernel_names(library: ctypes.CDLL) -> tuple[str, ...]:
+    """The instruction sets that this CPU runs, slowest first."""
+    names = itertools.takewhile(bool, map(library.tt_kernel_name, itertools.count()))
+    return tuple(name.decode() for name in names)
+
+
+class Native:
+    """One instruction set's kernels. Callers vouch that each tensor is as large as they say."""
+
+    def __init__(self, library: ctypes.CDLL, name: str) -> None:
+        self.name = name
+        self._number = kernel_names(library).index(name)
+        self._quantize = library.tt_quantize
+        self._unpack = library.tt_unpack
+        self._linear = library.tt_linear
+
+    def quantize(
+        self, values: Tensor, format_number: int, previous: Tensor | None, data: Tensor
+    ) -> tuple[float, float]:
+        """Fills `data`. Returns the squared error and norm: NaN if the values do not fit."""
+        call = _QUANTIZE_CALL(
+            self._number,
+            *(data.data_ptr(), data.numel(), format_number, *values.shape),
+            *(values.data_ptr(), DTYPE_NUMBERS[values.dtype], *values.stride()),
+            0 if previous is None else previous.data_ptr(),
+        )
+        sums = (ctypes.c_double * 2)()
+        if status := self._quantize(call, sums):
+            raise _failure(status, "quantize")
+        return sums[0], sums[1]
+
+    def unpack(self, matrix: MatrixFields, indices: Tensor | None, out: Tensor) -> bool:
+        """Fills `out` with the rows at `indices`, or all of them. False if one is out of range."""
+        rows, cols = matrix[3:]
+        call = _UNPACK_CALL(
+            self._number,
+            *matrix,
+            *(out.data_ptr(), DTYPE_NUMBERS[out.dtype], cols, 1),
+            *((0, rows) if indices is None else (indices.data_ptr(), indices.numel())),
+        )
+        if (status := self._unpack(call)) and status != _BAD_INDEX:
+            raise _failure(status, "unpack")
+        return not status
+
+    def linear(
+        self,
+        matrix: MatrixFields,
+        x: Tensor,
+        tokens: int,
+        token_stride: int,
+        col_stride: int,
+        bias: Tensor | None,
+        out: Tensor,
+        out_stride: int,
+    ) -> None:
+        dtype = DTYPE_NUMBERS[x.dtype]
+        call = _LINEAR_CALL(
+            self._number,
+            *matrix,
+            tokens,
+            x.data_ptr(),
+            dtype,
+            token_stride,
+            col_stride,
+            out.data_ptr(),
+            dtype,
+            out_stride,
+            1,
+            0 if bias is None else bias.data_ptr(),
+            0 if bias is None else DTYPE_NUMBERS[bias.dtype],
+        )
+        if status := self._linear(call):
+            raise _failure(status, "linear")
+
+
+def _failure(status: int, operation: str) -> Exception:
+    if status == _NO_MEMORY:
+        return MemoryError(f"There is no memory left for the native {operation}.")
+    return TiersError(
+        f"The native {operation} refused its tensors: one has lost its storage or changed size."
+    )
