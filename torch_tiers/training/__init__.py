@@ -1,0 +1,27 @@
+"""Training in less memory: checkpointing, activation offload and the whole step."""
+
+from torch_tiers.training.checkpointing import checkpoint
+from torch_tiers.training.estimates import Estimate, estimate_checkpointing
+from torch_tiers.training.step import TrainingStep, training_step
+from torch_tiers.training.strategies import (
+    Adaptive,
+    EveryN,
+    LargeLayersOnly,
+    NoCheckpoint,
+    RecomputeAll,
+    Strategy,
+)
+
+__all__ = [
+    "Adaptive",
+    "Estimate",
+    "EveryN",
+    "LargeLayersOnly",
+    "NoCheckpoint",
+    "RecomputeAll",
+    "Strategy",
+    "TrainingStep",
+    "checkpoint",
+    "estimate_checkpointing",
+    "training_step",
+]

@@ -1,0 +1,168 @@
+"""Cross entropy over an output head, a few tokens at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+
+from torch_tiers.training.surroundings import Modes
+
+_Gradients = list[torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class Head:
+    """`project` makes logits of hidden states, each token by itself, with the trainable `weights`."""
+
+    project: Callable[[torch.Tensor], torch.Tensor]
+    weights: Sequence[torch.Tensor]
+    chunk_tokens: int
+    dtype: torch.dtype
+    """The narrowest that the logits pass through."""
+
+
+def summed_cross_entropy(head: Head, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The sum of the losses of `hidden` (tokens, width) against `targets`, in fp32 or wider."""
+    return _ChunkedLoss.apply(head, torch.is_grad_enabled(), targets, hidden, *head.weights)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes the gradients in forward, while each chunk is at hand, so no logit is made twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        head: Head,
+        is_training: bool,
+        targets: torch.Tensor,
+        hidden: torch.Tensor,
+        *weights: torch.Tensor,
+    ) -> torch.Tensor:
+        ctx.head, ctx.modes = head, Modes([hidden.device])
+        ctx.save_for_backward(targets, hidden, *weights)
+        # float16 gradients have to wait for the loss scale, which arrives in backward.
+        is_early = is_training and any(ctx.needs_input_grad) and head.dtype is not torch.float16
+        loss, ctx.gradients = _sweep(head, hidden, targets, 1.0 if is_early else None)
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        targets, *inputs = ctx.saved_tensors
+        # They are scaled in place and given away, so a second backward pass makes them again.
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients is None:
+            with ctx.modes.restored():
+                _, gradients = _sweep(ctx.head, inputs[0], targets, scale)
+        else:
+            gradients = [None if each is None else each.mul_(scale) for each in gradients]
+        pairs = zip(gradients or (), inputs, strict=True)
+        return None, None, None, *(None if g is None else g.to(x.dtype) for g, x in pairs)
+
+
+def _sweep(
+    head: Head, hidden: torch.Tensor, targets: torch.Tensor, scale: torch.Tensor | float | None
+) -> tuple[torch.Tensor, _Gradients | None]:
+    """The loss and, unless `scale` is None, `scale` times its gradients: hidden, then weights."""
+    losses = hidden.new_zeros(len(targets), dtype=_wide(head.dtype))
+    sums = _Sums(head.weights)
+    hidden_gradient = None if scale is None else torch.empty_like(hidden)
+    # Whoever stores the caller's activations has no use for a graph that dies within a chunk.
+    with saved_tensors_hooks(_unlinked, lambda tensor: tensor):
+        for start in range(0, len(targets), head.chunk_tokens):
+            span = slice(start, start + head.chunk_tokens)
+            chunk = hidden[span].detach().requires_grad_(scale is not None)
+            losses[span], gradient = _chunk_loss(head, chunk, targets[span], scale, sums)
+            if hidden_gradient is not None:
+                hidden_gradient[span] = 0 if gradient is None else gradient
+    if scale is None:
+        return losses.sum(), None
+    if not len(targets):
+        return losses.sum(), [hidden_gradient, *(_zeros(weight) for weight in head.weights)]
+    return losses.sum(), [hidden_gradient, *sums.totals]
+
+
+def _chunk_loss(
+    head: Head,
+    chunk: torch.Tensor,
+    targets: torch.Tensor,
+    scale: torch.Tensor | float | None,
+    sums: _Sums,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    with torch.set_grad_enabled(scale is not None), nullcontext() if scale is None else sums:
+        logits = head.project(chunk)
+    with torch.autocast(chunk.device.type, enabled=False):
+        scores = torch.log_softmax(logits.detach(), -1, dtype=_wide(logits.dtype))
+        losses = F.nll_loss(scores, targets, reduction="none", ignore_index=-1)
+        if scale is None:
+            return losses, None
+        scores.exp_()
+        scores[torch.arange(len(targets), device=targets.device), targets] -= 1
+        seed = (scores.mul_(scale) if torch.is_tensor(scale) else scores).to(logits.dtype)
+        # The edge stands for the logits, whose memory the head's backward can then have.
+        edge = torch.autograd.graph.get_gradient_edge(logits)
+        del logits, scores
+        found = torch.autograd.grad([edge], [chunk, *head.weights], [seed], allow_unused=True)
+    for index, gradient in enumerate(found[1:]):
+        if gradient is not None:
+            sums.total(index).add_(gradient)
+    return losses, found[0]
+
+
+class _Sums(TorchFunctionMode):
+    """The weights' gradients so far. Those of linear layers are added to in place.
+
+    Left to autograd, each chunk would make a temporary as large as the head.
+    """
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._weights = weights
+        self._indices = {id(weight): index for index, weight in enumerate(weights)}
+        self.totals: _Gradients = [None] * len(weights)
+
+    def total(self, index: int) -> torch.Tensor:
+        if (total := self.totals[index]) is None:
+            total = self.totals[index] = _zeros(self._weights[index])
+        return total
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.linear or kwargs or not args[0].requires_grad or args[1].dim() != 2:
+            return func(*args, **(kwargs or {}))
+        inputs, *operands = args
+        weight_at, bias_at = (self._indices.get(id(each)) for each in (*operands, None)[:2])
+        output = func(inputs, *(t.detach() if id(t) in self._indices else t for t in operands))
+
+        def add(gradient: torch.Tensor) -> None:
+            rows = gradient.flatten(0, -2)
+            if weight_at is not None:
+                total = self.total(weight_at)
+                seen = inputs.detach().flatten(0, -2).to(rows.dtype)
+                total.addmm_(rows.to(total.dtype).T, seen.to(total.dtype))
+            if bias_at is not None:
+                total = self.total(bias_at)
+                total.add_(rows.sum(0, dtype=total.dtype))
+
+        if weight_at is not None or bias_at is not None:
+            output.register_hook(add)
+        return output
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _zeros(weight: torch.Tensor) -> torch.Tensor:
+    return torch.zeros(weight.shape, dtype=_wide(weight.dtype), device=weight.device)
+
+
+def _unlinked(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.grad_fn is None else tensor.detach()
