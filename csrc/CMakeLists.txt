@@ -1,16 +1,19 @@
 cmake_minimum_required(VERSION 3.18)
-project(torch_tiers LANGUAGES CXX)
+project(torch_tiers LANGUAGES NONE)
 
 include(CheckCXXSourceCompiles)
+include(CheckLanguage)
 
 option(TT_AVX_VNNI_AS_EVEX "For tests: encode the AVX-VNNI kernels for a CPU with AVX-512" OFF)
 set(TT_TEST_DRIVER "" CACHE FILEPATH "For tests: a program to link with the kernels")
 
-if(MSVC OR WIN32)
-  message(WARNING "The native kernels need GCC or Clang on a POSIX system; "
-                  "torch_tiers will use its plain-torch reference.")
+check_language(CXX)
+if(WIN32 OR NOT CMAKE_CXX_COMPILER)
+  message(WARNING "The native kernels need a C++ compiler, GCC or Clang, on a POSIX system. "
+                  "Without them torch_tiers uses its plain-torch reference, which is far slower.")
   return()
 endif()
+enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -1,27 +1,75 @@
-"""Chooses the kernels."""
+"""Finds the native library and chooses its instruction set."""
 
 from __future__ import annotations
 
-from typing import Any
+import ctypes
+import functools
+import os
+import sys
+import warnings
+from pathlib import Path
 
-import torch
+from torch_tiers.errors import TiersError, TiersWarning
+from torch_tiers.kernels.native import Native, kernel_names, open_library
 
-from torch_tiers.kernels.layout import DTYPE_NUMBERS
+REFERENCE = "reference"
+_FILE_NAME = "libtorch_tiers.so"
+_VARIABLE = "TORCH_TIERS_KERNEL"
 
-MatrixFields = tuple[int, int, int, int, int]
 
-
-def load() -> Any:
-    return None
+def load() -> Native | None:
+    """The kernels that TORCH_TIERS_KERNEL names, else the fastest. None is the reference."""
+    return _choose(os.environ.get(_VARIABLE, ""))
 
 
 def kernel_name() -> str:
-    return "reference"
+    """The kernel set in use on the CPU, such as "avx2"."""
+    native = load()
+    return REFERENCE if native is None else native.name
 
 
 def available_kernels() -> tuple[str, ...]:
-    return ("reference",)
+    """What TORCH_TIERS_KERNEL may name on this machine, slowest first."""
+    library = _open()
+    return (REFERENCE,) if isinstance(library, OSError) else (REFERENCE, *kernel_names(library))
 
 
-def can_address(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype in DTYPE_NUMBERS
+@functools.cache
+def _choose(setting: str) -> Native | None:
+    name = setting.strip().lower()
+    if name == REFERENCE:
+        return None
+    library = _open()
+    if isinstance(library, OSError):
+        problem = (
+            f"the native kernels cannot be loaded: {library}. Install a C++ compiler (GCC or "
+            "Clang), then build torch-tiers again with pip's --force-reinstall --no-cache-dir"
+        )
+        if name:
+            raise TiersError(f"{_VARIABLE} is {setting!r}, but {problem}.")
+        warnings.warn(
+            f"Packed weights will run in plain torch, many times slower, as {problem}; or set "
+            f"{_VARIABLE}={REFERENCE} to accept that.",
+            TiersWarning,
+            stacklevel=2,
+        )
+        return None
+    names = kernel_names(library)
+    if name and name not in names:
+        raise TiersError(
+            f"{_VARIABLE}={setting!r} is not a kernel set that this CPU and build can run. "
+            f"Unset it, or choose from {', '.join(available_kernels())}."
+        )
+    return Native(library, name or names[-1])
+
+
+@functools.cache
+def _open() -> ctypes.CDLL | OSError:
+    # An editable install has two folders: the sources, and what was built.
+    for folder in sys.modules[__name__.rpartition(".")[0]].__path__:
+        if (path := Path(folder, _FILE_NAME)).is_file():
+            try:
+                return open_library(path)
+            except OSError as error:
+                return error
+    return FileNotFoundError(f"{_FILE_NAME} was not built")

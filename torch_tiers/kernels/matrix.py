@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_tiers.errors import TiersError
 from torch_tiers.kernels import library, reference
 from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS, PLAIN_FORMATS, check_data
-from torch_tiers.kernels.library import can_address
+from torch_tiers.kernels.native import MatrixFields, can_address
 
 _FORMAT_NUMBERS = {name: grid.number for name, grid in GRIDS.items()} | {
     name: DTYPE_NUMBERS[dtype] for name, dtype in PLAIN_FORMATS.items()
@@ -63,7 +63,7 @@ class Matrix:
             self._check_out(out, self._shape, dtype, out.is_contiguous(), "contiguous")
         if self._unpacks_natively(out):
             assert self._native is not None
-            self._native.dequantize(self._fields(), out)
+            self._native.unpack(self._fields(), None, out)
         elif out.numel():
             reference.dequantize(self._data, self._format, out)
         return out
@@ -77,7 +77,7 @@ class Matrix:
         out = self._data.new_empty((*indices.shape, cols), dtype=dtype)
         if self._unpacks_natively(out):
             assert self._native is not None
-            if not self._native.gather(self._fields(), flat, out):
+            if not self._native.unpack(self._fields(), flat, out):
                 self._check_indices(flat)
                 raise IndexError(f"An index left 0..{rows - 1} while its row was being read.")
         else:
@@ -156,7 +156,7 @@ class Matrix:
             flat = x.detach().reshape(tokens, cols)
             reference.linear(self._data, self._format, flat, bias, out.view(tokens, rows))
 
-    def _fields(self) -> library.MatrixFields:
+    def _fields(self) -> MatrixFields:
         # The address is read afresh, since `share_memory_` moves a tensor's bytes.
         data = self._data
         return data.data_ptr(), data.numel(), _FORMAT_NUMBERS[self._format], *self._shape

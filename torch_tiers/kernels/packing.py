@@ -10,6 +10,7 @@ import torch
 from torch_tiers.errors import FormatError
 from torch_tiers.kernels import library, reference, search
 from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS, PANEL, check_data, grid_of, panel_bytes
+from torch_tiers.kernels.native import can_address
 
 
 class Packed(NamedTuple):
@@ -44,7 +45,7 @@ def quantize(values: torch.Tensor, format: str, *, previous: torch.Tensor | None
     data = torch.empty(nbytes, dtype=torch.uint8, device=values.device)
     if nbytes == 0:
         return Packed(data, 0.0, 0.0)
-    native = library.load() if library.can_address(values) else None
+    native = library.load() if can_address(values) else None
     if native is None:
         error, norm = search.quantize(values, format, previous, data)
     else:

@@ -1,4 +1,7 @@
-"""The quantizer in plain torch: the search for each block's scale. csrc/search.h is its twin."""
+"""The quantizer in plain torch: the search for each block's scale.
+
+csrc/generic/search.h is its twin.
+"""
 
 from __future__ import annotations
 
