@@ -71,7 +71,7 @@ def _recipe(cls: type) -> _Recipe:
     return vars(cls).get(_RECIPE, (cls, ()))
 
 
-def _subclass(base: type, mixins: tuple[type, ...]) -> type:
+def _subclass(base: Any, mixins: tuple[type, ...]) -> type:
     if not mixins:
         return base
     if (known := _generated.get((base, mixins))) is not None:
@@ -79,7 +79,7 @@ def _subclass(base: type, mixins: tuple[type, ...]) -> type:
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Pickle finds a class by its name, and this one's name leads to the original.
-        _, _, *state = base.__reduce_ex__(self, max(protocol, 2))  # type: ignore[call-arg,misc]
+        _, _, *state = base.__reduce_ex__(self, max(protocol, 2))
         return (_new, (base, mixins), *state)
 
     # transformers looks up what a model can do by its class's module and name.
@@ -91,8 +91,8 @@ def _subclass(base: type, mixins: tuple[type, ...]) -> type:
         _RECIPE: (base, mixins),
     }
     if forwards := [vars(mixin)["forward"] for mixin in mixins if "forward" in vars(mixin)]:
-        namespace["forward"] = _disguised(forwards[0], base.forward)  # type: ignore[attr-defined]
-    cls = type(base)(base.__name__, (*mixins, base), namespace)  # type: ignore[misc]
+        namespace["forward"] = _disguised(forwards[0], base.forward)
+    cls = type(base)(base.__name__, (*mixins, base), namespace)
     _generated[base, mixins] = cls
     return cls
 

@@ -40,7 +40,7 @@ def test_a_mixin_changes_one_module_and_keeps_its_name_keys_and_signature():
     assert "forward" not in vars(layer)
 
 
-@pytest.mark.parametrize("order", itertools.permutations([Doubled, PlusOne, Named]))
+@pytest.mark.parametrize("order", list(itertools.permutations([Doubled, PlusOne, Named])))
 def test_mixins_stack_and_come_off_in_any_order(order):
     module, left = nn.Identity(), {Doubled, PlusOne, Named}
     for mixin in (Doubled, Named, PlusOne):

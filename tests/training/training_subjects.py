@@ -95,3 +95,12 @@ def language_model(kind="llama", **overrides):
 
 def tokens(batch=2, length=24):
     return torch.randint(3, 300, (batch, length), generator=torch.Generator().manual_seed(2))
+
+
+def with_lora(model, **options):
+    """`model` under adapters that do not start at zero, so that each half has a gradient."""
+    import peft
+
+    torch.manual_seed(0)
+    options = {"target_modules": ["q_proj", "v_proj"], "init_lora_weights": False} | options
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, task_type="CAUSAL_LM", **options))

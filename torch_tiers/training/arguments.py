@@ -150,5 +150,5 @@ def _is_record(value: Any) -> bool:
         cls.__new__ is object.__new__
         and bool(getattr(value, "__dict__", None))
         and not (callable(value) or isinstance(value, enum.Enum | _Input))
-        and not (hasattr(cls, "__del__") or getattr(cls, "__slots__", ()))
+        and not (hasattr(cls, "__del__") or bool(getattr(cls, "__slots__", None)))
     )

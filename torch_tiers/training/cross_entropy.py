@@ -20,7 +20,7 @@ _Gradients = list[torch.Tensor | None]
 
 @dataclass(frozen=True)
 class Head:
-    """`project` makes logits of hidden states, each token by itself, with the trainable `weights`."""
+    """`project` makes each token's logits from its hidden state, with the trainable `weights`."""
 
     project: Callable[[torch.Tensor], torch.Tensor]
     weights: Sequence[torch.Tensor]
@@ -47,30 +47,36 @@ class _ChunkedLoss(torch.autograd.Function):
         *weights: torch.Tensor,
     ) -> torch.Tensor:
         ctx.head, ctx.modes = head, Modes([hidden.device])
-        ctx.save_for_backward(targets, hidden, *weights)
         # float16 gradients have to wait for the loss scale, which arrives in backward.
         is_early = is_training and any(ctx.needs_input_grad) and head.dtype is not torch.float16
-        loss, ctx.gradients = _sweep(head, hidden, targets, 1.0 if is_early else None)
+        loss, gradients = _sweep(head, hidden, targets, 1.0 if is_early else None)
+        for_hidden, *ctx.for_weights = gradients or [None]
+        # The hidden states' gradient grows with the batch, so it is saved as an activation.
+        ctx.save_for_backward(targets, for_hidden, hidden, *weights)
+        ctx.has_gradients = is_early
         return loss
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        targets, *inputs = ctx.saved_tensors
-        # They are scaled in place and given away, so a second backward pass makes them again.
-        gradients, ctx.gradients = ctx.gradients, None
-        if gradients is None:
-            with ctx.modes.restored():
-                _, gradients = _sweep(ctx.head, inputs[0], targets, scale)
+        targets, for_hidden, *inputs = ctx.saved_tensors
+        scales_first = ctx.head.dtype is torch.float16
+        if ctx.has_gradients:
+            gradients: _Gradients = [for_hidden.clone(), *ctx.for_weights]
+            # They are scaled in place and given away, so a second backward pass makes them again.
+            ctx.has_gradients, ctx.for_weights = False, None
         else:
+            with ctx.modes.restored():
+                _, gradients = _sweep(ctx.head, inputs[0], targets, scale if scales_first else 1.0)
+        if not scales_first:
             gradients = [None if each is None else each.mul_(scale) for each in gradients]
-        pairs = zip(gradients or (), inputs, strict=True)
+        pairs = zip(gradients, inputs, strict=True)
         return None, None, None, *(None if g is None else g.to(x.dtype) for g, x in pairs)
 
 
 def _sweep(
     head: Head, hidden: torch.Tensor, targets: torch.Tensor, scale: torch.Tensor | float | None
-) -> tuple[torch.Tensor, _Gradients | None]:
+) -> tuple[torch.Tensor, _Gradients]:
     """The loss and, unless `scale` is None, `scale` times its gradients: hidden, then weights."""
     losses = hidden.new_zeros(len(targets), dtype=_wide(head.dtype))
     sums = _Sums(head.weights)
@@ -84,7 +90,7 @@ def _sweep(
             if hidden_gradient is not None:
                 hidden_gradient[span] = 0 if gradient is None else gradient
     if scale is None:
-        return losses.sum(), None
+        return losses.sum(), []
     if not len(targets):
         return losses.sum(), [hidden_gradient, *(_zeros(weight) for weight in head.weights)]
     return losses.sum(), [hidden_gradient, *sums.totals]

@@ -119,10 +119,11 @@ class _Recipe:
 
     def head(self) -> Head:
         source, ops = self.source, self.ops
-        lead = (1,) * (source.hidden.dim() - 2)
+        # The loss's graph keeps `project`, which must not keep the source's hidden states.
+        run, lead = source.project, (1,) * (source.hidden.dim() - 2)
 
         def project(chunk: torch.Tensor) -> torch.Tensor:
-            logits = source.project(chunk.view(*lead, *chunk.shape)).flatten(0, -2)
+            logits = run(chunk.view(*lead, *chunk.shape)).flatten(0, -2)
             for op in ops:
                 logits = op(logits)
             return logits
@@ -156,7 +157,9 @@ class LazyLogits(torch.Tensor):
         return _on_values(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         raise TiersError(
             f"{func} was given uncomputed logits from outside of Python. Pass it logits.clone()."
         )
@@ -185,7 +188,7 @@ def _lazy(recipe: _Recipe) -> torch.Tensor:
 
 
 class _Linked(torch.autograd.Function):
-    """Carries a gradient that reaches the lazy tensor itself, as one from a custom Function does."""
+    """Carries a gradient that reaches the lazy tensor itself, as a custom Function's does."""
 
     @staticmethod
     def forward(ctx: Any, recipe: _Recipe, *inputs: torch.Tensor) -> torch.Tensor:

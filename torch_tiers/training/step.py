@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -175,7 +175,8 @@ class TrainingStep:
     ) -> torch.Tensor:
         with self._precision(device):
             result = self._function(*args, **kwargs)
-        loss = getattr(result, "loss", result)
+        fields = result if isinstance(result, Mapping) else {}
+        loss = fields.get("loss", getattr(result, "loss", result))
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
             raise TiersError(

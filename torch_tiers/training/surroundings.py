@@ -55,7 +55,9 @@ class Modes:
 class ModuleState:
     """The parameters, buffer values and training flags of `modules` and all below them."""
 
-    def __init__(self, modules: Iterable[nn.Module], copied_bytes: float = _COPIED_BUFFER_BYTES):
+    def __init__(
+        self, modules: Iterable[nn.Module], copied_bytes: float = _COPIED_BUFFER_BYTES
+    ) -> None:
         # Entries are (table, key, value). Parameters are here because `functional_call` puts the
         # module's own back before backward runs.
         self._kept: list[tuple[dict[str, Any], str, Any]] = []

@@ -55,7 +55,9 @@ class Tape:
     holds die as soon as backward has left the block.
     """
 
-    def __init__(self, run: Callable[..., Any], modules: Sequence[nn.Module], ledger: Ledger):
+    def __init__(
+        self, run: Callable[..., Any], modules: Sequence[nn.Module], ledger: Ledger
+    ) -> None:
         self._run, self._modules, self._ledger = run, modules, ledger
         self._slots: list[weakref.ref[Slot]] = []
         self._signatures: list[tuple[torch.Size | None, torch.dtype]] = []

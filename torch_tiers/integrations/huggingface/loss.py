@@ -90,14 +90,15 @@ class _ChunkedLoss(nn.Module):
             return run(*args, **kwargs)
         names = list(inspect.signature(type(self).forward).parameters)[1:]
         given = dict(zip(names, args, strict=False)) | kwargs
+        note: dict[str, Any] = {"chunked": False}
+        notes(self)["loss"] = note
         if given.get("labels") is None:
+            note["reason"] = "the model was called without labels"
             return run(*args, **kwargs)
         wants_cache = any(given.get(name) is not None for name in ("use_cache", *_CACHES))
         if self.training and "use_cache" in names[len(args) :] and not wants_cache:
             # It would hold every layer's keys and values, which checkpointing has just dropped.
             kwargs["use_cache"] = False
-        note: dict[str, Any] = {"chunked": False}
-        notes(self)["loss"] = note
         # Looked up at each call: LoRA and `resize_token_embeddings` put another head in place.
         head = _head(self)
         if head is None or _is_sharded(head):
