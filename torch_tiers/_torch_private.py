@@ -118,3 +118,15 @@ def without_modes() -> AbstractContextManager[object]:
     if torch._C._len_torch_dispatch_stack():
         return torch.utils._python_dispatch._disable_current_modes()
     return nullcontext()
+
+
+def owns_its_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is all of a storage that torch allocated, and nothing else shares it."""
+    storage = tensor.untyped_storage()
+    is_all = storage.resizable() and storage.nbytes() == tensor.nbytes and not storage.is_shared()
+    # One use is the tensor's, and one is that of `storage` here.
+    return is_all and torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+tensors_in = torch.utils._pytree.tree_leaves

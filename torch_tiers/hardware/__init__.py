@@ -5,7 +5,7 @@ from torch_tiers.hardware.cpu import fast_half_dtypes
 from torch_tiers.hardware.filesystem import describe_folder
 from torch_tiers.hardware.machine import Hardware, detect
 from torch_tiers.hardware.measurements import Bandwidth, measure, remembered
-from torch_tiers.hardware.memory import peak_resident_bytes, read_memory, resident_bytes
+from torch_tiers.hardware.memory import peak_resident_bytes, quick_peak_bytes, read_memory, resident_bytes, resident_parts
 
 __all__ = [
     "Bandwidth",
@@ -17,7 +17,9 @@ __all__ = [
     "measure_disk",
     "measure_ram",
     "peak_resident_bytes",
+    "quick_peak_bytes",
     "read_memory",
     "remembered",
     "resident_bytes",
+    "resident_parts",
 ]

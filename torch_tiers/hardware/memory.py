@@ -49,15 +49,21 @@ def read_memory(root: PathLike = "/") -> Memory:
 
 def resident_bytes() -> int:
     """This process's resident memory."""
+    return resident_parts()[0]
+
+
+def resident_parts() -> tuple[int, int]:
+    """This process's resident memory, and the part of it that is mapped from files, if known."""
     # Opened anew each time: a kept descriptor would describe the parent after a fork.
     try:
         descriptor = os.open("/proc/self/statm", os.O_RDONLY)
     except OSError:
         import psutil
 
-        return psutil.Process().memory_info().rss
+        return psutil.Process().memory_info().rss, 0
     try:
-        return int(os.read(descriptor, 128).split()[1]) * mmap.PAGESIZE
+        _, total, shared, *_ = os.read(descriptor, 128).split()
+        return int(total) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE
     finally:
         os.close(descriptor)
 
@@ -67,6 +73,11 @@ def peak_resident_bytes() -> int:
     # Linux carries `ru_maxrss` over an exec, so there it may be the launcher's peak.
     if peak := read_fields(LIVE_ROOT / "proc/self/status").get("VmHWM"):
         return peak * KiB
+    return quick_peak_bytes()
+
+
+def quick_peak_bytes() -> int:
+    """A peak that costs a microsecond to read. When it rises, it is this process's own."""
     if sys.platform == "win32":
         import psutil
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -59,6 +59,10 @@ class Blob(ABC):
         """An unwritten blob in the same place as this one."""
 
     @abstractmethod
+    def announce(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Says which ranges will be asked for next, where the data has picked them."""
+
+    @abstractmethod
     def make_room(self, nbytes: int) -> None:
         """Says that a result of `nbytes` is about to be allocated."""
 
@@ -99,6 +103,9 @@ class MemoryBlob(Blob):
 
     def like(self, nbytes: int, granule_bytes: int) -> Blob:
         return MemoryBlob.empty(nbytes, granule_bytes, self.device)
+
+    def announce(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """There is nothing to fetch."""
 
     def make_room(self, nbytes: int) -> None:
         """There is no budget to keep."""

@@ -1,0 +1,136 @@
+"""Budgets as the caller typed them, made into bytes on this machine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from torch_tiers import hardware
+from torch_tiers.errors import BudgetError
+from torch_tiers.folders import PathLike, as_path, cache_folder
+from torch_tiers.hardware.accelerators import find_gpus
+from torch_tiers.tiers.policies import Policy, check_policy
+from torch_tiers.units import GiB, Size, format_size, parse_size, spell
+
+DeviceLike = torch.device | str | int
+MaxMemory = Mapping[int | str, Size]
+"""accelerate's spelling of a budget: `{0: "6GiB", "cpu": "16GiB"}`."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a model may use. `gpu_bytes` is 0 on the CPU, and `disk_bytes` None without a cap."""
+
+    ram_bytes: int
+    gpu_bytes: int
+    disk_bytes: int | None
+    device: torch.device
+    folder: Path
+    policy: Policy
+    spelled: Mapping[str, str]
+    """By tier, how to name its budget in a message."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments that `offload`, `load`, `plan` and `from_pretrained` share."""
+
+    gpu: Size | None = None
+    ram: Size | None = None
+    disk: Size | None = None
+    device: DeviceLike | None = None
+    offload_folder: PathLike | None = None
+    policy: Policy | None = None
+    max_memory: MaxMemory | None = None
+
+    def budget(self, *, held_bytes: int = 0, described: bool = False) -> Budget:
+        """`held_bytes` of RAM are the model's already. A `described` GPU need not be there."""
+        if self.max_memory is not None:
+            return self._from_max_memory().budget(held_bytes=held_bytes, described=described)
+        folder = cache_folder() if self.offload_folder is None else as_path(self.offload_folder)
+        memory = hardware.read_memory()
+        if self.ram is None:
+            margin_bytes = min(memory.available_bytes // 10, 2 * GiB)
+            ram_bytes = (memory.available_bytes - margin_bytes) // _ranks_on_host() + held_bytes
+        else:
+            ram_bytes = parse_size(self.ram, "ram", limit_bytes=memory.limit_bytes)
+        disk_bytes = None
+        if self.disk is not None:
+            free_bytes = hardware.describe_folder(folder).free_bytes
+            disk_bytes = parse_size(self.disk, "disk", limit_bytes=free_bytes)
+        device, gpu_bytes = self._gpu(described)
+        spelled = {
+            "ram": _spelled("ram", self.ram, ram_bytes),
+            "gpu": _spelled("gpu", self.gpu, gpu_bytes),
+            "disk": spell("disk", self.disk),
+        }
+        policy = check_policy(self.policy, has_gpu=gpu_bytes > 0)
+        return Budget(ram_bytes, gpu_bytes, disk_bytes, device, folder, policy, spelled)
+
+    def _gpu(self, described: bool) -> tuple[torch.device, int]:
+        asked, cpu = _as_device(self.device), torch.device("cpu")
+        if self.gpu is not None and parse_size(self.gpu, "gpu", limit_bytes=GiB) == 0:
+            if asked not in (None, cpu):
+                raise BudgetError(f"gpu=0 keeps off the GPU, but device is {asked}. Drop one.")
+            return cpu, 0
+        if asked == cpu:
+            if self.gpu is not None:
+                raise BudgetError(f'{spell("gpu", self.gpu)} is of no use on device="cpu".')
+            return cpu, 0
+        found = [
+            gpu
+            for gpu in find_gpus()
+            if asked is None
+            or (asked.type == gpu.device.type and asked.index in (None, gpu.device.index or 0))
+        ]
+        if not found:
+            if self.gpu is None and asked is None:
+                return cpu, 0
+            if described and self.gpu is not None:
+                return asked or torch.device("cuda", 0), parse_size(self.gpu, "gpu")
+            wish = spell("gpu", self.gpu) if asked is None else f'device="{asked}"'
+            raise BudgetError(f"{wish} asks for a GPU that torch does not find. Leave it out.")
+        gpu = found[int(os.environ.get("LOCAL_RANK", 0)) % len(found)]
+        size = "90%" if self.gpu is None else self.gpu
+        return gpu.device, parse_size(size, "gpu", limit_bytes=gpu.memory_bytes)
+
+    def _from_max_memory(self) -> Options:
+        if any(size is not None for size in (self.gpu, self.ram, self.disk)):
+            raise BudgetError("Give either max_memory, or gpu, ram and disk; not both.")
+        if not isinstance(self.max_memory, Mapping):
+            raise BudgetError('max_memory is a dictionary, such as {0: "6GiB", "cpu": "16GiB"}.')
+        sizes = dict(self.max_memory)
+        ram, disk = sizes.pop("cpu", None), sizes.pop("disk", None)
+        if len(sizes) > 1:
+            raise BudgetError(
+                f"max_memory names {len(sizes)} GPUs, and a process computes on one. "
+                "Keep one, or start a rank for each."
+            )
+        device, gpu = sizes.popitem() if sizes else (self.device, 0)
+        device = self.device if parse_size(gpu, "gpu", limit_bytes=GiB) == 0 else device
+        return Options(gpu, ram, disk, device, self.offload_folder, self.policy)
+
+
+def _as_device(device: DeviceLike | None) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise BudgetError(f'device={device!r} is not a device, such as "cuda:0".') from error
+    return torch.device("cpu") if found.type == "cpu" else found
+
+
+def _ranks_on_host() -> int:
+    text = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(int(text), 1) if text.isdecimal() else 1
+
+
+def _spelled(name: str, size: Size | None, nbytes: int) -> str:
+    if size is None:
+        return f"The {format_size(nbytes)} of free {name.upper()}"
+    return spell(name, size)

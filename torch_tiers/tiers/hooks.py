@@ -1,0 +1,56 @@
+"""Module hooks that tell the governor when a pass begins and ends. Results never depend on them."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_tiers.tiers.store import Store
+
+_KEY = "_tiers_hooks"
+
+
+class _Watch:
+    """A copy of a module shares its weights' store. A pickled one has none."""
+
+    def __init__(self, store: Store | None, is_outermost: bool) -> None:
+        self._store = None if store is None else weakref.ref(store)
+        self._is_outermost = is_outermost
+
+    def enter(self, module: nn.Module, args: object) -> None:
+        if not torch.compiler.is_compiling() and self._store and (store := self._store()):
+            store.governor.enter(store, self, self._is_outermost)
+
+    def leave(self, module: nn.Module, args: object, output: object) -> None:
+        if not torch.compiler.is_compiling() and self._store and (store := self._store()):
+            store.governor.leave(store, self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Watch:
+        return self
+
+    def __reduce__(self) -> Any:
+        return _Watch, (None, False)
+
+
+def watch(module: nn.Module, store: Store) -> None:
+    """Hooks the module, and the parts that are called by themselves, such as an encoder."""
+    unwatch(module)
+    parts = [child for child in module.children() if next(child.children(), None) is not None]
+    for part in (module, *parts):
+        if isinstance(part, (torch.jit.ScriptModule, nn.ModuleList, nn.ModuleDict)):
+            continue
+        watcher = _Watch(store, part is module)
+        part.__dict__[_KEY] = (
+            part.register_forward_pre_hook(watcher.enter, prepend=True),
+            part.register_forward_hook(watcher.leave, always_call=True),
+        )
+
+
+def unwatch(module: nn.Module) -> None:
+    """Removes our hooks from the module and everything in it."""
+    for part in module.modules():
+        for hook in part.__dict__.pop(_KEY, ()):
+            hook.remove()

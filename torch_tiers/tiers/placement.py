@@ -1,0 +1,78 @@
+"""The terms of placement: tiers, the items that go on them, and the chunks they are cut into."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Tier(enum.IntEnum):
+    GPU = 0
+    RAM = 1
+    DISK = 2
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class Kind(enum.IntEnum):
+    """How an item is used. An earlier kind saves more reads for each byte that is resident."""
+
+    DENSE = 0
+    """Read whole in every pass."""
+    STATE = 1
+    """A gradient or an optimizer's moment."""
+    ROUTED = 2
+    """A stack, of which a pass reads the slices that the data picks."""
+    TABLE = 3
+    """An embedding, of which a pass reads a few rows."""
+
+
+@dataclass(frozen=True)
+class Item:
+    """A run of bytes to be placed, which may be cut at any multiple of `granule_bytes`."""
+
+    nbytes: int
+    granule_bytes: int
+    kind: Kind = Kind.DENSE
+    slice_bytes: int = 0
+    """The size of a stack's slices. No chunk spans two of them."""
+
+    def cuts(self, chunk_bytes: int, *also: int) -> list[int]:
+        """The offsets at which chunks of about equal size begin, and the end."""
+        step = self.slice_bytes or max(self.nbytes, 1)
+        edges = sorted({*range(0, self.nbytes, step), *also, self.nbytes})
+        cuts = []
+        for start, stop in zip(edges, edges[1:], strict=False):
+            granules = -((start - stop) // self.granule_bytes)
+            count = -(-granules // max(chunk_bytes // self.granule_bytes, 1))
+            cuts += [start + granules * i // count * self.granule_bytes for i in range(count)]
+        return [*cuts, self.nbytes]
+
+
+class Rooms(NamedTuple):
+    """The bytes that weights may take on the two upper tiers."""
+
+    gpu_bytes: int
+    ram_bytes: int
+
+
+class Unit(NamedTuple):
+    """Neighbouring chunks of one item, which are placed together."""
+
+    item: int
+    chunks: range
+    nbytes: int
+    kind: Kind
+    heat: float = 0.0
+    """How often and how lately it was used, where use depends on the data."""
+
+
+def tier_totals(cuts: list[list[int]], tiers: list[list[Tier]]) -> dict[Tier, int]:
+    """The bytes on each tier, given the cuts of some items and the tier of each chunk."""
+    totals = dict.fromkeys(Tier, 0)
+    for offsets, places in zip(cuts, tiers, strict=True):
+        for index, tier in enumerate(places):
+            totals[tier] += offsets[index + 1] - offsets[index]
+    return totals

@@ -1,0 +1,158 @@
+"""A pure function from what a model needs, and its budget, to what goes where."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch_tiers.errors import BudgetError
+from torch_tiers.memory.disk import READ_SLACK_BYTES
+from torch_tiers.memory.pool import size_class
+from torch_tiers.tiers.budget import Budget
+from torch_tiers.tiers.placement import Item, Rooms, Tier, tier_totals
+from torch_tiers.tiers.policies import KeepOnGpu
+from torch_tiers.units import KiB, MiB, round_up
+
+# Reads of 4 MiB reach a disk's full rate. Below 256 KiB the cost of each read shows.
+_LARGEST_SLOT_BYTES = 4 * MiB
+_SMALLEST_SLOT_BYTES = 256 * KiB
+# One slot is being used, one has just been, and the rest are read ahead.
+_BUSY_SLOTS = 2
+_MOST_SLOTS = 8
+_LARGEST_MARGIN_BYTES = 512 * MiB
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A model's sizes. All but the overhead are on the device that computes."""
+
+    items: tuple[Item, ...]
+    small_bytes: int = 0
+    """Parameters that are too small to move."""
+    buffer_bytes: int = 0
+    kv_bytes: int = 0
+    activation_bytes: int | None = None
+    """None where it is not known, and a share of the budget is kept instead."""
+    workspace_bytes: int = 0
+    """For unpacking."""
+    overhead_bytes: int = 0
+    """RAM for Python objects, threads, and the code that is paged in on first use."""
+    stored_bytes: int = 0
+    """The file that the weights are read from, if one is written."""
+    occasion: str = ""
+    """What the activations were sized for, such as `context=512`."""
+
+
+@dataclass(frozen=True)
+class Division:
+    """How one budget is divided. `slots` staging buffers are kept on each tier that streams."""
+
+    needs: Needs
+    budget: Budget
+    slot_bytes: int
+    slots: int
+    rooms: Rooms
+    least_ram_bytes: int
+    least_gpu_bytes: int
+
+    @property
+    def depth(self) -> int:
+        """How many chunks are read ahead."""
+        return self.slots - _BUSY_SLOTS
+
+    @property
+    def staging_bytes(self) -> int:
+        return self.slots * self.slot_bytes
+
+    def cuts(self, item: Item) -> list[int]:
+        return self.budget.policy._cuts(item, self.slot_bytes - READ_SLACK_BYTES)
+
+    @cached_property
+    def tiers(self) -> list[list[Tier]]:
+        """The tier of each chunk of each item."""
+        items = self.needs.items
+        return self.budget.policy._place(items, list(map(self.cuts, items)), self.rooms, {})
+
+    @cached_property
+    def totals(self) -> dict[Tier, int]:
+        """The bytes of weights that each tier serves, small parameters included."""
+        totals = tier_totals(list(map(self.cuts, self.needs.items)), self.tiers)
+        totals[Tier.GPU if self.budget.gpu_bytes else Tier.RAM] += self.needs.small_bytes
+        return totals
+
+    @property
+    def file_bytes(self) -> int:
+        """The disk space that is needed: the stored file, else scratch for what is streamed."""
+        if self.needs.stored_bytes:
+            return self.needs.stored_bytes
+        pairs = zip(self.needs.items, self.tiers, strict=True)
+        return sum(round_up(item.nbytes, 4 * KiB) for item, tiers in pairs if Tier.DISK in tiers)
+
+    def problem(self) -> BudgetError | None:
+        """Why the budget will not do, if it will not."""
+        budget, occasion = self.budget, self.needs.occasion
+        at = f" at {occasion}" if occasion else ""
+        lower = f" or lower {occasion.rpartition(' ')[2].partition('=')[0]}" if occasion else ""
+        if budget.gpu_bytes < self.least_gpu_bytes:
+            return _too_small(budget, "gpu", self.least_gpu_bytes, at, lower)
+        if budget.ram_bytes < self.least_ram_bytes:
+            return _too_small(budget, "ram", self.least_ram_bytes, at, lower)
+        if budget.disk_bytes is not None and budget.disk_bytes < self.file_bytes:
+            return _too_small(budget, "disk", self.file_bytes, "", " or ram")
+        return None
+
+    def check(self) -> None:
+        if (error := self.problem()) is not None:
+            raise error
+
+
+def divide(needs: Needs, budget: Budget) -> Division:
+    """Sets aside what must be resident, then staging and a margin, and gives weights the rest."""
+    weight_bytes = sum(item.nbytes for item in needs.items)
+    working_bytes = needs.small_bytes + needs.buffer_bytes + needs.kv_bytes
+    working_bytes += (needs.activation_bytes or 0) + needs.workspace_bytes
+    on_gpu = budget.gpu_bytes > 0
+    fixed = Rooms(working_bytes * on_gpu, needs.overhead_bytes + working_bytes * (not on_gpu))
+    budgets = Rooms(budget.gpu_bytes, budget.ram_bytes)
+    in_use = range(0 if on_gpu else 1, 2)
+
+    least_slot_bytes = _slot_bytes(needs, _SMALLEST_SLOT_BYTES)
+    least_staging_bytes = min((_BUSY_SLOTS + 1) * least_slot_bytes, weight_bytes)
+    spare_bytes = min(budgets[tier] - fixed[tier] for tier in in_use)
+    wanted_bytes = min(min(budgets[tier] for tier in in_use) // 16, max(spare_bytes // 2, 0))
+    power_of_two = 1 << max((wanted_bytes // _MOST_SLOTS).bit_length() - 1, 0)
+    slot_bytes = _slot_bytes(needs, min(power_of_two, _LARGEST_SLOT_BYTES))
+    slots = min(max(wanted_bytes // slot_bytes, _BUSY_SLOTS + 1), _MOST_SLOTS)
+
+    keeps_all = isinstance(budget.policy, KeepOnGpu)
+    rooms, least = [0, 0], [0, 0]
+    for tier in in_use:
+        computes = tier == in_use[0]
+        share = 8 if computes and needs.activation_bytes is None else 32
+        free_bytes = budgets[tier] - fixed[tier]
+        least[tier] = fixed[tier] + (weight_bytes if keeps_all and computes else least_staging_bytes)
+        room_bytes = free_bytes - min(budgets[tier] // share * 3 // 2, _LARGEST_MARGIN_BYTES)
+        if not computes or room_bytes < weight_bytes:
+            room_bytes -= slots * slot_bytes
+        # Where even staging has no room, the weights are fewer bytes than it and fit as they are.
+        is_cramped = free_bytes < slots * slot_bytes or (keeps_all and computes)
+        rooms[tier] = max(free_bytes if is_cramped else room_bytes, 0)
+    chosen = budget.policy._rooms(Rooms(*rooms), budgets)
+    return Division(needs, budget, slot_bytes, slots, chosen, least[Tier.RAM], least[Tier.GPU])
+
+
+def _slot_bytes(needs: Needs, wanted_bytes: int) -> int:
+    """A buffer size that takes any granule, and is no larger than the largest item needs."""
+    granule_bytes = max((item.granule_bytes for item in needs.items), default=1)
+    largest_bytes = max((item.nbytes for item in needs.items), default=1)
+    chunk_bytes = min(max(wanted_bytes, _SMALLEST_SLOT_BYTES) - READ_SLACK_BYTES, largest_bytes)
+    return size_class(max(chunk_bytes, granule_bytes) + READ_SLACK_BYTES)
+
+
+def _too_small(budget: Budget, tier: str, needed_bytes: int, at: str, other: str) -> BudgetError:
+    needed_bytes = round_up(needed_bytes, MiB)
+    return BudgetError(
+        f"{budget.spelled[tier]} is too small for this model{at}: it needs at least "
+        f"{needed_bytes // MiB} MiB. Raise {tier}{other}.",
+        needed_bytes,
+    )

@@ -1,0 +1,172 @@
+"""Placement policies: pure functions from sizes and rooms to the tier of every chunk."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch_tiers.errors import BudgetError, TiersError
+from torch_tiers.tiers.placement import Item, Kind, Rooms, Tier, Unit
+from torch_tiers.units import KiB
+
+_GOLDEN = 0.6180339887498949
+# A weight of up to this many chunks is placed whole, so that one call multiplies it.
+_WHOLE_CHUNKS = 4
+_SMALL_BYTES = 64 * KiB
+
+Heat = Mapping[int, Sequence[float]]
+"""By the index of an item, the heat of each of its chunks."""
+
+
+class Policy:
+    """Fills the GPU, then RAM, then the disk. A subclass changes the rooms, cuts or order."""
+
+    needs_gpu: ClassVar[bool] = False
+    follows_use: ClassVar[bool] = False
+    """Whether slices of stacks are placed anew as their heat changes."""
+    computes_in_ram: ClassVar[bool] = False
+    """Whether the CPU multiplies the rows that it holds, when there are few tokens."""
+
+    def _rooms(self, rooms: Rooms, budgets: Rooms) -> Rooms:
+        return rooms
+
+    def _cuts(self, item: Item, chunk_bytes: int) -> list[int]:
+        return item.cuts(chunk_bytes)
+
+    def _units(self, index: int, item: Item, cuts: list[int], heat: Heat) -> Iterator[Unit]:
+        yield Unit(index, range(len(cuts) - 1), item.nbytes, item.kind)
+
+    def _ranked(self, units: list[Unit]) -> list[Unit]:
+        return sorted(units, key=lambda unit: unit.kind is Kind.STATE)
+
+    def _highest(self, unit: Unit) -> Tier:
+        return Tier.GPU
+
+    def _place(
+        self, items: Sequence[Item], cuts: Sequence[list[int]], rooms: Rooms, heat: Heat
+    ) -> list[list[Tier]]:
+        units = [u for i, item in enumerate(items) for u in self._units(i, item, cuts[i], heat)]
+        tiers = [[Tier.DISK] * (len(offsets) - 1) for offsets in cuts]
+        left = list(rooms)
+        for unit in self._ranked(units):
+            for tier in (Tier.GPU, Tier.RAM)[self._highest(unit) :]:
+                if unit.nbytes <= left[tier]:
+                    left[tier] -= unit.nbytes
+                    tiers[unit.item][unit.chunks.start : unit.chunks.stop] = [tier] * len(
+                        unit.chunks
+                    )
+                    break
+        return tiers
+
+
+@dataclass(frozen=True)
+class Smart(Policy):
+    """Keeps resident what saves the most reads. This is the default.
+
+    Weights that every pass reads are spread evenly over the depth, so that reads overlap compute.
+    Experts are kept by how often and how lately they were used, and embeddings come last.
+    """
+
+    follows_use: ClassVar[bool] = True
+
+    def _units(self, index: int, item: Item, cuts: list[int], heat: Heat) -> Iterator[Unit]:
+        count = len(cuts) - 1
+        if count <= _WHOLE_CHUNKS and item.kind is not Kind.ROUTED:
+            yield Unit(index, range(count), item.nbytes, item.kind)
+            return
+        for i, warmth in enumerate(heat.get(index) or [0.0] * count):
+            yield Unit(index, range(i, i + 1), cuts[i + 1] - cuts[i], item.kind, warmth)
+
+    def _ranked(self, units: list[Unit]) -> list[Unit]:
+        # Any first part of this order is evenly spread, so a smaller room only takes units away.
+        def rank(i: int) -> tuple[Kind, float, bool, float]:
+            unit = units[i]
+            return unit.kind, -unit.heat, unit.nbytes > _SMALL_BYTES, i * _GOLDEN % 1
+
+        return [units[i] for i in sorted(range(len(units)), key=rank)]
+
+
+@dataclass(frozen=True)
+class KeepOnGpu(Policy):
+    """Keeps every weight on the GPU. A model that does not fit there is a `BudgetError`."""
+
+    needs_gpu: ClassVar[bool] = True
+
+
+@dataclass(frozen=True)
+class OffloadToRam(Policy):
+    """Takes the weights in order, and spills each that would fill the GPU past `fraction`."""
+
+    fraction: float = 0.8
+    needs_gpu: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        _check_fraction("fraction", self.fraction)
+
+    def _rooms(self, rooms: Rooms, budgets: Rooms) -> Rooms:
+        return Rooms(min(rooms.gpu_bytes, int(self.fraction * budgets.gpu_bytes)), rooms.ram_bytes)
+
+
+@dataclass(frozen=True)
+class OffloadToDisk(Policy):
+    """Takes the weights in order, and spills each that would fill RAM past `fraction`."""
+
+    fraction: float = 0.8
+
+    def __post_init__(self) -> None:
+        _check_fraction("fraction", self.fraction)
+
+    def _rooms(self, rooms: Rooms, budgets: Rooms) -> Rooms:
+        return Rooms(rooms.gpu_bytes, min(rooms.ram_bytes, int(self.fraction * budgets.ram_bytes)))
+
+
+@dataclass(frozen=True)
+class Hybrid(Policy):
+    """Keeps `gpu_fraction` of each weight's rows on the GPU, and the rest in RAM.
+
+    For a few tokens each side multiplies its own rows. For more, the rest is streamed to the GPU.
+    """
+
+    gpu_fraction: float = 0.5
+    needs_gpu: ClassVar[bool] = True
+    computes_in_ram: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        _check_fraction("gpu_fraction", self.gpu_fraction)
+
+    def _split(self, item: Item) -> int:
+        granules = round(self.gpu_fraction * item.nbytes / item.granule_bytes)
+        return min(granules * item.granule_bytes, item.nbytes)
+
+    def _cuts(self, item: Item, chunk_bytes: int) -> list[int]:
+        return item.cuts(chunk_bytes, self._split(item))
+
+    def _units(self, index: int, item: Item, cuts: list[int], heat: Heat) -> Iterator[Unit]:
+        split = self._split(item)
+        middle = cuts.index(split)
+        yield Unit(index, range(middle), split, item.kind, heat=1.0)
+        yield Unit(index, range(middle, len(cuts) - 1), item.nbytes - split, item.kind)
+
+    def _highest(self, unit: Unit) -> Tier:
+        return Tier.GPU if unit.heat else Tier.RAM
+
+
+def check_policy(policy: object, has_gpu: bool) -> Policy:
+    """The policy that a caller named, or the default."""
+    if policy is None:
+        return Smart()
+    if not isinstance(policy, Policy):
+        raise TiersError(
+            f"policy={policy!r} is not a policy. Pass Smart(), KeepOnGpu(), OffloadToRam(0.8), "
+            "OffloadToDisk(0.8) or Hybrid(0.5)."
+        )
+    if policy.needs_gpu and not has_gpu:
+        raise BudgetError(f"{policy} needs a GPU, and none is in use. Use Smart or OffloadToDisk.")
+    return policy
+
+
+def _check_fraction(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise BudgetError(f"{name}={value!r} is not a number from 0 to 1.")

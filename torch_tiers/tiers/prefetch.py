@@ -1,0 +1,76 @@
+"""A small ring of reads that runs ahead of the computation."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from torch_tiers.memory import events
+from torch_tiers.memory.caches import register_cache
+
+# Two reads in flight keep a disk busy while the thread of one waits for the GIL.
+_THREADS = 2
+
+
+class Read(NamedTuple):
+    """One fetch. Equal keys give equal bytes, and `run` keeps no weight alive."""
+
+    key: Hashable
+    name: str
+    run: Callable[[], torch.Tensor]
+
+
+class Prefetcher:
+    """Keeps at most `depth` reads started that nobody has asked for yet.
+
+    A read that fails raises when it is taken. If it is never taken, its bytes were not needed.
+    """
+
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+        self.restart()
+        register_cache(self)
+
+    def restart(self) -> None:
+        """Starts afresh, as a forked child must: it has none of its parent's threads."""
+        self._lock = threading.Lock()  # Guards `_ahead`.
+        self._ahead: dict[Hashable, Future[torch.Tensor]] = {}
+        self._threads = ThreadPoolExecutor(_THREADS, "torch_tiers-prefetch")
+
+    def take(self, read: Read, upcoming: Iterable[Read]) -> torch.Tensor:
+        """The result of `read`. The ring moves on to the first of `upcoming`."""
+        wanted = list(itertools.islice(upcoming, self._depth))
+        with self._lock:
+            future = self._ahead.pop(read.key, None)
+            self._follow(wanted)
+        with events.span("wait", read.name):
+            return read.run() if future is None else future.result()
+
+    def expect(self, upcoming: Iterable[Read]) -> None:
+        """Moves the ring on to the first of `upcoming`."""
+        wanted = list(itertools.islice(upcoming, self._depth))
+        with self._lock:
+            self._follow(wanted)
+
+    def trim(self) -> None:
+        """Drops what has been read ahead."""
+        with self._lock:
+            running = [future for future in self._ahead.values() if not future.cancel()]
+            self._ahead.clear()
+        for future in running:
+            future.exception()
+
+    def _follow(self, wanted: list[Read]) -> None:
+        for key in self._ahead.keys() - {read.key for read in wanted}:
+            self._ahead.pop(key).cancel()
+        for read in wanted:
+            if read.key not in self._ahead:
+                try:
+                    self._ahead[read.key] = self._threads.submit(read.run)
+                except RuntimeError:
+                    return  # The interpreter is exiting, so each read is done when it is taken.

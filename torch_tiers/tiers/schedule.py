@@ -1,0 +1,63 @@
+"""Which reads come next: those that were announced, then those that the order of use suggests."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from torch_tiers._torch_private import in_backward
+from torch_tiers.quant.blob import Use
+from torch_tiers.tiers.order import Order, Request
+from torch_tiers.tiers.placement import Kind, Tier
+from torch_tiers.tiers.prefetch import Read
+
+if TYPE_CHECKING:
+    from torch_tiers.tiers.handle import Handle
+
+
+class _Announced(threading.local):
+    def __init__(self) -> None:
+        self.requests: deque[Request] = deque()
+
+
+class Schedule:
+    """Follows the accesses themselves, so it also sees a parent that reads a child's weight."""
+
+    def __init__(self, handles: Mapping[int, Handle]) -> None:
+        self._handles = handles
+        self._order = Order()
+        self._announced = _Announced()
+
+    def set_structure(self, handles: Iterable[Handle], near: Tier) -> None:
+        dense = (handle for handle in handles if handle.item.kind is Kind.DENSE)
+        self._order.set_structure(
+            [(h.serial, h.nbytes) for h in dense if h.tier_bytes(near) < h.nbytes]
+        )
+
+    def announce(self, ranges: Iterable[tuple[Handle, int, int]]) -> None:
+        """Takes the ranges that this thread is about to ask for, in order."""
+        self._announced.requests = deque(Request(h.serial, a, b) for h, a, b in ranges)
+
+    def begin(self, handle: Handle, start: int, stop: int, use: Use) -> None:
+        """Notes that a range is being fetched now."""
+        announced, request = self._announced.requests, Request(handle.serial, start, stop)
+        # Resident ranges are never noted, so those before this one have been passed.
+        while announced and announced.popleft() != request:
+            pass
+        if use is not Use.COPY and (handle.item.kind is Kind.DENSE or stop - start == handle.nbytes):
+            backward = use is Use.GRADIENT
+            recomputing = not backward and in_backward()
+            self._order.visit(Request(handle.serial, start, stop, backward, recomputing))
+
+    def upcoming(self, use: Use) -> Iterator[Read]:
+        yield from self._reads(self._announced.requests)
+        if use is not Use.COPY:
+            yield from self._reads(self._order.upcoming())
+
+    def _reads(self, requests: Iterable[Request]) -> Iterator[Read]:
+        for request in requests:
+            handle = self._handles.get(request.serial)
+            if handle is not None and handle.resident is None:
+                yield from handle.reads(handle.spans(request.start, request.stop))

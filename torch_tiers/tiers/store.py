@@ -1,0 +1,179 @@
+"""The handles under one budget, and the means to move their chunks."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from torch_tiers.memory import events
+from torch_tiers.memory.disk import Extent, Scratch, pages
+from torch_tiers.memory.heap import trim_heap
+from torch_tiers.memory.pool import MemoryPool
+from torch_tiers.quant.blob import Use
+from torch_tiers.tiers.handle import Handle
+from torch_tiers.tiers.placement import Item, Kind, Tier
+from torch_tiers.tiers.planning import Division
+from torch_tiers.tiers.prefetch import Prefetcher
+from torch_tiers.tiers.pressure import Governor
+from torch_tiers.tiers.schedule import Schedule
+
+# A resident slice keeps its place against one that is up to this much hotter.
+_INCUMBENCY = 1.25
+_COOLING = 0.8
+
+_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+
+
+class Ledger:
+    """The bytes on each tier. A change only appends to a deque, so a finalizer may make one."""
+
+    def __init__(self) -> None:
+        self._totals = dict.fromkeys(Tier, 0)
+        self._changes: deque[tuple[Tier, int]] = deque()
+        self.lock = threading.Lock()  # Guards `_totals`.
+
+    def enter(self, changes: Mapping[Tier, int]) -> None:
+        for tier, change in changes.items():
+            if change:
+                self._changes.append((tier, change))
+                events.tier_bytes(str(tier), change)
+
+    def strike(self, counts: Mapping[Tier, int]) -> None:
+        self.enter({tier: -nbytes for tier, nbytes in counts.items()})
+
+    def __getitem__(self, wanted: Tier) -> int:
+        with self.lock:
+            while self._changes:
+                tier, change = self._changes.popleft()
+                self._totals[tier] += change
+            return self._totals[wanted]
+
+
+class Reader:
+    """Reads from disk, and counts."""
+
+    def __init__(self, pool: MemoryPool, slot_bytes: int) -> None:
+        self.bytes_read = 0
+        self.lock = threading.Lock()  # Guards `bytes_read`.
+        self._pool = pool
+        self._slot_bytes = slot_bytes
+
+    def read(self, name: str, extent: Extent, start: int, stop: int, staged: bool) -> torch.Tensor:
+        """The bytes in a staging buffer, or else in memory of their own."""
+        with events.span("read", name, bytes=stop - start):
+            data = extent.read(start, stop, self._slot if staged else pages)
+        with self.lock:
+            self.bytes_read += stop - start
+        return data
+
+    def _slot(self, nbytes: int) -> torch.Tensor:
+        # With one size for all, every buffer serves every read.
+        return self._pool.empty(max(nbytes, self._slot_bytes), torch.uint8)
+
+
+class Store:
+    """Carries out a division of the budget. Handles keep it alive, and it holds them weakly."""
+
+    def __init__(self, division: Division) -> None:
+        budget = division.budget
+        self.division = division
+        self.device = budget.device
+        self.rooms = division.rooms
+        """What weights may take at present, which is less than planned under pressure."""
+        self.lock = threading.RLock()  # Guards the rooms, and every change to a handle.
+        self.ledger = Ledger()
+        self.bytes_written = 0
+        self.routed_bytes: Counter[Tier] = Counter()
+        """The slices of stacks that were used, by the tier on which they were found."""
+        self.pool = MemoryPool(cache_limit=division.staging_bytes + division.needs.workspace_bytes)
+        self.scratch = Scratch(budget.folder, _scratch_limit(division))
+        self.reader = Reader(self.pool, division.slot_bytes)
+        self.prefetcher = Prefetcher(division.depth)
+        self.governor = Governor(budget)
+        self._handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+        self.schedule = Schedule(self._handles)
+        _stores.add(self)
+
+    def add(self, name: str, item: Item, position: int, source: Extent | None = None) -> Handle:
+        """A handle that has no memory until the next `settle`."""
+        with self.lock:
+            handle = Handle(self, name, item, position, source)
+            self._handles[handle.serial] = handle
+            return handle
+
+    def allocate(self, name: str, item: Item, position: int) -> Handle:
+        """An unwritten handle, which is resident if there is room for it."""
+        with self.lock:
+            handle = self.add(name, item, position)
+            if self.ledger[Tier.RAM] + item.nbytes <= self.rooms.ram_bytes:
+                handle.fill([Tier.RAM] * len(handle.tiers))
+            return handle
+
+    def handles(self) -> list[Handle]:
+        """The living handles, in the order of the module's structure."""
+        with self.lock:
+            return sorted(self._handles.values(), key=lambda h: (h.position, h.serial))
+
+    def announce(self, ranges: Iterable[tuple[Handle, int, int]], use: Use = Use.COMPUTE) -> None:
+        """Starts to fetch ranges that this thread will ask for next, in this order."""
+        self.schedule.announce(ranges)
+        self.prefetcher.expect(self.schedule.upcoming(use))
+
+    def settle(self, ram_bytes: int | None = None, *, fill: bool = True) -> None:
+        """Places every chunk anew, in `ram_bytes` if given. Chunks leave before others come."""
+        with self.lock:
+            if ram_bytes is not None:
+                self.rooms = self.rooms._replace(ram_bytes=max(ram_bytes, 0))
+            handles = self.handles()
+            heat = {i: _standing(h) for i, h in enumerate(handles) if h.item.kind is Kind.ROUTED}
+            items, cuts = [h.item for h in handles], [h.cuts for h in handles]
+            wanted = self.division.budget.policy._place(items, cuts, self.rooms, heat)
+            try:
+                before = self.ledger[Tier.RAM]
+                for handle, tiers in zip(handles, wanted, strict=True):
+                    handle.shed(tiers)
+                if self.ledger[Tier.RAM] < before:
+                    trim_heap()
+                for handle, tiers in zip(handles, wanted, strict=True) if fill else ():
+                    handle.fill(tiers)
+            finally:
+                self.schedule.set_structure(handles, Tier.RAM)
+
+    def follow_use(self) -> None:
+        """Gives the hottest slices of stacks the places of the coldest, and lets all cool."""
+        if not (self.routed_bytes[Tier.DISK] and self.division.budget.policy.follows_use):
+            return
+        self.settle()
+        for handle in self.handles():
+            handle.heat = [heat * _COOLING for heat in handle.heat]
+
+    def _after_fork(self) -> None:
+        self.lock = threading.RLock()
+        self.ledger.lock, self.reader.lock = threading.Lock(), threading.Lock()
+        self.prefetcher.restart()
+
+
+def _standing(handle: Handle) -> list[float]:
+    return [
+        heat if tier is Tier.DISK else heat * _INCUMBENCY + 1
+        for heat, tier in zip(handle.heat, handle.tiers, strict=True)
+    ]
+
+
+def _scratch_limit(division: Division) -> int | None:
+    disk_bytes = division.budget.disk_bytes
+    return None if disk_bytes is None else disk_bytes - division.needs.stored_bytes
+
+
+def _after_fork_in_child() -> None:
+    for store in _stores:
+        store._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)
