@@ -4,7 +4,6 @@ project(torch_tiers LANGUAGES NONE)
 include(CheckCXXSourceCompiles)
 include(CheckLanguage)
 
-option(TT_AVX_VNNI_AS_EVEX "For tests: encode the AVX-VNNI kernels for a CPU with AVX-512" OFF)
 set(TT_TEST_DRIVER "" CACHE FILEPATH "For tests: a program to link with the kernels")
 
 check_language(CXX)
@@ -25,6 +24,9 @@ add_library(kernels OBJECT abi.cpp dispatch.cpp products.cpp threads.cpp isa/sca
 # A multiply is fused with an add only where the source says so: results must not vary by path.
 target_compile_options(kernels PRIVATE -ffp-contract=off -fno-fast-math -fno-strict-aliasing
                                        -fno-exceptions -fno-rtti -Wall -Wextra)
+# GCC 12 warns of the undefined vectors that its own AVX-512 header makes on purpose.
+target_compile_options(kernels PRIVATE
+                       "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 
 # Compiles isa/<name>.cpp with its own flags, if the compiler then defines `macro`.
 function(instruction_set name macro)
@@ -42,12 +44,7 @@ set(avx2 -mavx2 -mfma -mf16c)
 instruction_set(avx2 __AVX2__ ${avx2})
 instruction_set(avx512_vnni __AVX512VNNI__ ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
                 -mavx512vnni)
-if(TT_AVX_VNNI_AS_EVEX)
-  target_compile_definitions(kernels PRIVATE TT_AVX_VNNI_AS_EVEX)
-  instruction_set(avx_vnni __AVX2__ ${avx2})
-else()
-  instruction_set(avx_vnni __AVXVNNI__ ${avx2} -mavxvnni)
-endif()
+instruction_set(avx_vnni __AVXVNNI__ ${avx2} -mavxvnni)
 instruction_set(neon_dot __ARM_FEATURE_DOTPROD -march=armv8.2-a+dotprod)
 
 add_library(torch_tiers MODULE)

@@ -29,9 +29,7 @@ namespace {
            __builtin_cpu_supports("avx512vnni");
 }
 
-#if defined(TT_AVX_VNNI_AS_EVEX)
-bool runs_avx_vnni() { return runs_avx512_vnni(); }
-#elif defined(TT_HAS_AVX_VNNI)
+#if defined(TT_HAS_AVX_VNNI)
 bool runs_avx_vnni() {
     unsigned a, b, c, d;
     return runs_avx2() && __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 &&

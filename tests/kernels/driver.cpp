@@ -1,0 +1,105 @@
+// Runs the library where Python cannot: under sanitizers, and under emulation.
+//
+//     driver          prints the kernel sets
+//     driver NUMBER   reads cases from standard input, and writes that set's results
+//
+// test_kernel_builds.py is the other side. Each buffer has an odd address and ends where its
+// allocation does, so that the sanitizers see any assumption about alignment or padding.
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "torch_tiers.h"
+
+namespace {
+
+struct Case {
+    int64_t format, rows, cols, nbytes, dtype, tokens;
+};
+
+class Buffer {
+public:
+    explicit Buffer(int64_t size) : bytes(size_t(size) + 1) {}
+    uint8_t* data() { return bytes.data() + 1; }
+    void read() {
+        if (std::fread(data(), 1, bytes.size() - 1, stdin) != bytes.size() - 1) std::exit(2);
+    }
+    void write() { std::fwrite(data(), 1, bytes.size() - 1, stdout); }
+
+private:
+    std::vector<uint8_t> bytes;
+};
+
+void expect(int32_t status, int32_t expected = TT_OK) {
+    if (status == expected) return;
+    std::fprintf(stderr, "status %d, not %d\n", status, expected);
+    std::exit(1);
+}
+
+int32_t parallel_for(int64_t begin, int64_t end, int64_t, tt_range_function work, void* context) {
+    std::vector<std::thread> threads;
+    for (int64_t i = begin; i < end; ++i) threads.emplace_back(work, i, i + 1, context);
+    for (std::thread& thread : threads) thread.join();
+    return 0;
+}
+
+int32_t thread_count(uint32_t* count) {
+    *count = 3;
+    return 0;
+}
+
+void pack_and_unpack(int64_t kernel, const Case& c, const tt_matrix& matrix, int64_t width) {
+    Buffer weight(c.rows * c.cols * width), repacked(c.nbytes), row(c.cols * width);
+    weight.read();
+    tt_floats values{weight.data(), c.dtype, c.cols, 1};
+    double sums[2];
+    tt_quantize_call pack{kernel, matrix, values, nullptr};
+    expect(tt_quantize(&pack, sums));
+
+    tt_unpack_call unpack{kernel, matrix, values, nullptr, c.rows};
+    expect(tt_unpack(&unpack));
+    weight.write();
+
+    pack.matrix.data = repacked.data();
+    pack.previous = matrix.data;
+    expect(tt_quantize(&pack, sums));
+    repacked.write();
+
+    int64_t index = c.rows;
+    auto* indices = reinterpret_cast<const uint8_t*>(&index);
+    tt_unpack_call gather{kernel, matrix, {row.data(), c.dtype, c.cols, 1}, indices, 1};
+    expect(tt_unpack(&gather), TT_BAD_INDEX);
+    index = c.rows - 1;
+    expect(tt_unpack(&gather));
+    row.write();
+}
+
+void run(int64_t kernel, const Case& c) {
+    int64_t width = c.dtype == TT_FP32 ? 4 : 2;
+    Buffer data(c.nbytes), x(c.tokens * c.cols * width), bias(c.rows * width);
+    Buffer out(c.tokens * c.rows * width);
+    tt_matrix matrix{data.data(), c.nbytes, c.format, c.rows, c.cols};
+    if (c.format >= TT_INT8) {
+        pack_and_unpack(kernel, c, matrix, width);
+    } else {
+        data.read();
+    }
+    x.read();
+    bias.read();
+    tt_floats inputs{x.data(), c.dtype, c.cols, 1}, outputs{out.data(), c.dtype, c.rows, 1};
+    tt_linear_call call{kernel, matrix, c.tokens, inputs, outputs, bias.data(), c.dtype};
+    expect(tt_linear(&call));
+    out.write();
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+    if (count == 1) {
+        for (int64_t i = 0; tt_kernel_name(i); ++i) std::puts(tt_kernel_name(i));
+        return 0;
+    }
+    tt_use_threads(parallel_for, thread_count);
+    for (Case c; std::fread(&c, sizeof c, 1, stdin) == 1;) run(std::atoi(arguments[1]), c);
+}

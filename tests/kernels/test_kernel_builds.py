@@ -1,0 +1,150 @@
+"""Other builds of the C++: with sanitizers, for Arm, as a wheel, and with no compiler."""
+
+import io
+import itertools
+import os
+import shutil
+import struct
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from kernel_oracles import (
+    DTYPES,
+    FORMATS,
+    PLAIN,
+    SHAPES,
+    TOKENS,
+    assert_product,
+    dense,
+    matrix_of,
+)
+
+from torch_tiers import kernels
+from torch_tiers.kernels.layout import DTYPE_NUMBERS
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+NUMBERS = {"fp16": 1, "bf16": 2, "int8": 3, "q4": 4, "q4_min": 5}
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, **options)
+    assert done.returncode == 0, done.stderr.decode()[-4000:]
+    return done.stdout
+
+
+def need(*programs):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        pytest.skip(f"needs {' and '.join(missing)}")
+
+
+def build_driver(folder, *settings):
+    driver = Path(__file__).with_name("driver.cpp")
+    run("cmake", "-S", ROOT / "csrc", "-B", folder, f"-DTT_TEST_DRIVER={driver}", *settings)
+    run("cmake", "--build", folder, "--target", "driver", "--parallel", "2")
+    return folder / "driver"
+
+
+def build_wheel(folder, **environment):
+    options = "--no-build-isolation", "--no-deps", "--no-index", "--wheel-dir", folder
+    run(sys.executable, "-m", "pip", "wheel", *options, ROOT, env=os.environ | environment)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def raw(tensor):
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+
+
+def make_cases():
+    dtypes = itertools.cycle(DTYPES)
+    sizes = [*itertools.product(SHAPES, TOKENS), ((700, 500), 2), ((700, 500), 40)]
+    for format, ((rows, cols), tokens) in itertools.product(FORMATS, sizes):
+        dtype = next(dtypes)
+        weight = (torch.randn(rows, cols) * torch.logspace(0, -8, rows)[:, None]).to(dtype)
+        x, bias = torch.randn(tokens, cols, dtype=dtype), torch.randn(rows, dtype=dtype)
+        if tokens > 2:
+            x[-1, -1], x[-2, :32] = torch.nan, 0
+        yield weight, matrix_of(weight, format), x, bias
+
+
+def check_driver(*command):
+    """Every set of the driver gives the bytes that this machine gives. Returns their names."""
+    cases, script = list(make_cases()), bytearray()
+    for weight, matrix, x, bias in cases:
+        sizes = *weight.shape, len(matrix.data)
+        script += struct.pack("6q", NUMBERS[matrix.format], *sizes, DTYPE_NUMBERS[x.dtype], len(x))
+        script += raw(matrix.data if matrix.format in PLAIN else weight) + raw(x) + raw(bias)
+    names = run(*command).decode().split()
+    for number, name in enumerate(names):
+        results = io.BytesIO(run(*command, str(number), input=script))
+        for _, matrix, x, bias in cases:
+            packed = matrix.format not in PLAIN
+            if packed:
+                values = dense(matrix, x.dtype)
+                for expected in map(raw, (values, matrix.data, values[-1])):
+                    assert results.read(len(expected)) == expected
+            data = bytearray(results.read(len(x) * bias.nbytes))
+            y = torch.frombuffer(data, dtype=x.dtype).view(len(x), -1)
+            finite = x.isfinite().all(1)
+            assert y[~finite].isnan().all()
+            assert_product(y[finite], matrix, x[finite], bias, rounds=True)
+            if packed and "scalar" not in (name, kernels.kernel_name()):
+                assert torch.equal(y[finite], matrix.linear(x[finite], bias))
+        assert not results.read()
+    return names
+
+
+def test_address_and_undefined_behaviour_sanitizers_find_nothing(tmp_path):
+    need("cmake")
+    flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    driver = build_driver(tmp_path, f"-DCMAKE_CXX_FLAGS={flags}")
+    assert check_driver(driver) == list(kernels.available_kernels()[1:])
+
+
+def test_arm_kernels_match_under_emulation(tmp_path):
+    need("cmake", "aarch64-linux-gnu-g++", "qemu-aarch64")
+    driver = build_driver(
+        tmp_path,
+        "-DCMAKE_BUILD_TYPE=Release",
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+    )
+    assert check_driver("qemu-aarch64", "-cpu", "neoverse-n1", driver) == ["scalar", "neon_dot"]
+    assert run("qemu-aarch64", "-cpu", "cortex-a53", driver).split() == [b"scalar"]
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="emulates this machine's ancestors")
+def test_older_x86_cpus_meet_no_instruction_that_they_lack(tmp_path):
+    need("cmake", "qemu-x86_64")
+    driver = build_driver(tmp_path, "-DCMAKE_BUILD_TYPE=Release")
+    assert check_driver("qemu-x86_64", "-cpu", "qemu64", driver) == ["scalar"]
+    assert check_driver("qemu-x86_64", "-cpu", "Haswell", driver) == ["scalar", "avx2"]
+
+
+def test_the_wheel_is_complete_and_tied_to_no_python_or_torch(tmp_path):
+    need("readelf")
+    wheel = build_wheel(tmp_path)
+    assert "-py3-none-" in wheel.name
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+        library = archive.extract("torch_tiers/kernels/libtorch_tiers.so", tmp_path)
+    allocator = (ROOT / "torch_tiers/memory/allocator").iterdir()
+    sources = {f"{f.relative_to(ROOT)}" for f in allocator if f.suffix in (".cpp", ".h")}
+    assert sources and sources | {"torch_tiers/py.typed"} <= names
+    linked = run("readelf", "--dynamic", "--dyn-syms", "--wide", library).decode()
+    assert not [word for word in ("torch", "c10", "Py", "gomp") if word in linked]
+
+
+def test_without_a_compiler_the_wheel_has_only_the_reference(tmp_path):
+    with zipfile.ZipFile(build_wheel(tmp_path, CXX=str(tmp_path / "missing"))) as archive:
+        names = archive.namelist()
+    assert "torch_tiers/kernels/reference.py" in names
+    assert not [name for name in names if name.endswith(".so")]
