@@ -47,11 +47,6 @@ def hollow_like(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
     )
 
 
-def subclasses_ignored() -> Any:
-    """A block in which no tensor subclass's `__torch_function__` is called."""
-    return torch._C.DisableTorchFunctionSubclass()
-
-
 Op = torch._ops.OpOverload
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 

@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
+from torch_tiers.training.saved import unlinked
 from torch_tiers.training.surroundings import Modes
 
 _Gradients = list[torch.Tensor | None]
@@ -82,7 +83,7 @@ def _sweep(
     sums = _Sums(head.weights)
     hidden_gradient = None if scale is None else torch.empty_like(hidden)
     # Whoever stores the caller's activations has no use for a graph that dies within a chunk.
-    with saved_tensors_hooks(_unlinked, lambda tensor: tensor):
+    with saved_tensors_hooks(unlinked, lambda tensor: tensor):
         for start in range(0, len(targets), head.chunk_tokens):
             span = slice(start, start + head.chunk_tokens)
             chunk = hidden[span].detach().requires_grad_(scale is not None)
@@ -168,7 +169,3 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def _zeros(weight: torch.Tensor) -> torch.Tensor:
     return torch.zeros(weight.shape, dtype=_wide(weight.dtype), device=weight.device)
-
-
-def _unlinked(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.grad_fn is None else tensor.detach()

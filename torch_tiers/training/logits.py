@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torch_tiers._torch_private import hollow_like, subclasses_ignored, write_count
+from torch_tiers._torch_private import without_subclass_functions, wrapper_tensor, write_count
 from torch_tiers.errors import TiersError
 from torch_tiers.training.cross_entropy import Head, summed_cross_entropy
 from torch_tiers.training.surroundings import Modes
@@ -148,7 +148,7 @@ class LazyLogits(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA or func in _GETTERS:
-            with subclasses_ignored():
+            with without_subclass_functions():
                 return func(*args, **kwargs)
         if args and isinstance(args[0], cls) and args[0]._recipe.value is None:
             take = _cross_entropy if func is F.cross_entropy else _postpone
@@ -194,7 +194,8 @@ class _Linked(torch.autograd.Function):
     def forward(ctx: Any, recipe: _Recipe, *inputs: torch.Tensor) -> torch.Tensor:
         ctx.recipe = recipe
         ctx.set_materialize_grads(False)
-        logits = hollow_like(LazyLogits, recipe.like, recipe.source.probe.device)
+        like, device = recipe.like, recipe.source.probe.device
+        logits: Any = wrapper_tensor(LazyLogits, like.shape, like.stride(), 0, like.dtype, device)
         logits._recipe = recipe
         return logits
 

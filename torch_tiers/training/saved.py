@@ -27,6 +27,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def unlinked(tensor: torch.Tensor) -> torch.Tensor:
+    """What a pack hook may keep: an op that saves its own output would otherwise own itself."""
+    return tensor if tensor.grad_fn is None else tensor.detach()
+
+
 class Activation:
     """One storage, however many views of it are saved. It lives as long as a slot has it."""
 
@@ -63,8 +68,7 @@ class Slot:
         return self.tensor is None and self._fetch is None
 
     def fill(self, tensor: torch.Tensor) -> None:
-        # An op that saves its own output would otherwise own itself, through this slot.
-        self.tensor: torch.Tensor | None = tensor if tensor.grad_fn is None else tensor.detach()
+        self.tensor: torch.Tensor | None = unlinked(tensor)
         self._writes = write_count(tensor)
 
     def drop(self) -> None:

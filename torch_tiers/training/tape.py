@@ -19,7 +19,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch_tiers._torch_private import backward_keeps_graph
 from torch_tiers.errors import TiersError
 from torch_tiers.training.arguments import Arguments
-from torch_tiers.training.saved import Activation, Ledger, Slot
+from torch_tiers.training.saved import Activation, Ledger, Slot, unlinked
 from torch_tiers.training.surroundings import Modes, ModuleState, own_storages
 
 _thread = threading.local()
@@ -151,7 +151,7 @@ class Tape:
             count += 1
             if not missing:
                 raise _Replayed
-            return tensor if tensor.grad_fn is None else tensor.detach()
+            return unlinked(tensor)
 
         if not state.is_restorable():
             raise self._diverged()
