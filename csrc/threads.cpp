@@ -15,7 +15,8 @@ std::atomic<tt_thread_count> thread_count{nullptr};
 // GNU OpenMP keeps a team for each calling thread. In a forked child the team of the thread that
 // forked is gone, and waiting for it hangs. Threads started later get teams of their own.
 thread_local bool lost_its_team = false;
-[[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] { lost_its_team = true; });
+[[maybe_unused]] const int fork_hook =
+    pthread_atfork(nullptr, nullptr, [] { lost_its_team = true; });
 
 // Each thread walks a stretch of its own, which keeps its reads sequential. It then helps with
 // the others, so that a slow or busy core does not hold up the call.

@@ -6,6 +6,7 @@
 //   kLanes, kRegisters                 4, 8 or 16 lanes; how many vector registers there are
 //   Floats, Ints, Unsigneds            Vector<..., kLanes>
 //   kDirectTokens                      up to so many tokens are multiplied without staging
+//   kPassTokens                        how many of those fit in the registers at once
 //   kTileTokens, kTilePanels           the register tile for more tokens than that
 //   lesser, greater, multiply_add      kFusedMultiplyAdd says whether the last rounds only once
 //   load_ and store_ fp16, uint16, int8    kLanes narrow values, at any alignment

@@ -12,8 +12,8 @@ constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kTileVectors = kTilePanels * kPanelVectors;
 // Unpacked weights take about 20 KiB at this depth, and stay in the L1 cache.
 constexpr int kStagedBlocks = 32 / kTilePanels;
-// How far ahead of a streaming read to ask for lines: first into L2, then into L1.
-constexpr int kFarBytes = 4096, kNearBytes = 1024;
+// How far ahead of a streaming read to ask for lines.
+constexpr int kAheadBytes = 6144;
 
 // What the codes handed to `DotProduct` exceed the levels by.
 template <class G>
@@ -67,7 +67,7 @@ struct StagedTile {
 
 // Adds one block's products for T tokens and N vectors of rows.
 template <class G, int T, int N, class Tile>
-TT_INLINE void accumulate(const Tile& tile, const RoundedBlock* x, Floats (&sums)[T][N]) {
+TT_INLINE void accumulate(const Tile& tile, const RoundedBlock* x, Floats (*sums)[N]) {
     using Dot = DotProduct<G::kBits>;
     Ints dots[T][N];
     TT_UNROLL for (int t = 0; t < T; ++t) {
@@ -100,6 +100,19 @@ TT_INLINE void accumulate(const Tile& tile, const RoundedBlock* x, Floats (&sums
     }
 }
 
+// The same in passes of even size, where the registers cannot hold every token's dot products.
+template <class G, int T>
+TT_INLINE void accumulate_in_passes(const StoredTile<G>& tile, const RoundedBlock* x,
+                                    Floats (*sums)[kPanelVectors]) {
+    constexpr int passes = (T + kPassTokens - 1) / kPassTokens, first = (T + passes - 1) / passes;
+    accumulate<G, first>(tile, x, sums);
+    if constexpr (passes > 1) {
+        // Unpacking again is cheaper than the spills of keeping the codes for the next pass.
+        asm volatile("" ::: "memory");
+        accumulate_in_passes<G, T - first>(tile, x + first, sums + first);
+    }
+}
+
 template <class G>
 TT_INLINE const StoredTile<G>* tiles_of(const tt_matrix& matrix, int64_t panel, int64_t blocks) {
     return reinterpret_cast<const StoredTile<G>*>(matrix.data) + panel * blocks;
@@ -114,10 +127,9 @@ void multiply_directly(const tt_matrix& matrix, const Rounded& x, const Output& 
         Floats sums[T][kPanelVectors] = {};
         for (int64_t b = 0; b < x.blocks; ++b) {
             TT_UNROLL for (int at = 0; at < G::kTileBytes; at += 64) {
-                prefetch<2>(tiles + b, at + kFarBytes);
-                prefetch<1>(tiles + b, at + kNearBytes);
+                prefetch<2>(tiles + b, at + kAheadBytes);
             }
-            accumulate<G>(tiles[b], x.data + b * T, sums);
+            accumulate_in_passes<G, T>(tiles[b], x.data + b * T, sums);
         }
         TT_UNROLL for (int t = 0; t < T; ++t) {
             TT_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
@@ -139,17 +151,20 @@ template <class G, int T>
                                       Floats (*totals)[kTileVectors], const Upcoming& upcoming) {
     Floats sums[T][kTileVectors];
     TT_UNROLL for (int t = 0; t < T; ++t) {
-        TT_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[t][v] = fresh ? Floats{} : totals[t][v];
+        TT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+            sums[t][v] = fresh ? Floats{} : totals[t][v];
+        }
     }
-    for (int64_t b = 0; b < blocks; ++b, x += T) {
+    for (int64_t b = 0, fetched = 0; b < blocks; ++b, x += T) {
         TT_UNROLL for (int at = 0; at < T * int(sizeof *x); at += 64) {
             prefetch<1>(x, next_group_bytes + at);
         }
-        TT_UNROLL for (int p = 0; p < kTilePanels; ++p) {
-            prefetch<2>(upcoming.base,
-                        upcoming.offset + p * upcoming.panel_bytes + b * upcoming.step);
+        for (; fetched < (b + 1) * upcoming.step; fetched += 64) {
+            TT_UNROLL for (int p = 0; p < kTilePanels; ++p) {
+                prefetch<2>(upcoming.base, upcoming.offset + p * upcoming.panel_bytes + fetched);
+            }
         }
-        accumulate<G>(staged[b], x, sums);
+        accumulate<G, T>(staged[b], x, sums);
     }
     TT_UNROLL for (int t = 0; t < T; ++t) {
         TT_UNROLL for (int v = 0; v < kTileVectors; ++v) totals[t][v] = sums[t][v];
@@ -163,7 +178,7 @@ void multiply_staged(const tt_matrix& matrix, const Rounded& x, const Output& ou
     StagedTile<G> staged[kStagedBlocks];
     Floats totals[kMostTokens][kTileVectors];
     int64_t panels = least(kTilePanels, end - panel), panel_bytes = x.blocks * G::kTileBytes;
-    int64_t step = least(64, divide_up(G::kTileBytes, divide_up(x.tokens, kTileTokens)));
+    int64_t step = divide_up(G::kTileBytes, divide_up(x.tokens, kTileTokens));
     int64_t next_group_bytes = kTileTokens * x.blocks * int64_t(sizeof(RoundedBlock));
 
     int64_t first = 0;
@@ -171,7 +186,7 @@ void multiply_staged(const tt_matrix& matrix, const Rounded& x, const Output& ou
         int64_t blocks = least(kStagedBlocks, x.blocks - first), last = first + blocks;
         for (int p = 0; p < kTilePanels; ++p) {
             // A missing panel repeats the last one; its sums are dropped.
-            const StoredTile<G>* tiles = tiles_of<G>(matrix, panel + least(p, panels - 1), x.blocks);
+            const auto* tiles = tiles_of<G>(matrix, panel + least(p, panels - 1), x.blocks);
             for (int64_t b = 0; b < blocks; ++b) staged[b].fill(p, tiles[first + b]);
         }
         int64_t next = last < x.blocks ? last * G::kTileBytes : kTilePanels * panel_bytes;

@@ -30,7 +30,9 @@ TT_INLINE void multiply_rows(const tt_matrix& matrix, int64_t row, const float* 
         }
     };
     auto whole = [](const uint8_t* from, int64_t at) { return load_floats(from + at * 2, Dtype); };
-    auto part = [=](const uint8_t* from, int64_t at) { return load_part(from, Dtype, 1, at, cols); };
+    auto part = [=](const uint8_t* from, int64_t at) {
+        return load_part(from, Dtype, 1, at, cols);
+    };
 
     int64_t at = 0;
     for (; at + kLineColumns <= cols; at += kLineColumns) {

@@ -73,7 +73,9 @@ public:
         Line earlier = {};
         if (earlier_tile) {
             earlier.scale = load_fp16(earlier_tile + lane * 2);
-            if (G::kHasMinimum) earlier.minimum = load_fp16(earlier_tile + G::kMinimumsAt + lane * 2);
+            if (G::kHasMinimum) {
+                earlier.minimum = load_fp16(earlier_tile + G::kMinimumsAt + lane * 2);
+            }
             consider(measure(earlier.scale, earlier.minimum));
         }
         Unsigneds lines[G::kLines] = {};
@@ -172,7 +174,9 @@ private:
             Ints better = slope * covariance > best;
             best = better ? slope * covariance : best;
             scale = better ? slope : scale;
-            if (G::kHasMinimum) minimum = better ? origin + (total * share - slope * mean) : minimum;
+            if (G::kHasMinimum) {
+                minimum = better ? origin + (total * share - slope * mean) : minimum;
+            }
         }
         return measure(scale, minimum);
     }

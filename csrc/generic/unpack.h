@@ -49,10 +49,12 @@ void unpack_four(const tt_matrix& matrix, int64_t first, int64_t count, const tt
         }
         for (int64_t r = 0; r < count; ++r) {
             TT_UNROLL for (int at = 0; at < kBlock; at += kLanes) {
-                Ints levels = load_int8(codes[lane % 4 + r] + at) + (G::kBits == 4 ? G::kLowest : 0);
+                Ints levels = load_int8(codes[lane % 4 + r] + at);
+                if (G::kBits == 4) levels += G::kLowest;
                 Floats values = to_floats(levels) * numbers[lane + r];
                 values += G::kHasMinimum ? numbers[G::kMinimumsAt / 2 + lane + r] : 0.0f;
-                store_part(to + r * row_bytes, Dtype, b * kBlock + at, cols, saturate(values, Dtype));
+                values = saturate(values, Dtype);
+                store_part(to + r * row_bytes, Dtype, b * kBlock + at, cols, values);
             }
         }
     }

@@ -7,7 +7,7 @@ namespace tt {
 namespace {
 
 constexpr int kLanes = 16, kRegisters = 32;
-constexpr int kDirectTokens = 12, kTileTokens = 6, kTilePanels = 2;
+constexpr int kDirectTokens = 12, kPassTokens = 12, kTileTokens = 6, kTilePanels = 2;
 constexpr bool kFusedMultiplyAdd = true, kUnsignedInt8 = true;
 
 using Floats = Vector<float, kLanes>;

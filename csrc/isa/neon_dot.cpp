@@ -7,7 +7,7 @@ namespace tt {
 namespace {
 
 constexpr int kLanes = 4, kRegisters = 32;
-constexpr int kDirectTokens = 4, kTileTokens = 4, kTilePanels = 1;
+constexpr int kDirectTokens = 8, kPassTokens = 4, kTileTokens = 4, kTilePanels = 1;
 constexpr bool kFusedMultiplyAdd = true, kUnsignedInt8 = false;
 
 using Floats = Vector<float, kLanes>;

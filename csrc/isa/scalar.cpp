@@ -5,7 +5,7 @@ namespace tt {
 namespace {
 
 constexpr int kLanes = 4, kRegisters = 16;
-constexpr int kDirectTokens = 2, kTileTokens = 2, kTilePanels = 1;
+constexpr int kDirectTokens = 2, kPassTokens = 2, kTileTokens = 2, kTilePanels = 1;
 constexpr bool kFusedMultiplyAdd = false, kUnsignedInt8 = false;
 
 using Floats = Vector<float, kLanes>;
@@ -44,7 +44,7 @@ TT_INLINE Floats load_fp16(const void* from) {
 TT_INLINE void store_fp16(void* to, Floats x) {
     Ints size = Ints(x) & 0x7FFFFFFF;
     Ints normal = (size - kBiasGap + 0xFFF + (size >> 13 & 1)) >> 13;
-    // Floats from 0.5 to 1 are 2^-24 apart, as fp16's subnormals are, so this sum does the rounding.
+    // Floats from 0.5 to 1 are 2^-24 apart, as fp16's subnormals are, so this sum rounds.
     Ints subnormal = Ints(Floats(size) + 0.5f) - 0x3F000000;
     Ints beyond = 0x7C00 | ((size > 0x7F800000) & 0x200);
     Ints half = Floats(size) < 0x1p-14f ? subnormal : Floats(size) < 65536.0f ? normal : beyond;

@@ -9,7 +9,7 @@ namespace tt {
 namespace {
 
 constexpr int kLanes = 8, kRegisters = 16;
-constexpr int kDirectTokens = 4, kTileTokens = 4, kTilePanels = 1;
+constexpr int kDirectTokens = 8, kPassTokens = 4, kTileTokens = 4, kTilePanels = 1;
 constexpr bool kFusedMultiplyAdd = true;
 
 using Floats = Vector<float, kLanes>;
@@ -37,7 +37,8 @@ TT_INLINE void store_uint16(void* to, Unsigneds x) {
 }
 TT_INLINE void store_int8(void* to, Ints x) {
     __m256i both = __m256i(x);
-    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+    __m128i shorts =
+        _mm_packs_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
     store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 
