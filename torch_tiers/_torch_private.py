@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import weakref
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
@@ -125,3 +124,8 @@ def owns_its_memory(tensor: torch.Tensor) -> bool:
 
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 tensors_in = torch.utils._pytree.tree_leaves
+
+
+def uncompile(module: torch.nn.Module) -> None:
+    """Undoes `module.compile()`."""
+    module.__dict__.pop("_compiled_call_impl", None)

@@ -62,6 +62,11 @@ def can_remove_mixin(module: nn.Module, mixin: type) -> bool:
     return mixin in _recipe(type(module))[1]
 
 
+def mixins_of(module: nn.Module) -> tuple[type, ...]:
+    """The mixins that can be taken from the module, newest first."""
+    return _recipe(type(module))[1]
+
+
 def original_class(module: nn.Module) -> type:
     """The class that the module would have without its mixins."""
     return _recipe(type(module))[0]

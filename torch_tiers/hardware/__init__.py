@@ -5,7 +5,13 @@ from torch_tiers.hardware.cpu import fast_half_dtypes
 from torch_tiers.hardware.filesystem import describe_folder
 from torch_tiers.hardware.machine import Hardware, detect
 from torch_tiers.hardware.measurements import Bandwidth, measure, remembered
-from torch_tiers.hardware.memory import peak_resident_bytes, quick_peak_bytes, read_memory, resident_bytes, resident_parts
+from torch_tiers.hardware.memory import (
+    peak_resident_bytes,
+    quick_peak_bytes,
+    read_memory,
+    resident_bytes,
+    resident_parts,
+)
 
 __all__ = [
     "Bandwidth",

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from torch_tiers.memory.disk import Extent
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.units import MiB
 
-_workspace = MemoryPool(cache_limit=16 * MiB)
+WORKSPACE = MemoryPool(cache_limit=16 * MiB)
+"""For unpacking weights that are under no budget."""
 
 
 class Use(enum.IntEnum):
@@ -39,6 +41,11 @@ class Blob(ABC):
         """Copies share a blob until one of them writes."""
 
     @property
+    def source(self) -> Extent | None:
+        """The read-only file that holds these very bytes, if there is one."""
+        return None
+
+    @property
     @abstractmethod
     def pool(self) -> MemoryPool:
         """Where buffers for unpacking come from."""
@@ -58,16 +65,13 @@ class Blob(ABC):
     def like(self, nbytes: int, granule_bytes: int) -> Blob:
         """An unwritten blob in the same place as this one."""
 
-    @abstractmethod
-    def announce(self, ranges: Iterable[tuple[int, int]]) -> None:
+    def announce(self, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027
         """Says which ranges will be asked for next, where the data has picked them."""
 
-    @abstractmethod
-    def make_room(self, nbytes: int) -> None:
+    def make_room(self, nbytes: int) -> None:  # noqa: B027
         """Says that a result of `nbytes` is about to be allocated."""
 
-    @abstractmethod
-    def settle(self) -> None:
+    def settle(self) -> None:  # noqa: B027
         """Says that blobs have come and gone, and that now is the time to place them anew."""
 
     def copy_to(self, target: Blob) -> Blob:
@@ -90,7 +94,7 @@ class MemoryBlob(Blob):
 
     @property
     def pool(self) -> MemoryPool:
-        return _workspace
+        return WORKSPACE
 
     def pieces(self, start: int, stop: int, use: Use) -> Iterator[tuple[int, torch.Tensor]]:
         yield start, self._data[start:stop]
@@ -103,12 +107,3 @@ class MemoryBlob(Blob):
 
     def like(self, nbytes: int, granule_bytes: int) -> Blob:
         return MemoryBlob.empty(nbytes, granule_bytes, self.device)
-
-    def announce(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """There is nothing to fetch."""
-
-    def make_room(self, nbytes: int) -> None:
-        """There is no budget to keep."""
-
-    def settle(self) -> None:
-        """There is one place to be."""

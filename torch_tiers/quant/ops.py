@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 
-from torch_tiers._torch_private import Op, in_backward, is_composite, without_modes, written_arguments
+from torch_tiers._torch_private import (
+    Op,
+    in_backward,
+    is_composite,
+    without_modes,
+    written_arguments,
+)
 from torch_tiers.errors import TiersError
 from torch_tiers.quant import compiled, products, writes
 from torch_tiers.quant.blob import MemoryBlob, Use
@@ -103,7 +109,11 @@ def _copy(op: Op, tensor: WeightTensor, **options: Any) -> Any:
                 f"{weight.record.name} is offloaded and computes on {tensor.device}, so it cannot "
                 f"move to {device}. Call materialize first."
             )
-        weight.move(MemoryBlob(weight.blob.read(0, weight.blob.nbytes).to(device), weight.layout.panel_bytes))
+        weight.move(
+            MemoryBlob(
+                weight.blob.read(0, weight.blob.nbytes).to(device), weight.layout.panel_bytes
+            )
+        )
     return wrap(weight, dtype, tensor._geometry)
 
 
@@ -164,6 +174,8 @@ def _grouped_mm(
     if (x.ndim, stack.ndim) != (2, 3) or bias is not None or out_dtype not in (None, x.dtype):
         return NotImplemented
     ends = [0, *offs.tolist()]
+    runs = (_slice(stack, i)._run for i in range(len(ends) - 1) if ends[i] < ends[i + 1])
+    stack._weight.blob.announce(stack._layout.byte_range(*run[:2]) for run in runs if run)
     rest = x.new_zeros(len(x) - ends[-1], stack.shape[2])
     return _each_slice(stack, lambda i: x[ends[i] : ends[i + 1]], lambda y: torch.cat([*y, rest]))
 

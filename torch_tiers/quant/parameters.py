@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
-from torch_tiers._torch_private import can_swap, copy_gradient_hooks, own_parameters
+from torch_tiers._torch_private import can_swap, copy_gradient_hooks, own_parameters, tensor_tables
 from torch_tiers.errors import TiersError
 from torch_tiers.quant.tensor import WeightTensor, attributes, weight_of
 
@@ -27,10 +28,14 @@ class Slot:
         return self.names[0]
 
 
+def check_module(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise TiersError(f"Expected an nn.Module, not a {type(module).__name__}.")
+
+
 def slots(module: nn.Module) -> list[Slot]:
     """In the order in which they were registered, which is mostly the order of use."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"Expected an nn.Module, got {type(module).__name__}.")
+    check_module(module)
     found: dict[int, Slot] = {}
     for prefix, holder in module.named_modules(remove_duplicate=False):
         for attribute, tensor in own_parameters(holder).items():
@@ -52,7 +57,11 @@ def values_key(tensor: torch.Tensor) -> Hashable:
     if not is_ordinary(tensor) or tensor.is_meta or not tensor.numel():
         return id(tensor)
     weight = weight_of(tensor)
-    place = (tensor.device, tensor.data_ptr()) if weight is None else (id(weight), tensor.storage_offset())
+    place = (
+        (tensor.device, tensor.data_ptr())
+        if weight is None
+        else (id(weight), tensor.storage_offset())
+    )
     return place, tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -87,6 +96,19 @@ def replace(changes: Iterable[tuple[Slot, torch.Tensor]]) -> None:
         slot.tensor = new
         for holder, attribute in slot.holders:
             setattr(holder, attribute, new)
+
+
+@contextmanager
+def standing_in(module: nn.Module, values: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """For a while, the named parameters and buffers are `values`."""
+    with ExitStack() as stack:
+        for name, value in values.items():
+            holder, _, attribute = name.rpartition(".")
+            own, buffers = tensor_tables(module.get_submodule(holder))
+            table = own if attribute in own else buffers
+            stack.callback(table.__setitem__, attribute, table[attribute])
+            table[attribute] = value
+        yield
 
 
 def _as_parameter(value: torch.Tensor, old: torch.Tensor) -> nn.Parameter:

@@ -1,11 +1,10 @@
-"""`quantize`, for a tensor or for every large weight of a module."""
+"""Quantizing a tensor, or every large weight of a module."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import TypeVar, overload
 
 import torch
 from torch import nn
@@ -16,43 +15,27 @@ from torch_tiers.notes import notes
 from torch_tiers.quant import parameters
 from torch_tiers.quant.blob import MemoryBlob
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout, find_format
-from torch_tiers.quant.selection import Skip, select
-from torch_tiers.quant.tensor import QuantizedTensor, is_whole, rows_of, weight_of, wrap
+from torch_tiers.quant.selection import Formats, Skip, label, select
+from torch_tiers.quant.tensor import QuantizedTensor, rows_of, weight_of, whole_weight, wrap
 from torch_tiers.quant.weight import NewBlob, Record, Weight
 
-Module = TypeVar("Module", bound=nn.Module)
+
+def quantize_tensor(tensor: torch.Tensor, format: str) -> QuantizedTensor:
+    layout = Layout.of(tensor.shape, find_format(format))
+    if tensor.dtype not in FLOAT_FORMATS or tensor.layout != torch.strided or not tensor.numel():
+        raise FormatError(
+            f"Only a dense float tensor with elements can be quantized; this one is "
+            f"{tensor.dtype}, {tensor.layout}, of shape {tuple(tensor.shape)}."
+        )
+    packed = wrap(convert(tensor, layout, "The tensor"), tensor.dtype)
+    assert isinstance(packed, QuantizedTensor)
+    return packed
 
 
-@overload
-def quantize(tensor_or_module: torch.Tensor, format: str = "q4") -> QuantizedTensor: ...
-@overload
-def quantize(tensor_or_module: Module, format: str = "q4", *, skip: Skip = ()) -> Module: ...
-def quantize(
-    tensor_or_module: torch.Tensor | nn.Module, format: str = "q4", *, skip: Skip = ()
-) -> torch.Tensor | nn.Module:
-    """A `QuantizedTensor`, or the module itself with its large weights replaced by such tensors.
-
-    `skip` takes names or globs of parameters or modules, or a predicate of a parameter's name;
-    one that matches nothing is an error. Vectors and buffers stay as they are. Under `q4` and
-    `q4_min`, embeddings and the output head become `int8`. A call that fails changes nothing.
-
-        tt.quantize(net, "int8", skip=["head"])
-    """
-    chosen = find_format("int8" if format == "auto" else format)
-    if isinstance(tensor_or_module, torch.Tensor):
-        tensor = tensor_or_module
-        if skip:
-            raise FormatError("skip names parameters of a module, and this is a single tensor.")
-        if tensor.dtype not in FLOAT_FORMATS or tensor.layout != torch.strided or not tensor.numel():
-            raise FormatError(
-                f"Only a dense float tensor with elements can be quantized; this one is "
-                f"{tensor.dtype}, {tensor.layout}, of shape {tuple(tensor.shape)}."
-            )
-        return wrap(convert(tensor, Layout.of(tensor.shape, chosen), "The tensor"), tensor.dtype)
-
-    module = tensor_or_module
+def quantize_module(module: nn.Module, format: Formats, skip: Skip) -> None:
+    """Converts every chosen weight before it replaces any, so a failure changes nothing."""
     slots = parameters.slots(module)
-    selection = select(module, slots, chosen, skip)
+    selection = select(module, slots, format, skip)
     skipped, changes = dict(selection.skipped), []
     weights: dict[Hashable, Weight] = {}
     for slot in slots:
@@ -68,11 +51,10 @@ def quantize(
         changes.append((slot, wrap(weights[key], slot.tensor.dtype)))
     old = None
     parameters.replace(changes)
-    notes(module).update(format=chosen.name, skipped=skipped)
+    notes(module).update(format=label(format), skipped=skipped)
     for weight in weights.values():
         weight.blob.settle()
     trim_heap()
-    return module
 
 
 def convert(
@@ -87,7 +69,7 @@ def convert(
     if tensor.is_meta:
         raise FormatError(f"{name} is on meta and has no values. Load them first, as with tt.load.")
     record = Record(name, tensor.numel() * tensor.element_size())
-    if (old := weight_of(tensor)) is not None and is_whole(tensor):  # type: ignore[arg-type]
+    if (old := whole_weight(tensor)) is not None:
         record = replace(old.record, name=name)
         new_blob = new_blob or old.blob.like
     new_blob = new_blob or functools.partial(MemoryBlob.empty, device=tensor.device)

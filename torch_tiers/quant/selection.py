@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -16,11 +16,16 @@ from torch.overrides import TorchFunctionMode
 from torch_tiers import kernels
 from torch_tiers._torch_private import own_parameters
 from torch_tiers.errors import FormatError
-from torch_tiers.quant.formats import FLOAT_FORMATS, FORMATS, Format, Layout
+from torch_tiers.quant.formats import FLOAT_FORMATS, FORMATS, Format, Layout, find_format
 from torch_tiers.quant.parameters import Slot
 
 Skip = str | Iterable[str] | Callable[..., bool] | None
 """Names or globs of parameters or modules, or a predicate of `(name)` or `(name, parameter)`."""
+
+Formats = str | Mapping[str, str]
+"""A format, or one for each name or glob: `{"*.down_proj": "int8", "*": "q4"}`."""
+
+VECTOR = "a vector"
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 
@@ -33,8 +38,9 @@ class Selection:
     skipped: dict[str, str]
 
 
-def select(module: nn.Module, slots: list[Slot], format: Format, skip: Skip = ()) -> Selection:
+def select(module: nn.Module, slots: list[Slot], format: Formats, skip: Skip = ()) -> Selection:
     skipped = dict.fromkeys(skipped_names(slots, skip), "named in skip")
+    formats = _formats(slots, format)
     head, layouts = _output_head(module), {}
     probed: dict[object, bool] = {}
     for slot in slots:
@@ -46,20 +52,54 @@ def select(module: nn.Module, slots: list[Slot], format: Format, skip: Skip = ()
         elif tensor.dtype not in FLOAT_FORMATS or tensor.layout != torch.strided:
             skipped[slot.name] = "not a dense float tensor"
         elif tensor.ndim < 2:
-            skipped[slot.name] = "a vector"
+            skipped[slot.name] = VECTOR
+        elif slot.name not in formats:
+            skipped[slot.name] = "matched by no pattern in format"
         else:
+            chosen, is_named = formats[slot.name]
             is_table = any(h is head or isinstance(h, _TABLES) for h, _ in slot.holders)
-            chosen = FORMATS[format.for_tables] if is_table and format.for_tables else format
-            transposed = format.packed and _multiplies_from_the_right(slot, probed)
+            if is_table and chosen.for_tables and not is_named:
+                chosen = FORMATS[chosen.for_tables]
+            transposed = chosen.packed and _multiplies_from_the_right(slot, probed)
             layout = Layout.of(tensor.shape, chosen, transposed)
             shape = Layout.of(tensor.shape, FORMATS["int8"], transposed)
             if shape.rows < kernels.PANEL or shape.cols < kernels.BLOCK:
                 skipped[slot.name] = "too small or narrow"
-            elif format.packed and layout.nbytes >= tensor.numel() * tensor.element_size():
+            elif chosen.packed and layout.nbytes >= tensor.numel() * tensor.element_size():
                 skipped[slot.name] = "no smaller when packed"
             else:
                 layouts[slot.name] = layout
     return Selection(layouts, skipped)
+
+
+def check_formats(format: Formats) -> None:
+    """Raises for an unknown format, before any work is done."""
+    for name in format.values() if isinstance(format, Mapping) else [format]:
+        find_format(name)
+
+
+def label(format: Formats) -> str:
+    """How a report names the format that was asked for."""
+    return "mixed" if isinstance(format, Mapping) else find_format(format).name
+
+
+def _formats(slots: list[Slot], format: Formats) -> dict[str, tuple[Format, bool]]:
+    """Each slot's format, and whether a pattern singled the slot out. The first match counts."""
+    found: dict[str, tuple[Format, bool]] = {}
+    by_name = {slot.name: slot for slot in slots}
+    for pattern, name in format.items() if isinstance(format, Mapping) else [("*", format)]:
+        chosen = find_format(name)
+        matched = [by_name[pattern]] if pattern in by_name else matching(slots, pattern)
+        if not matched and pattern != "*":
+            raise _no_match("format", repr(pattern), slots)
+        for slot in matched:
+            found.setdefault(slot.name, (chosen, pattern != "*"))
+    return found
+
+
+def _no_match(argument: str, rule: str, slots: list[Slot]) -> FormatError:
+    examples = ", ".join(slot.name for slot in slots[:2] + slots[2:][-1:])
+    return FormatError(f"In {argument}, {rule} matches no parameter. Names look like {examples}.")
 
 
 def is_lookup_table(slot: Slot) -> bool:
@@ -74,9 +114,7 @@ def skipped_names(slots: list[Slot], skip: Skip) -> list[str]:
     for rule in rules:
         matched = _by_predicate(slots, rule) if callable(rule) else matching(slots, rule)
         if not matched:
-            examples = ", ".join(slot.name for slot in slots[:2] + slots[2:][-1:])
-            label = "the predicate" if callable(rule) else repr(rule)
-            raise FormatError(f"In skip, {label} matches no parameter. Names look like {examples}.")
+            raise _no_match("skip", "the predicate" if callable(rule) else repr(rule), slots)
         found.update(dict.fromkeys(slot.name for slot in matched))
     return list(found)
 

@@ -65,7 +65,7 @@ class WeightTensor(torch.Tensor):
 
     @staticmethod
     def __new__(
-        cls: type[WeightTensor],  # noqa: PLW0211
+        cls: type[WeightTensor],
         key: torch.Tensor,
         layout: Layout,
         geometry: Geometry,
@@ -88,9 +88,7 @@ class WeightTensor(torch.Tensor):
         """Takes the arguments that `__new__` has used."""
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with without_subclass_functions():
             if not torch.compiler.is_compiling() and func in _FUNCTIONS:
@@ -207,11 +205,16 @@ class QuantizedTensor(WeightTensor):
         return _unpickle, arguments
 
 
-def wrap(weight: Weight, dtype: torch.dtype, geometry: Geometry | None = None) -> WeightTensor:
+def wrap(
+    weight: Weight,
+    dtype: torch.dtype,
+    geometry: Geometry | None = None,
+    device: torch.device | None = None,
+) -> WeightTensor:
     """A tensor over `weight`: all of it, unless a geometry is given."""
     cls = QuantizedTensor if weight.fixed else WeightTensor
     geometry = geometry or Geometry.whole(weight.layout.shape)
-    return cls(weight.key, weight.layout, geometry, dtype, weight.blob.device)
+    return cls(weight.key, weight.layout, geometry, dtype, device or weight.blob.device)
 
 
 def weight_of(tensor: object) -> Weight | None:
@@ -221,6 +224,11 @@ def weight_of(tensor: object) -> Weight | None:
 
 def is_whole(tensor: WeightTensor) -> bool:
     return tensor._geometry == Geometry.whole(tensor._layout.shape)
+
+
+def whole_weight(tensor: torch.Tensor) -> Weight | None:
+    """The weight behind a tensor of ours that shows all of it as it is."""
+    return weight_of(tensor) if isinstance(tensor, WeightTensor) and is_whole(tensor) else None
 
 
 def attributes(tensor: torch.Tensor) -> dict[str, Any]:
@@ -254,7 +262,15 @@ def rows_of(tensor: torch.Tensor, layout: Layout) -> codec.Rows:
     """The rows that any tensor has in `layout`, fetched as they are asked for."""
     tensor = tensor.detach()
     matrix = tensor.t() if layout.transposed else tensor.reshape(layout.rows, layout.cols)
-    return lambda start, stop: unpacked(matrix[start:stop], Use.COPY)
+    return lambda start, stop: plain_values(matrix[start:stop])
+
+
+def plain_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of a tensor of any class in plain memory, for reading."""
+    values = unpacked(tensor.detach(), Use.COPY)
+    if type(values) is torch.Tensor:
+        return values
+    return torch.empty(values.shape, dtype=values.dtype, device=values.device).copy_(values)
 
 
 def _stored_like(model: WeightTensor, value: torch.Tensor) -> WeightTensor:
@@ -263,12 +279,14 @@ def _stored_like(model: WeightTensor, value: torch.Tensor) -> WeightTensor:
         weight = old.copy()
         weight.write(0, old.layout.rows, rows_of(value, old.layout), value.dtype)
         return wrap(weight, value.dtype)
-    return wrap(old.refilled(value.shape, value.dtype, lambda new: rows_of(value, new)), value.dtype)
+    return wrap(
+        old.refilled(value.shape, value.dtype, lambda new: rows_of(value, new)), value.dtype
+    )
 
 
 def _unpickle(weight: Weight, dtype: torch.dtype, geometry: Any, as_parameter: bool) -> Any:
     geometry = Geometry(*geometry)
-    if not 0 <= geometry.offset or covering_rows(geometry, weight.layout)[1] > weight.layout.rows:
+    if not geometry.offset >= 0 or covering_rows(geometry, weight.layout)[1] > weight.layout.rows:
         raise StorageError(f"The pickled view of {weight.record.name} lies outside its weight.")
     tensor = wrap(weight, dtype, geometry)
     return torch.nn.Parameter(tensor, requires_grad=False) if as_parameter else tensor

@@ -40,6 +40,10 @@ class Record:
     slow_ops: Counter[str] = field(default_factory=Counter)
     """Calls that unpacked it, by op."""
 
+    def rounded(self, loss: codec.Loss) -> Record:
+        # Errors of successive roundings are independent, so they add in squares.
+        return replace(self, error=math.hypot(self.error, loss.relative), slow_ops=Counter())
+
 
 class Weight:
     """The values behind a `WeightTensor` and all of its views.
@@ -68,9 +72,7 @@ class Weight:
         for data in codec.encode_tiles(rows, layout, loss, record.name):
             blob.write(offset, data)
             offset += data.numel()
-        # Errors of successive roundings are independent, so they add in squares.
-        error = math.hypot(record.error, loss.relative)
-        return cls(layout, blob, replace(record, error=error), fixed=fixed)
+        return cls(layout, blob, record.rounded(loss), fixed=fixed)
 
     @staticmethod
     def find(key: torch.Tensor) -> Weight:
@@ -147,7 +149,11 @@ class Weight:
     def write(self, start: int, stop: int, rows: codec.Rows, dtype: torch.dtype) -> None:
         """Replaces rows `start:stop`, which are whole panels, by values of `dtype`."""
         stored_dtype = self.layout.format.dtype
-        if not self.fixed and stored_dtype and torch.promote_types(stored_dtype, dtype) != stored_dtype:
+        if (
+            not self.fixed
+            and stored_dtype
+            and torch.promote_types(stored_dtype, dtype) != stored_dtype
+        ):
             self._widen(dtype)
         layout = self.layout
         spans = [(a, min(a + layout.tile_rows, stop)) for a in range(start, stop, layout.tile_rows)]
@@ -206,17 +212,7 @@ class Weight:
         self.move(blob)
 
     def describe(self) -> dict[str, Any]:
-        """All but the bytes, as plain data that `restore` takes. Stored files hold it."""
-        layout, record = self.layout, self.record
-        return {
-            "format": layout.format.name,
-            "shape": list(layout.shape),
-            "cols": layout.cols,
-            "transposed": layout.transposed,
-            "fixed": self.fixed,
-            "source_bytes": record.source_bytes,
-            "error": record.error,
-        }
+        return describe(self.layout, self.record, self.fixed)
 
     def __reduce__(self) -> Any:
         data = self.blob.resident
@@ -231,11 +227,27 @@ class Weight:
         return torch.empty(shape, dtype=dtype, device=self.blob.device)
 
 
+def describe(layout: Layout, record: Record, fixed: bool) -> dict[str, Any]:
+    """All of a weight but its bytes, as plain data that `restore` takes. Stored files hold it."""
+    return {
+        "format": layout.format.name,
+        "shape": list(layout.shape),
+        "cols": layout.cols,
+        "transposed": layout.transposed,
+        "fixed": fixed,
+        "source_bytes": record.source_bytes,
+        "error": record.error,
+    }
+
+
 def restore(name: str, description: Any, nbytes: int) -> tuple[Layout, Record, bool]:
     """The layout, record and fixedness in a description that came from a file."""
     try:
         shape, cols = tuple(description["shape"]), description["cols"]
-        format, transposed = STORED_FORMATS[description["format"]], description["transposed"] is True
+        format, transposed = (
+            STORED_FORMATS[description["format"]],
+            description["transposed"] is True,
+        )
         record = Record(name, int(description["source_bytes"]), float(description["error"]))
         fixed = description["fixed"] is True
     except (KeyError, TypeError, ValueError, OverflowError) as error:

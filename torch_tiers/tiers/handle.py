@@ -61,7 +61,6 @@ class Handle(Blob):
 
     @property
     def source(self) -> Extent | None:
-        """The read-only file that holds these very bytes, if there is one."""
         return None if self._dirty or self._rewritten else self._source
 
     def tier_bytes(self, tier: Tier) -> int:

@@ -41,6 +41,8 @@ class Needs:
     """The file that the weights are read from, if one is written."""
     occasion: str = ""
     """What the activations were sized for, such as `context=512`."""
+    remedy: str = ""
+    """How to need less, such as `lower context`."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class Division:
         """Why the budget will not do, if it will not."""
         budget, occasion = self.budget, self.needs.occasion
         at = f" at {occasion}" if occasion else ""
-        lower = f" or lower {occasion.rpartition(' ')[2].partition('=')[0]}" if occasion else ""
+        lower = f" or {self.needs.remedy}" if self.needs.remedy else ""
         if budget.gpu_bytes < self.least_gpu_bytes:
             return _too_small(budget, "gpu", self.least_gpu_bytes, at, lower)
         if budget.ram_bytes < self.least_ram_bytes:
@@ -130,7 +132,9 @@ def divide(needs: Needs, budget: Budget) -> Division:
         computes = tier == in_use[0]
         share = 8 if computes and needs.activation_bytes is None else 32
         free_bytes = budgets[tier] - fixed[tier]
-        least[tier] = fixed[tier] + (weight_bytes if keeps_all and computes else least_staging_bytes)
+        least[tier] = fixed[tier] + (
+            weight_bytes if keeps_all and computes else least_staging_bytes
+        )
         room_bytes = free_bytes - min(budgets[tier] // share * 3 // 2, _LARGEST_MARGIN_BYTES)
         if not computes or room_bytes < weight_bytes:
             room_bytes -= slots * slot_bytes

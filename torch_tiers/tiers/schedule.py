@@ -46,7 +46,9 @@ class Schedule:
         # Resident ranges are never noted, so those before this one have been passed.
         while announced and announced.popleft() != request:
             pass
-        if use is not Use.COPY and (handle.item.kind is Kind.DENSE or stop - start == handle.nbytes):
+        if use is not Use.COPY and (
+            handle.item.kind is Kind.DENSE or stop - start == handle.nbytes
+        ):
             backward = use is Use.GRADIENT
             recomputing = not backward and in_backward()
             self._order.visit(Request(handle.serial, start, stop, backward, recomputing))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import threading
 import weakref
@@ -143,6 +144,15 @@ class Store:
                     handle.fill(tiers)
             finally:
                 self.schedule.set_structure(handles, Tier.RAM)
+
+    def replan(self, division: Division) -> None:
+        """Takes on other rooms for the same items. Chunks and staging keep their sizes."""
+        division.check()
+        with self.lock:
+            sizes = {"slot_bytes": self.division.slot_bytes, "slots": self.division.slots}
+            self.division = dataclasses.replace(division, **sizes)
+            self.rooms = division.rooms
+            self.settle()
 
     def follow_use(self) -> None:
         """Gives the hottest slices of stacks the places of the coldest, and lets all cool."""

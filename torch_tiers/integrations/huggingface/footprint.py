@@ -143,7 +143,11 @@ def _block(
             kv *= not any("Attention" in type(part).__name__ for part in block.modules())
         mixing = mixing * size * keys
         scores *= 1 + (crosses and training)
-    peak = tokens * 2 * stream + max(tokens * max(mlp, norm), mixing + scores, scan + tokens * mlp * bool(state)) + shared
+    peak = (
+        tokens * 2 * stream
+        + max(tokens * max(mlp, norm), mixing + scores, scan + tokens * mlp * bool(state))
+        + shared
+    )
     norms = sum("Norm" in type(part).__name__ for part in block.modules())
     linear = size * sum(n for name, n, _ in layers if "expert" not in name and n <= hidden)
     saved = tokens * (norms * hidden * (_FP32 + size) + linear + mlp_saved) + mixing + scores + scan
@@ -162,7 +166,12 @@ def _mlp_bytes(
     simple = activation in _ONE_STEP_ACTIVATIONS
     peak = max((3 if simple else 5) * inner, widest + 2 * inner * (widest > inner)) + hidden
     saved = (4 if simple else 8) * inner
-    stacks = [p.shape for m in block.modules() for p in m.parameters(recurse=False) if p.ndim == 3 and not hasattr(m, "kernel_size")]
+    stacks = [
+        p.shape
+        for m in block.modules()
+        for p in m.parameters(recurse=False)
+        if p.ndim == 3 and not hasattr(m, "kernel_size")
+    ]
     if stacks:
         routes = setting(config, "num_experts_per_tok", "moe_topk", "top_k", default=2)
         wide = max(shape[1] * shape[2] // hidden for shape in stacks)

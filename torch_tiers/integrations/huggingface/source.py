@@ -21,6 +21,7 @@ from torch_tiers.integrations.huggingface.repository import (
     one_line,
     open_repository,
 )
+from torch_tiers.tiers.files import WEIGHTS_NAME
 
 QUANT_METHOD = "torch_tiers"
 
@@ -177,6 +178,8 @@ class Source:
         )
 
     def _weight_names(self) -> list[str]:
+        if self.packed:
+            return [WEIGHTS_NAME]
         if named := getattr(self.config, "transformers_weights", None):
             return [str(named)]
         safe = self.load_options.get("use_safetensors")
@@ -296,5 +299,6 @@ def _take_quantization(config: Any, label: str) -> bool:
                 ", and torch_tiers reads float weights. Load the model that it was made from."
             )
         del part.quantization_config
+        vars(part).pop("transformers_weights", None)
         packed = True
     return packed

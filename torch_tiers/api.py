@@ -1,0 +1,251 @@
+"""The public functions. Each checks its arguments and hands the work to the layers below."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import nn
+
+from torch_tiers.errors import FormatError, TiersError
+from torch_tiers.folders import PathLike
+from torch_tiers.memory.disk import staged_folder
+from torch_tiers.optimizing import deoptimize_module, optimize_module
+from torch_tiers.quant import QuantizedTensor, parameters
+from torch_tiers.quant.quantize import quantize_module, quantize_tensor
+from torch_tiers.quant.selection import Formats, Skip
+from torch_tiers.tiers import offloading, saving
+from torch_tiers.tiers.budget import DeviceLike, MaxMemory, Options
+from torch_tiers.tiers.files import WEIGHTS_NAME
+from torch_tiers.tiers.forecast import Plan
+from torch_tiers.tiers.policies import Policy
+from torch_tiers.units import Size
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def from_pretrained(
+    source: PathLike,
+    *,
+    format: Formats | None = "auto",
+    gpu: Size | None = None,
+    ram: Size | None = None,
+    disk: Size | None = None,
+    device: DeviceLike | None = None,
+    offload_folder: PathLike | None = None,
+    policy: Policy | None = None,
+    max_memory: MaxMemory | None = None,
+    batch: int = 1,
+    context: int = 1024,
+    example: Any = None,
+    training: bool = False,
+    model_class: type | None = None,
+    skip: Skip = (),
+    optimize: bool = True,
+    progress: bool | None = None,
+    **hf_options: Any,
+) -> Any:
+    """Loads a hub name or a folder within a budget, and returns the class that its config names.
+
+    `ram` is the most that the model adds to the process's peak memory, from this call on, at
+    `batch` and `context`. The weights are converted piece by piece, once, into the cache or
+    `offload_folder`. `format=None` keeps the checkpoint's precision. `model_class` picks another
+    head. `progress=False` silences the bar. `hf_options` are transformers' own, such as `dtype`.
+
+        model = tt.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB")
+    """
+    require_transformers("from_pretrained")
+    from torch_tiers.integrations.huggingface import blueprint, exporting, loading
+
+    budget = Options(gpu, ram, disk, device, offload_folder, policy, max_memory).budget()
+    wishes = blueprint.Wishes(format, batch, context, example, training, skip)
+    opened = loading.Opened.open(source, wishes, budget.device, model_class, hf_options)
+    model = loading.load(opened, budget, progress)
+    if optimize and not training:
+        optimize_module(model, compile=False)
+    exporting.adapt(model)
+    return model
+
+
+def plan(
+    source_or_module: PathLike | nn.Module,
+    *,
+    format: Formats | None = "auto",
+    gpu: Size | None = None,
+    ram: Size | None = None,
+    disk: Size | None = None,
+    device: DeviceLike | None = None,
+    offload_folder: PathLike | None = None,
+    policy: Policy | None = None,
+    max_memory: MaxMemory | None = None,
+    batch: int = 1,
+    context: int = 1024,
+    example: Any = None,
+    training: bool = False,
+    model_class: type | None = None,
+    skip: Skip = (),
+    optimize: bool = True,
+    **hf_options: Any,
+) -> Plan:
+    """What `from_pretrained` would put where, and whether it fits, without reading weights.
+
+    For a module it is what `offload` would do, after `quantize` if a format is named. The GPU
+    need not be there. A budget that is too small is no error: see `fits` and `problem`.
+
+        print(tt.plan("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB"))
+    """
+    options = Options(gpu, ram, disk, device, offload_folder, policy, max_memory)
+    if isinstance(source_or_module, nn.Module):
+        if hf_options or model_class:
+            raise TiersError(f"{next(iter(hf_options), 'model_class')}= is for a model's name.")
+        wanted = None if format == "auto" else format
+        return offloading.plan_module(source_or_module, options, wanted, skip, example)
+    require_transformers("Planning from a name")
+    from torch_tiers.integrations.huggingface import blueprint, loading
+
+    budget = options.budget(described=True)
+    wishes = blueprint.Wishes(format, batch, context, example, training, skip)
+    opened = loading.Opened.open(source_or_module, wishes, budget.device, model_class, hf_options)
+    return opened.plan(budget)
+
+
+@overload
+def quantize(tensor_or_module: torch.Tensor, format: str = "q4") -> QuantizedTensor: ...
+@overload
+def quantize(tensor_or_module: M, format: Formats = "q4", *, skip: Skip = ()) -> M: ...
+def quantize(
+    tensor_or_module: torch.Tensor | nn.Module, format: Formats = "q4", *, skip: Skip = ()
+) -> torch.Tensor | nn.Module:
+    """A `QuantizedTensor`, or the module itself with its large weights replaced by such tensors.
+
+    `skip` takes names or globs of parameters or modules, or a predicate of a parameter's name;
+    one that matches nothing is an error. Vectors and buffers stay as they are. Under `q4` and
+    `q4_min`, embeddings and the output head become `int8`. A call that fails changes nothing.
+
+        tt.quantize(net, "int8", skip=["head"])
+    """
+    format = "int8" if format == "auto" else format
+    if not isinstance(tensor_or_module, torch.Tensor):
+        quantize_module(tensor_or_module, format, skip)
+        return _adapted(tensor_or_module)
+    if skip or not isinstance(format, str):
+        raise FormatError("A single tensor takes the name of one format, and no skip.")
+    return quantize_tensor(tensor_or_module, format)
+
+
+def offload(
+    module: M,
+    *,
+    gpu: Size | None = None,
+    ram: Size | None = None,
+    disk: Size | None = None,
+    device: DeviceLike | None = None,
+    offload_folder: PathLike | None = None,
+    policy: Policy | None = None,
+    max_memory: MaxMemory | None = None,
+    example: Any = None,
+) -> M:
+    """Spreads the module's weights over GPU, RAM and disk, in place, and returns it.
+
+    The budget counts the weights, and holds from the return. `example` is an input from which to
+    measure activations: a tensor, a tuple of arguments or a dict of keywords. A call that fails
+    changes nothing.
+
+        tt.offload(net, ram="2GiB")
+    """
+    options = Options(gpu, ram, disk, device, offload_folder, policy, max_memory)
+    offloading.offload_module(module, options, example)
+    return _adapted(module)
+
+
+def materialize(module: M) -> M:
+    """Undoes `quantize`, `offload` and `optimize`: plain tensors and no hooks. Rounding stays.
+
+    tt.materialize(net)
+    """
+    offloading.materialize_module(module)
+    deoptimize_module(module)
+    if _holds_transformers(module):
+        from torch_tiers.integrations.huggingface import exporting
+
+        exporting.release(module)
+    return module
+
+
+def optimize(module: M, *, compile: bool = False) -> M:
+    """Prepares for inference: eval mode, channels-last convolutions, and `torch.compile` if asked.
+
+    tt.optimize(net, compile=True)
+    """
+    parameters.check_module(module)
+    optimize_module(module, compile=compile)
+    return module
+
+
+def save(module: M, folder: PathLike) -> M:
+    """Stores the weights as they are, packed or float, all or nothing and within the budget.
+
+    A Hugging Face model also gets its config and tokenizer, and `from_pretrained` opens it.
+
+        tt.save(net, "packed")
+    """
+    parameters.check_module(module)
+    if _is_transformers(module):
+        from torch_tiers.integrations.huggingface import exporting
+
+        exporting.save_model(module, folder, packed=True)
+    else:
+        contents = saving.contents_of(saving.named_tensors(module), module)
+        with staged_folder(folder, last=WEIGHTS_NAME) as staging:
+            contents.write(staging / WEIGHTS_NAME)
+    return module
+
+
+def load(
+    module: M,
+    folder: PathLike,
+    *,
+    gpu: Size | None = None,
+    ram: Size | None = None,
+    disk: Size | None = None,
+    device: DeviceLike | None = None,
+    offload_folder: PathLike | None = None,
+    policy: Policy | None = None,
+    max_memory: MaxMemory | None = None,
+    example: Any = None,
+) -> M:
+    """Gives the module, which may be on `meta`, the weights and dtypes that `save` stored.
+
+    Nothing is quantized again, and what does not fit streams from the saved file.
+
+        with torch.device("meta"):
+            net = Net()
+        tt.load(net, "packed", ram="2GiB")
+    """
+    options = Options(gpu, ram, disk, device, offload_folder, policy, max_memory)
+    saving.load_module(module, folder, options, example)
+    return _adapted(module)
+
+
+def require_transformers(what: str) -> None:
+    if "transformers" not in sys.modules and importlib.util.find_spec("transformers") is None:
+        raise TiersError(f'{what} needs transformers. Run: pip install "torch-tiers[hf]"')
+
+
+def _is_transformers(module: nn.Module) -> bool:
+    loaded = sys.modules.get("transformers.modeling_utils")
+    return loaded is not None and isinstance(module, loaded.PreTrainedModel)
+
+
+def _holds_transformers(module: nn.Module) -> bool:
+    return any(map(_is_transformers, module.modules()))
+
+
+def _adapted(module: M) -> M:
+    if _holds_transformers(module):
+        from torch_tiers.integrations.huggingface import exporting
+
+        exporting.adapt(module)
+    return module

@@ -1,0 +1,185 @@
+"""From a source and the caller's wishes to each weight's layout and the budget's division."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_tiers import hardware
+from torch_tiers._torch_private import tensors_in
+from torch_tiers.errors import FormatError
+from torch_tiers.integrations.huggingface.anatomy import setting
+from torch_tiers.integrations.huggingface.deferred import Deferred
+from torch_tiers.integrations.huggingface.footprint import Footprint, footprint
+from torch_tiers.quant import parameters
+from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
+from torch_tiers.quant.parameters import Slot
+from torch_tiers.quant.selection import Formats, Skip, label, select, skipped_names
+from torch_tiers.quant.tensor import whole_weight
+from torch_tiers.tiers.budget import Budget
+from torch_tiers.tiers.files import Contents, Outgoing, is_worth_moving
+from torch_tiers.tiers.forecast import Plan, Workload, forecast
+from torch_tiers.tiers.placement import Tier
+from torch_tiers.tiers.planning import Division, divide
+from torch_tiers.tiers.sizing import needs_of
+from torch_tiers.units import KiB, MiB
+
+# Measured: code that is paged in on first use, threads' stacks, and the tiles of a conversion.
+_OVERHEAD_BYTES = 44 * MiB
+_OBJECT_BYTES_PER_PARAMETER = 12 * KiB
+# transformers' eager code, for each block of each decoded token.
+_SECONDS_PER_BLOCK = 3e-4
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The arguments of `from_pretrained` that are not about budgets or files."""
+
+    format: Formats | None = "auto"
+    batch: int = 1
+    context: int = 1024
+    example: Any = None
+    training: bool = False
+    skip: Skip = ()
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """`layouts` holds every weight that goes on the tiers, by name."""
+
+    format: str | None
+    slots: list[Slot]
+    layouts: dict[str, Layout]
+    skipped: dict[str, str]
+    footprint: Footprint
+    division: Division
+    chosen: str | None = None
+    """Why `auto` took this format."""
+
+    def contents(self, metadata: Mapping[str, Any]) -> Contents:
+        """The file of converted weights."""
+        tensors = {
+            slot.name: Outgoing(original_values(slot.tensor), self.layouts[slot.name])
+            for slot in self.slots
+            if slot.name in self.layouts
+        }
+        return Contents(tensors, {}, {**metadata, "format": self.format, "skipped": self.skipped})
+
+    def with_file(self, file_bytes: int) -> Blueprint:
+        """The same with the weights in a stored file, if the cap on the disk allows one."""
+        budget = self.division.budget
+        if budget.disk_bytes is not None and budget.disk_bytes < file_bytes:
+            return self
+        needs = dataclasses.replace(self.division.needs, stored_bytes=file_bytes)
+        return dataclasses.replace(self, division=divide(needs, budget))
+
+    def plan(self, model: Any, stored_dtype: torch.dtype) -> Plan:
+        original_bytes = sum(slot.tensor.numel() for slot in self.slots) * stored_dtype.itemsize
+        config = model.config.get_text_config()
+        experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", default=1)
+        routes = setting(config, "num_experts_per_tok", "moe_topk", default=experts)
+        blocks = setting(config, "num_hidden_layers", default=1)
+        workload = Workload(min(routes / experts, 1.0), blocks * _SECONDS_PER_BLOCK)
+        return forecast(self.division, self.format, self.layouts, original_bytes, workload)
+
+
+def activation_dtype(
+    asked: Any, stored_dtype: torch.dtype, format: Formats | None, device: torch.device
+) -> torch.dtype:
+    """The checkpoint's dtype, unless fp32 is wanted or half precision would be slow."""
+    if asked not in (None, "auto"):
+        dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+        if dtype not in FLOAT_FORMATS:
+            raise FormatError(f"dtype={asked!r} is not float32, bfloat16 or float16.")
+        return dtype
+    if isinstance(format, str) and format.lower() == "fp32":
+        return torch.float32
+    is_slow = device.type == "cpu" and stored_dtype not in hardware.fast_half_dtypes()
+    return torch.float32 if stored_dtype.itemsize == 2 and is_slow else stored_dtype
+
+
+def original_values(tensor: torch.Tensor) -> torch.Tensor:
+    """A parameter as its checkpoint has it, before any cast."""
+    if not isinstance(tensor, Deferred):
+        return tensor
+    if isinstance(tensor.payload, torch.Tensor):
+        return tensor.payload
+    return (
+        tensor.detach().to(tensor.stored_dtype) if tensor.stored_dtype in FLOAT_FORMATS else tensor
+    )
+
+
+def draw(model: Any, wishes: Wishes, budget: Budget, stored_dtype: torch.dtype) -> Blueprint:
+    """`model` is an outline on `meta`, or has `Deferred` weights."""
+    if wishes.format != "auto":
+        return _draw(model, wishes, budget, stored_dtype)
+    wide = _draw(model, dataclasses.replace(wishes, format="int8"), budget, stored_dtype)
+    totals = wide.division.totals
+    if wide.division.problem() is None and not totals[Tier.DISK] + totals[Tier.RAM] * bool(
+        budget.gpu_bytes
+    ):
+        return dataclasses.replace(wide, chosen="int8, which fits the budget")
+    narrow = _draw(model, dataclasses.replace(wishes, format="q4"), budget, stored_dtype)
+    return dataclasses.replace(narrow, chosen="q4, since int8 does not fit the budget")
+
+
+def choose_layouts(
+    model: Any, slots: list[Slot], format: Formats | None, skip: Skip, stored_dtype: torch.dtype
+) -> tuple[dict[str, Layout], dict[str, str]]:
+    """The layouts of the weights that go on the tiers, and why others are not converted."""
+    if format is None:
+        skipped_names(slots, skip)
+        layouts, skipped = {}, {}
+    else:
+        selection = select(model, slots, format, skip)
+        layouts, skipped = dict(selection.layouts), dict(selection.skipped)
+    for slot in slots:
+        values = original_values(slot.tensor)
+        if not (slot.tensor.is_meta or isinstance(slot.tensor, Deferred)):
+            if layouts.pop(slot.name, None):
+                skipped[slot.name] = "new, and so left to be trained"
+        elif slot.name in layouts:
+            continue
+        elif (weight := whole_weight(values)) is not None and (format is None or not weight.fixed):
+            layouts[slot.name] = weight.layout
+        elif is_worth_moving(values):
+            dtype = stored_dtype if values.is_meta else values.dtype
+            layouts[slot.name] = Layout.of(values.shape, FLOAT_FORMATS[dtype])
+    return layouts, skipped
+
+
+def _draw(model: Any, wishes: Wishes, budget: Budget, stored_dtype: torch.dtype) -> Blueprint:
+    slots = parameters.slots(model)
+    layouts, skipped = choose_layouts(model, slots, wishes.format, wishes.skip, stored_dtype)
+    batch, context = _extent(wishes)
+    use = footprint(
+        model, batch=batch, context=context, dtype=model.dtype, training=wishes.training
+    )
+    needs = needs_of(model, slots, layouts)
+    tiles = (min(layout.tile_rows, layout.rows) * layout.cols * 4 for layout in layouts.values())
+    needs = dataclasses.replace(
+        needs,
+        kv_bytes=use.kv_bytes,
+        activation_bytes=use.activation_bytes,
+        workspace_bytes=max(needs.workspace_bytes, *tiles, 0),
+        overhead_bytes=_OVERHEAD_BYTES + len(slots) * _OBJECT_BYTES_PER_PARAMETER,
+        occasion=f"batch={batch}, context={context}" if batch > 1 else f"context={context}",
+        remedy="lower batch or context" if batch > 1 else "lower context",
+    )
+    format = None if wishes.format is None else label(wishes.format)
+    return Blueprint(format, slots, layouts, skipped, use, divide(needs, budget))
+
+
+def _extent(wishes: Wishes) -> tuple[int, int]:
+    """The batch and context, raised to those of the example."""
+    example = dict(wishes.example) if isinstance(wishes.example, Mapping) else wishes.example
+    batch, context = wishes.batch, wishes.context
+    for tensor in tensors_in(example):
+        if isinstance(tensor, torch.Tensor) and tensor.ndim > 1:
+            batch = max(batch, len(tensor))
+            context = context if tensor.is_floating_point() else max(context, tensor.shape[1])
+    return batch, context

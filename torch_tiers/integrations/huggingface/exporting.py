@@ -1,0 +1,201 @@
+"""Writing a Hugging Face model to a folder: packed for us, or as floats for anyone."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import shutil
+import warnings
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from torch_tiers.errors import StorageError, TiersError, TiersWarning
+from torch_tiers.folders import PathLike
+from torch_tiers.integrations.huggingface.blueprint import choose_layouts, original_values
+from torch_tiers.integrations.huggingface.loading import Opened
+from torch_tiers.integrations.huggingface.source import QUANT_METHOD, Source
+from torch_tiers.memory.disk import FORMAT_VERSION, staged_folder
+from torch_tiers.notes import read_notes
+from torch_tiers.progress import progress_bar
+from torch_tiers.quant import parameters
+from torch_tiers.quant.formats import FLOAT_FORMATS, Layout, find_format
+from torch_tiers.quant.selection import label
+from torch_tiers.quant.tensor import WeightTensor, weight_of
+from torch_tiers.tiers.files import WEIGHTS_NAME, Contents, Outgoing
+from torch_tiers.tiers.saving import contents_of, named_tensors
+
+_CONFIG = "config.json"
+# transformers refuses a config whose weights have this name, and shows it in its error. Float
+# weights that were in the folder before therefore cannot be taken for the packed ones.
+_NOT_FOR_TRANSFORMERS = "packed by torch_tiers: open this folder with torch_tiers.from_pretrained"
+
+
+def save_model(model: Any, folder: PathLike, *, packed: bool) -> None:
+    """`packed` writes our own file, and otherwise one that plain transformers opens."""
+    source_name = model.config.name_or_path or None
+    if packed:
+        contents = contents_of(named_tensors(model), model, source_name)
+    else:
+        contents = _as_floats(model, contents_of(model.state_dict(keep_vars=True), model), None)
+    _write(model, contents, folder, _source_of(model), packed, False)
+
+
+def convert(opened: Opened, folder: PathLike, model: Any, progress: bool | None) -> Contents:
+    """Writes `model`, whose weights have not been read, in the format that was asked for."""
+    format, slots = opened.wishes.format, parameters.slots(model)
+    named = model.state_dict(keep_vars=True)
+    first = {id(tensor): name for name, tensor in reversed(named.items())}
+    aliases = {name: first[id(t)] for name, t in named.items() if first[id(t)] != name}
+    tensors = {n: Outgoing(original_values(t)) for n, t in named.items() if n not in aliases}
+    dtype = find_format(format).dtype if isinstance(format, str) else None
+    if dtype is not None:
+        model.config.dtype = dtype
+        contents = _as_floats(model, Contents(tensors, aliases), dtype)
+    else:
+        model.config.dtype = opened.stored_dtype
+        layouts, skipped = choose_layouts(
+            model, slots, format, opened.wishes.skip, opened.stored_dtype
+        )
+        by_tensor = {id(slot.tensor): layouts.get(slot.name) for slot in slots}
+        tensors = {n: Outgoing(o.tensor, by_tensor.get(id(named[n]))) for n, o in tensors.items()}
+        note = opened.saved_note or {"format": format and label(format), "skipped": skipped}
+        contents = Contents(tensors, aliases, {"source": opened.source.name, **note})
+    _write(model, contents, folder, opened.source, dtype is None, progress)
+    return contents
+
+
+def _as_floats(model: Any, contents: Contents, dtype: torch.dtype | None) -> Contents:
+    """Parameters take `dtype`, or else their own. Ties that transformers makes are left out."""
+    is_parameter = dict(model.named_parameters(remove_duplicate=False))
+    declared = model.all_tied_weights_keys
+    twins = {
+        alias: contents.tensors[name]
+        for alias, name in contents.aliases.items()
+        if alias not in declared and name not in declared
+    }
+    tensors = {}
+    for name, outgoing in {**contents.tensors, **twins}.items():
+        tensor = outgoing.tensor
+        if name in is_parameter and tensor.dtype in FLOAT_FORMATS and tensor.numel():
+            layout = Layout.of(tensor.shape, FLOAT_FORMATS[dtype or tensor.dtype])
+            outgoing = dataclasses.replace(outgoing, layout=layout)
+        tensors[name] = outgoing
+    return Contents(tensors, {}, contents.metadata)
+
+
+def _write(
+    model: Any,
+    contents: Contents,
+    folder: PathLike,
+    source: Source | None,
+    packed: bool,
+    progress: bool | None,
+) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    vars(config).pop("quantization_config", None)
+    vars(config).pop("transformers_weights", None)
+    if packed:
+        config.quantization_config = {"quant_method": QUANT_METHOD, "version": FORMAT_VERSION}
+        config.transformers_weights = _NOT_FOR_TRANSFORMERS
+    with staged_folder(folder, last=_CONFIG) as staging:
+        if source is not None:
+            _copy_side_files(source, staging)
+        # Not `save_pretrained`, which may leave out the name of the weights.
+        (staging / _CONFIG).write_text(config.to_json_string(), encoding="utf-8")
+        if model.can_generate() and model.generation_config is not None:
+            model.generation_config.to_json_file(staging / "generation_config.json")
+        path = staging / (WEIGHTS_NAME if packed else "model.safetensors")
+        with progress_bar("Writing", contents.data_bytes, progress) as advance:
+            contents.write(path, advance, aligned=packed)
+
+
+def _copy_side_files(source: Source, target: Path) -> None:
+    config = source.file(_CONFIG)
+    for path in source.side_files():
+        name = path.relative_to(config.parent) if config else Path(path.name)
+        (target / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target / name)
+
+
+def _source_of(model: Any) -> Source | None:
+    """Where the model's tokenizer can be found."""
+    options = dict(read_notes(model).get("source", {}))
+    if not (name := options.pop("name", None)):
+        # transformers has loaded this one, so only what is already on this machine is used.
+        name, options = model.config.name_or_path, {"local_files_only": True}
+    if not name:
+        return None
+    try:
+        return Source.open(name, config=model.config.__class__.from_dict(_bare(model)), **options)
+    except StorageError as error:
+        message = f"The tokenizer is not saved beside the weights; save it yourself. {error}"
+        warnings.warn(message, TiersWarning, stacklevel=2)
+        return None
+
+
+def _bare(model: Any) -> Mapping[str, Any]:
+    return {k: v for k, v in model.config.to_dict().items() if k != "quantization_config"}
+
+
+class _SavePretrained:
+    """Takes the place of one model's `save_pretrained`, which would read weights by address.
+
+    It holds the model weakly, so that `del model` frees it at once. A shallow twin serves where
+    the model has died between the look-up and the call, as in `load().save_pretrained(folder)`.
+    """
+
+    def __init__(self, model: Any, twin: Any) -> None:
+        self._model, self._twin = weakref.ref(model), twin
+
+    def __reduce__(self) -> Any:
+        return _SavePretrained, (self._model() or self._twin, self._twin)
+
+    def __call__(
+        self,
+        save_directory: PathLike,
+        is_main_process: bool = True,
+        state_dict: Any = None,
+        **options: Any,
+    ) -> None:
+        model = self._model() or self._twin
+        is_ours = any(isinstance(tensor, WeightTensor) for tensor in model.parameters())
+        if not is_ours or getattr(model, "_hf_peft_config_loaded", False):
+            save = type(model).save_pretrained
+            save(model, save_directory, is_main_process, state_dict, **options)
+            return
+        own = model.state_dict()
+        keys = {name: parameters.values_key(tensor) for name, tensor in own.items()}
+        if state_dict is not None and keys != {
+            n: parameters.values_key(t) for n, t in state_dict.items()
+        }:
+            raise TiersError("This model saves its own weights. Call load_state_dict first.")
+        if refused := [name for name in ("push_to_hub", "variant") if options.get(name)]:
+            raise TiersError(f"save_pretrained takes no {refused[0]} here. Save to a folder first.")
+        if is_main_process:
+            weights = filter(None, map(weight_of, own.values()))
+            save_model(model, save_directory, packed=any(w.layout.format.packed for w in weights))
+
+
+def adapt(module: torch.nn.Module) -> None:
+    """Has each transformers model in `module` save its weights our way."""
+    for model in module.modules():
+        if isinstance(model, transformers.PreTrainedModel):
+            vars(model).pop("save_pretrained", None)
+            twin = object.__new__(type(model))
+            vars(twin).update(vars(model))
+            vars(model)["save_pretrained"] = _SavePretrained(model, twin)
+
+
+def release(module: torch.nn.Module) -> None:
+    """Undoes `adapt`, and takes away the marks of a `TiersConfig`."""
+    for model in module.modules():
+        if isinstance(vars(model).get("save_pretrained"), _SavePretrained):
+            del vars(model)["save_pretrained"]
+            if getattr(model, "quantization_method", None) == QUANT_METHOD:
+                model.hf_quantizer.remove_quantization_config(model)

@@ -1,0 +1,219 @@
+"""`TiersConfig`: our options as a `quantization_config`. Importing this registers it."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from torch_tiers.errors import TiersError
+from torch_tiers.folders import PathLike
+from torch_tiers.integrations.huggingface import blueprint, exporting, loading
+from torch_tiers.integrations.huggingface.source import QUANT_METHOD
+from torch_tiers.memory.disk import check_folder
+from torch_tiers.memory.heap import trim_heap
+from torch_tiers.optimizing import optimize_module
+from torch_tiers.quant import parameters
+from torch_tiers.quant.quantize import convert
+from torch_tiers.quant.selection import Formats, Skip, check_formats
+from torch_tiers.quant.tensor import weight_of, wrap
+from torch_tiers.tiers.budget import DeviceLike, Options
+from torch_tiers.tiers.install import take_charge
+from torch_tiers.tiers.meter import Meter
+from torch_tiers.tiers.placement import Tier
+from torch_tiers.tiers.policies import Policy
+from torch_tiers.tiers.sizing import item_of
+from torch_tiers.tiers.store import Store
+from torch_tiers.units import Size
+
+_MADV_PAGEOUT = 21
+
+
+@register_quantization_config(QUANT_METHOD)
+class TiersConfig(QuantizationConfigMixin):
+    """The options of `from_pretrained`, for transformers' own loader.
+
+    That loader hands over whole tensors, so the load may pass the budget by the largest of them.
+    Nothing is cached: each load converts again.
+
+        config = tt.TiersConfig(format="q4", ram="2GiB")
+        model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config)
+    """
+
+    def __init__(
+        self,
+        format: Formats | None = "auto",
+        *,
+        gpu: Size | None = None,
+        ram: Size | None = None,
+        disk: Size | None = None,
+        device: DeviceLike | None = None,
+        offload_folder: PathLike | None = None,
+        policy: Policy | None = None,
+        batch: int = 1,
+        context: int = 1024,
+        training: bool = False,
+        skip: Skip = (),
+        optimize: bool = True,
+    ) -> None:
+        if format not in (None, "auto"):
+            check_formats(format)
+        self.quant_method = QUANT_METHOD
+        self.format, self.skip, self.optimize = format, skip, optimize
+        self.gpu, self.ram, self.disk = gpu, ram, disk
+        self.device, self.offload_folder, self.policy = device, offload_folder, policy
+        self.batch, self.context, self.training = batch, context, training
+        self._options().budget(described=True)
+
+    @classmethod
+    def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        if "version" in config_dict:
+            raise TiersError("This folder is packed. Open it with torch_tiers.from_pretrained.")
+        own = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        return super().from_dict(own, return_unused_kwargs, **kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options as JSON can hold them. A policy or a predicate is left out."""
+        plain = {k: v for k, v in vars(self).items() if not callable(v) and k != "policy"}
+        return {k: str(v) if isinstance(v, (Path, torch.device)) else v for k, v in plain.items()}
+
+    def _options(self) -> Options:
+        return Options(self.gpu, self.ram, self.disk, self.device, self.offload_folder, self.policy)
+
+
+@register_quantizer(QUANT_METHOD)
+class _Quantizer(HfQuantizer):
+    """Keeps its state only while a model loads, so that the model can be copied and freed."""
+
+    _load: _Load | None = None
+
+    def update_device_map(self, device_map: Any) -> None:
+        places = device_map.values() if isinstance(device_map, dict) else [device_map]
+        if any(place not in (None, "auto") and str(place) != "cpu" for place in places):
+            raise TiersError("With TiersConfig, its gpu, ram and device take device_map's place.")
+
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        self._load = _Load(model, self.quantization_config, options.get("checkpoint_files") or [])
+
+    def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
+        return self._load is not None and param_name in self._load.stored_as
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Convert(self)
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        load, self._load = self._load, None
+        assert load is not None
+        load.finish(model)
+        return model
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+
+class _Convert(ConversionOps):
+    def __init__(self, quantizer: _Quantizer) -> None:
+        self._quantizer = quantizer
+
+    def convert(self, input_dict: dict[str, Any], **options: Any) -> dict[str, torch.Tensor]:
+        load, found = self._quantizer._load, {}
+        assert load is not None
+        for name, value in input_dict.items():
+            tensor = value[0] if isinstance(value, list) else value
+            found[name] = load.take(name, tensor) if name in load.stored_as else tensor
+        return found
+
+
+class _Load:
+    """One model's way through transformers' loader."""
+
+    def __init__(self, model: Any, config: TiersConfig, files: list[str]) -> None:
+        self._config = config
+        self._wishes = blueprint.Wishes(
+            config.format, config.batch, config.context, None, config.training, config.skip
+        )
+        budget = config._options().budget()
+        self._meter = Meter(budget.ram_bytes)
+        tied = dict(model.all_tied_weights_keys)
+        with parameters.standing_in(
+            model, {a: model.get_parameter_or_buffer(b) for a, b in tied.items()}
+        ):
+            self._drawn = blueprint.draw(model, self._wishes, budget, model.dtype)
+        division = self._drawn.division
+        division.check()
+        if division.totals[Tier.DISK]:
+            check_folder(budget.folder, division.file_bytes)
+        self._store = Store(division)
+        moving = [slot for slot in self._drawn.slots if slot.name in self._drawn.layouts]
+        self.stored_as = {name: slot.name for slot in moving for name in slot.names}
+        self._waiting = {
+            slot.name: self._store.add(slot.name, item_of(slot, self._drawn.layouts[slot.name]), i)
+            for i, slot in enumerate(moving)
+        }
+        self._used = dict(self._waiting)
+        self._store.settle()
+        self._files = {str(Path(file).resolve()) for file in files}
+        self._others = set(self._mappings())
+
+    def take(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        first = self.stored_as[name]
+        layout = self._drawn.layouts[first]
+        if tuple(tensor.shape) != layout.shape:
+            return tensor
+        # A checkpoint may hold both names of a tie, and transformers then compares the two.
+        handle = self._waiting.pop(first, None)
+        new_blob = self._used[first].like if handle is None else lambda *_: handle
+        weight = convert(tensor, layout, name, fixed=layout.format.packed, new_blob=new_blob)
+        self._drop_mapped_pages()
+        return torch.nn.Parameter(wrap(weight, tensor.dtype), requires_grad=not weight.fixed)
+
+    def finish(self, model: Any) -> None:
+        self._waiting.clear()
+        self._used.clear()
+        skipped, small = dict(self._drawn.skipped), []
+        for slot in parameters.slots(model):
+            if (weight := weight_of(slot.tensor)) is None:
+                # A copy, or the whole checkpoint would stay mapped.
+                small.append((slot, slot.tensor.detach().to(self._store.device, copy=True)))
+                if slot.name in self.stored_as:
+                    skipped[slot.name] = "new, and so left to be trained"
+            elif weight.fixed:
+                weight.record.trainable = True
+        parameters.replace(small)
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(self._store.device, copy=True)
+        self._store.settle()
+        take_charge(model, self._store, self._meter)
+        drawn = dataclasses.replace(self._drawn, skipped=skipped)
+        loading.finish(model, self._store, drawn, self._wishes)
+        if self._config.optimize and not self._config.training:
+            optimize_module(model, compile=False)
+        exporting.adapt(model)
+
+    def _mappings(self) -> list[str]:
+        if sys.platform != "linux":
+            return []
+        lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
+        fields = (line.split(maxsplit=5) for line in lines)
+        return [found[0] for found in fields if found[-1] in self._files]
+
+    def _drop_mapped_pages(self) -> None:
+        """The loader maps the checkpoint, and every page that it has read would stay resident."""
+        for addresses in set(self._mappings()) - self._others:
+            start, stop = (int(address, 16) for address in addresses.split("-"))
+            # A kernel that refuses this advice reclaims the pages itself when memory is short.
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(start), ctypes.c_size_t(stop - start), _MADV_PAGEOUT
+            )
+        trim_heap()

@@ -1,0 +1,195 @@
+"""Tensors to a stored file and back. docs/file-format.md describes the metadata."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_tiers.errors import StorageError
+from torch_tiers.memory.disk import Entry, Extent, StoredFile, StoredWriter, stored_bytes
+from torch_tiers.memory.pool import MemoryPool
+from torch_tiers.progress import Advance
+from torch_tiers.quant import codec
+from torch_tiers.quant.blob import WORKSPACE, Blob, MemoryBlob, Use
+from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
+from torch_tiers.quant.tensor import plain_values, rows_of, whole_weight, wrap
+from torch_tiers.quant.weight import Record, Weight, describe, restore
+from torch_tiers.units import KiB, MiB
+
+WEIGHTS_NAME = "tiers.safetensors"
+
+_PIECE_BYTES = 2 * MiB
+_DESCRIPTION_BYTES = 256
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_FORMATS}
+_SMALLEST_MATRIX_BYTES = 4 * KiB
+_SMALLEST_VECTOR_BYTES = MiB
+
+
+class FileBlob(Blob):
+    """Bytes in a stored file, until a store takes them over."""
+
+    def __init__(self, source: Extent, granule_bytes: int) -> None:
+        super().__init__(source.nbytes, granule_bytes, torch.device("cpu"))
+        self._source = source
+
+    @property
+    def source(self) -> Extent:
+        return self._source
+
+    @property
+    def pool(self) -> MemoryPool:
+        return WORKSPACE
+
+    def pieces(self, start: int, stop: int, use: Use) -> Iterator[tuple[int, torch.Tensor]]:
+        step = max(_PIECE_BYTES // self.granule_bytes, 1) * self.granule_bytes
+        for offset in range(start, stop, step):
+            yield offset, self.read(offset, min(offset + step, stop))
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        return self._source.read(start, stop)
+
+    def write(self, start: int, data: torch.Tensor) -> None:
+        self._source.write(start, data)
+
+    def like(self, nbytes: int, granule_bytes: int) -> Blob:
+        return MemoryBlob.empty(nbytes, granule_bytes, self.device)
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """A tensor of any class to be stored. With a `layout`, it is converted on the way."""
+
+    tensor: torch.Tensor
+    layout: Layout | None = None
+    dtype: torch.dtype | None = None
+    """The dtype that it is to have when it is loaded, if not its own."""
+
+    def declared(self) -> tuple[torch.dtype, tuple[int, ...]]:
+        weight = whole_weight(self.tensor)
+        layout = self.layout or (weight.layout if weight else None)
+        if layout is None:
+            return self.tensor.dtype, tuple(self.tensor.shape)
+        if layout.format.dtype is None:
+            return torch.uint8, (layout.nbytes,)
+        return layout.format.dtype, layout.shape
+
+    @property
+    def nbytes(self) -> int:
+        dtype, shape = self.declared()
+        return math.prod(shape) * dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What goes in a file. `aliases` gives the name under which each tied name is stored."""
+
+    tensors: Mapping[str, Outgoing]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def data_bytes(self) -> int:
+        return sum(outgoing.nbytes for outgoing in self.tensors.values())
+
+    def file_bytes(self) -> int:
+        return stored_bytes(self._declared(), self._metadata_bytes())
+
+    def write(self, path: Path, advance: Advance | None = None, *, aligned: bool = True) -> None:
+        """Writes the file whole or not at all, holding one tile of one tensor at a time."""
+        weights: dict[str, Any] = {}
+        with StoredWriter(
+            path, self._declared(), self._metadata_bytes(), aligned=aligned
+        ) as writer:
+            for name, outgoing in self.tensors.items():
+                for data in _pieces(name, outgoing, weights):
+                    writer.write(data.cpu())
+                    if advance is not None:
+                        advance(data.numel())
+            writer.commit({**self.metadata, "aliases": dict(self.aliases), "weights": weights})
+
+    def _declared(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        return {name: outgoing.declared() for name, outgoing in self.tensors.items()}
+
+    def _metadata_bytes(self) -> int:
+        known = json.dumps([dict(self.metadata), dict(self.aliases), list(self.tensors)])
+        return len(known) + _DESCRIPTION_BYTES * (len(self.tensors) + 1)
+
+
+def is_worth_moving(tensor: torch.Tensor) -> bool:
+    """Whether a plain tensor is large enough to be kept on the tiers."""
+    if tensor.dtype not in FLOAT_FORMATS or tensor.layout != torch.strided:
+        return False
+    least_bytes = _SMALLEST_MATRIX_BYTES if tensor.ndim > 1 else _SMALLEST_VECTOR_BYTES
+    return tensor.numel() * tensor.element_size() >= least_bytes
+
+
+def read_file(file: StoredFile) -> dict[str, torch.Tensor]:
+    """Every tensor by every name; tied names share one. Large float tensors are not read yet."""
+    weights, aliases = file.metadata.get("weights"), file.metadata.get("aliases")
+    try:
+        if not isinstance(weights, dict) or not isinstance(aliases, dict):
+            raise StorageError("It does not describe a module's weights.")
+        tensors = {name: _tensor(name, e, weights.get(name)) for name, e in file.tensors.items()}
+        for alias, name in aliases.items():
+            if not isinstance(name, str) or name not in file.tensors or alias in tensors:
+                raise StorageError(f"The tie of {alias} is damaged.")
+            tensors[alias] = tensors[name]
+    except StorageError as error:
+        if str(file.path) in str(error):
+            raise
+        raise StorageError(f"{file.path} cannot be used. {error}") from None
+    return tensors
+
+
+def read_note(file: StoredFile) -> dict[str, Any]:
+    """What a report tells of the conversion that made the file."""
+    format, skipped = file.metadata.get("format"), file.metadata.get("skipped")
+    reasons = skipped.items() if isinstance(skipped, dict) else ()
+    return {
+        "format": format if isinstance(format, str) else None,
+        "skipped": {name: str(reason) for name, reason in reasons},
+    }
+
+
+def _tensor(name: str, entry: Entry, description: Any) -> torch.Tensor:
+    extent = entry.extent
+    if description is not None:
+        layout, record, fixed = restore(name, description, extent.nbytes)
+        dtype = _DTYPES.get(str(description.get("dtype")))
+        if dtype is None:
+            raise StorageError(f"The description of {name} has no float dtype.")
+    elif is_worth_moving(torch.empty(entry.shape, dtype=entry.dtype, device="meta")):
+        layout, dtype = Layout.of(entry.shape, FLOAT_FORMATS[entry.dtype]), entry.dtype
+        record, fixed = Record(name, extent.nbytes), False
+    else:
+        with torch.inference_mode(False):
+            tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+            tensor.view(-1).view(torch.uint8).copy_(extent.read(0, extent.nbytes))
+        return tensor
+    return wrap(Weight(layout, FileBlob(extent, layout.panel_bytes), record, fixed=fixed), dtype)
+
+
+def _pieces(name: str, outgoing: Outgoing, weights: dict[str, Any]) -> Iterable[torch.Tensor]:
+    """A tensor's bytes. A weight's description is put in `weights` after the last of them."""
+    tensor, layout, weight = outgoing.tensor, outgoing.layout, whole_weight(outgoing.tensor)
+    if weight is not None and layout in (None, weight.layout):
+        yield from (data for _, data in weight.blob.pieces(0, weight.blob.nbytes, Use.COPY))
+        description = weight.describe()
+    elif layout is not None:
+        loss = codec.Loss()
+        yield from codec.encode_tiles(rows_of(tensor, layout), layout, loss, name)
+        record = weight.record if weight else Record(name, tensor.numel() * tensor.element_size())
+        description = describe(layout, record.rounded(loss), fixed=layout.format.packed)
+    else:
+        flat = tensor.detach().reshape(-1)
+        for part in flat.split(_PIECE_BYTES // tensor.element_size()) if flat.numel() else ():
+            yield plain_values(part).contiguous().view(torch.uint8)
+        return
+    dtype = str(outgoing.dtype or tensor.dtype).removeprefix("torch.")
+    weights[name] = {**description, "dtype": dtype}

@@ -1,0 +1,170 @@
+"""`Plan`: what would go where, and how fast it would run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch_tiers import hardware, kernels
+from torch_tiers.quant.formats import FORMATS, Layout
+from torch_tiers.tables import Rows, Tabular, listed
+from torch_tiers.tiers.placement import Kind, Tier, tier_totals
+from torch_tiers.tiers.planning import Division
+from torch_tiers.units import format_size
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a decoded token costs beside its bytes."""
+
+    routed_share: float = 1.0
+    """The share of a stack of experts that a token reads."""
+    seconds_per_token: float = 0.0
+    """Python and small ops."""
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Tabular):
+    """Where a model's weights would go. The three tiers' bytes add up to `weight_bytes`.
+
+    Bandwidths and the decode estimate are None until `torch-tiers detect --measure` has run.
+    """
+
+    fits: bool
+    problem: str | None
+    """Why it does not fit, and what would."""
+    format: str | None
+    formats: dict[str, str]
+    original_bytes: int
+    weight_bytes: int
+    gpu_bytes: int
+    ram_bytes: int
+    disk_bytes: int
+    kv_cache_bytes: int
+    activation_bytes: int | None
+    staging_bytes: int
+    file_bytes: int
+    """The disk space that is needed."""
+    ram_budget_bytes: int
+    gpu_budget_bytes: int
+    disk_budget_bytes: int | None
+    """The cap, or else the free space."""
+    least_ram_bytes: int
+    times_budget: float
+    """The original size over the budgets of RAM and GPU together."""
+    capacity: dict[str, int]
+    """By format, how many weights would stay out of the disk tier."""
+    ram_bytes_per_s: float | None
+    disk_bytes_per_s: float | None
+    tokens_per_s: float | None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, ready for `json.dumps`."""
+        return dataclasses.asdict(self)
+
+    def _rows(self) -> Rows:
+        def tier(nbytes: int, budget_bytes: int | None, rate: float | None) -> str:
+            of = "" if budget_bytes is None else f", of {format_size(budget_bytes)}"
+            speed = "" if rate is None else f", read at {rate / 1e9:.1f} GB/s"
+            return f"{format_size(nbytes)} of weights{of}{speed}"
+
+        kinds = sorted(set(self.formats.values()))
+        mix = [f"{list(self.formats.values()).count(name)} in {name}" for name in kinds]
+        activations = self.activation_bytes
+        speed = (
+            "not estimated for a GPU"
+            if self.gpu_budget_bytes
+            else "run torch-tiers detect --measure"
+        )
+        return [
+            ("Fits", "yes" if self.fits else f"no. {self.problem}"),
+            ("Format", f"{self.format or 'as given'} (weights: {', '.join(mix) or 'none'})"),
+            (
+                "Original",
+                f"{format_size(self.original_bytes)}, {self.times_budget:.1f} times the budget",
+            ),
+            ("Weights", format_size(self.weight_bytes)),
+            *[("GPU", tier(self.gpu_bytes, self.gpu_budget_bytes, None))]
+            * bool(self.gpu_budget_bytes),
+            ("RAM", tier(self.ram_bytes, self.ram_budget_bytes, self.ram_bytes_per_s)),
+            ("Disk", tier(self.disk_bytes, self.disk_budget_bytes, self.disk_bytes_per_s)),
+            ("KV cache", format_size(self.kv_cache_bytes)),
+            (
+                "Activations",
+                "unknown: pass example" if activations is None else format_size(activations),
+            ),
+            ("Staging", format_size(self.staging_bytes)),
+            ("Disk needed", format_size(self.file_bytes)),
+            ("Least RAM", format_size(self.least_ram_bytes)),
+            *listed(
+                "Room for", [", ".join(f"{n / 1e6:,.0f}M in {f}" for f, n in self.capacity.items())]
+            ),
+            (
+                "Decode",
+                speed if self.tokens_per_s is None else f"about {self.tokens_per_s:.1f} tokens/s",
+            ),
+        ]
+
+
+def forecast(
+    division: Division,
+    format: str | None,
+    layouts: Mapping[str, Layout],
+    original_bytes: int,
+    workload: Workload | None = None,
+) -> Plan:
+    budget, needs, totals = division.budget, division.needs, division.totals
+    problem = division.problem()
+    free_bytes = hardware.describe_folder(budget.folder).free_bytes
+    text = None if problem is None else str(problem)
+    if text is None and free_bytes is not None and free_bytes < division.file_bytes:
+        text = f"{budget.folder} has only {format_size(free_bytes)} free. Set offload_folder."
+    rates = hardware.remembered(budget.folder)
+    return Plan(
+        fits=text is None,
+        problem=text,
+        format=format,
+        formats={name: layout.format.name for name, layout in layouts.items()},
+        original_bytes=original_bytes,
+        weight_bytes=sum(totals.values()),
+        gpu_bytes=totals[Tier.GPU],
+        ram_bytes=totals[Tier.RAM],
+        disk_bytes=totals[Tier.DISK],
+        kv_cache_bytes=needs.kv_bytes,
+        activation_bytes=needs.activation_bytes,
+        staging_bytes=division.staging_bytes if totals[Tier.DISK] else 0,
+        file_bytes=division.file_bytes,
+        ram_budget_bytes=budget.ram_bytes,
+        gpu_budget_bytes=budget.gpu_bytes,
+        disk_budget_bytes=free_bytes if budget.disk_bytes is None else budget.disk_bytes,
+        least_ram_bytes=division.least_ram_bytes,
+        times_budget=original_bytes / max(budget.ram_bytes + budget.gpu_bytes, 1),
+        capacity={name: _weights_in(sum(division.rooms), name) for name in FORMATS},
+        ram_bytes_per_s=rates and rates.ram_bytes_per_s,
+        disk_bytes_per_s=rates and rates.disk_bytes_per_s,
+        tokens_per_s=_decode_rate(division, rates, workload or Workload()),
+    )
+
+
+def _weights_in(nbytes: int, format: str) -> int:
+    tile = Layout.of((kernels.PANEL, kernels.BLOCK), FORMATS[format])
+    return nbytes * kernels.PANEL * kernels.BLOCK // tile.nbytes
+
+
+def _decode_rate(
+    division: Division, rates: hardware.Bandwidth | None, workload: Workload
+) -> float | None:
+    """Every byte that a token uses is read from RAM, while the disk works alongside."""
+    if rates is None or division.budget.gpu_bytes:
+        return None
+    shares = {Kind.DENSE: 1.0, Kind.ROUTED: workload.routed_share}
+    used_bytes = streamed_bytes = 0.0
+    for item, tiers in zip(division.needs.items, division.tiers, strict=True):
+        share = shares.get(item.kind, 0.0)
+        used_bytes += share * item.nbytes
+        streamed_bytes += share * tier_totals([division.cuts(item)], [tiers])[Tier.DISK]
+    compute_s = used_bytes / rates.ram_bytes_per_s + workload.seconds_per_token
+    seconds = max(compute_s, streamed_bytes / rates.disk_bytes_per_s)
+    return 1 / seconds if seconds else None

@@ -1,0 +1,136 @@
+"""Puts a module's weights under a store. Every way of loading or offloading ends here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from torch_tiers._torch_private import owns_its_memory
+from torch_tiers.errors import FormatError
+from torch_tiers.memory.disk import check_folder
+from torch_tiers.memory.heap import trim_heap
+from torch_tiers.notes import drop_notes, notes
+from torch_tiers.progress import Advance
+from torch_tiers.quant import parameters
+from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.parameters import Slot
+from torch_tiers.quant.quantize import convert
+from torch_tiers.quant.tensor import weight_of, whole_weight, wrap
+from torch_tiers.quant.weight import Record, Weight
+from torch_tiers.tiers import hooks
+from torch_tiers.tiers.handle import Handle
+from torch_tiers.tiers.meter import Meter
+from torch_tiers.tiers.placement import Tier
+from torch_tiers.tiers.planning import Division
+from torch_tiers.tiers.sizing import item_of
+from torch_tiers.tiers.store import Store
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """The values that a slot is to hold. With a layout they go on the tiers, converted if need be."""
+
+    slot: Slot
+    values: torch.Tensor
+    layout: Layout | None = None
+    dtype: torch.dtype | None = None
+    """The dtype that the parameter is to have, if not that of the values."""
+
+
+def install(
+    module: nn.Module,
+    arrivals: Sequence[Arrival],
+    division: Division,
+    *,
+    meter: Meter | None = None,
+    advance: Advance | None = None,
+) -> Store:
+    """Fills a new store, and only then changes the module, so a failure leaves it as it was."""
+    division.check()
+    if division.totals[Tier.DISK] and any(_needs_scratch(arrival) for arrival in arrivals):
+        check_folder(
+            division.budget.folder, 0 if division.needs.stored_bytes else division.file_bytes
+        )
+    store = Store(division)
+    makers: dict[Hashable, tuple[Handle, Callable[[], Weight]]] = {}
+    keys = [parameters.values_key(arrival.values) for arrival in arrivals]
+    for position, (arrival, key) in enumerate(zip(arrivals, keys, strict=True)):
+        if arrival.layout is not None and key not in makers:
+            makers[key] = _prepare(store, arrival, arrival.layout, position)
+    store.settle()
+    weights = {}
+    for key, (handle, make) in makers.items():
+        weights[key] = make()
+        if advance is not None:
+            advance(handle.nbytes)
+    values = (
+        _value(arrival, weights.get(key), store.device)
+        for arrival, key in zip(arrivals, keys, strict=True)
+    )
+    pairs = zip((arrival.slot for arrival in arrivals), values, strict=True)
+    parameters.replace([(slot, value) for slot, value in pairs if value is not slot.tensor])
+    for key, weight in weights.items():
+        weight.move(makers[key][0])
+    take_charge(module, store, meter)
+    return store
+
+
+def take_charge(module: nn.Module, store: Store, meter: Meter | None) -> None:
+    """Has a filled store watch the module and hold its budget."""
+    hooks.watch(module, store)
+    for part in module.modules():
+        drop_notes(part, "budget")
+    budget = store.division.budget
+    notes(module)["budget"] = {"ram": budget.ram_bytes, "gpu": budget.gpu_bytes}
+    store.reader.bytes_read = store.bytes_written = 0
+    trim_heap()
+    store.governor.start(store, meter)
+
+
+def _needs_scratch(arrival: Arrival) -> bool:
+    weight = whole_weight(arrival.values)
+    is_stored = weight is not None and weight.layout == arrival.layout and weight.blob.source
+    return arrival.layout is not None and not is_stored
+
+
+def _prepare(
+    store: Store, arrival: Arrival, layout: Layout, position: int
+) -> tuple[Handle, Callable[[], Weight]]:
+    """A handle, and a function that gives its weight once the store has placed it."""
+    name, values, weight = arrival.slot.name, arrival.values, whole_weight(arrival.values)
+    if values.is_meta:
+        raise FormatError(f"{name} is on meta and has no values. Load them first, as with tt.load.")
+    item = item_of(arrival.slot, layout)
+    if weight is not None and weight.layout == layout:
+        blob = weight.blob
+        handle = store.add(name, item, position, blob.source)
+        if (data := blob.resident) is not None and data.is_cpu:
+            handle.adopt(data, borrowed=len(blob.owners) > 1)
+        elif blob.source is None:
+            return handle, lambda: (blob.copy_to(handle), weight)[1]
+        return handle, lambda: weight
+    handle = store.add(name, item, position)
+    is_as_stored = values.dtype == layout.format.dtype and values.is_cpu and values.is_contiguous()
+    if weight_of(values) is None and parameters.is_ordinary(values) and is_as_stored:
+        borrowed = not owns_its_memory(values) or values.is_inference()
+        # Through the storage, since a view would keep the parameter from being swapped in place.
+        with torch.inference_mode(False):
+            data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(
+                values.untyped_storage(), values.storage_offset() * values.itemsize, (item.nbytes,)
+            )
+        handle.adopt(data, borrowed=borrowed)
+        return handle, lambda: Weight(layout, handle, Record(name, item.nbytes), fixed=False)
+    fixed = layout.format.packed
+    return handle, lambda: convert(values, layout, name, fixed=fixed, new_blob=lambda *_: handle)
+
+
+def _value(arrival: Arrival, weight: Weight | None, device: torch.device) -> torch.Tensor:
+    values, dtype = arrival.values, arrival.dtype or arrival.values.dtype
+    if weight is None:
+        return values.to(device, dtype)
+    if weight is weight_of(values) and (values.dtype, values.device) == (dtype, device):
+        return values
+    return wrap(weight, dtype, device=device)

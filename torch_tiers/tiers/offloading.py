@@ -1,0 +1,101 @@
+"""Offloading a live module, and undoing all that has been done to its weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_tiers.memory.heap import trim_heap
+from torch_tiers.notes import drop_notes
+from torch_tiers.quant import parameters
+from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.parameters import Slot
+from torch_tiers.quant.selection import Formats, Skip, label, select
+from torch_tiers.quant.tensor import WeightTensor, weight_of
+from torch_tiers.subclassing import mixins_of, remove_mixin
+from torch_tiers.tiers import hooks
+from torch_tiers.tiers.budget import Options
+from torch_tiers.tiers.forecast import Plan, forecast
+from torch_tiers.tiers.install import Arrival, install
+from torch_tiers.tiers.planning import Needs, divide
+from torch_tiers.tiers.reporting import report
+from torch_tiers.tiers.sizing import layout_in_place, measure_activations, needs_of
+
+_NOTES = ("format", "skipped", "budget", "cache", "chosen", "source", "activation_bytes")
+
+
+class Transient:
+    """Marks a mixin that `materialize` takes away, along with the attributes that it names."""
+
+    _tiers_state: tuple[str, ...] = ()
+
+
+def layouts_in_place(slots: list[Slot]) -> dict[str, Layout]:
+    """By name, the layouts of the parameters that can move as they are."""
+    ordinary = (slot for slot in slots if parameters.is_ordinary(slot.tensor))
+    return {slot.name: layout for slot in ordinary if (layout := layout_in_place(slot.tensor))}
+
+
+def with_example(needs: Needs, module: nn.Module, example: Any) -> Needs:
+    if example is None:
+        return needs
+    nbytes = measure_activations(module, example)
+    return dataclasses.replace(needs, activation_bytes=nbytes, occasion="the size of its example")
+
+
+def resident_weight_bytes(slots: list[Slot]) -> int:
+    """The RAM that these parameters take already."""
+    return sum(
+        parameters.stored_bytes(slot.tensor)
+        for slot in slots
+        if slot.tensor.is_cpu
+        and ((w := weight_of(slot.tensor)) is None or w.blob.resident is not None)
+    )
+
+
+def offload_module(module: nn.Module, options: Options, example: Any) -> None:
+    slots = parameters.slots(module)
+    budget = options.budget(held_bytes=resident_weight_bytes(slots))
+    layouts = layouts_in_place(slots)
+    division = divide(with_example(needs_of(module, slots, layouts), module, example), budget)
+    arrivals = [Arrival(slot, slot.tensor, layouts.get(slot.name)) for slot in slots]
+    install(module, arrivals, division)
+
+
+def plan_module(
+    module: nn.Module, options: Options, format: Formats | None, skip: Skip, example: Any
+) -> Plan:
+    slots = parameters.slots(module)
+    budget = options.budget(held_bytes=resident_weight_bytes(slots), described=True)
+    layouts = layouts_in_place(slots)
+    if format is not None:
+        layouts |= select(module, slots, format, skip).layouts
+    division = divide(with_example(needs_of(module, slots, layouts), module, example), budget)
+    now = report(module)
+    return forecast(division, label(format) if format else now.format, layouts, now.original_bytes)
+
+
+def materialize_module(module: nn.Module) -> None:
+    """Unpacks every weight before it replaces any, so a failure changes nothing."""
+    plain: dict[Hashable, torch.Tensor] = {}
+    changes = []
+    with torch.inference_mode(False), torch.no_grad():
+        for slot in parameters.slots(module):
+            if isinstance(slot.tensor, WeightTensor):
+                if (key := parameters.values_key(slot.tensor)) not in plain:
+                    plain[key] = slot.tensor.dequantize()
+                changes.append((slot, plain[key]))
+    parameters.replace(changes)
+    hooks.unwatch(module)
+    for part in module.modules():
+        drop_notes(part, *_NOTES)
+        for mixin in mixins_of(part):
+            if issubclass(mixin, Transient):
+                remove_mixin(part, mixin)
+                for name in mixin._tiers_state:
+                    part.__dict__.pop(name, None)
+    trim_heap()
