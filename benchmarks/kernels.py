@@ -7,8 +7,11 @@ Products and unpacking walk through weights far larger than the cache, as a mode
 """
 
 import argparse
+import itertools
 import json
+import math
 import os
+import random
 import time
 
 import torch
@@ -22,82 +25,86 @@ from torch_tiers.units import MiB
 FEW_TOKENS = (2, 4, 8)
 MANY_TOKENS = 256
 SMALL_CALLS = 500
+PASS_BYTES = 64 * MiB
 
 
-def best_seconds(work, seconds):
-    best, deadline = float("inf"), time.perf_counter() + seconds
-    while best == float("inf") or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        work()
-        best = min(best, time.perf_counter() - start)
+def best_seconds(works, seconds):
+    """Times the works turn about: on a shared host the bandwidth drifts, and all must see that."""
+    best, deadline = {}, time.perf_counter() + seconds
+    while not best or time.perf_counter() < deadline:
+        for name, work in random.sample(list(works.items()), len(works)):
+            start = time.perf_counter()
+            work()
+            best[name] = min(best.get(name, math.inf), time.perf_counter() - start)
     return best
 
 
-def best_in_turn(work, matrices, run, seconds):
-    """Seconds a matrix, timing `run` of them at once and going round them all."""
-    turn = 0
-
-    def several():
-        nonlocal turn
-        for matrix in matrices[turn : turn + run]:
-            work(matrix)
-        turn = turn + run if turn + 2 * run <= len(matrices) else 0
-
-    return best_seconds(several, seconds) / run
+def plain_reads(floats):
+    """torch's ways of reading RAM, each on the next piece. Which is fastest depends on the CPU."""
+    pieces, vector = itertools.cycle(floats), floats[0, 0].clone()
+    return {
+        "mv": lambda: torch.mv(next(pieces), vector),
+        "dot": lambda: torch.dot(*next(pieces).view(2, -1)),
+        "sum": lambda: next(pieces).sum(),
+    }
 
 
 def stored(weight, format):
     if format in PLAIN_FORMATS:
-        return weight.to(PLAIN_FORMATS[format]).view(-1).view(torch.uint8)
+        return weight.to(PLAIN_FORMATS[format]).flatten().view(torch.uint8)
     return kernels.quantize(weight, format).data
 
 
-def measure(weight, format, room, options):
+def measure(weight, format, room, floats, seconds):
     rows, cols = weight.shape
-    data, seconds = stored(weight, format), options.seconds
+    data = stored(weight, format)
     copies = room[: len(room) // len(data) * len(data)].view(-1, len(data)).copy_(data)
-    matrices = [kernels.Matrix(copy, format, rows, cols) for copy in copies]
+    matrices = itertools.cycle([kernels.Matrix(copy, format, rows, cols) for copy in copies])
 
-    def product(tokens, run):
+    def products(tokens, count):
         x = torch.randn(tokens, cols)
-        return best_in_turn(lambda m: m.linear(x), matrices, min(run, len(matrices)), seconds)
+        return lambda: [next(matrices).linear(x) for _ in range(count)]
 
-    one = product(1, run=8)
-    figures = {"bytes_a_second": len(data) / one}
-    figures |= {f"cost_of_{tokens}": product(tokens, run=8) / one for tokens in FEW_TOKENS}
-    figures["ops_a_second"] = 2 * MANY_TOKENS * weight.numel() / product(MANY_TOKENS, run=1)
-    if format in kernels.PACKED_FORMATS:
-        packing = best_seconds(lambda: kernels.quantize(weight, format), seconds)
-        figures["packed_a_second"] = weight.numel() / packing
-        figures["unpacked_a_second"] = weight.numel() / unpacking(matrices, seconds)
+    count, reads = math.ceil(PASS_BYTES / len(data)), plain_reads(floats)
+    few = best_seconds(reads | {n: products(n, count) for n in (1, *FEW_TOKENS)}, seconds / 2)
 
     small = kernels.Matrix(stored(weight[:16, :32], format), format, 16, 32)
     x = torch.randn(1, 1, 32)
-    calls = best_seconds(lambda: [small.linear(x) for _ in range(SMALL_CALLS)], seconds / 4)
-    return figures | {"call_seconds": calls / SMALL_CALLS}
+    works = {
+        "many": products(MANY_TOKENS, 1),
+        "calls": lambda: [small.linear(x) for _ in range(SMALL_CALLS)],
+    }
+    if format in kernels.PACKED_FORMATS:
+        panels = max(1, MiB // (4 * cols * kernels.PANEL))
+        tile = torch.empty(panels * kernels.PANEL, cols)
+        works["pack"] = lambda: kernels.quantize(weight, format)
+        works["unpack"] = lambda: unpack_in_tiles(next(matrices), tile)
+    rest = best_seconds(works, seconds / 2)
+    return {
+        "ram_bytes_a_second": PASS_BYTES / min(few[name] for name in reads),
+        "bytes_a_second": count * len(data) / few[1],
+        **{f"cost_of_{tokens}": few[tokens] / few[1] for tokens in FEW_TOKENS},
+        "ops_a_second": 2 * MANY_TOKENS * weight.numel() / rest.pop("many"),
+        "call_seconds": rest.pop("calls") / SMALL_CALLS,
+        **{f"{name}ed_a_second": weight.numel() / taken for name, taken in rest.items()},
+    }
 
 
-def unpacking(matrices, seconds):
-    """Seconds a matrix, to fp32 in tiles of about 1 MiB, as a backward pass does it."""
-    format, rows, cols = matrices[0].format, matrices[0].rows, matrices[0].cols
-    panels = max(1, MiB // (4 * cols * kernels.PANEL))
-    tile = torch.empty(panels * kernels.PANEL, cols)
-
-    def unpack(matrix):
-        pieces = matrix.data.split(panels * kernels.panel_bytes(format, cols))
-        for first, piece in zip(range(0, rows, len(tile)), pieces, strict=True):
-            out = tile[: rows - first]
-            kernels.Matrix(piece, format, *out.shape).dequantize(out.dtype, out)
-
-    return best_in_turn(unpack, matrices, 1, seconds)
+def unpack_in_tiles(matrix, tile):
+    """As a backward pass does it."""
+    format, rows, cols = matrix.format, matrix.rows, matrix.cols
+    pieces = matrix.data.split(len(tile) // kernels.PANEL * kernels.panel_bytes(format, cols))
+    for first, piece in zip(range(0, rows, len(tile)), pieces, strict=True):
+        out = tile[: rows - first]
+        kernels.Matrix(piece, format, *out.shape).dequantize(out.dtype, out)
 
 
 def show(report):
-    ram = report["ram_bytes_a_second"]
-    print(f"{report['cpu']}, {report['threads']} threads, RAM read at {ram / 1e9:.1f} GB/s")
+    print(f"{report['cpu']}, {report['threads']} threads")
     print(f"Weights of {report['rows']} by {report['cols']}, fp32 activations")
     table = Table("Kernel", "Format", box=None)
     for title in (
+        "RAM\nGB/s",
         "1 token\nGB/s",
         "Of\nRAM",
         "Cost of\n" + ", ".join(map(str, FEW_TOKENS)) + " tokens",
@@ -108,10 +115,12 @@ def show(report):
     ):
         table.add_column(title, justify="right")
     for row in report["results"]:
+        ram = row["ram_bytes_a_second"]
         rates = (row.get(key) for key in ("packed_a_second", "unpacked_a_second"))
         table.add_row(
             row["kernel"],
             row["format"],
+            f"{ram / 1e9:.1f}",
             f"{row['bytes_a_second'] / 1e9:.1f}",
             f"{row['bytes_a_second'] / ram:.0%}",
             ", ".join(f"{row[f'cost_of_{tokens}']:.2f}" for tokens in FEW_TOKENS),
@@ -130,8 +139,8 @@ def main():
     parser.add_argument("--formats", nargs="+", choices=formats, default=kernels.PACKED_FORMATS)
     parser.add_argument("--rows", type=int, default=8192)
     parser.add_argument("--cols", type=int, default=2048)
-    parser.add_argument("--weights-mib", type=int, default=768, help="how much to walk through")
-    parser.add_argument("--seconds", type=float, default=0.5, help="spent on each figure")
+    parser.add_argument("--weights-mib", type=int, default=512, help="how much to walk through")
+    parser.add_argument("--seconds", type=float, default=6.0, help="spent on each line")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if options.rows < kernels.PANEL or options.cols < kernels.BLOCK:
@@ -140,16 +149,16 @@ def main():
     torch.manual_seed(0)
     weight = torch.randn(options.rows, options.cols, dtype=torch.bfloat16)
     room = torch.empty(max(options.weights_mib * MiB, 2 * weight.nbytes), dtype=torch.uint8)
-    ram, results = hardware.measure_ram(), []
+    floats = torch.ones(math.ceil(len(room) / PASS_BYTES), PASS_BYTES // (4 * 4096), 4096)
+    results = []
     for kernel in options.kernels or available:
         os.environ["TORCH_TIERS_KERNEL"] = kernel
         for format in options.formats:
-            figures = measure(weight, format, room, options)
+            figures = measure(weight, format, room, floats, options.seconds)
             results.append({"kernel": kernel, "format": format, **figures})
     report = {
         "cpu": hardware.detect().cpu_name,
         "threads": torch.get_num_threads(),
-        "ram_bytes_a_second": max(ram, hardware.measure_ram()),
         "rows": options.rows,
         "cols": options.cols,
         "results": results,
