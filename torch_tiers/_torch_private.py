@@ -39,13 +39,6 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers
 
 
-def hollow_like(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
-    """An instance of the tensor subclass `cls` with `like`'s geometry and dtype, and no storage."""
-    return torch.Tensor._make_wrapper_subclass(
-        cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
-    )
-
-
 Op = torch._ops.OpOverload
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
@@ -71,7 +64,7 @@ def written_arguments(op: Op) -> list[tuple[int, str]]:
 
 
 def is_composite(op: Op) -> bool:
-    """Whether `op` is defined by other ops. Under `inference_mode` a subclass is handed it whole."""
+    """Whether `op` is defined by other ops. Under `inference_mode` a subclass gets it whole."""
     return op._can_decompose()
 
 
@@ -82,7 +75,7 @@ def is_parameter(tensor: torch.Tensor) -> bool:
 
 def can_swap(tensor: torch.Tensor) -> bool:
     """Whether `torch.utils.swap_tensors` takes `tensor`: no graph, view or weakref holds it."""
-    return tensor._use_count() == 1 and not weakref.getweakrefs(tensor)
+    return tensor._use_count() == 1 and not weakref.getweakrefs(tensor)  # type: ignore[attr-defined]
 
 
 def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
@@ -91,11 +84,6 @@ def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
         target.register_hook(hook)
     for hook in (source._post_accumulate_grad_hooks or {}).values():
         target.register_post_accumulate_grad_hook(hook)
-
-
-def own_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
-    """The dictionary that holds a module's own parameters."""
-    return module._parameters
 
 
 def is_transformed() -> bool:

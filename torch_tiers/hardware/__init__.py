@@ -11,6 +11,7 @@ from torch_tiers.hardware.memory import (
     read_memory,
     resident_bytes,
     resident_parts,
+    restart_peak,
 )
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "remembered",
     "resident_bytes",
     "resident_parts",
+    "restart_peak",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import sys
@@ -74,6 +75,13 @@ def peak_resident_bytes() -> int:
     if peak := read_fields(LIVE_ROOT / "proc/self/status").get("VmHWM"):
         return peak * KiB
     return quick_peak_bytes()
+
+
+def restart_peak() -> int:
+    """Has the peak count from now, where Linux allows it, and returns the resident memory."""
+    with contextlib.suppress(OSError):  # The peak then includes what came before.
+        (LIVE_ROOT / "proc/self/clear_refs").write_text("5")
+    return resident_bytes()
 
 
 def quick_peak_bytes() -> int:

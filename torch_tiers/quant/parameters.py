@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from torch_tiers._torch_private import can_swap, copy_gradient_hooks, own_parameters, tensor_tables
+from torch_tiers._torch_private import can_swap, copy_gradient_hooks, tensor_tables
 from torch_tiers.errors import TiersError
 from torch_tiers.quant.tensor import WeightTensor, attributes, weight_of
 
@@ -38,7 +38,7 @@ def slots(module: nn.Module) -> list[Slot]:
     check_module(module)
     found: dict[int, Slot] = {}
     for prefix, holder in module.named_modules(remove_duplicate=False):
-        for attribute, tensor in own_parameters(holder).items():
+        for attribute, tensor in tensor_tables(holder)[0].items():
             if tensor is not None:
                 slot = found.setdefault(id(tensor), Slot(tensor))
                 slot.names.append(f"{prefix}.{attribute}" if prefix else attribute)
@@ -66,7 +66,7 @@ def values_key(tensor: torch.Tensor) -> Hashable:
 
 
 def stored_bytes(tensor: torch.Tensor) -> int:
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if nn.parameter.is_lazy(tensor):
         return 0
     weight = weight_of(tensor)
     return tensor.numel() * tensor.element_size() if weight is None else weight.layout.nbytes
@@ -111,7 +111,7 @@ def standing_in(module: nn.Module, values: Mapping[str, torch.Tensor]) -> Iterat
         yield
 
 
-def _as_parameter(value: torch.Tensor, old: torch.Tensor) -> nn.Parameter:
+def _as_parameter(value: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
     weight, was = weight_of(value), weight_of(old)
     if weight is not None and weight.fixed:
         weight.record.trainable = old.requires_grad or bool(was and was.record.trainable)

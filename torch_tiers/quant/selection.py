@@ -14,7 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from torch_tiers import kernels
-from torch_tiers._torch_private import own_parameters
+from torch_tiers._torch_private import tensor_tables
 from torch_tiers.errors import FormatError
 from torch_tiers.quant.formats import FLOAT_FORMATS, FORMATS, Format, Layout, find_format
 from torch_tiers.quant.parameters import Slot
@@ -47,7 +47,7 @@ def select(module: nn.Module, slots: list[Slot], format: Formats, skip: Skip = (
         if slot.name in skipped:
             continue
         tensor = slot.tensor
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if nn.parameter.is_lazy(tensor):
             skipped[slot.name] = "not initialised yet"
         elif tensor.dtype not in FLOAT_FORMATS or tensor.layout != torch.strided:
             skipped[slot.name] = "not a dense float tensor"
@@ -180,7 +180,7 @@ def _probe(holder: nn.Module, attribute: str) -> bool:
             vars(stand_in)[key] = copy.copy(value)
     for name, tensor in (*holder.named_parameters(), *holder.named_buffers()):
         hollow = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        if name in own_parameters(holder):
+        if name in tensor_tables(holder)[0]:
             hollow = nn.Parameter(hollow, requires_grad=False)
         setattr(stand_in, name, hollow)
     weight = getattr(stand_in, attribute)

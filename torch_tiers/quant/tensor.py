@@ -129,7 +129,7 @@ class WeightTensor(torch.Tensor):
         dense = unpacked(self).detach()
         return torch.empty(dense.shape, dtype=dense.dtype, device=dense.device).copy_(dense)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         with without_subclass_functions():
             return super().data
@@ -161,7 +161,7 @@ class WeightTensor(torch.Tensor):
             return torch.nn.Parameter(plain, self.requires_grad).__reduce_ex__(protocol)
         return plain.__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         stored = f", format={self._layout.format.name}"
         return f"{type(self).__name__}(shape={self._geometry.size}, dtype={self._dtype}{stored})"
 

@@ -101,7 +101,7 @@ class _Draft:
 
 
 def _targets(written: list[tuple[int, str]], args: Any, kwargs: Any) -> list[WeightTensor]:
-    found = []
+    found: list[Any] = []
     for index, name in written:
         value = args[index] if index < len(args) else kwargs.get(name)
         found += value if isinstance(value, (list, tuple)) else [value]

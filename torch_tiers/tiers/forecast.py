@@ -142,8 +142,8 @@ def forecast(
         least_ram_bytes=division.least_ram_bytes,
         times_budget=original_bytes / max(budget.ram_bytes + budget.gpu_bytes, 1),
         capacity={name: _weights_in(sum(division.rooms), name) for name in FORMATS},
-        ram_bytes_per_s=rates and rates.ram_bytes_per_s,
-        disk_bytes_per_s=rates and rates.disk_bytes_per_s,
+        ram_bytes_per_s=rates.ram_bytes_per_s if rates else None,
+        disk_bytes_per_s=rates.disk_bytes_per_s if rates else None,
         tokens_per_s=_decode_rate(division, rates, workload or Workload()),
     )
 

@@ -31,7 +31,7 @@ from torch_tiers.tiers.store import Store
 
 @dataclass(frozen=True)
 class Arrival:
-    """The values that a slot is to hold. With a layout they go on the tiers, converted if need be."""
+    """The values that a slot is to hold. With a layout they go on the tiers, in that layout."""
 
     slot: Slot
     values: torch.Tensor
@@ -119,7 +119,10 @@ def _prepare(
         # Through the storage, since a view would keep the parameter from being swapped in place.
         with torch.inference_mode(False):
             data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(
-                values.untyped_storage(), values.storage_offset() * values.itemsize, (item.nbytes,)
+                values.untyped_storage(),
+                values.storage_offset() * values.itemsize,
+                (item.nbytes,),
+                (1,),
             )
         handle.adopt(data, borrowed=borrowed)
         return handle, lambda: Weight(layout, handle, Record(name, item.nbytes), fixed=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,7 +45,7 @@ class Item:
         step = self.slice_bytes or max(self.nbytes, 1)
         edges = sorted({*range(0, self.nbytes, step), *also, self.nbytes})
         cuts = []
-        for start, stop in zip(edges, edges[1:], strict=False):
+        for start, stop in itertools.pairwise(edges):
             granules = -((start - stop) // self.granule_bytes)
             count = -(-granules // max(chunk_bytes // self.granule_bytes, 1))
             cuts += [start + granules * i // count * self.granule_bytes for i in range(count)]

@@ -37,7 +37,7 @@ def contents_of(
     tensors, aliases = {}, {}
     first: dict[Hashable, str] = {}
     for name, tensor in named.items():
-        if tensor.is_meta or isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if tensor.is_meta or nn.parameter.is_lazy(tensor):
             raise FormatError(f"{name} has no values to save. Load or initialise it first.")
         if not parameters.is_ordinary(tensor):
             raise FormatError(
@@ -123,7 +123,7 @@ def _regroup(
         values = stored[slot.name]
         if any(stored[name] is not values for name in slot.names):
             raise _mismatch(path, module, f"{' and '.join(slot.names)} are not tied in it")
-        is_lazy = isinstance(slot.tensor, nn.parameter.UninitializedTensorMixin)
+        is_lazy = nn.parameter.is_lazy(slot.tensor)
         if is_lazy or values.shape != slot.tensor.shape:
             wanted = "uninitialised" if is_lazy else tuple(slot.tensor.shape)
             raise _mismatch(path, module, f"its {slot.name} is {tuple(values.shape)}, not {wanted}")

@@ -29,7 +29,7 @@ def layout_in_place(tensor: torch.Tensor) -> Layout | None:
     """The layout in which a tensor moves unchanged, or None if it stays where it is."""
     if (weight := whole_weight(tensor)) is not None:
         return weight.layout
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin) or not is_worth_moving(tensor):
+    if nn.parameter.is_lazy(tensor) or not is_worth_moving(tensor):
         return None
     return Layout.of(tensor.shape, FLOAT_FORMATS[tensor.dtype])
 

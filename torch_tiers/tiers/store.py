@@ -149,8 +149,8 @@ class Store:
         """Takes on other rooms for the same items. Chunks and staging keep their sizes."""
         division.check()
         with self.lock:
-            sizes = {"slot_bytes": self.division.slot_bytes, "slots": self.division.slots}
-            self.division = dataclasses.replace(division, **sizes)
+            slot_bytes, slots = self.division.slot_bytes, self.division.slots
+            self.division = dataclasses.replace(division, slot_bytes=slot_bytes, slots=slots)
             self.rooms = division.rooms
             self.settle()
 

@@ -39,7 +39,10 @@ class Deferred(torch.Tensor):
         # A view of a normal tensor must not be an inference tensor.
         with torch.inference_mode(False):
             like = torch.empty(recipe.shape, dtype=dtype or recipe.dtype, device="meta")
-            self = _torch_private.hollow_like(cls, like, torch.device("cpu"))
+            self = _torch_private.wrapper_tensor(
+                cls, like.shape, like.stride(), 0, like.dtype, torch.device("cpu")
+            )
+        assert isinstance(self, Deferred)
         self._recipe = recipe
         return self
 

@@ -16,17 +16,14 @@ import transformers
 
 from torch_tiers.errors import StorageError, TiersError, TiersWarning
 from torch_tiers.folders import PathLike
-from torch_tiers.integrations.huggingface.blueprint import choose_layouts, original_values
-from torch_tiers.integrations.huggingface.loading import Opened
 from torch_tiers.integrations.huggingface.source import QUANT_METHOD, Source
 from torch_tiers.memory.disk import FORMAT_VERSION, staged_folder
 from torch_tiers.notes import read_notes
 from torch_tiers.progress import progress_bar
 from torch_tiers.quant import parameters
-from torch_tiers.quant.formats import FLOAT_FORMATS, Layout, find_format
-from torch_tiers.quant.selection import label
+from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
 from torch_tiers.quant.tensor import WeightTensor, weight_of
-from torch_tiers.tiers.files import WEIGHTS_NAME, Contents, Outgoing
+from torch_tiers.tiers.files import WEIGHTS_NAME, Contents
 from torch_tiers.tiers.saving import contents_of, named_tensors
 
 _CONFIG = "config.json"
@@ -41,35 +38,11 @@ def save_model(model: Any, folder: PathLike, *, packed: bool) -> None:
     if packed:
         contents = contents_of(named_tensors(model), model, source_name)
     else:
-        contents = _as_floats(model, contents_of(model.state_dict(keep_vars=True), model), None)
-    _write(model, contents, folder, _source_of(model), packed, False)
+        contents = as_floats(model, contents_of(model.state_dict(keep_vars=True), model), None)
+    write_folder(model, contents, folder, _source_of(model), packed, False)
 
 
-def convert(opened: Opened, folder: PathLike, model: Any, progress: bool | None) -> Contents:
-    """Writes `model`, whose weights have not been read, in the format that was asked for."""
-    format, slots = opened.wishes.format, parameters.slots(model)
-    named = model.state_dict(keep_vars=True)
-    first = {id(tensor): name for name, tensor in reversed(named.items())}
-    aliases = {name: first[id(t)] for name, t in named.items() if first[id(t)] != name}
-    tensors = {n: Outgoing(original_values(t)) for n, t in named.items() if n not in aliases}
-    dtype = find_format(format).dtype if isinstance(format, str) else None
-    if dtype is not None:
-        model.config.dtype = dtype
-        contents = _as_floats(model, Contents(tensors, aliases), dtype)
-    else:
-        model.config.dtype = opened.stored_dtype
-        layouts, skipped = choose_layouts(
-            model, slots, format, opened.wishes.skip, opened.stored_dtype
-        )
-        by_tensor = {id(slot.tensor): layouts.get(slot.name) for slot in slots}
-        tensors = {n: Outgoing(o.tensor, by_tensor.get(id(named[n]))) for n, o in tensors.items()}
-        note = opened.saved_note or {"format": format and label(format), "skipped": skipped}
-        contents = Contents(tensors, aliases, {"source": opened.source.name, **note})
-    _write(model, contents, folder, opened.source, dtype is None, progress)
-    return contents
-
-
-def _as_floats(model: Any, contents: Contents, dtype: torch.dtype | None) -> Contents:
+def as_floats(model: Any, contents: Contents, dtype: torch.dtype | None) -> Contents:
     """Parameters take `dtype`, or else their own. Ties that transformers makes are left out."""
     is_parameter = dict(model.named_parameters(remove_duplicate=False))
     declared = model.all_tied_weights_keys
@@ -88,7 +61,7 @@ def _as_floats(model: Any, contents: Contents, dtype: torch.dtype | None) -> Con
     return Contents(tensors, {}, contents.metadata)
 
 
-def _write(
+def write_folder(
     model: Any,
     contents: Contents,
     folder: PathLike,
@@ -192,7 +165,7 @@ def adapt(module: torch.nn.Module) -> None:
             vars(model)["save_pretrained"] = _SavePretrained(model, twin)
 
 
-def release(module: torch.nn.Module) -> None:
+def release(module: Any) -> None:
     """Undoes `adapt`, and takes away the marks of a `TiersConfig`."""
     for model in module.modules():
         if isinstance(vars(model).get("save_pretrained"), _SavePretrained):

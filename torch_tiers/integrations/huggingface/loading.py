@@ -112,7 +112,8 @@ def load(opened: Opened, budget: Budget, progress: bool | None) -> Any:
     drawn.division.check()
     if drawn.chosen and progress is not False:
         print(f"torch_tiers: format auto chose {drawn.chosen}.", file=sys.stderr)
-    converted, cache_note = {}, None
+    converted: dict[str, torch.Tensor] = {}
+    cache_note = None
     if drawn.division.needs.stored_bytes:
         converted, cache_note = _through_cache(opened.source, drawn, progress)
     arrivals = []

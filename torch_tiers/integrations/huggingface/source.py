@@ -294,11 +294,12 @@ def _take_quantization(config: Any, label: str) -> bool:
         entry = entry.to_dict() if hasattr(entry, "to_dict") else entry
         method = entry.get("quant_method") if isinstance(entry, dict) else None
         if method != QUANT_METHOD:
+            library = getattr(method, "value", method) or "a library"
             raise FormatError(
-                f"{label} is already quantized, by {getattr(method, 'value', method) or 'a library'}"
-                ", and torch_tiers reads float weights. Load the model that it was made from."
+                f"{label} is already quantized, by {library}, "
+                "and torch_tiers reads float weights. Load the model that it was made from."
             )
-        del part.quantization_config
+        delattr(part, "quantization_config")
         vars(part).pop("transformers_weights", None)
         packed = True
     return packed

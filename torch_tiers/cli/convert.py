@@ -1,0 +1,48 @@
+"""`torch-tiers convert`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from torch_tiers.cli import options
+from torch_tiers.folders import as_path
+from torch_tiers.units import format_size
+
+
+def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
+    parser = options.add_command(
+        commands,
+        "convert",
+        "write a model to a folder, packed or as floats that plain transformers opens",
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct ./smol-q4 --format q4",
+        "./smol-q4 ./smol-bf16 --format bf16",
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct ./tuned --adapter ./my-lora --format bf16",
+    )
+    options.add_model(parser)
+    parser.add_argument("folder", metavar="FOLDER", help="where to write it")
+    parser.add_argument("--adapter", metavar="FOLDER", help="a LoRA or DoRA adapter to merge in")
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options.start_transformers(arguments)
+    from torch_tiers.integrations.huggingface.converting import convert
+
+    folder = as_path(arguments.folder)
+    contents = convert(
+        arguments.model,
+        folder,
+        adapter=arguments.adapter,
+        progress=options.progress_of(arguments),
+        **options.model_options(arguments),
+    )
+    format, nbytes = contents.metadata["format"], contents.data_bytes
+    if arguments.json:
+        print(
+            json.dumps({"folder": str(folder), "format": format, "weight_bytes": nbytes}, indent=2)
+        )
+    else:
+        print(
+            f"Wrote {format_size(nbytes)} of weights in {format or 'their own precision'} to {folder}"
+        )

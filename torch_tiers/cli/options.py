@@ -1,0 +1,119 @@
+"""The flags and the output that the commands share."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from typing import Any
+
+from torch_tiers.api import require_transformers
+from torch_tiers.errors import TiersError
+from torch_tiers.quant.formats import FORMATS
+from torch_tiers.texts import read_text
+
+Commands = Any
+"""What `ArgumentParser.add_subparsers` returns."""
+
+
+def add_command(
+    commands: Commands, name: str, summary: str, *examples: str
+) -> argparse.ArgumentParser:
+    lines = "".join(f"\n  torch-tiers {name} {example}".rstrip() for example in examples)
+    return commands.add_parser(
+        name,
+        help=summary,
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        epilog=f"examples:{lines}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """The model, its format and its budget."""
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    add("--format", default="auto", help=f"{', '.join(FORMATS)}, none or auto (the default)")
+    add("--bits", type=float, help="with auto: the mean bits a weight, such as 5.5")
+    add(
+        "--calibration",
+        nargs="?",
+        const=True,
+        metavar="FILE",
+        help="calibrate on a text file, or on text that the model writes",
+    )
+    add("--skip", action="append", default=[], metavar="GLOB", help="weights to keep as floats")
+    add("--ram", metavar="SIZE", help="such as 512MiB, 8GB or 50%% (default: what is free)")
+    add("--gpu", metavar="SIZE", help="the same on the GPU; 0 keeps off it")
+    add("--disk", metavar="SIZE", help="a cap on the files")
+    add("--device", help="such as cpu or cuda:1")
+    add("--offload-folder", metavar="FOLDER", help="for converted weights, in place of the cache")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="of the activations")
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--trust-remote-code", action="store_true", help="run the model's own Python code")
+    add("-q", "--quiet", action="store_true", help="no progress bars or notes")
+    add_json(parser)
+
+
+def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_model` as keywords of `from_pretrained` and `plan`."""
+    names = "bits", "skip", "ram", "gpu", "disk", "device", "offload_folder", "dtype"
+    options = {
+        name: value for name in names if (value := getattr(arguments, name)) not in (None, [])
+    }
+    options["format"] = None if arguments.format.lower() == "none" else arguments.format
+    if (calibration := arguments.calibration) is not None:
+        options["calibration"] = calibration is True or [read_text(calibration)]
+    return options | hub_options(arguments)
+
+
+def hub_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = "revision", "trust_remote_code"
+    return {name: value for name in names if (value := getattr(arguments, name))}
+
+
+def progress_of(arguments: argparse.Namespace) -> bool | None:
+    return False if arguments.quiet else None
+
+
+def start_transformers(arguments: argparse.Namespace) -> Any:
+    """Imports transformers, with its bars off where ours are."""
+    require_transformers("This command")
+    if arguments.quiet or not os.isatty(2):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    import transformers
+
+    return transformers
+
+
+def load_tokenizer(name: str, arguments: argparse.Namespace) -> Any:
+    transformers = start_transformers(arguments)
+    from torch_tiers.integrations.huggingface.repository import one_line
+    from torch_tiers.integrations.huggingface.source import Source
+
+    source = Source.open(name, **hub_options(arguments))
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source.name, **hub_options(arguments)
+        )
+    # Each kind of tokenizer fails in its own way without its files.
+    except Exception as error:
+        raise TiersError(f"Cannot load the tokenizer of {name}: {one_line(error)}.") from error
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise TiersError(f"{name} has no tokenizer. Save one in its folder.")
+    return tokenizer
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def show(result: Any, arguments: argparse.Namespace) -> None:
+    """Prints what has `to_dict` and reads as a table."""
+    print(json.dumps(result.to_dict(), indent=2) if arguments.json else result)
