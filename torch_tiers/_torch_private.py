@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -117,3 +118,28 @@ tensors_in = torch.utils._pytree.tree_leaves
 def uncompile(module: torch.nn.Module) -> None:
     """Undoes `module.compile()`."""
     module.__dict__.pop("_compiled_call_impl", None)
+
+
+def on_data_assignment(check: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """Calls `check(a, b)` before `a.data = b` where either is a subclass, while the result lives.
+
+    No subclass hook sees that assignment, but it asks this op first. Plain tensors lack the key.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: torch.Tensor, source: torch.Tensor) -> bool:
+        check(target, source)
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, "PythonTLSSnapshot")
+    return library
+
+
+def rearm_gradient_hooks(tensor: torch.Tensor) -> None:
+    """Reattaches the post-accumulate hooks, which `module.to()` cuts off from a subclass."""
+    tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
+DDP_IGNORED_NAMES = "_ddp_params_and_buffers_to_ignore"
+"""The attribute of a module from which DDP's constructor reads what it is to leave alone."""
