@@ -1,6 +1,6 @@
 """The kernels alone: products, packing, unpacking and the cost of a call.
 
-    python benchmarks/kernels.py [--kernels avx2 avx512_vnni] [--formats q4] [--json]
+    python benchmarks/products.py [--kernels avx2 avx512_vnni] [--formats q4] [--json]
 
 Each figure is the best of several passes, as other work on the machine only ever slows one.
 Products and unpacking walk through weights far larger than the cache, as a model's layers do.
