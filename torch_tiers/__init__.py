@@ -31,6 +31,7 @@ from torch_tiers.tiers.forecast import Plan
 from torch_tiers.tiers.policies import Hybrid, KeepOnGpu, OffloadToDisk, OffloadToRam, Smart
 from torch_tiers.tiers.reporting import Report, report
 from torch_tiers.training import (
+    AdamW,
     Adaptive,
     EveryN,
     LargeLayersOnly,
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdamW",
     "Adaptive",
     "BudgetError",
     "EveryN",

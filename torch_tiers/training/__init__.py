@@ -1,5 +1,6 @@
-"""Training in less memory: checkpointing, activation offload and the whole step."""
+"""Training in less memory: checkpointing, activation offload, the optimizer and the whole step."""
 
+from torch_tiers.training.adamw import AdamW
 from torch_tiers.training.checkpointing import checkpoint
 from torch_tiers.training.estimates import Estimate, estimate_checkpointing
 from torch_tiers.training.step import TrainingStep, training_step
@@ -13,6 +14,7 @@ from torch_tiers.training.strategies import (
 )
 
 __all__ = [
+    "AdamW",
     "Adaptive",
     "Estimate",
     "EveryN",

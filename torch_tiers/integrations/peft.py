@@ -1,0 +1,154 @@
+"""Merging a LoRA or DoRA adapter into a model whose weights have not been read yet."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from torch_tiers.errors import FormatError, TiersWarning
+from torch_tiers.folders import PathLike
+from torch_tiers.integrations.huggingface.blueprint import original_values
+from torch_tiers.integrations.huggingface.deferred import Deferred
+from torch_tiers.integrations.peft_adapter import Adapter, LowRank
+from torch_tiers.quant import codec
+from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.tensor import plain_values, rows_of
+
+_TILE_ELEMENTS = 1 << 20
+_SAMPLE_ROWS = 64
+_LOST_SHARE_LIMIT = 0.5
+
+
+def merge_adapter(
+    model: Any, adapter_folder: PathLike, layouts: Mapping[str, Layout | None] | None = None
+) -> None:
+    """Replaces each adapted weight by one that adds the adapter, in fp32, as its rows are read.
+
+    `layouts` says by name how the weights will be stored. If packing them would lose most of the
+    adapter, there is a warning. An adapter that does not fit the model changes nothing.
+
+        merge_adapter(opened.build(), "./my-lora")
+    """
+    adapter = Adapter.open(adapter_folder)
+    before = dict(model.named_parameters(remove_duplicate=False))
+    before |= dict(model.named_buffers(remove_duplicate=False))
+    after = dict(before)
+    for name, values in adapter.whole.items():
+        old = _find(before, name, adapter)
+        _check_shape(name, values.shape, old.shape, adapter)
+        # A module that was saved whole is a copy, so what was tied to it keeps the old values.
+        tied = [name] if adapter.is_copy(name) else [n for n in before if before[n] is old]
+        after |= dict.fromkeys(tied, values.to(old.dtype))
+    changes = {}
+    for holder, update in adapter.updates.items():
+        name = f"{holder}.weight"
+        base = _find(after, name, adapter)
+        after[name] = _merged(name, base, model.get_submodule(holder), update, adapter)
+        changes[name] = base, after[name]
+        if update.bias is not None:
+            bias = _find(after, f"{holder}.bias", adapter)
+            after[f"{holder}.bias"] = (plain_values(bias) + update.scale * update.bias).to(
+                bias.dtype
+            )
+    _assign(model, before, after)
+    _warn_of_loss(changes, layouts or {})
+
+
+def _find(tensors: Mapping[str, torch.Tensor], name: str, adapter: Adapter) -> torch.Tensor:
+    if name not in tensors:
+        raise FormatError(
+            f"The adapter in {adapter.folder} changes {name}, which this model does not have. "
+            "Merge it into the model that it was trained on."
+        )
+    return tensors[name]
+
+
+def _check_shape(name: str, found: Any, wanted: Any, adapter: Adapter) -> None:
+    if tuple(found) != tuple(wanted):
+        raise FormatError(
+            f"The adapter in {adapter.folder} is for a {name} of shape {tuple(found)}, and this "
+            f"model's is {tuple(wanted)}. Merge it into the model that it was trained on."
+        )
+
+
+def _merged(
+    name: str, base: torch.Tensor, holder: nn.Module, update: LowRank, adapter: Adapter
+) -> torch.Tensor:
+    left, right, magnitude = update.up.flatten(1), update.down.flatten(1), update.magnitude
+    shape = (len(left), *update.down.shape[1:])
+    # These keep their weight as (in, out), so DoRA's norm runs down each column.
+    is_flipped = isinstance(holder, (nn.Embedding, Conv1D))
+    if is_flipped:
+        left, right, shape = right.t(), left.t(), shape[::-1]
+    _check_shape(name, shape, base.shape, adapter)
+    if magnitude is not None:
+        _check_shape(f"{name}'s magnitude", [magnitude.numel()], update.up.shape[:1], adapter)
+    source, step = original_values(base).detach(), max(_TILE_ELEMENTS // right.shape[1], 1)
+
+    def summed(start: int, stop: int) -> torch.Tensor:
+        rows = plain_values(source[start:stop].float()).flatten(1)
+        return torch.addmm(rows, left[start:stop], right, alpha=update.scale)
+
+    @functools.cache
+    def column_norms() -> torch.Tensor:
+        squares = (summed(row, row + step).square().sum(0) for row in range(0, len(left), step))
+        return functools.reduce(torch.add, squares).sqrt()
+
+    def rows(start: int, stop: int) -> torch.Tensor:
+        values = summed(start, stop)
+        if magnitude is not None and is_flipped:
+            values *= magnitude.flatten() / column_norms()
+        elif magnitude is not None:
+            values *= magnitude.reshape(-1, 1)[start:stop] / values.norm(dim=1, keepdim=True)
+        return values.view(-1, *shape[1:])
+
+    return Deferred.from_rows(shape, torch.float32, rows).to(base.dtype)
+
+
+def _assign(
+    model: Any, before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor]
+) -> None:
+    changed = {id(after[name]): before[name] for name in before if after[name] is not before[name]}
+    made: dict[int, torch.Tensor] = {}
+    for name, tensor in after.items():
+        if id(tensor) in changed:
+            if id(tensor) not in made:
+                is_parameter = isinstance(changed[id(tensor)], nn.Parameter)
+                made[id(tensor)] = nn.Parameter(tensor, False) if is_parameter else tensor
+            holder, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(holder), attribute, made[id(tensor)])
+    if any(after.get(a) is not after.get(b) for a, b in model.all_tied_weights_keys.items()):
+        # Whoever loads the result would tie them again, and drop one of the two.
+        model.all_tied_weights_keys = {}
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
+
+
+def _warn_of_loss(
+    changes: Mapping[str, tuple[torch.Tensor, torch.Tensor]], layouts: Mapping[str, Layout | None]
+) -> None:
+    """Packs the first rows of each merged weight, and sets the rounding against the change."""
+    loss, squared_change, formats = codec.Loss(), 0.0, set()
+    for name, pair in changes.items():
+        if (layout := layouts.get(name)) is not None and layout.format.packed:
+            stop = min(_SAMPLE_ROWS, layout.rows)
+            old, new = (rows_of(original_values(t).float(), layout)(0, stop) for t in pair)
+            codec.encode(new, layout, loss)
+            squared_change += float(torch.linalg.vector_norm(new - old)) ** 2
+            formats.add(layout.format.name)
+    ratio = math.sqrt(loss.squared_error / squared_change) if squared_change else 0.0
+    if ratio > _LOST_SHARE_LIMIT:
+        warnings.warn(
+            f"Much of the adapter is lost in rounding to {' and '.join(sorted(formats))}, whose "
+            f"error is {ratio:.0%} of the change that the adapter makes. Merge into a float "
+            "format, or load the adapter on top of the packed model.",
+            TiersWarning,
+            stacklevel=3,
+        )

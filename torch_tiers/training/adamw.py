@@ -1,0 +1,282 @@
+"""AdamW for weights on any tier."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.adamw import adamw
+from torch.optim.optimizer import ParamsT
+
+from torch_tiers.errors import TiersError
+from torch_tiers.folders import PathLike
+from torch_tiers.quant.tensor import plain_values
+from torch_tiers.training import optimizer_file
+from torch_tiers.training.gradients import Spills, total_norm
+from torch_tiers.training.state import float_weight, make_writable, new_state, stored_copy
+from torch_tiers.training.streaming import Job, stream
+
+_Group = dict[str, Any]
+_PLAIN = (torch.Tensor, nn.Parameter)
+
+
+class AdamW(torch.optim.Optimizer):
+    """`torch.optim.AdamW` that keeps an offloaded weight's gradient and moments on its tiers.
+
+    Updates have fp32 precision whatever the parameter's dtype. `max_grad_norm` clips the global
+    norm. A step whose gradients are not finite changes nothing, and sets `step_was_skipped`.
+
+    >>> layer = torch.nn.Linear(4, 1)
+    >>> optimizer = AdamW(layer.parameters(), lr=1e-4, max_grad_norm=1.0)
+    >>> layer(torch.ones(4)).backward()
+    >>> optimizer.step()
+    >>> round(optimizer.grad_norm**2)
+    5
+    """
+
+    step_was_skipped = False
+    grad_norm: float | None = None
+    """The last step's global norm, before clipping."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise TiersError(f"max_grad_norm={max_grad_norm!r} must be above 0, or None.")
+        self.max_grad_norm = max_grad_norm
+        self._divisor = 1.0
+        self._spills = Spills()
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "amsgrad": amsgrad, "maximize": maximize})
+
+    def add_param_group(self, param_group: _Group) -> None:
+        _check_settings({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+        self._watch()
+
+    def unscale_(self, factor: float) -> None:
+        """Has the next step divide the gradients by `factor`. `.grad` is left as it is."""
+        if not factor > 0:
+            raise TiersError(f"Gradients can be divided by a factor above 0, not by {factor!r}.")
+        self._divisor *= factor
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._divisor = 1.0
+        self._watch()
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient. Disk space is claimed before any changes."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._watch()
+        pairs = [(group, p) for group, p in self._members() if p.grad is not None]
+        if any(p.grad.layout != torch.strided for _, p in pairs):
+            raise TiersError("AdamW takes no sparse gradients. Make the layer with sparse=False.")
+        self.grad_norm = total_norm(p.grad for _, p in pairs) / self._divisor
+        self.step_was_skipped = not math.isfinite(self.grad_norm)
+        if not self.step_was_skipped:
+            scale = 1 / self._divisor
+            if self.max_grad_norm is not None:
+                scale *= min(self.max_grad_norm / (self.grad_norm + 1e-6), 1.0)
+            self._update(pairs, scale)
+        self._divisor = 1.0
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, and takes no memory. `torch.save` gathers it whole, and `save` does not."""
+        contents = super().state_dict()
+        # A first step that failed leaves moments that were never written.
+        contents["state"] = {key: s for key, s in contents["state"].items() if s.get("step", 0)}
+        return contents
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes ours or `torch.optim.AdamW`'s, a piece at a time. A failure changes nothing."""
+        states: dict[torch.Tensor, dict[str, Any]] = {}
+
+        # torch would cast the moments to their parameter's dtype, so it sees only the groups.
+        def take(_: object, contents: dict[str, Any]) -> dict[str, Any]:
+            states.update(self._restored(contents))
+            return {**contents, "state": {}}
+
+        with (
+            self.register_load_state_dict_pre_hook(take),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def save(self, folder: PathLike) -> None:
+        """Writes `state_dict()` to `optimizer.safetensors`, whole or not at all, within budget."""
+        optimizer_file.write(self.state_dict(), folder)
+
+    def load(self, folder: PathLike) -> None:
+        """Resumes from what `save` wrote, within the budget."""
+        self.load_state_dict(optimizer_file.read(folder))
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {"max_grad_norm": self.max_grad_norm, "_divisor": self._divisor}
+        return {**super().__getstate__(), **own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_spills" not in vars(self):
+            self._spills = Spills()
+        self._watch()
+
+    def _members(self) -> Iterator[tuple[_Group, Any]]:
+        return ((group, p) for group in self.param_groups for p in group["params"])
+
+    def _watch(self) -> None:
+        self._spills.watch(parameter for _, parameter in self._members())
+
+    def _update(self, pairs: list[tuple[_Group, Any]], scale: float) -> None:
+        jobs, plain = [], []
+        for group, parameter in pairs:
+            if (weight := float_weight(parameter)) is not None:
+                make_writable(weight, parameter.dtype)
+            moments = self._moments(group, parameter)
+            count = self.state[parameter]["step"]
+            edit = functools.partial(_edit, group, count, scale)
+            if weight is None:
+                plain.append(functools.partial(edit, parameter, parameter.grad, moments))
+            else:
+                stored = {name: moment._weight for name, moment in moments.items()}
+                jobs.append(Job(weight, parameter.grad, stored, not count, edit))
+        stream(jobs)
+        for update in plain:
+            update()
+        for _, parameter in pairs:
+            self.state[parameter]["step"] += 1
+            torch.autograd.graph.increment_version(parameter)
+
+    def _moments(self, group: _Group, parameter: torch.Tensor) -> dict[str, Any]:
+        """Ready to be written, and in the parameter's place even if that has changed."""
+        state, weight = self.state[parameter], float_weight(parameter)
+        is_fresh = not state.setdefault("step", torch.tensor(0.0, device="cpu"))
+        dtype = _wide(parameter)
+        names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+        if (weight.layout.format.dtype if weight else parameter.dtype) != dtype:
+            names.append("remainder")
+        for name in state.keys() - {"step", *names}:
+            del state[name]
+        for name in names:
+            if weight is not None and is_fresh:
+                state.pop(name, None)
+                state[name] = new_state(weight, dtype, name)
+            elif name not in state:
+                zeros = torch.zeros((), dtype=dtype).expand(parameter.shape)
+                state[name] = _placed(zeros, parameter, name)
+            elif not _is_placed(state[name], parameter):
+                state[name] = _placed(state[name], parameter, name)
+            if weight is not None:
+                make_writable(state[name]._weight, dtype, is_new=is_fresh)
+                state[name]._weight.norm = None
+        return {name: state[name] for name in names}
+
+    def _restored(self, contents: dict[str, Any]) -> dict[torch.Tensor, dict[str, Any]]:
+        saved = [len(group["params"]) for group in contents["param_groups"]]
+        if saved != (own := [len(group["params"]) for group in self.param_groups]):
+            raise TiersError(
+                f"The saved optimizer has groups of {saved} parameters, and this one of {own}. "
+                "Make it with the same groups."
+            )
+        keys = (key for group in contents["param_groups"] for key in group["params"])
+        states = {}
+        for key, (_, parameter) in zip(keys, self._members(), strict=True):
+            if not (state := dict(contents["state"].get(key, {}))):
+                continue
+            if not {"step", "exp_avg", "exp_avg_sq"} <= state.keys():
+                raise TiersError(f"The saved state has {sorted(state)}, so it is not AdamW's.")
+            states[parameter] = {"step": torch.tensor(float(state.pop("step")), device="cpu")}
+            for name, values in state.items():
+                if values.shape != parameter.shape:
+                    raise TiersError(
+                        f"The saved {name} of parameter {key} has the shape {tuple(values.shape)}, "
+                        f"not {tuple(parameter.shape)}. Pass the same parameters in the same order."
+                    )
+                is_own = values is self.state.get(parameter, {}).get(name)
+                states[parameter][name] = values if is_own else _placed(values, parameter, name)
+        return states
+
+
+def _check_settings(group: _Group) -> None:
+    for name in ("lr", "eps", "weight_decay"):
+        if not 0 <= group[name] < math.inf:
+            raise TiersError(f"{name}={group[name]!r} must be a finite number, 0 or more.")
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise TiersError(f"betas={group['betas']!r} must be two numbers from 0 to below 1.")
+
+
+def _wide(parameter: torch.Tensor) -> torch.dtype:
+    weight = float_weight(parameter)
+    stored_dtype = weight.layout.format.dtype if weight else None
+    dtype = torch.promote_types(parameter.dtype, stored_dtype or parameter.dtype)
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _is_placed(moment: torch.Tensor, parameter: torch.Tensor) -> bool:
+    own, home = (weight and weight.blob.pool for weight in map(float_weight, (moment, parameter)))
+    return own is home and (moment.dtype, moment.device) == (_wide(parameter), parameter.device)
+
+
+def _placed(values: torch.Tensor, parameter: torch.Tensor, name: str) -> torch.Tensor:
+    """A copy of `values` where the moments of `parameter` belong."""
+    if (weight := float_weight(parameter)) is not None:
+        return stored_copy(values, weight, _wide(parameter), name)
+    moment = torch.zeros_like(parameter, dtype=_wide(parameter), requires_grad=False)
+    if type(moment) is torch.Tensor:
+        return moment.copy_(plain_values(values))
+    # A sharded moment can be filled only from another, and what is not one is the zeros.
+    return moment if not any(values.stride()) else moment.copy_(values)
+
+
+def _edit(
+    group: _Group,
+    count: torch.Tensor,
+    scale: float,
+    values: torch.Tensor,
+    gradient: torch.Tensor,
+    moments: Mapping[str, torch.Tensor],
+) -> None:
+    """One update, in place. Half-precision values plus their remainder are the fp32 ones."""
+    mean, remainder = moments["exp_avg"], moments.get("remainder")
+    exact = values if remainder is None else remainder.add_(values)
+    gradient = gradient.to(mean.dtype) if scale == 1 else gradient.to(mean.dtype) * scale
+    # The fused kernel walks raw memory.
+    is_fused = values.device.type in ("cpu", "cuda") and all(
+        type(each) in _PLAIN and each.is_contiguous() and each.is_floating_point()
+        for each in (exact, gradient, *moments.values())
+    )
+    adamw(
+        [exact],
+        [gradient],
+        [mean],
+        [moments["exp_avg_sq"]],
+        [moments["max_exp_avg_sq"]] if group["amsgrad"] else [],
+        [count.to(values.device if is_fused else "cpu", copy=True)],
+        foreach=False,
+        fused=is_fused,
+        amsgrad=group["amsgrad"],
+        beta1=float(group["betas"][0]),
+        beta2=float(group["betas"][1]),
+        lr=float(group["lr"]),
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        maximize=group["maximize"],
+    )
+    if remainder is not None:
+        remainder.sub_(values.copy_(exact))

@@ -1,0 +1,107 @@
+"""Moves each gradient of an offloaded weight to the tiers as soon as backward has made it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from torch_tiers._torch_private import rearm_gradient_hooks
+from torch_tiers.quant.blob import Blob
+from torch_tiers.quant.tensor import WeightTensor
+from torch_tiers.tiers.handle import Handle
+from torch_tiers.tiers.planning import divide
+from torch_tiers.tiers.store import Store
+from torch_tiers.training.state import State, float_weight, norm_of, stored_copy, stored_norm
+
+# A tied weight's gradient is the sum of two that exist at once.
+_DENSE_GRADIENTS = 2
+# The pieces that an update holds, beside those that are read ahead.
+_UPDATE_SLOTS = 12
+
+_reserved: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
+
+
+class Spills:
+    """The hooks of one optimizer, which end with it. They save memory, and change no result."""
+
+    def __init__(self) -> None:
+        self._hooks: dict[int, tuple[RemovableHandle, _Spill]] = {}
+        weakref.finalize(self, _remove, self._hooks).atexit = False
+
+    def watch(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Hooks the parameters or mends their hooks, and has their budgets leave room."""
+        largest: dict[Store, int] = {}
+        for parameter in parameters:
+            if not (parameter.requires_grad and parameter.is_leaf):
+                continue
+            # Plain ones too, since they may be offloaded before the next backward pass.
+            if id(parameter) not in self._hooks:
+                spill = _Spill()
+                hook = parameter.register_post_accumulate_grad_hook(spill)
+                self._hooks[id(parameter)] = hook, spill
+            if (weight := float_weight(parameter)) and isinstance(weight.blob, Handle):
+                rearm_gradient_hooks(parameter)
+                nbytes = parameter.numel() * max(parameter.element_size(), 4)
+                largest[weight.blob.store] = max(largest.get(weight.blob.store, 0), nbytes)
+        for store, nbytes in largest.items():
+            update_bytes = _UPDATE_SLOTS * store.division.slot_bytes
+            _reserve(store, max(_DENSE_GRADIENTS * nbytes, update_bytes))
+
+
+class _Spill:
+    def __init__(self) -> None:
+        self.spare: Blob | None = None
+        """The last gradient's bytes, kept so that each step writes to space already claimed."""
+
+    def __call__(self, parameter: torch.Tensor) -> None:
+        weight, gradient = float_weight(parameter), parameter.grad
+        if weight is None or not isinstance(weight.blob, Handle):
+            self.spare = None
+            return
+        if gradient is None or isinstance(gradient, WeightTensor):
+            return
+        if gradient.layout == torch.strided and not gradient.requires_grad:
+            stored = stored_copy(gradient, weight, gradient.dtype, "gradient", self.spare)
+            parameter.grad, self.spare = stored, stored._weight.blob
+
+
+def _remove(hooks: dict[int, tuple[RemovableHandle, _Spill]]) -> None:
+    for hook, spill in hooks.values():
+        hook.remove()
+        spill.spare = None
+
+
+def _reserve(store: Store, nbytes: int) -> None:
+    more_bytes = nbytes - _reserved.get(store, 0)
+    if more_bytes <= 0:
+        return
+    old = store.division
+    needs = dataclasses.replace(old.needs, workspace_bytes=old.needs.workspace_bytes + more_bytes)
+    new = divide(needs, old.budget)
+    if new.problem() is None:
+        store.replan(new)
+    elif (cramped := dataclasses.replace(old, rooms=new.rooms)).problem() is None:
+        # The estimate may be too high. If it is not, the governor says by how much.
+        store.replan(cramped)
+    _reserved[store] = nbytes
+
+
+def total_norm(gradients: Iterable[torch.Tensor]) -> float:
+    """The L2 norm of them all, over every rank where they are sharded."""
+    norms: list[float] = []
+    by_place: dict[object, list[torch.Tensor]] = {}
+    for gradient in gradients:
+        if isinstance(state := float_weight(gradient), State):
+            norms.append(stored_norm(state))
+        else:
+            place = getattr(gradient, "device_mesh", gradient.device)
+            by_place.setdefault(place, []).append(norm_of(gradient))
+    for parts in by_place.values():
+        norm = torch.linalg.vector_norm(torch.stack(parts))
+        norms.append(float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm))
+    return math.hypot(*norms)

@@ -1,0 +1,209 @@
+"""Gradients and moments that live on the tiers, beside their weight and under its budget."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torch_tiers._torch_private import Op, without_subclass_functions
+from torch_tiers.quant import codec
+from torch_tiers.quant.blob import Blob, Use
+from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
+from torch_tiers.quant.geometry import Geometry
+from torch_tiers.quant.tensor import WeightTensor, rows_of, whole_weight
+from torch_tiers.quant.weight import Record, Weight
+from torch_tiers.tiers.handle import Handle
+from torch_tiers.tiers.placement import Item, Kind, Tier
+
+aten = torch.ops.aten
+
+
+class State(Weight):
+    """Floats that remember their norm, so that clipping need not read them again."""
+
+    norm: float | None = None
+
+    def write(self, *args: Any, **kwargs: Any) -> None:
+        self.norm = None
+        super().write(*args, **kwargs)
+
+
+class StateTensor(WeightTensor):
+    """A gradient or a moment. Accumulating, scaling and norms take it a piece at a time."""
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Op, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with without_subclass_functions():
+            if func in _HANDLERS and isinstance(state := float_weight(args[0]), State):
+                result = _HANDLERS[func](func, state, *args, **(kwargs or {}))
+                if result is not NotImplemented:
+                    return result
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def float_weight(tensor: torch.Tensor) -> Weight | None:
+    """The weight behind a tensor that is stored whole, as floats that may change."""
+    weight = whole_weight(tensor)
+    return None if weight is None or weight.fixed else weight
+
+
+def new_state(
+    weight: Weight, dtype: torch.dtype, role: str, spare: Blob | None = None
+) -> StateTensor:
+    """An unwritten tensor of the weight's shape, in `spare` if nothing else has that now."""
+    layout = Layout.of(weight.layout.shape, FLOAT_FORMATS[dtype])
+    name, home = f"{role} of {weight.record.name}", weight.blob
+    is_free = spare is not None and not spare.owners and spare.pool is home.pool
+    if spare is not None and is_free and spare.nbytes == layout.nbytes:
+        blob = spare
+    elif isinstance(home, Handle):
+        item = Item(layout.nbytes, layout.panel_bytes, Kind.STATE)
+        blob = home.store.allocate(name, item, home.position)
+    else:
+        blob = home.like(layout.nbytes, layout.panel_bytes)
+    state = State(layout, blob, Record(name, layout.nbytes), fixed=False)
+    return StateTensor(state.key, layout, Geometry.whole(layout.shape), dtype, blob.device)
+
+
+def stored_copy(
+    values: torch.Tensor, weight: Weight, dtype: torch.dtype, role: str, spare: Blob | None = None
+) -> StateTensor:
+    """`values`, which may be of any class, put beside `weight` a piece at a time."""
+    tensor = new_state(weight, dtype, role, spare)
+    state, rows = tensor._weight, rows_of(values, tensor._layout)
+    _fill(state, ((a, rows(a, b).to(state.blob.device, dtype)) for a, b in row_spans(state)))
+    return tensor
+
+
+def row_spans(weight: Weight) -> list[tuple[int, int]]:
+    """Runs of rows that are worth one read each: the chunks, where there are any."""
+    layout, blob = weight.layout, weight.blob
+    if isinstance(blob, Handle):
+        cuts = [offset // layout.panel_bytes for offset in blob.cuts]
+    else:
+        cuts = [*range(0, layout.rows, layout.tile_rows), layout.rows]
+    return list(itertools.pairwise(cuts))
+
+
+def announce(ranges: Sequence[tuple[Weight, int, int]]) -> None:
+    """Starts to read these runs of rows, which this thread will fetch in this order."""
+    by_store: dict[Any, list[tuple[Handle, int, int]]] = {}
+    for weight, start, stop in ranges:
+        if isinstance(blob := weight.blob, Handle) and blob.resident is None:
+            request = blob, *weight.layout.byte_range(start, stop)
+            by_store.setdefault(blob.store, []).append(request)
+    for store, requests in by_store.items():
+        store.announce(requests, Use.COPY)
+
+
+def fetch(weight: Weight, start: int, stop: int) -> torch.Tensor:
+    """Rows as they are stored, and not always a copy: whoever edits them must `put` them."""
+    parts = [data for _, _, data in weight.pieces(start, stop, Use.COPY)]
+    return codec.as_floats(parts[0] if len(parts) == 1 else torch.cat(parts), weight.layout)
+
+
+def put(weight: Weight, start: int, rows: torch.Tensor) -> None:
+    """Stores rows of the stored dtype, in a weight that `make_writable` has seen."""
+    offset = start * weight.layout.panel_bytes
+    weight.blob.write(offset, rows.contiguous().view(-1).view(torch.uint8))
+
+
+def make_writable(weight: Weight, dtype: torch.dtype, *, is_new: bool = False) -> None:
+    """Gives it a blob of its own that is wide enough for `dtype`, and its space on the disk."""
+    blob, stored_dtype = weight.blob, weight.layout.format.dtype
+    assert stored_dtype is not None
+    is_wide = torch.promote_types(stored_dtype, dtype) == stored_dtype
+    if is_wide and len(blob.owners) == 1 and blob.source is None and not is_new:
+        return
+    # Writing any one row does all three, provided that it is a row on the disk.
+    row = 0
+    if isinstance(blob, Handle) and Tier.DISK in blob.tiers:
+        row = blob.cuts[blob.tiers.index(Tier.DISK)] // weight.layout.panel_bytes
+    values = fetch(weight, row, row + 1).clone()
+    weight.write(row, row + 1, lambda start, stop: values, dtype)
+
+
+def norm_of(values: torch.Tensor) -> torch.Tensor:
+    """The L2 norm. That of finite half floats need not be a finite half float."""
+    return torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+
+
+def stored_norm(state: State) -> float:
+    if state.norm is None:
+        state.norm = math.hypot(*(float(norm_of(rows)) for _, rows in _pieces(state)))
+    return state.norm
+
+
+def _pieces(state: Weight) -> Iterator[tuple[int, torch.Tensor]]:
+    for row, _, data in state.pieces(0, state.layout.rows, Use.COPY):
+        yield row, codec.as_floats(data, state.layout)
+
+
+def _fill(state: Weight, pieces: Iterator[tuple[int, torch.Tensor]]) -> None:
+    assert isinstance(state, State)
+    state.norm, norms = None, []
+    for row, rows in pieces:
+        norms.append(float(norm_of(rows)))
+        put(state, row, rows)
+    state.norm = math.hypot(*norms)
+
+
+def _edit(op: Op, state: State, tensor: StateTensor, *args: Any, **kwargs: Any) -> Any:
+    """An elementwise op in place, whose other operands are numbers or of the same shape."""
+    operands = [each for each in args if isinstance(each, torch.Tensor) and each.ndim]
+    if state.layout.format.dtype != tensor.dtype or any(
+        each.shape != tensor.shape or each.layout != torch.strided for each in operands
+    ):
+        return NotImplemented
+    # `clip_grad_norm_` multiplies also where it has nothing to clip.
+    if op.overloadpacket is aten.mul_ and not operands and args[0] == 1:
+        return tensor
+    readers = {id(each): rows_of(each, state.layout) for each in operands}
+
+    def edited(row: int, rows: torch.Tensor) -> tuple[int, torch.Tensor]:
+        parts = (readers[id(a)](row, row + len(rows)) if id(a) in readers else a for a in args)
+        return row, op(rows, *parts, **kwargs)
+
+    make_writable(state, tensor.dtype)
+    _fill(state, (edited(*piece) for piece in _pieces(state)))
+    return tensor
+
+
+def _vector_norm(
+    op: Op,
+    state: State,
+    tensor: StateTensor,
+    order: float = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    if dim is not None or keepdim or order <= 0:
+        return NotImplemented
+    dtype = dtype or tensor.dtype
+    if order == 2:
+        return torch.tensor(stored_norm(state), dtype=dtype, device=tensor.device)
+    wide = torch.promote_types(dtype, torch.float32)
+    norms = [op(rows, order, dtype=wide) for _, rows in _pieces(state)]
+    return op(torch.stack(norms), order).to(dtype)
+
+
+_HANDLERS: dict[Op, Callable[..., Any]] = {
+    aten.linalg_vector_norm.default: _vector_norm,
+    **dict.fromkeys(
+        (aten.zero_.default, aten.clamp_.default, aten.clamp_min_.default, aten.clamp_max_.default),
+        _edit,
+    ),
+    **{
+        overload: _edit
+        for packet in (aten.add_, aten.sub_, aten.mul_, aten.div_)
+        for overload in (packet.Tensor, packet.Scalar)
+    },
+}
