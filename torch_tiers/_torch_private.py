@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -111,7 +112,34 @@ def owns_its_memory(tensor: torch.Tensor) -> bool:
     return is_all and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
-DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """A mode that does not import the compiler, which takes seconds and tens of MiB."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class HiddenFromModuleCasts:
+    """Decorates `__tensor_flatten__`, so that `module.to()` assigns to `.data` as it usually does.
+
+    torch swaps a parameter that has this method for a new one instead. That fails while a graph or
+    a view holds the parameter, and drops its hooks and attributes.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        frame = inspect.currentframe()
+        for _ in range(3):  # The two functions of `is_traceable_wrapper_subclass`, and their caller.
+            frame = frame and frame.f_back
+        if frame is not None and frame.f_code is _MODULE_APPLY:
+            raise AttributeError(self._method.__name__)
+        return self._method.__get__(instance, owner)
+
+
+_MODULE_APPLY = torch.nn.Module._apply.__code__
 tensors_in = torch.utils._pytree.tree_leaves
 
 
@@ -143,3 +171,35 @@ def rearm_gradient_hooks(tensor: torch.Tensor) -> None:
 
 DDP_IGNORED_NAMES = "_ddp_params_and_buffers_to_ignore"
 """The attribute of a module from which DDP's constructor reads what it is to leave alone."""
+
+
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The live dictionary of the module's own children."""
+    return module._modules
+
+
+def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    """The live dictionaries of every hook that runs around the module's forward."""
+    everywhere = torch.nn.modules.module
+    return (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        everywhere._global_forward_pre_hooks,
+        everywhere._global_forward_hooks,
+    )
+
+
+def has_modes() -> bool:
+    """Whether a dispatch or function mode sees ops. One that only sets a device does not count."""
+    if torch._C._len_torch_dispatch_stack():
+        return True
+    if not torch._C._len_torch_function_stack():
+        return False
+    modes = torch.overrides._get_current_function_mode_stack()
+    return not all(isinstance(mode, torch.utils._device.DeviceContext) for mode in modes)
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors share this one's storage, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
