@@ -54,7 +54,7 @@ for _name, _run, _shape in (
     ("unpack", _unpack, lambda *a: torch.empty(a[1], dtype=a[4], device=a[5])),
 ):
     _library.impl(_name, _run, "CompositeExplicitAutograd")
-    _library.impl(_name, _shape, "Meta")
+    torch.library.register_fake(f"torch_tiers::{_name}", _shape, lib=_library)
 
 linear = torch.ops.torch_tiers.linear.default
 gather = torch.ops.torch_tiers.gather.default

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from torch_tiers._torch_private import (
+    HiddenFromModuleCasts,
     Op,
     is_parameter,
     without_subclass_functions,
@@ -109,6 +110,7 @@ class WeightTensor(torch.Tensor):
                     return result
             return _OPS[None](func, *args, **kwargs)
 
+    @HiddenFromModuleCasts
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["_key"], (type(self), self._layout, self._geometry, self._dtype, self.device)
 

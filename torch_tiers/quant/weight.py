@@ -146,8 +146,13 @@ class Weight:
         ((_, rows),) = self.tiles(start, stop, dtype, use, tile_rows=self.layout.rows)
         return rows
 
-    def write(self, start: int, stop: int, rows: codec.Rows, dtype: torch.dtype) -> None:
-        """Replaces rows `start:stop`, which are whole panels, by values of `dtype`."""
+    def write(
+        self, start: int, stop: int, rows: codec.Rows, dtype: torch.dtype, *, edit: bool = False
+    ) -> None:
+        """Replaces rows `start:stop`, which are whole panels, by values of `dtype`.
+
+        An `edit` keeps the blocks that still serve best. Other new values are rounded afresh.
+        """
         stored_dtype = self.layout.format.dtype
         if (
             not self.fixed
@@ -159,7 +164,7 @@ class Weight:
         spans = [(a, min(a + layout.tile_rows, stop)) for a in range(start, stop, layout.tile_rows)]
         if self.fixed:
             # Every tile is encoded before any is written, since a value may be refused.
-            encoded = iter(self._round(spans, rows))
+            encoded = iter(self._round(spans, rows, edit))
         else:
             encoded = (codec.encode(rows(*span), layout, codec.Loss()) for span in spans)
         blob = self._own_blob()
@@ -177,18 +182,20 @@ class Weight:
             self.move(self.blob.copy_to(self.blob.like(self.blob.nbytes, self.blob.granule_bytes)))
         return self.blob
 
-    def _round(self, spans: list[tuple[int, int]], rows: codec.Rows) -> list[torch.Tensor]:
+    def _round(self, spans: list[tuple[int, int]], rows: codec.Rows, edit: bool) -> list[torch.Tensor]:
         """Encodes new values, and warns if the format is too coarse to show the change."""
         layout, loss, squared_change, encoded = self.layout, codec.Loss(), 0.0, []
         for span in spans:
             values, previous = rows(*span), self.blob.read(*layout.byte_range(*span))
-            try:
-                encoded.append(codec.encode(values, layout, loss, previous).clone())
-            except FormatError as error:
-                raise FormatError(f"{self.record.name} cannot take this write: {error}") from None
             old = self._empty(tuple(values.shape), values.dtype)
             codec.decode(previous, layout, old)
-            squared_change += float(torch.linalg.vector_norm(values.float() - old.float())) ** 2
+            change = float(torch.linalg.vector_norm(values.float() - old.float())) ** 2
+            squared_change += change
+            try:
+                kept = previous if edit or not change else None
+                encoded.append(codec.encode(values, layout, loss, kept).clone())
+            except FormatError as error:
+                raise FormatError(f"{self.record.name} cannot take this write: {error}") from None
         lost = min(math.sqrt(loss.squared_error / squared_change), 1.0) if squared_change else 0.0
         # Writing the very values that the weight was made from changes nothing, and loses nothing.
         is_reload = math.isclose(loss.relative, self.record.error, rel_tol=1e-5)

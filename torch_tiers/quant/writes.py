@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_tiers._torch_private import Op
+from torch_tiers._torch_private import Op, on_data_assignment
 from torch_tiers.errors import FormatError
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.geometry import covering_rows
@@ -94,7 +94,7 @@ class _Draft:
         if self.view.shape != self.target.shape:
             raise FormatError(f"{self.target._weight.record.name} cannot be resized by out=.")
         if self.start < self.stop:
-            self.target._weight.write(self.start, self.stop, self._rows, self.rows.dtype)
+            self.target._weight.write(self.start, self.stop, self._rows, self.rows.dtype, edit=True)
 
     def _rows(self, start: int, stop: int) -> torch.Tensor:
         return self.rows[start - self.start : stop - self.start]
@@ -106,3 +106,14 @@ def _targets(written: list[tuple[int, str]], args: Any, kwargs: Any) -> list[Wei
         value = args[index] if index < len(args) else kwargs.get(name)
         found += value if isinstance(value, (list, tuple)) else [value]
     return [value for value in found if isinstance(value, WeightTensor)]
+
+
+def _refuse_plain_target(target: torch.Tensor, source: torch.Tensor) -> None:
+    """torch would give the plain tensor our null address, and crash at its next use."""
+    if isinstance(source, WeightTensor) and type(target) in (torch.Tensor, torch.nn.Parameter):
+        raise FormatError(
+            "A plain tensor's data cannot be a stored weight. Assign weight.dequantize() instead."
+        )
+
+
+_guard = on_data_assignment(_refuse_plain_target)

@@ -49,7 +49,7 @@ class Handle(Blob):
         self._dirty: set[int] = set()
         self._rewritten: set[int] = set()
         """Chunks whose copy on disk is in the scratch space, not in the source."""
-        self._version = 0
+        self._versions = [0] * len(self.tiers)
         self._borrowed = False
         self._counted = dict.fromkeys(Tier, 0)
         weakref.finalize(self, store.ledger.strike, self._counted).atexit = False
@@ -169,7 +169,7 @@ class Handle(Blob):
         index, start, stop = span
         if (held := self._held.get(index)) is not None:
             return held[start - self.cuts[index] : stop - self.cuts[index]]
-        key = self.serial, self._version, start, stop
+        key = self.serial, self._versions[index], start, stop
         extent = self._extent(index)
         if extent is None:
             return pages(stop - start)
@@ -209,7 +209,7 @@ class Handle(Blob):
                 self._scratch.write(low, self._load(index, low, high))
             self._scratch.write(start, data)
         self._rewritten.add(index)
-        self._version += 1
+        self._versions[index] += 1
         self.store.bytes_written += data.numel()
 
     def _note_use(self, spans: list[Span], use: Use) -> None:

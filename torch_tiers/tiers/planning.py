@@ -39,6 +39,8 @@ class Needs:
     """RAM for Python objects, threads, and the code that is paged in on first use."""
     stored_bytes: int = 0
     """The file that the weights are read from, if one is written."""
+    is_saved: bool = False
+    """Whether they are read from a file that exists already."""
     occasion: str = ""
     """What the activations were sized for, such as `context=512`."""
     remedy: str = ""
@@ -85,7 +87,7 @@ class Division:
     @property
     def file_bytes(self) -> int:
         """The disk space that is needed: the stored file, else scratch for what is streamed."""
-        if self.needs.stored_bytes:
+        if self.needs.stored_bytes or self.needs.is_saved:
             return self.needs.stored_bytes
         pairs = zip(self.needs.items, self.tiers, strict=True)
         return sum(round_up(item.nbytes, 4 * KiB) for item, tiers in pairs if Tier.DISK in tiers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import pickle
 from collections.abc import Hashable, Iterator, Mapping
@@ -90,7 +91,7 @@ def load_module(module: nn.Module, folder: PathLike, options: Options, example: 
 
     incoming = [Slot(stored[slot.name], slot.names, slot.holders) for slot in slots]
     layouts = layouts_in_place(incoming)
-    needs = needs_of(module, incoming, layouts)
+    needs = dataclasses.replace(needs_of(module, incoming, layouts), is_saved=True)
     if example is not None:
         # The stored weights read themselves, so the module can run before anything is placed.
         values = {name: stored[name] for slot in slots for name in slot.names} | buffers

@@ -109,7 +109,9 @@ class _LiveBytes(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         for tensor in filter(_has_storage, tensors_in(result)):
-            if id(storage := tensor.untyped_storage()) not in self._seen:
+            storage = tensor.untyped_storage()
+            # Our staging and workspace buffers cannot be resized, and are planned for apart.
+            if id(storage) not in self._seen and storage.resizable():
                 self._seen.add(id(storage))
                 self.live_bytes += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage), storage.nbytes())

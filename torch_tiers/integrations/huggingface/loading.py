@@ -94,7 +94,8 @@ class Opened:
     def draw(self, model: Any, budget: Budget) -> Blueprint:
         drawn = blueprint.draw(model, self.wishes, budget, self.stored_dtype)
         if self.saved_note is not None:
-            return dataclasses.replace(drawn, **self.saved_note)
+            needs = dataclasses.replace(drawn.division.needs, is_saved=True)
+            return dataclasses.replace(drawn, division=divide(needs, budget), **self.saved_note)
         return drawn.with_file(drawn.contents({"source": self.source.name}).file_bytes())
 
     def plan(self, budget: Budget) -> Plan:

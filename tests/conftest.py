@@ -1,0 +1,9 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """Each test converts into a cache of its own, and never into the user's."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("TORCH_TIERS_CACHE", str(folder))
+    return folder
