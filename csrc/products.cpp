@@ -2,8 +2,6 @@
 
 #include <cstdlib>
 
-#include "threads.h"
-
 namespace tt {
 namespace {
 
@@ -17,19 +15,8 @@ constexpr int64_t kMostSlabBytes = 3 << 20;
 constexpr int64_t kStepActivations = 1 << 14;
 constexpr int64_t kStepWeights = 1 << 17;
 
-int64_t token_step(int64_t cols) { return divide_up(kStepActivations, most(cols, 1)); }
-
 int64_t panel_step(int64_t cols, int64_t tokens) {
     return divide_up(kStepWeights / kPanel / divide_up(tokens, 4), most(cols, 1));
-}
-
-// Slabs of equal size, so that no last few tokens pay for a whole pass over the weights.
-int64_t slab_tokens(int64_t tokens, int64_t token_bytes, int64_t group) {
-    int64_t limit = most(kSlabBytes / token_bytes, kFewestSlabTokens);
-    limit = most(1, least(least(limit, kMostSlabBytes / token_bytes), kMostTokens));
-    if (tokens <= limit) return tokens;
-    int64_t even = divide_up(tokens, divide_up(tokens, limit));
-    return least(limit, divide_up(even, group) * group);
 }
 
 void multiply_plain(const KernelSet& kernels, const tt_matrix& matrix, const tt_floats& x,
@@ -45,23 +32,34 @@ void multiply_plain(const KernelSet& kernels, const tt_matrix& matrix, const tt_
 
 }  // namespace
 
-Rounded round_activations(const KernelSet& kernels, const tt_floats& x, int64_t tokens,
-                          int64_t cols, RoundedBlock* room) {
-    int64_t group = tokens <= kernels.direct_tokens ? tokens : kernels.tile_tokens;
-    Rounded rounded{room, tokens, divide_up(cols, kBlock), group};
-    // Whole groups, or two threads would write the same cache lines.
-    share(tokens, divide_up(token_step(cols), group) * group, [&](int64_t begin, int64_t end) {
-        for (int64_t t = begin; t < end; ++t) kernels.round_token(x, cols, t, rounded);
-    });
-    return rounded;
+int64_t token_step(int64_t cols) { return divide_up(kStepActivations, most(cols, 1)); }
+
+int64_t slab_tokens(int64_t tokens, int64_t token_bytes, int64_t group) {
+    int64_t limit = most(kSlabBytes / token_bytes, kFewestSlabTokens);
+    limit = most(1, least(least(limit, kMostSlabBytes / token_bytes), kMostTokens));
+    if (tokens <= limit) return tokens;
+    int64_t even = divide_up(tokens, divide_up(tokens, limit));
+    return least(limit, divide_up(even, group) * group);
 }
 
-void multiply(const KernelSet& kernels, const tt_matrix& matrix, const Rounded& x,
-              const Output& output) {
-    int64_t step = panel_step(matrix.cols, x.tokens);
+Rounded rounded_in(const KernelSet& kernels, RoundedBlock* room, int64_t tokens, int64_t cols) {
+    int64_t group = tokens <= kernels.direct_tokens ? tokens : kernels.tile_tokens;
+    return {room, tokens, divide_up(cols, kBlock), group};
+}
+
+void multiply(const KernelSet& kernels, const Rounded& x, const Product* products, int count) {
+    int64_t step = panel_step(products->matrix.cols, x.tokens);
     step = divide_up(step, kernels.tile_panels) * kernels.tile_panels;
-    share(divide_up(matrix.rows, kPanel), step, [&](int64_t begin, int64_t end) {
-        kernels.multiply_packed(matrix, x, output, begin, end);
+    // The matrices' panels count on from one to the next, each starting at a whole step.
+    auto span = [&](int i) { return divide_up(products[i].matrix.rows, kPanel * step) * step; };
+    int64_t total = 0;
+    for (int i = 0; i < count; ++i) total += span(i);
+    share(total, step, [&](int64_t begin, int64_t end) {
+        for (int i = 0; i < count; begin -= span(i), end -= span(i), ++i) {
+            const auto& [matrix, output] = products[i];
+            int64_t first = most(begin, 0), last = least(end, divide_up(matrix.rows, kPanel));
+            if (first < last) kernels.multiply_packed(matrix, x, output, first, last);
+        }
     });
 }
 
@@ -89,8 +87,10 @@ bool linear(const KernelSet& kernels, const tt_linear_call& call) {
             multiply_plain(kernels, matrix, x, widened, output);
         } else {
             auto* into = static_cast<RoundedBlock*>(room);
-            multiply(kernels, matrix, round_activations(kernels, x, tokens, matrix.cols, into),
-                     output);
+            Rounded rounded = rounded_in(kernels, into, tokens, matrix.cols);
+            each_token(rounded, [&](int64_t t) { kernels.round_token(x, matrix.cols, t, rounded); });
+            Product product{matrix, output};
+            multiply(kernels, rounded, &product, 1);
         }
     }
     std::free(memory);

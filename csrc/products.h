@@ -1,22 +1,36 @@
 // Matrix products on the thread pool, for callers inside the library. Sizes are trusted.
-//
-// An input that several matrices share is rounded once:
-//
-//     Rounded x = round_activations(kernels, hidden, tokens, cols, room);
-//     multiply(kernels, query_weight, x, query);
-//     multiply(kernels, key_weight, x, key);
 #pragma once
 
 #include "kernels.h"
+#include "threads.h"
 
 namespace tt {
 
-// `room` holds tokens * divide_up(cols, kBlock) blocks; `tokens` is 1 to kMostTokens.
-Rounded round_activations(const KernelSet&, const tt_floats& x, int64_t tokens, int64_t cols,
-                          RoundedBlock* room);
+struct Product {
+    tt_matrix matrix;
+    Output output;
+};
 
-// `matrix` is packed, and `x` was rounded by the same kernels.
-void multiply(const KernelSet&, const tt_matrix& matrix, const Rounded& x, const Output&);
+// How many tokens make a step of shared work.
+int64_t token_step(int64_t cols);
+
+// Slabs are of equal size, so that no last few tokens pay for a whole pass over the weights.
+int64_t slab_tokens(int64_t tokens, int64_t token_bytes, int64_t group);
+
+// `room` holds tokens * divide_up(cols, kBlock) blocks; `tokens` is 1 to kMostTokens.
+Rounded rounded_in(const KernelSet&, RoundedBlock* room, int64_t tokens, int64_t cols);
+
+// Shares `work(token)` in whole groups, or two threads would write the same cache lines.
+template <class Work>
+static inline void each_token(const Rounded& x, Work work) {
+    int64_t step = divide_up(token_step(x.blocks * kBlock), x.group) * x.group;
+    share(x.tokens, step, [&](int64_t begin, int64_t end) {
+        for (int64_t token = begin; token < end; ++token) work(token);
+    });
+}
+
+// Multiplies packed matrices that share an input, which the same kernels have rounded.
+void multiply(const KernelSet&, const Rounded& x, const Product* products, int count);
 
 // Any format and any number of tokens, in slabs. False if there is no memory for one slab.
 bool linear(const KernelSet&, const tt_linear_call&);

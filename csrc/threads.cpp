@@ -53,14 +53,17 @@ void use_threads(tt_parallel_for run, tt_thread_count count) {
     parallel_for = run;
 }
 
+int64_t team_size() {
+    tt_thread_count ask = thread_count;
+    uint32_t threads = 1;
+    return !ask || lost_its_team || ask(&threads) != 0 ? 1 : most(threads, 1);
+}
+
 void share_ranges(int64_t count, int64_t step, tt_range_function work, void* context) {
     if (count == 0) return;
     tt_parallel_for run = parallel_for;
-    tt_thread_count ask = thread_count;
-    uint32_t threads = 1;
-    if (count <= step || !run || !ask || lost_its_team || ask(&threads) != 0 || threads < 2) {
-        return work(0, count, context);
-    }
+    int64_t threads = count <= step || !run ? 1 : team_size();
+    if (threads < 2) return work(0, count, context);
     int64_t steps = divide_up(count, step);
     Stretch stretches[kMostStretches];
     Job job{count, step, work, context, least(least(threads, steps), kMostStretches), stretches};

@@ -7,6 +7,9 @@ namespace tt {
 
 void use_threads(tt_parallel_for, tt_thread_count);
 
+// How many threads would share work that this one starts.
+int64_t team_size();
+
 void share_ranges(int64_t count, int64_t step, tt_range_function, void* context);
 
 // Calls `work(begin, end)` on ranges that cover 0 to `count` and start at multiples of `step`.

@@ -16,6 +16,10 @@ def optimize_module(module: nn.Module, *, compile: bool) -> None:
     note = notes(module).setdefault("optimized", {"channels_last": 0, "compiled": False})
     if not any(map(_may_assume_strides, {type(part) for part in module.modules()})):
         note["channels_last"] = _set_filters(module, torch.channels_last)
+    if not compile and any(type(p).__module__.startswith("transformers") for p in module.modules()):
+        from torch_tiers import fusion
+
+        fusion.fuse(module)
     if compile and not note["compiled"]:
         module.compile()
         note["compiled"] = True
@@ -28,7 +32,7 @@ def deoptimize_module(module: nn.Module) -> None:
             _set_filters(part, torch.contiguous_format)
         if note.get("compiled"):
             uncompile(part)
-        drop_notes(part, "optimized")
+        drop_notes(part, "optimized", "fusion")
 
 
 def _set_filters(module: nn.Module, memory_format: torch.memory_format) -> int:

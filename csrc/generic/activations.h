@@ -36,19 +36,25 @@ TT_INLINE RoundedBlock round_block(const Floats (&x)[kBlockVectors]) {
     return block;
 }
 
-void round_token(const tt_floats& x, int64_t cols, int64_t token, const Rounded& rounded) {
+// Rounds the token whose activations from column `at` on are `read(at)`.
+template <class Read>
+TT_INLINE void round_values(int64_t token, const Rounded& rounded, Read read) {
     int64_t first = token - token % rounded.group;
     int64_t group = least(rounded.group, rounded.tokens - first);
     RoundedBlock* out = rounded.data + first * rounded.blocks + (token - first);
-    if (cols == 0) return;
-    const uint8_t* row = element(x, token, 0);
     for (int64_t b = 0; b < rounded.blocks; ++b) {
         Floats values[kBlockVectors];
-        TT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-            values[v] = load_part(row, x.dtype, x.col_stride, b * kBlock + v * kLanes, cols);
-        }
+        TT_UNROLL for (int v = 0; v < kBlockVectors; ++v) values[v] = read(b * kBlock + v * kLanes);
         out[b * group] = round_block(values);
     }
+}
+
+void round_token(const tt_floats& x, int64_t cols, int64_t token, const Rounded& rounded) {
+    if (cols == 0) return;
+    const uint8_t* row = element(x, token, 0);
+    round_values(token, rounded, [&](int64_t at) TT_INLINE_LAMBDA {
+        return load_part(row, x.dtype, x.col_stride, at, cols);
+    });
 }
 
 void widen_token(const tt_floats& x, int64_t cols, int64_t token, const Widened& widened) {

@@ -23,14 +23,17 @@
 #include "plain_product.h"
 #include "unpack.h"
 #include "search.h"
+#include "elementwise.h"
+#include "attention.h"
 // clang-format on
 
 namespace tt {
 namespace {
 
 constexpr KernelSet kernel_set(const char* name) {
-    return {name,        kDirectTokens, kTileTokens, kTilePanels,     quantize_panel,
-            unpack_rows, round_token,   widen_token, multiply_packed, multiply_plain};
+    return {name,        kDirectTokens,    kTileTokens, kTilePanels,     quantize_panel,
+            unpack_rows, round_token,      widen_token, multiply_packed, multiply_plain,
+            add_scaled,  round_normalized, round_gated, append_to_cache, attend};
 }
 
 }  // namespace

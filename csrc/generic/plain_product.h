@@ -19,7 +19,7 @@ TT_INLINE void multiply_rows(const tt_matrix& matrix, int64_t row, const float* 
         rows[r] = matrix.data + least(row + r, matrix.rows - 1) * cols * 2;
     }
     Floats sums[T][R] = {};
-    auto add = [&](int64_t at, auto read) __attribute__((always_inline)) {
+    auto add = [&](int64_t at, auto read) TT_INLINE_LAMBDA {
         Floats weights[R];
         TT_UNROLL for (int r = 0; r < R; ++r) weights[r] = read(rows[r], at);
         TT_UNROLL for (int t = 0; t < T; ++t) {

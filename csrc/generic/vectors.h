@@ -1,9 +1,12 @@
 // The vector types of GCC and Clang, in which the generic kernels are written.
 #pragma once
 
+#include <utility>
+
 #include "../kernels.h"
 
 #define TT_INLINE inline __attribute__((always_inline))
+#define TT_INLINE_LAMBDA __attribute__((always_inline))
 // Register tiles are arrays, which stay in registers only if their loops are unrolled.
 #define TT_UNROLL _Pragma("GCC unroll 32")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import struct
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -42,6 +43,8 @@ def open_library(path: Path) -> ctypes.CDLL:
         raise OSError(f"{path} has interface version {version}, not {ABI_VERSION}")
     library.tt_kernel_name.argtypes = [ctypes.c_int64]
     library.tt_kernel_name.restype = ctypes.c_char_p
+    library.tt_workspace_bytes.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
+    library.tt_workspace_bytes.restype = ctypes.c_int64
     folder = Path(torch.__file__).parent / "lib"
     files = [file for end in ("so", "dylib") if (file := folder / f"libtorch_cpu.{end}").exists()]
     # A distribution may keep it elsewhere. torch has loaded it, so then its name is enough.
@@ -62,17 +65,19 @@ class Native:
 
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self.name = name
-        self._number = kernel_names(library).index(name)
+        self.number = kernel_names(library).index(name)
         self._quantize = library.tt_quantize
         self._unpack = library.tt_unpack
         self._linear = library.tt_linear
+        self._run_block = library.tt_run_block
+        self.workspace_bytes: Callable[[bytes, int, int], int] = library.tt_workspace_bytes
 
     def quantize(
         self, values: Tensor, format_number: int, previous: Tensor | None, data: Tensor
     ) -> tuple[float, float]:
         """Fills `data`. Returns the squared error and norm: NaN if the values do not fit."""
         call = _QUANTIZE_CALL(
-            self._number,
+            self.number,
             *(data.data_ptr(), data.numel(), format_number, *values.shape),
             *(values.data_ptr(), DTYPE_NUMBERS[values.dtype], *values.stride()),
             0 if previous is None else previous.data_ptr(),
@@ -86,7 +91,7 @@ class Native:
         """Fills `out` with the rows at `indices`, or all of them. False if one is out of range."""
         rows, cols = matrix[3:]
         call = _UNPACK_CALL(
-            self._number,
+            self.number,
             *matrix,
             *(out.data_ptr(), DTYPE_NUMBERS[out.dtype], cols, 1),
             *((0, rows) if indices is None else (indices.data_ptr(), indices.numel())),
@@ -108,7 +113,7 @@ class Native:
     ) -> None:
         dtype = DTYPE_NUMBERS[x.dtype]
         call = _LINEAR_CALL(
-            self._number,
+            self.number,
             *matrix,
             tokens,
             x.data_ptr(),
@@ -124,6 +129,10 @@ class Native:
         )
         if status := self._linear(call):
             raise _failure(status, "linear")
+
+    def run_block(self, block: bytes, run: bytes, steps: bytes) -> None:
+        if status := self._run_block(block, run, steps):
+            raise _failure(status, "decoder block")
 
 
 def _failure(status: int, operation: str) -> Exception:

@@ -1,0 +1,100 @@
+"""Gives decoder blocks the fused forward, and counts which path each call takes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_tiers.fusion import inputs, probe
+from torch_tiers.fusion.pattern import Parts, Uncovered, Watch, is_candidate
+from torch_tiers.fusion.running import Runner
+from torch_tiers.notes import drop_notes, notes
+from torch_tiers.subclassing import add_mixin
+from torch_tiers.tiers.offloading import Transient
+
+_KEY = "_tiers_fusion"
+
+
+class Verdict:
+    """What a block was found to be: a runner, or why it has none. It holds until `watch` trips."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.watch = Watch(block)
+        self.runner: Runner | None = None
+        self.reason = ""
+        try:
+            runner = Runner(Parts(block))
+            probe.check(block)
+            self.runner = runner
+        except Uncovered as reason:
+            self.reason = str(reason)
+
+
+class Fusion:
+    """A block's state. A copy shares the note of its own model, and judges its block afresh."""
+
+    def __init__(self, note: dict[str, Any], verdict: Verdict | None = None) -> None:
+        self.note, self.verdict = note, verdict
+
+    def __reduce__(self) -> Any:
+        return Fusion, (self.note,)
+
+    def runner(self, block: nn.Module) -> Runner:
+        if block.training:
+            raise Uncovered("the block is in training mode")
+        verdict = self.verdict
+        if verdict is None or not verdict.watch.is_unchanged(block):
+            verdict = self.verdict = Verdict(block)
+        if verdict.runner is None:
+            raise Uncovered(verdict.reason)
+        if verdict.watch.has_hooks():
+            raise Uncovered("a module inside the block has a hook")
+        return verdict.runner
+
+
+class Fused(Transient, nn.Module):
+    """The mixin. Hooks on the block itself stay outside, and see the same on either path."""
+
+    _tiers_state = (_KEY,)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (fusion := self.__dict__.get(_KEY)):
+            note = fusion.note
+            try:
+                inputs.check_surroundings()
+                if len(args) != 1:
+                    raise Uncovered("the block is called in an unusual way")
+                out = fusion.runner(self)(args[0], kwargs)
+            except Uncovered as reason:
+                calls = note["ordinary_calls"]
+                calls[str(reason)] = calls.get(str(reason), 0) + 1
+            else:
+                note["fused_calls"] += 1
+                return out
+        return super().forward(*args, **kwargs)
+
+
+def fuse(module: nn.Module) -> None:
+    """Fuses each block that passes the probe, and tells of the others in the module's notes."""
+    blocks = [part for part in module.modules() if is_candidate(part)]
+    if not blocks:
+        return
+    verdicts = [Verdict(block) for block in blocks]
+    note = {
+        "blocks": len(blocks),
+        "fused_blocks": sum(verdict.runner is not None for verdict in verdicts),
+        "unfused_blocks": dict(Counter(v.reason for v in verdicts if v.runner is None)),
+        "fused_calls": 0,
+        "ordinary_calls": {},
+    }
+    for part in module.modules():
+        drop_notes(part, "fusion")
+    notes(module)["fusion"] = note
+    for block, verdict in zip(blocks, verdicts, strict=True):
+        if verdict.runner is not None:
+            add_mixin(block, Fused)
+        if isinstance(block, Fused):
+            vars(block)[_KEY] = Fusion(note, verdict)
