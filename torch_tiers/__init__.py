@@ -30,6 +30,7 @@ from torch_tiers.quant import QuantizedTensor
 from torch_tiers.tiers.forecast import Plan
 from torch_tiers.tiers.policies import Hybrid, KeepOnGpu, OffloadToDisk, OffloadToRam, Smart
 from torch_tiers.tiers.reporting import Report, report
+from torch_tiers.tiers.streamed import StreamedTensor
 from torch_tiers.training import (
     AdamW,
     Adaptive,
@@ -67,6 +68,7 @@ __all__ = [
     "Report",
     "Smart",
     "StorageError",
+    "StreamedTensor",
     "TiersError",
     "TiersWarning",
     "caching_allocator",

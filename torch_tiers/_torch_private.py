@@ -132,7 +132,9 @@ class HiddenFromModuleCasts:
 
     def __get__(self, instance: object, owner: type) -> Any:
         frame = inspect.currentframe()
-        for _ in range(3):  # The two functions of `is_traceable_wrapper_subclass`, and their caller.
+        for _ in range(
+            3
+        ):  # The two functions of `is_traceable_wrapper_subclass`, and their caller.
             frame = frame and frame.f_back
         if frame is not None and frame.f_code is _MODULE_APPLY:
             raise AttributeError(self._method.__name__)

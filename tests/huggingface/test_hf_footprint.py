@@ -2,14 +2,10 @@
 
 import itertools
 
-import pytest
 import torch
-import transformers
-from tiny_models import ARCHITECTURES, IMAGE_TOKEN, build_tiny
+from tiny_models import IMAGE_TOKEN
 
-from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.footprint import footprint
-from torch_tiers.units import MiB
 
 
 def peak_bytes(work):

@@ -24,7 +24,9 @@ WIDE = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
 
 @pytest.fixture
 def folder(tmp_path):
-    build_tiny("llama", tie_word_embeddings=True, **WIDE)[0].save_pretrained(tmp_path / "my model é")
+    build_tiny("llama", tie_word_embeddings=True, **WIDE)[0].save_pretrained(
+        tmp_path / "my model é"
+    )
     return tmp_path / "my model é"
 
 
@@ -49,7 +51,9 @@ def test_the_second_load_uses_the_cache_and_an_edit_converts_again(folder, own_c
     assert torch.equal(logits(first), before)
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-100], lambda data: data[:-9] + b"?" + data[-8:]])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-100], lambda data: data[:-9] + b"?" + data[-8:]]
+)
 def test_a_damaged_cache_entry_is_rebuilt(folder, own_cache, damage):
     expected = logits(load(folder))
     path = list_entries(own_cache)[0].path
@@ -100,11 +104,16 @@ def test_auto_says_what_it_chose(folder, capsys):
 def test_embeddings_and_the_head_stay_int8_and_tied(folder):
     model = load(folder)
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert (model.lm_head.weight.format, model.model.layers[0].mlp.up_proj.weight.format) == ("int8", "q4")
+    assert (model.lm_head.weight.format, model.model.layers[0].mlp.up_proj.weight.format) == (
+        "int8",
+        "q4",
+    )
 
 
 def test_a_cap_on_the_disk_does_without_the_cache_or_says_what_it_needs(folder, own_cache):
-    assert torch.equal(logits(load(folder, disk=0)), logits(load(folder, offload_folder=folder / "o")))
+    assert torch.equal(
+        logits(load(folder, disk=0)), logits(load(folder, offload_folder=folder / "o"))
+    )
     assert not list(own_cache.iterdir())
     with pytest.raises(tt.BudgetError, match="disk=0 is too small"):
         load(folder, disk=0, policy=tt.OffloadToDisk(0))
@@ -138,10 +147,13 @@ def test_two_processes_convert_the_same_model_once(folder, own_cache):
     code = """
         import torch, torch_tiers as tt
         model = tt.from_pretrained(sys.argv[1], format="q4", context=32)
-        print(tt.report(model).notes["cache"]["written"], model(torch.arange(3, 15)[None]).logits.sum().item())
+        total = model(torch.arange(3, 15)[None]).logits.sum().item()
+        print(tt.report(model).notes["cache"]["written"], total)
     """
     with ThreadPoolExecutor(2) as pool:
-        first, second = sorted(out.split() for out in pool.map(run_python, [code] * 2, [folder] * 2))
+        first, second = sorted(
+            out.split() for out in pool.map(run_python, [code] * 2, [folder] * 2)
+        )
     assert (first[0], second[0], first[1]) == ("False", "True", second[1])
 
 

@@ -49,7 +49,9 @@ def test_architecture(name, tmp_path):
     assert relative_error(main_output(live, inputs), actual) < 0.01
 
     packed.save_pretrained(tmp_path / "packed")
-    assert torch.equal(main_output(tt.from_pretrained(tmp_path / "packed", context=32), inputs), actual)
+    assert torch.equal(
+        main_output(tt.from_pretrained(tmp_path / "packed", context=32), inputs), actual
+    )
 
     offloaded.save_pretrained(tmp_path / "again")
     again = type(plain).from_pretrained(tmp_path / "again")

@@ -150,7 +150,8 @@ _MODELS = {
     "beit": ("BeitForImageClassification", pixels, VIT | {"use_relative_position_bias": True}),
     "dinov2": ("Dinov2Model", pixels, STACK | {"image_size": 32, "patch_size": 8}),
     "swin": ("SwinForImageClassification", pixels, {
-        "image_size": 32, "embed_dim": 32, "depths": [2, 1], "num_heads": [2, 4], "window_size": 4}),
+        "image_size": 32, "embed_dim": 32, "depths": [2, 1], "num_heads": [2, 4],
+        "window_size": 4}),
     "resnet": ("ResNetForImageClassification", pixels,
                {"embedding_size": 32, "hidden_sizes": [64, 128], "depths": [1, 1]}),
     "convnext": ("ConvNextForImageClassification", pixels,
@@ -170,7 +171,8 @@ _MODELS = {
     "hubert": ("HubertModel", waves, WAVE),
     "wavlm": ("WavLMForSequenceClassification", waves, WAVE),
     # Multimodal
-    "clip": ("CLIPModel", captions, {"text_config": TEXT, "vision_config": VIT, "projection_dim": 32}),
+    "clip": ("CLIPModel", captions,
+             {"text_config": TEXT, "vision_config": VIT, "projection_dim": 32}),
     "siglip": ("SiglipModel", captions, {"text_config": TEXT, "vision_config": VIT}),
     "llava": ("LlavaForConditionalGeneration", pictures_in_text, {
         "text_config": GQA | {"model_type": "llama"}, "image_token_index": IMAGE_TOKEN,

@@ -10,7 +10,16 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
-from twins import TREATMENTS, assert_matches, mlp, relative_error, run_python, to_disk, treated, values
+from twins import (
+    TREATMENTS,
+    assert_matches,
+    mlp,
+    relative_error,
+    run_python,
+    to_disk,
+    treated,
+    values,
+)
 
 import torch_tiers as tt
 
@@ -54,7 +63,9 @@ def test_state_dicts_go_both_ways(treatment):
 def test_torch_save_opens_in_a_new_process(tmp_path):
     for name in TREATMENTS:
         net, _ = treated(mlp(), name)
-        torch.save({"state": net.state_dict(), "x": X, "y": net(X).detach()}, tmp_path / f"{name}.pt")
+        torch.save(
+            {"state": net.state_dict(), "x": X, "y": net(X).detach()}, tmp_path / f"{name}.pt"
+        )
     code = """
         import torch, torch_tiers
         from twins import TREATMENTS, mlp, treated
@@ -64,7 +75,8 @@ def test_torch_save_opens_in_a_new_process(tmp_path):
             net.load_state_dict(saved["state"])
             assigned = mlp(seed=6).requires_grad_(False)
             assigned.load_state_dict(saved["state"], assign=True)
-            print(all(torch.allclose(m(saved["x"]), saved["y"], atol=1e-6) for m in (net, assigned)))
+            x, y = saved["x"], saved["y"]
+            print(all(torch.allclose(module(x), y, atol=1e-6) for module in (net, assigned)))
     """
     assert run_python(code, tmp_path).split() == ["True"] * len(TREATMENTS)
 
@@ -109,7 +121,11 @@ def test_a_cast_works_while_a_graph_and_a_view_hold_the_weight(treatment):
     weight, view, output = net[2].weight, net[2].weight[:3], net(X)
     weight.tag = "kept"
     assert net.bfloat16()[2].weight is weight and weight.tag == "kept"
-    assert (weight.dtype, view.dtype, output.dtype) == (torch.bfloat16, torch.float32, torch.float32)
+    assert (weight.dtype, view.dtype, output.dtype) == (
+        torch.bfloat16,
+        torch.float32,
+        torch.float32,
+    )
     assert_matches(net(X.bfloat16()), twin.bfloat16()(X.bfloat16()), products=3)
 
 
@@ -237,7 +253,9 @@ def test_autocast_matches_and_saves_no_dense_weight(treatment):
 def test_compile_with_fullgraph_then_cast(treatment, backend):
     torch.compiler.reset()
     torch.manual_seed(0)
-    net = nn.Sequential(nn.Embedding(96, 128), mlp(), nn.Unflatten(1, (8, 4, 4)), nn.Conv2d(8, 32, 3))
+    net = nn.Sequential(
+        nn.Embedding(96, 128), mlp(), nn.Unflatten(1, (8, 4, 4)), nn.Conv2d(8, 32, 3)
+    )
     net, twin = treated(net, treatment)
     compiled = torch.compile(net, fullgraph=True, backend=backend)
     for ids in (torch.arange(5), torch.arange(9), torch.arange(20)):

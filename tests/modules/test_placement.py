@@ -15,7 +15,14 @@ from torch_tiers.units import MiB, parse_size
 
 @pytest.mark.parametrize(
     ("text", "nbytes"),
-    [("8GB", 8 * 10**9), ("8 GiB", 8 << 30), ("8g", 8 << 30), ("1.5gib", 3 << 29), ("50%", 500), (1 << 21, 1 << 21)],
+    [
+        ("8GB", 8 * 10**9),
+        ("8 GiB", 8 << 30),
+        ("8g", 8 << 30),
+        ("1.5gib", 3 << 29),
+        ("50%", 500),
+        (1 << 21, 1 << 21),
+    ],
 )
 def test_sizes_as_people_type_them(text, nbytes):
     assert parse_size(text, limit_bytes=1000) == nbytes

@@ -35,7 +35,9 @@ def test_a_weight_that_the_format_cannot_hold_is_named_and_nothing_changes(bad, 
     before = list(net.parameters())
     with pytest.raises(tt.FormatError, match=r"4\.weight"):
         tt.quantize(net, format)
-    assert all(a is b and type(a) is nn.Parameter for a, b in zip(net.parameters(), before, strict=True))
+    assert all(
+        a is b and type(a) is nn.Parameter for a, b in zip(net.parameters(), before, strict=True)
+    )
 
 
 def test_large_and_nan_activations_behave_as_in_torch():
@@ -52,7 +54,8 @@ def named_net():
 
 
 @pytest.mark.parametrize(
-    "skip", ["head", ["head.weight"], ["he*"], lambda name: "head" in name, lambda _, p: len(p) == 64]
+    "skip",
+    ["head", ["head.weight"], ["he*"], lambda name: "head" in name, lambda _, p: len(p) == 64],
 )
 def test_skip_takes_names_globs_and_predicates(skip):
     net = tt.quantize(named_net(), "q4", skip=skip)

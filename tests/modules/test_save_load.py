@@ -26,7 +26,11 @@ def test_a_saved_module_loads_as_it_was(treatment, target, tmp_path):
     loaded = tt.load(target(), tt.save(net, tmp_path / "a é") and tmp_path / "a é")
     assert torch.equal(loaded(X), net(X))
     ours, theirs = tt.report(loaded), tt.report(net)
-    assert (ours.formats, ours.errors, ours.format) == (theirs.formats, theirs.errors, theirs.format)
+    assert (ours.formats, ours.errors, ours.format) == (
+        theirs.formats,
+        theirs.errors,
+        theirs.format,
+    )
 
 
 def test_loading_streams_from_the_saved_file_and_writes_nothing(tmp_path, own_cache):
@@ -65,7 +69,9 @@ def test_ties_come_back_even_where_meta_has_undone_them(tmp_path):
     net = nn.Sequential(nn.Embedding(96, 64), nn.Linear(64, 96))
     net[1].weight = net[0].weight
     tt.save(tt.quantize(net), tmp_path)
-    loaded = tt.load(hollow(lambda: nn.Sequential(nn.Embedding(96, 64), nn.Linear(64, 96))), tmp_path)
+    loaded = tt.load(
+        hollow(lambda: nn.Sequential(nn.Embedding(96, 64), nn.Linear(64, 96))), tmp_path
+    )
     assert loaded[0].weight is loaded[1].weight
     assert torch.equal(loaded(torch.arange(4)), net(torch.arange(4)))
 

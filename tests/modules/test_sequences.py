@@ -103,7 +103,9 @@ class Pair:
     def step_write(self):
         ours, theirs = self.rng.choice(self.parameters())
         rows, new = slice(self.rng.randrange(len(theirs)), None), torch.randn_like(theirs)
-        write = self.rng.choice([lambda w: w[rows].neg_(), lambda w: w.copy_(new), lambda w: w.add_(new)])
+        write = self.rng.choice(
+            [lambda w: w[rows].neg_(), lambda w: w.copy_(new), lambda w: w.add_(new)]
+        )
         with torch.no_grad():
             write(ours), write(theirs)
         self.follow(0.15 if isinstance(ours, tt.QuantizedTensor) else 0)

@@ -60,7 +60,9 @@ def test_transformer_encoder_layer(treatment, training, mode):
 def test_cross_attention_slices_its_packed_projection(treatment):
     attention, twin = treated(nn.MultiheadAttention(72, 4), treatment)
     query, memory = torch.randn(5, 2, 72), torch.randn(7, 2, 72)
-    assert_matches(attention(query, memory, memory)[0], twin(query, memory, memory)[0], treatment, 4)
+    assert_matches(
+        attention(query, memory, memory)[0], twin(query, memory, memory)[0], treatment, 4
+    )
     assert not tt.report(attention).fallbacks
 
 
@@ -111,7 +113,10 @@ def test_conv1d_of_gpt2_runs_on_the_kernel(outputs):
 LAYERS = {
     "conv1d": (lambda: nn.Conv1d(16, 32, 5), (2, 16, 20)),
     "conv2d": (lambda: nn.Conv2d(16, 32, 3, padding=1), (2, 16, 8, 8)),
-    "channels last": (lambda: nn.Conv2d(16, 32, 3).to(memory_format=torch.channels_last), (1, 16, 8, 8)),
+    "channels last": (
+        lambda: nn.Conv2d(16, 32, 3).to(memory_format=torch.channels_last),
+        (1, 16, 8, 8),
+    ),
     "transposed conv": (lambda: nn.ConvTranspose2d(32, 16, 3), (2, 32, 4, 4)),
     "lstm": (lambda: nn.LSTM(64, 64, 2, bidirectional=True), (5, 2, 64)),
     "gru": (lambda: nn.GRU(64, 64), (5, 2, 64)),

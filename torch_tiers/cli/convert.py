@@ -43,6 +43,4 @@ def run(arguments: argparse.Namespace) -> None:
             json.dumps({"folder": str(folder), "format": format, "weight_bytes": nbytes}, indent=2)
         )
     else:
-        print(
-            f"Wrote {format_size(nbytes)} of weights in {format or 'their own precision'} to {folder}"
-        )
+        print(f"Wrote {format_size(nbytes)} of {format or 'float'} weights to {folder}")

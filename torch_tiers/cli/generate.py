@@ -23,13 +23,14 @@ _CHAT_CONTEXT = 1024
 
 
 def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
+    large, small = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
     parser = options.add_command(
         commands,
         "run",
         "answer a prompt, or chat when there is none",
-        'HuggingFaceTB/SmolLM2-1.7B-Instruct --format q4 --ram 512MiB --prompt "Why is the sky blue?"',
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct --ram 1GiB",
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct --ram 512MiB --context 256 --draft HuggingFaceTB/SmolLM2-135M-Instruct",
+        f'{large} --format q4 --ram 512MiB --prompt "Why is the sky blue?"',
+        f"{large} --ram 1GiB",
+        f"{large} --ram 512MiB --context 256 --draft {small}",
     )
     options.add_model(parser)
     prompts = parser.add_mutually_exclusive_group()

@@ -132,12 +132,12 @@ def divide(needs: Needs, budget: Budget) -> Division:
     rooms, least = [0, 0], [0, 0]
     for tier in in_use:
         computes = tier == in_use[0]
-        share = 8 if computes and needs.activation_bytes is None else 32
         free_bytes = budgets[tier] - fixed[tier]
         least[tier] = fixed[tier] + (
             weight_bytes if keeps_all and computes else least_staging_bytes
         )
-        room_bytes = free_bytes - min(budgets[tier] // share * 3 // 2, _LARGEST_MARGIN_BYTES)
+        is_guess = computes and needs.activation_bytes is None
+        room_bytes = free_bytes - _margin_bytes(budgets[tier], is_guess)
         if not computes or room_bytes < weight_bytes:
             room_bytes -= slots * slot_bytes
         # Where even staging has no room, the weights are fewer bytes than it and fit as they are.
@@ -145,6 +145,15 @@ def divide(needs: Needs, budget: Budget) -> Division:
         rooms[tier] = max(free_bytes if is_cramped else room_bytes, 0)
     chosen = budget.policy._rooms(Rooms(*rooms), budgets)
     return Division(needs, budget, slot_bytes, slots, chosen, least[Tier.RAM], least[Tier.GPU])
+
+
+def _margin_bytes(budget_bytes: int, is_guess: bool) -> int:
+    """What is kept free where there is room to spare. It stands in for unknown activations."""
+    if is_guess:
+        return min(budget_bytes * 3 // 16, _LARGEST_MARGIN_BYTES)
+    # A math library's own buffers come to a few MiB, whatever the budget.
+    least_bytes = min(budget_bytes // 8, 8 * MiB)
+    return min(max(budget_bytes * 3 // 64, least_bytes), _LARGEST_MARGIN_BYTES)
 
 
 def _slot_bytes(needs: Needs, wanted_bytes: int) -> int:

@@ -92,9 +92,11 @@ class Governor:
             return
         with store.lock:
             self._has_trained |= in_backward()
-            expected_bytes = nbytes + 2 * min(nbytes, self._last_result_bytes)
+            # Within the plan, a result that dwarfs the last is the logits, which nothing follows.
+            is_planned = nbytes <= (store.division.needs.activation_bytes or 0)
+            like_bytes = min(nbytes, self._last_result_bytes) if is_planned else nbytes
             self._last_result_bytes = nbytes
-            self._give_way(store, self._used(store), nbytes, expected_bytes)
+            self._give_way(store, self._used(store), nbytes, nbytes + 2 * like_bytes)
 
     def _used(self, store: Store, working: bool = False) -> int:
         assert self._meter is not None

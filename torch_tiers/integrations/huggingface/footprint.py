@@ -125,7 +125,8 @@ def _block(
     tokens = tower.positions
     if tower.maps and hasattr(config, "depths"):
         # Each stage of a pyramid is wider and has fewer positions; the first holds the most.
-        first: Any = next(iter(tower.maps)).out_channels
+        stem: Any = next(iter(tower.maps))
+        first = stem.out_channels
         hidden = max(first, min((n for _, n, _ in layers), default=first))
         tokens = math.ceil(tokens * first / hidden)
     stream = hidden * size

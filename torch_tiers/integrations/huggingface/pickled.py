@@ -75,7 +75,7 @@ class _Unpickler(pickle.Unpickler):
                 return dtype
         # Each function is new, because a pickle can set attributes on whatever it is handed.
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
-            return lambda *args: _record(*args[:4], args[0].dtype, *args[6:])
+            return lambda *args: _record(*[*args[:4], args[0].dtype, *args[6:]])
         if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):
             return lambda *args: _record(*args[:4], *args[6:])
         if module == "torch._utils" and name.removesuffix("_with_state") == "_rebuild_parameter":

@@ -284,7 +284,8 @@ def sliced(source: Recipe, dim: int, indices: range) -> Recipe:
 
 def permuted(source: Recipe, dims: Sequence[int]) -> Recipe:
     if isinstance(source, Permuted):
-        source, dims = source.source, [source.dims[dim] for dim in dims]
+        dims = [source.dims[dim] for dim in dims]
+        source = source.source
     if list(dims) == sorted(dims):
         return source
     return Permuted(tuple(source.shape[dim] for dim in dims), source.dtype, source, tuple(dims))
