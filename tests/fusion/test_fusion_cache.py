@@ -1,0 +1,138 @@
+"""A cache that grows in place behaves as transformers' own."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from decoders import assert_as_good, in_steps, note, pair, tokens
+from transformers.cache_utils import DynamicLayer
+
+from torch_tiers import hardware
+from torch_tiers.fusion import cache as caches
+from torch_tiers.units import MiB
+
+
+def test_decoding_does_not_move_the_cache():
+    fused, _ = pair()
+    cache = fused(tokens()).cache
+    address = cache.layers[0].keys.data_ptr()
+    in_steps(fused, tokens(2, 100), 1, cache=cache)
+    cache.crop(-30)
+    fused(tokens(2, 4), cache=cache)
+    cache.reorder_cache(torch.tensor([1, 1]))
+    fused(tokens(2, 1), cache=cache)
+    assert cache.layers[0].keys.shape == (2, 2, 87, 32)
+    assert cache.layers[0].keys.data_ptr() == address
+
+
+def test_a_cache_outgrows_its_first_room(monkeypatch):
+    monkeypatch.setattr(caches, "_FIRST_CAPACITY", 1)
+    (fused, _), ids = pair(), tokens(2, 100)
+    assert torch.equal(in_steps(fused, ids, 3), fused(ids).logits)
+
+
+def test_only_the_tokens_in_use_take_memory():
+    fused, _ = pair(num_attention_heads=32, num_key_value_heads=32, head_dim=64)
+    fused(tokens(4, 16))
+    before = hardware.resident_bytes()
+    cache = fused(tokens(4, 16)).cache
+    assert sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers) == 2 * MiB
+    assert hardware.resident_bytes() - before < 6 * MiB
+
+
+def test_a_sliding_window_leaves_its_past_behind():
+    fused, ordinary = pair("mistral")
+    ids = tokens(1, 200)
+    assert_as_good(fused, ordinary, lambda model: in_steps(model, ids, [60] + [1] * 140))
+    cache = fused(ids).cache
+    in_steps(fused, ids, 1, cache=cache)
+    assert cache.get_seq_length() == 400
+    assert cache.layers[0].keys.shape[2] == 7
+    assert cache.layers[0].room.end < 50
+
+
+@pytest.mark.parametrize("change", ["crop", "reorder"])
+def test_a_tensor_taken_from_the_cache_never_changes(change):
+    fused, _ = pair()
+    cache = fused(tokens()).cache
+    held = cache.layers[0].values
+    expected = held.clone()
+    cache.crop(-5) if change == "crop" else cache.reorder_cache(torch.tensor([1, 0]))
+    fused(tokens(), cache=cache)
+    assert torch.equal(held, expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda c: pickle.loads(pickle.dumps(c))])
+def test_a_copy_is_small_plain_and_independent(family, duplicate):
+    (fused, _), prompt, mine, yours = pair(family), tokens(), tokens(), tokens()
+    cache = fused(prompt).cache
+    twin = duplicate(cache)
+    keys = twin.layers[0].keys
+    assert type(twin.layers[0]).__module__.startswith("transformers")
+    assert keys.untyped_storage().nbytes() == keys.nbytes
+    fused(mine, cache=cache)
+    expected = fused(yours, cache=fused(prompt).cache).logits
+    assert torch.equal(fused(yours, cache=twin).logits, expected)
+
+
+def test_two_caches_may_go_on_from_the_same_tensors():
+    (fused, _), prompt, mine, yours = pair(), tokens(), tokens(), tokens()
+    cache = fused(prompt).cache
+    twin = copy.copy(cache)
+    twin.layers = [object.__new__(type(layer)) for layer in cache.layers]
+    for layer, original in zip(twin.layers, cache.layers, strict=True):
+        vars(layer).update(vars(original))
+    fused(mine, cache=cache)
+    fused(yours, cache=twin)
+    for own, ids in (cache, mine), (twin, yours):
+        expected = fused(torch.cat([prompt, ids], dim=1)).cache
+        assert torch.equal(own.layers[1].keys, expected.layers[1].keys)
+
+
+def test_the_two_paths_take_turns_on_one_cache():
+    fused, ordinary = pair("qwen2")
+    ids = tokens(2, 40)
+
+    def run(model):
+        cache, logits = transformers.DynamicCache(config=model.config), []
+        for turn, part in enumerate(ids.split(5, dim=1)):
+            own = ordinary if model is fused and turn % 2 else model
+            logits.append(own(part, cache=cache).logits)
+        return torch.cat(logits, dim=1)
+
+    assert_as_good(fused, ordinary, run)
+
+
+def test_a_cache_can_be_edited_resized_and_reset():
+    (fused, _), ids = pair(), tokens(2, 13)
+    expected = fused(ids).logits[:, -1:]
+    cache = transformers.DynamicCache()
+    fused(ids[:, :-1], cache=cache)
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.tensor([3]))
+    assert torch.equal(fused(ids[1:, -1:], cache=cache).logits, expected[1:])
+    cache.reset()
+    fused(ids[:, :-1], cache=cache)
+    cache.layers[0].values = torch.zeros_like(cache.layers[0].values)
+    assert not torch.equal(fused(ids[:, -1:], cache=cache).logits, expected)
+    assert not cache.layers[0].values[:, :, :-1].any()
+    assert note(fused)["ordinary_calls"] == {}
+
+
+def test_a_cache_from_inference_mode_serves_outside_it():
+    (fused, _), ids = pair(), tokens(2, 13)
+    with torch.inference_mode():
+        cache = fused(ids[:, :-1]).cache
+    cache.reorder_cache(torch.tensor([0, 1]))
+    assert isinstance(cache.layers[0], DynamicLayer)
+    assert torch.equal(fused(ids[:, -1:], cache=cache).logits, fused(ids).logits[:, -1:])
+
+
+def test_a_cache_of_another_batch_fails_as_it_does_unfused():
+    fused, _ = pair()
+    cache = fused(tokens(2)).cache
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        fused(tokens(3, 1), cache=cache)

@@ -1,0 +1,227 @@
+"""What the fused path does not cover takes the ordinary one, and the report says so."""
+
+import copy
+import gc
+import json
+import pickle
+import weakref
+
+import pytest
+import torch
+import transformers
+from decoders import assert_as_good, floats, note, pair, tokens
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.models.llama import modeling_llama
+
+import torch_tiers as tt
+
+
+def assert_ordinary(fused, ordinary, run, reason):
+    assert torch.equal(run(fused), run(ordinary))
+    (told,) = note(fused)["ordinary_calls"]
+    assert reason in told
+
+
+@pytest.mark.parametrize(
+    ("surroundings", "reason"),
+    [
+        (torch.enable_grad, "gradients"),
+        (lambda: torch.autocast("cpu"), "autocast"),
+        (lambda: FlopCounterMode(display=False), "mode"),
+    ],
+)
+def test_surroundings_that_change_or_watch_ops(surroundings, reason):
+    ids, models = tokens(), pair()
+    with surroundings():
+        assert_ordinary(*models, lambda model: model(ids).logits, reason)
+
+
+def test_gradients_reach_the_norms():
+    def gradient(model):
+        with torch.enable_grad():
+            model(ids, labels=ids).loss.backward()
+        return model.model.layers[0].input_layernorm.weight.grad
+
+    ids = tokens()
+    assert_ordinary(*pair(), gradient, "gradients")
+
+
+def test_training_mode():
+    ids = tokens()
+    assert_ordinary(*pair(), lambda model: model.train()(ids).logits, "training")
+
+
+def test_attention_outputs():
+    ids, models = tokens(), pair(attn_implementation="eager")
+    assert_ordinary(*models, lambda m: m(ids, output_attentions=True).attentions[1], "attention")
+
+
+def test_a_static_cache():
+    def run(model):
+        return model(ids, cache=transformers.StaticCache(model.config, max_cache_len=20)).logits
+
+    ids = tokens()
+    assert_ordinary(*pair(), run, "cache")
+
+
+def test_attention_that_is_not_causal():
+    ids = tokens()
+    assert_ordinary(*pair(), lambda model: model(ids, is_causal=False).logits, "is_causal")
+
+
+def test_a_strided_mask():
+    ids, mask = tokens(), torch.ones(2, 1, 12, 12, dtype=torch.bool).triu().mT
+    assert_ordinary(*pair(), lambda model: model(ids, attention_mask=mask).logits, "mask")
+
+
+@pytest.mark.parametrize("name", ["self_attn", "mlp.act_fn", "self_attn.k_proj", "input_layernorm"])
+def test_a_hook_inside_a_block_fires_until_it_is_removed(name):
+    (fused, _), seen = pair(), []
+    part = fused.model.layers[1].get_submodule(name)
+    with part.register_forward_hook(lambda *_: seen.append(name)):
+        fused(tokens())
+    fused(tokens())
+    assert seen == [name]
+    assert note(fused)["fused_calls"] == 3
+    assert note(fused)["ordinary_calls"] == {"a module inside the block has a hook": 1}
+
+
+def test_a_global_hook_sees_every_module():
+    (fused, _), seen = pair(), set()
+    with nn.modules.module.register_module_forward_pre_hook(lambda module, _: seen.add(module)):
+        fused(tokens())
+    assert seen >= set(fused.model.layers[0].modules())
+
+
+def test_a_hook_on_a_block_and_hidden_states_keep_the_fused_path():
+    def run(model):
+        with model.model.layers[0].register_forward_hook(lambda _, __, out: out * 2):
+            return torch.stack(model(ids, output_hidden_states=True).hidden_states)
+
+    ids = tokens()
+    assert_as_good(*pair(), run)
+
+
+def test_an_adapter_takes_effect_and_merging_it_fuses_again():
+    peft = pytest.importorskip("peft")
+
+    def run(model):
+        torch.manual_seed(1)
+        settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        adapted.append(peft.get_peft_model(model, settings).eval())
+        return adapted[-1](ids).logits
+
+    ids, adapted, (fused, ordinary) = tokens(), [], pair()
+    assert_ordinary(fused, ordinary, run, "adapter")
+    adapted[0].merge_and_unload()(ids)
+    assert note(fused)["fused_calls"] == 2
+
+
+def test_a_patched_forward():
+    def run(model):
+        for block in model.model.layers:
+            block.mlp.forward = lambda x: x
+        return model(ids).logits
+
+    ids = tokens()
+    assert_ordinary(*pair(), run, "patched")
+
+
+def test_a_class_patched_later_is_probed_again(monkeypatch):
+    ids, models = tokens(), pair()
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x)
+    assert_ordinary(*models, lambda model: model(ids).logits, "something else")
+
+
+def test_later_changes_to_weights_and_settings_take_effect():
+    ids, models = tokens(), pair()
+    for model in models:
+        model(ids)
+        first, second = model.model.layers
+        first.self_attn.scaling *= 3
+        first.input_layernorm.weight.data = first.input_layernorm.weight * 2
+        second.mlp.up_proj.weight.data *= -1
+        second.mlp.down_proj.weight = first.mlp.down_proj.weight
+        second.self_attn.o_proj.bias = nn.Parameter(torch.ones(128))
+        tt.quantize(first, "q4")
+        model.bfloat16()
+    assert_as_good(*models, lambda model: model(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("llama", {"hidden_act": "gelu"}, "something else"),
+        ("gemma", {"hidden_act": "silu"}, "something else"),
+        ("helium", {}, "something else"),
+        ("ministral3", {}, "something else"),
+        ("gemma2", {}, "other parts"),
+        ("olmo2", {}, "other parts"),
+        ("mixtral", {}, "other parts"),
+        ("phi3", {}, "other parts"),
+    ],
+)
+def test_a_block_that_only_looks_alike_is_left_alone(family, settings, reason):
+    fused, ordinary = pair(family, **settings)
+    assert type(fused.model.layers[0]) is type(ordinary.model.layers[0])
+    assert note(fused)["fused_blocks"] == 0
+    (told,) = note(fused)["unfused_blocks"]
+    assert reason in told
+
+
+def test_float_weights_are_left_alone():
+    assert note(tt.optimize(floats()))["unfused_blocks"] == {"the weights are not all packed": 2}
+
+
+def test_the_reference_kernels_are_left_alone(monkeypatch):
+    monkeypatch.setenv("TORCH_TIERS_KERNEL", "reference")
+    assert note(pair()[0])["unfused_blocks"] == {"the native kernels are not in use": 2}
+
+
+def test_loading_fuses_unless_told_not_to_and_reads_nothing_for_it(tmp_path):
+    floats().save_pretrained(tmp_path / "model")
+    options = {"format": "q4", "policy": tt.OffloadToDisk(), "offload_folder": tmp_path}
+    plain = tt.from_pretrained(tmp_path / "model", optimize=False, **options)
+    fused = tt.from_pretrained(tmp_path / "model", **options)
+    assert "fusion" not in tt.report(plain).notes
+    assert tt.report(fused).bytes_read == tt.report(plain).bytes_read
+    assert type(fused) is transformers.LlamaForCausalLM
+    assert "fused blocks: 2" in str(tt.report(fused))
+    assert json.loads(json.dumps(note(fused))) == note(fused)
+
+
+def test_the_probe_draws_no_random_numbers():
+    model, state = tt.quantize(floats(), "q4"), torch.get_rng_state()
+    assert note(tt.optimize(model))["fused_blocks"] == 2
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_is_fused_and_independent(duplicate):
+    (fused, _), ids = pair(), tokens()
+    expected, twin = fused(ids).logits, duplicate(fused)
+    fused.model.layers[0].mlp.up_proj.weight.data *= -1
+    assert torch.equal(twin(ids).logits, expected)
+    assert (note(fused)["fused_calls"], note(twin)["fused_calls"]) == (2, 4)
+
+
+def test_materialize_leaves_no_trace():
+    fused, ordinary = pair()
+    tt.materialize(tt.optimize(fused))
+    tt.materialize(ordinary)
+    for ours, theirs in zip(fused.modules(), ordinary.modules(), strict=True):
+        assert (type(ours), vars(ours).keys()) == (type(theirs), vars(theirs).keys())
+
+
+def test_no_cycle_keeps_the_weights_alive():
+    fused, _ = pair()
+    gc.collect()
+    gc.disable()
+    try:
+        fused(tokens())
+        projection = weakref.ref(fused.model.layers[0].mlp.up_proj)
+        del fused
+        assert projection() is None
+    finally:
+        gc.enable()
