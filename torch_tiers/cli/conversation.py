@@ -57,11 +57,7 @@ class Conversation:
             and self._turns
         ):
             del self._turns[:2]
-        if len(ids) >= context:
-            raise TiersError(
-                f"The prompt has {len(ids)} tokens, and the context holds {context}. "
-                "Raise --context, or shorten the prompt."
-            )
+        check_fit(len(ids), context)
         inputs = torch.tensor([ids], device=model.device)
         sampling: dict[str, Any] = {"do_sample": temperature > 0}
         if temperature > 0:
@@ -85,6 +81,14 @@ class Conversation:
             {"role": "assistant", "content": answer.text},
         ]
         return answer
+
+
+def check_fit(tokens: int, context: int) -> None:
+    if tokens >= context:
+        raise TiersError(
+            f"The prompt has {tokens} tokens, and the context holds {context}. "
+            "Raise --context, or shorten the prompt."
+        )
 
 
 class _Stream:

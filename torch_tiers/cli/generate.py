@@ -12,7 +12,7 @@ import torch
 
 from torch_tiers import api, hardware
 from torch_tiers.cli import options
-from torch_tiers.cli.conversation import Answer, Conversation
+from torch_tiers.cli.conversation import Answer, Conversation, check_fit
 from torch_tiers.errors import BudgetError, TiersError
 from torch_tiers.texts import decode_text, read_text
 from torch_tiers.tiers.budget import Options
@@ -62,8 +62,10 @@ def run(arguments: argparse.Namespace) -> None:
     budget = Options(*(wishes.get(name) for name in names)).budget()
     talk = Conversation(options.load_tokenizer(arguments.model, arguments), arguments.system)
     context = arguments.context or _CHAT_CONTEXT
-    if arguments.context is None and prompt is not None:
-        context = len(talk.encode(prompt)) + arguments.max_new_tokens
+    if prompt is not None:
+        tokens = len(talk.encode(prompt))
+        context = arguments.context or tokens + arguments.max_new_tokens
+        check_fit(tokens, context)
     wishes |= {"context": context, "optimize": not arguments.no_optimize}
 
     # Planning also imports the model's code, which is no part of the budget.

@@ -1,0 +1,41 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find csrc -type f) pyproject.toml
+
+.PHONY: demo test test-slow lint benchmark
+
+# The budget is too small for the model, so most of it streams from disk.
+demo: $(VENV)/.package
+	$(BIN)/torch-tiers run HuggingFaceTB/SmolLM2-135M-Instruct --format q4 --ram 112MiB \
+		--max-new-tokens 64 --prompt "Why is the sky blue?"
+
+test: $(VENV)/.package $(VENV)/.dev
+	$(BIN)/pytest -q
+
+# Huge models, sanitizers, emulation and endurance.
+test-slow: $(VENV)/.package $(VENV)/.dev
+	$(BIN)/pytest -q -m slow
+
+lint: $(VENV)/.package $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.package $(VENV)/.dev
+	$(BIN)/python benchmarks/inference.py
+
+$(VENV)/.base: requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -r requirements.txt
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base requirements-dev.txt
+	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.package: $(VENV)/.base $(NATIVE)
+	$(BIN)/pip install -q --no-deps -e .
+	touch $@

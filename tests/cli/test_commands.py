@@ -1,0 +1,156 @@
+"""The command line on SmolLM2-135M-Instruct, which is downloaded on first use."""
+
+import io
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections import namedtuple
+
+import pytest
+import torch
+import transformers
+from twins import relative_error
+
+import torch_tiers as tt
+from torch_tiers.cli import main
+from torch_tiers.texts import read_text
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
+RUN = ["run", MODEL, "--format", "q4", "--max-new-tokens", "12"]
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as exit:
+            status = exit.code
+        return (status, *capsys.readouterr())
+
+    return run
+
+
+def test_the_main_job_streams_an_answer_within_its_budget(own_cache):
+    arguments = [sys.executable, "-m", "torch_tiers", *RUN, "--ram", "112MiB", "--prompt", QUESTION]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "Paris" in done.stdout
+    summary = r"[\d.]+ tokens/s; peak memory ([\d.]+) MiB of 112 MiB; ([\d.]+) MiB read a token"
+    peak, read = map(float, re.search(summary, done.stdout).groups())
+    assert 30 < peak <= 112 and read > 20
+    assert done.stderr.startswith(f"Wrote {own_cache}") and done.stderr.count("\n") == 1
+
+
+def test_a_chat_remembers_earlier_turns(command, monkeypatch):
+    lines = "My name is Zelda.\r\nWhat is my name?\r\n".encode("utf-16")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines)))
+    status, out, err = command("run", MODEL, "--format", "int8", "--max-new-tokens", 16, "--json", "-q")
+    first, second = map(json.loads, out.splitlines())
+    assert (status, err) == (0, "") and first["tokens"] > 1 and "Zelda" in second["text"]
+
+
+def test_a_draft_model_does_not_change_the_answer(command):
+    arguments = [*RUN, "--prompt", QUESTION, "--json", "--ram", "256MiB"]
+    alone, drafted = (json.loads(command(*arguments, *more)[1]) for more in ([], ["--draft", MODEL]))
+    assert "Paris" in alone["text"] and drafted["text"] == alone["text"]
+
+
+def test_ctrl_c_ends_a_run_cleanly():
+    arguments = [sys.executable, "-u", "-m", "torch_tiers", *RUN[:4], "-q", "-p", "Write a long story."]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        _, err = process.communicate(timeout=60)
+    assert (process.returncode, err.strip()) == (130, b"")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([*RUN, "-p", "Hi", "--ram", "16MiB"], r"at least \d+ MiB"),
+        ([*RUN, "-p", "Hi", "--ram", "1,5GB"], "8GiB"),
+        ([*RUN, "-p", "Hi", "--ram", "512"], "no unit"),
+        ([*RUN, "-p", "Hi", "--format", "q3"], "q4_min"),
+        ([*RUN, "-p", "Hi", "--ram", "100MiB", "--disk", "2MiB"], "disk"),
+        ([*RUN, "-p", " "], "empty"),
+        ([*RUN, "-p", "Hi", "--context", "4"], "context"),
+        ([*RUN, "--prompt-file", "/no/such/file"], "/no/such/file"),
+        ([*RUN, "--max-new-tokens", "0"], "whole number"),
+        (["run", "/no/such/model", "-p", "Hi"], "/no/such/model"),
+        (["convert", MODEL, "/dev/null/below", "--format", "q4"], "/dev/null"),
+        (["cache", "clear", "nothing"], "matches"),
+        ([], "COMMAND"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message, command, own_cache):
+    status, out, err = command(*arguments)
+    assert status in (1, 2) and out == ""
+    assert err.count("\n") == 1 and re.search(message, err)
+    assert not list(own_cache.iterdir())
+
+
+def test_too_little_disk_is_found_before_writing(command, own_cache, monkeypatch):
+    usage = namedtuple("usage", "total used free")(2**30, 2**30, 2**20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    status, _, err = command(*RUN, "-p", "Hi")
+    assert status == 1 and "too little disk space" in err and not list(own_cache.iterdir())
+
+
+def test_the_cache_lists_and_clears(command):
+    tt.from_pretrained(MODEL, format="q4")
+    (entry,) = json.loads(command("cache", "--json")[1])
+    assert (entry["source"], entry["format"]) == (MODEL, "q4")
+    assert MODEL in command("cache")[1]
+    assert "Removed 1 entry" in command("cache", "clear", "135m")[1]
+    assert json.loads(command("cache", "list", "--json")[1]) == []
+
+
+def test_convert_packs_and_unpacks_with_the_tokenizer(command, tmp_path, own_cache):
+    packed, plain = tmp_path / "packed", tmp_path / "plain"
+    assert command("convert", MODEL, packed, "--format", "int8")[0] == 0
+    assert command("convert", packed, plain, "--format", "bf16")[0] == 0
+    assert not list(own_cache.iterdir())
+    ids = transformers.AutoTokenizer.from_pretrained(plain)(QUESTION, return_tensors="pt").input_ids
+    ours = tt.from_pretrained(packed, dtype=torch.float32)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(plain)
+    assert theirs.dtype == torch.bfloat16 and theirs.lm_head.weight is theirs.model.embed_tokens.weight
+    torch.testing.assert_close(ours.lm_head.weight.bfloat16().dequantize(), theirs.lm_head.weight.data)
+    with torch.no_grad():
+        assert relative_error(ours(ids).logits, theirs.float()(ids).logits) < 0.1
+
+
+def test_plan_estimates_decoding_once_the_machine_is_measured(command):
+    arguments = ["plan", MODEL, "--format", "q4", "--ram", "128MiB", "--context", 64]
+    assert "detect --measure" in command(*arguments)[1]
+    machine = json.loads(command("detect", "--measure", "--json")[1])
+    plan = json.loads(command(*arguments, "--json")[1])
+    assert plan["disk_bytes_per_s"] == machine["bandwidth"]["disk_bytes_per_s"]
+    assert 0 < plan["tokens_per_s"] <= plan["disk_bytes_per_s"] / plan["disk_bytes"] * 1.001
+    assert machine["cpu_name"] in command("detect")[1]
+    status, out, err = command(*arguments, "--ram", "8MiB")
+    assert status == 1 and "Least RAM" in out and "at least" in err
+
+
+@pytest.mark.parametrize("name", ["detect", "plan", "run", "convert", "cache"])
+def test_help_has_examples(name, command):
+    status, out, _ = command(name, "--help")
+    assert status == 0 and f"examples:\n  torch-tiers {name}" in out and "--json" in out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_files_read_the_same_however_they_are_saved(encoding, newline, tmp_path):
+    text = "Où est\nla 東京 gare?\n"
+    (tmp_path / "a").write_bytes(text.replace("\n", newline).encode(encoding))
+    assert read_text(tmp_path / "a") == text
+
+
+def test_a_file_that_is_not_unicode_is_named(tmp_path):
+    (tmp_path / "old.txt").write_bytes("Où".encode("latin-1"))
+    with pytest.raises(tt.StorageError, match=r"old\.txt.*UTF-8"):
+        read_text(tmp_path / "old.txt")
