@@ -10,10 +10,22 @@ import torch.nn.functional as F
 
 from torch_tiers._torch_private import is_parameter, is_transformed
 from torch_tiers.errors import FormatError
+from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant import products
-from torch_tiers.quant.tensor import WeightTensor, overrides
+from torch_tiers.quant.tensor import WeightTensor, overrides, weight_of
+from torch_tiers.units import MiB
 
 _Tensor = torch.Tensor
+# From this size on, the C library maps new memory and leaves its heap's idle pages unused.
+_MAPPED_BYTES = 32 * MiB
+
+
+def make_room_for_gradient(tensor: _Tensor, dtype: torch.dtype) -> None:
+    """Says that a dense gradient of `tensor`, which may be any tensor, is about to be made."""
+    if (weight := weight_of(tensor)) is not None:
+        if (nbytes := tensor.numel() * dtype.itemsize) >= _MAPPED_BYTES:
+            trim_heap()
+        weight.blob.make_room(nbytes)
 
 
 class _Linear(torch.autograd.Function):
@@ -30,8 +42,11 @@ class _Linear(torch.autograd.Function):
         (grad,), (x, weight) = grads, ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
         flat = grad.reshape(-1, grad.shape[-1])
+        x_gradient = grad @ weight.to(grad.dtype) if for_x else None
+        if for_weight:
+            make_room_for_gradient(weight, grad.dtype)
         return (
-            grad @ weight.to(grad.dtype) if for_x else None,
+            x_gradient,
             flat.t() @ x.reshape(-1, x.shape[-1]) if for_weight else None,
             flat.sum(0) if for_bias else None,
         )
@@ -61,6 +76,18 @@ def _linear(func: Any, input: _Tensor, weight: _Tensor, bias: _Tensor | None = N
 
 
 _PLAIN = (_Tensor, torch.nn.Parameter)
+
+
+@overrides(F.embedding)
+def _embedding(func: Any, input: _Tensor, weight: _Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A lookup reads a few rows, and its backward makes a gradient as large as the table."""
+    if not isinstance(weight, WeightTensor) or not weight.requires_grad or is_transformed():
+        return NotImplemented
+    rows = func(input, weight, *args, **kwargs)
+    if rows.grad_fn is not None:
+        table = weight.detach()
+        rows.grad_fn.register_prehook(lambda _: make_room_for_gradient(table, table.dtype))
+    return rows
 
 
 @overrides(_Tensor.numpy, _Tensor.tolist, _Tensor.__array__, _Tensor.__dlpack__)

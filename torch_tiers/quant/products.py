@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
-from torch_tiers import kernels
+from torch_tiers import hardware, kernels
 from torch_tiers._torch_private import in_backward
 from torch_tiers.memory import events
 from torch_tiers.quant import codec
@@ -15,6 +17,7 @@ from torch_tiers.quant.weight import Weight
 
 # Up to here a product is bound by memory, and its result too small to matter to a budget.
 _FEW_TOKENS = 8
+_TERM_ELEMENTS = 1 << 20
 
 
 def linear(
@@ -135,8 +138,34 @@ def _by_columns(
     if weight.layout.format.packed and use is Use.COMPUTE:
         weight.record.slow_ops["mm, tile by tile"] += 1
     dtype = torch.promote_types(x.dtype, torch.float32)
-    out = torch.zeros((len(x), weight.layout.cols), dtype=dtype, device=x.device)
-    for row, tile in weight.floats(start, stop, dtype, use):
+    layout, is_narrow = weight.layout, len(x) > _FEW_TOKENS and _is_fast_half(x)
+    if len(x) > _FEW_TOKENS and dtype != x.dtype:
+        weight.blob.make_room(len(x) * layout.cols * dtype.itemsize)
+    if is_narrow and layout.format.dtype != x.dtype:
+        tiles = weight.tiles(start, stop, x.dtype, use, 2 * layout.tile_rows)
+    else:
+        tiles = weight.floats(start, stop, x.dtype if is_narrow else dtype, use)
+    out = torch.zeros((len(x), layout.cols), dtype=dtype, device=x.device)
+    for row, tile in tiles:
         with events.span("compute", weight.record.name):
-            out.addmm_(x[:, row - start : row - start + len(tile)].to(dtype), tile)
+            columns = x[:, row - start : row - start + len(tile)]
+            if is_narrow:
+                _add_product(out, columns, tile)
+            else:
+                out.addmm_(columns.to(dtype), tile)
     return (out if bias is None else out.add_(bias)).to(x.dtype)
+
+
+def _add_product(out: torch.Tensor, x: torch.Tensor, tile: torch.Tensor) -> None:
+    """`out += x @ tile`, where `out` is wider. Few tokens at a time keep the term in cache."""
+    step = max(_TERM_ELEMENTS // out.shape[1], 1) if x.is_cpu else len(x)
+    for total, tokens in zip(out.split(step), x.split(step), strict=True):
+        total.add_(tokens @ tile)
+
+
+def _is_fast_half(x: torch.Tensor) -> bool:
+    """Whether bfloat16 is multiplied natively. A float16 term could overflow where no sum does."""
+    return x.dtype == torch.bfloat16 and (not x.is_cpu or x.dtype in _fast_half_dtypes())
+
+
+_fast_half_dtypes = functools.cache(hardware.fast_half_dtypes)

@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
+from torch_tiers.quant.functions import make_room_for_gradient
 from torch_tiers.training.saved import unlinked
 from torch_tiers.training.surroundings import Modes
 
@@ -168,4 +169,5 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _zeros(weight: torch.Tensor) -> torch.Tensor:
+    make_room_for_gradient(weight, _wide(weight.dtype))
     return torch.zeros(weight.shape, dtype=_wide(weight.dtype), device=weight.device)

@@ -17,7 +17,8 @@ NAME = "optimizer.safetensors"
 
 
 def write(state_dict: dict[str, Any], folder: PathLike) -> None:
-    tensors, steps = {}, {}
+    tensors: dict[str, Outgoing] = {}
+    steps = {}
     for key, state in state_dict["state"].items():
         steps[str(key)] = int(state["step"])
         tensors |= {f"{key}.{name}": Outgoing(t) for name, t in state.items() if name != "step"}
