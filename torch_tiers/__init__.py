@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_tiers import api as _api
 from torch_tiers.api import (
+    evaluate,
     from_pretrained,
     load,
     materialize,
@@ -26,6 +27,7 @@ from torch_tiers.memory.allocator import caching_allocator
 from torch_tiers.memory.caches import empty_cache
 from torch_tiers.memory.events import trace
 from torch_tiers.memory.pool import MemoryPool
+from torch_tiers.quality.metrics import Quality
 from torch_tiers.quant import QuantizedTensor
 from torch_tiers.tiers.forecast import Plan
 from torch_tiers.tiers.policies import Hybrid, KeepOnGpu, OffloadToDisk, OffloadToRam, Smart
@@ -63,6 +65,7 @@ __all__ = [
     "OffloadToDisk",
     "OffloadToRam",
     "Plan",
+    "Quality",
     "QuantizedTensor",
     "RecomputeAll",
     "Report",
@@ -76,6 +79,7 @@ __all__ = [
     "detect",
     "empty_cache",
     "estimate_checkpointing",
+    "evaluate",
     "from_pretrained",
     "load",
     "materialize",

@@ -11,11 +11,14 @@ from torch import nn
 
 from torch_tiers.errors import FormatError, TiersError
 from torch_tiers.folders import PathLike
+from torch_tiers.integrations import distributed
 from torch_tiers.memory.disk import staged_folder
 from torch_tiers.optimizing import deoptimize_module, optimize_module
+from torch_tiers.quality.metrics import Quality
+from torch_tiers.quality.modules import examples_for, quantize_calibrated
 from torch_tiers.quant import QuantizedTensor, parameters
 from torch_tiers.quant.quantize import quantize_module, quantize_tensor
-from torch_tiers.quant.selection import Formats, Skip
+from torch_tiers.quant.selection import Formats, Skip, check_calibratable
 from torch_tiers.tiers import offloading, saving
 from torch_tiers.tiers.budget import DeviceLike, MaxMemory, Options
 from torch_tiers.tiers.files import WEIGHTS_NAME
@@ -43,6 +46,8 @@ def from_pretrained(
     training: bool = False,
     model_class: type | None = None,
     skip: Skip = (),
+    calibration: Any = None,
+    bits: float | None = None,
     optimize: bool = True,
     progress: bool | None = None,
     **hf_options: Any,
@@ -54,18 +59,25 @@ def from_pretrained(
     `offload_folder`. `format=None` keeps the checkpoint's precision. `model_class` picks another
     head. `progress=False` silences the bar. `hf_options` are transformers' own, such as `dtype`.
 
+    `auto` mixes q4 and int8 to fill the budget, or to a mean of `bits` a weight. `calibration`
+    makes rounding cost less: it takes texts, token ids or inputs, or `True` to have a language
+    model write its own sample.
+
         model = tt.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB")
     """
     require_transformers("from_pretrained")
-    from torch_tiers.integrations.huggingface import blueprint, exporting, loading
+    from torch_tiers.integrations.huggingface import blueprint, corpus, exporting, loading
 
     budget = Options(gpu, ram, disk, device, offload_folder, policy, max_memory).budget()
-    wishes = blueprint.Wishes(format, batch, context, example, training, skip)
+    wishes = blueprint.Wishes(
+        format, batch, context, example, training, skip, corpus.Corpus.of(calibration), bits
+    )
     opened = loading.Opened.open(source, wishes, budget.device, model_class, hf_options)
     model = loading.load(opened, budget, progress)
     if optimize and not training:
         optimize_module(model, compile=False)
     exporting.adapt(model)
+    distributed.adapt(model)
     return model
 
 
@@ -86,6 +98,8 @@ def plan(
     training: bool = False,
     model_class: type | None = None,
     skip: Skip = (),
+    calibration: Any = None,
+    bits: float | None = None,
     optimize: bool = True,
     **hf_options: Any,
 ) -> Plan:
@@ -98,15 +112,19 @@ def plan(
     """
     options = Options(gpu, ram, disk, device, offload_folder, policy, max_memory)
     if isinstance(source_or_module, nn.Module):
+        if bits is not None:
+            raise TiersError("bits= is for a model's name. Give a module's formats by name.")
         if hf_options or model_class:
             raise TiersError(f"{next(iter(hf_options), 'model_class')}= is for a model's name.")
         wanted = None if format == "auto" else format
         return offloading.plan_module(source_or_module, options, wanted, skip, example)
     require_transformers("Planning from a name")
-    from torch_tiers.integrations.huggingface import blueprint, loading
+    from torch_tiers.integrations.huggingface import blueprint, corpus, loading
 
     budget = options.budget(described=True)
-    wishes = blueprint.Wishes(format, batch, context, example, training, skip)
+    wishes = blueprint.Wishes(
+        format, batch, context, example, training, skip, corpus.Corpus.of(calibration), bits
+    )
     opened = loading.Opened.open(source_or_module, wishes, budget.device, model_class, hf_options)
     return opened.plan(budget)
 
@@ -114,9 +132,15 @@ def plan(
 @overload
 def quantize(tensor_or_module: torch.Tensor, format: str = "q4") -> QuantizedTensor: ...
 @overload
-def quantize(tensor_or_module: M, format: Formats = "q4", *, skip: Skip = ()) -> M: ...
 def quantize(
-    tensor_or_module: torch.Tensor | nn.Module, format: Formats = "q4", *, skip: Skip = ()
+    tensor_or_module: M, format: Formats = "q4", *, skip: Skip = (), calibration: Any = None
+) -> M: ...
+def quantize(
+    tensor_or_module: torch.Tensor | nn.Module,
+    format: Formats = "q4",
+    *,
+    skip: Skip = (),
+    calibration: Any = None,
 ) -> torch.Tensor | nn.Module:
     """A `QuantizedTensor`, or the module itself with its large weights replaced by such tensors.
 
@@ -124,14 +148,22 @@ def quantize(
     one that matches nothing is an error. Vectors and buffers stay as they are. Under `q4` and
     `q4_min`, embeddings and the output head become `int8`. A call that fails changes nothing.
 
+    `calibration` is an example input or a list of them, for which the rounding errors are made to
+    cancel. A transformers model also takes texts, or `True` to write its own.
+
         tt.quantize(net, "int8", skip=["head"])
     """
     format = "int8" if format == "auto" else format
     if not isinstance(tensor_or_module, torch.Tensor):
-        quantize_module(tensor_or_module, format, skip)
+        if calibration is None or calibration is False:
+            quantize_module(tensor_or_module, format, skip)
+        else:
+            _quantize_calibrated(tensor_or_module, format, skip, calibration)
         return _adapted(tensor_or_module)
-    if skip or not isinstance(format, str):
-        raise FormatError("A single tensor takes the name of one format, and no skip.")
+    if skip or calibration is not None or not isinstance(format, str):
+        raise FormatError(
+            "A single tensor takes the name of one format, and no skip or calibration."
+        )
     return quantize_tensor(tensor_or_module, format)
 
 
@@ -167,6 +199,7 @@ def materialize(module: M) -> M:
     """
     offloading.materialize_module(module)
     deoptimize_module(module)
+    distributed.release(module)
     if _holds_transformers(module):
         from torch_tiers.integrations.huggingface import exporting
 
@@ -229,9 +262,56 @@ def load(
     return _adapted(module)
 
 
+def evaluate(
+    source: PathLike,
+    text: Any,
+    *,
+    tokens: int | None = 8192,
+    context: int = 256,
+    original: PathLike | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Quality:
+    """What `from_pretrained(source, **options)` loses against the original weights in fp32.
+
+    `text` is a string, a path, token ids, or a list of those. Its first `tokens` are predicted,
+    `context` at a time. Both models keep to the budget, one after the other. A packed folder is
+    compared with the model that it was made from, or with `original`.
+
+        print(tt.evaluate("HuggingFaceTB/SmolLM2-135M-Instruct", Path("test.txt"), format="q4"))
+    """
+    if isinstance(source, nn.Module):
+        raise TiersError("evaluate takes a model's name or folder. Save this model first.")
+    require_transformers("evaluate")
+    from torch_tiers.integrations.huggingface import corpus, evaluating
+
+    options |= {"context": context, "calibration": corpus.Corpus.of(options.get("calibration"))}
+    return evaluating.evaluate(
+        source,
+        original,
+        text,
+        tokens,
+        options,
+        lambda: from_pretrained(source, progress=progress, **options),
+        progress,
+    )
+
+
 def require_transformers(what: str) -> None:
     if "transformers" not in sys.modules and importlib.util.find_spec("transformers") is None:
         raise TiersError(f'{what} needs transformers. Run: pip install "torch-tiers[hf]"')
+
+
+def _quantize_calibrated(module: nn.Module, format: Formats, skip: Skip, calibration: Any) -> None:
+    parameters.check_module(module)
+    check_calibratable(format)
+    if _is_transformers(module):
+        from torch_tiers.integrations.huggingface import calibrating
+
+        calibrating.quantize_model(module, format, skip, calibration)
+    else:
+        examples = examples_for(module, calibration)
+        quantize_calibrated(module, format, skip, examples, f"{len(examples):,} examples")
 
 
 def _is_transformers(module: nn.Module) -> bool:
@@ -248,4 +328,5 @@ def _adapted(module: M) -> M:
         from torch_tiers.integrations.huggingface import exporting
 
         exporting.adapt(module)
+    distributed.adapt(module)
     return module

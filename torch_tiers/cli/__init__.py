@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from torch_tiers import __version__
-from torch_tiers.cli import cache, convert, detect, generate, plan
+from torch_tiers.cli import cache, convert, detect, evaluate, generate, plan
 from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers.hardware import detect as detect_hardware
 
-_COMMANDS = (detect, plan, generate, convert, cache)
+_COMMANDS = (detect, plan, generate, convert, evaluate, cache)
 _EXAMPLES = """examples:
   torch-tiers plan HuggingFaceTB/SmolLM2-1.7B-Instruct --format q4 --ram 512MiB --context 512
   torch-tiers run HuggingFaceTB/SmolLM2-1.7B-Instruct --format q4 --ram 512MiB --prompt "Hello"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 
 from torch_tiers.errors import FormatError
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers.notes import notes
+from torch_tiers.notes import drop_notes, notes
 from torch_tiers.quant import parameters
 from torch_tiers.quant.blob import MemoryBlob
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout, find_format
@@ -32,8 +32,13 @@ def quantize_tensor(tensor: torch.Tensor, format: str) -> QuantizedTensor:
     return packed
 
 
-def quantize_module(module: nn.Module, format: Formats, skip: Skip) -> None:
-    """Converts every chosen weight before it replaces any, so a failure changes nothing."""
+def quantize_module(
+    module: nn.Module, format: Formats, skip: Skip, ready: Mapping[str, Weight] | None = None
+) -> None:
+    """Converts every chosen weight before it replaces any, so a failure changes nothing.
+
+    `ready` holds, by name, weights that have been converted already.
+    """
     slots = parameters.slots(module)
     selection = select(module, slots, format, skip)
     skipped, changes = dict(selection.skipped), []
@@ -47,10 +52,12 @@ def quantize_module(module: nn.Module, format: Formats, skip: Skip) -> None:
             continue
         key = parameters.values_key(slot.tensor)
         if key not in weights:
-            weights[key] = convert(slot.tensor, layout, slot.name)
+            weights[key] = (ready or {}).get(slot.name) or convert(slot.tensor, layout, slot.name)
         changes.append((slot, wrap(weights[key], slot.tensor.dtype)))
     old = None
     parameters.replace(changes)
+    if changes:
+        drop_notes(module, "chosen", "calibration")
     notes(module).update(format=label(format), skipped=skipped)
     for weight in weights.values():
         weight.blob.settle()

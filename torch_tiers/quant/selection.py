@@ -78,6 +78,12 @@ def check_formats(format: Formats) -> None:
         find_format(name)
 
 
+def check_calibratable(format: Formats | None) -> None:
+    names = format.values() if isinstance(format, Mapping) else [format]
+    if not any(name == "auto" or (name and find_format(name).packed) for name in names):
+        raise FormatError(f"calibration is for a packed format such as q4, not for {format!r}.")
+
+
 def label(format: Formats) -> str:
     """How a report names the format that was asked for."""
     return "mixed" if isinstance(format, Mapping) else find_format(format).name

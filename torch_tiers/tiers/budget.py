@@ -33,6 +33,8 @@ class Budget:
     policy: Policy
     spelled: Mapping[str, str]
     """By tier, how to name its budget in a message."""
+    ram_is_free: bool = False
+    """Whether the RAM is what happened to be free, and so differs from run to run."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class Options:
             "disk": spell("disk", self.disk),
         }
         policy = check_policy(self.policy, has_gpu=gpu_bytes > 0)
-        return Budget(ram_bytes, gpu_bytes, disk_bytes, device, folder, policy, spelled)
+        is_free = self.ram is None
+        return Budget(ram_bytes, gpu_bytes, disk_bytes, device, folder, policy, spelled, is_free)
 
     def _gpu(self, described: bool) -> tuple[torch.device, int]:
         asked, cpu = _as_device(self.device), torch.device("cpu")

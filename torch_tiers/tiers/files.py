@@ -23,6 +23,8 @@ from torch_tiers.quant.weight import Record, Weight, describe, restore
 from torch_tiers.units import KiB, MiB
 
 WEIGHTS_NAME = "tiers.safetensors"
+TOLD = {"chosen": str, "calibration": dict}
+"""The notes on a conversion that a file keeps if there are any, and the type of each."""
 
 _PIECE_BYTES = 2 * MiB
 _DESCRIPTION_BYTES = 256
@@ -151,7 +153,9 @@ def read_note(file: StoredFile) -> dict[str, Any]:
     """What a report tells of the conversion that made the file."""
     format, skipped = file.metadata.get("format"), file.metadata.get("skipped")
     reasons = skipped.items() if isinstance(skipped, dict) else ()
+    told = {topic: file.metadata.get(topic) for topic in TOLD}
     return {
+        **{topic: note for topic, note in told.items() if isinstance(note, TOLD[topic])},
         "format": format if isinstance(format, str) else None,
         "skipped": {name: str(reason) for name, reason in reasons},
     }

@@ -59,6 +59,8 @@ class Plan(Tabular):
     ram_bytes_per_s: float | None
     disk_bytes_per_s: float | None
     tokens_per_s: float | None
+    chosen: str | None = None
+    """What `auto` chose, and why."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
@@ -81,6 +83,7 @@ class Plan(Tabular):
         return [
             ("Fits", "yes" if self.fits else f"no. {self.problem}"),
             ("Format", f"{self.format or 'as given'} (weights: {', '.join(mix) or 'none'})"),
+            *listed("Chosen", [self.chosen] if self.chosen else []),
             (
                 "Original",
                 f"{format_size(self.original_bytes)}, {self.times_budget:.1f} times the budget",

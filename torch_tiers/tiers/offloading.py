@@ -19,13 +19,14 @@ from torch_tiers.quant.tensor import WeightTensor, weight_of
 from torch_tiers.subclassing import mixins_of, remove_mixin
 from torch_tiers.tiers import hooks
 from torch_tiers.tiers.budget import Options
+from torch_tiers.tiers.files import TOLD
 from torch_tiers.tiers.forecast import Plan, forecast
 from torch_tiers.tiers.install import Arrival, install
 from torch_tiers.tiers.planning import Needs, divide
 from torch_tiers.tiers.reporting import report
 from torch_tiers.tiers.sizing import layout_in_place, measure_activations, needs_of
 
-_NOTES = ("format", "skipped", "budget", "cache", "chosen", "source", "activation_bytes")
+_NOTES = ("format", "skipped", "budget", "cache", "source", "activation_bytes")
 
 
 class Transient:
@@ -92,7 +93,7 @@ def materialize_module(module: nn.Module) -> None:
     parameters.replace(changes)
     hooks.unwatch(module)
     for part in module.modules():
-        drop_notes(part, *_NOTES)
+        drop_notes(part, *_NOTES, *TOLD)
         for mixin in mixins_of(part):
             if issubclass(mixin, Transient):
                 remove_mixin(part, mixin)

@@ -16,12 +16,12 @@ from torch_tiers._torch_private import tensor_tables
 from torch_tiers.errors import FormatError, StorageError
 from torch_tiers.folders import PathLike, as_path
 from torch_tiers.memory.disk import StoredFile
-from torch_tiers.notes import notes, read_notes
+from torch_tiers.notes import drop_notes, notes, read_notes
 from torch_tiers.quant import parameters
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.tensor import plain_values
 from torch_tiers.tiers.budget import Options
-from torch_tiers.tiers.files import WEIGHTS_NAME, Contents, Outgoing, read_file, read_note
+from torch_tiers.tiers.files import TOLD, WEIGHTS_NAME, Contents, Outgoing, read_file, read_note
 from torch_tiers.tiers.install import Arrival, install
 from torch_tiers.tiers.meter import Meter
 from torch_tiers.tiers.offloading import layouts_in_place, resident_weight_bytes, with_example
@@ -54,6 +54,7 @@ def contents_of(
         "source": source or type(module).__name__,
         "format": own.get("format"),
         "skipped": own.get("skipped", {}),
+        **{topic: own[topic] for topic in TOLD if topic in own},
     }
     return Contents(tensors, aliases, metadata)
 
@@ -104,6 +105,7 @@ def load_module(module: nn.Module, folder: PathLike, options: Options, example: 
         setattr(module.get_submodule(holder), attribute, tensor.to(store.device))
     for part, state in states:
         part.set_extra_state(state)
+    drop_notes(module, *TOLD)
     notes(module).update(read_note(file))
 
 

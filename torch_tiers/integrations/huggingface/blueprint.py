@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import math
+import numbers
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +15,25 @@ from torch_tiers import hardware
 from torch_tiers._torch_private import tensors_in
 from torch_tiers.errors import FormatError
 from torch_tiers.integrations.huggingface.anatomy import setting
+from torch_tiers.integrations.huggingface.corpus import Corpus
 from torch_tiers.integrations.huggingface.deferred import Deferred
 from torch_tiers.integrations.huggingface.footprint import Footprint, footprint
 from torch_tiers.quant import parameters
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
 from torch_tiers.quant.parameters import Slot
-from torch_tiers.quant.selection import Formats, Skip, label, select, skipped_names
+from torch_tiers.quant.selection import (
+    Formats,
+    Skip,
+    check_calibratable,
+    check_formats,
+    label,
+    select,
+    skipped_names,
+)
 from torch_tiers.quant.tensor import whole_weight
 from torch_tiers.tiers.budget import Budget
 from torch_tiers.tiers.files import Contents, Outgoing, is_worth_moving
 from torch_tiers.tiers.forecast import Plan, Workload, forecast
-from torch_tiers.tiers.placement import Tier
 from torch_tiers.tiers.planning import Division, divide
 from torch_tiers.tiers.sizing import needs_of
 from torch_tiers.units import KiB, MiB
@@ -45,6 +55,23 @@ class Wishes:
     example: Any = None
     training: bool = False
     skip: Skip = ()
+    calibration: Corpus | None = None
+    bits: float | None = None
+
+    def check(self) -> None:
+        if self.format not in (None, "auto"):
+            check_formats(self.format)
+        if self.calibration is not None:
+            check_calibratable(self.format)
+        if self.bits is None:
+            return
+        if self.format != "auto":
+            raise FormatError(f'bits= is for format="auto", not for {self.format!r}. Drop one.')
+        if not isinstance(self.bits, numbers.Real) or not 4.5 <= self.bits < math.inf:
+            raise FormatError(
+                f"bits={self.bits!r} is out of reach. With their scales, q4 takes 4.5 bits a "
+                "weight and int8 takes 8.5: ask for something in between."
+            )
 
 
 @dataclass(frozen=True)
@@ -58,16 +85,30 @@ class Blueprint:
     footprint: Footprint
     division: Division
     chosen: str | None = None
-    """Why `auto` took this format."""
+    """What `auto` chose, and why."""
+    step: int | None = None
+    """Which of its sizes `auto` took for a budget."""
+    narrowest: dict[str, Layout] | None = None
+    """The layouts in which `auto` has none of its weights widened, unless it chose int8."""
+    calibration: dict[str, Any] | None = None
 
-    def contents(self, metadata: Mapping[str, Any]) -> Contents:
-        """The file of converted weights."""
+    @property
+    def note(self) -> dict[str, Any]:
+        """What a report tells of the conversion."""
+        told = {"chosen": self.chosen, "calibration": self.calibration}
+        return {"format": self.format, "skipped": self.skipped} | {
+            k: v for k, v in told.items() if v
+        }
+
+    def contents(self, metadata: Mapping[str, Any], without: Container[str] = ()) -> Contents:
+        """The file of converted weights, but for those that another file holds."""
         tensors = {
             slot.name: Outgoing(original_values(slot.tensor), self.layouts[slot.name])
             for slot in self.slots
-            if slot.name in self.layouts
+            if slot.name in self.layouts and slot.name not in without
         }
-        return Contents(tensors, {}, {**metadata, "format": self.format, "skipped": self.skipped})
+        told = {"format": self.format, "skipped": self.skipped, "step": self.step}
+        return Contents(tensors, {}, {**metadata, **told})
 
     def with_file(self, file_bytes: int) -> Blueprint:
         """The same with the weights in a stored file, if the cap on the disk allows one."""
@@ -84,7 +125,8 @@ class Blueprint:
         routes = setting(config, "num_experts_per_tok", "moe_topk", default=experts)
         blocks = setting(config, "num_hidden_layers", default=1)
         workload = Workload(min(routes / experts, 1.0), blocks * _SECONDS_PER_BLOCK)
-        return forecast(self.division, self.format, self.layouts, original_bytes, workload)
+        plan = forecast(self.division, self.format, self.layouts, original_bytes, workload)
+        return dataclasses.replace(plan, chosen=self.chosen)
 
 
 def activation_dtype(
@@ -113,20 +155,6 @@ def original_values(tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
-def draw(model: Any, wishes: Wishes, budget: Budget, stored_dtype: torch.dtype) -> Blueprint:
-    """`model` is an outline on `meta`, or has `Deferred` weights."""
-    if wishes.format != "auto":
-        return _draw(model, wishes, budget, stored_dtype)
-    wide = _draw(model, dataclasses.replace(wishes, format="int8"), budget, stored_dtype)
-    totals = wide.division.totals
-    if wide.division.problem() is None and not totals[Tier.DISK] + totals[Tier.RAM] * bool(
-        budget.gpu_bytes
-    ):
-        return dataclasses.replace(wide, chosen="int8, which fits the budget")
-    narrow = _draw(model, dataclasses.replace(wishes, format="q4"), budget, stored_dtype)
-    return dataclasses.replace(narrow, chosen="q4, since int8 does not fit the budget")
-
-
 def choose_layouts(
     model: Any, slots: list[Slot], format: Formats | None, skip: Skip, stored_dtype: torch.dtype
 ) -> tuple[dict[str, Layout], dict[str, str]]:
@@ -152,7 +180,8 @@ def choose_layouts(
     return layouts, skipped
 
 
-def _draw(model: Any, wishes: Wishes, budget: Budget, stored_dtype: torch.dtype) -> Blueprint:
+def draw(model: Any, wishes: Wishes, budget: Budget, stored_dtype: torch.dtype) -> Blueprint:
+    """For any format but `auto`. `model` is an outline on `meta`, or has `Deferred` weights."""
     slots = parameters.slots(model)
     layouts, skipped = choose_layouts(model, slots, wishes.format, wishes.skip, stored_dtype)
     batch, context = _extent(wishes)

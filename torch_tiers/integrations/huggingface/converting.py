@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from torch_tiers.errors import TiersError
 from torch_tiers.folders import PathLike
-from torch_tiers.integrations.huggingface import blueprint
 from torch_tiers.integrations.huggingface.blueprint import Wishes, choose_layouts, original_values
+from torch_tiers.integrations.huggingface.corpus import Corpus
 from torch_tiers.integrations.huggingface.exporting import as_floats, write_folder
 from torch_tiers.integrations.huggingface.loading import Opened
 from torch_tiers.quant import parameters
@@ -26,33 +27,48 @@ def convert(
     format: Formats | None = "auto",
     skip: Skip = (),
     adapter: PathLike | None = None,
+    calibration: Any = None,
+    bits: float | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Contents:
     """A float format gives a folder that plain transformers opens. `auto` suits the budget."""
     budget = Options(*(options.pop(name, None) for name in _PLACES)).budget(described=True)
-    opened = Opened.open(source, Wishes(format, skip=skip), budget.device, None, options)
+    if adapter is not None and calibration is not None:
+        raise TiersError(
+            "calibration would not see the adapter. Merge it into a float format first, and "
+            "calibrate the folder that this writes."
+        )
+    wishes = Wishes(format, skip=skip, calibration=Corpus.of(calibration), bits=bits)
+    opened = Opened.open(source, wishes, budget.device, None, options)
     dtype = find_format(format).dtype if isinstance(format, str) and format != "auto" else None
-    format = opened.wishes.format
-    if format == "auto":
-        format = blueprint.draw(opened.outline(), opened.wishes, budget, opened.stored_dtype).format
     model = dataclasses.replace(opened, dtype=opened.stored_dtype).build()
+    if opened.wishes.format == "auto" or wishes.calibration is not None:
+        # With the dtype in which it will run, since that decides what fits.
+        drawn, calibrated = opened.calibrated(opened.build(), budget, progress)
+        layouts, note = drawn.layouts, drawn.note
+    else:
+        format, calibrated = opened.wishes.format, {}
+        layouts, skipped = choose_layouts(
+            model, parameters.slots(model), format, skip, opened.stored_dtype
+        )
+        note = opened.saved_note or {"format": format and label(format), "skipped": skipped}
     slots = parameters.slots(model)
-    layouts, skipped = choose_layouts(model, slots, format, skip, opened.stored_dtype)
     layout_of = {name: layouts.get(slot.name) for slot in slots for name in slot.names}
     if adapter is not None:
         from torch_tiers.integrations.peft import merge_adapter
 
-        merge_adapter(model, adapter)
+        merge_adapter(model, adapter, layout_of)
 
     tensors, aliases = {}, {}
     first: dict[int, str] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if first.setdefault(id(tensor), name) == name:
-            tensors[name] = Outgoing(original_values(tensor), layout_of.get(name))
+            tensors[name] = Outgoing(
+                calibrated.get(name, original_values(tensor)), layout_of.get(name)
+            )
         else:
             aliases[name] = first[id(tensor)]
-    note = opened.saved_note or {"format": format and label(format), "skipped": skipped}
     contents = Contents(tensors, aliases, {"source": opened.source.name, **note})
     is_packed = any(layout.format.packed for layout in layouts.values()) and dtype is None
     if not is_packed:

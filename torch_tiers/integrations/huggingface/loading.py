@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
+import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from torch_tiers.errors import StorageError
+from torch_tiers.errors import FormatError
 from torch_tiers.folders import PathLike
-from torch_tiers.integrations.huggingface import blueprint, skeleton
-from torch_tiers.integrations.huggingface.blueprint import Blueprint, Wishes, original_values
+from torch_tiers.integrations.huggingface import blueprint, choosing, entries, skeleton
+from torch_tiers.integrations.huggingface.blueprint import Blueprint, Wishes
+from torch_tiers.integrations.huggingface.calibrating import Job
 from torch_tiers.integrations.huggingface.deferred import Deferred
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
+from torch_tiers.integrations.huggingface.placing import place
 from torch_tiers.integrations.huggingface.source import Source
-from torch_tiers.memory.disk import CacheEntry, StoredFile, check_folder
+from torch_tiers.memory.disk import StoredFile
 from torch_tiers.notes import notes
 from torch_tiers.progress import progress_bar
-from torch_tiers.quant.selection import check_formats, label
+from torch_tiers.quant.selection import label
 from torch_tiers.quant.tensor import plain_values, whole_weight
 from torch_tiers.tiers.budget import Budget
 from torch_tiers.tiers.files import read_file, read_note
 from torch_tiers.tiers.forecast import Plan
-from torch_tiers.tiers.install import Arrival, install
 from torch_tiers.tiers.meter import Meter
 from torch_tiers.tiers.placement import Tier
 from torch_tiers.tiers.planning import divide
@@ -34,8 +36,6 @@ from torch_tiers.tiers.sizing import measure_activations
 from torch_tiers.tiers.store import Store
 from torch_tiers.training import Adaptive, RecomputeAll, checkpoint
 from torch_tiers.units import MiB
-
-_logger = logging.getLogger("torch_tiers")
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,7 @@ class Opened:
         model_class: Any,
         hf_options: Mapping[str, Any],
     ) -> Opened:
-        if wishes.format not in (None, "auto"):
-            check_formats(wishes.format)
+        wishes.check()
         options = dict(hf_options)
         old_spelling = options.pop("torch_dtype", None)
         asked = options.pop("dtype", None) or old_spelling
@@ -68,7 +67,14 @@ class Opened:
         stored_dtype = skeleton.checkpoint_dtype(source)
         dtype = blueprint.activation_dtype(asked, stored_dtype, wishes.format, device)
         note = read_note(StoredFile(source.weight_files()[0])) if source.packed else None
-        if note is not None and not wishes.skip and _asks_for(wishes, note["format"]):
+        if note is not None and wishes.calibration is not None:
+            raise FormatError(f"{source.name} is packed already. Calibrate the original model.")
+        if (
+            note is not None
+            and not wishes.skip
+            and not wishes.bits
+            and _asks_for(wishes, note["format"])
+        ):
             wishes = dataclasses.replace(wishes, format=None)
         else:
             note = None
@@ -91,8 +97,11 @@ class Opened:
             self.source, dtype=self.dtype, model_class=self.model_class, tensors=tensors
         )
 
-    def draw(self, model: Any, budget: Budget) -> Blueprint:
-        drawn = blueprint.draw(model, self.wishes, budget, self.stored_dtype)
+    def draw(
+        self, model: Any, budget: Budget, losses: Mapping[str, float] | None = None
+    ) -> Blueprint:
+        history = functools.partial(entries.earlier, self.source, budget.folder)
+        drawn = choosing.draw(model, self.wishes, budget, self.stored_dtype, losses, history)
         if self.saved_note is not None:
             needs = dataclasses.replace(drawn.division.needs, is_saved=True)
             return dataclasses.replace(drawn, division=divide(needs, budget), **self.saved_note)
@@ -100,35 +109,54 @@ class Opened:
 
     def plan(self, budget: Budget) -> Plan:
         model = self.outline()
-        return self.draw(model, budget).plan(model, self.stored_dtype)
+        drawn, problem = self.draw(model, budget), None
+        if (job := Job.of(self, drawn)) is not None:
+            if (losses := job.known_losses()) is not None:
+                drawn = self.draw(model, budget, losses)
+            else:
+                problem = job.problem(drawn.division.least_ram_bytes)
+                if drawn.chosen and drawn.format == "mixed":
+                    chosen = f"{drawn.chosen}; calibration will pick anew, in about as many bytes"
+                    drawn = dataclasses.replace(drawn, chosen=chosen)
+        plan = drawn.plan(model, self.stored_dtype)
+        return dataclasses.replace(plan, fits=False, problem=str(problem)) if problem else plan
+
+    def check(self, budget: Budget) -> None:
+        """From the config alone, so that a hopeless budget is refused before any download."""
+        drawn = self.draw(self.outline(), budget)
+        job = Job.of(self, drawn)
+        is_due = job is not None and job.known_losses() is None
+        if job and is_due and (problem := job.problem(drawn.division.least_ram_bytes)):
+            raise problem
+        drawn.division.check()
+
+    def calibrated(
+        self, model: Any, budget: Budget, progress: bool | None
+    ) -> tuple[Blueprint, dict[str, torch.Tensor]]:
+        """The final blueprint of a built model, and those of its weights that are calibrated."""
+        drawn = self.draw(model, budget)
+        if (job := Job.of(self, drawn)) is None:
+            return drawn, {}
+        outcome = job.run(progress)
+        return outcome.applied(self.draw(model, budget, outcome.result.losses))
 
 
 def load(opened: Opened, budget: Budget, progress: bool | None) -> Any:
-    # From the config alone, so that a hopeless budget is refused before any download.
-    opened.draw(opened.outline(), budget).division.check()
+    opened.check(budget)
     opened.source.weight_files()
     meter = Meter(budget.ram_bytes)
     model = opened.build()
-    drawn = opened.draw(model, budget)
+    drawn, converted = opened.calibrated(model, budget, progress)
     drawn.division.check()
-    if drawn.chosen and progress is not False:
+    if drawn.chosen and opened.saved_note is None and progress is not False:
         print(f"torch_tiers: format auto chose {drawn.chosen}.", file=sys.stderr)
-    converted: dict[str, torch.Tensor] = {}
     cache_note = None
     if drawn.division.needs.stored_bytes:
-        converted, cache_note = _through_cache(opened.source, drawn, progress)
-    arrivals = []
-    for slot in drawn.slots:
-        if (layout := drawn.layouts.get(slot.name)) is not None:
-            values = converted[slot.name] if converted else original_values(slot.tensor)
-            arrivals.append(Arrival(slot, values, layout, slot.tensor.dtype))
-        else:
-            arrivals.append(Arrival(slot, _read(slot.tensor)))
-    _read_buffers(model, budget.device)
-    is_converting = not converted and opened.saved_note is None
-    total = sum(layout.nbytes for layout in drawn.layouts.values())
-    with progress_bar("Converting", total, progress if is_converting else False) as advance:
-        store = install(model, arrivals, drawn.division, meter=meter, advance=advance)
+        cached = _through_cache(opened.source, drawn, converted, progress)
+        converted |= cached.tensors
+        cache_note = {"path": str(cached.path), "written": cached.is_new}
+    is_converting = cache_note is None and opened.saved_note is None
+    store = place(model, drawn, converted, meter, progress if is_converting else False)
     finish(model, store, drawn, opened.wishes)
     notes(model)["source"] = {"name": opened.source.name, **opened.source.repository.options}
     notes(model)["source"].pop("token", None)
@@ -139,9 +167,7 @@ def load(opened: Opened, budget: Budget, progress: bool | None) -> Any:
 
 def finish(model: Any, store: Store, drawn: Blueprint, wishes: Wishes) -> None:
     """What follows once the weights are in place."""
-    notes(model).update(format=drawn.format, skipped=drawn.skipped)
-    if drawn.chosen:
-        notes(model)["chosen"] = drawn.chosen
+    notes(model).update(drawn.note)
     needs = drawn.division.needs
     if wishes.training:
         _prepare_training(model, store, drawn)
@@ -167,40 +193,19 @@ def _prepare_training(model: Any, store: Store, drawn: Blueprint) -> None:
 
 
 def _through_cache(
-    source: Source, drawn: Blueprint, progress: bool | None
-) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """The converted weights, from an entry that is whole or else from a new one."""
-    folder = drawn.division.budget.folder
-    layouts = {name: [x.format.name, x.shape, x.transposed] for name, x in drawn.layouts.items()}
-    key = {"source": source.name, "identity": source.identity(), "layouts": layouts}
-    entry = CacheEntry(folder, key)
-    tensors, is_written = _open_entry(entry), False
-    if tensors is None:
-        check_folder(folder, drawn.division.needs.stored_bytes)
-        with entry.lock():
-            # Another process may have converted it while this one waited.
-            if (tensors := _open_entry(entry)) is None:
-                contents = drawn.contents({"source": source.name})
-                with progress_bar(
-                    f"Converting to {drawn.format or 'tiers'}", contents.data_bytes, progress
-                ) as advance:
-                    contents.write(entry.path, advance)
-                tensors, is_written = read_file(StoredFile(entry.path)), True
-    entry.mark_used()
-    return tensors, {"path": str(entry.path), "written": is_written}
+    source: Source, drawn: Blueprint, calibrated: Container[str], progress: bool | None
+) -> entries.Cached:
+    """The weights that are rounded plainly."""
+    contents = drawn.contents({"source": source.name}, without=calibrated)
 
+    def write(path: Path) -> None:
+        title = f"Converting to {drawn.format or 'tiers'}"
+        with progress_bar(title, contents.data_bytes, progress) as advance:
+            contents.write(path, advance)
 
-def _open_entry(entry: CacheEntry) -> dict[str, torch.Tensor] | None:
-    if not entry.path.exists():
-        return None
-    try:
-        file = StoredFile(entry.path)
-        # Now, while it can still be made again, and not at some later token.
-        file.verify()
-        return read_file(file)
-    except StorageError as error:
-        _logger.warning("Converting again, since the cache entry is damaged. %s", error)
-        return None
+    layouts = {name: drawn.layouts[name] for name in drawn.layouts if name in contents.tensors}
+    entry = entries.entry_for(source, drawn.division.budget.folder, layouts)
+    return entries.fetch(entry, contents.file_bytes(), write)
 
 
 def _asks_for(wishes: Wishes, saved_format: str | None) -> bool:
@@ -213,16 +218,3 @@ def _deferred(tensor: torch.Tensor) -> Deferred:
 
     payload = tensor if whole_weight(tensor) else None
     return Deferred.from_rows(tensor.shape, tensor.dtype, rows, payload)
-
-
-def _read(tensor: torch.Tensor) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return tensor.read().clone() if isinstance(tensor, Deferred) else tensor
-
-
-def _read_buffers(model: Any, device: torch.device) -> None:
-    buffers = dict(model.named_buffers(remove_duplicate=False))
-    read = {id(buffer): _read(buffer).to(device) for buffer in buffers.values()}
-    for name, buffer in buffers.items():
-        holder, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(holder), attribute, read[id(buffer)])

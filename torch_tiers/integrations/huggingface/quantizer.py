@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import dataclasses
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +17,23 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_tiers.errors import TiersError
 from torch_tiers.folders import PathLike
-from torch_tiers.integrations.huggingface import blueprint, exporting, loading
+from torch_tiers.integrations.huggingface import (
+    blueprint,
+    calibrating,
+    choosing,
+    exporting,
+    loading,
+)
+from torch_tiers.integrations.huggingface.corpus import Corpus
 from torch_tiers.integrations.huggingface.source import QUANT_METHOD
 from torch_tiers.memory.disk import check_folder
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.optimizing import optimize_module
 from torch_tiers.quant import parameters
 from torch_tiers.quant.quantize import convert
-from torch_tiers.quant.selection import Formats, Skip, check_formats
+from torch_tiers.quant.selection import Formats, Skip
 from torch_tiers.quant.tensor import weight_of, wrap
+from torch_tiers.quant.weight import Weight
 from torch_tiers.tiers.budget import DeviceLike, Options
 from torch_tiers.tiers.install import take_charge
 from torch_tiers.tiers.meter import Meter
@@ -41,7 +51,7 @@ class TiersConfig(QuantizationConfigMixin):
     """The options of `from_pretrained`, for transformers' own loader.
 
     That loader hands over whole tensors, so the load may pass the budget by the largest of them.
-    Nothing is cached: each load converts again.
+    Only a calibration is cached: each load converts the other weights again.
 
         config = tt.TiersConfig(format="q4", ram="2GiB")
         model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config)
@@ -61,15 +71,17 @@ class TiersConfig(QuantizationConfigMixin):
         context: int = 1024,
         training: bool = False,
         skip: Skip = (),
+        calibration: Any = None,
+        bits: float | None = None,
         optimize: bool = True,
     ) -> None:
-        if format not in (None, "auto"):
-            check_formats(format)
         self.quant_method = QUANT_METHOD
         self.format, self.skip, self.optimize = format, skip, optimize
         self.gpu, self.ram, self.disk = gpu, ram, disk
         self.device, self.offload_folder, self.policy = device, offload_folder, policy
         self.batch, self.context, self.training = batch, context, training
+        self.calibration, self.bits = Corpus.of(calibration), bits
+        self._wishes().check()
         self._options().budget(described=True)
 
     @classmethod
@@ -80,9 +92,16 @@ class TiersConfig(QuantizationConfigMixin):
         return super().from_dict(own, return_unused_kwargs, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
-        """The options as JSON can hold them. A policy or a predicate is left out."""
+        """The options as JSON can hold them. A policy, a predicate or data is left out."""
         plain = {k: v for k, v in vars(self).items() if not callable(v) and k != "policy"}
+        plain["calibration"] = (
+            True if self.calibration and self.calibration.is_self_written else None
+        )
         return {k: str(v) if isinstance(v, (Path, torch.device)) else v for k, v in plain.items()}
+
+    def _wishes(self) -> blueprint.Wishes:
+        extent = self.batch, self.context, None, self.training
+        return blueprint.Wishes(self.format, *extent, self.skip, self.calibration, self.bits)
 
     def _options(self) -> Options:
         return Options(self.gpu, self.ram, self.disk, self.device, self.offload_folder, self.policy)
@@ -93,6 +112,7 @@ class _Quantizer(HfQuantizer):
     """Keeps its state only while a model loads, so that the model can be copied and freed."""
 
     _load: _Load | None = None
+    _files: Sequence[str] | None = None
 
     def update_device_map(self, device_map: Any) -> None:
         places = device_map.values() if isinstance(device_map, dict) else [device_map]
@@ -100,17 +120,21 @@ class _Quantizer(HfQuantizer):
             raise TiersError("With TiersConfig, its gpu, ram and device take device_map's place.")
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
-        self._load = _Load(model, self.quantization_config, options.get("checkpoint_files") or [])
+        self._files = options.get("checkpoint_files") or ()
+
+    def _started(self, model: Any) -> _Load:
+        # Not any earlier: while transformers builds a model, no other can be built and run.
+        self._load = self._load or _Load(model, self.quantization_config, self._files or ())
+        return self._load
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
-        return self._load is not None and param_name in self._load.stored_as
+        return self._files is not None and param_name in self._started(model).stored_as
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Convert(self)
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
-        load, self._load = self._load, None
-        assert load is not None
+        load, self._load, self._files = self._started(model), None, None
         load.finish(model)
         return model
 
@@ -138,18 +162,21 @@ class _Convert(ConversionOps):
 class _Load:
     """One model's way through transformers' loader."""
 
-    def __init__(self, model: Any, config: TiersConfig, files: list[str]) -> None:
+    def __init__(self, model: Any, config: TiersConfig, files: Sequence[str]) -> None:
         self._config = config
-        self._wishes = blueprint.Wishes(
-            config.format, config.batch, config.context, None, config.training, config.skip
-        )
+        self._wishes = config._wishes()
         budget = config._options().budget()
         self._meter = Meter(budget.ram_bytes)
         tied = dict(model.all_tied_weights_keys)
         with parameters.standing_in(
             model, {a: model.get_parameter_or_buffer(b) for a, b in tied.items()}
         ):
-            self._drawn = blueprint.draw(model, self._wishes, budget, model.dtype)
+            self._drawn = choosing.draw(model, self._wishes, budget, model.dtype)
+            self._calibrated: dict[str, torch.Tensor] = {}
+            if (outcome := _calibrate(model, self._wishes, self._drawn, files)) is not None:
+                losses = outcome.result.losses
+                drawn = choosing.draw(model, self._wishes, budget, model.dtype, losses)
+                self._drawn, self._calibrated = outcome.applied(drawn)
         division = self._drawn.division
         division.check()
         if division.totals[Tier.DISK]:
@@ -174,7 +201,11 @@ class _Load:
         # A checkpoint may hold both names of a tie, and transformers then compares the two.
         handle = self._waiting.pop(first, None)
         new_blob = self._used[first].like if handle is None else lambda *_: handle
-        weight = convert(tensor, layout, name, fixed=layout.format.packed, new_blob=new_blob)
+        if (weight := weight_of(self._calibrated.get(first))) is not None:
+            blob = weight.blob.copy_to(new_blob(layout.nbytes, layout.panel_bytes))
+            weight = Weight(layout, blob, dataclasses.replace(weight.record), fixed=True)
+        else:
+            weight = convert(tensor, layout, name, fixed=layout.format.packed, new_blob=new_blob)
         self._drop_mapped_pages()
         return torch.nn.Parameter(wrap(weight, tensor.dtype), requires_grad=not weight.fixed)
 
@@ -217,3 +248,25 @@ class _Load:
                 ctypes.c_void_p(start), ctypes.c_size_t(stop - start), _MADV_PAGEOUT
             )
         trim_heap()
+
+
+def _calibrate(
+    model: Any, wishes: blueprint.Wishes, drawn: blueprint.Blueprint, files: Sequence[str]
+) -> calibrating.Outcome | None:
+    """Reads the checkpoint our own way, before transformers hands any of it over."""
+    if wishes.calibration is None:
+        return None
+    if not files:
+        raise TiersError("calibration needs a checkpoint in files, not a state_dict.")
+    config, device = copy.deepcopy(model.config), drawn.division.budget.device
+    vars(config).pop("quantization_config", None)
+    opened = loading.Opened.open(
+        Path(files[0]).parent, wishes, device, type(model), {"config": config}
+    )
+    if (
+        job := calibrating.Job.of(opened, opened.draw(opened.build(), drawn.division.budget))
+    ) is None:
+        return None
+    # The hub's cache may hold the weights and not yet the tokenizer.
+    job.tokenizer = lambda: calibrating.load_tokenizer(model.config.name_or_path, {})
+    return job.run(None)

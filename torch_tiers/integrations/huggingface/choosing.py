@@ -1,0 +1,153 @@
+"""`format="auto"`: the mix of q4 and int8 that loses least, for a budget or for a mean size."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from torch_tiers.integrations.huggingface import blueprint
+from torch_tiers.integrations.huggingface.blueprint import Blueprint, Wishes
+from torch_tiers.quality import mixing
+from torch_tiers.quant.selection import Formats, is_lookup_table
+from torch_tiers.tiers.budget import Budget
+from torch_tiers.tiers.placement import Tier
+from torch_tiers.tiers.planning import divide
+from torch_tiers.units import MiB
+
+History = Callable[[], Iterable[Mapping[str, Any]]]
+"""Gives the metadata of the model's earlier conversions, latest first."""
+
+# Sizes from all q4 to all int8. Each that is ever chosen costs a file in the cache.
+_STEPS = 32
+_LEAST_WORTH_MIXING_BYTES = 4 * MiB
+# Of free memory: what a first choice may use, and below what an earlier one is given up.
+_FIRST_SHARE = 0.9
+_OUTGROWN_SHARE = 0.7
+
+
+def draw(
+    model: Any,
+    wishes: Wishes,
+    budget: Budget,
+    stored_dtype: torch.dtype,
+    losses: Mapping[str, float] | None = None,
+    history: History = tuple,
+) -> Blueprint:
+    """`losses` are those that calibration measured. `model` is on `meta`, or is `Deferred`."""
+    if wishes.format != "auto":
+        return blueprint.draw(model, wishes, budget, stored_dtype)
+
+    def in_format(format: Formats) -> Blueprint:
+        return blueprint.draw(
+            model, dataclasses.replace(wishes, format=format), budget, stored_dtype
+        )
+
+    wide = in_format("int8")
+    if wishes.bits is not None:
+        return _for_bits(wishes.bits, in_format, wide, losses)
+    if _fits(wide, _OUTGROWN_SHARE if budget.ram_is_free else 1):
+        return dataclasses.replace(wide, chosen="int8, which fits the budget", step=_STEPS)
+    return _for_budget(_Mixes(in_format, {}, wide, losses), history)
+
+
+class _Mixes:
+    """All that lies between q4, with `tables` in the formats given, and int8."""
+
+    def __init__(
+        self,
+        in_format: Callable[[Formats], Blueprint],
+        tables: dict[str, str],
+        wide: Blueprint,
+        losses: Mapping[str, float] | None,
+    ) -> None:
+        self._in_format, self._tables, self.wide = in_format, tables, wide
+        self.narrow = in_format({**tables, "*": "q4"} if tables else "q4")
+        layouts = {n: x for n, x in self.narrow.layouts.items() if x != wide.layouts.get(n, x)}
+        self._extra_bytes = {n: wide.layouts[n].nbytes - x.nbytes for n, x in layouts.items()}
+        self.span_bytes = sum(self._extra_bytes.values())
+        self._how = "by measured sensitivity" if losses else "by their shapes and places"
+        order = mixing.ranked(self._extra_bytes, losses or mixing.estimated_losses(layouts))
+        # A head's errors reach the logits unsoftened.
+        heads = {s.name for s in wide.slots if s.name in tables and not is_lookup_table(s)}
+        self._order = sorted(order, key=lambda name: name not in heads)
+
+    def within(self, spare_bytes: int) -> tuple[Blueprint, str]:
+        """The best mix that takes `spare_bytes` more than q4, and what to call it."""
+        names = mixing.widened(self._order, self._extra_bytes, spare_bytes)
+        if len(names) == len(self._order):
+            return self.wide, "int8"
+        drawn, text = self.narrow, "q4" + ", tables too" * bool(self._tables)
+        if names:
+            drawn = self._in_format({**self._tables, **dict.fromkeys(names, "int8"), "*": "q4"})
+            text = f"q4 with {len(names)} of {len(self._order)} weights in int8, picked {self._how}"
+        return dataclasses.replace(drawn, narrowest=self.narrow.layouts), text
+
+
+def _for_budget(mixes: _Mixes, history: History) -> Blueprint:
+    is_small = mixes.span_bytes < _LEAST_WORTH_MIXING_BYTES
+    steps = range(0, _STEPS + 1, _STEPS if is_small else 1)
+    made: dict[int, tuple[Blueprint, str]] = {}
+
+    def at(step: int) -> tuple[Blueprint, str]:
+        if step not in made:
+            made[step] = mixes.within(mixes.span_bytes * step // _STEPS)
+        return made[step]
+
+    def highest(share: float) -> int:
+        count = bisect.bisect(steps, False, key=lambda step: not _fits(at(step)[0], share))
+        return steps[max(count - 1, 0)]
+
+    step = highest(1)
+    if mixes.wide.division.budget.ram_is_free and step:
+        # Free memory moves, and the model should not move with it.
+        band = range(highest(_OUTGROWN_SHARE), step + 1)
+        kept = (s for s in map(_step_of, history()) if s in band and s in steps)
+        step = next(kept, highest(_FIRST_SHARE))
+    drawn, text = at(step)
+    if step == _STEPS:
+        why = "which fits the budget" if _fits(drawn, 1) else "as q4 would be no smaller"
+    else:
+        why = "since int8 does not fit the budget"
+        why += " with room to spare" * _fits(mixes.wide, 1)
+    return dataclasses.replace(drawn, chosen=f"{text}, {why}", step=step)
+
+
+def _for_bits(
+    bits: float,
+    in_format: Callable[[Formats], Blueprint],
+    wide: Blueprint,
+    losses: Mapping[str, float] | None,
+) -> Blueprint:
+    count = sum(slot.tensor.numel() for slot in wide.slots)
+    wanted_bytes = int(bits * count / 8)
+    mixes = _Mixes(in_format, {}, wide, losses)
+    tables = [name for name, x in mixes.narrow.layouts.items() if x.format.name == "int8"]
+    # Asking for about the size of q4 is no reason to give up its tables.
+    if tables and wanted_bytes < 0.99 * _weight_bytes(mixes.narrow):
+        mixes = _Mixes(in_format, dict.fromkeys(tables, "q4"), wide, losses)
+    drawn, text = mixes.within(wanted_bytes - _weight_bytes(mixes.narrow))
+    size = f"{8 * _weight_bytes(drawn) / count:.2f} bits a weight"
+    return dataclasses.replace(drawn, chosen=f"{text}, for bits={bits:g} ({size})")
+
+
+def _step_of(metadata: Mapping[str, Any]) -> int:
+    step = {"q4": 0, "int8": _STEPS}.get(str(metadata.get("format")), metadata.get("step"))
+    return step if type(step) is int and "losses" not in metadata else -1
+
+
+def _weight_bytes(drawn: Blueprint) -> int:
+    needs = drawn.division.needs
+    return needs.small_bytes + sum(item.nbytes for item in needs.items)
+
+
+def _fits(drawn: Blueprint, share: float) -> bool:
+    """Whether all weights stay on the device that computes, given that share of the RAM."""
+    budget = drawn.division.budget
+    budget = dataclasses.replace(budget, ram_bytes=int(budget.ram_bytes * share))
+    division = divide(drawn.division.needs, budget)
+    away_bytes = division.totals[Tier.DISK] + division.totals[Tier.RAM] * bool(budget.gpu_bytes)
+    return division.problem() is None and not away_bytes

@@ -1,0 +1,77 @@
+"""A model's entries in the cache of converted weights."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_tiers.errors import StorageError
+from torch_tiers.integrations.huggingface.source import Source
+from torch_tiers.memory.disk import CacheEntry, StoredFile, check_folder, list_entries
+from torch_tiers.quant.formats import Layout
+from torch_tiers.tiers.files import read_file
+
+_logger = logging.getLogger("torch_tiers")
+
+
+@dataclass(frozen=True)
+class Cached:
+    """An entry that is whole. Its weights have not been read."""
+
+    tensors: dict[str, torch.Tensor]
+    metadata: Mapping[str, Any]
+    path: Path
+    is_new: bool
+
+
+def entry_for(
+    source: Source, folder: Path, layouts: Mapping[str, Layout], **more: Any
+) -> CacheEntry:
+    key = {"source": source.name, "identity": source.identity(), "layouts": plain(layouts)}
+    return CacheEntry(folder, key | more)
+
+
+def plain(layouts: Mapping[str, Layout]) -> dict[str, Any]:
+    return {name: [x.format.name, x.shape, x.transposed] for name, x in layouts.items()}
+
+
+def fetch(entry: CacheEntry, file_bytes: int, write: Callable[[Path], None]) -> Cached:
+    """The entry if it is whole, and else a new one."""
+    if (found := _open(entry)) is None:
+        check_folder(entry.path.parent, file_bytes)
+        with entry.lock():
+            # Another process may have written it while this one waited.
+            if (found := _open(entry)) is None:
+                write(entry.path)
+                file = StoredFile(entry.path)
+                found = Cached(read_file(file), file.metadata, entry.path, True)
+    entry.mark_used()
+    return found
+
+
+def earlier(source: Source, folder: Path) -> Iterator[Mapping[str, Any]]:
+    """The metadata of the source's entries, latest first. It needs none of the source's files."""
+    for listed in list_entries(folder):
+        if listed.source == source.name:
+            try:
+                yield StoredFile(listed.path).metadata
+            except StorageError as error:
+                _logger.info("A cache entry has just gone. %s", error)
+
+
+def _open(entry: CacheEntry) -> Cached | None:
+    if not entry.path.exists():
+        return None
+    try:
+        file = StoredFile(entry.path)
+        # Now, while it can still be made again, and not at some later token.
+        file.verify()
+        return Cached(read_file(file), file.metadata, entry.path, False)
+    except StorageError as error:
+        _logger.warning("Converting again, since the cache entry is damaged. %s", error)
+        return None

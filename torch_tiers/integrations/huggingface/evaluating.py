@@ -1,0 +1,187 @@
+"""A converted language model against its original weights, one of them in memory at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from torch_tiers.errors import StorageError, TiersError
+from torch_tiers.folders import PathLike
+from torch_tiers.integrations.huggingface import blueprint, corpus, placing
+from torch_tiers.integrations.huggingface.blueprint import Wishes
+from torch_tiers.integrations.huggingface.calibrating import tokenizer_of
+from torch_tiers.integrations.huggingface.corpus import Corpus
+from torch_tiers.integrations.huggingface.loading import Opened
+from torch_tiers.memory.disk import StoredFile
+from torch_tiers.progress import progress_bar
+from torch_tiers.quality.metrics import Quality, Tally, chunk_rows
+from torch_tiers.quality.modules import too_small
+from torch_tiers.quality.spool import Kept, Spool
+from torch_tiers.tiers.budget import Budget, Options
+from torch_tiers.tiers.meter import Meter
+from torch_tiers.tiers.reporting import report
+from torch_tiers.units import MiB
+
+# Measured: the pages that a dropped tokenizer leaves behind, and the chunks of a tally.
+_OVERHEAD_BYTES = 24 * MiB
+_CHARACTERS_AT_ONCE = 1 << 16
+_SHARED_OPTIONS = "token", "cache_dir", "local_files_only"
+
+
+def evaluate(
+    source: PathLike,
+    original_name: PathLike | None,
+    text: Any,
+    tokens: int | None,
+    options: Mapping[str, Any],
+    load: Callable[[], Any],
+    progress: bool | None,
+) -> Quality:
+    """`load` gives the model that `options` describe. The original's logits wait on disk for it."""
+    if tokens is not None and (type(tokens) is not int or tokens < 2):
+        raise TiersError(f"tokens={tokens!r} is not a whole number of 2 or more, or None for all.")
+    opened, original, budget = _open(source, original_name, dict(options))
+    outline = original.outline()
+    if original.source.packed:
+        raise TiersError(f"{original.source.name} is packed. Pass the float model as original=.")
+    if not corpus.is_causal(outline):
+        raise TiersError(
+            f"evaluate takes a model that continues a text, not {type(outline).__name__}."
+        )
+    context = corpus.window(outline, opened.wishes.context)
+    wishes = Wishes(None, context=context)
+
+    def draw(model: Any) -> blueprint.Blueprint:
+        drawn = blueprint.draw(model, wishes, budget, original.stored_dtype)
+        return placing.with_room(drawn, ram_bytes=_OVERHEAD_BYTES)
+
+    division = draw(outline).division
+    division.check()
+    converted = opened.draw(opened.outline(), budget).division
+    opened.check(budget)
+    size = outline.get_output_embeddings().weight.shape[0]
+    taken_bytes = division.file_bytes + converted.file_bytes
+    disk_bytes = None if budget.disk_bytes is None else budget.disk_bytes - taken_bytes
+    window_bytes = Spool.size(context, size, torch.float32)
+    if disk_bytes is not None and disk_bytes < 2 * window_bytes:
+        raise too_small(budget.spelled["disk"], "disk", taken_bytes + 2 * window_bytes, "evaluate")
+    meter = Meter(budget.ram_bytes)
+    windows, is_whole = _windows(text, opened, outline, context, tokens)
+    del outline
+
+    def original_logits(batch: list[torch.Tensor], spool: Spool) -> list[Kept]:
+        model = original.build()
+        placing.place(model, draw(model), {}, meter, progress, "Loading the original")
+        return [spool.keep(x, torch.float32) for x in _logits(model, batch, "Original", progress)]
+
+    def compare(batch: list[torch.Tensor], expected: list[Kept]) -> tuple[str | None, int, int]:
+        model = load()
+        rounds = zip(batch, expected, strict=True)
+        for logits in _logits(model, batch, "Converted", progress):
+            ids, kept = next(rounds)
+            if logits.shape[1] != kept.cols:
+                raise TiersError(f"{original.source.name} has another vocabulary than this model.")
+            for start in range(0, len(ids), step := chunk_rows(kept.cols)):
+                stop = start + step
+                tally.add(kept.read(start, stop), logits[start:stop], ids[start + 1 : stop + 1])
+            del logits
+        told = report(model)
+        return told.format, told.weight_bytes, sum(x.numel() for x in model.parameters())
+
+    tally = Tally()
+    while windows:
+        spool = Spool(0, budget.folder, disk_bytes)
+        count = max(spool.capacity // window_bytes, 1)
+        batch, windows = windows[:count], windows[count:]
+        placing.make_way()
+        expected = original_logits(batch, spool)
+        placing.make_way()
+        format, weight_bytes, weights = compare(batch, expected)
+        del expected
+    placing.make_way()
+    measures = tally.kl, tally.top1, *tally.perplexities
+    extent = tally.tokens, context, is_whole
+    return Quality(*measures, *extent, format, weight_bytes, 8 * weight_bytes / weights)
+
+
+def _open(
+    source: PathLike, original_name: PathLike | None, options: dict[str, Any]
+) -> tuple[Opened, Opened, Budget]:
+    def take(kind: Any) -> Any:
+        names = (field.name for field in dataclasses.fields(kind))
+        return kind(**{name: options.pop(name) for name in names if name in options})
+
+    budget, wishes, model_class = (
+        take(Options).budget(),
+        take(Wishes),
+        options.pop("model_class", None),
+    )
+    options.pop("optimize", None)
+    opened = Opened.open(source, wishes, budget.device, model_class, options)
+    if original_name is None and opened.source.packed:
+        original_name = StoredFile(opened.source.weight_files()[0]).metadata.get("source")
+        if not isinstance(original_name, str):
+            raise StorageError(f"{opened.source.name} does not name its source. Pass original=.")
+    if original_name is not None:
+        options = {name: options[name] for name in _SHARED_OPTIONS if name in options}
+    options["dtype"] = torch.float32
+    try:
+        original = Opened.open(
+            original_name or source, Wishes(None), budget.device, model_class, options
+        )
+    except StorageError as error:
+        raise StorageError(
+            f"The original cannot be opened; name it with original=. {error}"
+        ) from error
+    return opened, original, budget
+
+
+def _logits(
+    model: Any, windows: list[torch.Tensor], title: str, progress: bool | None
+) -> Iterator[torch.Tensor]:
+    with progress_bar(title, len(windows), progress) as advance:
+        for ids in windows:
+            yield _forward(model, ids)
+            advance(1)
+
+
+@torch.no_grad()
+def _forward(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    return model(input_ids=ids[None].to(model.device), use_cache=False).logits[0]
+
+
+def _windows(
+    text: Any, opened: Opened, model: Any, context: int, most: int | None
+) -> tuple[list[torch.Tensor], bool]:
+    """The start of the text in windows that do not overlap, and whether that is all of it."""
+    data = Corpus.of(text, "text")
+    if data is None or data.is_self_written or data.inputs:
+        raise TiersError("text is a string, a path, token ids, or a list of those.")
+    windows: list[torch.Tensor] = []
+    left = torch.iinfo(torch.int64).max if most is None else most
+    is_whole = True
+    for row in _rows(data, opened, most):
+        windows += corpus.check_tokens(row[:left], model).split(context)
+        if (left := left - len(row)) < 0:
+            is_whole = False
+            break
+    if all(len(window) < 2 for window in windows):
+        raise TiersError("There is nothing to predict: text and context need 2 tokens or more.")
+    return [window for window in windows if len(window)], is_whole
+
+
+def _rows(data: Corpus, opened: Opened, most: int | None) -> Iterator[torch.Tensor]:
+    yield from data.rows
+    tokenizer: Any = data.texts and tokenizer_of(opened.source)
+    for text in data.texts:
+        # Only the start of a long text is tokenized, and a little more than is wanted.
+        length = len(text) if most is None else _CHARACTERS_AT_ONCE
+        while True:
+            ids = tokenizer(text[:length], verbose=False)["input_ids"]
+            if most is None or length >= len(text) or len(ids) > most + corpus.WINDOW:
+                break
+            length *= 2
+        yield torch.tensor(ids, dtype=torch.long, device="cpu")

@@ -1,0 +1,75 @@
+"""From a model with unread weights to one whose weights are on the tiers."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torch_tiers.integrations.huggingface.blueprint import Blueprint, original_values
+from torch_tiers.integrations.huggingface.deferred import Deferred
+from torch_tiers.memory.caches import empty_cache
+from torch_tiers.memory.heap import trim_heap
+from torch_tiers.progress import progress_bar
+from torch_tiers.tiers.install import Arrival, install
+from torch_tiers.tiers.meter import Meter
+from torch_tiers.tiers.planning import divide
+from torch_tiers.tiers.store import Store
+
+
+def place(
+    model: Any,
+    drawn: Blueprint,
+    converted: Mapping[str, torch.Tensor],
+    meter: Meter,
+    progress: bool | None,
+    title: str = "Converting",
+) -> Store:
+    """Weights that are not among the `converted` ones are converted on the way."""
+    arrivals = []
+    for slot in drawn.slots:
+        if (layout := drawn.layouts.get(slot.name)) is not None:
+            values = (
+                converted[slot.name] if slot.name in converted else original_values(slot.tensor)
+            )
+            arrivals.append(Arrival(slot, values, layout, slot.tensor.dtype))
+        else:
+            arrivals.append(Arrival(slot, _read(slot.tensor)))
+    _read_buffers(model, drawn.division.budget.device)
+    total = sum(layout.nbytes for layout in drawn.layouts.values())
+    with progress_bar(title, total, progress) as advance:
+        return install(model, arrivals, drawn.division, meter=meter, advance=advance)
+
+
+def with_room(drawn: Blueprint, *, activation_bytes: int = 0, ram_bytes: int = 0) -> Blueprint:
+    """The same with more set aside: on the device that computes, and in RAM."""
+    needs = drawn.division.needs
+    needs = dataclasses.replace(
+        needs,
+        activation_bytes=(needs.activation_bytes or 0) + activation_bytes,
+        overhead_bytes=needs.overhead_bytes + ram_bytes,
+    )
+    return dataclasses.replace(drawn, division=divide(needs, drawn.division.budget))
+
+
+def make_way() -> None:
+    """Gives back the memory of a model that has just been dropped, since the next one needs it."""
+    gc.collect()
+    empty_cache()
+    trim_heap()
+
+
+def _read(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return tensor.read().clone() if isinstance(tensor, Deferred) else tensor
+
+
+def _read_buffers(model: Any, device: torch.device) -> None:
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    read = {id(buffer): _read(buffer).to(device) for buffer in buffers.values()}
+    for name, buffer in buffers.items():
+        holder, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(holder), attribute, read[id(buffer)])
