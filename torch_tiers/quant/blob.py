@@ -10,9 +10,12 @@ from typing import Any
 
 import torch
 
+from torch_tiers.errors import StorageError
 from torch_tiers.memory.disk import Extent
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.units import MiB
+
+_PIECE_BYTES = 2 * MiB
 
 WORKSPACE = MemoryPool(cache_limit=16 * MiB)
 """For unpacking weights that are under no budget."""
@@ -78,6 +81,28 @@ class Blob(ABC):
         for offset, data in self.pieces(0, self.nbytes, Use.COPY):
             target.write(offset, data)
         return target
+
+
+class ReadOnlyBlob(Blob):
+    """Bytes that `read` fetches from elsewhere, on their way to a place of their own."""
+
+    def __init__(self, nbytes: int, granule_bytes: int) -> None:
+        super().__init__(nbytes, granule_bytes, torch.device("cpu"))
+
+    @property
+    def pool(self) -> MemoryPool:
+        return WORKSPACE
+
+    def pieces(self, start: int, stop: int, use: Use) -> Iterator[tuple[int, torch.Tensor]]:
+        step = max(_PIECE_BYTES // self.granule_bytes, 1) * self.granule_bytes
+        for offset in range(start, stop, step):
+            yield offset, self.read(offset, min(offset + step, stop))
+
+    def write(self, start: int, data: torch.Tensor) -> None:
+        raise StorageError("This weight is still being loaded, and cannot be written yet.")
+
+    def like(self, nbytes: int, granule_bytes: int) -> Blob:
+        return MemoryBlob.empty(nbytes, granule_bytes, self.device)
 
 
 class MemoryBlob(Blob):

@@ -10,6 +10,7 @@ import torch
 
 from torch_tiers import kernels
 from torch_tiers.errors import FormatError
+from torch_tiers.quant import four_bit
 from torch_tiers.quant.formats import Layout
 
 Rows = Callable[[int, int], torch.Tensor]
@@ -33,6 +34,13 @@ def encode(
 ) -> torch.Tensor:
     """The bytes of whole panels. Blocks of `previous` that still serve best are kept."""
     dtype = layout.format.dtype
+    if layout.format.from_bitsandbytes:
+        data = four_bit.encode(values, layout)
+        exact = values.float()
+        rounded = four_bit.decode(data, layout, torch.float32)[: len(values)]
+        loss.squared_error += float(torch.linalg.vector_norm(rounded - exact)) ** 2
+        loss.squared_norm += float(torch.linalg.vector_norm(exact)) ** 2
+        return data
     if dtype is None:
         data, squared_error, squared_norm = kernels.quantize(
             values, layout.format.name, previous=previous
@@ -72,7 +80,9 @@ def as_floats(data: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 def decode(data: torch.Tensor, layout: Layout, out: torch.Tensor) -> None:
     """Unpacks whole panels into `out`, which has as many rows as they hold."""
-    if layout.format.packed:
+    if layout.format.from_bitsandbytes:
+        out.copy_(four_bit.decode(data, layout, out.dtype)[: len(out)])
+    elif layout.format.packed:
         matrix = kernels.Matrix(data, layout.format.name, out.shape[0], layout.cols)
         matrix.dequantize(out.dtype, out=out)
     else:

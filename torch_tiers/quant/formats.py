@@ -11,6 +11,7 @@ import torch
 
 from torch_tiers import kernels
 from torch_tiers.errors import FormatError
+from torch_tiers.quant import four_bit
 from torch_tiers.units import round_up
 
 _TILE_ELEMENTS = 1 << 20
@@ -23,10 +24,16 @@ class Format:
     """The dtype of a float format's values. A packed format has none."""
     for_tables: str | None = None
     """The format that embeddings and the output head take instead, as they suffer most."""
+    from_bitsandbytes: bool = False
 
     @property
     def packed(self) -> bool:
         return self.dtype is None
+
+    @property
+    def native(self) -> bool:
+        """Whether it is packed for our own kernels."""
+        return self.packed and not self.from_bitsandbytes
 
 
 FORMATS = {
@@ -38,10 +45,14 @@ FORMATS = {
         Format("int8"),
         Format("q4", for_tables="int8"),
         Format("q4_min", for_tables="int8"),
+        Format("nf4", for_tables="int8", from_bitsandbytes=True),
     )
 }
-# Nobody asks for fp64, but a weight that has it is offloaded and saved as it is.
-STORED_FORMATS = {**FORMATS, "fp64": Format("fp64", torch.float64)}
+# Nobody asks for these, but a weight that has one is offloaded and saved as it is.
+STORED_FORMATS = FORMATS | {
+    "fp64": Format("fp64", torch.float64),
+    "fp4": Format("fp4", from_bitsandbytes=True),
+}
 FLOAT_FORMATS = {format.dtype: format for format in STORED_FORMATS.values() if format.dtype}
 
 
@@ -89,6 +100,8 @@ class Layout:
 
     @cached_property
     def panel_bytes(self) -> int:
+        if self.format.from_bitsandbytes:
+            return four_bit.panel_bytes(self.cols)
         if self.format.dtype is None:
             return kernels.panel_bytes(self.format.name, self.cols)
         return self.cols * self.format.dtype.itemsize
