@@ -15,6 +15,7 @@ from torch_tiers import _torch_private
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface import recipes
 from torch_tiers.integrations.huggingface.recipes import Box, Recipe
+from torch_tiers.quant.tensor import plain_values, whole_weight
 
 aten = torch.ops.aten
 
@@ -59,6 +60,16 @@ class Deferred(torch.Tensor):
         Two tensors of one shape with the same `payload` object are taken to be equal.
         """
         return cls(recipes.Computed(tuple(shape), dtype, rows, payload))
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Deferred:
+        """Stands for a plain tensor, or for a stored weight, which is then the payload."""
+
+        def rows(start: int, stop: int) -> torch.Tensor:
+            return plain_values(torch.atleast_1d(tensor)[start:stop])
+
+        payload = tensor if whole_weight(tensor) else None
+        return cls.from_rows(tensor.shape, tensor.dtype, rows, payload)
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -123,10 +134,7 @@ def _read(recipe: Recipe, box: Box, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _deferred(tensor: torch.Tensor) -> Deferred:
-    if isinstance(tensor, Deferred):
-        return tensor
-    values = torch.atleast_1d(tensor.detach().clone())
-    return Deferred.from_rows(tensor.shape, tensor.dtype, lambda start, stop: values[start:stop])
+    return tensor if isinstance(tensor, Deferred) else Deferred.of(tensor.detach().clone())
 
 
 def _plain(value: Any) -> Any:

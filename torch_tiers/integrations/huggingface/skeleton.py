@@ -25,6 +25,7 @@ from torch_tiers.errors import FormatError, StorageError, TiersError
 from torch_tiers.integrations.huggingface.checkpoint import open_checkpoint
 from torch_tiers.integrations.huggingface.classes import choose_class, named_class
 from torch_tiers.integrations.huggingface.deferred import Deferred, dropping_writes
+from torch_tiers.integrations.huggingface.prequantized import fold_four_bit
 from torch_tiers.integrations.huggingface.repository import one_line
 from torch_tiers.integrations.huggingface.source import Source
 
@@ -78,6 +79,8 @@ def build(
     Deferred(shape=(50257, 768), dtype=torch.float16)
     """
     stored = open_checkpoint(source.weight_files()) if tensors is None else tensors
+    if source.four_bit:
+        stored = fold_four_bit(dict(stored))
     with _building():
         model = _construct(source, dtype, model_class)
         ties = _tied_groups(model)

@@ -24,6 +24,7 @@ from torch_tiers.integrations.huggingface.repository import (
 from torch_tiers.tiers.files import WEIGHTS_NAME
 
 QUANT_METHOD = "torch_tiers"
+_BITSANDBYTES = "bitsandbytes"
 
 _LOAD_OPTIONS = (
     "variant",
@@ -75,8 +76,8 @@ _NOT_SIDE_FILES = ("adapter_config.json", "quantize_config.json", "quantization_
 class Source:
     """Where a model comes from. Opening one reads its config and nothing else.
 
-    `packed` says that torch_tiers saved it. `load_options` steer the loading, and
-    `model_arguments` go to the model's constructor.
+    `packed` says that torch_tiers saved it, and `four_bit` that bitsandbytes did. `load_options`
+    steer the loading, and `model_arguments` go to the model's constructor.
 
     >>> source = Source.open("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
     >>> source.config.hidden_size, [path.name for path in source.weight_files()]  # doctest: +SKIP
@@ -86,6 +87,7 @@ class Source:
     repository: Repository
     config: Any = field(repr=False)
     packed: bool
+    four_bit: bool
     load_options: dict[str, Any]
     model_arguments: dict[str, Any]
 
@@ -109,8 +111,9 @@ class Source:
             if name in options:
                 setattr(config, f"_{name}", options.pop(name))
         config.name_or_path = repository.name
-        packed = _take_quantization(config, repository.label)
-        return cls(repository, config, packed, load_options, options)
+        method = _take_quantization(config, repository.label)
+        packed, four_bit = method == QUANT_METHOD, method == _BITSANDBYTES
+        return cls(repository, config, packed, four_bit, load_options, options)
 
     @property
     def name(self) -> str:
@@ -285,21 +288,20 @@ def untrusted(name: str) -> StorageError:
     )
 
 
-def _take_quantization(config: Any, label: str) -> bool:
-    """Removes our own mark from the config, and says whether it was there."""
-    packed = False
+def _take_quantization(config: Any, label: str) -> str | None:
+    """Removes the mark of a quantization that we can read from the config, and names it."""
+    found = None
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if not (entry := getattr(part, "quantization_config", None)):
             continue
         entry = entry.to_dict() if hasattr(entry, "to_dict") else entry
-        method = entry.get("quant_method") if isinstance(entry, dict) else None
-        if method != QUANT_METHOD:
-            library = getattr(method, "value", method) or "a library"
+        entry = entry if isinstance(entry, dict) else {}
+        found = getattr(entry.get("quant_method"), "value", entry.get("quant_method"))
+        if found != QUANT_METHOD and not (found == _BITSANDBYTES and entry.get("load_in_4bit")):
             raise FormatError(
-                f"{label} is already quantized, by {library}, "
-                "and torch_tiers reads float weights. Load the model that it was made from."
+                f"{label} is already quantized, by {found or 'a library'}, and torch_tiers reads "
+                "only floats and bitsandbytes' 4 bits. Load the model that it was made from."
             )
-        delattr(part, "quantization_config")
+        vars(part).pop("quantization_config")
         vars(part).pop("transformers_weights", None)
-        packed = True
-    return packed
+    return found

@@ -1,0 +1,111 @@
+"""Weights that bitsandbytes has quantized, taken over with the same values."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from torch_tiers._torch_private import tensor_tables
+from torch_tiers.errors import FormatError
+from torch_tiers.kernels import PANEL
+from torch_tiers.quant import four_bit
+from torch_tiers.quant.blob import MemoryBlob, ReadOnlyBlob
+from torch_tiers.quant.formats import STORED_FORMATS, Layout
+from torch_tiers.quant.tensor import wrap
+from torch_tiers.quant.weight import Record, Weight
+from torch_tiers.subclassing import add_mixin, has_mixin, remove_mixin
+
+Codes = Callable[[int, int], torch.Tensor]
+"""Gives a range of the bytes that bitsandbytes has packed."""
+
+
+class _Repacked(ReadOnlyBlob):
+    def __init__(self, codes: Codes, state: Callable[[], Any], layout: Layout) -> None:
+        super().__init__(layout.nbytes, layout.panel_bytes)
+        self._codes, self._state, self._layout = codes, state, layout
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        layout, state = self._layout, self._state()
+        first, last = (row * layout.cols for row in layout.row_range(start, stop - start))
+        scales = state.absmax
+        if state.nested:
+            scales = four_bit.functional().dequantize_blockwise(scales, state.state2) + state.offset
+        blocks = torch.arange(first, last, four_bit.BLOCK, device=scales.device) // state.blocksize
+        codes = self._codes(first // 2, -(-last // 2))
+        return four_bit.interleave(codes.cpu(), scales[blocks].cpu(), layout.cols)
+
+
+def repacked(name: str, codes: Codes, state: Callable[[], Any]) -> torch.Tensor:
+    """A `QuantizedTensor` that reads its bytes from `codes`, and its scales from a `QuantState`."""
+    known = state()
+    shape = tuple(known.shape)
+    if len(shape) != 2 or PANEL * shape[1] % four_bit.BLOCK or known.blocksize % four_bit.BLOCK:
+        raise FormatError(
+            f"{name} has the shape {shape} in blocks of {known.blocksize}. Only widths that are a "
+            "multiple of 4, in blocks of 64 or more, can be taken over. Load the float model."
+        )
+    layout = Layout(STORED_FORMATS[known.quant_type], shape, shape[1])
+    record = Record(name, shape[0] * shape[1] * known.dtype.itemsize)
+    return wrap(Weight(layout, _Repacked(codes, state, layout), record, fixed=True), known.dtype)
+
+
+class _Ordinary(nn.Module):
+    """Makes a `Linear4bit` compute and store as an `nn.Linear` does, in its own dtype."""
+
+    def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+        # The layer's own rule: it multiplies in `compute_dtype`, or else in that of its input.
+        dtype = self.compute_dtype or x.dtype
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return F.linear(x.to(dtype), self.weight.to(dtype), bias).to(x.dtype)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        nn.Module._save_to_state_dict(self, *args, **kwargs)
+
+
+def was_taken_over(module: nn.Module) -> bool:
+    return any(has_mixin(part, _Ordinary) for part in module.modules())
+
+
+@contextmanager
+def taking_over(module: nn.Module) -> Iterator[None]:
+    """Gives each quantized `Linear4bit` a weight of ours, and its own back if the block fails."""
+    library = sys.modules.get("bitsandbytes")
+    with ExitStack() as undo:
+        for name, layer in module.named_modules() if isinstance(module, nn.Module) else ():
+            if library is None or not isinstance(layer, library.nn.Linear4bit):
+                continue
+            if (state := getattr(layer.weight, "quant_state", None)) is None:
+                continue
+            new = _own_weight(f"{name}.weight".lstrip("."), layer.weight, state)
+            parameters = tensor_tables(layer)[0]
+            undo.callback(parameters.__setitem__, "weight", layer.weight)
+            undo.callback(setattr, layer, "quant_state", layer.quant_state)
+            undo.callback(remove_mixin, layer, _Ordinary)
+            parameters["weight"], layer.quant_state = new, None
+            add_mixin(layer, _Ordinary)
+        yield
+        undo.pop_all()
+
+
+def _own_weight(name: str, old: Any, state: Any) -> nn.Parameter:
+    data = old.data
+    if getattr(state, "packing_format_for_cpu", False):
+        # Its CPU kernel has rearranged the bytes in place, and has the only way back.
+        data, state = four_bit.functional()._convert_weight_packed_for_cpu_inverse(data, state)
+        old.data = data
+    flat = data.reshape(-1).view(torch.uint8)
+    tensor: Any = repacked(name, lambda start, stop: flat[start:stop], lambda: state)
+    weight = tensor._weight
+    weight.move(
+        weight.blob.copy_to(MemoryBlob.empty(tensor.nbytes, weight.layout.panel_bytes, data.device))
+    )
+    new = nn.Parameter(wrap(weight, tensor.dtype), requires_grad=False)
+    # peft reads these when it puts an adapter on a `Linear4bit`.
+    vars(new).update(compress_statistics=old.compress_statistics, quant_type=old.quant_type)
+    return new
