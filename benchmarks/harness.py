@@ -1,0 +1,111 @@
+"""What the benchmarks share: a process for each side, timing of decoding, and the table."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+import torch_tiers as tt
+from torch_tiers import hardware
+
+PROMPT_TOKENS, PREFILL_TOKENS = 16, 256
+
+
+@dataclass
+class Row:
+    """`ours / theirs` is to be at least `least`, or at most `most`."""
+
+    name: str
+    ours: float
+    against: str
+    theirs: float
+    least: float | None = None
+    most: float | None = None
+
+    def verdict(self):
+        ratio = self.ours / self.theirs
+        bounds = [f"{word} {b:g}" for word, b in (("≥", self.least), ("≤", self.most)) if b]
+        is_met = (self.least or 0) <= ratio <= (self.most or ratio)
+        return f"{ratio:.2f}", ", ".join(bounds), ("yes" if is_met else "NO") * bool(bounds)
+
+
+def run_side(function, **options):
+    """Calls a function of the running script in a new process, and returns its result."""
+    print(f"{function.__name__} {options}", file=sys.stderr)
+    command = [sys.executable, sys.argv[0], "--side", function.__name__, json.dumps(options)]
+    return json.loads(subprocess.check_output(command).splitlines()[-1])
+
+
+def serve_side(functions):
+    """In a process that `run_side` started, runs the function and exits."""
+    if sys.argv[1:2] == ["--side"]:
+        tt.detect().tune()
+        with torch.inference_mode():
+            print(json.dumps(functions[sys.argv[2]](**json.loads(sys.argv[3]))))
+        sys.exit()
+
+
+def token_ids(count, batch=1):
+    return torch.randint(100, 40_000, (batch, count), generator=torch.Generator().manual_seed(0))
+
+
+class Clock:
+    """A streamer for `generate`, which hands it the prompt and then each step's tokens."""
+
+    def __init__(self):
+        self.marks = []
+
+    def put(self, tokens):
+        self.marks.append((time.perf_counter(), tokens.numel()))
+
+    def end(self):
+        self.tokens = sum(count for _, count in self.marks[2:])
+        self.seconds = self.marks[-1][0] - self.marks[1][0]
+
+
+def generate(model, ids, new_tokens, **options):
+    clock, mask = Clock(), torch.ones_like(ids)
+    options |= {"do_sample": False, "max_new_tokens": new_tokens, "streamer": clock}
+    with torch.inference_mode():
+        model.generate(ids, attention_mask=mask, **options)
+    return clock
+
+
+def decode(model, ids, new_tokens=32, **options):
+    """Tokens a second in a real `generate` call, from its first token to its last."""
+    clock = generate(model, ids, new_tokens + 1, eos_token_id=None, **options)
+    return clock.tokens / clock.seconds
+
+
+def prefill(model, tokens=PREFILL_TOKENS):
+    start = time.perf_counter()
+    model(token_ids(tokens))
+    return tokens / (time.perf_counter() - start)
+
+
+def median(work, rounds=3):
+    """After one round that warms up."""
+    work()
+    return statistics.median(work() for _ in range(rounds))
+
+
+def added_mib(start_bytes):
+    return (hardware.peak_resident_bytes() - start_bytes) / 2**20
+
+
+def show(rows, as_json):
+    machine = tt.detect()
+    title = f"{machine.cpu_name}, {machine.cores} cores, {machine.kernel}"
+    if as_json:
+        print(json.dumps({"machine": title, "rows": list(map(asdict, rows))}))
+        return
+    table = Table("", "Ours", "Against", "", "Ratio", "Target", "Met", title=title)
+    for row in rows:
+        table.add_row(row.name, f"{row.ours:.4g}", row.against, f"{row.theirs:.4g}", *row.verdict())
+    Console(width=140).print(table)

@@ -1,0 +1,156 @@
+"""torch_tiers beside transformers, bitsandbytes and accelerate: memory, loading and speed.
+
+    python benchmarks/inference.py [--model NAME] [--experts] [--json]
+
+Each side has a process of its own. Speeds are medians, in tokens a second.
+"""
+
+import argparse
+import hashlib
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from harness import (
+    PROMPT_TOKENS,
+    Row,
+    added_mib,
+    decode,
+    median,
+    prefill,
+    run_side,
+    serve_side,
+    show,
+    token_ids,
+)
+
+import torch_tiers as tt
+from torch_tiers import hardware
+from torch_tiers.folders import cache_folder
+
+DENSE, EXPERTS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+STORY = "Write a short story about a lighthouse keeper who finds a message in a bottle."
+
+
+def ours(name, ram_mib, context, folder):
+    options = {"format": "q4", "context": context, "offload_folder": folder}
+    options["ram"] = ram_mib and f"{ram_mib}MiB"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    chat = [{"role": "user", "content": STORY}]
+    story = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    rates = hardware.measure(folder)
+    plan = tt.plan(name, **options)  # This also imports the model's code.
+    start_bytes, start = hardware.restart_peak(), time.perf_counter()
+    model = tt.from_pretrained(name, progress=False, **options)
+    found = {"load_s": time.perf_counter() - start, "estimate": plan.tokens_per_s}
+
+    # Experts are picked by the text, so their reads are counted on a real answer.
+    read = [tt.report(model).bytes_read]
+    for count in (0, 64):
+        model.generate(**story, max_new_tokens=count + 1, eos_token_id=None, do_sample=False)
+        read.append(tt.report(model).bytes_read)
+    found["token_bytes"] = (read[2] - 2 * read[1] + read[0]) / 64
+    found["decode"] = median(lambda: decode(model, story.input_ids[:, -PROMPT_TOKENS:]))
+    found["prefill"] = median(lambda: prefill(model))
+    found["logits"] = hashlib.sha256(model(token_ids(32)).logits.float().numpy()).hexdigest()
+    prefill(model, context)
+    decode(model, token_ids(context - 9), 8)
+    found |= {"peak_mib": added_mib(start_bytes), "weight_bytes": plan.weight_bytes}
+    del model
+    return found | {"disk": max(rates.disk_bytes_per_s, hardware.measure(folder).disk_bytes_per_s)}
+
+
+def plain(name, dtype):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return {"prefill": median(lambda: prefill(model))}
+
+
+def nf4(name, dtype):
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+    loader, start = transformers.AutoModelForCausalLM, time.perf_counter()
+    model = loader.from_pretrained(name, dtype=dtype, quantization_config=config)
+    load_s = time.perf_counter() - start
+    return {"load_s": load_s, "decode": median(lambda: decode(model, token_ids(PROMPT_TOKENS), 16))}
+
+
+def accelerate(name, dtype, folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, device_map="auto", max_memory={"cpu": "512MiB"}, offload_folder=folder
+    )
+    return {"decode": median(lambda: decode(model, token_ids(PROMPT_TOKENS), 6))}
+
+
+def dense_rows(name, folder, dtype):
+    first = run_side(ours, name=name, ram_mib=512, context=512, folder=f"{folder}/a")
+    tight = run_side(ours, name=name, ram_mib=256, context=256, folder=f"{folder}/b")
+    resident = run_side(ours, name=name, ram_mib=None, context=512, folder=f"{folder}/a")
+    floats = max(run_side(plain, name=name, dtype=d)["prefill"] for d in ("bfloat16", "float32"))
+    four_bit = run_side(nf4, name=name, dtype=dtype)
+    offloaded = run_side(accelerate, name=name, dtype=dtype, folder=f"{folder}/c")
+    same = sum(side["logits"] == resident["logits"] for side in (first, tight))
+    limit = f"the disk's limit, at {first['disk'] / 1e9:.1f} GB/s"
+    return [
+        Row("Peak MiB, context 512", first["peak_mib"], "the budget", 512, most=1),
+        Row("Peak MiB, context 256", tight["peak_mib"], "the budget", 256, most=1),
+        Row("Streamed runs with the resident logits", same, "all", 2, least=1),
+        Row(
+            "Decode at 512 MiB",
+            first["decode"],
+            limit,
+            first["disk"] / max(first["token_bytes"], 1),
+            0.75,
+        ),
+        Row("Decode at 512 MiB", first["decode"], "accelerate", offloaded["decode"], 3),
+        Row("Decode, resident", resident["decode"], "bitsandbytes NF4", four_bit["decode"], 1.5),
+        Row("Prefill, resident", resident["prefill"], "transformers, bf16 or fp32", floats, 1.25),
+        Row("First load, s", first["load_s"], "bitsandbytes NF4", four_bit["load_s"], most=0.5),
+        Row("Later load, s", resident["load_s"], "bitsandbytes NF4", four_bit["load_s"], most=0.1),
+        Row("Estimate at 512 MiB", first["estimate"], "measured", first["decode"], 0.7, 1.3),
+        Row("Estimate, resident", resident["estimate"], "measured", resident["decode"], 0.7, 1.3),
+    ]
+
+
+def expert_rows(name, folder, dtype):
+    streamed = run_side(ours, name=name, ram_mib=512, context=256, folder=f"{folder}/a")
+    resident = run_side(ours, name=name, ram_mib=None, context=256, folder=f"{folder}/a")
+    offloaded = run_side(accelerate, name=name, dtype=dtype, folder=f"{folder}/c")
+    read_mib, packed_mib = streamed["token_bytes"] / 2**20, streamed["weight_bytes"] / 2**20
+    return [
+        Row("Peak MiB, context 256", streamed["peak_mib"], "the budget", 512, most=1),
+        Row(
+            "Streamed runs with the resident logits",
+            streamed["logits"] == resident["logits"],
+            "all",
+            1,
+            1,
+        ),
+        Row("MiB read a token", read_mib, "the packed model", packed_mib, most=1 / 6),
+        Row("Decode at 512 MiB", streamed["decode"], "accelerate", offloaded["decode"], 3),
+        Row("Decode at 512 MiB", streamed["decode"], "ours, resident", resident["decode"]),
+    ]
+
+
+def main():
+    serve_side({function.__name__: function for function in (ours, plain, nf4, accelerate)})
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", help=f"default: {DENSE}, or {EXPERTS} with --experts")
+    parser.add_argument("--experts", action="store_true", help="measure a mixture of experts")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    name = arguments.model or (EXPERTS if arguments.experts else DENSE)
+    transformers.AutoModelForCausalLM.from_pretrained(name, device_map="meta")  # Downloads it.
+    dtype = "bfloat16" if torch.bfloat16 in hardware.fast_half_dtypes() else "float32"
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        rows = (expert_rows if arguments.experts else dense_rows)(name, Path(folder), dtype)
+    show(rows, arguments.json)
+
+
+if __name__ == "__main__":
+    main()
