@@ -9,3 +9,11 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def tiny_lm(tmp_path_factory):
+    """A folder with a small Llama whose head is tied, and a tokenizer of bytes."""
+    from tuning_subjects import save_llama
+
+    return save_llama(tmp_path_factory.mktemp("tiny_lm"))

@@ -327,7 +327,7 @@ def test_a_full_disk_stops_a_step_before_it_changes_anything(on_disk, monkeypatc
     net(batch(0)).backward()
     with monkeypatch.context() as patch:
         fill_disk(patch, after)
-        with pytest.raises(tt.StorageError, match="full|space"):
+        with pytest.raises(tt.StorageError, match=r"full|space"):
             optimizer.step()
     assert_same(values(net), values(steady))
     assert not optimizer.state_dict()["state"]
@@ -340,7 +340,7 @@ def test_a_full_disk_in_backward_raises(on_disk, monkeypatch):
     net = on_disk(plain())
     optimizer = ours(net)
     fill_disk(monkeypatch, 2)
-    with pytest.raises(tt.StorageError, match="full|space"):
+    with pytest.raises(tt.StorageError, match=r"full|space"):
         train(net, optimizer)
 
 
@@ -359,7 +359,7 @@ def test_failing_writes_leave_the_last_checkpoint_whole(on_disk, tmp_path, monke
         for name in ("pwrite", "pwritev"):
             patch.setattr(os, name, refuse)
         for attempt in (optimizer.step, lambda: optimizer.save(folder)):
-            with pytest.raises(tt.StorageError, match="full|space"):
+            with pytest.raises(tt.StorageError, match=r"full|space"):
                 attempt()
     net = on_disk(tt.load(Tied(), folder, offload_folder=tmp_path))
     optimizer = ours(net)

@@ -1,0 +1,49 @@
+"""Trains every weight of a model in fp32 within 1 GiB. It takes 6 GB of disk, and 4 GB to save.
+
+python examples/plain_loop.py --output tuned
+python examples/plain_loop.py --model tuned --resume
+"""
+
+import argparse
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import transformers
+
+import torch_tiers as tt
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+parser.add_argument("--ram", default="1GiB")
+parser.add_argument("--text", type=Path, help="by default, Python's language reference")
+parser.add_argument("--tokens", type=int, default=256)
+parser.add_argument("--steps", type=int, default=5)
+parser.add_argument("--output", help="a folder for the weights and the optimizer")
+parser.add_argument("--resume", action="store_true", help="take the optimizer from --model too")
+args = parser.parse_args()
+
+tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+text = args.text.read_text(encoding="utf-8") if args.text else "\n".join(topics.values())
+ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
+batches = ids.unfold(1, args.tokens, args.tokens).unbind(1)
+
+model = tt.from_pretrained(
+    args.model, format="fp32", ram=args.ram, context=args.tokens, training=True
+)
+optimizer = tt.AdamW(model.parameters(), lr=2e-5, max_grad_norm=1.0)
+if args.resume:
+    optimizer.load(args.model)
+done = int(max((state["step"] for state in optimizer.state.values()), default=0))
+
+
+@tt.training_step(model, optimizer)
+def step(batch):
+    return model(input_ids=batch, labels=batch).loss
+
+
+for index in range(done, done + args.steps):
+    print(f"step {index + 1}: loss {step(batches[index % len(batches)]):.3f}")
+if args.output:
+    model.save_pretrained(args.output)
+    optimizer.save(args.output)
+print(tt.report(model))

@@ -1,0 +1,81 @@
+"""transformers' `Trainer`, for models whose own weights are trained on the tiers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer import SCHEDULER_NAME
+
+from torch_tiers.errors import StorageError
+from torch_tiers.memory.disk import StoredFile
+from torch_tiers.quant.tensor import WeightTensor
+from torch_tiers.tiers.files import WEIGHTS_NAME, read_file
+from torch_tiers.training import AdamW, optimizer_file
+
+
+class Trainer(transformers.Trainer):
+    """Trains with `tt.AdamW` in place of torch's, and saves and resumes within the budget.
+
+    Adapters need none of this: transformers' own `Trainer` does for them.
+
+        Trainer(model, arguments, train_dataset=data).train(resume_from_checkpoint=True)
+    """
+
+    @staticmethod
+    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
+        cls, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        if cls is not torch.optim.AdamW:
+            return cls, options
+        return AdamW, {k: v for k, v in options.items() if k not in ("fused", "foreach")}
+
+    def _own_optimizer(self) -> AdamW | None:
+        optimizer: Any = self.optimizer
+        while hasattr(optimizer, "optimizer"):
+            optimizer = optimizer.optimizer
+        return optimizer if isinstance(optimizer, AdamW) and not self.is_fsdp_enabled else None
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if (optimizer := self._own_optimizer()) is None or self.lr_scheduler is None:
+            super()._save_optimizer_and_scheduler(output_dir)
+        elif self.args.should_save:
+            optimizer.save(output_dir)
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not Path(checkpoint, optimizer_file.NAME).exists():
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        if (optimizer := self._own_optimizer()) is None or self.lr_scheduler is None:
+            raise StorageError(f"{checkpoint} was trained with tt.AdamW. Resume with it too.")
+        optimizer.load(checkpoint)
+        schedule = torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True)
+        self.lr_scheduler.load_state_dict(schedule)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not self._stream_weights(resume_from_checkpoint, model or self.model):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        folder = self.state.best_model_checkpoint
+        if folder is None or not self._stream_weights(folder, self.model):
+            super()._load_best_model()
+
+    def _stream_weights(self, folder: str, model: Any) -> bool:
+        """Copies in the weights that our `save_pretrained` wrote. False if there are none."""
+        paths = [Path(folder, name) for name in (WEIGHTS_NAME, "model.safetensors")]
+        path = next((path for path in paths if path.exists()), None)
+        if path is None or not any(isinstance(t, WeightTensor) for t in model.parameters()):
+            return False
+        tensors = read_file(StoredFile(path))
+        own = model.state_dict(keep_vars=True)
+        sources = {id(own[name]): values for name, values in tensors.items() if name in own}
+        if missing := [name for name, tensor in own.items() if id(tensor) not in sources]:
+            raise StorageError(f"{path} has no {missing[0]}. Resume the model that wrote it.")
+        targets = {id(tensor): tensor for tensor in own.values()}
+        with torch.no_grad():
+            for key, values in sources.items():
+                targets[key].copy_(values)
+        return True
