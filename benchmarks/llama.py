@@ -17,6 +17,7 @@ import os
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, dataclass
 
@@ -27,12 +28,13 @@ from rich.table import Table
 
 import torch_tiers as tt
 from torch_tiers import hardware, kernels
+from torch_tiers.memory.disk import DiskFile, pages
 from torch_tiers.units import MiB
 
 LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER_KINDS = {"q4": "Q4_0", "int8": "Q8_0"}
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS, LONG_CONTEXT = 16, 32, 256, 2048
-BUDGET_BYTES = 512 * MiB
+BUDGET_BYTES, READ_BYTES = 512 * MiB, 4 * MiB
 # Where llama.cpp itself reads at this share of the RAM's bandwidth, that becomes the yardstick.
 SATURATED, SATURATED_TARGET = 0.85, 0.9
 CHATS = (
@@ -203,13 +205,29 @@ def long_context(rounds):
     return [Row(name, speeds["ours"], "llama.cpp Q4_0", speeds[kind], 0.9, note)]
 
 
+def disk_rate(path, lanes):
+    """Bytes a second of direct reads into huge pages, `lanes` at a time, and nothing else."""
+    file = DiskFile(path)
+    extent, offsets = file.extent(0, file.size), range(0, file.size - READ_BYTES, READ_BYTES)
+
+    def read(lane):
+        for offset in offsets[lane::lanes]:
+            extent.read(offset, offset + READ_BYTES, lambda _: buffers[lane])
+
+    buffers = [pages(READ_BYTES).fill_(1) for _ in range(lanes)]
+    start = time.perf_counter()
+    with ThreadPoolExecutor(lanes) as threads:
+        list(threads.map(read, range(lanes)))
+    return len(offsets) * READ_BYTES / (time.perf_counter() - start)
+
+
 def streamed(rounds):
     model, ids = load(LARGE, "q4", ram=BUDGET_BYTES, context=512), token_ids(PROMPT_TOKENS)
     path = tt.report(model).notes["cache"]["path"]
-    works = {"ours": lambda: decode(model, ids, 12), "disk": lambda: hardware.measure_disk(path)}
-    speeds, nbytes = medians(works, rounds), tt.report(model).disk_bytes
-    note = f"{nbytes / MiB:.0f} MiB a token at {speeds['disk'] / 1e9:.2f} GB/s"
-    limit = speeds["disk"] / nbytes
+    works = {lanes: functools.partial(disk_rate, path, lanes) for lanes in (2, 4)}
+    speeds = medians(works | {"ours": lambda: decode(model, ids, 12)}, rounds)
+    rate, nbytes = max(map(speeds.get, works)), tt.report(model).disk_bytes
+    limit, note = rate / nbytes, f"{nbytes / MiB:.0f} MiB a token at {rate / 1e9:.2f} GB/s"
     return [Row("1.7B q4 decode in 512 MiB", speeds["ours"], "the disk's limit", limit, 0.85, note)]
 
 

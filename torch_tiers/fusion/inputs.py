@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ from torch import Tensor
 from torch_tiers._torch_private import has_modes, is_transformed
 from torch_tiers.fusion.pattern import Uncovered
 from torch_tiers.kernels.decoder import Mask
-from torch_tiers.kernels.layout import DTYPE_NUMBERS
 
 _UNDERSTOOD = frozenset(
     {"attention_mask", "position_embeddings", "cache"}
     # These reach a block, which does nothing with them.
     | {"position_ids", "use_cache", "output_hidden_states", "num_items_in_batch", "shift_labels"}
 )
+_SEE_ALL = Mask.SEE_ALL, 0, 0, 0, 0
+_kind = attrgetter("dtype", "is_cpu", "layout", "is_nested")
 
 
 def check_surroundings() -> None:
@@ -29,8 +31,8 @@ def check_surroundings() -> None:
         raise Uncovered("a mode, tracer or transform is watching the ops")
 
 
-def check_options(options: Mapping[str, Any], config: Any) -> None:
-    settings = config.__dict__
+def check_options(options: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """`settings` is the config's `__dict__`, as its attributes take microseconds each."""
     if options.get("output_attentions", settings.get("_output_attentions")):
         raise Uncovered("attention outputs are wanted")
     if not _UNDERSTOOD.issuperset(options):
@@ -39,59 +41,58 @@ def check_options(options: Mapping[str, Any], config: Any) -> None:
                 raise Uncovered(f"the argument {name} is given")
 
 
-def plain(tensor: Any, dtype: torch.dtype) -> bool:
+def _is_plain(tensor: Any, dtype: torch.dtype) -> bool:
     """Whether the library can read a tensor at its address, as `dtype`."""
     return (
         type(tensor) is Tensor
-        and tensor.dtype is dtype
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_neg())
+        and _kind(tensor) == (dtype, True, torch.strided, False)
+        and not tensor.is_neg()
         and tensor.data_ptr() != 0
     )
 
 
-def check_hidden(x: Any, width: int) -> Tensor:
-    if not isinstance(x, Tensor) or x.dtype not in DTYPE_NUMBERS or not plain(x, x.dtype):
-        raise Uncovered("the input is no plain fp32, bf16 or fp16 tensor on the CPU")
-    if x.ndim != 3 or x.shape[2] != width:
+def hidden_sizes(x: Any, dtype: torch.dtype, width: int) -> tuple[int, int]:
+    """The batch and the tokens of a block's input."""
+    if dtype is torch.float64 or not _is_plain(x, dtype):
+        raise Uncovered("the input is no plain CPU tensor of the weights' dtype, or is float64")
+    if len(shape := x.shape) != 3 or shape[2] != width:
         raise Uncovered("the input has an unusual shape")
-    return x.contiguous()
+    return shape[0], shape[1]
 
 
-class Angles:
-    """The cosines and sines of a call, as fields of a `tt_pass`."""
+def angles(
+    options: Mapping[str, Any], dtype: torch.dtype, wanted: tuple[int, int, int]
+) -> tuple[Tensor, Tensor, int]:
+    """The cosines, the sines, and the stride from one sample's to the next."""
+    given, (_, tokens, width) = options.get("position_embeddings"), wanted
+    if not (
+        isinstance(given, (tuple, list))
+        and len(given) == 2
+        and _is_plain(cos := given[0], dtype)
+        and _is_plain(sin := given[1], dtype)
+        and (shape := cos.shape) == sin.shape
+        and shape in (wanted, (1, tokens, width))
+    ):
+        raise Uncovered("the rotary embedding has an unusual shape or dtype")
+    return cos.contiguous(), sin.contiguous(), tokens * width * (shape[0] > 1)
 
-    def __init__(self, given: Any, x: Tensor, head_width: int) -> None:
-        batch, tokens, _ = x.shape
-        if not (
-            isinstance(given, (tuple, list))
-            and len(given) == 2
-            and plain(given[0], x.dtype)
-            and plain(given[1], x.dtype)
-            and (shape := given[0].shape) == given[1].shape
-            and shape in ((1, tokens, head_width), (batch, tokens, head_width))
-        ):
-            raise Uncovered("the rotary embedding has an unusual shape or dtype")
-        self._held = cos, sin = given[0].contiguous(), given[1].contiguous()
-        self.fields = cos.data_ptr(), sin.data_ptr(), tokens * head_width * (shape[0] > 1)
 
-
-def mask_fields(mask: Any, x: Tensor, heads: int, past: int, attention: str) -> tuple[int, ...]:
-    """A mask as fields of a `tt_pass`, with the meaning that transformers' `attention` gives it."""
-    batch, tokens, _ = x.shape
+def mask_fields(
+    mask: Any, dtype: torch.dtype, wanted: tuple[int, int, int, int], settings: Mapping[str, Any]
+) -> tuple[int, ...]:
+    """A mask over scores of the `wanted` shape, as fields of a `tt_pass`."""
+    attention = settings.get("_attn_implementation_internal")
     if attention not in ("sdpa", "eager"):
         raise Uncovered(f"the attention implementation is {attention}")
     if mask is None:
-        if attention == "eager" or tokens == 1:
-            return Mask.SEE_ALL, 0, 0, 0, 0
-        if past == 0:
+        if attention == "eager" or wanted[2] == 1:
+            return _SEE_ALL
+        if wanted[2] == wanted[3]:
             return Mask.SEE_EARLIER, 0, 0, 0, 0
         raise Uncovered("several tokens follow a cache without a mask")
-    is_boolean = attention == "sdpa" and plain(mask, torch.bool)
-    wanted = batch, heads, tokens, past + tokens
+    is_boolean = attention == "sdpa" and _is_plain(mask, torch.bool)
     if not (
-        (is_boolean or plain(mask, x.dtype))
+        (is_boolean or _is_plain(mask, dtype))
         and mask.ndim == 4
         and mask.shape[3] == wanted[3]
         and all(size in (1, full) for size, full in zip(mask.shape, wanted, strict=True))

@@ -77,18 +77,20 @@ class BlockKernel:
             *(shape.score_scale, shape.residual_scale, *shape.epsilons),
         )
         self._bare = self._sizes + _ADDRESSES(*[0] * 29)
+        self._last_answer: tuple[object, int] = None, 0
 
     def workspace_bytes(self, dtype: torch.dtype, tokens: int) -> int:
         """Negative if the library does not take these sizes."""
-        return self._native.workspace_bytes(self._bare, DTYPE_NUMBERS[dtype], tokens)
+        question, nbytes = self._last_answer
+        if question != (dtype, tokens):
+            nbytes = self._native.workspace_bytes(self._bare, DTYPE_NUMBERS[dtype], tokens)
+            self._last_answer = (dtype, tokens), nbytes
+        return nbytes
 
-    def bind(self, vectors: Sequence[Tensor | None], matrices: Sequence[Tensor | None]) -> bytes:
-        """A `tt_block`, good while these tensors live. A missing matrix is to come in pieces."""
-        fields: list[int] = []
-        for vector in vectors:
-            fields += (0, 0) if vector is None else (vector.data_ptr(), DTYPE_NUMBERS[vector.dtype])
-        fields += [0 if matrix is None else matrix.data_ptr() for matrix in matrices]
-        return self._sizes + _ADDRESSES(*fields)
+    def bind(self, vectors: Sequence[int], dtype: torch.dtype, matrices: Sequence[int]) -> bytes:
+        """A `tt_block` from addresses. 0 is no vector, or a matrix that is to come in pieces."""
+        fields = [field for address in vectors for field in (address, DTYPE_NUMBERS[dtype])]
+        return self._sizes + _ADDRESSES(*fields, *matrices)
 
     def run(self, block: bytes, run: bytes) -> None:
         self._native.run_block(block, run, _WHOLE_BLOCK)

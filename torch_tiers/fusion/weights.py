@@ -1,0 +1,104 @@
+"""A block's parameters, as the native library takes them."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor, nn
+
+from torch_tiers._torch_private import tensor_tables
+from torch_tiers.fusion.pattern import Parts, Uncovered
+from torch_tiers.kernels import library
+from torch_tiers.kernels.decoder import PRODUCT_STEPS, STEPS, BlockKernel
+from torch_tiers.memory import events
+from torch_tiers.quant.blob import Use
+from torch_tiers.quant.tensor import WeightTensor, unpacked, whole_weight
+from torch_tiers.quant.weight import Weight
+
+_MATRICES = len(PRODUCT_STEPS)
+_NAMES = ("weight",) * _MATRICES + ("weight",) * 4 + ("bias",) * _MATRICES
+_matrix_form = attrgetter("_geometry", "_layout", "_dtype", "_weight.blob.device")
+_resident = attrgetter("_weight.blob.resident")
+
+
+class Parameters:
+    """Looks the tensors up at every call and keeps none: they may be replaced or evicted.
+
+    A token's weights flush the interpreter from the CPU's caches, which makes each line of Python
+    here several times dearer than usual. So a call only compares, and what it compares with is
+    worked out once.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self._shape = parts.shape
+        products = [tensor_tables(product)[0] for product in parts.products]
+        norms = [tensor_tables(norm)[0] for norm in parts.norms]
+        self._tables = [*products, *[*norms, {}, {}][:4], *products]
+        self._forms: list[object] = []
+        self._bound: tuple[list[int], bytes] = [], b""
+        self.read()
+
+    def read(self) -> list[Any]:
+        """The seven matrices, then the norms' weights and the biases or None."""
+        tensors: list[Any] = [*map(dict.get, self._tables, _NAMES)]
+        try:
+            forms: list[object] = [*map(_matrix_form, tensors[:_MATRICES])]
+        except AttributeError:
+            raise Uncovered("the weights are not all packed") from None
+        forms += map(type, tensors)
+        for index in range(_MATRICES, len(tensors)):
+            if (vector := tensors[index]) is not None:
+                if isinstance(vector, WeightTensor):
+                    vector = tensors[index] = unpacked(vector)
+                forms += vector.dtype, vector.is_cpu, vector.shape, vector.is_contiguous()
+        if forms != self._forms:
+            self._check(tensors[:_MATRICES], tensors[_MATRICES:])
+            self._forms, self._bound = forms, ([], b"")
+        return tensors
+
+    def _check(self, matrices: list[Any], vectors: list[Any]) -> None:
+        dtype, formats = matrices[0].dtype, []
+        for tensor, shape in zip(matrices, self._shape.matrix_shapes, strict=True):
+            weight = whole_weight(tensor)
+            if weight is None or not weight.layout.format.packed or weight.layout.transposed:
+                raise Uncovered("the weights are not all packed")
+            if weight.blob.device.type != "cpu":
+                raise Uncovered("the weights are not on the CPU")
+            if (weight.layout.rows, weight.layout.cols) != shape or tensor.dtype != dtype:
+                raise Uncovered("the weights' shapes or dtypes disagree")
+            formats.append(weight.layout.format.name)
+        for vector, size in zip(vectors, self._shape.vector_sizes, strict=True):
+            if vector is not None and not (
+                type(vector) in (nn.Parameter, Tensor)
+                and (vector.dtype, vector.shape) == (dtype, (size,))
+                and vector.is_cpu
+                and vector.is_contiguous()
+            ):
+                raise Uncovered("a norm or a bias has an unusual dtype, device or shape")
+        if (native := library.load()) is None:
+            raise Uncovered("the native kernels are not in use")
+        self.kernel, self.dtype = BlockKernel(native, self._shape, formats), dtype
+
+    def run(self, tensors: list[Any], run: bytes) -> None:
+        """Resident matrices take part in one call. The others break it up, a piece at a time."""
+        held = [None] * _MATRICES if events.tracing() else [*map(_resident, tensors[:_MATRICES])]
+        addresses = [0 if t is None else t.data_ptr() for t in held + tensors[_MATRICES:]]
+        kernel, (known, block) = self.kernel, self._bound
+        if addresses != known:
+            block = kernel.bind(addresses[_MATRICES:], self.dtype, addresses[:_MATRICES])
+            self._bound = addresses, block
+        if all(addresses[:_MATRICES]):
+            return kernel.run(block, run)
+        done = 0
+        for step, tensor, address in zip(PRODUCT_STEPS, tensors, addresses, strict=False):
+            if address:
+                continue
+            if done < step:
+                kernel.run_steps(block, run, done, step)
+            weight: Weight = tensor._weight
+            for piece in weight.pieces(0, weight.layout.rows, Use.COMPUTE):
+                with events.span("compute", weight.record.name):
+                    kernel.run_piece(block, run, step, *piece)
+            done = step + 1
+        kernel.run_steps(block, run, done, STEPS)
