@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_tiers.quant.tensor import WeightTensor
 from torch_tiers.tiers.store import Store
 
 _KEY = "_tiers_hooks"
@@ -16,12 +17,17 @@ _KEY = "_tiers_hooks"
 class _Watch:
     """A copy of a module shares its weights' store. A pickled one has none."""
 
-    def __init__(self, store: Store | None, is_outermost: bool) -> None:
+    def __init__(self, store: Store | None, is_outermost: bool, plain_bytes: int = 0) -> None:
         self._store = None if store is None else weakref.ref(store)
         self._is_outermost = is_outermost
+        self._plain_bytes = plain_bytes
 
     def enter(self, module: nn.Module, args: object) -> None:
         if not torch.compiler.is_compiling() and self._store and (store := self._store()):
+            if module.training and torch.is_grad_enabled():
+                store.governor.expect_backward()
+                added_bytes = _plain_bytes(module) - self._plain_bytes
+                store.adapter_bytes = max(store.adapter_bytes, added_bytes)
             store.governor.enter(store, self, self._is_outermost)
 
     def leave(self, module: nn.Module, args: object, output: object) -> None:
@@ -35,6 +41,11 @@ class _Watch:
         return _Watch, (None, False)
 
 
+def _plain_bytes(module: nn.Module) -> int:
+    own = (p for p in module.parameters() if not isinstance(p, WeightTensor))
+    return sum(p.nbytes for p in own if type(p) is nn.Parameter and p.is_cpu and not p.is_sparse)
+
+
 def watch(module: nn.Module, store: Store) -> None:
     """Hooks the module, and the parts that are called by themselves, such as an encoder."""
     unwatch(module)
@@ -42,7 +53,7 @@ def watch(module: nn.Module, store: Store) -> None:
     for part in (module, *parts):
         if isinstance(part, (torch.jit.ScriptModule, nn.ModuleList, nn.ModuleDict)):
             continue
-        watcher = _Watch(store, part is module)
+        watcher = _Watch(store, part is module, _plain_bytes(part))
         part.__dict__[_KEY] = (
             part.register_forward_pre_hook(watcher.enter, prepend=True),
             part.register_forward_hook(watcher.leave, always_call=True),

@@ -52,6 +52,10 @@ class Governor:
             self._meter = meter or Meter(self._budget.ram_bytes, _known_bytes(store))
             self._used(store, working=True)
 
+    def expect_backward(self) -> None:
+        """Widens the margin. Backward peaks between measurements, and hides the reads it costs."""
+        self._margin_bytes = min(self._budget.ram_bytes // 9, 512 * MiB)
+
     def enter(self, store: Store, token: object, is_outermost: bool) -> None:
         """A pass begins. The outermost module also ends one that Ctrl-C left open."""
         thread = threading.get_ident()
@@ -155,6 +159,7 @@ class Governor:
 def _known_bytes(store: Store) -> int:
     pool, needs = store.pool.stats(), store.division.needs
     fixed_bytes = 0 if store.division.budget.gpu_bytes else needs.small_bytes + needs.buffer_bytes
+    fixed_bytes += store.adapter_bytes
     return store.ledger[Tier.RAM] + pool.live_bytes + pool.cached_bytes + fixed_bytes
 
 

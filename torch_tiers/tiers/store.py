@@ -89,6 +89,8 @@ class Store:
         self.lock = threading.RLock()  # Guards the rooms, and every change to a handle.
         self.ledger = Ledger()
         self.bytes_written = 0
+        self.adapter_bytes = 0
+        """Plain parameters in RAM that the module has gained since it was put under the budget."""
         self.routed_bytes: Counter[Tier] = Counter()
         """The slices of stacks that were used, by the tier on which they were found."""
         self.pool = MemoryPool(cache_limit=division.staging_bytes + division.needs.workspace_bytes)
