@@ -9,6 +9,7 @@ import argparse
 import ctypes
 import hashlib
 import json
+import logging
 import os
 from contextlib import contextmanager
 from pathlib import Path
@@ -127,9 +128,9 @@ def _add_vocabulary(writer, tokenizer, config):
 
 def _quantize(fp16_path, path, kind):
     import llama_cpp
-    from llama_cpp._logger import set_verbose
 
-    set_verbose(False)
+    # llama.cpp would print a line for each tensor.
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = gguf.LlamaFileType[f"MOSTLY_{kind}"].value
     options.nthread = torch.get_num_threads()

@@ -6,6 +6,7 @@ another, so one calibration serves any mix of formats.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 
 from torch_tiers._torch_private import tensors_in
-from torch_tiers.errors import FormatError
+from torch_tiers.errors import BudgetError, FormatError, StorageError, TiersError
 from torch_tiers.kernels.layout import GRIDS
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.progress import progress_bar
@@ -48,6 +49,8 @@ class Calibrated:
     weights: dict[str, Weight] = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
+    unmeasured: str | None = None
+    """Why no gradient could be sent back, if none could."""
 
     def note(self, data: str, layouts: Mapping[str, Layout]) -> dict[str, Any]:
         """What a report tells of a model that has `layouts`."""
@@ -57,6 +60,7 @@ class Calibrated:
         return {
             "data": data,
             "weights": len(used),
+            **({"sensitivity_not_measured": self.unmeasured} if self.unmeasured else {}),
             **({"rounded_plainly": f"{wide} in int8 or tables"} if wide else {}),
             **{f"{name} is rounded plainly": why for name, why in plain.items()},
         }
@@ -97,10 +101,17 @@ def calibrate(
     slots = {slot.name: slot for slot in parameters.slots(module)}
     waiting, result = dict(layouts), Calibrated()
     while waiting:
-        recording = Recording(list(slots.values()), waiting, new_spool())
-        _record(module, examples, recording, progress)
-        traces = recording.traces
-        del recording
+        record = functools.partial(_record, module, examples, waiting, new_spool, progress)
+        if result.unmeasured is None:
+            try:
+                traces = record(with_gradients=True)
+            except (BudgetError, StorageError):
+                raise
+            except (RuntimeError, TiersError) as error:
+                # Not every module can run backwards. Any other fault shows again without that.
+                result.unmeasured = str(error.__cause__ or error).partition("\n")[0]
+        if result.unmeasured is not None:
+            traces = record(with_gradients=False)
         total = sum(layouts[name].nbytes for name in traces)
         with progress_bar("Calibrating: rounding", total, progress) as advance, _exact():
             for name in list(traces):
@@ -118,16 +129,27 @@ def calibrate(
 
 
 def _record(
-    module: nn.Module, examples: Sequence[Any], recording: Recording, progress: bool | None
-) -> None:
+    module: nn.Module,
+    examples: Sequence[Any],
+    layouts: Mapping[str, Layout],
+    new_spool: Callable[[], Spool],
+    progress: bool | None,
+    with_gradients: bool,
+) -> dict[str, dict[tuple[int, int], Trace]]:
+    recording = Recording(parameters.slots(module), layouts, new_spool())
     sizes = [example_size(example) for example in examples]
     seen, total = 0, sum(sizes)
-    with frozen(module), progress_bar("Calibrating: measuring", total, progress) as advance:
+    with (
+        frozen(module),
+        _exact(),
+        torch.set_grad_enabled(with_gradients),
+        progress_bar("Calibrating: measuring", total, progress) as advance,
+    ):
         for example, size in zip(examples, sizes, strict=True):
             seen += size
             recording.run(module, example, seen / total)
-            trim_heap()
             advance(size)
+    return recording.traces
 
 
 def example_size(example: Any) -> int:

@@ -65,7 +65,7 @@ def quantize_calibrated(
     store = next((blob.store for blob in blobs if isinstance(blob, Handle)), None)
     devices = {slot.tensor.device for slot in slots}
     with torch.inference_mode(False):
-        examples = [_plain(move(x, *devices) if len(devices) == 1 else x) for x in examples]
+        examples = [move(x, *devices) if len(devices) == 1 else x for x in examples]
         room_bytes = None if store is None else store.rooms.ram_bytes
         try:
             if store is not None:
@@ -117,15 +117,6 @@ def _blob(slot: Slot, layout: Layout) -> Blob:
     if (old := whole_weight(slot.tensor)) is not None:
         return old.blob.like(layout.nbytes, layout.panel_bytes)
     return MemoryBlob.empty(layout.nbytes, layout.panel_bytes, slot.tensor.device)
-
-
-def _plain(value: Any) -> Any:
-    """Autograd cannot keep an inference tensor, and the module may write to its input."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
 
 
 def _takes(module: nn.Module, arguments: tuple[Any, ...] | list[Any]) -> bool:

@@ -112,6 +112,7 @@ class Recording(TorchFunctionMode):
         self._share_bytes = int(self._spool.capacity * share)
         generator = torch.Generator("cpu").manual_seed(self._runs)
         self._runs += 1
+        example = self._copy(example, [torch.is_grad_enabled()])
         try:
             with self:
                 output = call_with(module, example)
@@ -148,6 +149,18 @@ class Recording(TorchFunctionMode):
                 trace, call = weakref.ref(noted[0]), weakref.ref(noted[1])
                 result.register_hook(functools.partial(_note_gradient, trace, call))
         return result
+
+    def _copy(self, value: Any, is_first: list[bool]) -> Any:
+        """The module may write to its input. A first tensor that is float starts the graph."""
+        if isinstance(value, Tensor):
+            starts, is_first[0] = is_first[0] and value.is_floating_point(), False
+            copy = value.detach().clone()
+            return copy + self._anchor if starts and not copy.is_sparse else copy
+        if isinstance(value, Mapping):
+            return {key: self._copy(item, is_first) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(self._copy(item, is_first) for item in value)
+        return value
 
     def _note(self, x: Tensor, matrix: Tensor, flipped: bool) -> tuple[Trace, Call] | None:
         slot = self._tensors.get(_identity(matrix))

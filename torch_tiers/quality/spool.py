@@ -10,6 +10,8 @@ import torch
 from torch_tiers import hardware
 from torch_tiers.memory.disk import Extent, Scratch
 from torch_tiers.memory.disk.buffers import pages
+from torch_tiers.quant.formats import Layout
+from torch_tiers.tiers.files import FileBlob
 from torch_tiers.units import GiB, KiB, MiB, round_up
 
 _PAGE_BYTES = 4 * KiB
@@ -67,3 +69,13 @@ class Spool:
         extent = self._scratch.allocate(nbytes)
         extent.write(0, matrix.to("cpu", dtype).contiguous().view(-1).view(torch.uint8))
         return Kept(extent, rows, cols, dtype)
+
+
+class ScratchBlob(FileBlob):
+    """A weight's bytes in scratch space, until they are written to a file."""
+
+    def __init__(self, scratch: Scratch, layout: Layout) -> None:
+        super().__init__(scratch.allocate(layout.nbytes), layout.panel_bytes)
+
+    def write(self, start: int, data: torch.Tensor) -> None:
+        self.source.write(start, data)

@@ -31,11 +31,11 @@ from torch_tiers.quality import calibration
 from torch_tiers.quality.calibration import Calibrated
 from torch_tiers.quality.modules import quantize_calibrated, too_small
 from torch_tiers.quality.recording import frozen
-from torch_tiers.quality.spool import Spool
+from torch_tiers.quality.spool import ScratchBlob, Spool
 from torch_tiers.quant.formats import Layout
 from torch_tiers.quant.selection import Formats, Skip
 from torch_tiers.quant.tensor import whole_weight, wrap
-from torch_tiers.tiers.files import Contents, FileBlob, Outgoing
+from torch_tiers.tiers.files import Contents, Outgoing
 from torch_tiers.tiers.meter import Meter
 from torch_tiers.tiers.placement import Tier
 from torch_tiers.training import Adaptive, RecomputeAll, checkpoint
@@ -56,7 +56,6 @@ class Outcome:
     tensors: dict[str, torch.Tensor]
     result: Calibrated
     data: str
-    is_new: bool
 
     def applied(self, drawn: Blueprint) -> tuple[Blueprint, dict[str, torch.Tensor]]:
         """The blueprint with a note for the report, and the weights that it has use for."""
@@ -131,23 +130,22 @@ class Job:
         source = self._original.source
         entry = entries.entry_for(source, self._budget.folder, {}, calibration=self._key)
         cached = entries.fetch(entry, self._bytes, lambda path: self._write(path, progress))
-        if cached.is_new:
-            placing.make_way()
         weights = {name: whole_weight(tensor) for name, tensor in cached.tensors.items()}
         told, left_out = cached.metadata, cached.metadata.get("left_out")
         if not isinstance(left_out, dict):
             raise StorageError(f"{cached.path} is no calibration. Run torch-tiers cache clear.")
         result = Calibrated({n: w for n, w in weights.items() if w}, _losses(told), left_out)
-        return Outcome(cached.tensors, result, str(told.get("data")), cached.is_new)
+        result.unmeasured = told.get("unmeasured")
+        return Outcome(cached.tensors, result, str(told.get("data")))
 
     def _write(self, path: Path, progress: bool | None) -> None:
         if (error := self.problem()) is not None:
             raise error
         with torch.inference_mode(False), torch.autocast(self._budget.device.type, enabled=False):
-            data = self._sample(progress) if self._data.is_self_written else self._data
-            placing.make_way()
-            result, about = self._measure(data, progress)
-        placing.make_way()
+            with placing.passing_through() as place:
+                data = self._sample(place, progress) if self._data.is_self_written else self._data
+            with placing.passing_through() as place:
+                result, about = self._measure(data, place, progress)
         dtype = self._original.stored_dtype
         tensors = {name: Outgoing(wrap(weight, dtype)) for name, weight in result.weights.items()}
         metadata = {
@@ -157,19 +155,22 @@ class Job:
             "data": about,
             "losses": result.losses,
             "left_out": result.left_out,
+            "unmeasured": result.unmeasured,
         }
         Contents(tensors, {}, metadata).write(path)
 
-    def _sample(self, progress: bool | None) -> Corpus:
+    def _sample(self, place: placing.Place, progress: bool | None) -> Corpus:
         """In int8, whose products give each row the same bits in a batch of any size."""
         meter, model = Meter(self._budget.ram_bytes), self._writer.build()
         batch = sampling.shape(model)[0]
         while (drawn := self._writing(model, batch)).division.problem() and batch > 1:
             batch = batch * 3 // 4
-        placing.place(model, drawn, {}, meter, progress, "Calibrating: loading")
+        place(model, drawn, meter, progress)
         return sampling.write_sample(model, batch, progress)
 
-    def _measure(self, data: Corpus, progress: bool | None) -> tuple[Calibrated, str]:
+    def _measure(
+        self, data: Corpus, place: placing.Place, progress: bool | None
+    ) -> tuple[Calibrated, str]:
         budget = self._budget
         meter = Meter(budget.ram_bytes)
         with torch.random.fork_rng(devices=[]):
@@ -177,10 +178,9 @@ class Job:
             model = self._original.build()
         # Before any weight is in memory, since a tokenizer is not small.
         examples = data.examples(model, self.tokenizer, budget.device)
-        placing.make_way()
         drawn = self._measuring(model)
         values = {slot.name: original_values(slot.tensor) for slot in drawn.slots}
-        placing.place(model, drawn, {}, meter, progress, "Calibrating: loading")
+        place(model, drawn, meter, progress)
         division, use = drawn.division, drawn.footprint
         near = Tier.GPU if budget.gpu_bytes else Tier.RAM
         spare = [max(division.rooms[t] - division.totals[t], 0) // 2 for t in (near, Tier.RAM)]
@@ -196,7 +196,7 @@ class Job:
             examples,
             self.targets,
             lambda: Spool(spare[1], budget.folder, disk_bytes),
-            lambda slot, layout: FileBlob(scratch.allocate(layout.nbytes), layout.panel_bytes),
+            lambda slot, layout: ScratchBlob(scratch, layout),
             values=values,
             progress=progress,
         )
@@ -218,18 +218,26 @@ class Job:
         length = corpus.window(model)
         example = max(self._data.inputs, key=calibration.example_size, default=None)
         drawn = self._draw(model, Wishes(None, 1, length, example, training=True))
-        head, logits_bytes = model.get_output_embeddings(), 0
-        if head is not None:
-            logits_bytes = 2 * length * head.weight.shape[0] * model.dtype.itemsize
+        planned_bytes = activation_bytes = drawn.footprint.activation_bytes
+        if corpus.is_causal(model) and model.base_model is not model and example is None:
+            # There is no loss to compute, only the logits and their gradient to hold.
+            body = footprint(
+                model.base_model, batch=1, context=length, dtype=model.dtype, training=True
+            )
+            activation_bytes = body.activation_bytes
+        if (head := model.get_output_embeddings()) is not None:
+            activation_bytes += 2 * length * head.weight.shape[0] * model.dtype.itemsize
         count, tokens = self._data.extent(model)
         slices = sum(_slices(layout) for layout in self.targets.values())
         notes_bytes = count * slices * _BYTES_PER_CALL + tokens * (len(self.targets) * 4 + slices)
         rounding_bytes = calibration.rounding_bytes(self.targets)
         if not self._budget.gpu_bytes:
             # The module has finished its work by then.
-            rounding_bytes -= drawn.footprint.activation_bytes + logits_bytes
+            rounding_bytes -= activation_bytes
         ram_bytes = _OVERHEAD_BYTES + notes_bytes + max(rounding_bytes, 0)
-        return placing.with_room(drawn, activation_bytes=logits_bytes, ram_bytes=ram_bytes)
+        return placing.with_room(
+            drawn, activation_bytes=activation_bytes - planned_bytes, ram_bytes=ram_bytes
+        )
 
     def _inputs_bytes(self, model: Any) -> int:
         """Twice the inputs of the widest weight: the least that a recording can do with."""

@@ -72,9 +72,11 @@ def evaluate(
     windows, is_whole = _windows(text, opened, outline, context, tokens)
     del outline
 
-    def original_logits(batch: list[torch.Tensor], spool: Spool) -> list[Kept]:
+    def original_logits(
+        batch: list[torch.Tensor], spool: Spool, place: placing.Place
+    ) -> list[Kept]:
         model = original.build()
-        placing.place(model, draw(model), {}, meter, progress, "Loading the original")
+        place(model, draw(model), meter, progress)
         return [spool.keep(x, torch.float32) for x in _logits(model, batch, "Original", progress)]
 
     def compare(batch: list[torch.Tensor], expected: list[Kept]) -> tuple[str | None, int, int]:
@@ -96,12 +98,11 @@ def evaluate(
         spool = Spool(0, budget.folder, disk_bytes)
         count = max(spool.capacity // window_bytes, 1)
         batch, windows = windows[:count], windows[count:]
-        placing.make_way()
-        expected = original_logits(batch, spool)
-        placing.make_way()
-        format, weight_bytes, weights = compare(batch, expected)
+        with placing.passing_through() as place:
+            expected = original_logits(batch, spool, place)
+        with placing.passing_through():
+            format, weight_bytes, weights = compare(batch, expected)
         del expected
-    placing.make_way()
     measures = tally.kl, tally.top1, *tally.perplexities
     extent = tally.tokens, context, is_whole
     return Quality(*measures, *extent, format, weight_bytes, 8 * weight_bytes / weights)

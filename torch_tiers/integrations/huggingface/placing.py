@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import gc
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from torch_tiers.tiers.install import Arrival, install
 from torch_tiers.tiers.meter import Meter
 from torch_tiers.tiers.planning import divide
 from torch_tiers.tiers.store import Store
+
+Place = Callable[[Any, Blueprint, Meter, bool | None], None]
 
 
 def place(
@@ -55,9 +59,18 @@ def with_room(drawn: Blueprint, *, activation_bytes: int = 0, ram_bytes: int = 0
     return dataclasses.replace(drawn, division=divide(needs, drawn.division.budget))
 
 
-def make_way() -> None:
-    """Gives back the memory of a model that has just been dropped, since the next one needs it."""
-    gc.collect()
+@contextmanager
+def passing_through() -> Iterator[Place]:
+    """Yields `place` for a model that is dropped within the block, and then frees its memory."""
+    stores: weakref.WeakSet[Store] = weakref.WeakSet()
+
+    def place_for_now(model: Any, drawn: Blueprint, meter: Meter, progress: bool | None) -> None:
+        trim_heap()
+        stores.add(place(model, drawn, {}, meter, progress, "Loading"))
+
+    yield place_for_now
+    if stores:
+        gc.collect()
     empty_cache()
     trim_heap()
 

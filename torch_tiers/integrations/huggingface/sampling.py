@@ -14,8 +14,9 @@ from torch_tiers.memory.heap import trim_heap
 from torch_tiers.progress import Advance, progress_bar
 from torch_tiers.quality.probing import draw
 
-# Shorter than a window, so that twice as many rows share each pass over the weights.
-_LENGTH = 128
+# Rows are short, and are joined into windows afterwards: attention then costs little, and many
+# rows share each pass over the weights.
+_LENGTH = 64
 _SEED = 0
 
 
@@ -59,7 +60,7 @@ def write_sample(model: Any, batch: int, progress: bool | None) -> Corpus:
                 trim_heap()
     finally:
         model.generation_config = own
-    return Corpus(rows=tuple(rows))
+    return Corpus(rows=(torch.cat(rows),))
 
 
 class _Chooser:

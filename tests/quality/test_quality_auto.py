@@ -1,0 +1,132 @@
+"""`format="auto"` and `bits`."""
+
+import dataclasses
+from itertools import pairwise
+
+import pytest
+import torch
+import transformers
+from quality_subjects import IDS, divergence, original, save_tiny, weights
+
+import torch_tiers as tt
+from torch_tiers import hardware
+from torch_tiers.units import MiB
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("small"), hidden_size=128, num_hidden_layers=4)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 6}
+    return save_tiny(tmp_path_factory.mktemp("large"), **sizes)
+
+
+def load(folder, **options):
+    return tt.from_pretrained(folder, **{"context": 64, "progress": False, **options})
+
+
+def plan(folder, **options):
+    return tt.plan(folder, context=64, **options)
+
+
+def mean_bits(model):
+    return 8 * tt.report(model).weight_bytes / sum(x.numel() for x in model.parameters())
+
+
+@pytest.fixture(scope="module")
+def edges(large):
+    """The least budgets in which q4 and int8 stay in memory."""
+
+    def least(format):
+        start = plan(large, format=format, ram="1GiB")
+        budgets = range(start.least_ram_bytes + start.weight_bytes - 2 * MiB, 1 << 30, MiB)
+        return next(n for n in budgets if not plan(large, format=format, ram=n).disk_bytes)
+
+    return least("q4"), least("int8")
+
+
+def test_auto_fills_a_budget_and_streams_only_when_q4_does_not_fit(large, edges):
+    low, high = edges
+    budgets = [low + (high - low) * i // 4 for i in range(5)]
+    plans = [plan(large, ram=ram) for ram in budgets]
+    assert all(p.fits and not p.disk_bytes for p in plans)
+    assert all(a.weight_bytes < b.weight_bytes for a, b in pairwise(plans))
+    assert [p.format for p in plans[1:3]] == ["mixed"] * 2 and plans[-1].format == "int8"
+    below, above = plan(large, ram=low - 2 * MiB), plan(large, ram="4GiB")
+    assert (below.format, above.format) == ("q4", "int8") and below.disk_bytes
+
+
+def test_the_choice_is_planned_reported_and_stored(large, edges, tmp_path, capsys):
+    ram = sum(edges) // 2
+    planned, model = plan(large, ram=ram), load(large, ram=ram, progress=None)
+    told = tt.report(model)
+    assert "weights in int8" in planned.chosen and planned.chosen in capsys.readouterr().err
+    assert planned.chosen in str(planned) and planned.chosen in str(told)
+    assert (told.formats, told.disk_bytes) == (planned.formats, 0)
+    again = tt.report(load(tt.save(model, tmp_path) and tmp_path, ram="4GiB"))
+    assert (again.formats, again.notes["chosen"]) == (told.formats, planned.chosen)
+
+
+@pytest.mark.parametrize("start", [0.6, 1.0, 1.9])
+def test_the_choice_holds_while_free_memory_moves(large, edges, monkeypatch, start):
+    memory = hardware.read_memory()
+
+    def formats(budget_bytes, way=plan):
+        free = dataclasses.replace(memory, available_bytes=int(budget_bytes / 0.9))
+        with monkeypatch.context() as patch:
+            patch.setattr(hardware, "read_memory", lambda *_: free)
+            result = way(large)
+        return (result if way is plan else tt.report(result)).formats
+
+    ram = (edges[0] + start * (edges[1] - edges[0])) / 0.9
+    first = formats(ram, load)
+    assert all(formats(ram * share) == first for share in (0.93, 0.97, 1.03, 1.1))
+    assert formats(ram * 1.05, load) == formats(ram * 0.95, load) == first
+    assert set(formats(ram * 2).values()) == {"int8"}
+    assert formats(edges[0] - MiB) == plan(large, format="q4").formats
+
+
+def test_a_small_model_is_not_mixed(small):
+    least = plan(small, format="q4").least_ram_bytes
+    assert {plan(small, ram=least + n * MiB // 2).format for n in range(16)} == {"q4", "int8"}
+
+
+@pytest.mark.parametrize("calibration", [None, IDS.flip(1)], ids=["plain", "calibrated"])
+def test_divergence_falls_as_bits_rise(small, calibration):
+    sizes = [5, 5.75, 6.5, 7.25, 8]
+    models = [load(small, bits=bits, calibration=calibration) for bits in sizes]
+    assert all(bits - 0.15 < mean_bits(m) <= bits for bits, m in zip(sizes, models, strict=True))
+    assert all(a > b for a, b in pairwise(divergence(model, small) for model in models))
+    assert plan(small, bits=6.5, calibration=calibration).formats == tt.report(models[2]).formats
+
+
+def test_calibration_finds_the_weight_that_matters(tmp_path):
+    model = original(save_tiny(tmp_path, hidden_size=128, num_hidden_layers=4))
+    model.model.layers[2].mlp.gate_proj.weight.data *= 30
+    model.save_pretrained(tmp_path)
+    measured, guessed = (load(tmp_path, bits=5.5, calibration=x) for x in (IDS.flip(1), None))
+    name = "model.layers.2.mlp.gate_proj.weight"
+    assert [tt.report(m).formats[name] for m in (measured, guessed)] == ["int8", "q4"]
+    assert "measured" in tt.report(measured).notes["chosen"]
+
+
+def test_bits_stop_at_int8_and_reach_down_to_q4_tables(small):
+    assert tt.report(load(small, bits=16)).formats == tt.report(load(small, format="int8")).formats
+    assert set(tt.report(load(small, bits=4.5)).formats.values()) == {"q4"}
+
+
+def test_bits_work_through_tiers_config(small):
+    config = tt.TiersConfig(bits=6, context=64)
+    model = transformers.AutoModelForCausalLM.from_pretrained(small, quantization_config=config)
+    assert torch.equal(weights(model), weights(load(small, bits=6)))
+
+
+@pytest.mark.parametrize(
+    "options", [{"bits": 3}, {"bits": "6"}, {"bits": float("nan")}, {"bits": 6, "format": "q4"}]
+)
+def test_bad_bits_are_refused(small, options):
+    with pytest.raises(tt.FormatError, match="bits="):
+        load(small, **options)
