@@ -59,7 +59,6 @@ def ours(name, ram_mib, context, folder):
     prefill(model, context)
     decode(model, token_ids(context - 9), 8)
     found |= {"peak_mib": added_mib(start_bytes), "weight_bytes": plan.weight_bytes}
-    del model
     return found | {"disk": max(rates.disk_bytes_per_s, hardware.measure(folder).disk_bytes_per_s)}
 
 

@@ -48,7 +48,10 @@ def speech(name):
 MODELS = {
     "distilbert/distilgpt2": (text("The president of the United"), -1),
     "google-t5/t5-small": (
-        text("translate English to German: The house is small.", decoder_input_ids=torch.tensor([[0, 644]])),
+        text(
+            "translate English to German: The house is small.",
+            decoder_input_ids=torch.tensor([[0, 644]]),
+        ),
         -1,
     ),
     "google-bert/bert-base-uncased": (text("The capital of France is [MASK]."), 6),

@@ -190,7 +190,7 @@ class MemoryPool(Counted):
             )
         self._relieve_pressure(nbytes)
         try:
-            return _map(nbytes)
+            return self._new_buffer(nbytes)
         except (OSError, OverflowError) as error:
             if not self._cached_bytes:
                 raise BudgetError(
@@ -199,6 +199,9 @@ class MemoryPool(Counted):
                 ) from error
         self._evict(0)
         return self._grow(nbytes)
+
+    def _new_buffer(self, nbytes: int) -> mmap.mmap:
+        return _map(nbytes)
 
     def _evict(self, keep_bytes: int) -> None:
         while self._cached_bytes > max(keep_bytes, 0):

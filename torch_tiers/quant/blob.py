@@ -32,6 +32,9 @@ class Use(enum.IntEnum):
 class Blob(ABC):
     """A run of bytes that may be cut at any multiple of `granule_bytes`."""
 
+    computes_in_ram = False
+    """Whether a GPU leaves the rows that it does not hold to the CPU, when there are few tokens."""
+
     def __init__(self, nbytes: int, granule_bytes: int, device: torch.device) -> None:
         self.nbytes = nbytes
         self.granule_bytes = granule_bytes
@@ -67,6 +70,14 @@ class Blob(ABC):
     @abstractmethod
     def like(self, nbytes: int, granule_bytes: int) -> Blob:
         """An unwritten blob in the same place as this one."""
+
+    def pieces_in_place(self, start: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
+        """As `pieces`, except that what is not on the device stays in RAM."""
+        return self.pieces(start, stop, Use.COMPUTE)
+
+    def read_into_ram(self, start: int, stop: int) -> torch.Tensor:
+        """As `read`, on the CPU."""
+        return self.read(start, stop).cpu()
 
     def announce(self, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027
         """Says which ranges will be asked for next, where the data has picked them."""

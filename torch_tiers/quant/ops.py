@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from torch_tiers.errors import TiersError
 from torch_tiers.quant import compiled, products, writes
 from torch_tiers.quant.blob import MemoryBlob, Use
 from torch_tiers.quant.formats import FLOAT_FORMATS
-from torch_tiers.quant.geometry import Geometry
+from torch_tiers.quant.geometry import Geometry, as_run
 from torch_tiers.quant.tensor import WeightTensor, implements, is_whole, unpacked, weight_of, wrap
 
 aten = torch.ops.aten
@@ -93,6 +92,8 @@ def _view(op: Op, tensor: WeightTensor, *args: Any, **kwargs: Any) -> Any:
 @implements(aten.clone.default, aten._to_copy.default)
 def _copy(op: Op, tensor: WeightTensor, **options: Any) -> Any:
     dtype, device = options.get("dtype") or tensor._dtype, options.get("device") or tensor.device
+    if device.type == "cpu":
+        device = torch.device("cpu")  # accelerate numbers the CPU when there are several ranks.
     if device.type == "meta":
         return torch.empty(tensor.shape, dtype=dtype, device=device)
     # Autocast copies a slice or transpose of a weight to cast it, and autograd keeps that copy.
@@ -158,10 +159,13 @@ def _bmm(op: Op, left: _Tensor, right: _Tensor) -> Any:
         return NotImplemented
     if isinstance(left, WeightTensor) or left.ndim != 3 or not len(left):
         return NotImplemented
-    if right.stride(0) == 0:
-        result = _product(left.flatten(0, 1), _slice(right, 0), None)
-        return result if result is NotImplemented else result.view(*left.shape[:2], right.shape[2])
-    return _each_slice(right, lambda i: left[i], torch.stack)
+    count = 1 if right.stride(0) == 0 else len(right)
+    slices = [_alias(right, _slice(right._geometry, index)) for index in range(count)]
+    inputs = [left.flatten(0, 1)] if count == 1 else left.unbind()
+    if not all(map(_fits, inputs, slices)):
+        return NotImplemented
+    results = [_product(x, matrix, None) for x, matrix in zip(inputs, slices, strict=True)]
+    return (results[0] if count == 1 else torch.cat(results)).view(*left.shape[:2], right.shape[2])
 
 
 @implements(aten._grouped_mm.default)
@@ -173,35 +177,45 @@ def _grouped_mm(
         return NotImplemented
     if (x.ndim, stack.ndim) != (2, 3) or bias is not None or out_dtype not in (None, x.dtype):
         return NotImplemented
+    if not _fits(x, _alias(stack, _slice(stack._geometry, 0))):
+        return NotImplemented
     ends = [0, *offs.tolist()]
-    runs = (_slice(stack, i)._run for i in range(len(ends) - 1) if ends[i] < ends[i + 1])
-    stack._weight.blob.announce(stack._layout.byte_range(*run[:2]) for run in runs if run)
-    rest = x.new_zeros(len(x) - ends[-1], stack.shape[2])
-    return _each_slice(stack, lambda i: x[ends[i] : ends[i + 1]], lambda y: torch.cat([*y, rest]))
+    chosen = [index for index in range(len(ends) - 1) if ends[index] < ends[index + 1]]
+    found = [as_run(_slice(stack._geometry, index).transposed(), stack._layout) for index in chosen]
+    runs = list(filter(None, found))
+    if len(runs) < len(chosen):
+        return NotImplemented
+    weight = stack._weight
+    weight.blob.announce([weight.layout.byte_range(run.start, run.stop) for run in runs])
+    if len(x) > len(runs):
+        weight.blob.make_room(len(x) * stack.shape[2] * x.element_size())
+    out = x.new_zeros(len(x), stack.shape[2])
+    for index, run in zip(chosen, runs, strict=True):
+        tokens = slice(ends[index], ends[index + 1])
+        out[tokens] = products.linear(x[tokens], weight, run)
+    return out
 
 
-def _slice(stack: WeightTensor, index: int) -> WeightTensor:
-    size, stride, offset = stack._geometry
-    return _alias(stack, Geometry(size[1:], stride[1:], offset + index * stride[0]))
+def _slice(stack: Geometry, index: int) -> Geometry:
+    size, stride, offset = stack
+    return Geometry(size[1:], stride[1:], offset + index * stride[0])
 
 
-def _each_slice(
-    stack: WeightTensor, inputs: Callable[[int], _Tensor], join: Callable[[list[_Tensor]], _Tensor]
-) -> Any:
-    results = []
-    for index in range(len(stack)):
-        results.append(_product(inputs(index), _slice(stack, index), None))
-        if results[-1] is NotImplemented:
-            return NotImplemented
-    return join(results)
+def _fits(x: _Tensor, right: WeightTensor) -> bool:
+    """Whether `x @ right` is a product of plain tokens and a run of rows, or its transpose."""
+    if (
+        right._run is None
+        or isinstance(x, WeightTensor)
+        or x.layout != torch.strided
+        or x.ndim != 2
+    ):
+        return False
+    return (x.shape[1], x.dtype, x.device) == (right.shape[0], right._dtype, right.device)
 
 
 def _product(x: _Tensor, right: WeightTensor, bias: _Tensor | None) -> Any:
-    """`x @ right + bias`, where `right` is a run of rows or its transpose."""
-    run = right._run
-    if run is None or isinstance(x, WeightTensor) or x.layout != torch.strided or x.ndim != 2:
-        return NotImplemented
-    if (x.shape[1], x.dtype, x.device) != (right.shape[0], right._dtype, right.device):
+    """`x @ right + bias`."""
+    if (run := right._run) is None or not _fits(x, right):
         return NotImplemented
     run = run._replace(flipped=not run.flipped)
     if (weight := weight_of(right)) is None:

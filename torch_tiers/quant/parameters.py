@@ -92,7 +92,7 @@ def replace(changes: Iterable[tuple[Slot, torch.Tensor]]) -> None:
             torch.utils.swap_tensors(old, new)
             new = old
         if grad is not None and grad.dtype == new.dtype:
-            new.grad = grad
+            new.grad = grad.to(new.device)
         slot.tensor = new
         for holder, attribute in slot.holders:
             setattr(holder, attribute, new)

@@ -186,7 +186,8 @@ class Weight:
         """Encodes new values, and warns if the format is too coarse to show the change."""
         layout, loss, squared_change, encoded = self.layout, codec.Loss(), 0.0, []
         for span in spans:
-            values, previous = rows(*span), self.blob.read(*layout.byte_range(*span))
+            values = rows(*span).to(self.blob.device)
+            previous = self.blob.read(*layout.byte_range(*span))
             old = self._empty(tuple(values.shape), values.dtype)
             codec.decode(previous, layout, old)
             change = float(torch.linalg.vector_norm(values.float() - old.float())) ** 2
