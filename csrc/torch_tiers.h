@@ -81,7 +81,7 @@ typedef struct {
 // What one run of a block works on. Floats are of `dtype`, and strides count elements.
 typedef struct {
     int64_t dtype, batch, tokens;
-    uint8_t *x, *out;    // [batch, tokens, width]
+    uint8_t *x, *out;    // [batch, tokens, width]; they may be the same.
     uint8_t *cos, *sin;  // [batch, tokens, head_width]; null for no rotation.
     int64_t angle_batch_stride;
     // [batch, kv_heads, capacity, head_width]. The new tokens are written after `past`.

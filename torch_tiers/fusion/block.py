@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 import torch
 from torch import nn
 
 from torch_tiers.fusion import inputs, probe
-from torch_tiers.fusion.pattern import Parts, Uncovered, Watch, is_candidate
+from torch_tiers.fusion.pattern import Parts, Uncovered
 from torch_tiers.fusion.running import Runner
-from torch_tiers.notes import drop_notes, notes
-from torch_tiers.subclassing import add_mixin
+from torch_tiers.fusion.watch import Watch
 from torch_tiers.tiers.offloading import Transient
 
-_KEY = "_tiers_fusion"
+KEY = "_tiers_fusion"
 
 
 class Verdict:
@@ -42,26 +40,30 @@ class Fusion:
     def __reduce__(self) -> Any:
         return Fusion, (self.note,)
 
-    def runner(self, block: nn.Module) -> Runner:
-        if block.training:
-            raise Uncovered("the block is in training mode")
+    def judge(self, block: nn.Module) -> Runner:
         verdict = self.verdict
         if verdict is None or not verdict.watch.is_unchanged(block):
             verdict = self.verdict = Verdict(block)
         if verdict.runner is None:
             raise Uncovered(verdict.reason)
-        if verdict.watch.has_hooks():
-            raise Uncovered("a module inside the block has a hook")
         return verdict.runner
+
+    def runner(self, block: nn.Module) -> Runner:
+        if block.training:
+            raise Uncovered("the block is in training mode")
+        runner = self.judge(block)
+        if self.verdict is not None and self.verdict.watch.has_hooks():
+            raise Uncovered("a module inside the block has a hook")
+        return runner
 
 
 class Fused(Transient, nn.Module):
     """The mixin. Hooks on the block itself stay outside, and see the same on either path."""
 
-    _tiers_state = (_KEY,)
+    _tiers_state = (KEY,)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and (fusion := self.__dict__.get(_KEY)):
+        if not torch.compiler.is_compiling() and (fusion := self.__dict__.get(KEY)):
             note = fusion.note
             try:
                 inputs.check_surroundings()
@@ -75,26 +77,3 @@ class Fused(Transient, nn.Module):
                 note["fused_calls"] += 1
                 return out
         return super().forward(*args, **kwargs)
-
-
-def fuse(module: nn.Module) -> None:
-    """Fuses each block that passes the probe, and tells of the others in the module's notes."""
-    blocks = [part for part in module.modules() if is_candidate(part)]
-    if not blocks:
-        return
-    verdicts = [Verdict(block) for block in blocks]
-    note = {
-        "blocks": len(blocks),
-        "fused_blocks": sum(verdict.runner is not None for verdict in verdicts),
-        "unfused_blocks": dict(Counter(v.reason for v in verdicts if v.runner is None)),
-        "fused_calls": 0,
-        "ordinary_calls": {},
-    }
-    for part in module.modules():
-        drop_notes(part, "fusion")
-    notes(module)["fusion"] = note
-    for block, verdict in zip(blocks, verdicts, strict=True):
-        if verdict.runner is not None:
-            add_mixin(block, Fused)
-        if isinstance(block, Fused):
-            vars(block)[_KEY] = Fusion(note, verdict)

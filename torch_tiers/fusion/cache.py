@@ -59,6 +59,11 @@ class Room:
         self.values = values = view(size, self._strides, start * width + self._half)
         return keys, values
 
+    def fields(self, past: int) -> tuple[int, int, int]:
+        """The keys, values and capacity of a `tt_pass` that sees the last `past` tokens."""
+        keys = self.address + (self.end - past) * self.token_bytes
+        return keys, keys + self.half_bytes, self.capacity
+
     def touch(self, end: int, make_room: Callable[[int], None]) -> None:
         """Announces the pages that writing up to `end` will add."""
         end = -(-end // self.page_tokens) * self.page_tokens

@@ -1,14 +1,12 @@
-"""Recognises a decoder block by its parts, and notices when they change."""
+"""Recognises a decoder block by its parts."""
 
 from __future__ import annotations
 
-import itertools
-from operator import attrgetter, is_
 from typing import Any
 
 from torch import nn
 
-from torch_tiers._torch_private import child_table, forward_hook_tables, tensor_tables
+from torch_tiers._torch_private import child_table, tensor_tables
 from torch_tiers.kernels.decoder import MOST_HEAD_WIDTH, BlockShape
 from torch_tiers.subclassing import original_class
 
@@ -16,9 +14,6 @@ ATTENTION_PRODUCTS = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP_PRODUCTS = ("gate_proj", "up_proj", "down_proj")
 BLOCK_NORMS = ("input_layernorm", "post_attention_layernorm")
 HEAD_NORMS = ("q_norm", "k_norm")
-_ATTENTION_SETTINGS = ("head_dim", "scaling", "layer_idx", "is_causal", "use_rope", "config")
-_CAPTURING_HOOKS = "transformers.utils.output_capturing"
-_class_forward = attrgetter("__class__.forward")
 
 
 class Uncovered(Exception):
@@ -81,49 +76,6 @@ class Parts:
         ):
             raise Uncovered("the block's sizes do not fit the pattern")
         return shape
-
-
-class Watch:
-    """Whether a block is still as it was. It is asked at every call, so its loops run in C.
-
-    It holds the parts but not the block, which holds it, so that no cycle keeps weights alive.
-    """
-
-    def __init__(self, block: nn.Module) -> None:
-        parts = [part for part in block.modules() if part is not block]
-        self._parts = parts
-        self._hook_tables = list(
-            {id(table): table for part in parts for table in forward_hook_tables(part)}.values()
-        )
-        entries = [(child_table(m), name) for m in (block, *parts) for name in child_table(m)]
-        entries += [(vars(part), "forward") for part in parts]
-        entries += [
-            (vars(part), name)
-            for part in parts
-            for name in ("variance_epsilon", "eps", *_ATTENTION_SETTINGS)
-            if name in vars(part)
-        ]
-        self._tables = [table for table, _ in entries]
-        self._names = [name for _, name in entries]
-        self._state = self._read(block)
-
-    def _read(self, block: nn.Module) -> list[object]:
-        return [
-            *map(dict.get, self._tables, self._names),
-            *map(_class_forward, self._parts),
-            *map(type, self._parts),
-            block.__dict__.get("residual_multiplier"),
-        ]
-
-    def is_unchanged(self, block: nn.Module) -> bool:
-        return all(map(is_, self._read(block), self._state))
-
-    def has_hooks(self) -> bool:
-        """transformers' own hooks stay once installed, and are idle until attentions are wanted."""
-        if not any(self._hook_tables):
-            return False
-        hooks = itertools.chain.from_iterable(table.values() for table in self._hook_tables)
-        return any(getattr(hook, "__module__", None) != _CAPTURING_HOOKS for hook in hooks)
 
 
 def _expect(module: nn.Module, *names: str) -> None:

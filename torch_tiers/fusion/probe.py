@@ -53,7 +53,7 @@ class _Random:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
 
 
-def _bare_copy(module: nn.Module) -> Any:
+def bare_copy(module: nn.Module, *, children: bool = True) -> Any:
     """The same classes and settings, without tensors, hooks or mixins."""
     twin: Any = object.__new__(original_class(module))
     nn.Module.__init__(twin)
@@ -61,12 +61,13 @@ def _bare_copy(module: nn.Module) -> Any:
     vars(twin).update((k, v) for k, v in settings if k not in _MODULE_STATE and k != "forward")
     vars(twin).pop("_compiled_call_impl", None)
     twin.training = False
-    child_table(twin).update((k, _bare_copy(v)) for k, v in child_table(module).items())
+    if children:
+        child_table(twin).update((k, bare_copy(v)) for k, v in child_table(module).items())
     return twin
 
 
 def _twin(block: nn.Module, random: _Random) -> Any:
-    parts, twin = Parts(block), _bare_copy(block)
+    parts, twin = Parts(block), bare_copy(block)
     twins = {id(part): twin.get_submodule(name) for name, part in block.named_modules()}
     shape = parts.shape
     kv_heads = min(shape.kv_heads, 2)

@@ -18,18 +18,18 @@ from torch_tiers.kernels.layout import DTYPE_NUMBERS
 from torch_tiers.memory.disk import pages
 from torch_tiers.units import MiB
 
-_SMALL_BYTES = MiB
+SMALL_BYTES = MiB
 
 
 class _SmallWorkspace(threading.local):
     """Serves every block that a thread runs on a few tokens. Its pages count once written."""
 
     def __init__(self) -> None:
-        self._pages = pages(_SMALL_BYTES)
+        self._pages = pages(SMALL_BYTES)
         self.address = self._pages.data_ptr()
 
 
-_small = _SmallWorkspace()
+small_workspace = _SmallWorkspace()
 
 
 class Runner:
@@ -37,11 +37,11 @@ class Runner:
 
     def __init__(self, parts: Parts) -> None:
         self.parts, self.shape = parts, parts.shape
-        self._parameters = Parameters(parts)
+        self.parameters = Parameters(parts)
         self._settings = vars(parts.config)
 
     def __call__(self, x: Any, options: Mapping[str, Any]) -> Tensor:
-        parts, shape, parameters = self.parts, self.shape, self._parameters
+        parts, shape, parameters = self.parts, self.shape, self.parameters
         inputs.check_options(options, self._settings)
         tensors, dtype = parameters.read(), parameters.dtype
         batch, tokens = inputs.hidden_sizes(x, dtype, shape.width)
@@ -55,24 +55,23 @@ class Runner:
         if (nbytes := parameters.kernel.workspace_bytes(dtype, batch * tokens)) < 0:
             raise Uncovered("there are too many tokens")
 
-        make_room, workspace = tensors[0]._weight.blob.make_room, _small.address
-        if nbytes > _SMALL_BYTES:
+        make_room, workspace = tensors[0]._weight.blob.make_room, small_workspace.address
+        if nbytes > SMALL_BYTES:
             make_room(nbytes + x.nbytes)
             large = x.new_empty(nbytes, dtype=torch.uint8)
             workspace = large.data_ptr()
         if layer is None:
             unkept = x.new_empty((2, batch, shape.kv_heads, tokens, shape.head_width))
-            keys, half_bytes, capacity = unkept.data_ptr(), unkept.nbytes // 2, tokens
+            cache_fields = unkept[0].data_ptr(), unkept[1].data_ptr(), tokens
         else:
             room = caches.reserve(layer, heads, tokens, make_room)
-            keys = room.address + (room.end - past) * room.token_bytes
-            half_bytes, capacity = room.half_bytes, room.capacity
+            cache_fields = room.fields(past)
         x = x.contiguous()
         out = torch.empty_like(x)
         run = pack_pass(
             *(DTYPE_NUMBERS[dtype], batch, tokens, x.data_ptr(), out.data_ptr()),
             *((cos.data_ptr(), sin.data_ptr(), angle_stride) if parts.rotates else (0, 0, 0)),
-            *(keys, keys + half_bytes, capacity, past),
+            *(*cache_fields, past),
             *mask,
             *(workspace, nbytes),
         )

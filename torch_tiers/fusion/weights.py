@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from operator import attrgetter
+from itertools import compress, count, islice, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from torch_tiers.quant.weight import Weight
 _MATRICES = len(PRODUCT_STEPS)
 _NAMES = ("weight",) * _MATRICES + ("weight",) * 4 + ("bias",) * _MATRICES
 _matrix_form = attrgetter("_geometry", "_layout", "_dtype", "_weight.blob.device")
+_vector_form = attrgetter("dtype", "shape")
 _resident = attrgetter("_weight.blob.resident")
 
 
@@ -34,14 +36,14 @@ class Parameters:
         self._shape = parts.shape
         products = [tensor_tables(product)[0] for product in parts.products]
         norms = [tensor_tables(norm)[0] for norm in parts.norms]
-        self._tables = [*products, *[*norms, {}, {}][:4], *products]
+        self.tables = [*products, *[*norms, {}, {}][:4], *products]
         self._forms: list[object] = []
         self._bound: tuple[list[int], bytes] = [], b""
         self.read()
 
     def read(self) -> list[Any]:
         """The seven matrices, then the norms' weights and the biases or None."""
-        tensors: list[Any] = [*map(dict.get, self._tables, _NAMES)]
+        tensors: list[Any] = [*map(dict.get, self.tables, _NAMES)]
         try:
             forms: list[object] = [*map(_matrix_form, tensors[:_MATRICES])]
         except AttributeError:
@@ -102,3 +104,50 @@ class Parameters:
                     kernel.run_piece(block, run, step, *piece)
             done = step + 1
         kernel.run_steps(block, run, done, STEPS)
+
+
+class ResidentParameters:
+    """The same for a whole stack at once, while all of its tensors are in memory."""
+
+    def __init__(self, blocks: list[Parameters]) -> None:
+        self._blocks = blocks
+        self._matrix_tables = [table for block in blocks for table in block.tables[:_MATRICES]]
+        self._vector_tables = [table for block in blocks for table in block.tables[_MATRICES:]]
+        self._vector_names = _NAMES[_MATRICES:] * len(blocks)
+        self._bound: tuple[list[object], list[bytes]] = [], []
+
+    def bind(self) -> tuple[list[bytes], object]:
+        """Each block's `tt_block`, and what must be held while they are used."""
+        matrices: list[Any] = [*map(dict.get, self._matrix_tables, repeat("weight"))]
+        slots = [*map(dict.get, self._vector_tables, self._vector_names)]
+        vectors: list[Any] = [*compress(slots, map(is_not, slots, repeat(None)))]
+        try:
+            held = [*map(_resident, matrices), *vectors]
+            addresses = [*map(Tensor.data_ptr, held)]
+        except (AttributeError, TypeError):
+            raise Uncovered("the weights are not all packed and resident") from None
+        forms: list[object] = [
+            addresses,
+            [*map(_matrix_form, matrices)],
+            [*map(type, slots)],
+            [*map(_vector_form, vectors)],
+            [*map(Tensor.is_contiguous, vectors)],
+        ]
+        known, blocks = self._bound
+        if forms != known:
+            blocks = self._bind_each(addresses[: len(matrices)], slots)
+            self._bound = forms, blocks
+        return blocks, held
+
+    def _bind_each(self, matrices: list[int], slots: list[Any]) -> list[bytes]:
+        if any(isinstance(slot, WeightTensor) for slot in slots):
+            raise Uncovered("the norms and biases are not all resident")
+        vectors = iter([0 if slot is None else slot.data_ptr() for slot in slots])
+        blocks = []
+        for first, block in zip(count(0, _MATRICES), self._blocks):
+            block.read()
+            if block.dtype is not self._blocks[0].dtype:
+                raise Uncovered("the blocks' dtypes disagree")
+            own = [*islice(vectors, len(_NAMES) - _MATRICES)]
+            blocks.append(block.kernel.bind(own, block.dtype, matrices[first : first + _MATRICES]))
+        return blocks

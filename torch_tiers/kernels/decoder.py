@@ -95,6 +95,9 @@ class BlockKernel:
     def run(self, block: bytes, run: bytes) -> None:
         self._native.run_block(block, run, _WHOLE_BLOCK)
 
+    def run_all(self, blocks: Sequence[bytes], runs: Sequence[bytes]) -> None:
+        self._native.run_blocks(blocks, runs, _WHOLE_BLOCK)
+
     def run_steps(self, block: bytes, run: bytes, first: int, end: int) -> None:
         self._native.run_block(block, run, _STEPS(first, end, 0, 0, 0, 0))
 

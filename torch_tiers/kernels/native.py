@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -132,6 +132,11 @@ class Native:
 
     def run_block(self, block: bytes, run: bytes, steps: bytes) -> None:
         if status := self._run_block(block, run, steps):
+            raise _failure(status, "decoder block")
+
+    def run_blocks(self, blocks: Sequence[bytes], runs: Sequence[bytes], steps: bytes) -> None:
+        """One after another, without returning to the interpreter."""
+        if status := next(filter(None, map(self._run_block, blocks, runs, itertools.repeat(steps))), 0):
             raise _failure(status, "decoder block")
 
 

@@ -1,0 +1,59 @@
+"""Notices when the modules that were probed are changed or hooked."""
+
+from __future__ import annotations
+
+import itertools
+from operator import attrgetter, is_
+
+from torch import nn
+
+from torch_tiers._torch_private import child_table, forward_hook_tables
+from torch_tiers.subclassing import original_class
+
+_SETTINGS = (
+    *("variance_epsilon", "eps", "residual_multiplier"),
+    *("head_dim", "scaling", "layer_idx", "is_causal", "use_rope", "config"),
+)
+_CAPTURING_HOOKS = "transformers.utils.output_capturing"
+_forward_of = attrgetter("forward")
+
+
+class Watch:
+    """Whether all inside a module is as it was. It is asked at every call, so its loops run in C.
+
+    It holds the parts but not the module, which holds it, so that no cycle keeps weights alive.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._parts = parts = [part for part in module.modules() if part is not module]
+        self._classes = list({original_class(part) for part in (module, *parts)})
+        self._hook_tables = list(
+            {id(table): table for part in parts for table in forward_hook_tables(part)}.values()
+        )
+        entries = [(child_table(m), name) for m in (module, *parts) for name in child_table(m)]
+        entries += [(vars(part), "forward") for part in parts]
+        entries += [
+            (vars(part), name) for part in parts for name in _SETTINGS if name in vars(part)
+        ]
+        self._tables = [table for table, _ in entries]
+        self._names = [name for _, name in entries]
+        self._own_names = [name for name in _SETTINGS if name in vars(module)]
+        self._state = list(self._read(module))
+
+    def _read(self, module: nn.Module) -> itertools.chain[object]:
+        return itertools.chain(
+            map(dict.get, self._tables, self._names),
+            map(type, self._parts),
+            map(_forward_of, self._classes),
+            map(module.__dict__.get, self._own_names),
+        )
+
+    def is_unchanged(self, module: nn.Module) -> bool:
+        return all(map(is_, self._read(module), self._state))
+
+    def has_hooks(self) -> bool:
+        """transformers' own hooks stay once installed, and are idle until outputs are wanted."""
+        if not any(self._hook_tables):
+            return False
+        hooks = itertools.chain.from_iterable(table.values() for table in self._hook_tables)
+        return any(getattr(hook, "__module__", None) != _CAPTURING_HOOKS for hook in hooks)
