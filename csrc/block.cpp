@@ -59,7 +59,9 @@ class Run {
     // The products of steps `first` to `end`, which share an input.
     void multiply_steps(int64_t first, int64_t end, const tt_steps& steps) {
         int64_t cols = matrix_of(block, product_of(first)).cols;
-        each_slab(cols, [&](int64_t token, const Rounded& slab) {
+        each_slab(cols, [&](int64_t token, Rounded slab) {
+            // The other blocks come before these weights do again, and the caller's data matters.
+            slab.spares_caches = streams_at_full_speed();
             Product products[kMostSharing];
             for (int64_t step = first; step < end; ++step) {
                 products[step - first] = product(step, token, steps);

@@ -74,6 +74,14 @@ const Found found;
 
 }  // namespace
 
+bool streams_at_full_speed() {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 const KernelSet* find_kernels(int64_t number) {
     return 0 <= number && number < found.count ? found.sets[number] : nullptr;
 }

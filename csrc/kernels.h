@@ -23,6 +23,7 @@ struct RoundedBlock {
 struct Rounded {
     RoundedBlock* data;
     int64_t tokens, blocks, group;
+    bool spares_caches;  // Whether weights that meet these tokens once are to bypass the caches.
 };
 
 constexpr int64_t kMostTokens = 288;  // In one `Rounded`.
@@ -91,5 +92,8 @@ struct KernelSet {
 
 // The sets that this CPU runs, slowest first. Null for any other number.
 const KernelSet* find_kernels(int64_t number);
+
+// Whether non-temporal prefetches read RAM as fast as others. Only AMD's are known to.
+bool streams_at_full_speed();
 
 }  // namespace tt

@@ -10,6 +10,8 @@ constexpr int64_t kSlabBytes = 800 << 10;
 // Each slab reads and unpacks the weights again, which takes this many tokens to pay for.
 constexpr int64_t kFewestSlabTokens = 96;
 constexpr int64_t kMostSlabBytes = 3 << 20;
+// A matrix of this size would not stay in the caches, and only drives everything else out.
+constexpr int64_t kUncachedBytes = 24 << 20;
 
 // A step of shared work takes some microseconds: more than it costs to hand over.
 constexpr int64_t kStepActivations = 1 << 14;
@@ -44,7 +46,7 @@ int64_t slab_tokens(int64_t tokens, int64_t token_bytes, int64_t group) {
 
 Rounded rounded_in(const KernelSet& kernels, RoundedBlock* room, int64_t tokens, int64_t cols) {
     int64_t group = tokens <= kernels.direct_tokens ? tokens : kernels.tile_tokens;
-    return {room, tokens, divide_up(cols, kBlock), group};
+    return {room, tokens, divide_up(cols, kBlock), group, false};
 }
 
 void multiply(const KernelSet& kernels, const Rounded& x, const Product* products, int count) {
@@ -89,6 +91,7 @@ bool linear(const KernelSet& kernels, const tt_linear_call& call) {
             auto* into = static_cast<RoundedBlock*>(room);
             Rounded rounded = rounded_in(kernels, into, tokens, matrix.cols);
             each_token(rounded, [&](int64_t t) { kernels.round_token(x, matrix.cols, t, rounded); });
+            rounded.spares_caches = matrix.nbytes >= kUncachedBytes && streams_at_full_speed();
             Product product{matrix, output};
             multiply(kernels, rounded, &product, 1);
         }

@@ -113,6 +113,8 @@ TT_INLINE void emit(const Output& output, int64_t token, int64_t row, int64_t ro
     store_part(element(output.out, token, 0), output.out.dtype, row, rows, sums);
 }
 
+constexpr int kNoCache = 4;  // As a level to prefetch into.
+
 // The address may lie beyond the data: a prefetch never faults.
 template <int Level>
 TT_INLINE void prefetch(const void* base, int64_t offset) {

@@ -118,16 +118,24 @@ TT_INLINE const StoredTile<G>* tiles_of(const tt_matrix& matrix, int64_t panel, 
     return reinterpret_cast<const StoredTile<G>*>(matrix.data) + panel * blocks;
 }
 
+template <int Level, class G>
+TT_INLINE void fetch_ahead(const StoredTile<G>* tile) {
+    TT_UNROLL for (int at = 0; at < G::kTileBytes; at += 64) prefetch<Level>(tile, at + kAheadBytes);
+}
+
 // Few tokens: the weights stream through the registers once.
 template <class G, int T>
 void multiply_directly(const tt_matrix& matrix, const Rounded& x, const Output& output,
                        int64_t begin, int64_t end) {
+    const bool spares_caches = x.spares_caches;
     for (int64_t panel = begin; panel < end; ++panel) {
         const StoredTile<G>* tiles = tiles_of<G>(matrix, panel, x.blocks);
         Floats sums[T][kPanelVectors] = {};
         for (int64_t b = 0; b < x.blocks; ++b) {
-            TT_UNROLL for (int at = 0; at < G::kTileBytes; at += 64) {
-                prefetch<2>(tiles + b, at + kAheadBytes);
+            if (spares_caches) {
+                fetch_ahead<kNoCache>(tiles + b);
+            } else {
+                fetch_ahead<2>(tiles + b);
             }
             accumulate_in_passes<G, T>(tiles[b], x.data + b * T, sums);
         }

@@ -170,8 +170,10 @@ def test_a_block_that_only_looks_alike_is_left_alone(family, settings, reason):
     assert reason in told
 
 
-def test_float_weights_are_left_alone():
-    assert note(tt.optimize(floats()))["unfused_blocks"] == {"the weights are not all packed": 2}
+@pytest.mark.parametrize("format", [None, "bf16", "nf4"])
+def test_other_formats_are_left_alone(format):
+    model = tt.optimize(tt.quantize(floats(), format) if format else floats())
+    assert note(model)["unfused_blocks"] == {"the weights are not all int8, q4 or q4_min": 2}
 
 
 def test_the_reference_kernels_are_left_alone(monkeypatch):
@@ -180,14 +182,17 @@ def test_the_reference_kernels_are_left_alone(monkeypatch):
 
 
 def test_loading_fuses_unless_told_not_to_and_reads_nothing_for_it(tmp_path):
-    floats().save_pretrained(tmp_path / "model")
-    options = {"format": "q4", "policy": tt.OffloadToDisk(), "offload_folder": tmp_path}
+    floats(hidden_size=512, intermediate_size=8192, num_hidden_layers=8).save_pretrained(
+        tmp_path / "model"
+    )
+    options = {"format": "int8", "ram": "80MiB", "context": 16, "offload_folder": tmp_path}
     plain = tt.from_pretrained(tmp_path / "model", optimize=False, **options)
     fused = tt.from_pretrained(tmp_path / "model", **options)
     assert "fusion" not in tt.report(plain).notes
     assert tt.report(fused).bytes_read == tt.report(plain).bytes_read
+    assert tt.report(fused).disk_bytes > 0
     assert type(fused) is transformers.LlamaForCausalLM
-    assert "fused blocks: 2" in str(tt.report(fused))
+    assert "fused blocks: 8" in str(tt.report(fused))
     assert json.loads(json.dumps(note(fused))) == note(fused)
 
 

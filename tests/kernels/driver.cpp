@@ -2,11 +2,13 @@
 //
 //     driver          prints the kernel sets
 //     driver NUMBER   reads cases from standard input, and writes that set's results
+//     driver NUMBER blocks    the same for decoder blocks
 //
 // test_kernel_builds.py is the other side. Each buffer has an odd address and ends where its
 // allocation does, so that the sanitizers see any assumption about alignment or padding.
 #include <cstdio>
 #include <cstdlib>
+#include <deque>
 #include <thread>
 #include <vector>
 
@@ -93,6 +95,40 @@ void run(int64_t kernel, const Case& c) {
     out.write();
 }
 
+// A block arrives as its two structs, with each buffer's size in place of its address.
+bool run_block(int64_t kernel) {
+    tt_block block;
+    tt_pass pass;
+    if (std::fread(&block, sizeof block, 1, stdin) != 1) return false;
+    if (std::fread(&pass, sizeof pass, 1, stdin) != 1) std::exit(2);
+    std::deque<Buffer> buffers;
+    auto fill = [&](auto& address) {
+        if (!address) return;
+        buffers.emplace_back(reinterpret_cast<int64_t>(address)).read();
+        address = buffers.back().data();
+    };
+    for (tt_vector& norm : block.norms) fill(norm.data);
+    for (tt_vector& bias : block.biases) fill(bias.data);
+    for (uint8_t*& matrix : block.matrices) fill(matrix);
+    for (auto* at : {&pass.x, &pass.cos, &pass.sin, &pass.keys, &pass.values, &pass.mask}) fill(*at);
+    block.kernel = kernel;
+    Buffer out(reinterpret_cast<int64_t>(pass.out));
+    pass.out = out.data();
+    pass.workspace_bytes = tt_workspace_bytes(&block, pass.dtype, pass.batch * pass.tokens);
+    Buffer workspace(pass.workspace_bytes);
+    pass.workspace = workspace.data();
+
+    tt_steps steps{0, TT_STEPS, nullptr, 0, 0, 0};
+    for (auto field : {&tt_pass::workspace_bytes, &tt_pass::capacity}) {
+        tt_pass cramped = pass;
+        cramped.*field -= 1;
+        expect(tt_run_block(&block, &cramped, &steps), TT_BAD_CALL);
+    }
+    expect(tt_run_block(&block, &pass, &steps));
+    out.write();
+    return true;
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -101,5 +137,9 @@ int main(int count, char** arguments) {
         return 0;
     }
     tt_use_threads(parallel_for, thread_count);
+    if (count == 3) {
+        while (run_block(std::atoi(arguments[1]))) continue;
+        return 0;
+    }
     for (Case c; std::fread(&c, sizeof c, 1, stdin) == 1;) run(std::atoi(arguments[1]), c);
 }

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from block_oracle import BLOCK_CASES, BlockCase
 from kernel_oracles import (
     DTYPES,
     FORMATS,
@@ -73,6 +74,19 @@ def make_cases():
         yield weight, matrix_of(weight, format), x, bias
 
 
+def check_blocks(*command):
+    cases = [BlockCase(*settings) for settings in BLOCK_CASES]
+    script = b"".join(
+        b"".join(case.structs(lambda tensor: tensor.nbytes)) + b"".join(map(raw, case.buffers()))
+        for case in cases
+    )
+    results = io.BytesIO(run(*command, input=script))
+    for case in cases:
+        data = bytearray(results.read(case.x.nbytes))
+        case.assert_result(torch.frombuffer(data, dtype=case.x.dtype).view_as(case.x))
+    assert not results.read()
+
+
 def check_driver(*command):
     """Every set of the driver gives the bytes that this machine gives. Returns their names."""
     cases, script = list(make_cases()), bytearray()
@@ -97,6 +111,7 @@ def check_driver(*command):
             if packed and "scalar" not in (name, kernels.kernel_name()):
                 assert torch.equal(y[finite], matrix.linear(x[finite], bias))
         assert not results.read()
+        check_blocks(*command, str(number), "blocks")
     return names
 
 

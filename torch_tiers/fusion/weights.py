@@ -47,7 +47,7 @@ class Parameters:
         try:
             forms: list[object] = [*map(_matrix_form, tensors[:_MATRICES])]
         except AttributeError:
-            raise Uncovered("the weights are not all packed") from None
+            raise Uncovered("the weights are not all int8, q4 or q4_min") from None
         forms += map(type, tensors)
         for index in range(_MATRICES, len(tensors)):
             if (vector := tensors[index]) is not None:
@@ -63,8 +63,8 @@ class Parameters:
         dtype, formats = matrices[0].dtype, []
         for tensor, shape in zip(matrices, self._shape.matrix_shapes, strict=True):
             weight = whole_weight(tensor)
-            if weight is None or not weight.layout.format.packed or weight.layout.transposed:
-                raise Uncovered("the weights are not all packed")
+            if weight is None or not weight.layout.format.native or weight.layout.transposed:
+                raise Uncovered("the weights are not all int8, q4 or q4_min")
             if weight.blob.device.type != "cpu":
                 raise Uncovered("the weights are not on the CPU")
             if (weight.layout.rows, weight.layout.cols) != shape or tensor.dtype != dtype:

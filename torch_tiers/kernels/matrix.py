@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_tiers.errors import TiersError
-from torch_tiers.kernels import library, reference
+from torch_tiers.kernels import gpu, library, reference
 from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS, PLAIN_FORMATS, check_data
 from torch_tiers.kernels.native import MatrixFields, can_address
 
@@ -65,7 +65,7 @@ class Matrix:
             assert self._native is not None
             self._native.unpack(self._fields(), None, out)
         elif out.numel():
-            reference.dequantize(self._data, self._format, out)
+            gpu.dequantize(self._data, self._format, out)
         return out
 
     def gather(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -154,7 +154,7 @@ class Matrix:
             out.zero_().add_(0 if bias is None else bias.detach())
         elif out.numel():
             flat = x.detach().reshape(tokens, cols)
-            reference.linear(self._data, self._format, flat, bias, out.view(tokens, rows))
+            gpu.linear(self._data, self._format, flat, bias, out.view(tokens, rows))
 
     def _fields(self) -> MatrixFields:
         # The address is read afresh, since `share_memory_` moves a tensor's bytes.
