@@ -1,0 +1,86 @@
+"""What a release has stored opens in every later one. The samples are never made again.
+
+samples/v1 is a one-layer Llama with a weight in each format, and `values.safetensors` has what
+each of its tensors unpacks to.
+"""
+
+import copy
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from twins import values
+
+import torch_tiers as tt
+from torch_tiers.memory.disk import FORMAT_VERSION, StoredFile, StoredWriter
+from torch_tiers.tiers.files import read_file
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_the_sample_of_each_version_opens_whole(version):
+    folder = SAMPLES / f"v{version}"
+    model = tt.from_pretrained(folder, context=8, dtype=torch.float32)
+    found = {name: values(parameter).detach() for name, parameter in model.named_parameters()}
+    torch.testing.assert_close(
+        found, load_file(folder / "values.safetensors"), atol=1e-7, rtol=1e-6
+    )
+    assert set(tt.report(model).formats.values()) == {
+        "int8",
+        "q4",
+        "q4_min",
+        "nf4",
+        "fp16",
+        "bf16",
+        "fp32",
+    }
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model(torch.arange(4)[None]).logits.isfinite().all()
+
+
+JUNK = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    2**31,
+    2**70,
+    1e300,
+    "",
+    "q4",
+    "fp32",
+    [],
+    [0],
+    [2**30] * 3,
+    [[1]],
+    {},
+    {"a": []},
+]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_metadata_that_passes_its_checksum_and_is_wrong_gives_a_storage_error(seed, tmp_path):
+    rng, sample = random.Random(seed), StoredFile(SAMPLES / "v1" / "tiers.safetensors")
+    declared = {name: (entry.dtype, entry.shape) for name, entry in sample.tensors.items()}
+    refused = 0
+    for _ in range(40):
+        metadata = copy.deepcopy(sample.metadata)
+        weights = metadata["weights"]
+        holder = rng.choice([metadata, weights, metadata["aliases"], *weights.values()])
+        holder[rng.choice(list(holder))] = rng.choice(JUNK)
+        with StoredWriter(tmp_path / "file", declared, 8192) as writer:
+            for entry in sample.tensors.values():
+                writer.write(entry.extent.read(0, entry.extent.nbytes))
+            writer.commit(metadata)
+        try:
+            tensors = read_file(StoredFile(tmp_path / "file"))
+        except tt.StorageError as error:
+            refused += 1
+            assert str(tmp_path) in str(error)
+        else:
+            assert all(values(tensor).numel() <= 64 * 64 for tensor in tensors.values())
+    assert refused > 10
