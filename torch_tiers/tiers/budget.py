@@ -13,6 +13,7 @@ from torch_tiers import hardware
 from torch_tiers.errors import BudgetError
 from torch_tiers.folders import PathLike, as_path, cache_folder
 from torch_tiers.hardware.accelerators import find_gpus
+from torch_tiers.memory.device import open_device
 from torch_tiers.tiers.policies import Policy, check_policy
 from torch_tiers.units import GiB, Size, format_size, parse_size, spell
 
@@ -49,10 +50,14 @@ class Options:
     policy: Policy | None = None
     max_memory: MaxMemory | None = None
 
-    def budget(self, *, held_bytes: int = 0, described: bool = False) -> Budget:
-        """`held_bytes` of RAM are the model's already. A `described` GPU need not be there."""
+    def budget(
+        self, *, held_bytes: int = 0, held_gpu_bytes: int = 0, described: bool = False
+    ) -> Budget:
+        """The held bytes are the model's already. A `described` GPU need not be there."""
         if self.max_memory is not None:
-            return self._from_max_memory().budget(held_bytes=held_bytes, described=described)
+            return self._from_max_memory().budget(
+                held_bytes=held_bytes, held_gpu_bytes=held_gpu_bytes, described=described
+            )
         folder = cache_folder() if self.offload_folder is None else as_path(self.offload_folder)
         memory = hardware.read_memory()
         if self.ram is None:
@@ -64,7 +69,7 @@ class Options:
         if self.disk is not None:
             free_bytes = hardware.describe_folder(folder).free_bytes
             disk_bytes = parse_size(self.disk, "disk", limit_bytes=free_bytes)
-        device, gpu_bytes = self._gpu(described)
+        device, gpu_bytes = self._gpu(described, held_gpu_bytes)
         spelled = {
             "ram": _spelled("ram", self.ram, ram_bytes),
             "gpu": _spelled("gpu", self.gpu, gpu_bytes),
@@ -74,7 +79,7 @@ class Options:
         is_free = self.ram is None
         return Budget(ram_bytes, gpu_bytes, disk_bytes, device, folder, policy, spelled, is_free)
 
-    def _gpu(self, described: bool) -> tuple[torch.device, int]:
+    def _gpu(self, described: bool, held_bytes: int) -> tuple[torch.device, int]:
         asked, cpu = _as_device(self.device), torch.device("cpu")
         if self.gpu is not None and parse_size(self.gpu, "gpu", limit_bytes=GiB) == 0:
             if asked not in (None, cpu):
@@ -98,8 +103,20 @@ class Options:
             wish = spell("gpu", self.gpu) if asked is None else f'device="{asked}"'
             raise BudgetError(f"{wish} asks for a GPU that torch does not find. Leave it out.")
         gpu = found[int(os.environ.get("LOCAL_RANK", 0)) % len(found)]
-        size = "90%" if self.gpu is None else self.gpu
-        return gpu.device, parse_size(size, "gpu", limit_bytes=gpu.memory_bytes)
+        device = torch.device(gpu.device.type, gpu.device.index or 0)
+        if self.gpu is None:
+            return device, max(open_device(device).free_bytes() * 9 // 10, 1) + held_bytes
+        gpu_bytes = parse_size(self.gpu, "gpu", limit_bytes=gpu.memory_bytes)
+        if described:
+            return device, gpu_bytes
+        # Opened before anything is measured, since the driver's own RAM is under no budget.
+        free_bytes = open_device(device).free_bytes() + held_bytes
+        if gpu_bytes > gpu.memory_bytes:
+            raise BudgetError(
+                f"{spell('gpu', self.gpu)} is more than the {format_size(gpu.memory_bytes)} that "
+                f"{gpu.name} has. Lower gpu, or leave it out to take what is free."
+            )
+        return device, max(min(gpu_bytes, free_bytes), 1)
 
     def _from_max_memory(self) -> Options:
         if any(size is not None for size in (self.gpu, self.ram, self.disk)):
@@ -135,5 +152,7 @@ def _ranks_on_host() -> int:
 
 def _spelled(name: str, size: Size | None, nbytes: int) -> str:
     if size is None:
-        return f"The {format_size(nbytes)} of free {name.upper()}"
+        return f"The {format_size(nbytes)} of free {'RAM' if name == 'ram' else 'GPU memory'}"
+    if name == "gpu" and "%" not in str(size) and nbytes < parse_size(size, name):
+        return f"{spell(name, size)}, of which {format_size(nbytes)} is free,"
     return spell(name, size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,9 @@ import torch
 
 from torch_tiers.errors import StorageError
 from torch_tiers.memory.disk import Entry, Extent, StoredFile, StoredWriter, stored_bytes
-from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.progress import Advance
 from torch_tiers.quant import codec
-from torch_tiers.quant.blob import WORKSPACE, Blob, MemoryBlob, Use
+from torch_tiers.quant.blob import ReadOnlyBlob, Use
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
 from torch_tiers.quant.tensor import plain_values, rows_of, whole_weight, wrap
 from torch_tiers.quant.weight import Record, Weight, describe, restore
@@ -33,34 +32,19 @@ _SMALLEST_MATRIX_BYTES = 4 * KiB
 _SMALLEST_VECTOR_BYTES = MiB
 
 
-class FileBlob(Blob):
+class FileBlob(ReadOnlyBlob):
     """Bytes in a stored file, until a store takes them over."""
 
     def __init__(self, source: Extent, granule_bytes: int) -> None:
-        super().__init__(source.nbytes, granule_bytes, torch.device("cpu"))
+        super().__init__(source.nbytes, granule_bytes)
         self._source = source
 
     @property
     def source(self) -> Extent:
         return self._source
 
-    @property
-    def pool(self) -> MemoryPool:
-        return WORKSPACE
-
-    def pieces(self, start: int, stop: int, use: Use) -> Iterator[tuple[int, torch.Tensor]]:
-        step = max(_PIECE_BYTES // self.granule_bytes, 1) * self.granule_bytes
-        for offset in range(start, stop, step):
-            yield offset, self.read(offset, min(offset + step, stop))
-
     def read(self, start: int, stop: int) -> torch.Tensor:
         return self._source.read(start, stop)
-
-    def write(self, start: int, data: torch.Tensor) -> None:
-        self._source.write(start, data)
-
-    def like(self, nbytes: int, granule_bytes: int) -> Blob:
-        return MemoryBlob.empty(nbytes, granule_bytes, self.device)
 
 
 @dataclass(frozen=True)

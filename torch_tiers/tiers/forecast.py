@@ -52,6 +52,7 @@ class Plan(Tabular):
     disk_budget_bytes: int | None
     """The cap, or else the free space."""
     least_ram_bytes: int
+    least_gpu_bytes: int
     times_budget: float
     """The original size over the budgets of RAM and GPU together."""
     capacity: dict[str, int]
@@ -101,6 +102,7 @@ class Plan(Tabular):
             ("Staging", format_size(self.staging_bytes)),
             ("Disk needed", format_size(self.file_bytes)),
             ("Least RAM", format_size(self.least_ram_bytes)),
+            *[("Least GPU", format_size(self.least_gpu_bytes))] * bool(self.gpu_budget_bytes),
             *listed(
                 "Room for", [", ".join(f"{n / 1e6:,.0f}M in {f}" for f, n in self.capacity.items())]
             ),
@@ -124,6 +126,7 @@ def forecast(
     text = None if problem is None else str(problem)
     if text is None and free_bytes is not None and free_bytes < division.file_bytes:
         text = f"{budget.folder} has only {format_size(free_bytes)} free. Set offload_folder."
+    is_streamed = totals[Tier.DISK] or (budget.gpu_bytes and totals[Tier.RAM])
     rates = hardware.remembered(budget.folder)
     return Plan(
         fits=text is None,
@@ -137,12 +140,13 @@ def forecast(
         disk_bytes=totals[Tier.DISK],
         kv_cache_bytes=needs.kv_bytes,
         activation_bytes=needs.activation_bytes,
-        staging_bytes=division.staging_bytes if totals[Tier.DISK] else 0,
+        staging_bytes=division.staging_bytes if is_streamed else 0,
         file_bytes=division.file_bytes,
         ram_budget_bytes=budget.ram_bytes,
         gpu_budget_bytes=budget.gpu_bytes,
         disk_budget_bytes=free_bytes if budget.disk_bytes is None else budget.disk_bytes,
         least_ram_bytes=division.least_ram_bytes,
+        least_gpu_bytes=division.least_gpu_bytes,
         times_budget=original_bytes / max(budget.ram_bytes + budget.gpu_bytes, 1),
         capacity={name: _weights_in(sum(division.rooms), name) for name in FORMATS},
         ram_bytes_per_s=rates.ram_bytes_per_s if rates else None,

@@ -204,6 +204,7 @@ class Handle(Blob):
         if self._scratch is None:
             self._scratch = self.store.scratch.allocate(self.nbytes)
         low, high = self.cuts[index], self.cuts[index + 1]
+        data = data.cpu()
         with events.span("write", self.name, bytes=data.numel()):
             if index not in self._rewritten and data.numel() < high - low and self._source:
                 self._scratch.write(low, self._load(index, low, high))

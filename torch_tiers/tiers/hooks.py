@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_tiers.quant.tensor import WeightTensor
 from torch_tiers.tiers.store import Store
 
 _KEY = "_tiers_hooks"
@@ -26,7 +25,7 @@ class _Watch:
         if not torch.compiler.is_compiling() and self._store and (store := self._store()):
             if module.training and torch.is_grad_enabled():
                 store.governor.expect_backward()
-                added_bytes = _plain_bytes(module) - self._plain_bytes
+                added_bytes = _plain_bytes(module, store.device) - self._plain_bytes
                 store.adapter_bytes = max(store.adapter_bytes, added_bytes)
             store.governor.enter(store, self, self._is_outermost)
 
@@ -41,9 +40,9 @@ class _Watch:
         return _Watch, (None, False)
 
 
-def _plain_bytes(module: nn.Module) -> int:
-    own = (p for p in module.parameters() if not isinstance(p, WeightTensor))
-    return sum(p.nbytes for p in own if type(p) is nn.Parameter and p.is_cpu and not p.is_sparse)
+def _plain_bytes(module: nn.Module, device: torch.device) -> int:
+    own = (p for p in module.parameters() if type(p) is nn.Parameter)
+    return sum(p.nbytes for p in own if p.device == device and not p.is_sparse)
 
 
 def watch(module: nn.Module, store: Store) -> None:
@@ -53,7 +52,7 @@ def watch(module: nn.Module, store: Store) -> None:
     for part in (module, *parts):
         if isinstance(part, (torch.jit.ScriptModule, nn.ModuleList, nn.ModuleDict)):
             continue
-        watcher = _Watch(store, part is module, _plain_bytes(part))
+        watcher = _Watch(store, part is module, _plain_bytes(part, store.device))
         part.__dict__[_KEY] = (
             part.register_forward_pre_hook(watcher.enter, prepend=True),
             part.register_forward_hook(watcher.leave, always_call=True),

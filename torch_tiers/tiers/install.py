@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +21,7 @@ from torch_tiers.quant.quantize import convert
 from torch_tiers.quant.tensor import weight_of, whole_weight, wrap
 from torch_tiers.quant.weight import Record, Weight
 from torch_tiers.tiers import hooks
+from torch_tiers.tiers.gpu_handle import GpuHandle
 from torch_tiers.tiers.handle import Handle
 from torch_tiers.tiers.meter import Meter
 from torch_tiers.tiers.placement import Tier
@@ -42,13 +43,24 @@ class Arrival:
 
 def install(
     module: nn.Module,
-    arrivals: Sequence[Arrival],
+    arrivals: Iterable[Arrival],
     division: Division,
     *,
     meter: Meter | None = None,
     advance: Advance | None = None,
 ) -> Store:
-    """Fills a new store, and only then changes the module, so a failure leaves it as it was."""
+    """Fills a new store, and only then changes the module, so a failure leaves it as it was.
+
+    If `arrivals` is an iterator, the old values are let go one by one as RAM is pinned for them.
+    """
+    store = _replace_weights(list(arrivals), division, advance)
+    take_charge(module, store, meter)
+    return store
+
+
+def _replace_weights(
+    arrivals: Sequence[Arrival], division: Division, advance: Advance | None
+) -> Store:
     division.check()
     if division.totals[Tier.DISK] and any(_needs_scratch(arrival) for arrival in arrivals):
         check_folder(
@@ -74,12 +86,16 @@ def install(
     parameters.replace([(slot, value) for slot, value in pairs if value is not slot.tensor])
     for key, weight in weights.items():
         weight.move(makers[key][0])
-    take_charge(module, store, meter)
     return store
 
 
 def take_charge(module: nn.Module, store: Store, meter: Meter | None) -> None:
     """Has a filled store watch the module and hold its budget."""
+    move_buffers(module, store.device)
+    with store.lock:
+        for handle in store.handles():
+            if isinstance(handle, GpuHandle):
+                handle.own()
     hooks.watch(module, store)
     for part in module.modules():
         drop_notes(part, "budget")
@@ -88,6 +104,18 @@ def take_charge(module: nn.Module, store: Store, meter: Meter | None) -> None:
     store.reader.bytes_read = store.bytes_written = 0
     trim_heap()
     store.governor.start(store, meter)
+
+
+def move_buffers(module: nn.Module, device: torch.device) -> None:
+    """Those that are shared stay shared, and those on `meta` stay there."""
+    moved: dict[int, torch.Tensor] = {}
+    for name, buffer in list(module.named_buffers(remove_duplicate=False)):
+        if buffer.device != device and not buffer.is_meta:
+            if id(buffer) not in moved:
+                with torch.inference_mode(False):
+                    moved[id(buffer)] = buffer.to(device)
+            holder, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(holder), attribute, moved[id(buffer)])
 
 
 def _needs_scratch(arrival: Arrival) -> bool:
@@ -103,22 +131,23 @@ def _prepare(
     name, values, weight = arrival.slot.name, arrival.values, whole_weight(arrival.values)
     if values.is_meta:
         raise FormatError(f"{name} is on meta and has no values. Load them first, as with tt.load.")
-    item = item_of(arrival.slot, layout)
+    item, places = item_of(arrival.slot, layout), (torch.device("cpu"), store.device)
     if weight is not None and weight.layout == layout:
         blob = weight.blob
         handle = store.add(name, item, position, blob.source)
-        if (data := blob.resident) is not None and data.is_cpu:
+        if (data := blob.resident) is not None and data.device in places:
             handle.adopt(data, borrowed=len(blob.owners) > 1)
         elif blob.source is None:
             return handle, lambda: (blob.copy_to(handle), weight)[1]
         return handle, lambda: weight
     handle = store.add(name, item, position)
-    is_as_stored = values.dtype == layout.format.dtype and values.is_cpu and values.is_contiguous()
+    is_as_stored = values.dtype == layout.format.dtype and values.is_contiguous()
+    is_as_stored = is_as_stored and values.device in places
     if weight_of(values) is None and parameters.is_ordinary(values) and is_as_stored:
         borrowed = not owns_its_memory(values) or values.is_inference()
         # Through the storage, since a view would keep the parameter from being swapped in place.
         with torch.inference_mode(False):
-            data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(
+            data = torch.empty(0, dtype=torch.uint8, device=values.device).set_(
                 values.untyped_storage(),
                 values.storage_offset() * values.itemsize,
                 (item.nbytes,),
@@ -132,8 +161,9 @@ def _prepare(
 
 def _value(arrival: Arrival, weight: Weight | None, device: torch.device) -> torch.Tensor:
     values, dtype = arrival.values, arrival.dtype or arrival.values.dtype
+    is_there = (values.dtype, values.device) == (dtype, device)
     if weight is None:
-        return values.to(device, dtype)
-    if weight is weight_of(values) and (values.dtype, values.device) == (dtype, device):
-        return values
-    return wrap(weight, dtype, device=device)
+        return values if is_there else values.to(device, dtype)
+    return (
+        values if weight is weight_of(values) and is_there else wrap(weight, dtype, device=device)
+    )

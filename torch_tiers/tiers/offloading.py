@@ -15,17 +15,21 @@ from torch_tiers.quant import parameters
 from torch_tiers.quant.formats import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import Formats, Skip, label, select
-from torch_tiers.quant.tensor import WeightTensor, weight_of
+from torch_tiers.quant.tensor import WeightTensor, plain_values, weight_of
 from torch_tiers.subclassing import mixins_of, remove_mixin
 from torch_tiers.tiers import hooks
-from torch_tiers.tiers.budget import Options
+from torch_tiers.tiers.budget import Budget, Options
 from torch_tiers.tiers.files import TOLD
 from torch_tiers.tiers.forecast import Plan, forecast
-from torch_tiers.tiers.install import Arrival, install
+from torch_tiers.tiers.gpu_handle import GpuHandle
+from torch_tiers.tiers.handle import Handle
+from torch_tiers.tiers.install import Arrival, install, move_buffers
+from torch_tiers.tiers.placement import Tier
 from torch_tiers.tiers.planning import Needs, divide
 from torch_tiers.tiers.reporting import report
 from torch_tiers.tiers.sizing import layout_in_place, measure_activations, needs_of
 
+_PIECE_ELEMENTS = 1 << 20
 _NOTES = ("format", "skipped", "budget", "cache", "source", "activation_bytes")
 
 
@@ -58,12 +62,26 @@ def resident_weight_bytes(slots: list[Slot]) -> int:
     )
 
 
+def budget_for(slots: list[Slot], options: Options, *, described: bool = False) -> Budget:
+    """What is free counts the memory that these parameters take already."""
+    on_gpu = [slot for slot in slots if not (slot.tensor.is_cpu or slot.tensor.is_meta)]
+    held = {Tier.GPU: 0, Tier.RAM: resident_weight_bytes(slots)}
+    for slot in on_gpu:
+        if (weight := weight_of(slot.tensor)) is not None and isinstance(weight.blob, Handle):
+            held = {tier: nbytes + weight.blob.tier_bytes(tier) for tier, nbytes in held.items()}
+        else:
+            held[Tier.GPU] += parameters.stored_bytes(slot.tensor)
+    return options.budget(
+        held_bytes=held[Tier.RAM], held_gpu_bytes=held[Tier.GPU], described=described
+    )
+
+
 def offload_module(module: nn.Module, options: Options, example: Any) -> None:
     slots = parameters.slots(module)
-    budget = options.budget(held_bytes=resident_weight_bytes(slots))
+    budget = budget_for(slots, options)
     layouts = layouts_in_place(slots)
     division = divide(with_example(needs_of(module, slots, layouts), module, example), budget)
-    arrivals = [Arrival(slot, slot.tensor, layouts.get(slot.name)) for slot in slots]
+    arrivals = (Arrival(slot, slot.tensor, layouts.get(slot.name)) for slot in slots)
     install(module, arrivals, division)
 
 
@@ -71,7 +89,7 @@ def plan_module(
     module: nn.Module, options: Options, format: Formats | None, skip: Skip, example: Any
 ) -> Plan:
     slots = parameters.slots(module)
-    budget = options.budget(held_bytes=resident_weight_bytes(slots), described=True)
+    budget = budget_for(slots, options, described=True)
     layouts = layouts_in_place(slots)
     if format is not None:
         layouts |= select(module, slots, format, skip).layouts
@@ -80,17 +98,37 @@ def plan_module(
     return forecast(division, label(format) if format else now.format, layouts, now.original_bytes)
 
 
+def _in_ram(tensor: WeightTensor) -> torch.Tensor:
+    """The values, unpacked on the GPU a few rows at a time."""
+    plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    source, target = torch.atleast_1d(tensor.detach()), torch.atleast_1d(plain)
+    step = max(_PIECE_ELEMENTS * len(target) // max(target.numel(), 1), 1)
+    for part, place in zip(source.split(step), target.split(step), strict=True):
+        place.copy_(plain_values(part))
+    return plain
+
+
 def materialize_module(module: nn.Module) -> None:
-    """Unpacks every weight before it replaces any, so a failure changes nothing."""
+    """Unpacks every weight before it replaces any, so a failure changes nothing.
+
+    A module that is spread over a GPU's tiers ends up in RAM, since the GPU may be too small.
+    """
+    slots, cpu = parameters.slots(module), torch.device("cpu")
+    weights = (weight_of(slot.tensor) for slot in slots)
+    to_ram = any(weight and isinstance(weight.blob, GpuHandle) for weight in weights)
     plain: dict[Hashable, torch.Tensor] = {}
     changes = []
     with torch.inference_mode(False), torch.no_grad():
-        for slot in parameters.slots(module):
+        for slot in slots:
             if isinstance(slot.tensor, WeightTensor):
                 if (key := parameters.values_key(slot.tensor)) not in plain:
-                    plain[key] = slot.tensor.dequantize()
+                    plain[key] = _in_ram(slot.tensor) if to_ram else slot.tensor.dequantize()
                 changes.append((slot, plain[key]))
+            elif to_ram and not (slot.tensor.is_cpu or slot.tensor.is_meta):
+                changes.append((slot, slot.tensor.to(cpu)))
     parameters.replace(changes)
+    if to_ram:
+        move_buffers(module, cpu)
     hooks.unwatch(module)
     for part in module.modules():
         drop_notes(part, *_NOTES, *TOLD)

@@ -15,10 +15,13 @@ from torch_tiers.units import KiB, MiB, round_up
 
 # Reads of 4 MiB reach a disk's full rate. Below 256 KiB the cost of each read shows.
 _LARGEST_SLOT_BYTES = 4 * MiB
+# A bus moves 4 MiB in about the time that Python takes to queue the copy.
+_LARGEST_GPU_SLOT_BYTES = 32 * MiB
 _SMALLEST_SLOT_BYTES = 256 * KiB
 # One slot is being used, one has just been, and the rest are read ahead.
 _BUSY_SLOTS = 2
 _MOST_SLOTS = 8
+_MOST_GPU_SLOTS = 16
 _LARGEST_MARGIN_BYTES = 512 * MiB
 
 
@@ -35,6 +38,8 @@ class Needs:
     """None where it is not known, and a share of the budget is kept instead."""
     workspace_bytes: int = 0
     """For unpacking."""
+    gpu_workspace_bytes: int = 0
+    """What a GPU's kernels need besides, since they unpack a run of rows before they multiply."""
     overhead_bytes: int = 0
     """RAM for Python objects, threads, and the code that is paged in on first use."""
     stored_bytes: int = 0
@@ -61,8 +66,13 @@ class Division:
 
     @property
     def depth(self) -> int:
-        """How many chunks are read ahead."""
+        """How many chunks are fetched ahead."""
         return self.slots - _BUSY_SLOTS
+
+    @property
+    def read_depth(self) -> int:
+        """How many are read ahead from disk. On a GPU, the other buffers are being copied from."""
+        return self.slots // 2 if self.budget.gpu_bytes else self.depth
 
     @property
     def staging_bytes(self) -> int:
@@ -116,6 +126,7 @@ def divide(needs: Needs, budget: Budget) -> Division:
     working_bytes = needs.small_bytes + needs.buffer_bytes + needs.kv_bytes
     working_bytes += (needs.activation_bytes or 0) + needs.workspace_bytes
     on_gpu = budget.gpu_bytes > 0
+    working_bytes += needs.gpu_workspace_bytes * on_gpu
     fixed = Rooms(working_bytes * on_gpu, needs.overhead_bytes + working_bytes * (not on_gpu))
     budgets = Rooms(budget.gpu_bytes, budget.ram_bytes)
     in_use = range(0 if on_gpu else 1, 2)
@@ -124,9 +135,11 @@ def divide(needs: Needs, budget: Budget) -> Division:
     least_staging_bytes = min((_BUSY_SLOTS + 1) * least_slot_bytes, weight_bytes)
     spare_bytes = min(budgets[tier] - fixed[tier] for tier in in_use)
     wanted_bytes = min(min(budgets[tier] for tier in in_use) // 16, max(spare_bytes // 2, 0))
+    most_slots = _MOST_GPU_SLOTS if on_gpu else _MOST_SLOTS
+    largest_bytes = _LARGEST_GPU_SLOT_BYTES if on_gpu else _LARGEST_SLOT_BYTES
     power_of_two = 1 << max((wanted_bytes // _MOST_SLOTS).bit_length() - 1, 0)
-    slot_bytes = _slot_bytes(needs, min(power_of_two, _LARGEST_SLOT_BYTES))
-    slots = min(max(wanted_bytes // slot_bytes, _BUSY_SLOTS + 1), _MOST_SLOTS)
+    slot_bytes = _slot_bytes(needs, min(power_of_two, largest_bytes))
+    slots = min(max(wanted_bytes // slot_bytes, _BUSY_SLOTS + 1), most_slots)
 
     keeps_all = isinstance(budget.policy, KeepOnGpu)
     rooms, least = [0, 0], [0, 0]

@@ -51,6 +51,14 @@ class Prefetcher:
         with events.span("wait", read.name):
             return read.run() if future is None else future.result()
 
+    def take_if_done(self, read: Read) -> torch.Tensor | None:
+        """The result of `read`, if it was started ahead and has succeeded."""
+        with self._lock:
+            future = self._ahead.get(read.key)
+            if future is None or not future.done() or future.exception() is not None:
+                return None
+            return self._ahead.pop(read.key).result()
+
     def expect(self, upcoming: Iterable[Read]) -> None:
         """Moves the ring on to the first of `upcoming`."""
         wanted = list(itertools.islice(upcoming, self._depth))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from torch_tiers import hardware
 from torch_tiers._torch_private import in_backward
@@ -23,16 +23,25 @@ _TOLERATED_BYTES = 16 * MiB
 _PASSES_PER_REVIEW = 16
 
 
+class Measuring(Protocol):
+    total_bytes: int
+
+    def read(self, known_bytes: int, working: bool) -> int: ...
+
+
 class Governor:
     """Measures at the start and end of each pass, and before each large result is allocated.
 
     The store's lock guards this state. The store is passed in, so that no cycle keeps it alive.
     """
 
+    _tier = Tier.RAM
+
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._margin_bytes = min(budget.ram_bytes // 32, 256 * MiB)
-        self._meter: Meter | None = None
+        self._limit_bytes = (budget.gpu_bytes, budget.ram_bytes)[self._tier]
+        self._margin_bytes = min(self._limit_bytes // 32, 256 * MiB)
+        self._meter: Measuring | None = None
         self._passes: dict[int, object] = {}
         """By thread, whatever began the pass that it is in."""
         self._count = 0
@@ -46,15 +55,19 @@ class Governor:
         self.peak_bytes = 0
         """The most that the model has been seen to use."""
 
+    def peaks(self) -> dict[Tier, int]:
+        """By tier, the most that the model has been seen to use."""
+        return {self._tier: self.peak_bytes}
+
     def start(self, store: Store, meter: Meter | None = None) -> None:
         """Begins to measure: from when `meter` was made, or from now."""
         with store.lock:
-            self._meter = meter or Meter(self._budget.ram_bytes, _known_bytes(store))
+            self._meter = meter or Meter(self._limit_bytes, self._known_bytes(store))
             self._used(store, working=True)
 
     def expect_backward(self) -> None:
         """Widens the margin. Backward peaks between measurements, and hides the reads it costs."""
-        self._margin_bytes = min(self._budget.ram_bytes // 9, 512 * MiB)
+        self._margin_bytes = min(self._limit_bytes // 9, 512 * MiB)
 
     def enter(self, store: Store, token: object, is_outermost: bool) -> None:
         """A pass begins. The outermost module also ends one that Ctrl-C left open."""
@@ -70,7 +83,7 @@ class Governor:
                 return
             last_need_bytes, self._need_bytes, self._has_trained = self._need_bytes, 0, False
             self._expected_total_bytes = 0
-            self._process_peak_bytes = hardware.quick_peak_bytes()
+            self._process_peak_bytes = self._peak_so_far()
             self._count += 1
             if not self._give_way(store, used_bytes, 0, 0):
                 self._regain(store, max(last_need_bytes, self._need_bytes))
@@ -82,13 +95,13 @@ class Governor:
         with store.lock:
             used_bytes = self._used(store)
             del self._passes[thread]
-            if (peak_bytes := hardware.quick_peak_bytes()) > self._process_peak_bytes:
+            if (peak_bytes := self._peak_so_far()) > self._process_peak_bytes:
                 self._process_peak_bytes = peak_bytes
                 expected_bytes = max(self._expected_total_bytes, self._meter.total_bytes)
                 self._unseen_bytes = max(self._unseen_bytes, peak_bytes - expected_bytes)
                 own_bytes = used_bytes + peak_bytes - self._meter.total_bytes
                 self.peak_bytes = max(self.peak_bytes, own_bytes)
-                self._warn(own_bytes - store.ledger[Tier.RAM])
+                self._warn(own_bytes - store.ledger[self._tier])
 
     def make_room(self, store: Store, nbytes: int) -> None:
         """A result of `nbytes` is about to be allocated, and a few like it will follow."""
@@ -100,12 +113,13 @@ class Governor:
             is_planned = nbytes <= (store.division.needs.activation_bytes or 0)
             like_bytes = min(nbytes, self._last_result_bytes) if is_planned else nbytes
             self._last_result_bytes = nbytes
-            self._give_way(store, self._used(store), nbytes, nbytes + 2 * like_bytes)
+            expected_bytes = nbytes + max(2 * like_bytes, self._unpacking_bytes(store))
+            self._give_way(store, self._used(store), nbytes, expected_bytes)
 
     def _used(self, store: Store, working: bool = False) -> int:
         assert self._meter is not None
         working = working or self._has_trained or bool(self._passes)
-        used_bytes = self._meter.read(_known_bytes(store), working)
+        used_bytes = self._meter.read(self._known_bytes(store), working)
         self.peak_bytes = max(self.peak_bytes, used_bytes)
         return used_bytes
 
@@ -113,56 +127,72 @@ class Governor:
         assert self._meter is not None
         total_bytes = self._meter.total_bytes + expected_bytes
         self._expected_total_bytes = max(self._expected_total_bytes, total_bytes)
-        held_bytes = store.ledger[Tier.RAM]
+        held_bytes = store.ledger[self._tier]
         wanted_bytes = used_bytes + expected_bytes + (self._unseen_bytes if nbytes else 0)
-        unclaimed_bytes = _unclaimed_staging_bytes(store)
+        unclaimed_bytes = self._unclaimed_bytes(store)
         self._need_bytes = max(self._need_bytes, wanted_bytes + unclaimed_bytes - held_bytes)
-        excess_bytes = wanted_bytes + self._margin_bytes - self._budget.ram_bytes
-        if excess_bytes + (unclaimed_bytes if store.ledger[Tier.DISK] else 0) <= 0:
+        excess_bytes = wanted_bytes + self._margin_bytes - self._limit_bytes
+        if excess_bytes + (unclaimed_bytes if self._spilled_bytes(store) else 0) <= 0:
             return False
         # Weights also give way to the heap's idle pages, or every product would trim them.
         kept_bytes = 0
         if held_bytes:
             try:
-                store.settle(held_bytes - excess_bytes - unclaimed_bytes, fill=False)
+                store.settle(held_bytes - excess_bytes - unclaimed_bytes, self._tier, fill=False)
             except BudgetError:
-                kept_bytes = store.ledger[Tier.RAM]  # The cap on the disk holds them in memory.
-        trim_heap()
-        self._warn(self._used(store, working=True) + nbytes - store.ledger[Tier.RAM] + kept_bytes)
+                kept_bytes = store.ledger[self._tier]  # The cap on the disk holds them in memory.
+        self._trim()
+        self._warn(self._used(store, working=True) + nbytes - store.ledger[self._tier] + kept_bytes)
         return True
 
     def _regain(self, store: Store, need_bytes: int) -> None:
-        planned_bytes, held_bytes = store.division.rooms.ram_bytes, store.ledger[Tier.RAM]
+        planned_bytes, held_bytes = store.division.rooms[self._tier], store.ledger[self._tier]
         is_review = self._count % _PASSES_PER_REVIEW == 0
-        if store.rooms.ram_bytes < planned_bytes and store.ledger[Tier.DISK]:
-            room_bytes = self._budget.ram_bytes - need_bytes - 3 * self._margin_bytes // 2
+        if store.rooms[self._tier] < planned_bytes and self._spilled_bytes(store):
+            room_bytes = self._limit_bytes - need_bytes - 3 * self._margin_bytes // 2
             if room_bytes >= min(held_bytes + 2 * self._margin_bytes, planned_bytes):
-                store.settle(min(room_bytes, planned_bytes))
+                store.settle(min(room_bytes, planned_bytes), self._tier)
             elif is_review:
-                trim_heap()
+                self._trim()
         if is_review:
-            store.follow_use()
+            self._review(store)
 
     def _warn(self, needed_bytes: int) -> None:
-        excess_bytes = needed_bytes - self._budget.ram_bytes
+        excess_bytes = needed_bytes - self._limit_bytes
         if excess_bytes > 0 and needed_bytes > _TOLERATED_BYTES and not self._has_warned:
             self._has_warned = True
+            name, place = str(self._tier), "on disk" if self._tier is Tier.RAM else "elsewhere"
             warnings.warn(
-                f"{self._budget.spelled['ram']} is passed by {format_size(excess_bytes)}: this "
-                "work does not fit even with the weights on disk. Raise ram, or use a smaller "
+                f"{self._budget.spelled[name]} is passed by {format_size(excess_bytes)}: this "
+                f"work does not fit even with the weights {place}. Raise {name}, or use a smaller "
                 "batch or context.",
                 TiersWarning,
                 stacklevel=2,
             )
 
+    def _known_bytes(self, store: Store) -> int:
+        pool, needs = store.pool.stats(), store.division.needs
+        fixed_bytes = needs.small_bytes + needs.buffer_bytes + store.adapter_bytes
+        own_bytes = store.ledger[Tier.RAM] + pool.live_bytes + pool.cached_bytes
+        return own_bytes + fixed_bytes * (store.near is Tier.RAM)
 
-def _known_bytes(store: Store) -> int:
-    pool, needs = store.pool.stats(), store.division.needs
-    fixed_bytes = 0 if store.division.budget.gpu_bytes else needs.small_bytes + needs.buffer_bytes
-    fixed_bytes += store.adapter_bytes
-    return store.ledger[Tier.RAM] + pool.live_bytes + pool.cached_bytes + fixed_bytes
+    def _unclaimed_bytes(self, store: Store) -> int:
+        """Staging that streaming will take, and has not yet."""
+        pool = store.pool.stats()
+        return max(store.division.staging_bytes - pool.live_bytes - pool.cached_bytes, 0)
 
+    def _unpacking_bytes(self, store: Store) -> int:
+        """What a product holds beside its result, and no measurement sees."""
+        return 0
 
-def _unclaimed_staging_bytes(store: Store) -> int:
-    pool = store.pool.stats()
-    return max(store.division.staging_bytes - pool.live_bytes - pool.cached_bytes, 0)
+    def _spilled_bytes(self, store: Store) -> int:
+        return sum(store.ledger[tier] for tier in Tier if tier > self._tier)
+
+    def _peak_so_far(self) -> int:
+        return hardware.quick_peak_bytes()
+
+    def _trim(self) -> None:
+        trim_heap()
+
+    def _review(self, store: Store) -> None:
+        store.follow_use()

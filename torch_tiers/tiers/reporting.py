@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from torch_tiers import kernels
+from torch_tiers.kernels import gpu
 from torch_tiers.notes import read_notes
 from torch_tiers.quant import parameters
 from torch_tiers.quant.selection import VECTOR
@@ -37,10 +38,13 @@ class Report(Tabular):
     bytes_read: int
     """From disk, since the module was loaded or offloaded."""
     bytes_written: int
+    bytes_sent: int
+    """To the GPU, for products."""
     ram_budget_bytes: int | None
     gpu_budget_bytes: int | None
     peak_bytes: int | None
     """The most RAM that the module has been seen to use."""
+    gpu_peak_bytes: int | None
     hit_rate: float | None
     """The share of experts' bytes that were found in memory."""
     kernel: str
@@ -73,12 +77,14 @@ class Report(Tabular):
             ("On disk", format_size(self.disk_bytes)),
             ("Read from disk", format_size(self.bytes_read)),
             *[("Written to disk", format_size(self.bytes_written))] * bool(self.bytes_written),
+            *[("Sent to the GPU", format_size(self.bytes_sent))] * bool(self.bytes_sent),
         ]
         if self.ram_budget_bytes is not None:
             peak = "" if self.peak_bytes is None else f", peak {format_size(self.peak_bytes)}"
             rows.append(("RAM budget", format_size(self.ram_budget_bytes) + peak))
         if self.gpu_budget_bytes:
-            rows.append(("GPU budget", format_size(self.gpu_budget_bytes)))
+            peak = f", peak {format_size(self.gpu_peak_bytes)}" if self.gpu_peak_bytes else ""
+            rows.append(("GPU budget", format_size(self.gpu_budget_bytes) + peak))
         if self.hit_rate is not None:
             rows.append(("Expert hit rate", f"{self.hit_rate:.0%}"))
         rows.append(("Kernels", self.kernel))
@@ -113,6 +119,8 @@ def report(module: nn.Module) -> Report:
             tiers[Tier.RAM if slot.tensor.device.type in ("cpu", "meta") else Tier.GPU] += nbytes
     stores = {w.blob.store for w in weights.values() if isinstance(w.blob, Handle)}
     routed = sum((store.routed_bytes for store in stores), Counter())
+    peaks = sum((Counter(store.governor.peaks()) for store in stores), Counter())
+    gpus = [weight.blob.device for weight in weights.values() if weight.blob.device.type != "cpu"]
     told = _gather_notes(module)
     budget = told.get("budget", {})
     errors = {name: weight.record.error for name, weight in weights.items() if weight.record.error}
@@ -125,11 +133,13 @@ def report(module: nn.Module) -> Report:
         disk_bytes=tiers[Tier.DISK],
         bytes_read=sum(store.reader.bytes_read for store in stores),
         bytes_written=sum(store.bytes_written for store in stores),
+        bytes_sent=sum(store.conveyor.bytes_sent for store in stores if store.conveyor),
         ram_budget_bytes=budget.get("ram"),
         gpu_budget_bytes=budget.get("gpu"),
-        peak_bytes=sum(store.governor.peak_bytes for store in stores) if stores else None,
+        peak_bytes=peaks[Tier.RAM] if stores else None,
+        gpu_peak_bytes=peaks.get(Tier.GPU),
         hit_rate=1 - routed[Tier.DISK] / routed.total() if routed else None,
-        kernel=kernels.kernel_name(),
+        kernel=gpu.kernel_name(gpus[0]) if gpus else kernels.kernel_name(),
         formats={name: weight.layout.format.name for name, weight in weights.items()},
         errors=dict(sorted(errors.items(), key=lambda pair: -pair[1])),
         skipped={

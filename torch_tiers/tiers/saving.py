@@ -24,7 +24,7 @@ from torch_tiers.tiers.budget import Options
 from torch_tiers.tiers.files import TOLD, WEIGHTS_NAME, Contents, Outgoing, read_file, read_note
 from torch_tiers.tiers.install import Arrival, install
 from torch_tiers.tiers.meter import Meter
-from torch_tiers.tiers.offloading import layouts_in_place, resident_weight_bytes, with_example
+from torch_tiers.tiers.offloading import budget_for, layouts_in_place, with_example
 from torch_tiers.tiers.planning import divide
 from torch_tiers.tiers.sizing import needs_of
 
@@ -79,7 +79,7 @@ def open_saved(folder: PathLike) -> StoredFile:
 def load_module(module: nn.Module, folder: PathLike, options: Options, example: Any) -> None:
     """Nothing changes until the file has been matched to the module and the budget."""
     own = parameters.slots(module)
-    budget = options.budget(held_bytes=resident_weight_bytes(own))
+    budget = budget_for(own, options)
     meter = Meter(budget.ram_bytes)
     file = open_saved(folder)
     stored = read_file(file)

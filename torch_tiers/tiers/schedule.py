@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +15,7 @@ from torch_tiers.tiers.placement import Kind, Tier
 from torch_tiers.tiers.prefetch import Read
 
 if TYPE_CHECKING:
-    from torch_tiers.tiers.handle import Handle
+    from torch_tiers.tiers.handle import Handle, Span
 
 
 class _Announced(threading.local):
@@ -54,12 +55,12 @@ class Schedule:
             self._order.visit(Request(handle.serial, start, stop, backward, recomputing))
 
     def upcoming(self, use: Use) -> Iterator[Read]:
-        yield from self._reads(self._announced.requests)
-        if use is not Use.COPY:
-            yield from self._reads(self._order.upcoming())
+        for handle, spans in self.upcoming_spans(use):
+            yield from handle.reads(spans)
 
-    def _reads(self, requests: Iterable[Request]) -> Iterator[Read]:
-        for request in requests:
+    def upcoming_spans(self, use: Use) -> Iterator[tuple[Handle, list[Span]]]:
+        guessed = () if use is Use.COPY else self._order.upcoming()
+        for request in itertools.chain(self._announced.requests, guessed):
             handle = self._handles.get(request.serial)
             if handle is not None and handle.resident is None:
-                yield from handle.reads(handle.spans(request.start, request.stop))
+                yield handle, handle.spans(request.start, request.stop)

@@ -12,6 +12,8 @@ from torch import nn
 from torch_tiers import kernels
 from torch_tiers._torch_private import DispatchMode, tensors_in
 from torch_tiers.errors import TiersError
+from torch_tiers.hardware.nested import move
+from torch_tiers.kernels import gpu
 from torch_tiers.quant import parameters
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
 from torch_tiers.quant.parameters import Slot
@@ -47,11 +49,13 @@ def item_of(slot: Slot, layout: Layout) -> Item:
 def needs_of(module: nn.Module, slots: list[Slot], layouts: Mapping[str, Layout]) -> Needs:
     """`layouts` are those of the slots that move, by name. Activations are left unknown."""
     moving = [(slot, layouts[slot.name]) for slot in slots if slot.name in layouts]
+    packed = (layout.rows * layout.cols for _, layout in moving if layout.format.packed)
     return Needs(
         items=tuple(item_of(slot, layout) for slot, layout in moving),
         small_bytes=sum(parameters.stored_bytes(s.tensor) for s in slots if s.name not in layouts),
         buffer_bytes=sum(map(parameters.stored_bytes, module.buffers())),
         workspace_bytes=max((_unpacked_bytes(*pair) for pair in moving), default=0),
+        gpu_workspace_bytes=gpu.workspace_bytes(max(packed, default=0)),
     )
 
 
@@ -79,6 +83,9 @@ def call_with(module: nn.Module, example: Any) -> Any:
 def measure_activations(module: nn.Module, example: Any) -> int:
     """The memory that a forward pass without gradients takes. The module is left as it was."""
     modes = [(part, part.training) for part in module.modules()]
+    devices = {parameter.device for parameter in module.parameters()}
+    if len(devices) == 1 and (device := devices.pop()).type != "meta":
+        example = move(example, device)
     watcher = _LiveBytes(module)
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), watcher:

@@ -12,12 +12,17 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from torch_tiers.memory import events
+from torch_tiers.memory.device import open_device
+from torch_tiers.memory.device_link import Link, PinnedPool
 from torch_tiers.memory.disk import Extent, Scratch, pages
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Use
+from torch_tiers.tiers.conveyor import Conveyor
+from torch_tiers.tiers.gpu_handle import GpuHandle, fetches, rearrange
+from torch_tiers.tiers.gpu_pressure import GpuGovernor
 from torch_tiers.tiers.handle import Handle
-from torch_tiers.tiers.placement import Item, Kind, Tier
+from torch_tiers.tiers.placement import Item, Kind, Rooms, Tier
 from torch_tiers.tiers.planning import Division
 from torch_tiers.tiers.prefetch import Prefetcher
 from torch_tiers.tiers.pressure import Governor
@@ -90,14 +95,25 @@ class Store:
         self.ledger = Ledger()
         self.bytes_written = 0
         self.adapter_bytes = 0
-        """Plain parameters in RAM that the module has gained since it was put under the budget."""
+        """Plain parameters that the module has gained since it was put under the budget."""
         self.routed_bytes: Counter[Tier] = Counter()
         """The slices of stacks that were used, by the tier on which they were found."""
-        self.pool = MemoryPool(cache_limit=division.staging_bytes + division.needs.workspace_bytes)
+        self.near = Tier.GPU if budget.gpu_bytes else Tier.RAM
+        """The tier on which the weights are multiplied."""
+        self._computes_in_ram = budget.policy.computes_in_ram
+        self.prefetcher = Prefetcher(division.read_depth)
+        self.conveyor: Conveyor | None = None
+        if self.near is Tier.GPU:
+            gpu = open_device(self.device)
+            self.pool: MemoryPool = PinnedPool(gpu, division.staging_bytes)
+            self.conveyor = Conveyor(Link(gpu), self.prefetcher, division)
+            self.governor: Governor = GpuGovernor(budget, gpu)
+        else:
+            cache_bytes = division.staging_bytes + division.needs.workspace_bytes
+            self.pool = MemoryPool(cache_limit=cache_bytes)
+            self.governor = Governor(budget)
         self.scratch = Scratch(budget.folder, _scratch_limit(division))
         self.reader = Reader(self.pool, division.slot_bytes)
-        self.prefetcher = Prefetcher(division.depth)
-        self.governor = Governor(budget)
         self._handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self.schedule = Schedule(self._handles)
         _stores.add(self)
@@ -105,7 +121,8 @@ class Store:
     def add(self, name: str, item: Item, position: int, source: Extent | None = None) -> Handle:
         """A handle that has no memory until the next `settle`."""
         with self.lock:
-            handle = Handle(self, name, item, position, source)
+            kind = GpuHandle if self.near is Tier.GPU else Handle
+            handle = kind(self, name, item, position, source)
             self._handles[handle.serial] = handle
             return handle
 
@@ -113,7 +130,11 @@ class Store:
         """An unwritten handle, which is resident if there is room for it."""
         with self.lock:
             handle = self.add(name, item, position)
-            if self.ledger[Tier.RAM] + item.nbytes <= self.rooms.ram_bytes:
+            if isinstance(handle, GpuHandle):
+                left = Rooms(*(self.rooms[t] - self.ledger[t] for t in (Tier.GPU, Tier.RAM)))
+                (tiers,) = self.division.budget.policy._place([item], [handle.cuts], left, {})
+                rearrange(self, [(handle, tiers)], fill=True)
+            elif self.ledger[Tier.RAM] + item.nbytes <= self.rooms.ram_bytes:
                 handle.fill([Tier.RAM] * len(handle.tiers))
             return handle
 
@@ -125,27 +146,38 @@ class Store:
     def announce(self, ranges: Iterable[tuple[Handle, int, int]], use: Use = Use.COMPUTE) -> None:
         """Starts to fetch ranges that this thread will ask for next, in this order."""
         self.schedule.announce(ranges)
-        self.prefetcher.expect(self.schedule.upcoming(use))
+        if self.conveyor is None or (use is Use.COMPUTE and self._computes_in_ram):
+            self.prefetcher.expect(self.schedule.upcoming(use))
+        else:
+            self.conveyor.expect(fetches(self.schedule.upcoming_spans(use)))
 
-    def settle(self, ram_bytes: int | None = None, *, fill: bool = True) -> None:
-        """Places every chunk anew, in `ram_bytes` if given. Chunks leave before others come."""
+    def settle(
+        self, room_bytes: int | None = None, tier: Tier = Tier.RAM, *, fill: bool = True
+    ) -> None:
+        """Places every chunk anew, with `room_bytes` on `tier`. Chunks leave before others come."""
         with self.lock:
-            if ram_bytes is not None:
-                self.rooms = self.rooms._replace(ram_bytes=max(ram_bytes, 0))
+            if room_bytes is not None:
+                self.rooms = self.rooms._replace(**{f"{tier}_bytes": max(room_bytes, 0)})
             handles = self.handles()
             heat = {i: _standing(h) for i, h in enumerate(handles) if h.item.kind is Kind.ROUTED}
             items, cuts = [h.item for h in handles], [h.cuts for h in handles]
             wanted = self.division.budget.policy._place(items, cuts, self.rooms, heat)
             try:
-                before = self.ledger[Tier.RAM]
-                for handle, tiers in zip(handles, wanted, strict=True):
-                    handle.shed(tiers)
-                if self.ledger[Tier.RAM] < before:
-                    trim_heap()
-                for handle, tiers in zip(handles, wanted, strict=True) if fill else ():
-                    handle.fill(tiers)
+                self._move(list(zip(handles, wanted, strict=True)), fill)
             finally:
-                self.schedule.set_structure(handles, Tier.RAM)
+                self.schedule.set_structure(handles, self.near)
+
+    def _move(self, placed: list[tuple[Handle, list[Tier]]], fill: bool) -> None:
+        if self.near is Tier.GPU:
+            rearrange(self, [(h, t) for h, t in placed if isinstance(h, GpuHandle)], fill)
+            return
+        before = self.ledger[Tier.RAM]
+        for handle, tiers in placed:
+            handle.shed(tiers)
+        if self.ledger[Tier.RAM] < before:
+            trim_heap()
+        for handle, tiers in placed if fill else ():
+            handle.fill(tiers)
 
     def replan(self, division: Division) -> None:
         """Takes on other rooms for the same items. Chunks and staging keep their sizes."""
@@ -158,7 +190,8 @@ class Store:
 
     def follow_use(self) -> None:
         """Gives the hottest slices of stacks the places of the coldest, and lets all cool."""
-        if not (self.routed_bytes[Tier.DISK] and self.division.budget.policy.follows_use):
+        has_missed = any(self.routed_bytes[tier] for tier in Tier if tier > self.near)
+        if not (has_missed and self.division.budget.policy.follows_use):
             return
         self.settle()
         for handle in self.handles():
@@ -172,7 +205,7 @@ class Store:
 
 def _standing(handle: Handle) -> list[float]:
     return [
-        heat if tier is Tier.DISK else heat * _INCUMBENCY + 1
+        heat * _INCUMBENCY ** (Tier.DISK - tier) + (Tier.DISK - tier)
         for heat, tier in zip(handle.heat, handle.tiers, strict=True)
     ]
 

@@ -1,0 +1,172 @@
+"""Triton kernels on the packed layout. Importing this module imports Triton.
+
+A tile is one block of each of a panel's 16 rows: 16 fp16 scales, 16 minimums if the format has
+them, and then the codes, in words of 4 bytes that take the rows in turn. So a warp reads
+neighbouring words. With 4 bits, a byte's low half is column `i` and its high half `i + 16`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torch_tiers.kernels.layout import BLOCK, GRIDS, PANEL, Grid, panel_bytes
+
+_UNPACK_BLOCKS = 4
+_PRODUCT_BLOCKS = 16
+
+
+@triton.jit
+def _load_tiles(
+    data: Any,
+    panel: Any,
+    blocks: Any,
+    COLS: tl.constexpr,
+    BITS: tl.constexpr,
+    HAS_MINIMUM: tl.constexpr,
+) -> Any:
+    """Words [blocks, words, 16], then scales and minimums [blocks, 1, 16]. Zeros past the end."""
+    COUNT: tl.constexpr = (COLS + 31) // 32
+    HEADER_WORDS: tl.constexpr = 8 + 8 * HAS_MINIMUM
+    TILE_WORDS: tl.constexpr = HEADER_WORDS + 16 * BITS
+    tile = ((panel.to(tl.int64) * COUNT + blocks) * TILE_WORDS)[:, None, None]
+    inside = (blocks < COUNT)[:, None, None]
+    lane = tl.arange(0, 16)[None, None, :]
+    word = tl.arange(0, BITS)[None, :, None]
+    codes = data.to(tl.pointer_type(tl.int32)) + tile + HEADER_WORDS + word * 16 + lane
+    header = data.to(tl.pointer_type(tl.float16)) + tile * 2 + lane
+    words = tl.load(codes, mask=inside, other=0)
+    scales = tl.load(header, mask=inside, other=0).to(tl.float32)
+    if HAS_MINIMUM:
+        minimums = tl.load(header + 16, mask=inside, other=0).to(tl.float32)
+    else:
+        minimums = tl.zeros_like(scales)
+    return words, scales, minimums
+
+
+@triton.jit
+def _levels(words: Any, byte: Any, half: Any, BITS: tl.constexpr, LOWEST: tl.constexpr) -> Any:
+    if BITS == 8:
+        levels = (words << (24 - 8 * byte)) >> 24
+    else:
+        levels = ((words >> (8 * byte + 4 * half)) & 15) + LOWEST
+    return levels.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def unpack_kernel(
+    data: Any,
+    out: Any,
+    rows: Any,
+    COLS: tl.constexpr,
+    BITS: tl.constexpr,
+    LOWEST: tl.constexpr,
+    HAS_MINIMUM: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """One program writes `BLOCKS` tiles of a panel."""
+    GROUPS: tl.constexpr = (COLS + 32 * BLOCKS - 1) // (32 * BLOCKS)
+    panel = tl.program_id(0) // GROUPS
+    blocks = tl.program_id(0) % GROUPS * BLOCKS + tl.arange(0, BLOCKS)
+    words, scales, minimums = _load_tiles(data, panel, blocks, COLS, BITS, HAS_MINIMUM)
+    row = panel.to(tl.int64) * 16 + tl.arange(0, 16)[None, None, :, None]
+    byte = tl.arange(0, 4)[None, None, None, :]
+    first = blocks[:, None, None, None] * 32 + tl.arange(0, BITS)[None, :, None, None] * 4 + byte
+    for half in tl.static_range(8 // BITS):
+        levels = _levels(words[:, :, :, None], byte, half, BITS, LOWEST)
+        values = levels * scales[:, :, :, None] + minimums[:, :, :, None]
+        if out.dtype.element_ty == tl.float16:
+            values = tl.minimum(tl.maximum(values, -65504.0), 65504.0)
+        col = first + 16 * half
+        inside = (row < rows) & (col < COLS)
+        tl.store(out + row * COLS + col, values.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows", "tokens", "out_stride"])
+def product_kernel(
+    data: Any,
+    x: Any,
+    bias: Any,
+    out: Any,
+    rows: Any,
+    tokens: Any,
+    out_stride: Any,
+    COLS: tl.constexpr,
+    BITS: tl.constexpr,
+    LOWEST: tl.constexpr,
+    HAS_MINIMUM: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """One program multiplies one token by one panel, in fp32. Neighbours share the panel."""
+    panel, token = tl.program_id(0) // tokens, tl.program_id(0) % tokens
+    total = tl.zeros((BLOCKS, BITS, 16), tl.float32)
+    for start in range(0, (COLS + 31) // 32, BLOCKS):
+        blocks = start + tl.arange(0, BLOCKS)
+        words, scales, minimums = _load_tiles(data, panel, blocks, COLS, BITS, HAS_MINIMUM)
+        first = blocks[:, None, None] * 32 + tl.arange(0, BITS)[None, :, None] * 4
+        dots = tl.zeros((BLOCKS, BITS, 16), tl.float32)
+        sums = tl.zeros((BLOCKS, BITS, 1), tl.float32)
+        for half in tl.static_range(8 // BITS):
+            for byte in tl.static_range(4):
+                col = first + 16 * half + byte
+                inputs = tl.load(x + token * COLS + col, mask=col < COLS, other=0).to(tl.float32)
+                dots += _levels(words, byte, half, BITS, LOWEST) * inputs
+                sums += inputs
+        total += dots * scales
+        if HAS_MINIMUM:
+            total += sums * minimums
+    row = panel * 16 + tl.arange(0, 16)
+    result = tl.sum(tl.sum(total, 0), 0)
+    if HAS_BIAS:
+        result += tl.load(bias + row, mask=row < rows, other=0).to(tl.float32)
+    tl.store(out + token * out_stride + row, result.to(out.dtype.element_ty), mask=row < rows)
+
+
+def constants(grid: Grid, cols: int, *, product: bool) -> dict[str, int]:
+    """What a kernel is compiled for, beside its types."""
+    return {
+        "COLS": cols,
+        "BITS": grid.bits,
+        "LOWEST": grid.lowest,
+        "HAS_MINIMUM": int(grid.has_minimum),
+        "BLOCKS": _PRODUCT_BLOCKS if product else _UNPACK_BLOCKS,
+    }
+
+
+def dequantize(data: Tensor, grid: Grid, out: Tensor) -> None:
+    """Fills a contiguous [rows, cols] tensor."""
+    rows, cols = out.shape
+    programs = -(-rows // PANEL) * -(-cols // (BLOCK * _UNPACK_BLOCKS))
+    with _on(data.device):
+        unpack_kernel[(programs,)](data, out, rows, **constants(grid, cols, product=False))
+
+
+def multiply(data: Tensor, grid: Grid, x: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    """`out = x @ W.T + bias` for a few tokens. `out` has unit column stride."""
+    (tokens, cols), rows = x.shape, out.shape[1]
+    offsets = x if bias is None else bias.contiguous()
+    with _on(data.device):
+        product_kernel[(-(-rows // PANEL) * tokens,)](
+            *(data, x.contiguous(), offsets, out, rows, tokens, out.stride(0)),
+            HAS_BIAS=int(bias is not None),
+            **constants(grid, cols, product=True),
+        )
+
+
+def try_out(device: torch.device) -> None:
+    """Compiles and launches both kernels, and so raises whatever keeps Triton from running."""
+    data = torch.zeros(panel_bytes("q4", BLOCK), dtype=torch.uint8, device=device)
+    weight = torch.empty(PANEL, BLOCK, dtype=torch.float32, device=device)
+    dequantize(data, GRIDS["q4"], weight)
+    multiply(data, GRIDS["q4"], weight[:1], None, weight.new_empty(1, PANEL))
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever its arguments are."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

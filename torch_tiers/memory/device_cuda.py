@@ -1,0 +1,93 @@
+"""The `Device` protocol on CUDA and ROCm. Every call that the tiers make to them is here."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from torch_tiers.errors import TiersError, TiersWarning
+from torch_tiers.units import format_size
+
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every context, whichever is current.
+
+
+class CudaDevice:
+    """Copies run on a stream of their own, and memory is allocated on the computation's.
+
+    torch's allocator hands a freed block straight to the next request on the same stream. So a
+    copy waits for an event that was recorded after its target was allocated.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._cuda = torch.get_device_module(device)
+        self._copies = self._cuda.Stream(device)
+        self._has_warned = False
+        # The context and cuBLAS take RAM on first use. They are libraries, and under no budget.
+        square = torch.ones(8, 8, device=device)
+        torch.mm(square, square)
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+
+    def record(self) -> Any:
+        return self._cuda.current_stream(self.device).record_event()
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor, after: Any) -> Any:
+        self._copies.wait_event(after)
+        # Leaving a stream's context restores the current device's stream, and so would start a
+        # context on GPU 0 in a thread that has never chosen a device.
+        with self._cuda.device(self.device), self._cuda.stream(self._copies):
+            target.copy_(source, non_blocking=True)
+        return self._copies.record_event()
+
+    def wait(self, event: Any, tensor: torch.Tensor) -> None:
+        stream = self._cuda.current_stream(self.device)
+        stream.wait_event(event)
+        # This does nothing on the stream that allocated it, which is the usual case.
+        tensor.record_stream(stream)
+
+    def pin(self, address: int, nbytes: int) -> bool:
+        # torch's own pinned allocator rounds sizes up to a power of two, and keeps what is freed.
+        with self._cuda.device(self.device):
+            code = int(self._cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE))
+        if code:
+            reason = self._take_error() or f"error {code}"
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"CUDA refuses to pin another {format_size(nbytes)} of RAM ({reason}), so "
+                    "some copies to the GPU will be slower. A lower ram budget pins less.",
+                    TiersWarning,
+                    stacklevel=2,
+                )
+        return not code
+
+    def unpin(self, address: int) -> None:
+        with self._cuda.device(self.device):
+            if code := int(self._cuda.cudart().cudaHostUnregister(address)):
+                raise TiersError(f"CUDA cannot unpin RAM: {self._take_error() or code}.")
+
+    def used_bytes(self) -> int:
+        return int(self._cuda.memory_allocated(self.device))
+
+    def peak_bytes(self) -> int:
+        return int(self._cuda.max_memory_allocated(self.device))
+
+    def free_bytes(self) -> int:
+        cached_bytes = self._cuda.memory_reserved(self.device) - self.used_bytes()
+        return int(self._cuda.mem_get_info(self.device)[0] + cached_bytes)
+
+    def trim(self) -> None:
+        self._cuda.empty_cache()
+
+    def _take_error(self) -> str | None:
+        """The runtime keeps a call's error until the next launch, which would raise it."""
+        try:
+            torch.ones(1, device=self.device)
+        except RuntimeError as error:
+            return str(error).partition("\n")[0]
+        return None

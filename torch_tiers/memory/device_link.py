@@ -1,0 +1,144 @@
+"""Copies between RAM and a GPU that run beside the computation, and the memory that they hold."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+import threading
+import weakref
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+
+from torch_tiers.errors import BudgetError
+from torch_tiers.memory.device import Device, Event
+from torch_tiers.memory.disk.buffers import address_of
+from torch_tiers.memory.pool import MemoryPool
+from torch_tiers.units import format_size
+
+
+class _Pinned(mmap.mmap):
+    """A mapping that is unpinned before it is unmapped, which is when a finalizer is too late."""
+
+    owner: tuple[Device, int, int] | None = None
+
+    def __del__(self, is_finalizing: object = sys.is_finalizing) -> None:
+        if self.owner is not None and not is_finalizing():  # type: ignore[operator]
+            device, address, pid = self.owner
+            if pid == os.getpid():  # A forked child must not call the driver.
+                device.unpin(address)
+
+
+def _pinned_mapping(device: Device, nbytes: int) -> mmap.mmap:
+    buffer = _Pinned(-1, nbytes, access=mmap.ACCESS_COPY)
+    if device.pin(address := address_of(memoryview(buffer)), nbytes):
+        buffer.owner = device, address, os.getpid()
+    return buffer
+
+
+def pinned(device: Device, nbytes: int) -> torch.Tensor:
+    """Exactly `nbytes` zeros in RAM from which the device copies at the bus's full rate."""
+    try:
+        buffer = _pinned_mapping(device, nbytes)
+    except OSError as error:
+        raise BudgetError(
+            f"The operating system refused {format_size(nbytes)} for a weight ({error}). "
+            "Free some memory, or set a lower ram budget."
+        ) from error
+    with torch.inference_mode(False):
+        return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+class PinnedPool(MemoryPool):
+    """A pool of pinned buffers. Pinning one takes longer than copying it, so reuse matters."""
+
+    def __init__(self, device: Device, cache_limit: int) -> None:
+        super().__init__(cache_limit=cache_limit)
+        self._device = device
+
+    def _new_buffer(self, nbytes: int) -> mmap.mmap:
+        return _pinned_mapping(self._device, nbytes)
+
+
+@dataclass
+class _Lease:
+    """What a copy in flight keeps alive."""
+
+    done: Event
+    near: torch.Tensor
+    far: torch.Tensor | None
+    """The side on the device, until the computation's own queue has taken over its safety."""
+    is_counted: bool
+
+
+class Arrival:
+    """Memory on the device for bytes that are to come.
+
+    Made early, it lets the copy overlap all the computation that is queued after it.
+    """
+
+    def __init__(self, link: Link, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._link = link
+        self._target = link.device.allocate(nbytes)
+        self._is_free = link.device.record()
+        self._lease: _Lease | None = None
+
+    @property
+    def has_started(self) -> bool:
+        return self._lease is not None
+
+    def start(self, source: torch.Tensor, *, counted: bool = False) -> None:
+        """A `counted` source is a buffer that `Link.limit` may have to wait for."""
+        done = self._link.device.copy(self._target, source, self._is_free)
+        self._lease = self._link.keep(_Lease(done, source, self._target, counted))
+
+    def result(self) -> torch.Tensor:
+        """The bytes, as an ordinary tensor for this thread's computation. It does not block."""
+        assert self._lease is not None
+        self._link.device.wait(self._lease.done, self._target)
+        self._lease.far = None
+        return self._target
+
+
+class Link:
+    """Holds both sides of each copy until it is complete, whatever becomes of whoever began it."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._leases: deque[_Lease] = deque()
+        self._lock = threading.Lock()  # Guards `_leases`.
+        weakref.finalize(self, _finish, self._leases, os.getpid())
+
+    def send_down(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Starts a counted copy to RAM. Later copies see its result, and the CPU after `drain`."""
+        done = self.device.copy(target, source, self.device.record())
+        self.keep(_Lease(done, target, source, is_counted=True))
+
+    def keep(self, lease: _Lease) -> _Lease:
+        with self._lock:
+            self._leases.append(lease)
+            while self._leases and self._leases[0].done.query():
+                self._leases.popleft()
+        return lease
+
+    def limit(self, count: int) -> None:
+        """Blocks until at most `count` counted copies are in flight."""
+        with self._lock:
+            excess = sum(lease.is_counted for lease in self._leases) - count
+            while excess > 0:
+                self._leases[0].done.synchronize()
+                excess -= self._leases.popleft().is_counted
+
+    def drain(self) -> None:
+        """Blocks until every copy is complete."""
+        with self._lock:
+            _finish(self._leases, os.getpid())
+
+
+def _finish(leases: deque[_Lease], pid: int) -> None:
+    while leases and pid == os.getpid():
+        leases[0].done.synchronize()
+        leases.popleft()
