@@ -1,10 +1,13 @@
 """What the benchmarks share: a process for each side, timing of decoding, and the table."""
 
+import inspect
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
+from contextlib import closing
 from dataclasses import asdict, dataclass
 
 import torch
@@ -15,6 +18,8 @@ import torch_tiers as tt
 from torch_tiers import hardware
 
 PROMPT_TOKENS, PREFILL_TOKENS = 16, 256
+_ANSWER = "answer: "
+_OUTER_CORES = os.sched_getaffinity(os.getppid()) if "OMP_PROC_BIND" in os.environ else None
 
 
 @dataclass
@@ -35,19 +40,51 @@ class Row:
         return f"{ratio:.2f}", ", ".join(bounds), ("yes" if is_met else "NO") * bool(bounds)
 
 
+class Side:
+    """A function of the running script, in a new process that stays until it is closed.
+
+    If the function is a generator, each call of the side gives its next value.
+    """
+
+    def __init__(self, function, **options):
+        print(f"{function.__name__} {options}", file=sys.stderr)
+        command = [sys.executable, sys.argv[0], "--side", function.__name__, json.dumps(options)]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, preexec_fn=_unbind
+        )
+
+    def __call__(self):
+        os.write(self._process.stdin.fileno(), b"\n")
+        for line in self._process.stdout:
+            if line.startswith(_ANSWER.encode()):
+                return json.loads(line[len(_ANSWER) :])
+        raise subprocess.CalledProcessError(self._process.wait(), self._process.args)
+
+    def close(self):
+        self._process.communicate()
+
+
+def _unbind():
+    """OpenMP has bound this thread to one core, and a child would inherit no other."""
+    if _OUTER_CORES:
+        os.sched_setaffinity(0, _OUTER_CORES)
+
+
 def run_side(function, **options):
     """Calls a function of the running script in a new process, and returns its result."""
-    print(f"{function.__name__} {options}", file=sys.stderr)
-    command = [sys.executable, sys.argv[0], "--side", function.__name__, json.dumps(options)]
-    return json.loads(subprocess.check_output(command).splitlines()[-1])
+    with closing(Side(function, **options)) as side:
+        return side()
 
 
 def serve_side(functions):
-    """In a process that `run_side` started, runs the function and exits."""
+    """In a process that a `Side` started, runs the function and exits."""
     if sys.argv[1:2] == ["--side"]:
         tt.detect().tune()
         with torch.inference_mode():
-            print(json.dumps(functions[sys.argv[2]](**json.loads(sys.argv[3]))))
+            result = functions[sys.argv[2]](**json.loads(sys.argv[3]))
+            while sys.stdin.readline():
+                answer = next(result) if inspect.isgenerator(result) else result
+                print(f"\n{_ANSWER}{json.dumps(answer)}", flush=True)
         sys.exit()
 
 

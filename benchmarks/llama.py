@@ -1,30 +1,35 @@
 """torch_tiers beside llama.cpp, and streamed decoding beside the disk, as ratios with targets.
 
-    OMP_PROC_BIND=true python benchmarks/llama.py [--rows q4 prefill] [--rounds 5] [--json]
+    python benchmarks/llama.py [--rows q4 prefill] [--rounds 5] [--json]
 
-Both sides get the same checkpoint, threads and tokens. They take turns in one process, since a
-shared host's bandwidth drifts, and each figure is the median of its rounds. Our decoding is timed
-inside a real `generate` call, from its first token to its last.
+Both sides get the same checkpoint, threads and tokens, each in a process of its own. They take
+turns, since a shared host's bandwidth drifts, and each figure is the median of its rounds, in
+tokens a second. Our decoding is timed inside a real `generate` call.
 
 Needs `gguf`, and a native build: pip install --no-binary llama-cpp-python llama-cpp-python
 """
 
 import argparse
-import functools
-import gc
-import json
-import os
+import itertools
 import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, closing
+from functools import partial
 
 import torch
-import transformers
-from rich.console import Console
-from rich.table import Table
+from harness import (
+    PREFILL_TOKENS,
+    PROMPT_TOKENS,
+    Row,
+    Side,
+    decode,
+    generate,
+    serve_side,
+    show,
+    token_ids,
+)
 
 import torch_tiers as tt
 from torch_tiers import hardware, kernels
@@ -33,7 +38,7 @@ from torch_tiers.units import MiB
 
 LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER_KINDS = {"q4": "Q4_0", "int8": "Q8_0"}
-PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS, LONG_CONTEXT = 16, 32, 256, 2048
+NEW_TOKENS, STREAMED_TOKENS, LONG_CONTEXT = 32, 12, 2048
 BUDGET_BYTES, READ_BYTES = 512 * MiB, 4 * MiB
 # Where llama.cpp itself reads at this share of the RAM's bandwidth, that becomes the yardstick.
 SATURATED, SATURATED_TARGET = 0.85, 0.9
@@ -45,164 +50,66 @@ CHATS = (
     "Explain the difference between a virus and a bacterium.",
 )
 
-
-@dataclass
-class Row:
-    """Speeds are in tokens a second."""
-
-    name: str
-    ours: float
-    against: str
-    theirs: float
-    target: float | None
-    note: str = ""
-
-    @property
-    def ratio(self):
-        return self.ours / self.theirs
+load = partial(tt.from_pretrained, progress=False)
 
 
-class Clock:
-    """A streamer for `generate`, which hands it the prompt and then each step's tokens."""
-
-    def __init__(self):
-        self.marks = []
-
-    def put(self, tokens):
-        self.marks.append((time.perf_counter(), tokens.numel()))
-
-    def end(self):
-        self.tokens = sum(count for _, count in self.marks[2:])
-        self.seconds = self.marks[-1][0] - self.marks[1][0]
+def our_decode(name, format, past):
+    model, ids = load(name, format=format, context=past + 2 * NEW_TOKENS), token_ids(past + 1)
+    cache = model(ids[:, :-1], logits_to_keep=1).cache
+    while True:
+        yield {"speed": decode(model, ids, cache=cache), "bytes": tt.report(model).weight_bytes}
+        cache.crop(past - cache.get_seq_length())
 
 
-def token_ids(count, batch=1):
-    return torch.randint(100, 40_000, (batch, count), generator=torch.Generator().manual_seed(0))
-
-
-def generate(model, ids, new_tokens, **options):
-    clock, mask = Clock(), torch.ones_like(ids)
-    options |= {"do_sample": False, "max_new_tokens": new_tokens, "streamer": clock}
-    with torch.inference_mode():
-        model.generate(ids, attention_mask=mask, **options)
-    return clock
-
-
-def decode(model, ids, new_tokens=NEW_TOKENS, **options):
-    clock = generate(model, ids, new_tokens + 1, eos_token_id=None, **options)
-    return clock.tokens / clock.seconds
-
-
-def medians(works, rounds):
-    """Runs the works turn about, after one round that warms them up."""
-    results = [{name: work() for name, work in works.items()} for _ in range(rounds + 1)]
-    return {name: statistics.median(result[name] for result in results[1:]) for name in works}
-
-
-def load(name, format, **options):
-    gc.collect()
-    return tt.from_pretrained(name, format=format, progress=False, **options)
-
-
-class Peer:
-    """llama.cpp with its defaults, as `llama-cli` has them."""
-
-    def __init__(self, name, format, context=512, flash=True):
-        import llama_cpp
-        from llama_peer import gguf_file
-
-        self.path, threads = gguf_file(name, PEER_KINDS[format]), torch.get_num_threads()
-        self.llama = llama_cpp.Llama(
-            str(self.path),
-            n_ctx=context,
-            n_threads=threads,
-            n_threads_batch=threads,
-            flash_attn=flash,
-            verbose=False,
-        )
-        self.close = self.llama.close
-        self.logits = functools.partial(llama_cpp.llama_get_logits_ith, self.llama.ctx, -1)
-
-    def prefill(self, ids):
-        self.llama.reset()
+def our_prefill():
+    model = load(LARGE, format="q4")
+    while True:
         start = time.perf_counter()
-        self.llama.eval(ids[0].tolist())
-        self.logits()
-        return ids.numel() / (time.perf_counter() - start)
+        generate(model, token_ids(PREFILL_TOKENS), 1)
+        yield {"speed": PREFILL_TOKENS / (time.perf_counter() - start)}
 
-    def decode(self, past):
-        """Greedy decoding that goes on from the first `past` tokens of the last prefill."""
-        import numpy
 
-        self.llama.n_tokens, shape = past, (self.llama.n_vocab(),)
-        start = time.perf_counter()
+def open_peer(name, format, context, flash):
+    """llama.cpp with its defaults, and the size of its weights."""
+    import llama_cpp
+    from llama_peer import gguf_file, weight_bytes
+
+    path, threads = gguf_file(name, PEER_KINDS[format]), torch.get_num_threads()
+    options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash}
+    return llama_cpp.Llama(str(path), n_ctx=context, verbose=False, **options), weight_bytes(path)
+
+
+def likeliest(peer):
+    import llama_cpp
+    import numpy
+
+    logits = llama_cpp.llama_get_logits_ith(peer.ctx, -1)
+    return int(numpy.ctypeslib.as_array(logits, (peer.n_vocab(),)).argmax())
+
+
+def peer_decode(name, format, past, flash):
+    peer, nbytes = open_peer(name, format, past + 2 * NEW_TOKENS, flash)
+    peer.eval(token_ids(past)[0].tolist())
+    while True:
+        peer.n_tokens, start = past, time.perf_counter()
         for _ in range(NEW_TOKENS):
-            self.llama.eval([int(numpy.ctypeslib.as_array(self.logits(), shape).argmax())])
-        return NEW_TOKENS / (time.perf_counter() - start)
+            peer.eval([likeliest(peer)])
+        yield {"speed": NEW_TOKENS / (time.perf_counter() - start), "bytes": nbytes}
 
 
-def resident_decode(name, format, label, target, rounds):
-    from llama_peer import weight_bytes
-
-    model, ids = load(name, format), token_ids(PROMPT_TOKENS)
-    with closing(Peer(name, format)) as peer:
-        peer.prefill(ids)
-        works = {"ours": lambda: decode(model, ids), "theirs": lambda: peer.decode(PROMPT_TOKENS)}
-        speeds = medians(works | {"ram": hardware.measure_ram} if name == LARGE else works, rounds)
-    against = f"llama.cpp {PEER_KINDS[format]}"
-    row = Row(f"{label} {format} decode", speeds["ours"], against, speeds["theirs"], target)
-    if name != LARGE:
-        return [row]
-    limit = speeds["ram"] / tt.report(model).weight_bytes
-    their_share = speeds["theirs"] * weight_bytes(peer.path) / speeds["ram"]
-    row.note = (
-        f"RAM reads {speeds['ram'] / 1e9:.1f} GB/s: "
-        f"ours {row.ours / limit:.0%} of that, llama.cpp {their_share:.0%}"
-    )
-    if their_share <= SATURATED:
-        return [row]
-    row.target = None
-    return [row, Row(row.name, row.ours, "the RAM's limit", limit, SATURATED_TARGET)]
-
-
-def prefill(rounds):
-    model, ids = load(LARGE, "q4"), token_ids(PREFILL_TOKENS)
-
-    def ours():
+def peer_prefill(flash):
+    peer, _ = open_peer(LARGE, "q4", 2 * PREFILL_TOKENS, flash)
+    while True:
+        peer.reset()
         start = time.perf_counter()
-        generate(model, ids, 1)
-        return PREFILL_TOKENS / (time.perf_counter() - start)
-
-    with closing(Peer(LARGE, "q4")) as peer:
-        speeds = medians({"ours": ours, "theirs": lambda: peer.prefill(ids)}, rounds)
-    target = 1.5 if "vnni" in kernels.kernel_name() else 1.1
-    name = f"1.7B q4 prefill of {PREFILL_TOKENS}"
-    return [Row(name, speeds["ours"], "llama.cpp Q4_0", speeds["theirs"], target)]
+        peer.eval(token_ids(PREFILL_TOKENS)[0].tolist())
+        likeliest(peer)
+        yield {"speed": PREFILL_TOKENS / (time.perf_counter() - start)}
 
 
-def long_context(rounds):
-    context = LONG_CONTEXT + 2 * NEW_TOKENS
-    model, ids = load(LARGE, "q4", context=context), token_ids(LONG_CONTEXT + 1)
-    with torch.inference_mode():
-        cache = model(ids[:, :-1], logits_to_keep=1).cache
-
-    def ours():
-        cache.crop(LONG_CONTEXT - cache.get_seq_length())
-        return decode(model, ids, cache=cache)
-
-    # Which of its two kinds of attention is faster depends on the CPU, so both run.
-    with (
-        closing(Peer(LARGE, "q4", context, flash=True)) as flash,
-        closing(Peer(LARGE, "q4", context, flash=False)) as plain,
-    ):
-        works = {"ours": ours}
-        for kind, peer in ("on", flash), ("off", plain):
-            peer.prefill(ids[:, :-1])
-            works[kind] = functools.partial(peer.decode, LONG_CONTEXT)
-        speeds = medians(works, rounds)
-    kind = max("on", "off", key=speeds.get)
-    name, note = f"1.7B q4 decode after {LONG_CONTEXT}", f"its flash attention {kind}"
-    return [Row(name, speeds["ours"], "llama.cpp Q4_0", speeds[kind], 0.9, note)]
+def ram():
+    while True:
+        yield {"speed": hardware.measure_ram()}
 
 
 def disk_rate(path, lanes):
@@ -221,58 +128,113 @@ def disk_rate(path, lanes):
     return len(offsets) * READ_BYTES / (time.perf_counter() - start)
 
 
-def streamed(rounds):
-    model, ids = load(LARGE, "q4", ram=BUDGET_BYTES, context=512), token_ids(PROMPT_TOKENS)
-    path = tt.report(model).notes["cache"]["path"]
-    works = {lanes: functools.partial(disk_rate, path, lanes) for lanes in (2, 4)}
-    speeds = medians(works | {"ours": lambda: decode(model, ids, 12)}, rounds)
-    rate, nbytes = max(map(speeds.get, works)), tt.report(model).disk_bytes
-    limit, note = rate / nbytes, f"{nbytes / MiB:.0f} MiB a token at {rate / 1e9:.2f} GB/s"
-    return [Row("1.7B q4 decode in 512 MiB", speeds["ours"], "the disk's limit", limit, 0.85, note)]
+def disk(path):
+    while True:
+        yield {"speed": max(disk_rate(path, lanes) for lanes in (2, 4))}
 
 
-def batched(rounds):
-    works = {}
-    for batch in 1, 8:
-        model = load(LARGE, "q4", ram=BUDGET_BYTES, context=64, batch=batch)
-        works[batch] = functools.partial(decode, model, token_ids(64 - 13, batch), 12)
-    speeds = medians(works, min(rounds, 3))
-    return [Row("The same, batch of 8", speeds[8], "a batch of 1", speeds[1], 5)]
+def our_stream(context, batch, prompt_tokens):
+    model = load(LARGE, format="q4", ram=BUDGET_BYTES, context=context, batch=batch)
+    while True:
+        speed = decode(model, token_ids(prompt_tokens, batch), STREAMED_TOKENS)
+        yield {"speed": speed, "bytes": tt.report(model).disk_bytes}
 
 
-def drafted(_rounds):
-    """The draft takes its share of the budget as under `torch-tiers run --draft`."""
-    context, tokenizer = 128, transformers.AutoTokenizer.from_pretrained(LARGE)
-    plan = tt.plan(SMALL, format="q4", context=context)
-    left_bytes = BUDGET_BYTES - plan.weight_bytes - plan.kv_cache_bytes - 8 * MiB
-    draft = load(SMALL, "q4", context=context)
-    sides = {
-        "alone": (load(LARGE, "q4", ram=BUDGET_BYTES, context=context), None),
-        "drafted": (load(LARGE, "q4", ram=left_bytes, context=context), draft),
-    }
-    clocks = {side: [] for side in sides}
-    for chat in CHATS:
+def our_chats(with_draft):
+    """A draft takes its share of the budget as under `torch-tiers run --draft`."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(LARGE)
+    options, ram_bytes, draft = {"format": "q4", "context": 128}, BUDGET_BYTES, None
+    if with_draft:
+        plan, draft = tt.plan(SMALL, **options), load(SMALL, **options)
+        ram_bytes -= plan.weight_bytes + plan.kv_cache_bytes + 8 * MiB
+    model = load(LARGE, ram=ram_bytes, **options)
+    for chat in itertools.cycle(CHATS):
         turns = [{"role": "user", "content": chat}]
         ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-        for side, (model, assistant) in sides.items():
-            clocks[side].append(generate(model, ids.input_ids, 48, assistant_model=assistant))
-    speeds = {
-        side: sum(clock.tokens for clock in own) / sum(clock.seconds for clock in own)
-        for side, own in clocks.items()
-    }
-    passes = sum(len(clock.marks) - 2 for clock in clocks["drafted"])
-    note = f"{sum(clock.tokens for clock in clocks['drafted']) / passes:.1f} tokens a pass"
+        clock = generate(model, ids.input_ids, 48, assistant_model=draft)
+        yield {"tokens": clock.tokens, "seconds": clock.seconds, "passes": len(clock.marks) - 2}
+
+
+def take_turns(sides, rounds, combine=statistics.median):
+    """Each side's figures over its rounds, after one that loads it and warms it up."""
+    with ExitStack() as stack:
+        running = []
+        for function, options in sides:
+            running.append(stack.enter_context(closing(Side(function, **options))))
+            running[-1]()
+        results = [[side() for side in running] for _ in range(rounds)]
     return [
-        Row("The same, 135M as draft", speeds["drafted"], "no draft", speeds["alone"], 1.5, note)
+        {key: combine([figures[key] for figures in own]) for key in own[0]}
+        for own in zip(*results, strict=True)
     ]
 
 
+def both_attentions(function, **options):
+    """Whether llama.cpp is faster with its flash attention depends on the CPU, so both run."""
+    return [(function, options | {"flash": flash}) for flash in (True, False)]
+
+
+def fastest(results):
+    return max(results, key=lambda figures: figures["speed"])
+
+
+def resident(name, format, past, label, target, rounds):
+    options = {"name": name, "format": format, "past": past}
+    is_bound_by_ram = name == LARGE and past == PROMPT_TOKENS
+    sides = [(our_decode, options), *both_attentions(peer_decode, **options)]
+    results = take_turns(sides + [(ram, {})] * is_bound_by_ram, rounds)
+    ours, theirs = results[0], fastest(results[1:3])
+    row = Row(label, ours["speed"], f"llama.cpp {PEER_KINDS[format]}", theirs["speed"], target)
+    if not is_bound_by_ram:
+        return [row]
+    rate = results[3]["speed"]
+    their_share = theirs["speed"] * theirs["bytes"] / rate
+    against = f"RAM at {rate / 1e9:.0f} GB/s (llama.cpp: {their_share:.2f})"
+    limit = Row(label, ours["speed"], against, rate / ours["bytes"])
+    if their_share > SATURATED:
+        row.least, limit.least = None, SATURATED_TARGET
+    return [row, limit]
+
+
+def prefill(rounds):
+    ours, *theirs = take_turns([(our_prefill, {}), *both_attentions(peer_prefill)], min(rounds, 3))
+    target = 1.5 if "vnni" in kernels.kernel_name() else 1.1
+    label = f"1.7B q4 prefill of {PREFILL_TOKENS}"
+    return [Row(label, ours["speed"], "llama.cpp Q4_0", fastest(theirs)["speed"], target)]
+
+
+def streamed(rounds):
+    path = tt.report(load(LARGE, format="q4", ram=BUDGET_BYTES, context=512)).notes["cache"]["path"]
+    options = {"context": 512, "batch": 1, "prompt_tokens": PROMPT_TOKENS}
+    ours, limit = take_turns([(our_stream, options), (disk, {"path": path})], rounds)
+    against = f"{ours['bytes'] / MiB:.0f} MiB a token at {limit['speed'] / 1e9:.1f} GB/s"
+    most = limit["speed"] / ours["bytes"]
+    return [Row("1.7B q4 decode in 512 MiB", ours["speed"], against, most, 0.85)]
+
+
+def batched(rounds):
+    options = {"context": 64, "prompt_tokens": 64 - STREAMED_TOKENS - 1}
+    sides = [(our_stream, options | {"batch": batch}) for batch in (1, 8)]
+    one, eight = take_turns(sides, min(rounds, 3))
+    return [Row("The same, batch of 8", eight["speed"], "a batch of 1", one["speed"], 5)]
+
+
+def drafted(_rounds):
+    sides = [(our_chats, {"with_draft": with_draft}) for with_draft in (True, False)]
+    ours, alone = take_turns(sides, len(CHATS), sum)
+    label = f"The same, 135M draft ({ours['tokens'] / ours['passes']:.1f} tokens a pass)"
+    speed, speed_alone = (side["tokens"] / side["seconds"] for side in (ours, alone))
+    return [Row(label, speed, "no draft", speed_alone, 1.5)]
+
+
 ROWS = {
-    "q4": functools.partial(resident_decode, LARGE, "q4", "1.7B", 1.05),
-    "int8": functools.partial(resident_decode, LARGE, "int8", "1.7B", 1.05),
+    "q4": partial(resident, LARGE, "q4", PROMPT_TOKENS, "1.7B q4 decode", 1.05),
+    "int8": partial(resident, LARGE, "int8", PROMPT_TOKENS, "1.7B int8 decode", 1.05),
     "prefill": prefill,
-    "small": functools.partial(resident_decode, SMALL, "q4", "135M", 0.9),
-    "long": long_context,
+    "small": partial(resident, SMALL, "q4", PROMPT_TOKENS, "135M q4 decode", 0.9),
+    "long": partial(resident, LARGE, "q4", LONG_CONTEXT, "1.7B q4 decode after 2,048", 0.9),
     "streamed": streamed,
     "batch": batched,
     "draft": drafted,
@@ -292,42 +254,18 @@ def describe_peer():
     return f"llama-cpp-python {llama_cpp.__version__}: {info}"
 
 
-def show(rows, machine):
-    table = Table("", "Ours, tok/s", "Against", "tok/s", "Ratio", "Target", "Met", "Note")
-    for row in rows:
-        met = "" if row.target is None else "yes" if row.ratio >= row.target else "NO"
-        figures = f"{row.theirs:.1f}", f"{row.ratio:.2f}", str(row.target or ""), met
-        table.add_row(row.name, f"{row.ours:.1f}", row.against, *figures, row.note)
-    console = Console(width=None if sys.stdout.isatty() else 170)
-    console.print(table)
-    for name, value in machine.items():
-        console.print(f"{name}: {value}", highlight=False)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    transformers.logging.set_verbosity_error()
-    machine = {
-        "cpu": tt.detect().cpu_name,
-        "threads": torch.get_num_threads(),
-        "kernels": kernels.kernel_name(),
-        "load before": round(os.getloadavg()[0], 2),
-    }
     if not WITHOUT_PEER.issuperset(arguments.rows):
-        machine["peer"] = describe_peer()
-    rows = []
-    for name in arguments.rows:
-        print(f"Timing {name}", file=sys.stderr)
-        rows += ROWS[name](max(arguments.rounds, 1))
-    if arguments.json:
-        print(json.dumps(machine | {"rows": [asdict(r) | {"ratio": r.ratio} for r in rows]}))
-    else:
-        show(rows, machine)
+        print(describe_peer(), file=sys.stderr)
+    rounds = max(arguments.rounds, 1)
+    show([row for name in arguments.rows for row in ROWS[name](rounds)], arguments.json)
 
 
 if __name__ == "__main__":
+    serve_side(globals())
     main()
