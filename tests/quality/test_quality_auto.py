@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from quality_subjects import IDS, divergence, original, save_tiny, weights
+from tiny_models import build_tiny
 
 import torch_tiers as tt
 from torch_tiers import hardware
@@ -116,6 +117,20 @@ def test_calibration_finds_the_weight_that_matters(tmp_path):
 def test_bits_stop_at_int8_and_reach_down_to_q4_tables(small):
     assert tt.report(load(small, bits=16)).formats == tt.report(load(small, format="int8")).formats
     assert set(tt.report(load(small, bits=4.5)).formats.values()) == {"q4"}
+
+
+def test_where_int8_fits_calibration_is_left_out_and_the_report_says_so(small):
+    told = tt.report(load(small, calibration=True, ram="1GiB"))
+    assert told.format == "int8" and "not used" in told.notes["calibration"]["data"]
+
+
+@pytest.mark.parametrize("name", ["mixtral", "granitemoe"])
+def test_routers_stay_float_unless_they_are_named(name):
+    model = build_tiny(name, num_local_experts=16)[0]
+    routers = [n for n, weight in model.named_parameters() if weight.shape == (16, 64)]
+    told = tt.report(tt.quantize(model, {routers[0]: "int8", "*": "q4"}))
+    assert told.formats[routers[0]] == "int8"
+    assert [n for n, why in told.skipped.items() if why == "routes to experts"] == routers[1:] != []
 
 
 def test_bits_work_through_tiers_config(small):

@@ -152,7 +152,7 @@ def test_tokens_come_in_any_form_and_padding_is_dropped():
         ({"calibration": " \n"}, "holds no text"),
         ({"calibration": 3.5}, "takes texts"),
         ({"calibration": [[1, 999]]}, "Token 999"),
-        ({"calibration": True, "format": None}, "packed format"),
+        ({"calibration": True, "format": None}, "is for q4"),
         ({"calibration": True, "model_class": transformers.AutoModel}, "continues a text"),
     ],
 )

@@ -217,7 +217,8 @@ def test_the_loss_of_a_weight_is_its_effect_on_the_output(tmp_path):
         ({"calibration": True}, tt.TiersError, "example inputs"),
         ({"calibration": "a text"}, tt.TiersError, "example inputs"),
         ({"calibration": torch.ones(3, 5)}, tt.TiersError, "does not run on the calibration"),
-        ({"calibration": inputs(4), "format": "fp16"}, tt.FormatError, "packed format"),
+        ({"calibration": inputs(4), "format": "fp16"}, tt.FormatError, "is for q4"),
+        ({"calibration": inputs(4), "format": "nf4"}, tt.FormatError, "is for q4"),
     ],
 )
 def test_bad_data_is_refused_and_changes_nothing(options, error, words):

@@ -56,12 +56,16 @@ class Calibrated:
         """What a report tells of a model that has `layouts`."""
         used = {n for n, weight in self.weights.items() if layouts.get(n) == weight.layout}
         plain = {name: why for name, why in self.left_out.items() if name in layouts}
-        wide = sum(x.format.packed and n not in used | set(plain) for n, x in layouts.items())
+        others = sum(x.format.packed and n not in used | set(plain) for n, x in layouts.items())
         return {
             "data": data,
             "weights": len(used),
             **({"sensitivity_not_measured": self.unmeasured} if self.unmeasured else {}),
-            **({"rounded_plainly": f"{wide} in int8 or tables"} if wide else {}),
+            **(
+                {"rounded_plainly": f"{others} that are tables or in another format"}
+                if others
+                else {}
+            ),
             **{f"{name} is rounded plainly": why for name, why in plain.items()},
         }
 
@@ -73,7 +77,7 @@ def worth_calibrating(slots: list[Slot], layouts: Mapping[str, Layout]) -> dict[
         slot.name: layout
         for slot in slots
         if (layout := layouts.get(slot.name)) is not None
-        and layout.format.packed
+        and layout.format.native
         and not any(isinstance(holder, tables) for holder, _ in slot.holders)
     }
     bits = {name: GRIDS[layout.format.name].bits for name, layout in packed.items()}

@@ -43,6 +43,7 @@ def select(module: nn.Module, slots: list[Slot], format: Formats, skip: Skip = (
     formats = _formats(slots, format)
     head, layouts = _output_head(module), {}
     probed: dict[object, bool] = {}
+    stacks = [slot for slot in slots if _is_stack(slot)]
     for slot in slots:
         if slot.name in skipped:
             continue
@@ -55,6 +56,8 @@ def select(module: nn.Module, slots: list[Slot], format: Formats, skip: Skip = (
             skipped[slot.name] = VECTOR
         elif slot.name not in formats:
             skipped[slot.name] = "matched by no pattern in format"
+        elif not formats[slot.name][1] and _is_router(slot, stacks):
+            skipped[slot.name] = "routes to experts"
         else:
             chosen, is_named = formats[slot.name]
             is_table = any(h is head or isinstance(h, _TABLES) for h, _ in slot.holders)
@@ -80,8 +83,8 @@ def check_formats(format: Formats) -> None:
 
 def check_calibratable(format: Formats | None) -> None:
     names = format.values() if isinstance(format, Mapping) else [format]
-    if not any(name == "auto" or (name and find_format(name).packed) for name in names):
-        raise FormatError(f"calibration is for a packed format such as q4, not for {format!r}.")
+    if not any(name == "auto" or (name and find_format(name).native) for name in names):
+        raise FormatError(f"calibration is for q4, q4_min, int8 or auto, not for {format!r}.")
 
 
 def label(format: Formats) -> str:
@@ -141,6 +144,25 @@ def _by_predicate(slots: list[Slot], predicate: Callable[..., bool]) -> list[Slo
     required = [p for p in inspect.signature(predicate).parameters.values() if p.default is p.empty]
     count = 1 if len(required) < 2 else 2
     return [s for s in slots if any(predicate(*(name, s.tensor)[:count]) for name in s.names)]
+
+
+def _is_stack(slot: Slot) -> bool:
+    """Whether it is one matrix for each of several experts, and no convolution's filters."""
+    if nn.parameter.is_lazy(slot.tensor) or slot.tensor.ndim != 3:
+        return False
+    is_filter = any(hasattr(holder, "kernel_size") for holder, _ in slot.holders)
+    return not is_filter and min(slot.tensor.shape[1:]) >= kernels.BLOCK
+
+
+def _is_router(slot: Slot, stacks: list[Slot]) -> bool:
+    """Whether it has a row for each expert of a stack nearby. A small error there flips routes."""
+    shape, parent = slot.tensor.shape, slot.name.split(".")[:-2]
+    return len(shape) == 2 and any(
+        stack.tensor.shape[0] == shape[0]
+        and shape[1] in stack.tensor.shape[1:]
+        and stack.name.split(".")[: len(parent)] == parent
+        for stack in stacks
+    )
 
 
 def _output_head(module: nn.Module) -> nn.Module | None:

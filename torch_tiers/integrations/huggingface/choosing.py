@@ -136,7 +136,7 @@ def _for_bits(
 
 def _step_of(metadata: Mapping[str, Any]) -> int:
     step = {"q4": 0, "int8": _STEPS}.get(str(metadata.get("format")), metadata.get("step"))
-    return step if type(step) is int and "losses" not in metadata else -1
+    return step if type(step) is int else -1
 
 
 def _weight_bytes(drawn: Blueprint) -> int:

@@ -136,6 +136,9 @@ class Opened:
         """The final blueprint of a built model, and those of its weights that are calibrated."""
         drawn = self.draw(model, budget)
         if (job := Job.of(self, drawn)) is None:
+            unused = {"data": "not used, since no weight would gain from it"}
+            if self.wishes.calibration is not None:
+                drawn = dataclasses.replace(drawn, calibration=unused)
             return drawn, {}
         outcome = job.run(progress)
         return outcome.applied(self.draw(model, budget, outcome.result.losses))
