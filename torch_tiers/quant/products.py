@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch_tiers import hardware, kernels
 from torch_tiers._torch_private import in_backward
 from torch_tiers.memory import events
-from torch_tiers.quant import codec
+from torch_tiers.quant import codec, four_bit
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.geometry import Run
 from torch_tiers.quant.weight import Weight
@@ -35,7 +35,9 @@ def linear(
         if matrix is not None and not events.tracing():
             return matrix.linear(x, bias)
     flat = x.reshape(tokens, width)
-    out = (_by_columns if flipped else _by_rows)(flat, weight, start, stop, bias)
+    is_shared = blob.computes_in_ram and tokens <= _FEW_TOKENS and blob.resident is None
+    product = _by_columns if flipped else _on_both_sides if is_shared else _by_rows
+    out = product(flat, weight, start, stop, bias)
     return out.view(*x.shape[:-1], features)
 
 
@@ -53,16 +55,17 @@ def gather(weight: Weight, run: Run, indices: torch.Tensor, dtype: torch.dtype) 
     if (resident := blob.resident) is not None:
         out = _pick(resident, weight, layout.rows, rows, dtype)
         return out.view(*indices.shape, layout.cols)
-    out = torch.empty((len(rows), layout.cols), dtype=dtype, device=blob.device)
-    rows, order = rows.sort()
+    # The rows are picked in RAM, so that they cross to a GPU in one copy.
+    out = torch.empty((len(rows), layout.cols), dtype=dtype, device="cpu")
+    rows, order = rows.cpu().sort()
     done = 0
     for start, stop, count in _neighbours(rows.tolist(), layout.tile_rows // 8):
         start, stop = layout.whole_panels(start, stop)
-        data = blob.read(*layout.byte_range(start, stop))
+        data = blob.read_into_ram(*layout.byte_range(start, stop))
         part = slice(done, done + count)
         out[order[part]] = _pick(data, weight, stop - start, rows[part] - start, dtype)
         done += count
-    return out.view(*indices.shape, layout.cols)
+    return out.to(blob.device).view(*indices.shape, layout.cols)
 
 
 def _neighbours(rows: list[int], most_rows: int) -> list[tuple[int, int, int]]:
@@ -80,15 +83,17 @@ def _pick(
     data: torch.Tensor, weight: Weight, rows: int, indices: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
     layout = weight.layout
-    if layout.format.packed:
+    if layout.format.native:
         return kernels.Matrix(data, layout.format.name, rows, layout.cols).gather(indices, dtype)
+    if layout.format.packed:
+        return four_bit.gather(data, layout, indices, dtype)
     return codec.as_floats(data, layout)[indices].to(dtype)
 
 
 def _is_native(x: torch.Tensor, weight: Weight, tokens: int) -> bool:
     stored_dtype = weight.layout.format.dtype
     if stored_dtype is None:
-        return x.dtype != torch.float64
+        return weight.layout.format.native and x.dtype != torch.float64
     return stored_dtype.itemsize == 2 and x.dtype == torch.float32 and tokens <= _FEW_TOKENS
 
 
@@ -128,6 +133,35 @@ def _by_rows(
             else:
                 torch.addmm(bias[part], x, tile.t(), out=out[:, part])
     return out
+
+
+def _on_both_sides(
+    x: torch.Tensor, weight: Weight, start: int, stop: int, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """`x @ rows.T`, where a GPU multiplies the rows that it holds and the CPU the others."""
+    layout = weight.layout
+    first, last = layout.whole_panels(start, stop)
+    # Copied before the GPU has its share, since the copy waits for all work that is queued there.
+    near = x.cpu().to(torch.promote_types(x.dtype, torch.float32))
+    out = x.new_empty(len(x), last - first)
+    for offset, data in weight.blob.pieces_in_place(*layout.byte_range(start, stop)):
+        row, end = layout.row_range(offset, data.numel())
+        with events.span("compute", weight.record.name):
+            part = _times_piece(near if data.is_cpu else x, weight, data, end - row)
+            out[:, row - first : end - first] = part.to(x.dtype)
+    out = out[:, start - first : stop - first]
+    return out.contiguous() if bias is None else out + bias
+
+
+def _times_piece(x: torch.Tensor, weight: Weight, data: torch.Tensor, rows: int) -> torch.Tensor:
+    layout = weight.layout
+    if _is_native(x, weight, len(x)):
+        return kernels.Matrix(data, layout.format.name, rows, layout.cols).linear(x)
+    if layout.format.dtype == x.dtype:
+        return x @ codec.as_floats(data, layout).t()
+    tile = x.new_empty(rows, layout.cols)
+    codec.decode(data, layout, tile)
+    return x @ tile.t()
 
 
 def _by_columns(
