@@ -80,11 +80,11 @@ def _twin(block: nn.Module, random: _Random) -> Any:
         packed = quantize_tensor(random(*size) * (gain / size[1] ** 0.5), "int8")
         own.weight = nn.Parameter(packed, requires_grad=False)
         own.bias = None if product.bias is None else nn.Parameter(random(size[0]) * gain)
-    for norm, size in zip(parts.norms, small.vector_sizes, strict=False):
+    for norm, width in zip(parts.norms, small.vector_sizes, strict=False):
         own = twins[id(norm)]
-        own.weight = nn.Parameter(1 + random(size) / 4)
+        own.weight = nn.Parameter(1 + random(width) / 4)
         if hasattr(own, "normalized_shape"):
-            own.normalized_shape = (size,)
+            own.normalized_shape = (width,)
     twin.self_attn.config = copy.copy(parts.config)
     vars(twin.self_attn.config)["_attn_implementation_internal"] = "sdpa"
     return twin

@@ -136,7 +136,9 @@ class Native:
 
     def run_blocks(self, blocks: Sequence[bytes], runs: Sequence[bytes], steps: bytes) -> None:
         """One after another, without returning to the interpreter."""
-        if status := next(filter(None, map(self._run_block, blocks, runs, itertools.repeat(steps))), 0):
+        if status := next(
+            filter(None, map(self._run_block, blocks, runs, itertools.repeat(steps))), 0
+        ):
             raise _failure(status, "decoder block")
 
 
