@@ -1,6 +1,7 @@
 """Training speed and peak memory, beside the peers. Each job runs in a process of its own.
 
 python benchmarks/training.py lora lora-bitsandbytes
+python benchmarks/training.py lora --steps 20 --held-out 2
 python benchmarks/training.py lora --tokens 2048 --ram 1GiB --steps 2
 python benchmarks/training.py full full-in-memory --steps 5
 """
@@ -58,9 +59,10 @@ def run(job: str, arguments: argparse.Namespace) -> dict[str, Any]:
     name = arguments.model or MODELS[kind]
     text = "\n".join(pydoc_data.topics.topics.values())
     text = arguments.text.read_text() if arguments.text else text
-    count = arguments.steps * arguments.tokens
+    count = (arguments.steps + arguments.held_out) * arguments.tokens
     ids = transformers.AutoTokenizer.from_pretrained(name)(text[: 12 * count], verbose=False)
     batches = torch.tensor(ids.input_ids[:count]).view(-1, 1, arguments.tokens)
+    batches, held_out = batches[: arguments.steps], batches[arguments.steps :]
     # A budget leaves out imported libraries, and these are imported on first use.
     transformers.AutoModelForCausalLM._model_mapping[
         type(transformers.AutoConfig.from_pretrained(name))
@@ -78,14 +80,17 @@ def run(job: str, arguments: argparse.Namespace) -> dict[str, Any]:
         optimizer: Any = tt.AdamW(weights, lr=rate)
     else:
         optimizer = torch.optim.AdamW(weights, lr=rate, fused=True)
-    losses, seconds, written = [], [], []
+    losses, seconds, cpu_seconds, written = [], [], [], []
+    first_loss = held_out_loss(model, held_out) if arguments.held_out else None
     for batch in batches:
-        started = time.perf_counter()
+        started, cpu_started = time.perf_counter(), time.process_time()
         loss = model(input_ids=batch, labels=batch).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - started)
+        cpu_seconds.append(time.process_time() - cpu_started)
+        print(f"{job}: {seconds[-1]:.1f} s, {cpu_seconds[-1]:.1f} s of CPU", file=sys.stderr)
         losses.append(round(loss.item(), 3))
         written.append(written_bytes())
     result = {
@@ -93,12 +98,20 @@ def run(job: str, arguments: argparse.Namespace) -> dict[str, Any]:
         "tokens_per_second": round(arguments.tokens / statistics.median(seconds[1:] or seconds), 1),
         "added_MiB": (hardware.peak_resident_bytes() - before_bytes) // MiB,
         "written_MiB_a_step": (written[-1] - written[-2]) // MiB if len(written) > 1 else None,
-        "seconds": [round(each, 1) for each in seconds],
+        "cpu_seconds_a_step": round(statistics.median(cpu_seconds[1:] or cpu_seconds), 1),
         "losses": losses,
     }
+    if arguments.held_out:
+        result["held_out_loss"] = [first_loss, held_out_loss(model, held_out)]
     if kind == "full" and arguments.keep:
         model.save_pretrained(arguments.keep / job)
     return result
+
+
+def held_out_loss(model: Any, batches: torch.Tensor) -> float:
+    with torch.no_grad():
+        losses = [model(input_ids=b, labels=b, use_cache=False).loss.item() for b in batches]
+    return round(statistics.mean(losses), 3)
 
 
 def written_bytes() -> int:
@@ -127,6 +140,7 @@ def main() -> None:
     parser.add_argument("--ram")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--held-out", type=int, default=0, help="batches to judge the loss on")
     parser.add_argument("--text", type=Path, help="by default, Python's language reference")
     parser.add_argument("--keep", type=Path, help="a folder for the fully trained models")
     parser.add_argument("--only", help=argparse.SUPPRESS)

@@ -1,0 +1,73 @@
+"""Peak memory of whole training runs, each measured in a process of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tuning_subjects import save_llama
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+
+BUDGET_MIB = 256
+START = f"""
+import re, sys, warnings
+import torch, transformers
+import torch_tiers as tt
+from torch_tiers.integrations.huggingface.trainer import Trainer
+from tuning_subjects import TOKENS, plain, train, with_lora
+
+def mebibytes(field):
+    return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+
+def load(folder, format):
+    ram = "{BUDGET_MIB}MiB"
+    return tt.from_pretrained(folder, format=format, ram=ram, context=24, training=True)
+
+warnings.simplefilter("error", tt.TiersWarning)
+tiny, source, output = sys.argv[1:]
+with_lora(plain(tiny))  # A budget leaves out the libraries that this imports.
+before = mebibytes("VmRSS")
+"""
+RUNS = {
+    "every weight, saved and resumed": """
+for _ in range(2):
+    model = load(source, "fp32")
+    optimizer = tt.AdamW(model.parameters(), max_grad_norm=1.0)
+    if source == output:
+        optimizer.load(output)
+    train(model, optimizer, TOKENS[:2, None])
+    model.save_pretrained(output)
+    optimizer.save(output)
+    source = output
+    del model, optimizer
+""",
+    "every weight, by a resumed Trainer": """
+model = load(source, "fp32")
+for steps in (1, 2):
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "use_cpu": True}
+    arguments = transformers.TrainingArguments(output, max_steps=steps, **options)
+    data = [{"input_ids": ids, "labels": ids} for ids in TOKENS]
+    Trainer(model, arguments, train_dataset=data).train(resume_from_checkpoint=steps > 1)
+""",
+    "large adapters": """
+model = with_lora(load(source, "fp32"), r=32, target_modules="all-linear")
+train(model, tt.AdamW(model.parameters()), TOKENS[:3, None])
+""",
+}
+
+
+@pytest.fixture(scope="module")
+def large_lm(tmp_path_factory):
+    """320 MiB of weights, and four times that in training."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 8}
+    return save_llama(tmp_path_factory.mktemp("large_lm"), **sizes)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_training_stays_within_the_budget(tiny_lm, large_lm, tmp_path, run):
+    script = f"{START}{RUNS[run]}print(mebibytes('VmHWM') - before)"
+    command = [sys.executable, "-c", script, tiny_lm, large_lm, tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert 0 < float(done.stdout.split()[-1]) <= BUDGET_MIB
