@@ -23,13 +23,13 @@ _PRODUCT_BLOCKS = 16
 
 @triton.jit
 def _load_tiles(
-    data: Any,
-    panel: Any,
-    blocks: Any,
+    data: tl.tensor,
+    panel: tl.tensor,
+    blocks: tl.tensor,
     COLS: tl.constexpr,
     BITS: tl.constexpr,
     HAS_MINIMUM: tl.constexpr,
-) -> Any:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Words [blocks, words, 16], then scales and minimums [blocks, 1, 16]. Zeros past the end."""
     COUNT: tl.constexpr = (COLS + 31) // 32
     HEADER_WORDS: tl.constexpr = 8 + 8 * HAS_MINIMUM
@@ -50,7 +50,9 @@ def _load_tiles(
 
 
 @triton.jit
-def _levels(words: Any, byte: Any, half: Any, BITS: tl.constexpr, LOWEST: tl.constexpr) -> Any:
+def _levels(
+    words: tl.tensor, byte: tl.tensor, half: tl.tensor, BITS: tl.constexpr, LOWEST: tl.constexpr
+) -> tl.tensor:
     if BITS == 8:
         levels = (words << (24 - 8 * byte)) >> 24
     else:
@@ -60,9 +62,9 @@ def _levels(words: Any, byte: Any, half: Any, BITS: tl.constexpr, LOWEST: tl.con
 
 @triton.jit(do_not_specialize=["rows"])
 def unpack_kernel(
-    data: Any,
-    out: Any,
-    rows: Any,
+    data: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
     COLS: tl.constexpr,
     BITS: tl.constexpr,
     LOWEST: tl.constexpr,
@@ -89,13 +91,13 @@ def unpack_kernel(
 
 @triton.jit(do_not_specialize=["rows", "tokens", "out_stride"])
 def product_kernel(
-    data: Any,
-    x: Any,
-    bias: Any,
-    out: Any,
-    rows: Any,
-    tokens: Any,
-    out_stride: Any,
+    data: tl.tensor,
+    x: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    out_stride: tl.tensor,
     COLS: tl.constexpr,
     BITS: tl.constexpr,
     LOWEST: tl.constexpr,

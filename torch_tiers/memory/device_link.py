@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import sys
@@ -18,14 +19,17 @@ from torch_tiers.memory.disk.buffers import address_of
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.units import format_size
 
+_MADV_WIPEONFORK = 18
+
 
 class _Pinned(mmap.mmap):
     """A mapping that is unpinned before it is unmapped, which is when a finalizer is too late."""
 
     owner: tuple[Device, int, int] | None = None
+    _is_exiting = staticmethod(sys.is_finalizing)
 
-    def __del__(self, is_finalizing: object = sys.is_finalizing) -> None:
-        if self.owner is not None and not is_finalizing():  # type: ignore[operator]
+    def __del__(self) -> None:
+        if self.owner is not None and not self._is_exiting():
             device, address, pid = self.owner
             if pid == os.getpid():  # A forked child must not call the driver.
                 device.unpin(address)
@@ -35,7 +39,18 @@ def _pinned_mapping(device: Device, nbytes: int) -> mmap.mmap:
     buffer = _Pinned(-1, nbytes, access=mmap.ACCESS_COPY)
     if device.pin(address := address_of(memoryview(buffer)), nbytes):
         buffer.owner = device, address, os.getpid()
+        _hide_from_forks(buffer)
     return buffer
+
+
+def _hide_from_forks(buffer: mmap.mmap) -> None:
+    """Pinned pages cannot be shared, so each `DataLoader` worker would get a copy of them all."""
+    try:
+        if sys.platform == "linux":
+            buffer.madvise(_MADV_WIPEONFORK)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # A kernel that does not know this advice.
+            raise
 
 
 def pinned(device: Device, nbytes: int) -> torch.Tensor:
@@ -67,7 +82,7 @@ class _Lease:
     """What a copy in flight keeps alive."""
 
     done: Event
-    near: torch.Tensor
+    near: torch.Tensor | None
     far: torch.Tensor | None
     """The side on the device, until the computation's own queue has taken over its safety."""
     is_counted: bool
@@ -121,7 +136,7 @@ class Link:
         with self._lock:
             self._leases.append(lease)
             while self._leases and self._leases[0].done.query():
-                self._leases.popleft()
+                _end_first(self._leases)
         return lease
 
     def limit(self, count: int) -> None:
@@ -129,8 +144,7 @@ class Link:
         with self._lock:
             excess = sum(lease.is_counted for lease in self._leases) - count
             while excess > 0:
-                self._leases[0].done.synchronize()
-                excess -= self._leases.popleft().is_counted
+                excess -= _end_first(self._leases).is_counted
 
     def drain(self) -> None:
         """Blocks until every copy is complete."""
@@ -140,5 +154,11 @@ class Link:
 
 def _finish(leases: deque[_Lease], pid: int) -> None:
     while leases and pid == os.getpid():
-        leases[0].done.synchronize()
-        leases.popleft()
+        _end_first(leases)
+
+
+def _end_first(leases: deque[_Lease]) -> _Lease:
+    leases[0].done.synchronize()
+    lease = leases.popleft()
+    lease.near = lease.far = None
+    return lease

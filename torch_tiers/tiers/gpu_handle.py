@@ -37,12 +37,15 @@ class GpuHandle(Handle):
         self._gpu = store.conveyor.link.device
         self._unpinned: set[int] = set()
         """Chunks in RAM that are still views of what was adopted."""
+        self._is_adopted = False
+        """Whether the module may still hold the memory that the chunks on the GPU are views of."""
         self.computes_in_ram = store.division.budget.policy.computes_in_ram
 
     def adopt(self, data: torch.Tensor, *, borrowed: bool) -> None:
         super().adopt(data, borrowed=borrowed)
         if data.is_cpu:
             self.resident, self._unpinned = None, set(self._held)
+        self._is_adopted = not data.is_cpu
         self.tiers = [Tier.RAM if data.is_cpu else Tier.GPU] * len(self.tiers)
         self._count()
 
@@ -110,17 +113,24 @@ class GpuHandle(Handle):
             self._note_move(index, Tier.GPU)
 
     def break_up(self) -> None:
-        """Moves the chunks that are still views of a whole off the GPU, which frees the whole."""
-        self.resident = self.bound = None
+        """Frees a whole of which only some chunks stay. They go round, as the GPU may be full."""
+        if self._is_adopted:
+            return
         self._borrowed = False
-        for index in [index for index, tier in enumerate(self.tiers) if tier is Tier.GPU]:
+        staying = [index for index, tier in enumerate(self.tiers) if tier is Tier.GPU]
+        for index in staying:
             self.move(index, Tier.RAM if index in self._dirty else Tier.DISK)
+        for index in staying:
+            self.move(index, Tier.GPU)
 
     def own(self) -> None:
         """Copies what is left of adopted memory: it may be shared, and in RAM it is not pinned."""
         for index in sorted(self._unpinned):
             self.move(index, Tier.RAM)
-        if self._borrowed and self.resident is not None:
+        was_adopted, self._is_adopted = self._is_adopted, False
+        if was_adopted and self.resident is None:
+            self.break_up()
+        elif was_adopted and self._borrowed:
             self.hold_on_gpu()
 
     def _locate(self, span: Span) -> torch.Tensor | Fetch:
@@ -234,4 +244,3 @@ def _fall(handle: GpuHandle, tiers: Sequence[Tier]) -> None:
             handle.move(index, target)
     if was_whole:
         handle.break_up()
-        _rise(handle, tiers, (Tier.RAM, Tier.DISK))

@@ -164,6 +164,6 @@ def _value(arrival: Arrival, weight: Weight | None, device: torch.device) -> tor
     is_there = (values.dtype, values.device) == (dtype, device)
     if weight is None:
         return values if is_there else values.to(device, dtype)
-    return (
-        values if weight is weight_of(values) and is_there else wrap(weight, dtype, device=device)
-    )
+    if weight is weight_of(values) and is_there:
+        return values
+    return wrap(weight, dtype, device=device)

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from torch_tiers.memory import events
+from torch_tiers.memory.device import open_device
+from torch_tiers.memory.device_link import Arrival, Link, PinnedPool
 from torch_tiers.memory.disk import Scratch
-from torch_tiers.memory.pool import MemoryPool
+from torch_tiers.memory.pool import MemoryPool, size_class
 from torch_tiers.training.saved import Activation
 from torch_tiers.units import KiB, MiB
 
@@ -22,14 +25,44 @@ _SMALLEST_BYTES = 16 * KiB
 # How far backward is read ahead: one tensor at least, and then while these bounds allow.
 _AHEAD_BYTES = 8 * MiB
 _AHEAD_COUNT = 64
+# Copies to RAM that may be in flight. Each holds its activation on the GPU.
+_MOST_COPIES = 2
 
 
 class _Parcel:
     """One storage on the lower tier, and its copy once backward is near."""
 
-    def __init__(self, order: int, nbytes: int, read: Callable[[], torch.Tensor]) -> None:
-        self.order, self.nbytes, self.read = order, nbytes, read
-        self.arrival: Future[torch.Tensor] | None = None
+    def __init__(self, order: int, nbytes: int, read: Callable[[], Any], on_disk: bool) -> None:
+        self.order, self.nbytes, self.on_disk = order, nbytes, on_disk
+        self.read = read
+        """From the disk it gives the bytes. From RAM it starts their copy, and gives that."""
+        self.arrival: Future[torch.Tensor] | Arrival | None = None
+
+
+class _Bus:
+    """Takes activations from one GPU to pinned RAM and back, beside the computation."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._link = Link(open_device(device))
+        self._buffers = PinnedPool(self._link.device, cache_limit=0)
+
+    def to_ram(self, data: torch.Tensor) -> Callable[[], Arrival]:
+        nbytes, buffers = data.numel(), self._buffers
+        self._link.limit(_MOST_COPIES - 1)
+        # The pool keeps as much as one step has needed at once.
+        buffers.cache_limit = max(buffers.cache_limit or 0, buffers.live_bytes + size_class(nbytes))
+        copy = buffers.empty(nbytes, torch.uint8)
+        # A clone is quick, and cannot be edited in place while it crosses.
+        self._link.send_down(copy, data.clone())
+        events.moved("activation", nbytes, "gpu", "ram")
+
+        def read() -> Arrival:
+            events.moved("activation", nbytes, "ram", "gpu")
+            arrival = Arrival(self._link, nbytes)
+            arrival.start(copy)
+            return arrival
+
+        return read
 
 
 class Offloader:
@@ -41,6 +74,7 @@ class Offloader:
         # Aligned for direct reads. It caches nothing, since idle buffers would undo the saving.
         self._buffers = MemoryPool(cache_limit=0)
         self._parcels: weakref.WeakValueDictionary[int, _Parcel] = weakref.WeakValueDictionary()
+        self._buses: dict[torch.device, _Bus] = {}
         self._order = itertools.count()
         self.sent_bytes = 0
 
@@ -50,11 +84,16 @@ class Offloader:
         if storage is None or nbytes < _SMALLEST_BYTES or activation.fetch_bytes is not None:
             return
         data = torch.empty(0, dtype=torch.uint8, device=activation.device).set_(storage)
-        read = self._to_disk(data) if data.is_cpu else _to_ram(data)
-        parcel = _Parcel(next(self._order), nbytes, read)
+        read = self._to_disk(data) if data.is_cpu else self._bus(data.device).to_ram(data)
+        parcel = _Parcel(next(self._order), nbytes, read, on_disk=data.is_cpu)
         self._parcels[parcel.order] = parcel
         self.sent_bytes += nbytes
         activation.moved_away(partial(self._fetch, parcel))
+
+    def _bus(self, device: torch.device) -> _Bus:
+        if device not in self._buses:
+            self._buses[device] = _Bus(device)
+        return self._buses[device]
 
     def _to_disk(self, data: torch.Tensor) -> Callable[[], torch.Tensor]:
         if self._scratch is None:
@@ -76,7 +115,7 @@ class Offloader:
             # The thread ends with these reads, so there is none to stop or to lose in a fork.
             reader = ThreadPoolExecutor(1, "torch_tiers-activations")
             for each in wanted:
-                each.arrival = reader.submit(each.read)
+                each.arrival = reader.submit(each.read) if each.on_disk else each.read()
             reader.shutdown(wait=False)
         assert parcel.arrival is not None
         with events.span("wait", "activation"):
@@ -93,15 +132,3 @@ class Offloader:
                     break
                 ahead.append(earlier)
         return ahead
-
-
-def _to_ram(data: torch.Tensor) -> Callable[[], torch.Tensor]:
-    # Both copies block, so each is complete on every stream by the time that it is used.
-    device, copy = data.device, data.cpu()
-    events.moved("activation", copy.numel(), "gpu", "ram")
-
-    def read() -> torch.Tensor:
-        events.moved("activation", copy.numel(), "ram", "gpu")
-        return copy.to(device)
-
-    return read

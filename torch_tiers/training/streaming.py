@@ -49,7 +49,10 @@ def stream(jobs: Sequence[Job]) -> None:
                 edited = _edited(job, start, stop)
                 if writing is not None:
                     writing.result()
-                writing = writer.submit(_put_all, start, edited)
+                if job.weight.blob.device.type == "cpu":
+                    writing = writer.submit(_put_all, start, edited)
+                else:  # Another thread would copy on another stream than the one that computes.
+                    _put_all(start, edited)
         if writing is not None:
             writing.result()
 

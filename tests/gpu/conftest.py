@@ -1,0 +1,96 @@
+"""Each test that takes `rig` runs on the simulated GPU, and under `-m cuda` on a real one.
+
+The simulated device would stay with the process and change what torch does for other tests. So
+those cases exist only under `SIMULATED_GPU=1`, in the process that test_gpu_simulation.py starts.
+"""
+
+import gc
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import torch_tiers as tt
+from torch_tiers import hardware
+from torch_tiers.hardware.accelerators import Gpu
+from torch_tiers.memory.device import open_device
+from torch_tiers.tiers import budget
+from torch_tiers.tiers.meter import Meter
+
+IS_SIMULATED = os.environ.get("SIMULATED_GPU") == "1"
+if IS_SIMULATED:
+    import simulated_gpu
+
+    simulated_gpu.install()
+
+
+@dataclass
+class Rig:
+    device: torch.device
+    backend: object
+    machine: object = None
+    """The simulation's state, if it is one."""
+    start_bytes: int = 0
+
+    def watch(self):
+        """From here on, `peak_bytes` counts."""
+        gc.collect()
+        self.backend.reset_peak_memory_stats(self.device)
+        self.start_bytes = self.backend.memory_allocated(self.device)
+        if self.machine is not None:
+            self.machine.peak_pinned_bytes = self.machine.pinned_bytes
+
+    @property
+    def used_bytes(self):
+        return self.backend.memory_allocated(self.device) - self.start_bytes
+
+    @property
+    def peak_bytes(self):
+        return self.backend.max_memory_allocated(self.device) - self.start_bytes
+
+
+def pytest_generate_tests(metafunc):
+    if "rig" in metafunc.fixturenames:
+        real = pytest.param("cuda", marks=pytest.mark.cuda)
+        metafunc.parametrize("rig", ["simulated"] if IS_SIMULATED else [real], indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    def belongs(item):
+        names = getattr(item, "fixturenames", ())
+        return "rig" in names if IS_SIMULATED else "machine" not in names
+
+    here = os.path.dirname(__file__)  # noqa: PTH120
+    items[:] = [item for item in items if not item.path.is_relative_to(here) or belongs(item)]
+
+
+@pytest.fixture
+def rig(request, monkeypatch):
+    # A few MiB of RAM mean nothing beside the heap's noise, and the simulated GPU is RAM itself.
+    monkeypatch.setattr(Meter, "read", lambda self, known_bytes, working: known_bytes)
+    monkeypatch.setattr(hardware, "quick_peak_bytes", lambda: 0)
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+        rig = Rig(torch.device("cuda", 0), torch.cuda)
+    else:
+        machine, device = simulated_gpu.gpu, torch.device(simulated_gpu.NAME, 0)
+        machine.reset()
+        found = lambda: (Gpu(device, "The simulated GPU", machine.capacity_bytes, None, True),)  # noqa: E731
+        monkeypatch.setattr(budget, "find_gpus", found)
+        rig = Rig(device, simulated_gpu.backend, machine)
+    open_device.cache_clear()
+    open_device(rig.device)
+    rig.watch()
+    yield rig
+    gc.collect()
+    tt.empty_cache()
+    rig.backend.synchronize(rig.device)
+    assert rig.machine is None or not rig.machine.faults
+
+
+@pytest.fixture
+def machine(rig):
+    """For what only a simulation can show."""
+    return rig.machine

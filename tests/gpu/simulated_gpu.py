@@ -1,0 +1,453 @@
+"""A GPU that torch treats as a foreign device, behind the part of `torch.cuda` that we use.
+
+Ops run at once, on RAM, and are booked on a simulated clock. A copy is carried out only when it is
+waited for, and until then its target is poison, as is all new and freed memory. Whatever would be a
+race on a real GPU goes into `faults`. A process that has this device cannot be rid of it.
+"""
+
+import contextlib
+import ctypes
+import functools
+import re
+import threading
+import types
+import weakref
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+aten = torch.ops.aten
+NAME = "sim"
+POISON = 0xFF  # A NaN in every float type.
+_ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_lock = threading.RLock()
+
+
+class Machine:
+    """The state of the GPU, and its speeds. Times are in simulated seconds."""
+
+    def __init__(self):
+        self.used_bytes, self.pinned = 0, {}
+        self.default_stream, self.streams = None, []
+        self.reset()
+
+    def reset(self):
+        self.capacity_bytes = 1 << 32
+        self.peak_bytes, self.peak_pinned_bytes = self.used_bytes, self.pinned_bytes
+        self.pin_limit_bytes = 1 << 40
+        self.bus_bytes_per_s = 1e9
+        self.product_bytes_per_s = None
+        """If set, a matrix product takes the time to read its second operand at this rate."""
+        self.now = self.compute_s = self.bus_s = 0.0
+        self.faults, self.copies = [], []
+        self.blocking_copies = self.queued_copies = 0
+        self.last_error = self.copy_error = None
+        for stream in self.streams:
+            stream.free_at = 0.0
+
+    @property
+    def pinned_bytes(self):
+        return sum(list(self.pinned.values()))
+
+    def advance(self, time):
+        """The CPU has waited until `time`."""
+        with _lock:
+            self.now = max(self.now, time)
+            for copy in [copy for copy in self.copies if copy.ends_at <= self.now]:
+                copy.finish()
+
+
+gpu = Machine()
+
+
+class _Block:
+    """What stands behind a storage."""
+
+    def __init__(self, nbytes):
+        with _lock:
+            if gpu.used_bytes + nbytes > gpu.capacity_bytes:
+                raise torch.OutOfMemoryError(f"The simulated GPU has no {nbytes} bytes left.")
+            gpu.used_bytes += nbytes
+            gpu.peak_bytes = max(gpu.peak_bytes, gpu.used_bytes)
+        self.ram = torch.UntypedStorage(nbytes, device="cpu").fill_(POISON)
+        # Like torch's allocator at its worst, this hands out what the last op has just used.
+        self.home = current_stream()
+        self.last_use, self.users, self.declared = (self.home, self.home.count), {}, {self.home}
+
+    def free(self):
+        with _lock:
+            gpu.used_bytes -= self.ram.nbytes()
+            if any(self.users[user] > gpu.now for user in self.users.keys() - self.declared):
+                gpu.faults.append("memory was freed while another stream may be using it")
+            for copy in gpu.copies:
+                if copy.block is self and not self.declared & copy.waiters:
+                    gpu.faults.append("device memory was freed under a copy")
+            self.ram.fill_(POISON)
+
+
+class _Copy:
+    """A queued copy. Like a DMA engine, it knows addresses and keeps nothing alive."""
+
+    def __init__(self, target, source, stream):
+        near, far = (source, target) if source.is_cpu else (target, source)
+        self.block, self.stream, self.waiters = far.untyped_storage().block, stream, set()
+        self.target, self.source, self.nbytes = target.data_ptr(), source.data_ptr(), near.nbytes
+        self.near, self.is_upload = weakref.ref(near.untyped_storage()), source.is_cpu
+        self.is_sound, self.is_done = True, False
+        user, count = self.block.last_use
+        if stream.seen.get(user, -1) < count and user is not stream:
+            self._fault("a copy did not wait for the computation that uses its memory")
+        earlier = [copy for copy in gpu.copies if copy.target == self.source and not copy.is_done]
+        self.snapshot = None if earlier else ctypes.string_at(self.source, self.nbytes)
+        ctypes.memset(self.target, POISON, self.nbytes)
+        self.count, self.ends_at = stream.book(self.nbytes / gpu.bus_bytes_per_s)
+        gpu.bus_s += self.nbytes / gpu.bus_bytes_per_s
+        gpu.queued_copies += 1
+        gpu.copies.append(self)
+
+    def carry_out(self):
+        if not self.is_done and self._has_its_ram() and self.is_sound:
+            self._check_source()
+            ctypes.memmove(self.target, self.source, self.nbytes)
+        self.is_done = True
+
+    def finish(self):
+        """The CPU knows it to be complete. Up to here it could have read its source at any time."""
+        was_done = self.is_done
+        self.carry_out()
+        if was_done and self.is_upload and self._has_its_ram():
+            self._check_source()
+        gpu.copies.remove(self)
+
+    def _has_its_ram(self):
+        if self.near() is None:
+            self._fault("RAM was let go under a copy")
+        return self.near() is not None
+
+    def _check_source(self):
+        if self.snapshot not in (None, ctypes.string_at(self.source, self.nbytes)):
+            self._fault("a source was overwritten under a copy")
+
+    def _fault(self, text):
+        self.is_sound = False
+        gpu.faults.append(text)
+
+
+class Event:
+    def __init__(self, stream):
+        self.stream, self.count, self.time = stream, stream.count, stream.free_at
+
+    def query(self):
+        if self.time <= gpu.now:
+            gpu.advance(self.time)
+        return self.time <= gpu.now
+
+    def synchronize(self):
+        gpu.advance(self.time)
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device=None):
+        kind = int(torch._C._autograd.DeviceType.PrivateUse1)
+        return super().__new__(cls, stream_id=len(gpu.streams), device_index=0, device_type=kind)
+
+    def __init__(self, device=None):
+        self.count, self.free_at, self.seen = 0, 0.0, {}
+        gpu.streams.append(self)
+
+    def __hash__(self):
+        return self.stream_id
+
+    def book(self, seconds):
+        self.count += 1
+        self.free_at = max(self.free_at, gpu.now) + seconds
+        return self.count, self.free_at
+
+    def record_event(self):
+        return Event(self)
+
+    def wait_event(self, event):
+        with _lock:
+            self.free_at = max(self.free_at, event.time)
+            self.seen[event.stream] = max(self.seen.get(event.stream, -1), event.count)
+            for copy in list(gpu.copies):
+                if copy.stream is event.stream and copy.count <= event.count:
+                    copy.waiters.add(self)
+                    copy.carry_out()
+
+    def synchronize(self):
+        gpu.advance(self.free_at)
+
+
+class _Current(threading.local):
+    stream = None
+
+
+_current = _Current()
+
+
+def current_stream(device=None):
+    return _current.stream or gpu.default_stream
+
+
+@contextlib.contextmanager
+def stream(stream):
+    before, _current.stream = _current.stream, stream
+    try:
+        yield
+    finally:
+        _current.stream = before
+
+
+def synchronize(device=None):
+    gpu.advance(max(each.free_at for each in gpu.streams))
+
+
+def _register(address, nbytes, flags):
+    if address in gpu.pinned:
+        gpu.faults.append("pages were pinned twice, or unmapped while pinned")
+    if gpu.pinned_bytes + nbytes > gpu.pin_limit_bytes:
+        gpu.last_error = "CUDA error: out of memory"
+        return 2
+    gpu.pinned[address] = nbytes
+    gpu.peak_pinned_bytes = max(gpu.peak_pinned_bytes, gpu.pinned_bytes)
+    return 0
+
+
+def _unregister(address):
+    del gpu.pinned[address]
+    return 0
+
+
+def is_pinned(tensor):
+    address = tensor.data_ptr()
+    return any(start <= address < start + size for start, size in list(gpu.pinned.items()))
+
+
+class _Backend(types.ModuleType):
+    """`torch.sim`."""
+
+
+backend = _Backend(f"torch.{NAME}")
+CUDA_FUNCTIONS = {
+    "current_stream": current_stream,
+    "stream": stream,
+    "synchronize": synchronize,
+    "device": lambda device: contextlib.nullcontext(),
+    "cudart": lambda: types.SimpleNamespace(
+        cudaHostRegister=_register, cudaHostUnregister=_unregister
+    ),
+    "memory_allocated": lambda device=None: gpu.used_bytes,
+    "memory_reserved": lambda device=None: gpu.used_bytes,
+    "max_memory_allocated": lambda device=None: gpu.peak_bytes,
+    "reset_peak_memory_stats": lambda device=None: setattr(gpu, "peak_bytes", gpu.used_bytes),
+    "mem_get_info": lambda device=None: (gpu.capacity_bytes - gpu.used_bytes, gpu.capacity_bytes),
+    "get_device_properties": lambda device=None: types.SimpleNamespace(
+        total_memory=gpu.capacity_bytes
+    ),
+    "empty_cache": lambda: None,
+    "is_available": lambda: True,
+    "is_initialized": lambda: True,
+    "current_device": lambda: 0,
+    "device_count": lambda: 1,
+    "manual_seed_all": lambda seed: None,
+    "get_rng_state": lambda device="cuda": torch.get_rng_state(),
+    "set_rng_state": lambda new_state, device="cuda": None,
+}
+vars(backend).update(CUDA_FUNCTIONS, Stream=Stream, _is_in_bad_fork=lambda: False)
+backend.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
+
+
+def _is_ours(value):
+    return isinstance(value, torch.Tensor) and value.device.type == NAME
+
+
+def _over(storage, dtype, offset, size, stride):
+    tensor = torch._C._acc.create_empty_tensor((0,), dtype)
+    return aten.set_.source_Storage_storage_offset.redispatch(
+        _ON_CPU, tensor, storage, offset, size, stride
+    )
+
+
+def _empty_strided(size, stride, *, dtype=None, **options):
+    dtype = dtype or torch.get_default_dtype()
+    count = 0 if 0 in size else 1 + sum((n - 1) * s for n, s in zip(size, stride, strict=True))
+    block = _Block(count * dtype.itemsize)
+    storage = torch._C._construct_storage_from_data_pointer(
+        block.ram.data_ptr(), torch.device(NAME, 0), block.ram.nbytes()
+    )
+    storage.block = block
+    weakref.finalize(storage, block.free).atexit = False
+    return _over(storage, dtype, 0, size, stride)
+
+
+def _empty(size, *, dtype=None, memory_format=None, **options):
+    strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
+    return _empty_strided(size, strides, dtype=dtype)
+
+
+def _in_ram(tensor):
+    """The same memory as a CPU tensor, which an op is about to use."""
+    block, running = tensor.untyped_storage().block, current_stream()
+    block.last_use = running, running.count + 1
+    block.users[running] = max(running.free_at, gpu.now)
+    if any(copy.block is block and copy.is_upload and not copy.is_done for copy in gpu.copies):
+        gpu.faults.append("an op did not wait for the copy of its operand")
+    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return view.set_(block.ram, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _on_device(values):
+    tensor = _empty_strided(values.shape, torch.empty_like(values).stride(), dtype=values.dtype)
+    _in_ram(tensor).copy_(values)
+    return tensor
+
+
+def _copy_from(source, target, non_blocking=False):
+    with _lock:
+        running = current_stream()
+        if source.is_cpu == target.is_cpu:
+            _in_ram(target).copy_(_in_ram(source))
+            running.book(0.0)
+            return target
+        if gpu.copy_error and non_blocking:
+            raise RuntimeError(gpu.copy_error)
+        near = source if source.is_cpu else target
+        if source.shape != target.shape and source.ndim:
+            source = source.expand(target.shape)
+        if non_blocking and near.nbytes and source.dtype == target.dtype == torch.uint8:
+            copy = _Copy(target, source, running)
+            if not is_pinned(near):
+                gpu.advance(copy.ends_at)
+            return target
+        gpu.blocking_copies += 1
+        gpu.advance(running.free_at)
+        (target if target.is_cpu else _in_ram(target)).copy_(
+            source if source.is_cpu else _in_ram(source)
+        )
+        gpu.advance(running.book(near.nbytes / gpu.bus_bytes_per_s)[1])
+        return target
+
+
+def _map(function, value):
+    if isinstance(value, dict):
+        return {key: _map(function, item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)([_map(function, item) for item in value])
+    return function(value)
+
+
+def _refuse_ram(value):
+    if isinstance(value, torch.Tensor) and value.is_cpu and value.ndim:
+        raise RuntimeError("Expected all tensors to be on the same device.")
+
+
+@functools.cache
+def _callable(op):
+    """A number that stood for a tensor arrives as a number, which the bitwise ops do not take."""
+    if op is aten.histc.default:  # The CPU counts only floats.
+        return lambda values, *args: op(values.float(), *args).to(values.dtype)
+    if op is aten.histc.out:
+        return lambda values, *args, out: out.copy_(torch.histc(values.float(), *args))
+    return op.overloadpacket if re.search("bitwise|shift|remainder", op.name()) else op
+
+
+def _run(op, *args, **kwargs):
+    """Any op, by the CPU's kernel. As on CUDA, only scalars and indices may be on the CPU."""
+    if gpu.last_error:
+        error, gpu.last_error = gpu.last_error, None
+        raise RuntimeError(error)
+    checked = (args[0], *args[2:]) if "index.Tensor" in str(op) or "index_put" in str(op) else args
+    _map(_refuse_ram, (checked, kwargs))
+    originals = {}
+
+    def down(value):
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if not _is_ours(value):
+            return value
+        view = _in_ram(value) if value.numel() else torch.empty(value.shape, dtype=value.dtype)
+        originals[id(view)] = view, value
+        return view
+
+    def up(value):
+        if id(value) in originals:
+            return originals[id(value)][1]
+        return _on_device(value) if isinstance(value, torch.Tensor) else value
+
+    with _lock:
+        result = _callable(op)(*_map(down, args), **_map(down, kwargs))
+        for view, original in originals.values():
+            if view.shape != original.shape:
+                _set(original, *_parts(_on_device(view)))
+        result, seconds = _map(up, result), 0.0
+        if gpu.product_bytes_per_s and op.overloadpacket in (aten.mm, aten.addmm):
+            seconds = args[-1].nbytes / gpu.product_bytes_per_s
+        gpu.compute_s += seconds
+        ends_at = current_stream().book(seconds)[1]
+        if op is aten._local_scalar_dense.default:
+            gpu.advance(ends_at)
+        return result
+
+
+def _parts(tensor):
+    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _set(tensor, storage, offset=0, size=None, stride=()):
+    size = (storage.nbytes() // tensor.itemsize,) if size is None else size
+    return aten.set_.source_Storage_storage_offset.redispatch(
+        _ON_CPU, tensor, storage, offset, size, stride
+    )
+
+
+def _resize(tensor, size, memory_format=None):
+    is_same = tuple(size) == tensor.shape
+    return tensor if is_same else _set(tensor, *_parts(_empty(size, dtype=tensor.dtype)))
+
+
+def _declare(tensor, stream):
+    tensor.untyped_storage().block.declared.add(gpu.streams[stream.stream_id])
+
+
+def _as_on_cpu(op):
+    return lambda *args, **kwargs: op.redispatch(_ON_CPU, *args, **kwargs)
+
+
+def _convolution(*args):
+    return _run(aten.convolution.default, *args)
+
+
+def _clone_storage(storage, clone=torch.UntypedStorage.clone):
+    """For `deepcopy`. torch's own way needs an allocator in C++."""
+    if storage.device.type != NAME:
+        return clone(storage)
+    return _over(storage, torch.uint8, 0, (storage.nbytes(),), (1,)).clone().untyped_storage()
+
+
+_libraries = []
+
+
+def install():
+    """Makes `torch.device("sim")`. It has to precede the process's first backward pass."""
+    _setup_privateuseone_for_python_backend(NAME, backend)
+    gpu.default_stream = Stream()
+    torch.UntypedStorage.clone = _clone_storage
+    torch.accelerator.synchronize = synchronize
+    ops, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _libraries.extend([ops, rest])
+    views = (aten.as_strided, aten.view, aten._reshape_alias, aten.unfold, aten.view_as_real)
+    own = {
+        aten.empty.memory_format: _empty,
+        aten.empty_strided.default: _empty_strided,
+        aten._copy_from.default: _copy_from,
+        aten.set_.source_Storage: _set,
+        aten.set_.source_Storage_storage_offset: _set,
+        aten.resize_.default: _resize,
+        aten.record_stream.default: _declare,
+        aten.convolution_overrideable.default: _convolution,
+        **{packet.default: _as_on_cpu(packet.default) for packet in views},
+    }
+    for op, function in own.items():
+        ops.impl(op, function, "PrivateUse1")
+    rest.fallback(_run, "PrivateUse1")

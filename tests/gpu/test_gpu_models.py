@@ -1,0 +1,137 @@
+"""Language models generate and train across all three tiers."""
+
+import functools
+import importlib
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from gpu_subjects import assert_close, tier_bytes
+from tiny_models import build_tiny
+from twins import values
+
+import torch_tiers as tt
+from torch_tiers.units import MiB
+
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+POLICIES = ["KeepOnGpu", "OffloadToRam", "OffloadToDisk", "Hybrid", "Smart"]
+IDS = torch.randint(3, 100, (1, 24), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 8}
+    folder = tmp_path_factory.mktemp("llama")
+    build_tiny("llama_tied", **sizes)[0].save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("converted")
+
+
+def outcome(model):
+    """Greedy tokens, their logits, and the loss and adapters of one LoRA step."""
+    ids, device = IDS.to(model.device), model.device
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    result = model.eval().generate(ids, max_new_tokens=3, min_new_tokens=3, **options)
+    tokens, logits = result.sequences.cpu(), torch.cat([step.cpu() for step in result.logits])
+    del result
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]))
+    adapters = [p for p in tuned.train().parameters() if p.requires_grad]
+    generator = torch.Generator().manual_seed(1)
+    for adapter in adapters:
+        adapter.data.copy_(torch.randn(adapter.shape, generator=generator).to(device) / 50)
+    optimizer = tt.AdamW(adapters, lr=1e-3)
+    loss = tuned(input_ids=ids, labels=ids).loss
+    loss.backward()
+    gradient = torch.cat([adapter.grad.cpu().flatten() for adapter in adapters])
+    optimizer.step()
+    return tokens, logits, loss, gradient, torch.cat([p.cpu().flatten() for p in adapters])
+
+
+@functools.cache
+def plain_outcome(source, format, folder):
+    """That of transformers' own model on the CPU, holding the dequantized weights."""
+    options = {"format": format, "dtype": torch.float32, "offload_folder": folder}
+    packed = dict(tt.from_pretrained(source, gpu=0, **options).named_parameters())
+    plain = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with torch.no_grad():
+        for name, parameter in plain.named_parameters():
+            parameter.copy_(values(packed[name]))
+    return outcome(plain)
+
+
+def budgets(source, options, name):
+    """The policy, and a budget under which it has about a third of the weights on each tier."""
+    plan = tt.plan(source, gpu="1GiB", ram="1GiB", **options)
+    third = plan.weight_bytes // 3
+    ram_bytes = plan.least_ram_bytes + third + min(plan.least_ram_bytes // 6, 8 * MiB)
+    gpu_bytes = plan.least_gpu_bytes * 8 // 7 + third
+    return {"gpu": gpu_bytes, "ram": ram_bytes} | {
+        "KeepOnGpu": {"gpu": gpu_bytes + 4 * third, "policy": tt.KeepOnGpu()},
+        "OffloadToRam": {"gpu": gpu_bytes * 2, "policy": tt.OffloadToRam(third / gpu_bytes / 2)},
+        "OffloadToDisk": {"ram": ram_bytes * 2, "policy": tt.OffloadToDisk(third / ram_bytes / 2)},
+        "Hybrid": {"policy": tt.Hybrid(0.25)},
+        "Smart": {},
+    }[name]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("source", ["generated", pytest.param(REAL, marks=pytest.mark.slow)])
+def test_generation_and_a_lora_step_match_the_plain_model(rig, source, policy, generated, folder):
+    source, format = (generated, "int8") if source == "generated" else (source, "q4")
+    options = {"format": format, "dtype": torch.float32, "offload_folder": folder}
+    options |= {"context": 32, "training": True}
+    options |= budgets(source, options, policy)
+    expected = plain_outcome(source, format, folder)
+    rig.watch()
+    model = tt.from_pretrained(source, **options)
+    placed = tier_bytes(tt.report(model))
+    assert model.device == rig.device and placed == tier_bytes(tt.plan(source, **options))
+    assert placed[1:] == (0, 0) if policy == "KeepOnGpu" else all(placed)
+    tokens, logits, *trained = outcome(model)
+    print(policy, placed, f"GPU peak {rig.peak_bytes:,} of {options['gpu']:,}")
+    assert rig.peak_bytes <= options["gpu"]
+    assert rig.machine is None or rig.machine.peak_pinned_bytes <= options["ram"] - 44 * MiB
+    assert torch.equal(tokens, expected[0])
+    # Under Hybrid the CPU's kernels take part in decoding, and they round activations to int8.
+    assert_close(logits, expected[1], 0.05 if policy == "Hybrid" else 1e-3)
+    for ours, theirs in zip(trained, expected[2:], strict=True):
+        assert_close(ours, theirs, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "t5", "bert", "vit"])
+def test_other_architectures_load_onto_the_gpu(rig, name, tmp_path):
+    plain, inputs = build_tiny(name)
+    plain.save_pretrained(tmp_path)
+    model = tt.from_pretrained(
+        tmp_path, format=None, gpu="256MiB", policy=tt.OffloadToRam(0), context=32, example=inputs
+    )
+    with torch.no_grad():
+        result = model(**{key: value.to(model.device) for key, value in inputs.items()})
+        assert_close(result[0], plain(**inputs)[0])
+    assert tt.report(model).bytes_sent
+
+
+def test_transformers_own_loader_fills_the_gpu(rig, generated):
+    config = tt.TiersConfig(format="int8", gpu="256MiB", policy=tt.OffloadToRam(0.01))
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = load(generated, quantization_config=config, use_kernels=False)
+    assert model.device == rig.device and all(tier_bytes(tt.report(model))[:2])
+    with torch.no_grad():
+        assert_close(model(IDS.to(rig.device)).logits, load(generated)(IDS).logits, 0.03)
+
+
+@pytest.mark.slow
+def test_our_side_of_the_benchmark_runs(rig, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    benchmark = importlib.import_module("gpu")
+    benchmark.write_model(tmp_path, layers=1, width=128)
+    options = {"side": "q4", "folder": tmp_path, "gpu_bytes": 512 * MiB, "device": rig.device}
+    with torch.inference_mode():
+        figures = benchmark.inference(**options, new_tokens=2) | benchmark.lora(**options)
+    assert len(figures) == 5 and all(figure > 0 for figure in figures.values())

@@ -1,0 +1,84 @@
+"""Runs the suites on the simulated GPU, and shows that they miss no wait and no lease."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import torch_tiers
+from torch_tiers import kernels
+
+HERE = Path(__file__).parent
+# An editable install's finder would pass over a copy of the package.
+PYTEST = """
+import sys, pytest
+if {copy!r}:
+    sys.meta_path[:] = [each for each in sys.meta_path if "editable" not in type(each).__module__]
+    sys.path.insert(0, {copy!r})
+sys.exit(pytest.main(sys.argv[1:]))
+"""
+
+
+def run_simulated(*arguments, copy=""):
+    command = [sys.executable, "-c", PYTEST.format(copy=str(copy)), "-q", "-p", "no:cacheprovider"]
+    env = os.environ | {"SIMULATED_GPU": "1"}
+    result = subprocess.run([*command, *arguments], env=env, capture_output=True, text=True)
+    return result.returncode, result.stdout + result.stderr
+
+
+def test_the_suites_pass_on_the_simulated_gpu():
+    code, output = run_simulated(HERE)
+    assert code == 0, output
+
+
+@pytest.mark.slow
+def test_a_real_model_passes_on_the_simulated_gpu():
+    code, output = run_simulated(HERE, "-m", "slow")
+    assert code == 0, output
+
+
+CUDA, LINK = "memory/device_cuda.py", "memory/device_link.py"
+CONVEYOR, HANDLE = "tiers/conveyor.py", "tiers/gpu_handle.py"
+# By what is taken away: the file, its text, what replaces that, and the suite that notices.
+REMOVALS = {
+    "a copy's wait for the computation": (CUDA, "self._copies.wait_event(after)", "", "device"),
+    "the computation's wait for a copy": (CUDA, "stream.wait_event(event)", "", "device"),
+    "another stream's claim": (CUDA, "tensor.record_stream(stream)", "", "device"),
+    "the wait for what has arrived": (LINK, "self._link.device.wait(", "(", "device"),
+    "the lease on an upload's source": (LINK, "(done, source,", "(done, None,", "device"),
+    "the lease on an upload's target": (LINK, "self._target, counted", "None, counted", "device"),
+    "the lease on a download's target": (LINK, "(done, target,", "(done, None,", "device"),
+    "the lease on a download's source": (LINK, "source, is_counted", "None, is_counted", "device"),
+    "the query before a lease ends": (LINK, " and self._leases[0].done.query()", "", "device"),
+    "the wait before a lease ends": (LINK, "leases[0].done.synchronize()", "", "device"),
+    "a dying link's wait": (LINK, "weakref.finalize(self, _finish,", "(", "device"),
+    "the unpinning": (LINK, "device.unpin(address)", "pass", "device"),
+    "the wait for staging": (CONVEYOR, "self.link.limit(self._most_leases)", "pass", "overlap"),
+    "the wait for a wrong guess": (CONVEYOR, "self._ahead[key].result()", "pass", "modules"),
+    "the wait when trimming": (CONVEYOR, "self.link.drain()", "", "modules"),
+    "a write's wait": (HANDLE, "self._conveyor.link.drain()", "pass", "modules"),
+    "a write's new version": (HANDLE, "self._versions[index] += 1", "pass", "modules"),
+    "a move's wait": (HANDLE, "store.conveyor.trim()", "pass", "modules"),
+    "the wait before sharing work": (HANDLE, "self._conveyor.trim()", "", "modules"),
+    "the activations' wait": ("training/offloading.py", "self._link.limit(", "(", "training"),
+    "the activations' clone": ("training/offloading.py", "data.clone()", "data", "training"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("removal", REMOVALS)
+def test_a_test_fails_without(removal, tmp_path):
+    name, old, new, suite = REMOVALS[removal]
+    package = shutil.copytree(Path(torch_tiers.__file__).parent, tmp_path / "torch_tiers")
+    for folder in kernels.__path__:
+        for library in Path(folder).glob("*.so"):
+            shutil.copy(library, package / "kernels")
+    text = (package / name).read_text()
+    assert text.count(old) == 1
+    (package / name).write_text(text.replace(old, new))
+    code, output = run_simulated(HERE / f"test_gpu_{suite}.py", "-x", "-rfE", copy=tmp_path)
+    print(*(line for line in output.splitlines() if line.startswith(("FAILED", "ERROR"))))
+    assert code == pytest.ExitCode.TESTS_FAILED, output
