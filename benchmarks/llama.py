@@ -38,6 +38,8 @@ from torch_tiers.units import MiB
 
 LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER_KINDS = {"q4": "Q4_0", "int8": "Q8_0"}
+# Which is faster in llama.cpp depends on the CPU and the context, so the better one counts.
+ATTENTIONS = {"flash": True, "plain": False}
 NEW_TOKENS, STREAMED_TOKENS, LONG_CONTEXT = 32, 12, 2048
 BUDGET_BYTES, READ_BYTES = 512 * MiB, 4 * MiB
 # Where llama.cpp itself reads at this share of the RAM's bandwidth, that becomes the yardstick.
@@ -69,14 +71,12 @@ def our_prefill():
         yield {"speed": PREFILL_TOKENS / (time.perf_counter() - start)}
 
 
-def open_peer(name, format, context, flash):
-    """llama.cpp with its defaults, and the size of its weights."""
+def open_peer(path, context, flash):
     import llama_cpp
-    from llama_peer import gguf_file, weight_bytes
 
-    path, threads = gguf_file(name, PEER_KINDS[format]), torch.get_num_threads()
+    threads = torch.get_num_threads()
     options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash}
-    return llama_cpp.Llama(str(path), n_ctx=context, verbose=False, **options), weight_bytes(path)
+    return llama_cpp.Llama(path, n_ctx=context, verbose=False, **options)
 
 
 def likeliest(peer):
@@ -87,24 +87,35 @@ def likeliest(peer):
     return int(numpy.ctypeslib.as_array(logits, (peer.n_vocab(),)).argmax())
 
 
-def peer_decode(name, format, past, flash):
-    peer, nbytes = open_peer(name, format, past + 2 * NEW_TOKENS, flash)
-    peer.eval(token_ids(past)[0].tolist())
-    while True:
-        peer.n_tokens, start = past, time.perf_counter()
-        for _ in range(NEW_TOKENS):
-            peer.eval([likeliest(peer)])
-        yield {"speed": NEW_TOKENS / (time.perf_counter() - start), "bytes": nbytes}
+def peer_speed(peer, past):
+    peer.n_tokens, start = past, time.perf_counter()
+    for _ in range(NEW_TOKENS):
+        peer.eval([likeliest(peer)])
+    return NEW_TOKENS / (time.perf_counter() - start)
 
 
-def peer_prefill(flash):
-    peer, _ = open_peer(LARGE, "q4", 2 * PREFILL_TOKENS, flash)
+def peer_decode(path, past):
+    import llama_cpp
+
+    peers = {kind: open_peer(path, past + 2 * NEW_TOKENS, on) for kind, on in ATTENTIONS.items()}
+    for peer in peers.values():
+        peer.eval(token_ids(past)[0].tolist())
+    nbytes = llama_cpp.llama_model_size(peer.model)
     while True:
+        yield {kind: peer_speed(peer, past) for kind, peer in peers.items()} | {"bytes": nbytes}
+
+
+def peer_prefill(path):
+    def speed(peer):
         peer.reset()
         start = time.perf_counter()
         peer.eval(token_ids(PREFILL_TOKENS)[0].tolist())
         likeliest(peer)
-        yield {"speed": PREFILL_TOKENS / (time.perf_counter() - start)}
+        return PREFILL_TOKENS / (time.perf_counter() - start)
+
+    peers = {kind: open_peer(path, 2 * PREFILL_TOKENS, on) for kind, on in ATTENTIONS.items()}
+    while True:
+        yield {kind: speed(peer) for kind, peer in peers.items()}
 
 
 def ram():
@@ -171,26 +182,29 @@ def take_turns(sides, rounds, combine=statistics.median):
     ]
 
 
-def both_attentions(function, **options):
-    """Whether llama.cpp is faster with its flash attention depends on the CPU, so both run."""
-    return [(function, options | {"flash": flash}) for flash in (True, False)]
+def peer_file(name, format):
+    from llama_peer import gguf_file
+
+    return str(gguf_file(name, PEER_KINDS[format]))
 
 
-def fastest(results):
-    return max(results, key=lambda figures: figures["speed"])
+def fastest(figures):
+    return max(map(figures.get, ATTENTIONS))
 
 
 def resident(name, format, past, label, target, rounds):
-    options = {"name": name, "format": format, "past": past}
     is_bound_by_ram = name == LARGE and past == PROMPT_TOKENS
-    sides = [(our_decode, options), *both_attentions(peer_decode, **options)]
-    results = take_turns(sides + [(ram, {})] * is_bound_by_ram, rounds)
-    ours, theirs = results[0], fastest(results[1:3])
-    row = Row(label, ours["speed"], f"llama.cpp {PEER_KINDS[format]}", theirs["speed"], target)
+    sides = [
+        (our_decode, {"name": name, "format": format, "past": past}),
+        (peer_decode, {"path": peer_file(name, format), "past": past}),
+        *[(ram, {})] * is_bound_by_ram,
+    ]
+    ours, theirs, *reads = take_turns(sides, rounds)
+    row = Row(label, ours["speed"], f"llama.cpp {PEER_KINDS[format]}", fastest(theirs), target)
     if not is_bound_by_ram:
         return [row]
-    rate = results[3]["speed"]
-    their_share = theirs["speed"] * theirs["bytes"] / rate
+    rate = reads[0]["speed"]
+    their_share = fastest(theirs) * theirs["bytes"] / rate
     against = f"RAM at {rate / 1e9:.0f} GB/s (llama.cpp: {their_share:.2f})"
     limit = Row(label, ours["speed"], against, rate / ours["bytes"])
     if their_share > SATURATED:
@@ -199,10 +213,11 @@ def resident(name, format, past, label, target, rounds):
 
 
 def prefill(rounds):
-    ours, *theirs = take_turns([(our_prefill, {}), *both_attentions(peer_prefill)], min(rounds, 3))
+    sides = [(our_prefill, {}), (peer_prefill, {"path": peer_file(LARGE, "q4")})]
+    ours, theirs = take_turns(sides, min(rounds, 3))
     target = 1.5 if "vnni" in kernels.kernel_name() else 1.1
     label = f"1.7B q4 prefill of {PREFILL_TOKENS}"
-    return [Row(label, ours["speed"], "llama.cpp Q4_0", fastest(theirs)["speed"], target)]
+    return [Row(label, ours["speed"], "llama.cpp Q4_0", fastest(theirs), target)]
 
 
 def streamed(rounds):
