@@ -223,7 +223,7 @@ class _Load:
                 weight.record.trainable = True
         parameters.replace(small)
         for buffer in model.buffers():
-            buffer.data = buffer.data.to(self._store.device, copy=True)
+            buffer.data = buffer.data.clone()
         self._store.settle()
         take_charge(model, self._store, self._meter)
         drawn = dataclasses.replace(self._drawn, skipped=skipped)
