@@ -24,9 +24,9 @@ class _Watch:
     def enter(self, module: nn.Module, args: object) -> None:
         if not torch.compiler.is_compiling() and self._store and (store := self._store()):
             if module.training and torch.is_grad_enabled():
-                store.governor.expect_backward()
                 added_bytes = _plain_bytes(module, store.device) - self._plain_bytes
                 store.adapter_bytes = max(store.adapter_bytes, added_bytes)
+                store.governor.expect_backward(store.adapter_bytes)
             store.governor.enter(store, self, self._is_outermost)
 
     def leave(self, module: nn.Module, args: object, output: object) -> None:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import sys
 
 from torch_tiers import hardware
-from torch_tiers.units import MiB
+from torch_tiers.units import KiB, MiB
+
+# The most that one imported module is excused.
+_MODULE_BYTES = 256 * KiB
 
 
 class Meter:
@@ -30,10 +33,10 @@ class Meter:
         self.total_bytes, file_bytes = hardware.resident_parts()
         other_bytes = self.total_bytes - file_bytes - known_bytes
         change, self._other_bytes = other_bytes - self._other_bytes, other_bytes
-        imported, self._modules = len(sys.modules) != self._modules, len(sys.modules)
+        imported, self._modules = max(len(sys.modules) - self._modules, 0), len(sys.modules)
         if change < 0:
             self._extra_bytes = max(self._extra_bytes + change, -known_bytes if working else 0)
-        elif (working and not imported) or change < self._noise_bytes:
-            self._extra_bytes += change
+        elif working or change < self._noise_bytes:
+            self._extra_bytes += max(change - imported * _MODULE_BYTES, 0)
         paged_in = min(max(file_bytes - self._first_file_bytes, 0), self._most_file_bytes)
         return known_bytes + max(self._extra_bytes, 0) + paged_in

@@ -65,9 +65,12 @@ class Governor:
             self._meter = meter or Meter(self._limit_bytes, self._known_bytes(store))
             self._used(store, working=True)
 
-    def expect_backward(self) -> None:
-        """Widens the margin. Backward peaks between measurements, and hides the reads it costs."""
-        self._margin_bytes = min(self._limit_bytes // 9, 512 * MiB)
+    def expect_backward(self, adapter_bytes: int) -> None:
+        """Widens the margin. Backward peaks between measurements, and hides the reads it costs.
+
+        An optimizer allocates two moments for every adapter at once, and tells nobody.
+        """
+        self._margin_bytes = min(self._limit_bytes // 9, 512 * MiB) + 2 * adapter_bytes
 
     def enter(self, store: Store, token: object, is_outermost: bool) -> None:
         """A pass begins. The outermost module also ends one that Ctrl-C left open."""
