@@ -152,6 +152,7 @@ def _record(
         for example, size in zip(examples, sizes, strict=True):
             seen += size
             recording.run(module, example, seen / total)
+            trim_heap()
             advance(size)
     return recording.traces
 

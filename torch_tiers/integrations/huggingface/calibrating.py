@@ -179,6 +179,8 @@ class Job:
         # Before any weight is in memory, since a tokenizer is not small.
         examples = data.examples(model, self.tokenizer, budget.device)
         drawn = self._measuring(model)
+        free_bytes = budget.ram_bytes - drawn.division.least_ram_bytes
+        drawn = placing.with_room(drawn, ram_bytes=min(budget.ram_bytes // 8, free_bytes))
         values = {slot.name: original_values(slot.tensor) for slot in drawn.slots}
         place(model, drawn, meter, progress)
         division, use = drawn.division, drawn.footprint
@@ -232,6 +234,8 @@ class Job:
         notes_bytes = count * slices * _BYTES_PER_CALL + tokens * (len(self.targets) * 4 + slices)
         rounding_bytes = calibration.rounding_bytes(self.targets)
         if not self._budget.gpu_bytes:
+            # Backward leaves as much again idle in the heap, when no weight can give way to it.
+            activation_bytes *= 2
             # The module has finished its work by then.
             rounding_bytes -= activation_bytes
         ram_bytes = _OVERHEAD_BYTES + notes_bytes + max(rounding_bytes, 0)
