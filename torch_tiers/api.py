@@ -11,7 +11,7 @@ from torch import nn
 
 from torch_tiers.errors import FormatError, TiersError
 from torch_tiers.folders import PathLike
-from torch_tiers.integrations import distributed
+from torch_tiers.integrations import bitsandbytes, distributed
 from torch_tiers.memory.disk import staged_folder
 from torch_tiers.optimizing import deoptimize_module, optimize_module
 from torch_tiers.quality.metrics import Quality
@@ -188,7 +188,8 @@ def offload(
         tt.offload(net, ram="2GiB")
     """
     options = Options(gpu, ram, disk, device, offload_folder, policy, max_memory)
-    offloading.offload_module(module, options, example)
+    with bitsandbytes.taking_over(module):
+        offloading.offload_module(module, options, example)
     return _adapted(module)
 
 

@@ -15,7 +15,7 @@ import re, sys, warnings
 import torch, transformers
 import torch_tiers as tt
 from torch_tiers.integrations.huggingface.trainer import Trainer
-from tuning_subjects import TOKENS, plain, train, with_lora
+from tuning_subjects import TOKENS, plain, take_steps, with_lora
 
 def mebibytes(field):
     return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
@@ -36,7 +36,7 @@ for _ in range(2):
     optimizer = tt.AdamW(model.parameters(), max_grad_norm=1.0)
     if source == output:
         optimizer.load(output)
-    train(model, optimizer, TOKENS[:2, None])
+    take_steps(model, optimizer, TOKENS[:2, None])
     model.save_pretrained(output)
     optimizer.save(output)
     source = output
@@ -52,7 +52,7 @@ for steps in (1, 2):
 """,
     "large adapters": """
 model = with_lora(load(source, "fp32"), r=32, target_modules="all-linear")
-train(model, tt.AdamW(model.parameters()), TOKENS[:3, None])
+take_steps(model, tt.AdamW(model.parameters()), TOKENS[:3, None])
 """,
 }
 

@@ -53,9 +53,13 @@ def trainable(model):
     return [torch.empty(whole.shape).copy_(whole) for whole in wholes]
 
 
-def train(model, optimizer, batches):
+def take_steps(model, optimizer, batches):
     for ids in batches:
         loss_of(model, ids).backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+def train(model, optimizer, batches):
+    take_steps(model, optimizer, batches)
     return trainable(model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import mmap
 import os
@@ -152,7 +153,7 @@ def _read_for_a_while(file: FileIO) -> float:
 
     def read_lane(lane: int) -> int:
         total = 0
-        with mmap.mmap(-1, _READ_BYTES) as buffer:  # Page-aligned, as direct reads require.
+        with _staging_buffer() as buffer:
             while True:
                 for offset in offsets[lane::lanes]:
                     total += read_at(buffer, offset)
@@ -167,6 +168,15 @@ def _read_for_a_while(file: FileIO) -> float:
     seconds = time.perf_counter() - start
     _drop_cache(file, 0, 0)  # What the kernel read ahead.
     return total / seconds
+
+
+def _staging_buffer() -> mmap.mmap:
+    """Page-aligned, as direct reads require. Huge pages, which streaming has, can double a rate."""
+    buffer = mmap.mmap(-1, _READ_BYTES, access=mmap.ACCESS_COPY)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # This kernel has none, so streaming has none either.
+            buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer
 
 
 def _set_direct(file: FileIO, direct: bool) -> None:

@@ -16,6 +16,7 @@ import transformers
 
 from torch_tiers.errors import StorageError, TiersError, TiersWarning
 from torch_tiers.folders import PathLike
+from torch_tiers.integrations.bitsandbytes import was_taken_over
 from torch_tiers.integrations.huggingface.source import QUANT_METHOD, Source
 from torch_tiers.memory.disk import FORMAT_VERSION, staged_folder
 from torch_tiers.notes import read_notes
@@ -170,5 +171,6 @@ def release(module: Any) -> None:
     for model in module.modules():
         if isinstance(vars(model).get("save_pretrained"), _SavePretrained):
             del vars(model)["save_pretrained"]
-            if getattr(model, "quantization_method", None) == QUANT_METHOD:
+            method = getattr(model, "quantization_method", None)
+            if method == QUANT_METHOD or (method and was_taken_over(model)):
                 model.hf_quantizer.remove_quantization_config(model)

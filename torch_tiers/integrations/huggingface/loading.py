@@ -25,7 +25,6 @@ from torch_tiers.memory.disk import StoredFile
 from torch_tiers.notes import notes
 from torch_tiers.progress import progress_bar
 from torch_tiers.quant.selection import label
-from torch_tiers.quant.tensor import plain_values, whole_weight
 from torch_tiers.tiers.budget import Budget
 from torch_tiers.tiers.files import read_file, read_note
 from torch_tiers.tiers.forecast import Plan
@@ -78,11 +77,13 @@ class Opened:
             wishes = dataclasses.replace(wishes, format=None)
         else:
             note = None
+        if source.four_bit and wishes.format == "auto" and not wishes.bits:
+            wishes = dataclasses.replace(wishes, format=None)
         return cls(source, wishes, model_class, stored_dtype, dtype, note)
 
     def outline(self) -> Any:
         """The model without weights. Our own file is opened, since it says how they are stored."""
-        if self.source.packed:
+        if self.source.packed or self.source.four_bit:
             return self.build()
         return skeleton.outline(self.source, dtype=self.dtype, model_class=self.model_class)
 
@@ -91,7 +92,7 @@ class Opened:
         tensors = None
         if self.source.packed:
             stored = read_file(StoredFile(self.source.weight_files()[0]))
-            once = {id(tensor): _deferred(tensor) for tensor in stored.values()}
+            once = {id(tensor): Deferred.of(tensor) for tensor in stored.values()}
             tensors = {name: once[id(tensor)] for name, tensor in stored.items()}
         return skeleton.build(
             self.source, dtype=self.dtype, model_class=self.model_class, tensors=tensors
@@ -213,11 +214,3 @@ def _through_cache(
 
 def _asks_for(wishes: Wishes, saved_format: str | None) -> bool:
     return wishes.format in (None, "auto") or label(wishes.format) == saved_format != "mixed"
-
-
-def _deferred(tensor: torch.Tensor) -> Deferred:
-    def rows(start: int, stop: int) -> torch.Tensor:
-        return plain_values(torch.atleast_1d(tensor)[start:stop])
-
-    payload = tensor if whole_weight(tensor) else None
-    return Deferred.from_rows(tensor.shape, tensor.dtype, rows, payload)
