@@ -49,19 +49,32 @@ def test_the_main_job_streams_an_answer_within_its_budget(own_cache):
 def test_a_chat_remembers_earlier_turns(command, monkeypatch):
     lines = "My name is Zelda.\r\nWhat is my name?\r\n".encode("utf-16")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines)))
-    status, out, err = command("run", MODEL, "--format", "int8", "--max-new-tokens", 16, "--json", "-q")
+    status, out, err = command(
+        "run", MODEL, "--format", "int8", "--max-new-tokens", 16, "--json", "-q"
+    )
     first, second = map(json.loads, out.splitlines())
     assert (status, err) == (0, "") and first["tokens"] > 1 and "Zelda" in second["text"]
 
 
 def test_a_draft_model_does_not_change_the_answer(command):
     arguments = [*RUN, "--prompt", QUESTION, "--json", "--ram", "256MiB"]
-    alone, drafted = (json.loads(command(*arguments, *more)[1]) for more in ([], ["--draft", MODEL]))
+    alone, drafted = (
+        json.loads(command(*arguments, *more)[1]) for more in ([], ["--draft", MODEL])
+    )
     assert "Paris" in alone["text"] and drafted["text"] == alone["text"]
 
 
 def test_ctrl_c_ends_a_run_cleanly():
-    arguments = [sys.executable, "-u", "-m", "torch_tiers", *RUN[:4], "-q", "-p", "Write a long story."]
+    arguments = [
+        sys.executable,
+        "-u",
+        "-m",
+        "torch_tiers",
+        *RUN[:4],
+        "-q",
+        "-p",
+        "Write a long story.",
+    ]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(1)
         process.send_signal(signal.SIGINT)
@@ -118,8 +131,12 @@ def test_convert_packs_and_unpacks_with_the_tokenizer(command, tmp_path, own_cac
     ids = transformers.AutoTokenizer.from_pretrained(plain)(QUESTION, return_tensors="pt").input_ids
     ours = tt.from_pretrained(packed, dtype=torch.float32)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(plain)
-    assert theirs.dtype == torch.bfloat16 and theirs.lm_head.weight is theirs.model.embed_tokens.weight
-    torch.testing.assert_close(ours.lm_head.weight.bfloat16().dequantize(), theirs.lm_head.weight.data)
+    assert (
+        theirs.dtype == torch.bfloat16 and theirs.lm_head.weight is theirs.model.embed_tokens.weight
+    )
+    torch.testing.assert_close(
+        ours.lm_head.weight.bfloat16().dequantize(), theirs.lm_head.weight.data
+    )
     with torch.no_grad():
         assert relative_error(ours(ids).logits, theirs.float()(ids).logits) < 0.1
 
@@ -142,7 +159,9 @@ def test_help_has_examples(name, command):
     assert status == 0 and f"examples:\n  torch-tiers {name}" in out and "--json" in out
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_files_read_the_same_however_they_are_saved(encoding, newline, tmp_path):
     text = "Où est\nla 東京 gare?\n"

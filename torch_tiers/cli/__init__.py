@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     with warnings.catch_warnings():
         show = warnings.showwarning
-        warnings.showwarning = lambda message, category, *rest: (  # type: ignore[assignment]
+        warnings.showwarning = lambda message, category, *rest: (
             _complain("warning", message)
             if category is TiersWarning
             else show(message, category, *rest)

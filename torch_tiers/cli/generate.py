@@ -102,12 +102,11 @@ def _load_draft(
     arguments: argparse.Namespace, wishes: dict[str, Any], spare_bytes: int
 ) -> tuple[Any, int]:
     """The draft model, wholly resident, and the RAM that it takes from the budget."""
-    shared = {
-        key: wishes[key]
-        for key in ("context", "optimize", "offload_folder", "dtype")
-        if key in wishes
+    shared = "context", "optimize", "offload_folder", "dtype"
+    own = {key: value for key, value in wishes.items() if key in shared} | {
+        "format": "q4",
+        "gpu": 0,
     }
-    own: dict[str, Any] = {"format": "q4", "gpu": 0, **shared}
     plan = api.plan(arguments.draft, **own)
     # Drafting needs the logits of one token at a time, and the threads and code are shared.
     taken_bytes = plan.weight_bytes + plan.kv_cache_bytes + 8 * MiB

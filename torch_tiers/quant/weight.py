@@ -182,7 +182,9 @@ class Weight:
             self.move(self.blob.copy_to(self.blob.like(self.blob.nbytes, self.blob.granule_bytes)))
         return self.blob
 
-    def _round(self, spans: list[tuple[int, int]], rows: codec.Rows, edit: bool) -> list[torch.Tensor]:
+    def _round(
+        self, spans: list[tuple[int, int]], rows: codec.Rows, edit: bool
+    ) -> list[torch.Tensor]:
         """Encodes new values, and warns if the format is too coarse to show the change."""
         layout, loss, squared_change, encoded = self.layout, codec.Loss(), 0.0, []
         for span in spans:

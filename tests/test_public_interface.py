@@ -1,0 +1,57 @@
+"""What is public is kept for good. Add to samples/interface.txt, and never change a line of it."""
+
+import argparse
+import dataclasses
+import inspect
+from pathlib import Path
+
+import torch_tiers as tt
+from torch_tiers.cli import make_parser
+
+
+def parameters(name, function):
+    """A line for each, with its position where it may be given by position."""
+    yield f"{name}()"
+    for index, parameter in enumerate(inspect.signature(function).parameters.values()):
+        place = index if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else parameter.kind.name
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        yield f"{name}({place}: {parameter.name}{default})"
+
+
+def members(name, cls):
+    bases = [base.__name__ for base in cls.__bases__ if base.__name__ in tt.__all__]
+    yield f"class {name}({', '.join(bases)})"
+    is_result = name in (
+        "Hardware",
+        "Plan",
+        "Quality",
+        "Report",
+        "QuantizedTensor",
+        "StreamedTensor",
+    )
+    own = [base for base in cls.__mro__ if base.__module__.startswith("torch_tiers")]
+    if not is_result and any("__init__" in vars(base) for base in own):
+        yield from parameters(name, cls)
+    if dataclasses.is_dataclass(cls):
+        yield from (f"{name}.{f.name}" for f in dataclasses.fields(cls) if f.name[0] != "_")
+    for member in sorted({key for base in own for key in vars(base) if key[0] != "_"}):
+        value = getattr(cls, member)
+        is_method = inspect.isfunction(value) or inspect.ismethod(value)
+        yield from parameters(f"{name}.{member}", value) if is_method else [f"{name}.{member}"]
+
+
+def interface():
+    for name in [*tt.__all__, "TiersConfig"]:
+        value = getattr(tt, name)
+        yield from (members if inspect.isclass(value) else parameters)(name, value)
+    (commands,) = (a for a in make_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    for command, parser in commands.choices.items():
+        for action in parser._actions:
+            yield from (
+                f"torch-tiers {command} {x}" for x in action.option_strings or [action.dest]
+            )
+
+
+def test_the_public_names_arguments_and_flags_are_those_on_record():
+    recorded = (Path(__file__).parent / "samples" / "interface.txt").read_text().splitlines()
+    assert set(interface()) == set(recorded)
