@@ -7,6 +7,7 @@ those cases exist only under `SIMULATED_GPU=1`, in the process that test_gpu_sim
 import gc
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -61,8 +62,13 @@ def pytest_collection_modifyitems(items):
         names = getattr(item, "fixturenames", ())
         return "rig" in names if IS_SIMULATED else "machine" not in names
 
-    here = os.path.dirname(__file__)  # noqa: PTH120
+    here = Path(__file__).parent
     items[:] = [item for item in items if not item.path.is_relative_to(here) or belongs(item)]
+
+
+def pytest_collection_finish():
+    if IS_SIMULATED:
+        gc.freeze()  # Each test collects twice, and need not walk what the imports made.
 
 
 @pytest.fixture
@@ -74,11 +80,15 @@ def rig(request, monkeypatch):
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
         rig = Rig(torch.device("cuda", 0), torch.cuda)
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        # cuBLAS takes a workspace for each thread, which is larger than these tests' budgets.
+        with torch.enable_grad():
+            torch.nn.Linear(64, 64).cuda()(torch.ones(64, 64).cuda()).sum().backward()
     else:
         machine, device = simulated_gpu.gpu, torch.device(simulated_gpu.NAME, 0)
         machine.reset()
-        found = lambda: (Gpu(device, "The simulated GPU", machine.capacity_bytes, None, True),)  # noqa: E731
-        monkeypatch.setattr(budget, "find_gpus", found)
+        found = Gpu(device, "The simulated GPU", machine.capacity_bytes, None, True)
+        monkeypatch.setattr(budget, "find_gpus", lambda: (found,))
         rig = Rig(device, simulated_gpu.backend, machine)
     open_device.cache_clear()
     open_device(rig.device)

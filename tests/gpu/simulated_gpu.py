@@ -433,7 +433,8 @@ def install():
     _setup_privateuseone_for_python_backend(NAME, backend)
     gpu.default_stream = Stream()
     torch.UntypedStorage.clone = _clone_storage
-    torch.accelerator.synchronize = synchronize
+    for name in ("synchronize", "max_memory_allocated", "reset_peak_memory_stats"):
+        setattr(torch.accelerator, name, CUDA_FUNCTIONS[name])
     ops, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([ops, rest])
     views = (aten.as_strided, aten.view, aten._reshape_alias, aten.unfold, aten.view_as_real)

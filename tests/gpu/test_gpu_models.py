@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from gpu_subjects import assert_close, tier_bytes
+from huggingface_hub import try_to_load_from_cache
 from tiny_models import build_tiny
 from twins import values
 
@@ -83,6 +84,8 @@ def budgets(source, options, name):
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("source", ["generated", pytest.param(REAL, marks=pytest.mark.slow)])
 def test_generation_and_a_lora_step_match_the_plain_model(rig, source, policy, generated, folder):
+    if source == REAL and rig.machine is None and not try_to_load_from_cache(REAL, "config.json"):
+        pytest.skip("a run on a real GPU downloads nothing")
     source, format = (generated, "int8") if source == "generated" else (source, "q4")
     options = {"format": format, "dtype": torch.float32, "offload_folder": folder}
     options |= {"context": 32, "training": True}

@@ -17,6 +17,7 @@ from torch_tiers.tiers import store as stores
 from torch_tiers.tiers.placement import Tier
 from torch_tiers.units import MiB
 
+SLOW = pytest.mark.slow
 POLICIES = [tt.Smart(), tt.OffloadToRam(0.2), tt.OffloadToDisk(0.4), tt.Hybrid(0.25)]
 
 
@@ -44,7 +45,9 @@ def test_each_policy_gives_the_plain_result_as_planned_and_within_budget(rig, po
     assert rig.machine is None or rig.machine.peak_pinned_bytes <= BUDGET["ram"]
 
 
-@pytest.mark.parametrize("format", ["int8", "q4", "q4_min", "bf16", "nf4"])
+@pytest.mark.parametrize(
+    "format", ["int8", "q4", "q4_min", "bf16", pytest.param("nf4", marks=SLOW)]
+)
 @pytest.mark.parametrize("policy", [tt.OffloadToRam(0.03), tt.Hybrid(0.5)], ids=str)
 def test_weights_cross_the_bus_packed(rig, format, policy):
     net, twin = offloaded(stack(12), format, ram=MiB + MiB // 2, policy=policy)
@@ -207,11 +210,11 @@ class Experts(nn.Module):
 def test_smart_brings_the_experts_in_use_to_the_gpu(rig):
     net, twin = offloaded(Experts(), gpu=6 * MiB)
     handle, x = net.stack._weight.blob, inputs(1)
-    by_expert = lambda: handle.tiers[:: len(handle.tiers) // 32]  # noqa: E731
-    chosen = [by_expert().index(tier) for tier in (Tier.RAM, Tier.DISK)]
+    step = len(handle.tiers) // 32
+    chosen = [handle.tiers[::step].index(tier) for tier in (Tier.RAM, Tier.DISK)]
     for _ in range(40):
         assert_close(net(x.to(rig.device), chosen), twin(x, chosen))
-    assert [by_expert()[index] for index in chosen] == [Tier.GPU] * 2
+    assert [handle.tiers[index * step] for index in chosen] == [Tier.GPU] * 2
     assert_close(net(x.to(rig.device), range(32)), twin(x, range(32)))
     assert rig.peak_bytes <= 6 * MiB
 

@@ -35,14 +35,15 @@ def test_the_suites_pass_on_the_simulated_gpu():
 
 
 @pytest.mark.slow
-def test_a_real_model_passes_on_the_simulated_gpu():
+def test_the_slow_suites_pass_on_the_simulated_gpu():
     code, output = run_simulated(HERE, "-m", "slow")
     assert code == 0, output
 
 
 CUDA, LINK = "memory/device_cuda.py", "memory/device_link.py"
+OFFLOADER = "training/offloading.py"
 CONVEYOR, HANDLE = "tiers/conveyor.py", "tiers/gpu_handle.py"
-# By what is taken away: the file, its text, what replaces that, and the suite that notices.
+# By what is taken away: the file, its text, what replaces that, and the tests that notice.
 REMOVALS = {
     "a copy's wait for the computation": (CUDA, "self._copies.wait_event(after)", "", "device"),
     "the computation's wait for a copy": (CUDA, "stream.wait_event(event)", "", "device"),
@@ -57,21 +58,26 @@ REMOVALS = {
     "a dying link's wait": (LINK, "weakref.finalize(self, _finish,", "(", "device"),
     "the unpinning": (LINK, "device.unpin(address)", "pass", "device"),
     "the wait for staging": (CONVEYOR, "self.link.limit(self._most_leases)", "pass", "overlap"),
-    "the wait for a wrong guess": (CONVEYOR, "self._ahead[key].result()", "pass", "modules"),
-    "the wait when trimming": (CONVEYOR, "self.link.drain()", "", "modules"),
-    "a write's wait": (HANDLE, "self._conveyor.link.drain()", "pass", "modules"),
-    "a write's new version": (HANDLE, "self._versions[index] += 1", "pass", "modules"),
-    "a move's wait": (HANDLE, "store.conveyor.trim()", "pass", "modules"),
-    "the wait before sharing work": (HANDLE, "self._conveyor.trim()", "", "modules"),
-    "the activations' wait": ("training/offloading.py", "self._link.limit(", "(", "training"),
-    "the activations' clone": ("training/offloading.py", "data.clone()", "data", "training"),
+    "the wait for a wrong guess": (
+        CONVEYOR,
+        "self._ahead[key].result()",
+        "pass",
+        "modules guesses",
+    ),
+    "the wait when trimming": (CONVEYOR, "self.link.drain()", "", "modules at_once"),
+    "a write's wait": (HANDLE, "self._conveyor.link.drain()", "pass", "modules queued"),
+    "a write's new version": (HANDLE, "self._versions[index] += 1", "pass", "modules later_passes"),
+    "a move's wait": (HANDLE, "store.conveyor.trim()", "pass", "modules at_once"),
+    "the wait before sharing work": (HANDLE, "self._conveyor.trim()", "", "modules sent_ahead"),
+    "the activations' wait": (OFFLOADER, "self._link.limit(", "(", "training leave_the"),
+    "the activations' clone": (OFFLOADER, "data.clone()", "data", "training an_edit"),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("removal", REMOVALS)
 def test_a_test_fails_without(removal, tmp_path):
-    name, old, new, suite = REMOVALS[removal]
+    name, old, new, tests = REMOVALS[removal]
     package = shutil.copytree(Path(torch_tiers.__file__).parent, tmp_path / "torch_tiers")
     for folder in kernels.__path__:
         for library in Path(folder).glob("*.so"):
@@ -79,6 +85,8 @@ def test_a_test_fails_without(removal, tmp_path):
     text = (package / name).read_text()
     assert text.count(old) == 1
     (package / name).write_text(text.replace(old, new))
-    code, output = run_simulated(HERE / f"test_gpu_{suite}.py", "-x", "-rfE", copy=tmp_path)
+    suite, _, word = tests.partition(" ")
+    file = HERE / f"test_gpu_{suite}.py"
+    code, output = run_simulated(file, "-k", word, "-x", "-rfE", copy=tmp_path)
     print(*(line for line in output.splitlines() if line.startswith(("FAILED", "ERROR"))))
     assert code == pytest.ExitCode.TESTS_FAILED, output
