@@ -17,7 +17,7 @@ from torch_tiers.tiers import store as stores
 from torch_tiers.tiers.placement import Tier
 from torch_tiers.units import MiB
 
-SLOW = pytest.mark.slow
+FORMATS = ["int8", "q4", "q4_min", "bf16", pytest.param("nf4", marks=pytest.mark.slow)]
 POLICIES = [tt.Smart(), tt.OffloadToRam(0.2), tt.OffloadToDisk(0.4), tt.Hybrid(0.25)]
 
 
@@ -45,9 +45,7 @@ def test_each_policy_gives_the_plain_result_as_planned_and_within_budget(rig, po
     assert rig.machine is None or rig.machine.peak_pinned_bytes <= BUDGET["ram"]
 
 
-@pytest.mark.parametrize(
-    "format", ["int8", "q4", "q4_min", "bf16", pytest.param("nf4", marks=SLOW)]
-)
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("policy", [tt.OffloadToRam(0.03), tt.Hybrid(0.5)], ids=str)
 def test_weights_cross_the_bus_packed(rig, format, policy):
     net, twin = offloaded(stack(12), format, ram=MiB + MiB // 2, policy=policy)

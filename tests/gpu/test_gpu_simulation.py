@@ -58,7 +58,7 @@ REMOVALS = {
     "a dying link's wait": (LINK, "weakref.finalize(self, _finish,", "(", "device"),
     "the unpinning": (LINK, "device.unpin(address)", "pass", "device"),
     "the wait for staging": (CONVEYOR, "self.link.limit(self._most_leases)", "pass", "overlap"),
-    "the wait for a wrong guess": (
+    "a wrong guess's wait": (
         CONVEYOR,
         "self._ahead[key].result()",
         "pass",
@@ -66,7 +66,7 @@ REMOVALS = {
     ),
     "the wait when trimming": (CONVEYOR, "self.link.drain()", "", "modules at_once"),
     "a write's wait": (HANDLE, "self._conveyor.link.drain()", "pass", "modules queued"),
-    "a write's new version": (HANDLE, "self._versions[index] += 1", "pass", "modules later_passes"),
+    "a write's new version": (HANDLE, "self._versions[index] += 1", "pass", "modules queued"),
     "a move's wait": (HANDLE, "store.conveyor.trim()", "pass", "modules at_once"),
     "the wait before sharing work": (HANDLE, "self._conveyor.trim()", "", "modules sent_ahead"),
     "the activations' wait": (OFFLOADER, "self._link.limit(", "(", "training leave_the"),
