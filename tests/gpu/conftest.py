@@ -71,6 +71,10 @@ def pytest_collection_finish():
         gc.freeze()  # Each test collects twice, and need not walk what the imports made.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture
 def rig(request, monkeypatch):
     # A few MiB of RAM mean nothing beside the heap's noise, and the simulated GPU is RAM itself.
