@@ -22,8 +22,9 @@ from torch_tiers.tiers.meter import Meter
 IS_SIMULATED = os.environ.get("SIMULATED_GPU") == "1"
 if IS_SIMULATED:
     import simulated_gpu
+    import simulated_ops
 
-    simulated_gpu.install()
+    simulated_ops.install()
 
 
 @dataclass
