@@ -12,11 +12,11 @@ demo: $(VENV)/.package
 		--max-new-tokens 64 --prompt "Why is the sky blue?"
 
 test: $(VENV)/.package $(VENV)/.dev
-	$(BIN)/pytest -q
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q
 
 # Huge models, sanitizers, emulation and endurance.
 test-slow: $(VENV)/.package $(VENV)/.dev
-	$(BIN)/pytest -q -m slow
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m slow
 
 lint: $(VENV)/.package $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -153,6 +153,7 @@ def test_rows_of_a_large_tensor_take_a_few_mib_beyond_the_result(tmp_path, form)
     script = """
 import sys, torch
 from torch_tiers.integrations.huggingface.checkpoint import open_checkpoint
+import torch.distributed.tensor  # torch imports this for the first op on any tensor subclass.
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 open("/proc/self/clear_refs", "w").write("5")
 before = peak()

@@ -94,7 +94,8 @@ def test_a_tensor_many_times_its_limit_is_written_and_read_within_it():
         import torch, torch_tiers as tt
         from torch_tiers import hardware
         def total(count):
-            chunks = (torch.full((256, 1024), float(i)) for i in range(count))
+            chunk = torch.empty(256, 1024)
+            chunks = (chunk.fill_(i) for i in range(count))
             streamed = tt.StreamedTensor.from_chunks(chunks, limit="16MiB")
             return sum(float(chunk[:, 0].sum()) for chunk in streamed.chunks())
         total(2)

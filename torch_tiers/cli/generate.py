@@ -102,11 +102,9 @@ def _load_draft(
     arguments: argparse.Namespace, wishes: dict[str, Any], spare_bytes: int
 ) -> tuple[Any, int]:
     """The draft model, wholly resident, and the RAM that it takes from the budget."""
-    shared = "context", "optimize", "offload_folder", "dtype"
-    own = {key: value for key, value in wishes.items() if key in shared} | {
-        "format": "q4",
-        "gpu": 0,
-    }
+    shared = ["context", "optimize", "offload_folder", "dtype"]
+    own = {key: value for key, value in wishes.items() if key in shared}
+    own.update(format="q4", gpu=0)
     plan = api.plan(arguments.draft, **own)
     # Drafting needs the logits of one token at a time, and the threads and code are shared.
     taken_bytes = plan.weight_bytes + plan.kv_cache_bytes + 8 * MiB

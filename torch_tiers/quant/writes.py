@@ -42,6 +42,7 @@ def write_through(op: Op, written: list[tuple[int, str]], args: Any, kwargs: Any
     for draft in drafts.values():
         draft.store()
     targets = {id(draft.view): draft.target for draft in drafts.values()}
+    drafts.clear()  # `plain` refers to itself, and would keep their rows until a collection.
     if isinstance(result, tuple):
         return tuple(targets.get(id(item), item) for item in result)
     return targets.get(id(result), result)

@@ -39,7 +39,7 @@ class GpuHandle(Handle):
         """Chunks in RAM that are still views of what was adopted."""
         self._is_adopted = False
         """Whether the module may still hold the memory that the chunks on the GPU are views of."""
-        self.computes_in_ram = store.division.budget.policy.computes_in_ram
+        self.computes_in_ram = store.division.budget.policy._computes_in_ram
 
     def adopt(self, data: torch.Tensor, *, borrowed: bool) -> None:
         super().adopt(data, borrowed=borrowed)

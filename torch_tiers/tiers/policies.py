@@ -23,10 +23,10 @@ Heat = Mapping[int, Sequence[float]]
 class Policy:
     """Fills the GPU, then RAM, then the disk. A subclass changes the rooms, cuts or order."""
 
-    needs_gpu: ClassVar[bool] = False
-    follows_use: ClassVar[bool] = False
+    _needs_gpu: ClassVar[bool] = False
+    _follows_use: ClassVar[bool] = False
     """Whether slices of stacks are placed anew as their heat changes."""
-    computes_in_ram: ClassVar[bool] = False
+    _computes_in_ram: ClassVar[bool] = False
     """Whether the CPU multiplies the rows that it holds, when there are few tokens."""
 
     def _rooms(self, rooms: Rooms, budgets: Rooms) -> Rooms:
@@ -69,7 +69,7 @@ class Smart(Policy):
     Experts are kept by how often and how lately they were used, and embeddings come last.
     """
 
-    follows_use: ClassVar[bool] = True
+    _follows_use: ClassVar[bool] = True
 
     def _units(self, index: int, item: Item, cuts: list[int], heat: Heat) -> Iterator[Unit]:
         count = len(cuts) - 1
@@ -92,7 +92,7 @@ class Smart(Policy):
 class KeepOnGpu(Policy):
     """Keeps every weight on the GPU. A model that does not fit there is a `BudgetError`."""
 
-    needs_gpu: ClassVar[bool] = True
+    _needs_gpu: ClassVar[bool] = True
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class OffloadToRam(Policy):
     """Takes the weights in order, and spills each that would fill the GPU past `fraction`."""
 
     fraction: float = 0.8
-    needs_gpu: ClassVar[bool] = True
+    _needs_gpu: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         _check_fraction("fraction", self.fraction)
@@ -130,8 +130,8 @@ class Hybrid(Policy):
     """
 
     gpu_fraction: float = 0.5
-    needs_gpu: ClassVar[bool] = True
-    computes_in_ram: ClassVar[bool] = True
+    _needs_gpu: ClassVar[bool] = True
+    _computes_in_ram: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         _check_fraction("gpu_fraction", self.gpu_fraction)
@@ -162,7 +162,7 @@ def check_policy(policy: object, has_gpu: bool) -> Policy:
             f"policy={policy!r} is not a policy. Pass Smart(), KeepOnGpu(), OffloadToRam(0.8), "
             "OffloadToDisk(0.8) or Hybrid(0.5)."
         )
-    if policy.needs_gpu and not has_gpu:
+    if policy._needs_gpu and not has_gpu:
         raise BudgetError(f"{policy} needs a GPU, and none is in use. Use Smart or OffloadToDisk.")
     return policy
 

@@ -100,7 +100,7 @@ class Store:
         """The slices of stacks that were used, by the tier on which they were found."""
         self.near = Tier.GPU if budget.gpu_bytes else Tier.RAM
         """The tier on which the weights are multiplied."""
-        self._computes_in_ram = budget.policy.computes_in_ram
+        self._computes_in_ram = budget.policy._computes_in_ram
         self.prefetcher = Prefetcher(division.read_depth)
         self.conveyor: Conveyor | None = None
         if self.near is Tier.GPU:
@@ -191,7 +191,7 @@ class Store:
     def follow_use(self) -> None:
         """Gives the hottest slices of stacks the places of the coldest, and lets all cool."""
         has_missed = any(self.routed_bytes[tier] for tier in Tier if tier > self.near)
-        if not (has_missed and self.division.budget.policy.follows_use):
+        if not (has_missed and self.division.budget.policy._follows_use):
             return
         self.settle()
         for handle in self.handles():
