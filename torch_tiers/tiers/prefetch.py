@@ -13,8 +13,8 @@ import torch
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import register_cache
 
-# Two reads in flight keep a disk busy while the thread of one waits for the GIL.
-_THREADS = 2
+# Two reads in flight keep a disk busy, and a third covers for one that waits for the GIL.
+_THREADS = 3
 
 
 class Read(NamedTuple):

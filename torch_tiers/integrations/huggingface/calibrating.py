@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from torch_tiers.integrations.huggingface.loading import Opened
 
 # Measured: the code of autograd and LAPACK, and the pages that a dropped tokenizer leaves behind.
-_OVERHEAD_BYTES = 40 * MiB
+_OVERHEAD_BYTES = 80 * MiB
 _BYTES_PER_CALL = 2 * KiB
 
 
