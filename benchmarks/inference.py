@@ -1,6 +1,6 @@
 """torch_tiers beside transformers, bitsandbytes and accelerate: memory, loading and speed.
 
-    python benchmarks/inference.py [--model NAME] [--experts] [--json]
+    python benchmarks/inference.py [--model NAME] [--experts] [--prefill] [--json]
 
 Each side has a process of its own. Speeds are medians, in tokens a second.
 """
@@ -8,15 +8,16 @@ Each side has a process of its own. Speeds are medians, in tokens a second.
 import argparse
 import hashlib
 import os
+import statistics
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 import transformers
 from harness import (
     PROMPT_TOKENS,
     Row,
+    Side,
     added_mib,
     decode,
     median,
@@ -30,6 +31,7 @@ from harness import (
 import torch_tiers as tt
 from torch_tiers import hardware
 from torch_tiers.folders import cache_folder
+from torch_tiers.integrations.huggingface.source import Source
 
 DENSE, EXPERTS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 STORY = "Write a short story about a lighthouse keeper who finds a message in a bottle."
@@ -54,7 +56,6 @@ def ours(name, ram_mib, context, folder):
         read.append(tt.report(model).bytes_read)
     found["token_bytes"] = (read[2] - 2 * read[1] + read[0]) / 64
     found["decode"] = median(lambda: decode(model, story.input_ids[:, -PROMPT_TOKENS:]))
-    found["prefill"] = median(lambda: prefill(model))
     found["logits"] = hashlib.sha256(model(token_ids(32)).logits.float().numpy()).hexdigest()
     prefill(model, context)
     decode(model, token_ids(context - 9), 8)
@@ -62,9 +63,13 @@ def ours(name, ram_mib, context, folder):
     return found | {"disk": max(rates.disk_bytes_per_s, hardware.measure(folder).disk_bytes_per_s)}
 
 
-def plain(name, dtype):
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    return {"prefill": median(lambda: prefill(model))}
+def prefills(name, kind, folder):
+    if kind == "q4":
+        model = tt.from_pretrained(name, format=kind, offload_folder=folder, progress=False)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=kind)
+    while True:
+        yield prefill(model)
 
 
 def nf4(name, dtype):
@@ -84,11 +89,21 @@ def accelerate(name, dtype, folder):
     return {"decode": median(lambda: decode(model, token_ids(PROMPT_TOKENS), 6))}
 
 
+def prefill_rows(name, folder):
+    """The sides take turns, since a shared host's speed drifts."""
+    kinds = "q4", "bfloat16", "float32"
+    sides = [Side(prefills, name=name, kind=kind, folder=f"{folder}/a") for kind in kinds]
+    rounds = [[side() for side in sides] for _ in range(4)]
+    for side in sides:
+        side.close()
+    packed, *floats = map(statistics.median, zip(*rounds[1:], strict=True))
+    return [Row("Prefill, resident", packed, "transformers, bf16 or fp32", max(floats), 1.25)]
+
+
 def dense_rows(name, folder, dtype):
     first = run_side(ours, name=name, ram_mib=512, context=512, folder=f"{folder}/a")
     tight = run_side(ours, name=name, ram_mib=256, context=256, folder=f"{folder}/b")
     resident = run_side(ours, name=name, ram_mib=None, context=512, folder=f"{folder}/a")
-    floats = max(run_side(plain, name=name, dtype=d)["prefill"] for d in ("bfloat16", "float32"))
     four_bit = run_side(nf4, name=name, dtype=dtype)
     offloaded = run_side(accelerate, name=name, dtype=dtype, folder=f"{folder}/c")
     same = sum(side["logits"] == resident["logits"] for side in (first, tight))
@@ -106,7 +121,7 @@ def dense_rows(name, folder, dtype):
         ),
         Row("Decode at 512 MiB", first["decode"], "accelerate", offloaded["decode"], 3),
         Row("Decode, resident", resident["decode"], "bitsandbytes NF4", four_bit["decode"], 1.5),
-        Row("Prefill, resident", resident["prefill"], "transformers, bf16 or fp32", floats, 1.25),
+        *prefill_rows(name, folder),
         Row("First load, s", first["load_s"], "bitsandbytes NF4", four_bit["load_s"], most=0.5),
         Row("Later load, s", resident["load_s"], "bitsandbytes NF4", four_bit["load_s"], most=0.1),
         Row("Estimate at 512 MiB", first["estimate"], "measured", first["decode"], 0.7, 1.3),
@@ -135,19 +150,21 @@ def expert_rows(name, folder, dtype):
 
 
 def main():
-    serve_side({function.__name__: function for function in (ours, plain, nf4, accelerate)})
+    serve_side({function.__name__: function for function in (ours, prefills, nf4, accelerate)})
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", help=f"default: {DENSE}, or {EXPERTS} with --experts")
     parser.add_argument("--experts", action="store_true", help="measure a mixture of experts")
+    parser.add_argument("--prefill", action="store_true", help="measure prefill alone")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     name = arguments.model or (EXPERTS if arguments.experts else DENSE)
-    transformers.AutoModelForCausalLM.from_pretrained(name, device_map="meta")  # Downloads it.
+    Source.open(name).weight_files()  # Downloads them, so that no load is timed with that.
     dtype = "bfloat16" if torch.bfloat16 in hardware.fast_half_dtypes() else "float32"
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
-        rows = (expert_rows if arguments.experts else dense_rows)(name, Path(folder), dtype)
+        measure = expert_rows if arguments.experts else dense_rows
+        rows = prefill_rows(name, folder) if arguments.prefill else measure(name, folder, dtype)
     show(rows, arguments.json)
 
 

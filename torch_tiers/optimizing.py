@@ -13,14 +13,15 @@ from torch_tiers.notes import drop_notes, notes, read_notes
 
 def optimize_module(module: nn.Module, *, compile: bool) -> None:
     module.eval()
-    note = notes(module).setdefault("optimized", {"channels_last": 0, "compiled": False})
-    if not any(map(_may_assume_strides, {type(part) for part in module.modules()})):
-        note["channels_last"] = _set_filters(module, torch.channels_last)
+    note = notes(module).setdefault("optimized", {})
+    is_safe = not any(map(_may_assume_strides, {type(part) for part in module.modules()}))
+    if is_safe and (count := _set_filters(module, torch.channels_last)):
+        note["channels_last"] = count
     if not compile and any(type(p).__module__.startswith("transformers") for p in module.modules()):
         from torch_tiers import fusion
 
         fusion.fuse(module)
-    if compile and not note["compiled"]:
+    if compile and not note.get("compiled"):
         module.compile()
         note["compiled"] = True
 

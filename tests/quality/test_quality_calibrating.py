@@ -197,6 +197,9 @@ def test_any_architecture_is_calibrated_on_its_inputs(name, tmp_path):
     with torch.no_grad():
         expected, *outputs = (model(**inputs)[0] for model in (plain, ours, rounded))
     errors = [relative_error(output, expected) for output in outputs]
+    if name not in QUICK and any("router" in key for key, _ in plain.named_parameters()):
+        # One near tie that sends a token to another expert outweighs the rounding of all others.
+        errors = [(output - expected).norm(dim=-1).median() for output in outputs]
     assert errors[0] <= (0.9 if name in QUICK else 1.1) * errors[1]
 
 
