@@ -117,7 +117,7 @@ class Handle(Blob):
 
     def announce(self, ranges: Iterable[tuple[int, int]]) -> None:
         if self.resident is None:
-            self.store.announce((self, start, stop) for start, stop in ranges)
+            self.store.announce(self.store.schedule.with_next_stack(self, ranges))
 
     def make_room(self, nbytes: int) -> None:
         self.store.governor.make_room(self.store, nbytes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from torch_tiers._torch_private import in_backward
@@ -30,12 +30,29 @@ class Schedule:
         self._handles = handles
         self._order = Order()
         self._announced = _Announced()
+        self._next_stack: dict[int, int] = {}
 
-    def set_structure(self, handles: Iterable[Handle], near: Tier) -> None:
+    def set_structure(self, handles: Sequence[Handle], near: Tier) -> None:
+        self._next_stack = {
+            first.serial: second.serial
+            for first, second in itertools.pairwise(handles)
+            if second.position == first.position + 1 and _slices(first) == _slices(second) > 0
+        }
         dense = (handle for handle in handles if handle.item.kind is Kind.DENSE)
         self._order.set_structure(
             [(h.serial, h.nbytes) for h in dense if h.tier_bytes(near) < h.nbytes]
         )
+
+    def with_next_stack(
+        self, handle: Handle, ranges: Iterable[tuple[int, int]]
+    ) -> list[tuple[Handle, int, int]]:
+        """The ranges, and the same slices of the stack beside it: an expert spans both."""
+        found = [(handle, start, stop) for start, stop in ranges]
+        if (other := self._handles.get(self._next_stack.get(handle.serial, -1))) is not None:
+            size = other.item.slice_bytes
+            starts = [start // handle.item.slice_bytes * size for _, start, _ in found]
+            found += [(other, start, start + size) for start in starts]
+        return found
 
     def announce(self, ranges: Iterable[tuple[Handle, int, int]]) -> None:
         """Takes the ranges that this thread is about to ask for, in order."""
@@ -64,3 +81,7 @@ class Schedule:
             handle = self._handles.get(request.serial)
             if handle is not None and handle.resident is None:
                 yield handle, handle.spans(request.start, request.stop)
+
+
+def _slices(handle: Handle) -> int:
+    return handle.nbytes // handle.item.slice_bytes if handle.item.slice_bytes else 0
