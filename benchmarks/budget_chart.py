@@ -1,6 +1,6 @@
 """Decode speed against memory, ours at several budgets beside the peers, as an SVG chart.
 
-    python benchmarks/budget_chart.py docs/decode-by-budget.svg [--peers llama.cpp accelerate]
+    OMP_PROC_BIND=true python benchmarks/budget_chart.py CHART.svg [--peers llama.cpp accelerate]
 
 A point's memory is what its process added at its peak, loading included, after its imports.
 """
@@ -8,6 +8,7 @@ A point's memory is what its process added at its peak, loading included, after 
 import argparse
 import math
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import llama
@@ -38,14 +39,18 @@ def ours(ram_mib):
     return added_mib(start_bytes), speed
 
 
+def llama_speed(path, flash):
+    with closing(llama.open_peer(path, 64, flash)) as model:
+        model.eval(token_ids(PROMPT_TOKENS)[0].tolist())
+        return median(lambda: llama.peer_speed(model, PROMPT_TOKENS))
+
+
 def peer(name, path):
     import inference
 
     start_bytes = start_measuring()
     if name == "llama.cpp":
-        model = llama.open_peer(path, 64, flash=True)
-        model.eval(token_ids(PROMPT_TOKENS)[0].tolist())
-        speed = median(lambda: llama.peer_speed(model, PROMPT_TOKENS))
+        speed = max(llama_speed(path, flash) for flash in llama.ATTENTIONS.values())
         return added_mib(start_bytes), speed
     dtype = "bfloat16" if hardware.fast_half_dtypes() else "float32"
     with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
