@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f) pyproject.toml
+# The tests' ops are tiny, and on a busy machine more threads only wait for each other.
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q
 
 .PHONY: demo test test-slow lint benchmark
 
@@ -12,11 +14,11 @@ demo: $(VENV)/.package
 		--max-new-tokens 64 --prompt "Why is the sky blue?"
 
 test: $(VENV)/.package $(VENV)/.dev
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q
+	$(PYTEST)
 
 # Huge models, sanitizers, emulation and endurance.
 test-slow: $(VENV)/.package $(VENV)/.dev
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m slow
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.package $(VENV)/.dev
 	$(BIN)/ruff check .
