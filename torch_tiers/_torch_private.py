@@ -108,8 +108,7 @@ def owns_its_memory(tensor: torch.Tensor) -> bool:
     """Whether the tensor is all of a storage that torch allocated, and nothing else shares it."""
     storage = tensor.untyped_storage()
     is_all = storage.resizable() and storage.nbytes() == tensor.nbytes and not storage.is_shared()
-    # One use is the tensor's, and one is that of `storage` here.
-    return is_all and torch._C._storage_Use_Count(storage._cdata) == 2
+    return is_all and storage_users(tensor) == 1
 
 
 class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
@@ -132,9 +131,8 @@ class HiddenFromModuleCasts:
 
     def __get__(self, instance: object, owner: type) -> Any:
         frame = inspect.currentframe()
-        for _ in range(
-            3
-        ):  # The two functions of `is_traceable_wrapper_subclass`, and their caller.
+        # The two functions of `is_traceable_wrapper_subclass`, and their caller.
+        for _ in range(3):
             frame = frame and frame.f_back
         if frame is not None and frame.f_code is _MODULE_APPLY:
             raise AttributeError(self._method.__name__)

@@ -18,13 +18,14 @@ from torch_tiers.hardware.container import find_container
 from torch_tiers.hardware.cores import Cores, count_numa_nodes, read_cores
 from torch_tiers.hardware.filesystem import Folder, describe_folder
 from torch_tiers.hardware.memory import read_memory
+from torch_tiers.tables import Tabular
 from torch_tiers.units import format_size
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Hardware:
+class Hardware(Tabular):
     """The machine as `detect` found it.
 
     `cores` is the number of threads to run: one for each physical core that this process may
@@ -79,11 +80,6 @@ class Hardware:
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
         return _plain(self)
-
-    def __str__(self) -> str:
-        rows = self._rows()
-        width = max(len(label) for label, _ in rows)
-        return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
 
     def _half_dtype(self) -> torch.dtype | None:
         # The device has no index, so it may come to mean any GPU of its kind: suit the oldest.
