@@ -39,13 +39,21 @@ def load(folder, **options):
     return tt.from_pretrained(folder, **{"format": "q4", "context": 64, **options})
 
 
-@pytest.mark.parametrize("data", [True, text(3000), SEEN], ids=["self", "text", "tokens"])
-def test_calibration_lowers_the_divergence_in_the_same_bytes(folder, data, runs):
+@pytest.mark.parametrize(
+    ("data", "used"),
+    [
+        (True, "1,024 tokens that the model wrote"),
+        (text(3000), "512 tokens, and 512 tokens that the model wrote"),
+        (SEEN, "768 tokens"),
+    ],
+    ids=["self", "text", "tokens"],
+)
+def test_calibration_lowers_the_divergence_in_the_same_bytes(folder, data, used, runs):
     ours, plain = load(folder, calibration=data), load(folder)
     assert divergence(ours, folder) < 0.7 * divergence(plain, folder)
     assert tt.report(ours).weight_bytes == tt.report(plain).weight_bytes
     note = tt.report(ours).notes["calibration"]
-    assert note["weights"] == 14 and note["data"].startswith("768" if data is SEEN else "1,024")
+    assert note["weights"] == 14 and note["data"] == used
 
 
 def test_it_runs_once_for_the_same_data_and_any_mix(folder, runs):
@@ -93,9 +101,14 @@ def test_the_least_disk_is_named_and_will_do(tmp_path):
 
 def test_the_sample_does_not_depend_on_the_batch_or_on_generation_settings(folder, runs):
     model = load(folder, format="int8", optimize=False)
-    rows = torch.stack(sampling.write_sample(model, 8, False).rows)
+
+    def sample(batch):
+        examples = sampling.write_sample(model, 1024, batch, False)
+        return torch.cat([example["input_ids"][0] for example in examples])
+
+    rows = sample(8)
     model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0)
-    assert torch.equal(torch.stack(sampling.write_sample(model, 3, False).rows), rows)
+    assert torch.equal(sample(3), rows)
     assert rows.numel() == 1024 and len(rows.unique()) > 100
     assert model.generation_config.top_k == 1
 
@@ -110,26 +123,33 @@ def test_every_way_in_gives_the_same_weights(folder, runs, tmp_path, capsys):
     flags = ["--format", "q4", "--calibration", str(file)]
     assert main(["convert", str(folder), str(tmp_path / "packed"), *flags]) == 0
     tt.save(loaded, tmp_path / "saved")
-    live = tt.quantize(original(folder), "q4", calibration=text(900))
-    for model in (
-        through,
-        live,
-        load(tmp_path / "packed"),
-        load(tmp_path / "saved", format="auto"),
-    ):
+    for model in (through, load(tmp_path / "packed"), load(tmp_path / "saved", format="auto")):
         assert torch.equal(weights(model), weights(loaded))
         assert tt.report(model).notes["calibration"] == tt.report(loaded).notes["calibration"]
 
 
-def test_a_live_model_writes_its_own_sample(folder, runs):
-    ours, plain = (tt.quantize(original(folder), calibration=x) for x in (True, None))
+def test_a_live_model_gets_the_same_weights_from_the_same_tokens(folder):
+    live, loaded = tt.quantize(original(folder), calibration=SEEN), load(folder, calibration=SEEN)
+    assert torch.equal(weights(live), weights(loaded))
+    assert tt.report(live).notes["calibration"] == tt.report(loaded).notes["calibration"]
+
+
+@pytest.mark.parametrize("data", [True, text(900)], ids=["self", "text"])
+def test_a_live_model_writes_its_own_sample(folder, data, runs):
+    ours, plain = (tt.quantize(original(folder), calibration=x) for x in (data, None))
+    assert tt.report(ours).notes["calibration"]["data"].endswith("that the model wrote")
     assert divergence(ours, folder) < 0.7 * divergence(plain, folder)
 
 
-def test_a_single_word_does_little_harm(folder):
-    assert divergence(load(folder, calibration="w7"), folder) < 1.25 * divergence(
-        load(folder), folder
-    )
+@pytest.mark.parametrize("data", ["w7", [7]], ids=["text", "tokens"])
+def test_a_single_word_does_little_harm(folder, data, runs):
+    ours, plain = load(folder, calibration=data), load(folder)
+    assert divergence(ours, folder) < 1.25 * divergence(plain, folder)
+
+
+def test_a_model_that_cannot_write_is_calibrated_on_the_text_alone(folder, runs):
+    body = load(folder, calibration=text(3000), model_class=transformers.AutoModel)
+    assert tt.report(body).notes["calibration"]["data"] == "1,024 tokens"
 
 
 def test_tokens_come_in_any_form_and_padding_is_dropped():

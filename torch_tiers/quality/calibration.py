@@ -31,7 +31,7 @@ from torch_tiers.quant.tensor import rows_of, whole_weight
 from torch_tiers.quant.weight import Record, Weight
 from torch_tiers.units import MiB
 
-METHOD_VERSION = 1
+METHOD_VERSION = 2
 """Part of a cache entry's key. It rises when the same data would give other bytes."""
 
 _CHUNK_BYTES = 12 * MiB

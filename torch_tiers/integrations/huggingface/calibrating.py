@@ -22,7 +22,7 @@ import transformers
 from torch_tiers.errors import BudgetError, StorageError, TiersError
 from torch_tiers.integrations.huggingface import blueprint, corpus, entries, placing, sampling
 from torch_tiers.integrations.huggingface.blueprint import Blueprint, Wishes, original_values
-from torch_tiers.integrations.huggingface.corpus import Corpus
+from torch_tiers.integrations.huggingface.corpus import Corpus, Example
 from torch_tiers.integrations.huggingface.footprint import footprint
 from torch_tiers.integrations.huggingface.repository import one_line
 from torch_tiers.integrations.huggingface.source import Source
@@ -104,7 +104,7 @@ class Job:
         """Why the budget will not do. The model itself takes `least_ram_bytes` afterwards."""
         model, budget = self._original.outline(), self._budget
         stages = [self._measuring(model)]
-        if self._data.is_self_written:
+        if self._data.own_tokens(model):
             sampling.check_can_write(model)
             stages.append(self._writing(model, 1))
         divisions = [stage.division for stage in stages]
@@ -141,43 +141,45 @@ class Job:
     def _write(self, path: Path, progress: bool | None) -> None:
         if (error := self.problem()) is not None:
             raise error
-        with torch.inference_mode(False), torch.autocast(self._budget.device.type, enabled=False):
+        outline, device = self._original.outline(), self._budget.device
+        tokens = self._data.own_tokens(outline)
+        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            # Before any weight is in memory, since a tokenizer is not small.
+            given = self._data.examples(outline, self.tokenizer, device)
             with placing.passing_through() as place:
-                data = self._sample(place, progress) if self._data.is_self_written else self._data
+                written = self._sample(tokens, place, progress) if tokens else []
             with placing.passing_through() as place:
-                result, about = self._measure(data, place, progress)
+                result = self._measure(given + written, place, progress)
         dtype = self._original.stored_dtype
         tensors = {name: Outgoing(wrap(weight, dtype)) for name, weight in result.weights.items()}
         metadata = {
             "source": self._original.source.name,
             "format": f"{next(iter(self.targets.values())).format.name}, calibrated",
             "key": self._key,
-            "data": about,
+            "data": corpus.describe(given, written),
             "losses": result.losses,
             "left_out": result.left_out,
             "unmeasured": result.unmeasured,
         }
         Contents(tensors, {}, metadata).write(path)
 
-    def _sample(self, place: placing.Place, progress: bool | None) -> Corpus:
+    def _sample(self, tokens: int, place: placing.Place, progress: bool | None) -> list[Example]:
         """In int8, whose products give each row the same bits in a batch of any size."""
         meter, model = Meter(self._budget.ram_bytes), self._writer.build()
-        batch = sampling.shape(model)[0]
+        batch = sampling.shape(model, tokens)[0]
         while (drawn := self._writing(model, batch)).division.problem() and batch > 1:
             batch = batch * 3 // 4
         place(model, drawn, meter, progress)
-        return sampling.write_sample(model, batch, progress)
+        return sampling.write_sample(model, tokens, batch, progress)
 
     def _measure(
-        self, data: Corpus, place: placing.Place, progress: bool | None
-    ) -> tuple[Calibrated, str]:
+        self, examples: list[Example], place: placing.Place, progress: bool | None
+    ) -> Calibrated:
         budget = self._budget
         meter = Meter(budget.ram_bytes)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # For a head that starts fresh.
             model = self._original.build()
-        # Before any weight is in memory, since a tokenizer is not small.
-        examples = data.examples(model, self.tokenizer, budget.device)
         drawn = self._measuring(model)
         free_bytes = budget.ram_bytes - drawn.division.least_ram_bytes
         drawn = placing.with_room(drawn, ram_bytes=min(budget.ram_bytes // 8, free_bytes))
@@ -193,7 +195,7 @@ class Job:
             checkpoint(model, RecomputeAll() if is_tight else Adaptive(spare[0] // 2))
         disk_bytes = budget.disk_bytes and budget.disk_bytes - division.file_bytes - self._bytes
         scratch = Scratch(budget.folder)
-        result = calibration.calibrate(
+        return calibration.calibrate(
             model,
             examples,
             self.targets,
@@ -202,10 +204,9 @@ class Job:
             values=values,
             progress=progress,
         )
-        return result, corpus.describe(examples, self._data.is_self_written)
 
     def _writing(self, model: Any, batch: int) -> Blueprint:
-        length = sampling.shape(model)[1]
+        length = sampling.shape(model, self._data.own_tokens(model))[1]
         drawn = self._draw(model, Wishes("int8", batch, length))
         # One token is computed at a time, but a growing cache leaves its old copies in the heap.
         step = footprint(model, batch=batch, context=1, dtype=model.dtype)
@@ -253,16 +254,14 @@ class Job:
 
 def quantize_model(model: Any, format: Formats, skip: Skip, data: Any) -> None:
     """`quantize` for a transformers model, which takes texts and `True` as well."""
-    given = Corpus.of(data)
-    assert given is not None
-    name, used = model.config.name_or_path, given
-    if given.is_self_written:
-        with frozen(model):
-            used = sampling.write_sample(model, 8, None)
-    examples = used.examples(model, lambda: load_tokenizer(name, {}), model.device)
+    data, name = Corpus.of(data), model.config.name_or_path
+    given = data.examples(model, lambda: load_tokenizer(name, {}), model.device)
+    with frozen(model):
+        tokens = data.own_tokens(model)
+        written = sampling.write_sample(model, tokens, 8, None) if tokens else []
     with _each_expert_by_itself(model):
-        about = corpus.describe(examples, given.is_self_written)
-        quantize_calibrated(model, format, skip, examples, about)
+        about = corpus.describe(given, written)
+        quantize_calibrated(model, format, skip, given + written, about)
 
 
 def tokenizer_of(source: Source) -> Any:

@@ -19,7 +19,7 @@ from torch_tiers.memory.disk.buffers import bytes_of
 from torch_tiers.texts import read_text
 
 TOKENS = 8192
-"""How much is taken from texts, or written by the model."""
+"""How much is taken from texts and written by the model, together."""
 WINDOW = 256
 
 # About a window. Only the passages that are picked are ever tokenized.
@@ -74,24 +74,37 @@ class Corpus:
         count = len(self.inputs) + len(self.rows) + 2 * tokens // length
         return count, tokens + length * len(self.inputs)
 
+    def own_tokens(self, model: Any) -> int:
+        """How many the model writes. Texts alone would fit its weights to their kind of text."""
+        if self.is_self_written:
+            return TOKENS
+        return TOKENS // 2 if self.texts and is_causal(model) else 0
+
     def examples(
         self, model: Any, tokenizer: Callable[[], Any], device: torch.device
     ) -> list[Example]:
-        rows = [*self.rows, *(_pick(self.texts, tokenizer()) if self.texts else ())]
-        examples = [
-            {"input_ids": part[None]}
-            for row in rows
-            for part in check_tokens(row, model).split(window(model))
-        ]
-        examples += [x if isinstance(x, dict) else {model.main_input_name: x} for x in self.inputs]
-        return [_completed(example, model, device) for example in examples]
+        """All but those that the model writes."""
+        wanted = TOKENS - self.own_tokens(model)
+        rows = [*self.rows, *(_pick(self.texts, tokenizer(), wanted) if self.texts else ())]
+        others = [x if isinstance(x, dict) else {model.main_input_name: x} for x in self.inputs]
+        return windows(rows, model, device) + [_completed(x, model, device) for x in others]
 
 
-def describe(examples: list[Example], is_self_written: bool) -> str:
-    if not all("input_ids" in example for example in examples):
-        return f"{len(examples):,} examples"
-    tokens = sum(example["input_ids"].numel() for example in examples)
-    return f"{tokens:,} tokens{' that the model wrote' * is_self_written}"
+def windows(rows: Iterable[torch.Tensor], model: Any, device: torch.device) -> list[Example]:
+    parts = (part for row in rows for part in check_tokens(row, model).split(window(model)))
+    return [_completed({"input_ids": part[None]}, model, device) for part in parts]
+
+
+def describe(given: list[Example], written: list[Example]) -> str:
+    def tokens(examples: list[Example]) -> int:
+        return sum(example["input_ids"].numel() for example in examples)
+
+    own = f"{tokens(written):,} tokens that the model wrote"
+    if not given:
+        return own
+    is_text = all("input_ids" in example for example in given)
+    text = f"{tokens(given):,} tokens" if is_text else f"{len(given):,} examples"
+    return f"{text}, and {own}" if written else text
 
 
 def window(model: Any, wanted: int = WINDOW) -> int:
@@ -186,11 +199,11 @@ def _parts(value: Any) -> Iterator[bytes | memoryview]:
         yield str(value).encode(errors="replace")
 
 
-def _pick(texts: tuple[str, ...], tokenizer: Any) -> list[torch.Tensor]:
+def _pick(texts: tuple[str, ...], tokenizer: Any, wanted: int) -> list[torch.Tensor]:
     """Passages from all over the texts, the same ones each time, until there are enough tokens."""
     places = [(text, at) for text in texts for at in range(0, len(text), _PASSAGE_CHARACTERS)]
     random.Random(0).shuffle(places)
-    rows, wanted = [], TOKENS
+    rows = []
     for text, start in places:
         passage = text[start : start + _PASSAGE_CHARACTERS]
         if ids := tokenizer(passage, verbose=False)["input_ids"][: min(wanted, WINDOW)]:

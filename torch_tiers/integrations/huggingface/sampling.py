@@ -9,7 +9,7 @@ import transformers
 
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface import corpus
-from torch_tiers.integrations.huggingface.corpus import Corpus
+from torch_tiers.integrations.huggingface.corpus import Example
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.progress import Advance, progress_bar
 from torch_tiers.quality.probing import draw
@@ -20,10 +20,10 @@ _LENGTH = 64
 _SEED = 0
 
 
-def shape(model: Any) -> tuple[int, int]:
+def shape(model: Any, tokens: int) -> tuple[int, int]:
     """The rows that are written, and the tokens in each."""
     length = corpus.window(model, _LENGTH)
-    return min(-(-corpus.TOKENS // length), 2 * corpus.TOKENS // _LENGTH), length
+    return min(-(-tokens // length), 2 * tokens // _LENGTH), length
 
 
 def check_can_write(model: Any) -> None:
@@ -34,10 +34,10 @@ def check_can_write(model: Any) -> None:
         )
 
 
-def write_sample(model: Any, batch: int, progress: bool | None) -> Corpus:
+def write_sample(model: Any, tokens: int, batch: int, progress: bool | None) -> list[Example]:
     """Plain sampling at temperature 1. Each row has its own chances, whatever the batch."""
     check_can_write(model)
-    count, length = shape(model)
+    count, length = shape(model, tokens)
     generator = torch.Generator("cpu").manual_seed(_SEED)
     chances = torch.rand(count, length, generator=generator, device="cpu")
     size = model.get_input_embeddings().weight.shape[0]
@@ -60,7 +60,7 @@ def write_sample(model: Any, batch: int, progress: bool | None) -> Corpus:
                 trim_heap()
     finally:
         model.generation_config = own
-    return Corpus(rows=(torch.cat(rows),))
+    return corpus.windows([torch.cat(rows)], model, model.device)
 
 
 class _Chooser:
