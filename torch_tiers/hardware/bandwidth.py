@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import mmap
 import os
@@ -22,6 +21,7 @@ from torch_tiers.folders import PathLike, as_path
 from torch_tiers.hardware.filesystem import describe_folder
 from torch_tiers.hardware.memory import read_memory
 from torch_tiers.hardware.sysfiles import LIVE_ROOT, parse_number, read_text
+from torch_tiers.mappings import mapping
 from torch_tiers.units import GiB, KiB, MiB, format_size
 
 _RAM_BYTES = (512 * MiB, 4 * GiB)
@@ -153,7 +153,8 @@ def _read_for_a_while(file: FileIO) -> float:
 
     def read_lane(lane: int) -> int:
         total = 0
-        with _staging_buffer() as buffer:
+        # The same kind of memory as streaming reads into: huge pages can double the rate.
+        with mapping(_READ_BYTES) as buffer:
             while True:
                 for offset in offsets[lane::lanes]:
                     total += read_at(buffer, offset)
@@ -168,15 +169,6 @@ def _read_for_a_while(file: FileIO) -> float:
     seconds = time.perf_counter() - start
     _drop_cache(file, 0, 0)  # What the kernel read ahead.
     return total / seconds
-
-
-def _staging_buffer() -> mmap.mmap:
-    """Page-aligned, as direct reads require. Huge pages, which streaming has, can double a rate."""
-    buffer = mmap.mmap(-1, _READ_BYTES, access=mmap.ACCESS_COPY)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # This kernel has none, so streaming has none either.
-            buffer.madvise(mmap.MADV_HUGEPAGE)
-    return buffer
 
 
 def _set_direct(file: FileIO, direct: bool) -> None:

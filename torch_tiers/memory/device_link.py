@@ -10,14 +10,14 @@ import threading
 import weakref
 from collections import deque
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
-from torch_tiers.errors import BudgetError
+from torch_tiers.mappings import mapping
 from torch_tiers.memory.device import Device, Event
 from torch_tiers.memory.disk.buffers import address_of
 from torch_tiers.memory.pool import MemoryPool
-from torch_tiers.units import format_size
 
 _MADV_WIPEONFORK = 18
 
@@ -36,7 +36,7 @@ class _Pinned(mmap.mmap):
 
 
 def _pinned_mapping(device: Device, nbytes: int) -> mmap.mmap:
-    buffer = _Pinned(-1, nbytes, access=mmap.ACCESS_COPY)
+    buffer = cast(_Pinned, mapping(nbytes, _Pinned))
     if device.pin(address := address_of(memoryview(buffer)), nbytes):
         buffer.owner = device, address, os.getpid()
         _hide_from_forks(buffer)
@@ -55,15 +55,8 @@ def _hide_from_forks(buffer: mmap.mmap) -> None:
 
 def pinned(device: Device, nbytes: int) -> torch.Tensor:
     """Exactly `nbytes` zeros in RAM from which the device copies at the bus's full rate."""
-    try:
-        buffer = _pinned_mapping(device, nbytes)
-    except OSError as error:
-        raise BudgetError(
-            f"The operating system refused {format_size(nbytes)} for a weight ({error}). "
-            "Free some memory, or set a lower ram budget."
-        ) from error
     with torch.inference_mode(False):
-        return torch.frombuffer(buffer, dtype=torch.uint8)
+        return torch.frombuffer(_pinned_mapping(device, nbytes), dtype=torch.uint8)
 
 
 class PinnedPool(MemoryPool):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import itertools
 import math
 import mmap
@@ -18,6 +17,7 @@ import torch
 
 from torch_tiers import hardware
 from torch_tiers.errors import BudgetError
+from torch_tiers.mappings import mapping
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import (
     Counted,
@@ -28,7 +28,6 @@ from torch_tiers.memory.caches import (
 )
 from torch_tiers.units import MiB, Size, format_size, parse_size, round_up, spell
 
-_HUGE_PAGE_BYTES = 2 * MiB
 # Reading the machine's free memory costs as much as a hundred hits, or as filling a few MiB.
 _PRESSURE_INTERVAL_S = 0.25
 _PRESSURE_MISS_BYTES = 16 * MiB
@@ -191,17 +190,14 @@ class MemoryPool(Counted):
         self._relieve_pressure(nbytes)
         try:
             return self._new_buffer(nbytes)
-        except (OSError, OverflowError) as error:
+        except BudgetError:
             if not self._cached_bytes:
-                raise BudgetError(
-                    f"The operating system refused {format_size(nbytes)} for a tensor ({error}), "
-                    f"with {format_size(self._live_bytes)} in use in this pool."
-                ) from error
+                raise
         self._evict(0)
         return self._grow(nbytes)
 
     def _new_buffer(self, nbytes: int) -> mmap.mmap:
-        return _map(nbytes)
+        return mapping(nbytes)
 
     def _evict(self, keep_bytes: int) -> None:
         while self._cached_bytes > max(keep_bytes, 0):
@@ -237,19 +233,6 @@ def _sizes(shape: int | Sequence[int]) -> tuple[int, ...]:
     if sizes and min(sizes) < 0:
         raise ValueError(f"The shape {sizes} has a negative size.")
     return sizes
-
-
-def _map(nbytes: int) -> mmap.mmap:
-    # ACCESS_COPY is the portable spelling of MAP_PRIVATE: a forked child must not share writes.
-    buffer = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-    # The kernel puts huge pages only wholly inside a mapping, so they never add to its size.
-    if nbytes >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-        try:
-            buffer.madvise(mmap.MADV_HUGEPAGE)
-        except OSError as error:
-            if error.errno == errno.ENOMEM:  # Anything else says that there are no huge pages.
-                raise
-    return buffer
 
 
 def _after_fork_in_child() -> None:

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-import errno
-import mmap
 import sys
 from collections.abc import Callable
 
 import torch
 
-from torch_tiers.errors import BudgetError
-from torch_tiers.units import MiB, format_size
+from torch_tiers.mappings import mapping
 
 Allocate = Callable[[int], torch.Tensor]
 """Gives a page-aligned, 1-D uint8 CPU tensor of that many bytes."""
 
-_HUGE_PAGE_BYTES = 2 * MiB
 # ctypes builds a class for each array length, which is slow; so one endless array is sliced.
 _Memory = ctypes.c_ubyte * (sys.maxsize // 2)
 
@@ -31,24 +27,6 @@ def pages(nbytes: int) -> torch.Tensor:
         if nbytes == 0:
             return torch.empty(0, dtype=torch.uint8, device="cpu")
         return torch.frombuffer(mapping(nbytes), dtype=torch.uint8)
-
-
-def mapping(nbytes: int) -> mmap.mmap:
-    """Page-aligned zeros that a forked child does not share."""
-    try:
-        buffer = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-        if nbytes >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-            try:
-                buffer.madvise(mmap.MADV_HUGEPAGE)
-            except OSError as error:
-                if error.errno == errno.ENOMEM:  # Anything else says that there are no huge pages.
-                    raise
-    except OSError as error:
-        raise BudgetError(
-            f"The operating system refused {format_size(nbytes)} for a disk buffer ({error}). "
-            "Free some memory, or set a lower ram budget."
-        ) from error
-    return buffer
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from torch_tiers.memory.disk.buffers import mapping
+from torch_tiers.mappings import mapping
 from torch_tiers.memory.disk.direct import BLOCK_BYTES, DirectFile
 from torch_tiers.memory.disk.failures import damaged
 from torch_tiers.units import KiB, MiB, round_up

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from torch_tiers.errors import StorageError
-from torch_tiers.memory.disk.buffers import address_of, mapping
+from torch_tiers.mappings import mapping
+from torch_tiers.memory.disk.buffers import address_of
 from torch_tiers.memory.disk.failures import damaged, failing_to, failure
 from torch_tiers.units import KiB, MiB, round_up
 

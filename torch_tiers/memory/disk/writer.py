@@ -12,7 +12,8 @@ import torch
 
 from torch_tiers.errors import StorageError
 from torch_tiers.folders import PathLike, as_path
-from torch_tiers.memory.disk.buffers import bytes_of, mapping
+from torch_tiers.mappings import mapping
+from torch_tiers.memory.disk.buffers import bytes_of
 from torch_tiers.memory.disk.checksums import RunningSums
 from torch_tiers.memory.disk.direct import BLOCK_BYTES, BOUNCE_BYTES, DirectFile
 from torch_tiers.memory.disk.failures import failing_to, quoted
