@@ -158,6 +158,8 @@ WRITES = {
     "transposed view": lambda w: w.data.t()[3:9].mul_(-8),
     "init": lambda w: nn.init.constant_(w, 0.5),
     "out": lambda w: torch.mul(w.data, -3, out=w.data),
+    "two views": lambda w: torch._foreach_zero_([w.data[:40, :32], w.data[20:, 64:96]]),
+    "split": lambda w: w.data.unsafe_split_with_sizes([32, 96])[0].zero_(),
     "mask": lambda w: w.data.masked_fill_(torch.arange(128) < 64, 0),
 }
 
@@ -173,6 +175,15 @@ def test_writes_go_through(treatment, name):
     lost = (values(net[0].weight) - twin[0].weight).norm()
     assert lost < (1e-6 if treatment == "O" else 0.4) * change
     assert type(net[0].weight) is type(net[2].weight)
+
+
+@each_treatment
+def test_a_write_through_numpy_raises(treatment):
+    net, twin = treated(mlp(), treatment)
+    array = net[0].weight.detach().numpy()
+    assert (array == twin[0].weight.detach().numpy()).all()
+    with pytest.raises(ValueError, match="read-only"):
+        array[0] = 0
 
 
 def test_a_write_that_rounds_away_warns_with_the_share():

@@ -90,10 +90,18 @@ def _embedding(func: Any, input: _Tensor, weight: _Tensor, *args: Any, **kwargs:
     return rows
 
 
-@overrides(_Tensor.numpy, _Tensor.tolist, _Tensor.__array__, _Tensor.__dlpack__)
+@overrides(_Tensor.tolist, _Tensor.__array__, _Tensor.__dlpack__)
 def _export(func: Any, tensor: WeightTensor, *args: Any, **kwargs: Any) -> Any:
     """These give a copy, since there is no memory to share."""
     return func(tensor.dequantize(), *args, **kwargs)
+
+
+@overrides(_Tensor.numpy)
+def _numpy(func: Any, tensor: WeightTensor, **options: Any) -> Any:
+    """Callers expect to share the tensor's memory, so a write to this copy has to raise."""
+    array = _export(func, tensor, **options)
+    array.flags.writeable = False
+    return array
 
 
 @overrides(_Tensor.share_memory_)

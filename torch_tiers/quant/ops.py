@@ -7,19 +7,21 @@ from typing import Any
 
 import torch
 
-from torch_tiers._torch_private import (
-    Op,
-    in_backward,
-    is_composite,
-    without_modes,
-    written_arguments,
-)
+from torch_tiers._torch_private import Op, in_backward, is_composite, without_modes
 from torch_tiers.errors import TiersError
 from torch_tiers.quant import compiled, products, writes
 from torch_tiers.quant.blob import MemoryBlob, Use
 from torch_tiers.quant.formats import FLOAT_FORMATS
 from torch_tiers.quant.geometry import Geometry, as_run
-from torch_tiers.quant.tensor import WeightTensor, implements, is_whole, unpacked, weight_of, wrap
+from torch_tiers.quant.tensor import (
+    WeightTensor,
+    call_converted,
+    implements,
+    is_whole,
+    unpacked,
+    weight_of,
+    wrap,
+)
 
 aten = torch.ops.aten
 _Tensor = torch.Tensor
@@ -31,13 +33,12 @@ def _any_op(op: Op, *args: Any, **kwargs: Any) -> Any:
         return op.decompose(*args, **kwargs)
     if op.is_view and isinstance(args[0], WeightTensor):
         return _view(op, *args, **kwargs)
-    if writes.writes_to_weight(_written(op), args, kwargs):
-        return writes.write_through(op, _written(op), args, kwargs)
+    if targets := writes.written_weights(op, args, kwargs):
+        return writes.write_through(op, targets, args, kwargs)
     return _on_unpacked(op, *args, **kwargs)
 
 
 _is_composite = functools.cache(is_composite)
-_written = functools.cache(written_arguments)
 
 
 def _on_unpacked(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -45,8 +46,6 @@ def _on_unpacked(op: Op, *args: Any, **kwargs: Any) -> Any:
     use = Use.GRADIENT if in_backward() else Use.COMPUTE
 
     def plain(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [plain(item) for item in value]
         if not isinstance(value, WeightTensor):
             return value
         if (weight := weight_of(value)) is None:
@@ -55,7 +54,7 @@ def _on_unpacked(op: Op, *args: Any, **kwargs: Any) -> Any:
             weight.record.slow_ops[op.overloadpacket.__name__] += 1
         return unpacked(value, use)
 
-    return op(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
+    return call_converted(op, plain, args, kwargs)
 
 
 def _alias(
@@ -75,7 +74,9 @@ def _transpose(op: Op, tensor: WeightTensor) -> Any:
     return _alias(tensor, tensor._geometry.transposed()) if tensor.ndim <= 2 else NotImplemented
 
 
-@implements(aten._unsafe_view.default, aten.unsafe_split.Tensor)
+@implements(
+    aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default
+)
 def _view(op: Op, tensor: WeightTensor, *args: Any, **kwargs: Any) -> Any:
     """Lets torch work out the geometry, on a tensor without memory."""
     layout = tensor._layout

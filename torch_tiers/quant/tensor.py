@@ -275,6 +275,15 @@ def plain_values(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(values.shape, dtype=values.dtype, device=values.device).copy_(values)
 
 
+def call_converted(op: Op, convert: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:
+    """Calls `op` on `convert` of each argument, and of each item of those that are lists."""
+
+    def each(value: Any) -> Any:
+        return [*map(convert, value)] if isinstance(value, (list, tuple)) else convert(value)
+
+    return op(*map(each, args), **{name: each(value) for name, value in kwargs.items()})
+
+
 def _stored_like(model: WeightTensor, value: torch.Tensor) -> WeightTensor:
     old = model._weight
     if tuple(value.shape) == old.layout.shape:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
-from torch_tiers._torch_private import Op, on_data_assignment
+from torch_tiers._torch_private import Op, on_data_assignment, written_arguments
 from torch_tiers.errors import FormatError
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.geometry import covering_rows
 from torch_tiers.quant.tensor import (
     WeightTensor,
+    call_converted,
     implements,
     is_whole,
     rows_of,
@@ -19,33 +21,43 @@ from torch_tiers.quant.tensor import (
     view_in,
     weight_of,
 )
+from torch_tiers.quant.weight import Weight
 
 aten = torch.ops.aten
+_written = functools.cache(written_arguments)
 
 
-def writes_to_weight(written: list[tuple[int, str]], args: Any, kwargs: Any) -> bool:
-    return bool(_targets(written, args, kwargs))
+def written_weights(op: Op, args: Any, kwargs: Any) -> list[WeightTensor]:
+    """The tensors of ours that a call writes to."""
+    found: list[Any] = []
+    for index, name in _written(op):
+        value = args[index] if index < len(args) else kwargs.get(name)
+        found += value if isinstance(value, (list, tuple)) else [value]
+    return [value for value in found if isinstance(value, WeightTensor)]
 
 
-def write_through(op: Op, written: list[tuple[int, str]], args: Any, kwargs: Any) -> Any:
+def write_through(op: Op, targets: list[WeightTensor], args: Any, kwargs: Any) -> Any:
     """Runs `op` on unpacked rows, and stores them again."""
-    drafts = {id(target): _Draft(op, target) for target in _targets(written, args, kwargs)}
+    # Views of one weight share a draft, or the last to be stored would undo the others.
+    by_weight: dict[Weight, list[WeightTensor]] = {}
+    for target in targets:
+        by_weight.setdefault(_writable(op, target), []).append(target)
+    drafts = {weight: _Draft(weight, views) for weight, views in by_weight.items()}
+    views = {id(target): drafts[target._weight].view(target) for target in targets}
 
     def plain(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [plain(item) for item in value]
-        if id(value) in drafts:
-            return drafts[id(value)].view
-        return unpacked(value, Use.COPY) if isinstance(value, WeightTensor) else value
+        return views[id(value)] if id(value) in views else unpacked(value, Use.COPY)
 
-    result = op(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
+    result = call_converted(op, plain, args, kwargs)
+    for target in targets:
+        if views[id(target)].shape != target.shape:
+            raise FormatError(f"{target._weight.record.name} cannot be resized by out=.")
     for draft in drafts.values():
         draft.store()
-    targets = {id(draft.view): draft.target for draft in drafts.values()}
-    drafts.clear()  # `plain` refers to itself, and would keep their rows until a collection.
+    originals = {id(views[id(target)]): target for target in targets}
     if isinstance(result, tuple):
-        return tuple(targets.get(id(item), item) for item in result)
-    return targets.get(id(result), result)
+        return tuple(originals.get(id(item), item) for item in result)
+    return originals.get(id(result), result)
 
 
 @implements(aten.copy_.default)
@@ -71,42 +83,37 @@ def _copy_(op: Op, target: torch.Tensor, source: torch.Tensor, non_blocking: boo
     return target
 
 
-class _Draft:
-    """The panels under a view, unpacked to be edited."""
+def _writable(op: Op, target: WeightTensor) -> Weight:
+    if (weight := weight_of(target)) is None:
+        raise FormatError(f"{op} writes to a stored weight, which a compiled graph cannot do.")
+    if torch.Tag.inplace_view in op.tags:
+        raise FormatError(
+            f"{op} would reshape {weight.record.name} in place. Use the op without the "
+            "underscore, or call materialize first."
+        )
+    return weight
 
-    def __init__(self, op: Op, target: WeightTensor) -> None:
-        weight = weight_of(target)
-        if weight is None:
-            raise FormatError(f"{op} writes to a stored weight, which a compiled graph cannot do.")
-        if torch.Tag.inplace_view in op.tags:
-            raise FormatError(
-                f"{op} would reshape {weight.record.name} in place. Use the op without the "
-                "underscore, or call materialize first."
-            )
-        layout = weight.layout
-        self.target = target
-        self.start, self.stop = layout.whole_panels(*covering_rows(target._geometry, layout))
-        rows = weight.unpack(self.start, self.stop, target._dtype, Use.COPY)
-        logical = rows.t().contiguous() if layout.transposed else rows
-        self.rows = logical.t() if layout.transposed else logical
-        self.view = view_in(logical, self.start, target)
+
+class _Draft:
+    """The panels under some views of a weight, unpacked to be edited."""
+
+    def __init__(self, weight: Weight, views: list[WeightTensor]) -> None:
+        self._weight, layout = weight, weight.layout
+        starts, stops = zip(*(covering_rows(view._geometry, layout) for view in views), strict=True)
+        self._start, self._stop = layout.whole_panels(min(starts), max(stops))
+        rows = weight.unpack(self._start, self._stop, views[0]._dtype, Use.COPY)
+        self._values = rows.t().contiguous() if layout.transposed else rows
+
+    def view(self, target: WeightTensor) -> torch.Tensor:
+        return view_in(self._values, self._start, target)
 
     def store(self) -> None:
-        if self.view.shape != self.target.shape:
-            raise FormatError(f"{self.target._weight.record.name} cannot be resized by out=.")
-        if self.start < self.stop:
-            self.target._weight.write(self.start, self.stop, self._rows, self.rows.dtype, edit=True)
+        if self._start < self._stop:
+            self._weight.write(self._start, self._stop, self._rows, self._values.dtype, edit=True)
 
     def _rows(self, start: int, stop: int) -> torch.Tensor:
-        return self.rows[start - self.start : stop - self.start]
-
-
-def _targets(written: list[tuple[int, str]], args: Any, kwargs: Any) -> list[WeightTensor]:
-    found: list[Any] = []
-    for index, name in written:
-        value = args[index] if index < len(args) else kwargs.get(name)
-        found += value if isinstance(value, (list, tuple)) else [value]
-    return [value for value in found if isinstance(value, WeightTensor)]
+        rows = self._values.t() if self._weight.layout.transposed else self._values
+        return rows[start - self._start : stop - self._start]
 
 
 def _refuse_plain_target(target: torch.Tensor, source: torch.Tensor) -> None:
