@@ -70,9 +70,13 @@ def is_composite(op: Op) -> bool:
     return op._can_decompose()
 
 
+PARAMETER_MARK = "_is_param"
+"""The attribute that makes a tensor subclass count as a parameter."""
+
+
 def is_parameter(tensor: torch.Tensor) -> bool:
     """`isinstance(tensor, nn.Parameter)` for a subclass, without touching the tensor."""
-    return bool(tensor.__dict__.get("_is_param"))
+    return bool(tensor.__dict__.get(PARAMETER_MARK))
 
 
 def can_swap(tensor: torch.Tensor) -> bool:
@@ -80,12 +84,15 @@ def can_swap(tensor: torch.Tensor) -> bool:
     return tensor._use_count() == 1 and not weakref.getweakrefs(tensor)  # type: ignore[attr-defined]
 
 
-def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    """Registers on `target` the hooks that watch the gradient of `source`."""
-    for hook in (source._backward_hooks or {}).values():
-        target.register_hook(hook)
-    for hook in (source._post_accumulate_grad_hooks or {}).values():
-        target.register_post_accumulate_grad_hook(hook)
+def share_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Has `target` run the very tables of hooks that watch the gradient of `source`.
+
+    Copies would not do: a hook's handle knows only its table, and `swap_tensors` leaves each table
+    with its Python object, where later hooks are added.
+    """
+    for name in "_backward_hooks", "_post_accumulate_grad_hooks":
+        if (table := getattr(source, name)) is not None:
+            setattr(target, name, table)
 
 
 def is_transformed() -> bool:

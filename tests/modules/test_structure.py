@@ -250,6 +250,33 @@ def test_an_optimizer_made_before_offload_goes_on_training():
     torch.testing.assert_close(net[0].weight.dequantize(), before - 0.1 * net[0].weight.grad)
 
 
+def test_an_optimizer_trains_a_weight_that_was_frozen_while_it_was_offloaded():
+    net = mlp().requires_grad_(False)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    before = net[0].weight.clone()
+    to_disk(net).requires_grad_(True)(torch.randn(8, 128)).square().mean().backward()
+    optimizer.step()
+    torch.testing.assert_close(net[0].weight.dequantize(), before - 0.1 * net[0].weight.grad)
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+@pytest.mark.parametrize(
+    "change",
+    [to_disk, lambda net: to_disk(net).double().float(), lambda net: tt.materialize(to_disk(net))],
+)
+def test_gradient_hooks_stay_and_can_still_be_removed_and_added(change, register):
+    def hook(name):
+        return getattr(net[0].weight, register)(lambda _: seen.append(name))
+
+    net, seen = mlp(), []
+    hook("earlier")
+    with hook("removed"):
+        change(net)
+    hook("later")
+    net(torch.randn(8, 128)).sum().backward()
+    assert seen == ["earlier", "later"]
+
+
 def test_packed_weights_refuse_a_gradient():
     net = tt.quantize(mlp(), "q4")
     assert not net[0].weight.requires_grad and net[0].bias.requires_grad

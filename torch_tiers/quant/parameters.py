@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from torch_tiers._torch_private import can_swap, copy_gradient_hooks, tensor_tables
+from torch_tiers._torch_private import PARAMETER_MARK, can_swap, share_gradient_hooks, tensor_tables
 from torch_tiers.errors import TiersError
-from torch_tiers.quant.tensor import WeightTensor, attributes, weight_of
+from torch_tiers.quant.tensor import QuantizedTensor, WeightTensor, attributes, weight_of
 
 
 @dataclass
@@ -75,19 +75,18 @@ def stored_bytes(tensor: torch.Tensor) -> int:
 def replace(changes: Iterable[tuple[Slot, torch.Tensor]]) -> None:
     """Gives each slot its new value, and keeps the ties. What can fail happens first.
 
-    A parameter that stays trainable keeps its identity, so that an optimizer made earlier goes on
-    training it.
+    A parameter that trains, or that may be unfrozen later, keeps its identity, so that an optimizer
+    made earlier still holds it.
     """
     with torch.inference_mode(False):
         staged = [(slot, _as_parameter(value, slot.tensor)) for slot, value in changes]
-    trainable = [slot for slot, new in staged if new.requires_grad and not slot.tensor.is_meta]
-    swapped = {id(slot) for slot in trainable if can_swap(slot.tensor)}
-    _refuse_to_orphan([slot for slot in trainable if id(slot) not in swapped])
+    kept = [(slot, new) for slot, new in staged if _keeps_identity(slot.tensor, new)]
+    swapped = {id(slot) for slot, _ in kept if can_swap(slot.tensor)}
+    _refuse_to_orphan([slot for slot, new in kept if new.requires_grad and id(slot) not in swapped])
     for slot, new in staged:
         old = slot.tensor
         grad = old.grad if new.requires_grad and not old.is_meta else None
-        if new.requires_grad:
-            copy_gradient_hooks(old, new)
+        share_gradient_hooks(old, new)
         if id(slot) in swapped:
             torch.utils.swap_tensors(old, new)
             new = old
@@ -120,8 +119,13 @@ def _as_parameter(value: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
         trainable = old.requires_grad or bool(was and was.fixed and was.record.trainable)
     new = nn.Parameter(value, requires_grad=trainable and value.is_floating_point())
     if is_ordinary(old):
-        new.__dict__.update({k: v for k, v in attributes(old).items() if k != "_is_param"})
+        new.__dict__.update({k: v for k, v in attributes(old).items() if k != PARAMETER_MARK})
     return new
+
+
+def _keeps_identity(old: torch.Tensor, new: torch.Tensor) -> bool:
+    is_fixed = isinstance(old, QuantizedTensor) or isinstance(new, QuantizedTensor)
+    return not old.is_meta and (new.requires_grad or (is_ordinary(old) and not is_fixed))
 
 
 def _refuse_to_orphan(replaced: list[Slot]) -> None:
