@@ -33,6 +33,12 @@ def test_a_cache_outgrows_its_first_room(monkeypatch):
     assert torch.equal(in_steps(fused, ids, 3), fused(ids).logits)
 
 
+def test_a_wide_batch_maps_no_more_spare_room_than_one_sample():
+    fused, _ = pair()
+    one, many = (fused(tokens(batch, 4)).cache.layers[0].keys for batch in (1, 64))
+    assert many.untyped_storage().nbytes() <= one.untyped_storage().nbytes()
+
+
 def test_only_the_tokens_in_use_take_memory():
     fused, _ = pair(num_attention_heads=32, num_key_value_heads=32, head_dim=64)
     fused(tokens(4, 16))

@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from decoders import assert_as_good, floats, note, pair, tokens
+from decoders import assert_as_good, floats, in_steps, note, pair, tokens
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
@@ -50,6 +50,28 @@ def test_gradients_reach_the_norms():
 def test_training_mode():
     ids = tokens()
     assert_ordinary(*pair(), lambda model: model.train()(ids).logits, "training")
+
+
+def test_attention_alone_in_training_mode_drops_out():
+    def run(model):
+        for block in model.model.layers:
+            block.self_attn.train()
+        torch.manual_seed(1)
+        return in_steps(model, ids, [11, 1])
+
+    ids = tokens()
+    assert_ordinary(*pair(attention_dropout=0.5), run, "training")
+
+
+def test_a_bias_that_is_a_buffer():
+    def run(model):
+        for block in model.model.layers:
+            del block.mlp.down_proj.bias
+            block.mlp.down_proj.register_buffer("bias", torch.ones(128))
+        return in_steps(model, ids, [11, 1])
+
+    ids = tokens()
+    assert_ordinary(*pair(), run, "no parameter")
 
 
 def test_attention_outputs():
@@ -132,6 +154,16 @@ def test_a_class_patched_later_is_probed_again(monkeypatch):
     ids, models = tokens(), pair()
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x)
     assert_ordinary(*models, lambda model: model(ids).logits, "something else")
+
+
+def test_eager_attention_that_does_more_than_the_pattern_is_left_alone(monkeypatch):
+    def halved(module, query, *args, **kwargs):
+        return eager(module, query / 2, *args, **kwargs)
+
+    eager = modeling_llama.eager_attention_forward
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", halved)
+    ids, (fused, ordinary) = tokens(), pair(attn_implementation="eager")
+    assert torch.equal(fused(ids).logits, ordinary(ids).logits)
 
 
 def test_later_changes_to_weights_and_settings_take_effect():

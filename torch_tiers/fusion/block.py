@@ -52,7 +52,10 @@ class Fusion:
         if block.training:
             raise Uncovered("the block is in training mode")
         runner = self.judge(block)
-        if self.verdict is not None and self.verdict.watch.has_hooks():
+        assert self.verdict is not None
+        if self.verdict.watch.has_training_part():
+            raise Uncovered("a module inside the block is in training mode")
+        if self.verdict.watch.has_hooks():
             raise Uncovered("a module inside the block has a hook")
         return runner
 

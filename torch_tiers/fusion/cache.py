@@ -22,6 +22,7 @@ from torch_tiers.units import KiB
 Heads = tuple[int, int, int, torch.dtype]
 """The batch, the key heads, their width and their dtype."""
 
+# In tokens of the whole batch: Linux refuses a mapping larger than RAM, however little is written.
 _FIRST_CAPACITY = 4096
 # Growth by less than this is not worth a measurement of the process's memory.
 _NOTABLE_BYTES = 64 * KiB
@@ -185,7 +186,7 @@ def reserve(layer: Any, heads: Heads, tokens: int, make_room: Callable[[int], No
         and room.end + tokens <= room.capacity
         and not (layer.is_sliding and room.start > _slack(layer))
     ):
-        room = Room(heads, max(2 * (length + tokens), _FIRST_CAPACITY))
+        room = Room(heads, max(2 * (length + tokens), _FIRST_CAPACITY // heads[0]))
         if length:
             room.touch(length, make_room)
             own_keys, own_values = room.show(0, length)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from transformers.cache_utils import DynamicCache
 
-from torch_tiers._torch_private import child_table, without_modes
+from torch_tiers._torch_private import child_table, uncompile, without_modes
 from torch_tiers.fusion.pattern import Parts, Uncovered
 from torch_tiers.fusion.running import Runner
 from torch_tiers.quant.quantize import quantize_tensor
@@ -59,7 +59,7 @@ def bare_copy(module: nn.Module, *, children: bool = True) -> Any:
     nn.Module.__init__(twin)
     settings = vars(module).items()
     vars(twin).update((k, v) for k, v in settings if k not in _MODULE_STATE and k != "forward")
-    vars(twin).pop("_compiled_call_impl", None)
+    uncompile(twin)
     twin.training = False
     if children:
         child_table(twin).update((k, bare_copy(v)) for k, v in child_table(module).items())
@@ -79,21 +79,23 @@ def _twin(block: nn.Module, random: _Random) -> Any:
         own = twins[id(product)]
         packed = quantize_tensor(random(*size) * (gain / size[1] ** 0.5), "int8")
         own.weight = nn.Parameter(packed, requires_grad=False)
-        own.bias = None if product.bias is None else nn.Parameter(random(size[0]) * gain)
+        bias = None if product.bias is None else nn.Parameter(random(size[0]) * gain)
+        own.register_parameter("bias", bias)
     for norm, width in zip(parts.norms, small.vector_sizes, strict=False):
         own = twins[id(norm)]
         own.weight = nn.Parameter(1 + random(width) / 4)
         if hasattr(own, "normalized_shape"):
             own.normalized_shape = (width,)
     twin.self_attn.config = copy.copy(parts.config)
-    vars(twin.self_attn.config)["_attn_implementation_internal"] = "sdpa"
     return twin
 
 
 def _agrees(twin: nn.Module, random: _Random) -> bool:
     runner = Runner(Parts(twin))
     caches, position = (DynamicCache(), DynamicCache()), _FAR_POSITION
-    for tokens in _TOKENS, 1:
+    # A model may switch between the two at any time, and each has code of its own.
+    for tokens, attention in (_TOKENS, "sdpa"), (1, "eager"):
+        vars(runner.parts.config)["_attn_implementation_internal"] = attention
         x = random(2, tokens, _WIDTH)
         # One sample is so faint that a norm's epsilon counts.
         x[1] *= max(runner.shape.epsilons[0] ** 0.5, 1e-6)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -35,7 +34,6 @@ _UNDERSTOOD = frozenset({"input_ids", "attention_mask", "position_ids", "cache",
 # Each of these makes the stack's own forward do more than the pattern.
 _OTHER_SETTINGS = "output_hidden_states", "_output_attentions", "attention_chunk_size"
 _SDPA = {"_attn_implementation_internal": "sdpa"}
-_is_training = itemgetter("training")
 
 
 def is_candidate(module: nn.Module) -> bool:
@@ -53,7 +51,6 @@ class _Plan:
     def __init__(self, stack: Any) -> None:
         self._layers = layers = stack.layers
         self._watch, self._form = Watch(layers), self._read(stack)
-        self._block_states = [vars(block) for block in layers]
         try:
             self.runners = self._judge(stack)
         except Uncovered:
@@ -86,8 +83,8 @@ class _Plan:
         return self._form == self._read(stack) and self._watch.is_unchanged(self._layers)
 
     def is_free(self) -> bool:
-        is_training = any(map(_is_training, self._block_states))
-        return bool(self.runners) and not (is_training or self._watch.has_hooks())
+        watch = self._watch
+        return bool(self.runners) and not (watch.has_training_part() or watch.has_hooks())
 
 
 class StackFusion:

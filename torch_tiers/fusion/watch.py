@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from operator import attrgetter, is_
+from operator import attrgetter, is_, itemgetter
 
 from torch import nn
 
@@ -16,6 +16,7 @@ _SETTINGS = (
 )
 _CAPTURING_HOOKS = "transformers.utils.output_capturing"
 _forward_of = attrgetter("forward")
+_is_training = itemgetter("training")
 
 
 class Watch:
@@ -38,6 +39,7 @@ class Watch:
         self._tables = [table for table, _ in entries]
         self._names = [name for _, name in entries]
         self._own_names = [name for name in _SETTINGS if name in vars(module)]
+        self._parents = [vars(part) for part in parts if child_table(part)]
         self._state = list(self._read(module))
 
     def _read(self, module: nn.Module) -> itertools.chain[object]:
@@ -50,6 +52,10 @@ class Watch:
 
     def is_unchanged(self, module: nn.Module) -> bool:
         return all(map(is_, self._read(module), self._state))
+
+    def has_training_part(self) -> bool:
+        """Such as attention, which then drops out. The pattern's leaves do the same in any mode."""
+        return any(map(_is_training, self._parents))
 
     def has_hooks(self) -> bool:
         """transformers' own hooks stay once installed, and are idle until outputs are wanted."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import compress, count, islice, repeat
-from operator import attrgetter, is_not
+from operator import attrgetter, getitem, is_not
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,9 +20,18 @@ from torch_tiers.quant.weight import Weight
 
 _MATRICES = len(PRODUCT_STEPS)
 _NAMES = ("weight",) * _MATRICES + ("weight",) * 4 + ("bias",) * _MATRICES
+_NO_NORM = {"weight": None}
 _matrix_form = attrgetter("_geometry", "_layout", "_dtype", "_weight.blob.device")
 _vector_form = attrgetter("dtype", "shape")
 _resident = attrgetter("_weight.blob.resident")
+
+
+def _look_up(tables: list[Any], names: Iterable[str]) -> list[Any]:
+    try:
+        return [*map(getitem, tables, names)]
+    except KeyError:
+        # It may live on as a buffer or an attribute, which the module's own code would use.
+        raise Uncovered("a weight or a bias is no parameter") from None
 
 
 class Parameters:
@@ -36,14 +46,14 @@ class Parameters:
         self._shape = parts.shape
         products = [tensor_tables(product)[0] for product in parts.products]
         norms = [tensor_tables(norm)[0] for norm in parts.norms]
-        self.tables = [*products, *[*norms, {}, {}][:4], *products]
+        self.tables = [*products, *[*norms, _NO_NORM, _NO_NORM][:4], *products]
         self._forms: list[object] = []
         self._bound: tuple[list[int], bytes] = [], b""
         self.read()
 
     def read(self) -> list[Any]:
         """The seven matrices, then the norms' weights and the biases or None."""
-        tensors: list[Any] = [*map(dict.get, self.tables, _NAMES)]
+        tensors = _look_up(self.tables, _NAMES)
         try:
             forms: list[object] = [*map(_matrix_form, tensors[:_MATRICES])]
         except AttributeError:
@@ -118,8 +128,8 @@ class ResidentParameters:
 
     def bind(self) -> tuple[list[bytes], object]:
         """Each block's `tt_block`, and what must be held while they are used."""
-        matrices: list[Any] = [*map(dict.get, self._matrix_tables, repeat("weight"))]
-        slots = [*map(dict.get, self._vector_tables, self._vector_names)]
+        matrices = _look_up(self._matrix_tables, repeat("weight"))
+        slots = _look_up(self._vector_tables, self._vector_names)
         vectors: list[Any] = [*compress(slots, map(is_not, slots, repeat(None)))]
         try:
             held = [*map(_resident, matrices), *vectors]
