@@ -279,6 +279,20 @@ def test_compile_with_fullgraph_then_cast(treatment, backend):
         assert_matches(compiled(ids), twin(ids), treatment, products=3)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*_stable_hash_for_caching")
+def test_a_cached_graph_serves_other_weights_of_its_kind(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    counts = torch._dynamo.utils.counters["aot_autograd"]
+    hits = counts["autograd_cache_hit"]
+    for seed, treatment in enumerate(["Q", "Q", "O"]):
+        torch.compiler.reset()
+        net, twin = treated(mlp(layers=1, seed=seed), treatment)
+        with torch.no_grad():
+            assert_matches(torch.compile(net, fullgraph=True)(X), twin(X), treatment)
+    assert counts["autograd_cache_hit"] == hits + 1
+
+
 def test_deleting_the_model_gives_back_memory_and_files(tmp_path):
     def open_files():
         links = (link for link in Path("/proc/self/fd").iterdir() if link.exists())

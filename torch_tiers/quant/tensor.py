@@ -121,6 +121,10 @@ class WeightTensor(torch.Tensor):
         cls, *arguments = context
         return cls(inner["_key"], *arguments)
 
+    def _stable_hash_for_caching(self) -> str:
+        """All that a compiled graph depends on. The key is an input, so any weight will do."""
+        return repr((self.__tensor_flatten__()[1], self.requires_grad))
+
     @property
     def format(self) -> str:
         """The name of the format in which the values are stored."""
