@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from torch_tiers.memory import events
-from torch_tiers.memory.caches import register_cache
+from torch_tiers.memory.caches import register_cache, registered_caches
 
 # Two reads in flight keep a disk busy, and a third covers for one that waits for the GIL.
 _THREADS = 3
@@ -33,10 +34,10 @@ class Prefetcher:
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
-        self.restart()
+        self._restart()
         register_cache(self)
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         """Starts afresh, as a forked child must: it has none of its parent's threads."""
         self._lock = threading.Lock()  # Guards `_ahead`.
         self._ahead: dict[Hashable, Future[torch.Tensor]] = {}
@@ -82,3 +83,13 @@ class Prefetcher:
                     self._ahead[read.key] = self._threads.submit(read.run)
                 except RuntimeError:
                     return  # The interpreter is exiting, so each read is done when it is taken.
+
+
+def _after_fork_in_child() -> None:
+    for cache in registered_caches():
+        if isinstance(cache, Prefetcher):
+            cache._restart()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -119,7 +119,7 @@ def find_in_file(
     """The bytes of a tensor, what its rows are, and how many."""
     file = DiskFile(path)
     if shape is None and dtype is None:
-        head = bytes(file.extent(0, min(file.size, 16)).read(0, min(file.size, 16)).tolist())
+        head = _first_bytes(file.extent(0, file.size), 16)
         if not head.startswith(_NPY_MAGIC):
             return _in_safetensors(path, name)
         shape, dtype, offset = _npy_header(file, head)
@@ -127,6 +127,10 @@ def find_in_file(
         raise FormatError(f"{path} needs both a shape, with at least one dimension, and a dtype.")
     rows = Rows(tuple(shape[1:]), dtype)
     return file.extent(offset, rows.nbytes(shape[0])), rows, shape[0]
+
+
+def _first_bytes(extent: Extent, most_bytes: int) -> bytes:
+    return bytes(extent.read(0, min(extent.nbytes, most_bytes)).tolist())
 
 
 def _in_safetensors(path: Path, name: str | None) -> tuple[Extent, Rows, int]:
@@ -156,8 +160,8 @@ def _in_safetensors(path: Path, name: str | None) -> tuple[Extent, Rows, int]:
 
 def _npy_header(file: DiskFile, head: bytes) -> tuple[tuple[int, ...], torch.dtype, int]:
     start = 10 if head[6:7] == b"\1" else 12
-    length = min(int.from_bytes(head[8:start], "little"), 16 * KiB)
-    text = bytes(file.extent(start, length).read(0, length).tolist()).decode(errors="replace")
+    length = int.from_bytes(head[8:start], "little")
+    text = _first_bytes(file.extent(start, length), 16 * KiB).decode(errors="replace")
     try:
         fields = ast.literal_eval(text)
         order, code, shape = (

@@ -22,6 +22,9 @@ from torch_tiers.units import MiB, Size, format_size, spell
 
 _CHUNK_BYTES = 4 * MiB
 _CHUNKS_AHEAD = 2
+_MASKS = (torch.bool, torch.uint8)
+
+Key = tuple[Any, ...]
 
 
 class StreamedTensor:
@@ -196,50 +199,37 @@ class StreamedTensor:
 
     def __getitem__(self, key: Any) -> torch.Tensor:
         """Indexes as a tensor does. Only the rows that the first index names are read."""
-        first, *rest = key if isinstance(key, tuple) and key else (key,)
-        if first is None or first is Ellipsis or isinstance(first, (bool, tuple)):
-            return self._by_chunks(key)
+        before, first, rest = _around_rows(key, len(self.shape))
         if isinstance(first, slice):
             span = range(self._length)[first]
             if span.step < 0:
                 raise ValueError("step must be greater than zero")
-            return self._gather(
-                torch.arange(len(span)) * span.step + span.start, (slice(None), *rest)
-            )
+            indices = torch.arange(len(span)) * span.step + span.start
+            if all(part is None or type(part) in (int, slice) for part in (*before, *rest)):
+                return self._gather(indices, rest)[before]
+            return self._gather(indices)[(*before, slice(None), *rest)]
         picked = torch.as_tensor(first, device="cpu")
         picked = picked if picked.numel() else picked.long()
-        if picked.dtype == torch.bool and picked.shape == (self._length,):
+        if picked.dtype in _MASKS and picked.shape == (self._length,):
             picked = picked.nonzero()[:, 0]
-        if picked.is_floating_point() or picked.dtype == torch.bool:
+        if picked.is_floating_point() or picked.dtype in _MASKS:
             raise IndexError(
                 "Rows are picked by integers, a slice, or a mask of the first dimension."
             )
+        picked = picked.long()
         if picked.numel() and not -self._length <= picked.min() <= picked.max() < self._length:
             raise IndexError(f"An index is out of range for {self._length} rows.")
-        unique, places = (picked.long() % max(self._length, 1)).unique(return_inverse=True)
-        return self._gather(unique, (places, *rest))
+        unique, places = (picked % max(self._length, 1)).unique(return_inverse=True)
+        return self._gather(unique)[(*before, places, *rest)]
 
     def __repr__(self) -> str:
         return (
             f"StreamedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, format={self.format})"
         )
 
-    def _by_chunks(self, key: Any) -> torch.Tensor:
-        """A key that begins with an ellipsis or a new axis leaves the rows to the others."""
-        key = key if isinstance(key, tuple) else (key,)
-        named = sum(part is not None and part is not Ellipsis for part in key)
-        if key[:1] == (Ellipsis,):
-            return self[(slice(None),) * (len(self.shape) - named) + key[1:] or slice(None)]
-        if key[:1] == (None,):
-            return self[key[1:] or slice(None)].unsqueeze(0)
-        return self[:][key]
-
-    def _gather(self, indices: torch.Tensor, key: tuple[Any, ...]) -> torch.Tensor:
-        """`self[indices][key]` for rising indices. Plain keys are applied chunk by chunk."""
-        is_basic = isinstance(key[0], slice) and all(
-            part is None or part is Ellipsis or type(part) in (int, slice) for part in key
-        )
-        inner = key if is_basic else (slice(None),)
+    def _gather(self, indices: torch.Tensor, within: Key = ()) -> torch.Tensor:
+        """The rows at rising indices, each cut to the integers and slices `within`."""
+        inner = (slice(None), *within)
         like = torch.empty((0, *self._rows.shape), dtype=self.dtype)[inner]
         out = like.new_empty((len(indices), *like.shape[1:]))
         numbers, counts = (indices // self.chunk_rows).unique_consecutive(return_counts=True)
@@ -249,7 +239,7 @@ class StreamedTensor:
             start, stop = int(own[0]), int(own[-1]) + 1
             out[done : done + count] = self._values(index, start, stop)[inner][own - start]
             done += count
-        return out if is_basic else out[key]
+        return out
 
     def _values(self, index: int, start: int, stop: int) -> torch.Tensor:
         """Rows of a chunk, in memory of their own."""
@@ -284,6 +274,24 @@ class StreamedTensor:
                 f"{format_size(nbytes)}. Raise limit, lower chunk_rows, or unload a chunk.",
                 nbytes,
             )
+
+
+def _around_rows(key: Any, ndim: int) -> tuple[Key, Any, Key]:
+    """The part of a key that indexes the rows, between those before and after it."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    ellipsis = next((i for i, part in enumerate(parts) if part is Ellipsis), len(parts))
+    parts[ellipsis : ellipsis + 1] = [slice(None)] * (ndim - sum(map(_dims_taken, parts)))
+    at = next(i for i, part in enumerate(parts) if _dims_taken(part))
+    return tuple(parts[:at]), parts[at], tuple(parts[at + 1 :])
+
+
+def _dims_taken(part: Any) -> int:
+    if part is None or part is Ellipsis:
+        return 0
+    if type(part) in (int, slice):
+        return 1
+    index = torch.as_tensor(part)
+    return index.ndim if index.dtype in _MASKS else 1
 
 
 def _chunk_bytes(limit: Size | None) -> int:
