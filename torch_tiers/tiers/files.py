@@ -15,7 +15,7 @@ from torch_tiers.errors import StorageError
 from torch_tiers.memory.disk import Entry, Extent, StoredFile, StoredWriter, stored_bytes
 from torch_tiers.progress import Advance
 from torch_tiers.quant import codec
-from torch_tiers.quant.blob import ReadOnlyBlob, Use
+from torch_tiers.quant.blob import MemoryBlob, ReadOnlyBlob, Use
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
 from torch_tiers.quant.tensor import plain_values, rows_of, whole_weight, wrap
 from torch_tiers.quant.weight import Record, Weight, describe, restore
@@ -158,7 +158,7 @@ def _tensor(name: str, entry: Entry, description: Any) -> torch.Tensor:
     else:
         with torch.inference_mode(False):
             tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-            tensor.view(-1).view(torch.uint8).copy_(extent.read(0, extent.nbytes))
+            FileBlob(extent, 1).copy_to(MemoryBlob(tensor.view(-1).view(torch.uint8), 1))
         return tensor
     return wrap(Weight(layout, FileBlob(extent, layout.panel_bytes), record, fixed=fixed), dtype)
 
@@ -177,7 +177,8 @@ def _pieces(name: str, outgoing: Outgoing, weights: dict[str, Any]) -> Iterable[
     else:
         flat = tensor.detach().reshape(-1)
         for part in flat.split(_PIECE_BYTES // tensor.element_size()) if flat.numel() else ():
-            yield plain_values(part).contiguous().view(torch.uint8)
+            # `contiguous` would keep the stride of a single element, and a lazy conjugation.
+            yield plain_values(part).clone(memory_format=torch.contiguous_format).view(torch.uint8)
         return
     dtype = str(outgoing.dtype or tensor.dtype).removeprefix("torch.")
     weights[name] = {**description, "dtype": dtype}

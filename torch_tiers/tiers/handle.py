@@ -13,6 +13,7 @@ import torch
 
 from torch_tiers.memory import events
 from torch_tiers.memory.disk import Extent, pages
+from torch_tiers.memory.heap import trim_heap
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Blob, Use
 from torch_tiers.tiers.placement import Item, Kind, Tier
@@ -62,6 +63,11 @@ class Handle(Blob):
     @property
     def source(self) -> Extent | None:
         return None if self._dirty or self._rewritten else self._source
+
+    @property
+    def lacks_scratch(self) -> bool:
+        """Whether it has bytes that are only in memory, and no space claimed for them on disk."""
+        return bool(self._dirty) and self._scratch is None
 
     def tier_bytes(self, tier: Tier) -> int:
         return self._counted[tier]
@@ -134,17 +140,25 @@ class Handle(Blob):
         """The fetches that these spans need."""
         return (found for found in map(self._find, spans) if isinstance(found, Read))
 
-    def shed(self, tiers: Sequence[Tier]) -> None:
-        """Lets go of the chunks that `tiers` puts on disk."""
+    def shed(self, tiers: Sequence[Tier], spare_bytes: int) -> None:
+        """Lets go of the chunks that `tiers` puts on disk.
+
+        Those that stay cannot be views of a whole. If they are not on disk yet and fit in
+        `spare_bytes` beside it, they are copied. Otherwise they leave too, until the next `fill`.
+        """
         leaving = [index for index in self._held if tiers[index] is Tier.DISK]
         if not leaving:
             return
+        staying_bytes = sum(self._held[index].numel() for index in self._dirty.difference(leaving))
+        if self.resident is not None and staying_bytes > spare_bytes:
+            leaving = list(self._held)
         try:
             for index in self._dirty.intersection(leaving):
                 self._write_out(index, self.cuts[index], self._held[index])
                 self._dirty.discard(index)
             if self.resident is not None:
-                # Chunks that are views would keep the whole alive. Clean ones can be read again.
+                if self._dirty:
+                    trim_heap()  # The spare bytes may still be with the heap.
                 self._held = {index: _copy(self._held[index]) for index in self._dirty}
                 self.resident = self.bound = None
                 self._borrowed = False
@@ -177,7 +191,7 @@ class Handle(Blob):
         return Read(key, self.name, run)
 
     def _extent(self, index: int) -> Extent | None:
-        """Where a chunk is on disk. One that has never been written is nowhere, and is zeros."""
+        """Where a chunk is on disk. One that has never been written is nowhere."""
         return self._scratch if index in self._rewritten else self._source
 
     def _load(self, index: int, start: int, stop: int) -> torch.Tensor:

@@ -34,6 +34,9 @@ class Meter:
         other_bytes = self.total_bytes - file_bytes - known_bytes
         change, self._other_bytes = other_bytes - self._other_bytes, other_bytes
         imported, self._modules = max(len(sys.modules) - self._modules, 0), len(sys.modules)
+        if not working:
+            # Less than none stands for buffers that are not yet touched, but only within a pass.
+            self._extra_bytes = max(self._extra_bytes, 0)
         if change < 0:
             self._extra_bytes = max(self._extra_bytes + change, -known_bytes if working else 0)
         elif working or change < self._noise_bytes:

@@ -98,8 +98,8 @@ def plan_module(
     return forecast(division, label(format) if format else now.format, layouts, now.original_bytes)
 
 
-def _in_ram(tensor: WeightTensor) -> torch.Tensor:
-    """The values, unpacked on the GPU a few rows at a time."""
+def unpacked_in_ram(tensor: WeightTensor) -> torch.Tensor:
+    """The values, unpacked where they are, a few rows at a time."""
     plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     source, target = torch.atleast_1d(tensor.detach()), torch.atleast_1d(plain)
     step = max(_PIECE_ELEMENTS * len(target) // max(target.numel(), 1), 1)
@@ -122,7 +122,8 @@ def materialize_module(module: nn.Module) -> None:
         for slot in slots:
             if isinstance(slot.tensor, WeightTensor):
                 if (key := parameters.values_key(slot.tensor)) not in plain:
-                    plain[key] = _in_ram(slot.tensor) if to_ram else slot.tensor.dequantize()
+                    tensor = slot.tensor
+                    plain[key] = unpacked_in_ram(tensor) if to_ram else tensor.dequantize()
                 changes.append((slot, plain[key]))
             elif to_ram and not (slot.tensor.is_cpu or slot.tensor.is_meta):
                 changes.append((slot, slot.tensor.to(cpu)))

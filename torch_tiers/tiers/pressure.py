@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
+from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
 from torch_tiers import hardware
@@ -89,7 +90,9 @@ class Governor:
             self._process_peak_bytes = self._peak_so_far()
             self._count += 1
             if not self._give_way(store, used_bytes, 0, 0):
-                self._regain(store, max(last_need_bytes, self._need_bytes))
+                # These moves only save time, so a cap on the disk that stops one fails no pass.
+                with suppress(BudgetError):
+                    self._regain(store, max(last_need_bytes, self._need_bytes))
 
     def leave(self, store: Store, token: object) -> None:
         thread = threading.get_ident()

@@ -19,12 +19,12 @@ from torch_tiers.memory.disk import StoredFile
 from torch_tiers.notes import drop_notes, notes, read_notes
 from torch_tiers.quant import parameters
 from torch_tiers.quant.parameters import Slot
-from torch_tiers.quant.tensor import plain_values
+from torch_tiers.quant.tensor import WeightTensor
 from torch_tiers.tiers.budget import Options
 from torch_tiers.tiers.files import TOLD, WEIGHTS_NAME, Contents, Outgoing, read_file, read_note
-from torch_tiers.tiers.install import Arrival, install
+from torch_tiers.tiers.install import Arrival, install, move_buffers
 from torch_tiers.tiers.meter import Meter
-from torch_tiers.tiers.offloading import budget_for, layouts_in_place, with_example
+from torch_tiers.tiers.offloading import budget_for, layouts_in_place, unpacked_in_ram, with_example
 from torch_tiers.tiers.planning import divide
 from torch_tiers.tiers.sizing import needs_of
 
@@ -102,7 +102,8 @@ def load_module(module: nn.Module, folder: PathLike, options: Options, example: 
     store = install(module, arrivals, divide(needs, budget), meter=meter)
     for name, tensor in buffers.items():
         holder, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(holder), attribute, tensor.to(store.device))
+        setattr(module.get_submodule(holder), attribute, tensor)
+    move_buffers(module, store.device)
     for part, state in states:
         part.set_extra_state(state)
     drop_notes(module, *TOLD)
@@ -155,10 +156,11 @@ def _buffers(
         if old is not None and name in persistent and old.shape != stored[name].shape:
             shapes = f"{tuple(stored[name].shape)}, not {tuple(old.shape)}"
             raise _mismatch(path, module, f"its {name} is {shapes}")
-        if id(stored[name]) not in read:
+        values = stored[name]
+        if isinstance(values, WeightTensor) and id(values) not in read:
             with torch.inference_mode(False):
-                read[id(stored[name])] = plain_values(stored[name]).clone()
-        found[name] = read[id(stored[name])]
+                read[id(values)] = unpacked_in_ram(values)
+        found[name] = read.get(id(values), values)
     return found
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import threading
 import weakref
@@ -24,6 +25,7 @@ from torch_tiers.tiers.gpu_pressure import GpuGovernor
 from torch_tiers.tiers.handle import Handle
 from torch_tiers.tiers.placement import Item, Kind, Rooms, Tier
 from torch_tiers.tiers.planning import Division
+from torch_tiers.tiers.policies import Heat
 from torch_tiers.tiers.prefetch import Prefetcher
 from torch_tiers.tiers.pressure import Governor
 from torch_tiers.tiers.schedule import Schedule
@@ -159,13 +161,24 @@ class Store:
             if room_bytes is not None:
                 self.rooms = self.rooms._replace(**{f"{tier}_bytes": max(room_bytes, 0)})
             handles = self.handles()
-            heat = {i: _standing(h) for i, h in enumerate(handles) if h.item.kind is Kind.ROUTED}
             items, cuts = [h.item for h in handles], [h.cuts for h in handles]
-            wanted = self.division.budget.policy._place(items, cuts, self.rooms, heat)
+            wanted = self.division.budget.policy._place(
+                items, cuts, self.rooms, self._heat(handles)
+            )
             try:
                 self._move(list(zip(handles, wanted, strict=True)), fill)
             finally:
                 self.schedule.set_structure(handles, self.near)
+
+    def _heat(self, handles: list[Handle]) -> Heat:
+        """Where the cap on the disk leaves no space for some stacks, those keep their places."""
+        lacking_bytes = (handle.nbytes for handle in handles if handle.lacks_scratch)
+        is_capped = not self.scratch.has_room(lacking_bytes)
+        return {
+            i: [math.inf] * len(h.heat) if is_capped and h.lacks_scratch else _standing(h)
+            for i, h in enumerate(handles)
+            if h.item.kind is Kind.ROUTED
+        }
 
     def _move(self, placed: list[tuple[Handle, list[Tier]]], fill: bool) -> None:
         if self.near is Tier.GPU:
@@ -173,7 +186,7 @@ class Store:
             return
         before = self.ledger[Tier.RAM]
         for handle, tiers in placed:
-            handle.shed(tiers)
+            handle.shed(tiers, spare_bytes=before - self.ledger[Tier.RAM])
         if self.ledger[Tier.RAM] < before:
             trim_heap()
         for handle, tiers in placed if fill else ():
@@ -200,7 +213,6 @@ class Store:
     def _after_fork(self) -> None:
         self.lock = threading.RLock()
         self.ledger.lock, self.reader.lock = threading.Lock(), threading.Lock()
-        self.prefetcher.restart()
 
 
 def _standing(handle: Handle) -> list[float]:

@@ -9,6 +9,7 @@ import tempfile
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 
 from torch_tiers.errors import BudgetError
@@ -54,6 +55,11 @@ class Scratch:
                 return 0
             self._books.collect(file)
             return self._books.used_bytes
+
+    def has_room(self, sizes: Iterable[int]) -> bool:
+        """Whether extents of all these sizes would be within `limit_bytes`."""
+        spans = (round_up(nbytes, BLOCK_BYTES) for nbytes in sizes)
+        return self.limit_bytes is None or self.used_bytes + sum(spans) <= self.limit_bytes
 
     def allocate(self, nbytes: int) -> Extent:
         """A writable extent with undefined contents, whose disk space is already claimed.
