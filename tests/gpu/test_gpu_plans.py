@@ -8,6 +8,8 @@ import transformers
 
 import torch_tiers as tt
 from torch_tiers import cli
+from torch_tiers.hardware.accelerators import Gpu
+from torch_tiers.tiers import budget
 from torch_tiers.units import GiB
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="describes a GPU")
@@ -57,3 +59,11 @@ def test_max_memory_describes_a_gpu():
     net = torch.nn.Linear(2048, 8192, device="meta")
     plan = tt.plan(net, max_memory={0: "32MiB", "cpu": "1GiB"})
     assert 0 < plan.gpu_bytes < plan.gpu_budget_bytes == 2**25 and plan.disk_bytes == 0
+
+
+@pytest.mark.parametrize(("rank", "index"), [("1", 1), ("4", 1), ("-1", 0), ("", 0)])
+def test_the_local_rank_picks_the_gpu_unless_it_says_that_there_is_none(rank, index, monkeypatch):
+    gpus = [Gpu(torch.device("cuda", i), "A described GPU", 24 * GiB, None, True) for i in range(3)]
+    monkeypatch.setattr(budget, "find_gpus", lambda: gpus)
+    monkeypatch.setenv("LOCAL_RANK", rank)
+    assert budget.Options(gpu="1GiB").budget(described=True).device.index == index

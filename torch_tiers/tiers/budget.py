@@ -62,7 +62,8 @@ class Options:
         memory = hardware.read_memory()
         if self.ram is None:
             margin_bytes = min(memory.available_bytes // 10, 2 * GiB)
-            ram_bytes = (memory.available_bytes - margin_bytes) // _ranks_on_host() + held_bytes
+            ranks = max(_launcher_count("LOCAL_WORLD_SIZE"), 1)
+            ram_bytes = (memory.available_bytes - margin_bytes) // ranks + held_bytes
         else:
             ram_bytes = parse_size(self.ram, "ram", limit_bytes=memory.limit_bytes)
         disk_bytes = None
@@ -102,7 +103,7 @@ class Options:
                 return asked or torch.device("cuda", 0), parse_size(self.gpu, "gpu")
             wish = spell("gpu", self.gpu) if asked is None else f'device="{asked}"'
             raise BudgetError(f"{wish} asks for a GPU that torch does not find. Leave it out.")
-        gpu = found[int(os.environ.get("LOCAL_RANK", 0)) % len(found)]
+        gpu = found[_launcher_count("LOCAL_RANK") % len(found)]
         device = torch.device(gpu.device.type, gpu.device.index or 0)
         if self.gpu is None:
             return device, max(open_device(device).free_bytes() * 9 // 10, 1) + held_bytes
@@ -145,9 +146,10 @@ def _as_device(device: DeviceLike | None) -> torch.device | None:
     return torch.device("cpu") if found.type == "cpu" else found
 
 
-def _ranks_on_host() -> int:
-    text = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(int(text), 1) if text.isdecimal() else 1
+def _launcher_count(variable: str) -> int:
+    """0 without a launcher, which some scripts spell as -1."""
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
 
 
 def _spelled(name: str, size: Size | None, nbytes: int) -> str:
