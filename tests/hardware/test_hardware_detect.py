@@ -2,6 +2,7 @@ import dataclasses
 import io
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -208,3 +209,9 @@ def test_a_folder_is_described_by_the_mount_that_it_would_be_on(tmp_path, monkey
     for name in ("my ram2", "covered", "loop/below"):
         found = describe_folder(tmp_path / name)
         assert (found.file_system, found.in_ram) == ("xfs", False)
+
+
+@pytest.mark.parametrize(("total_bytes", "free_bytes"), [(0, None), (GiB, 0)])
+def test_a_disk_that_keeps_no_count_is_not_full(total_bytes, free_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=total_bytes, free=0))
+    assert describe_folder(tmp_path).free_bytes == free_bytes

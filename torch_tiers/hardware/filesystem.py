@@ -44,7 +44,9 @@ def describe_folder(path: PathLike) -> Folder:
     """The file system and free space at `path`, which need not exist yet."""
     existing = nearest_existing(path)
     try:
-        free_bytes = shutil.disk_usage(existing).free
+        usage = shutil.disk_usage(existing)
+        # Some network and FUSE file systems keep no count, and report a size of zero.
+        free_bytes = usage.free if usage.free or usage.total else None
     except OSError:
         free_bytes = None
     file_system = _mounted_type(existing) if sys.platform == "linux" else _partition_type(existing)
