@@ -51,9 +51,6 @@ class Device(Protocol):
     def free_bytes(self) -> int:
         """What more they could take."""
 
-    def trim(self) -> None:
-        """Gives back the memory that torch's allocator caches."""
-
 
 class _Passed:
     def query(self) -> bool:
@@ -105,9 +102,6 @@ class PlainDevice:
         # Not every XPU says what other processes hold.
         total_bytes = self._backend.get_device_properties(self.device).total_memory
         return int(total_bytes) - self.used_bytes()
-
-    def trim(self) -> None:
-        self._backend.empty_cache()
 
 
 @functools.cache

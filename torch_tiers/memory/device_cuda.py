@@ -81,9 +81,6 @@ class CudaDevice:
         cached_bytes = self._cuda.memory_reserved(self.device) - self.used_bytes()
         return int(self._cuda.mem_get_info(self.device)[0] + cached_bytes)
 
-    def trim(self) -> None:
-        self._cuda.empty_cache()
-
     def _take_error(self) -> str | None:
         """The runtime keeps a call's error until the next launch, which would raise it."""
         try:
