@@ -5,6 +5,8 @@ import dataclasses
 import inspect
 from pathlib import Path
 
+from twins import run_python
+
 import torch_tiers as tt
 from torch_tiers.cli import make_parser
 
@@ -55,3 +57,13 @@ def interface():
 def test_the_public_names_arguments_and_flags_are_those_on_record():
     recorded = (Path(__file__).parent / "samples" / "interface.txt").read_text().splitlines()
     assert set(interface()) == set(recorded)
+
+
+def test_the_upper_layers_wait_for_their_first_use_and_import_no_optional_library():
+    code = """
+        import torch_tiers
+        print("torch_tiers.api" in sys.modules, "offload" in dir(torch_tiers))
+        from torch_tiers import *
+        print(offload.__module__, {"transformers", "peft", "bitsandbytes"} & set(sys.modules))
+    """
+    assert run_python(code).split() == ["False", "True", "torch_tiers.api", "set()"]

@@ -9,43 +9,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from torch_tiers import api as _api
-from torch_tiers.api import (
-    evaluate,
-    from_pretrained,
-    load,
-    materialize,
-    offload,
-    optimize,
-    plan,
-    quantize,
-    save,
-)
-from torch_tiers.errors import BudgetError, FormatError, StorageError, TiersError, TiersWarning
-from torch_tiers.hardware import Hardware, detect
-from torch_tiers.memory.allocator import caching_allocator
-from torch_tiers.memory.caches import empty_cache
-from torch_tiers.memory.events import trace
-from torch_tiers.memory.pool import MemoryPool
-from torch_tiers.quality.metrics import Quality
+# Importing the package registers the tensor type and its ops. All else waits for its first use.
 from torch_tiers.quant import QuantizedTensor
-from torch_tiers.tiers.forecast import Plan
-from torch_tiers.tiers.policies import Hybrid, KeepOnGpu, OffloadToDisk, OffloadToRam, Smart
-from torch_tiers.tiers.reporting import Report, report
-from torch_tiers.tiers.streamed import StreamedTensor
-from torch_tiers.training import (
-    AdamW,
-    Adaptive,
-    EveryN,
-    LargeLayersOnly,
-    NoCheckpoint,
-    RecomputeAll,
-    checkpoint,
-    estimate_checkpointing,
-    training_step,
-)
 
 if TYPE_CHECKING:
+    from torch_tiers.exports import *
     from torch_tiers.integrations.huggingface.quantizer import TiersConfig as TiersConfig
 
 __version__ = "0.1.0"
@@ -95,10 +63,18 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Importing transformers' registry takes seconds, so it waits for the first use.
-    if name != "TiersConfig":
+    if name not in (*__all__, "TiersConfig"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _api.require_transformers(name)
+    from torch_tiers import api, exports
+
+    if name in __all__:
+        return globals().setdefault(name, getattr(exports, name))
+    # It is not among the others, since importing transformers' registry takes seconds.
+    api.require_transformers(name)
     from torch_tiers.integrations.huggingface.quantizer import TiersConfig
 
     return TiersConfig
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
