@@ -2,7 +2,9 @@
 
 import io
 import json
+import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -16,6 +18,7 @@ from twins import relative_error
 
 import torch_tiers as tt
 from torch_tiers.cli import main
+from torch_tiers.cli.messages import in_flags
 from torch_tiers.texts import read_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,6 +57,96 @@ def test_a_chat_remembers_earlier_turns(command, monkeypatch):
     )
     first, second = map(json.loads, out.splitlines())
     assert (status, err) == (0, "") and first["tokens"] > 1 and "Zelda" in second["text"]
+
+
+def pipe_in(monkeypatch, text):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode("utf-8-sig"))))
+
+
+def test_a_chat_that_outgrows_its_context_says_what_it_forgot(command, monkeypatch):
+    # The template takes 30 tokens, and a turn over 20.
+    pipe_in(monkeypatch, "Write a long story.\n" * 2)
+    status, out, err = command(*RUN, "--context", 64)
+    assert status == 0 and out.count("12 tokens (cut off by --max-new-tokens)") == 2
+    assert err.count("forgot its oldest turn.") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [([], "model"), (["--max-new-tokens", 2], "max_new_tokens"), (["--context", 40], "context")],
+)
+def test_an_answer_says_what_stopped_it(flags, reason, command):
+    assert json.loads(command(*RUN, "-p", QUESTION, "--json", *flags)[1])["stopped_by"] == reason
+
+
+def test_a_dash_takes_all_of_the_input_as_one_prompt(command, monkeypatch):
+    pipe_in(monkeypatch, f"Be brief.\r\n{QUESTION}")
+    piped = command(*RUN, "-q", "--prompt-file", "-")
+    assert piped[1] and piped == command(*RUN, "-q", "--prompt", f"Be brief.\n{QUESTION}")
+
+
+@pytest.mark.parametrize("arguments", [RUN, ["eval", MODEL, "--text", "-"]])
+def test_empty_input_is_refused_before_loading(arguments, command, monkeypatch, own_cache):
+    pipe_in(monkeypatch, "\n")
+    status, _, err = command(*arguments)
+    assert status == 1 and "The input is empty" in err and not list(own_cache.iterdir())
+
+
+def test_a_prompt_past_the_models_own_limit_is_not_told_to_raise_the_context(command):
+    status, _, err = command(*RUN, "-q", "-p", "word " * 8192)
+    assert status == 1 and "holds 8192. The model takes no more" in err
+
+
+def test_the_advice_on_clearing_works_for_an_offload_folder(command, tmp_path):
+    folder = tmp_path / "my weights"
+    err = command(*RUN, "-p", "Hi", "--offload-folder", folder)[2]
+    assert "Removed 1 entry" in command(*shlex.split(err.split("with: torch-tiers ")[1]))[1]
+
+
+def test_a_closed_pipe_ends_a_buffered_command_in_silence():
+    read, write = os.pipe()
+    os.close(read)
+    done = subprocess.run(
+        [sys.executable, "-m", "torch_tiers", "cache"],
+        stdout=write,
+        stderr=subprocess.PIPE,
+        env={**os.environ, "PYTHONUNBUFFERED": ""},
+    )
+    os.close(write)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_output_survives_an_encoding_that_lacks_a_character(monkeypatch, tmp_path):
+    output = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output, encoding="cp1252"))
+    assert main(["cache", "--offload-folder", str(tmp_path / "東京")]) == 0
+    assert output.getvalue().rstrip().endswith(b"??")
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ('ram="1,5GB" is not a size.', "--ram 1,5GB is not a size."),
+        ("At context=64. Raise disk or ram.", "At --context 64. Raise --disk or --ram."),
+        ("Raise ram or lower batch or context.", "Raise --ram or lower --batch or --context."),
+        ("Set offload_folder or TORCH_TIERS_CACHE.", "Set --offload-folder or TORCH_TIERS_CACHE."),
+        ("Pass original=.", "Pass --original."),
+        ("Then pass trust_remote_code=True.", "Then pass --trust-remote-code."),
+        ("Cannot read /runs/batch=4/a.txt.", "Cannot read /runs/batch=4/a.txt."),
+        ("A lower ram budget pins less.", "A lower --ram budget pins less."),
+    ],
+)
+def test_messages_name_flags_in_place_of_keywords(message, expected):
+    assert in_flags(message) == in_flags(expected) == expected
+
+
+def test_convert_replaces_a_model_only_when_told_to(command, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    arguments = ["convert", MODEL, tmp_path, "--format", "q4"]
+    status, _, err = command(*arguments)
+    assert status == 1 and "--overwrite" in err and (tmp_path / "config.json").read_text() == "{}"
+    assert command(*arguments, "--overwrite")[0] == 0
+    assert tt.report(tt.from_pretrained(tmp_path)).format == "q4"
 
 
 def test_a_draft_model_does_not_change_the_answer(command):
@@ -98,6 +191,10 @@ def test_ctrl_c_ends_a_run_cleanly():
         (["convert", MODEL, "/dev/null/below", "--format", "q4"], "/dev/null"),
         (["cache", "clear", "nothing"], "matches"),
         ([], "COMMAND"),
+        ([*RUN, "-p", "Hi", "--ram", "16MiB"], "--ram 16MiB .* Raise --ram or lower --context"),
+        ([*RUN, "-p", "Hi", "--seed", 2**64], "--seed"),
+        ([*RUN, "Hello"], r'--prompt "TEXT".*torch-tiers run --help'),
+        (["plan", MODEL, "--rom", "1GB"], r"--rom 1GB \(see torch-tiers plan --help"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message, command, own_cache):
@@ -153,7 +250,7 @@ def test_plan_estimates_decoding_once_the_machine_is_measured(command):
     assert status == 1 and "Least RAM" in out and "at least" in err
 
 
-@pytest.mark.parametrize("name", ["detect", "plan", "run", "convert", "cache"])
+@pytest.mark.parametrize("name", ["detect", "plan", "run", "convert", "eval", "cache"])
 def test_help_has_examples(name, command):
     status, out, _ = command(name, "--help")
     assert status == 0 and f"examples:\n  torch-tiers {name}" in out and "--json" in out

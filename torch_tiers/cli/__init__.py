@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NoReturn
 
 from torch_tiers import __version__
 from torch_tiers.cli import cache, convert, detect, evaluate, generate, plan
+from torch_tiers.cli.messages import complain
 from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers.hardware import detect as detect_hardware
 
@@ -37,28 +40,35 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
-        command.add_parser(commands).set_defaults(run=command.run)
+        own = command.add_parser(commands)
+        own.set_defaults(run=command.run, refuse=own.error)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status. A fault of the input is one line on stderr."""
-    arguments = make_parser().parse_args(argv)
+    arguments = _parse(argv)
+    # A model may write any character, and a pipe's encoding may not be Unicode.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")
     with warnings.catch_warnings():
         show = warnings.showwarning
         warnings.showwarning = lambda message, category, *rest: (
-            _complain("warning", message)
+            complain("warning", message)
             if category is TiersWarning
             else show(message, category, *rest)
         )
         try:
             # `detect` reports the machine as it is, and tunes only to measure it.
-            if arguments.run is detect.run:
-                return arguments.run(arguments) or 0
-            with detect_hardware().tune():
-                return arguments.run(arguments) or 0
+            with nullcontext() if arguments.run is detect.run else detect_hardware().tune():
+                try:
+                    arguments.run(arguments)
+                finally:
+                    # Here, where a closed pipe is caught, and ahead of any line on stderr.
+                    print(end="", flush=True)
+            return 0
         except TiersError as error:
-            _complain("error", error)
+            complain("error", error)
             return 1
         except KeyboardInterrupt:
             print(file=sys.stderr)
@@ -69,5 +79,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 141
 
 
-def _complain(kind: str, message: object) -> None:
-    print(f"torch-tiers: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Blames what is left over on the command, whose help lists the flags."""
+    arguments, rest = make_parser().parse_known_args(argv)
+    if rest:
+        is_prompt = arguments.run is generate.run and not rest[0].startswith("-")
+        hint = '. Give a prompt as --prompt "TEXT", in quotes' if is_prompt else ""
+        arguments.refuse(f"unrecognized arguments: {' '.join(rest)}{hint}")
+    return arguments

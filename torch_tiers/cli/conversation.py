@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from threading import Event
+from typing import Any, Literal
 
 import torch
 
 from torch_tiers.errors import TiersError
 from torch_tiers.tiers.reporting import report
+
+Stop = Literal["model", "max_new_tokens", "context", "interrupt"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,13 @@ class Answer:
     tokens: int
     tokens_per_s: float
     bytes_read_per_token: int
+    stopped_by: Stop
+    dropped_turns: int
+    """How many earlier turns were forgotten to make room for this one."""
+
+
+class PromptTooLong(TiersError):
+    """A message leaves no room for an answer, even with no turn before it."""
 
 
 class Conversation:
@@ -30,15 +41,13 @@ class Conversation:
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
 
-    def encode(self, text: str) -> list[int]:
-        messages = [*self._opening, *self._turns, {"role": "user", "content": text}]
-        if not self._tokenizer.chat_template:
-            return self._tokenizer("\n".join(m["content"] for m in (*self._opening, messages[-1])))[
-                "input_ids"
-            ]
-        return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)[
-            "input_ids"
-        ]
+    def encode(self, text: str, turns: Sequence[dict[str, str]] = ()) -> list[int]:
+        messages = [*self._opening, *turns, {"role": "user", "content": text}]
+        if self._tokenizer.chat_template:
+            encoded = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        else:
+            encoded = self._tokenizer("\n".join(m["content"] for m in messages), verbose=False)
+        return encoded["input_ids"]
 
     def answer(
         self,
@@ -50,14 +59,17 @@ class Conversation:
         temperature: float,
         draft: Any,
         echo: bool,
+        stop: Event,
     ) -> Answer:
-        context = min(context, getattr(model.config, "max_position_embeddings", None) or context)
-        while (
-            len(ids := self.encode(text)) + min(max_new_tokens, context // 2) > context
-            and self._turns
-        ):
+        """Setting `stop` ends the answer after its next token. A refused text changes nothing."""
+        limit = getattr(model.config, "max_position_embeddings", None)
+        context = min(context, limit or context)
+        check_fit(len(self.encode(text)), context, can_grow=context != limit)
+        room, dropped_turns = min(max_new_tokens, context // 2), 0
+        while len(ids := self.encode(text, self._turns)) + room > context and self._turns:
             del self._turns[:2]
-        check_fit(len(ids), context)
+            dropped_turns += 1
+        most = min(max_new_tokens, context - len(ids))
         inputs = torch.tensor([ids], device=model.device)
         sampling: dict[str, Any] = {"do_sample": temperature > 0}
         if temperature > 0:
@@ -69,25 +81,38 @@ class Conversation:
             model.generate(
                 inputs,
                 attention_mask=torch.ones_like(inputs),
-                max_new_tokens=min(max_new_tokens, context - len(ids)),
+                max_new_tokens=most,
                 max_length=None,
                 assistant_model=draft,
                 streamer=stream,
+                stopping_criteria=[lambda *_, **__: stop.is_set()],
                 **sampling,
             )
-        answer = stream.result()
-        self._turns += [
-            {"role": "user", "content": text},
-            {"role": "assistant", "content": answer.text},
-        ]
-        return answer
+        written, ends = stream.ids(), model.generation_config.eos_token_id
+        stopped_by: Stop = "model"
+        if written[-1] not in (ends if isinstance(ends, list) else [ends]):
+            if len(written) >= most:
+                stopped_by = "max_new_tokens" if most == max_new_tokens else "context"
+            elif stop.is_set():
+                stopped_by = "interrupt"
+        reply = self._tokenizer.decode(written, skip_special_tokens=True)
+        if self._tokenizer.chat_template:
+            self._turns += [
+                {"role": "user", "content": text},
+                {"role": "assistant", "content": reply},
+            ]
+        return Answer(reply, len(written), *stream.rates(), stopped_by, dropped_turns)
 
 
-def check_fit(tokens: int, context: int) -> None:
+def check_fit(tokens: int, context: int, *, can_grow: bool = True) -> None:
     if tokens >= context:
-        raise TiersError(
+        raise PromptTooLong(
             f"The prompt has {tokens} tokens, and the context holds {context}. "
-            "Raise --context, or shorten the prompt."
+            + (
+                "Raise --context, or shorten the prompt."
+                if can_grow
+                else "The model takes no more, so shorten the prompt."
+            )
         )
 
 
@@ -114,16 +139,16 @@ class _Stream:
         if self._printer is not None:
             self._printer.end()
 
-    def result(self) -> Answer:
-        ids = [token for step in self._steps[1:] for token in step]
+    def ids(self) -> list[int]:
+        return [token for step in self._steps[1:] for token in step]
+
+    def rates(self) -> tuple[float, int]:
+        """Tokens a second, and bytes read a token."""
         # An answer of one step has no decoding to time apart from its prompt.
         first = 1 if len(self._steps) > 2 else 0
         count = max(sum(map(len, self._steps[first + 1 :])), 1)
         (start_s, start_bytes), (stop_s, stop_bytes) = self._marks[first], self._marks[-1]
-        text = self._tokenizer.decode(ids, skip_special_tokens=True)
-        return Answer(
-            text, len(ids), count / (stop_s - start_s), (stop_bytes - start_bytes) // count
-        )
+        return count / (stop_s - start_s), (stop_bytes - start_bytes) // count
 
     def _mark(self) -> None:
         self._marks.append((time.perf_counter(), report(self._model).bytes_read))

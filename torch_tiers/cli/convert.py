@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 
 from torch_tiers.cli import options
+from torch_tiers.errors import StorageError
 from torch_tiers.folders import as_path
 from torch_tiers.units import format_size
 
@@ -22,14 +24,19 @@ def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
     options.add_model(parser)
     parser.add_argument("folder", metavar="FOLDER", help="where to write it")
     parser.add_argument("--adapter", metavar="FOLDER", help="a LoRA or DoRA adapter to merge in")
+    parser.add_argument("--overwrite", action="store_true", help="replace a model in FOLDER")
     return parser
 
 
 def run(arguments: argparse.Namespace) -> None:
+    folder = as_path(arguments.folder)
+    if os.access(folder / "config.json", os.F_OK) and not arguments.overwrite:
+        raise StorageError(
+            f"{folder} already holds a model. Choose another folder, or pass --overwrite."
+        )
     options.start_transformers(arguments)
     from torch_tiers.integrations.huggingface.converting import convert
 
-    folder = as_path(arguments.folder)
     contents = convert(
         arguments.model,
         folder,

@@ -7,7 +7,6 @@ import argparse
 from torch_tiers import api
 from torch_tiers.cli import options
 from torch_tiers.errors import TiersError
-from torch_tiers.texts import read_text
 
 
 def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
@@ -21,7 +20,7 @@ def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
     )
     options.add_model(parser)
     add = parser.add_argument
-    add("--text", required=True, metavar="FILE", help="the text to predict")
+    add("--text", required=True, metavar="FILE", help="the text to predict; - for standard input")
     add("--tokens", type=_tokens, default=8192, help="how many to use, or all (default: 8192)")
     add("--context", type=options.positive, default=256, help="tokens at a time (default: 256)")
     add("--original", metavar="MODEL", help="for a packed folder (default: the one it came from)")
@@ -29,8 +28,8 @@ def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if not (text := read_text(arguments.text)).strip():
-        raise TiersError(f"{arguments.text} is empty.")
+    if not (text := options.read_input(arguments.text)).strip():
+        raise TiersError(f"{'The input' if arguments.text == '-' else arguments.text} is empty.")
     options.start_transformers(arguments)
     quality = api.evaluate(
         arguments.model,

@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import argparse
 import json
+import shlex
 import sys
-from collections.abc import Iterator
+from contextlib import nullcontext
+from threading import Event
 from typing import Any
 
 import torch
 
 from torch_tiers import api, hardware
 from torch_tiers.cli import options
-from torch_tiers.cli.conversation import Answer, Conversation, check_fit
+from torch_tiers.cli.conversation import Answer, Conversation, PromptTooLong, check_fit
+from torch_tiers.cli.messages import complain
+from torch_tiers.cli.terminal import deferred_interrupt, typed_lines
 from torch_tiers.errors import BudgetError, TiersError
-from torch_tiers.texts import decode_text, read_text
 from torch_tiers.tiers.budget import Options
 from torch_tiers.tiers.reporting import report
 from torch_tiers.units import MiB, format_size
 
 _CHAT_CONTEXT = 1024
+_CUTS = {
+    "model": "",
+    "max_new_tokens": " (cut off by --max-new-tokens)",
+    "context": " (cut off by the context)",
+    "interrupt": " (stopped)",
+}
 
 
 def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
@@ -30,15 +39,24 @@ def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
         "answer a prompt, or chat when there is none",
         f'{large} --format q4 --ram 512MiB --prompt "Why is the sky blue?"',
         f"{large} --ram 1GiB",
+        "./smol-q4 --prompt-file question.txt --quiet > answer.txt",
         f"{large} --ram 512MiB --context 256 --draft {small}",
     )
     options.add_model(parser)
     prompts = parser.add_mutually_exclusive_group()
     prompts.add_argument("-p", "--prompt", help="the text to answer or go on from")
-    prompts.add_argument("--prompt-file", metavar="FILE", help="the same from a file")
+    prompts.add_argument(
+        "--prompt-file", metavar="FILE", help="the same from a file; - for standard input"
+    )
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message")
-    add("--max-new-tokens", type=options.positive, default=256, metavar="N", help="default: 256")
+    add(
+        "--max-new-tokens",
+        type=options.positive,
+        default=256,
+        metavar="N",
+        help="the most in an answer (default: 256)",
+    )
     add(
         "--context",
         type=options.positive,
@@ -52,11 +70,14 @@ def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if not 0 <= arguments.temperature < float("inf"):
-        raise TiersError(f"--temperature {arguments.temperature} is not a number of 0 or more.")
-    prompt = arguments.prompt if arguments.prompt_file is None else read_text(arguments.prompt_file)
+    _check(arguments)
+    prompt = arguments.prompt
+    if arguments.prompt_file is not None:
+        prompt = options.read_input(arguments.prompt_file)
     if prompt is not None and not prompt.strip():
         raise TiersError("The prompt is empty. Give some text, or leave it out to chat.")
+    is_typed = prompt is None and sys.stdin.isatty()
+    texts = typed_lines() if is_typed else _piped_lines() if prompt is None else [prompt]
     wishes = options.model_options(arguments)
     names = "gpu", "ram", "disk", "device"
     budget = Options(*(wishes.get(name) for name in names)).budget()
@@ -71,31 +92,64 @@ def run(arguments: argparse.Namespace) -> None:
     # Planning also imports the model's code, which is no part of the budget.
     plan = api.plan(arguments.model, **wishes)
     before_bytes = hardware.restart_peak()
+    model, draft = _load(arguments, wishes, budget.ram_bytes, plan.least_ram_bytes)
+
+    torch.manual_seed(arguments.seed)
+    for text in texts:
+        try:
+            with deferred_interrupt() if is_typed else nullcontext(Event()) as stop:
+                answer = talk.answer(
+                    model,
+                    text,
+                    context=context,
+                    max_new_tokens=arguments.max_new_tokens,
+                    temperature=arguments.temperature,
+                    draft=draft,
+                    echo=not arguments.json,
+                    stop=stop,
+                )
+        except PromptTooLong as error:
+            if not is_typed:
+                raise
+            complain("error", error)
+            continue
+        _summarise(
+            answer, hardware.peak_resident_bytes() - before_bytes, budget.ram_bytes, arguments
+        )
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if not 0 <= arguments.temperature < float("inf"):
+        raise TiersError(f"--temperature {arguments.temperature} is not a number of 0 or more.")
+    if not -(2**63) <= arguments.seed < 2**64:
+        raise TiersError(f"--seed {arguments.seed} does not fit in 64 bits.")
+
+
+def _piped_lines() -> list[str]:
+    lines = [line for line in options.read_input("-").split("\n") if line.strip()]
+    if not lines:
+        raise TiersError("The input is empty. Give --prompt, pipe in lines, or chat in a terminal.")
+    return lines
+
+
+def _load(
+    arguments: argparse.Namespace, wishes: dict[str, Any], ram_bytes: int, least_bytes: int
+) -> tuple[Any, Any]:
+    """The model and its draft, if it has one."""
     draft = None
     if arguments.draft is not None:
-        draft, taken_bytes = _load_draft(arguments, wishes, budget.ram_bytes - plan.least_ram_bytes)
-        wishes["ram"] = budget.ram_bytes - taken_bytes
+        draft, taken_bytes = _load_draft(arguments, wishes, ram_bytes - least_bytes)
+        wishes = wishes | {"ram": ram_bytes - taken_bytes}
     model = api.from_pretrained(arguments.model, progress=options.progress_of(arguments), **wishes)
     if not model.can_generate():
         raise TiersError(f"{arguments.model} is a {type(model).__name__}, which writes no text.")
     cache = report(model).notes.get("cache", {})
     if cache.get("written") and not arguments.quiet:
-        print(f"Wrote {cache['path']}. Remove it with: torch-tiers cache clear", file=sys.stderr)
-
-    torch.manual_seed(arguments.seed)
-    for text in _turns() if prompt is None else [prompt]:
-        answer = talk.answer(
-            model,
-            text,
-            context=context,
-            max_new_tokens=arguments.max_new_tokens,
-            temperature=arguments.temperature,
-            draft=draft,
-            echo=not arguments.json,
-        )
-        _summarise(
-            answer, hardware.peak_resident_bytes() - before_bytes, budget.ram_bytes, arguments
-        )
+        clear = "torch-tiers cache clear"
+        if arguments.offload_folder:
+            clear += f" --offload-folder {shlex.quote(arguments.offload_folder)}"
+        print(f"Wrote {cache['path']}. Remove it with: {clear}", file=sys.stderr)
+    return model, draft
 
 
 def _load_draft(
@@ -125,32 +179,23 @@ def _load_draft(
     ), taken_bytes
 
 
-def _turns() -> Iterator[str]:
-    """What the user types, a line a turn, until the input ends."""
-    if not sys.stdin.isatty():
-        data = sys.stdin.buffer.read()
-        yield from filter(str.strip, decode_text(data, "The input").split("\n"))
-        return
-    print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
-    while True:
-        try:
-            if text := input("> ").strip():
-                yield text
-        except EOFError:
-            print()
-            return
-
-
 def _summarise(
     answer: Answer, peak_bytes: int, budget_bytes: int, arguments: argparse.Namespace
 ) -> None:
     if arguments.json:
-        print(
-            json.dumps({**vars(answer), "peak_bytes": peak_bytes, "ram_budget_bytes": budget_bytes})
-        )
+        sizes = {"peak_bytes": peak_bytes, "ram_budget_bytes": budget_bytes}
+        print(json.dumps(vars(answer) | sizes), flush=True)
     elif not arguments.quiet:
         print(
-            f"\n{answer.tokens} tokens, {answer.tokens_per_s:.1f} tokens/s; peak memory "
+            f"\n{answer.tokens} {'token' if answer.tokens == 1 else 'tokens'}"
+            f"{_CUTS[answer.stopped_by]}, {answer.tokens_per_s:.1f} tokens/s; peak memory "
             f"{format_size(peak_bytes)} of {format_size(budget_bytes)}; "
-            f"{format_size(answer.bytes_read_per_token)} read a token"
+            f"{format_size(answer.bytes_read_per_token)} read a token",
+            flush=True,
         )
+        if count := answer.dropped_turns:
+            print(
+                f"The context is full, so the chat forgot its oldest "
+                f"{'turn' if count == 1 else f'{count} turns'}. A larger --context keeps more.",
+                file=sys.stderr,
+            )

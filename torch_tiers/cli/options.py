@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import sys
 from typing import Any
 
 from torch_tiers.api import require_transformers
 from torch_tiers.errors import TiersError
 from torch_tiers.quant.formats import FORMATS
-from torch_tiers.texts import read_text
+from torch_tiers.texts import decode_text, read_text
 
 Commands = Any
 """What `ArgumentParser.add_subparsers` returns."""
@@ -37,6 +38,10 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     """The model, its format and its budget."""
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    add("-q", "--quiet", action="store_true", help="no progress bars or notes")
+    add_json(parser)
+
+    add = parser.add_argument_group("format").add_argument
     add("--format", default="auto", help=f"{', '.join(FORMATS)}, none or auto (the default)")
     add("--bits", type=float, help="with auto: the mean bits a weight, such as 5.5")
     add(
@@ -47,16 +52,18 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="calibrate on a text file, or on text that the model writes",
     )
     add("--skip", action="append", default=[], metavar="GLOB", help="weights to keep as floats")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="of the activations")
+
+    add = parser.add_argument_group("budget").add_argument
     add("--ram", metavar="SIZE", help="such as 512MiB, 8GB or 50%% (default: what is free)")
     add("--gpu", metavar="SIZE", help="the same on the GPU; 0 keeps off it")
     add("--disk", metavar="SIZE", help="a cap on the files")
     add("--device", help="such as cpu or cuda:1")
     add("--offload-folder", metavar="FOLDER", help="for converted weights, in place of the cache")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="of the activations")
+
+    add = parser.add_argument_group("hub").add_argument
     add("--revision", help="a branch, tag or commit on the hub")
     add("--trust-remote-code", action="store_true", help="run the model's own Python code")
-    add("-q", "--quiet", action="store_true", help="no progress bars or notes")
-    add_json(parser)
 
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -106,6 +113,11 @@ def load_tokenizer(name: str, arguments: argparse.Namespace) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise TiersError(f"{name} has no tokenizer. Save one in its folder.")
     return tokenizer
+
+
+def read_input(path: str) -> str:
+    """The text of a file, or of standard input for `-`."""
+    return decode_text(sys.stdin.buffer.read(), "The input") if path == "-" else read_text(path)
 
 
 def positive(text: str) -> int:

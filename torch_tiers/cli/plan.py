@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 
 from torch_tiers import api
 from torch_tiers.cli import options
+from torch_tiers.cli.messages import in_flags
 from torch_tiers.errors import BudgetError
 
 
@@ -15,11 +17,17 @@ def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
         "plan",
         "say whether a model fits and what would go where, from its config alone",
         "HuggingFaceTB/SmolLM2-1.7B-Instruct --format q4 --ram 512MiB --context 512",
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct --format q4 --ram 1GiB --context 256 --training",
         "./my-model --gpu 24GiB --ram 32GiB --json",
     )
     options.add_model(parser)
     add = parser.add_argument
-    add("--context", type=options.positive, default=1024, help="tokens (default: 1024)")
+    add(
+        "--context",
+        type=options.positive,
+        default=1024,
+        help="tokens of prompt and answer together (default: 1024)",
+    )
     add("--batch", type=options.positive, default=1, help="sequences at once (default: 1)")
     add("--training", action="store_true", help="plan for training")
     return parser
@@ -34,6 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
         training=arguments.training,
         **options.model_options(arguments),
     )
+    if plan.problem is not None:
+        plan = dataclasses.replace(plan, problem=in_flags(plan.problem))
     options.show(plan, arguments)
     if plan.problem is not None:
         raise BudgetError(plan.problem)
