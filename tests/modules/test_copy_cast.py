@@ -192,11 +192,12 @@ def test_a_write_that_rounds_away_warns_with_the_share():
         net[0].weight.data += 1e-5 * torch.randn(128, 128)
 
 
-def test_a_write_between_forward_and_backward_is_noticed():
+@pytest.mark.parametrize("scale", [torch.Tensor.mul_, lambda w, by: torch._foreach_mul_([w], by)])
+def test_a_write_between_forward_and_backward_is_noticed(scale):
     net = to_disk(mlp())
     y = net(X.clone().requires_grad_())
     with torch.no_grad():
-        net[2].weight.mul_(2)
+        scale(net[2].weight, 2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
 

@@ -54,6 +54,8 @@ def write_through(op: Op, targets: list[WeightTensor], args: Any, kwargs: Any) -
             raise FormatError(f"{target._weight.record.name} cannot be resized by out=.")
     for draft in drafts.values():
         draft.store()
+    # The foreach ops of optimizers count a write in their kernels, which saw only the drafts.
+    torch.autograd.graph.increment_version(targets)
     originals = {id(views[id(target)]): target for target in targets}
     if isinstance(result, tuple):
         return tuple(originals.get(id(item), item) for item in result)
