@@ -3,17 +3,19 @@
 python examples/generate.py [MODEL [RAM]]
 """
 
-import sys
+import argparse
 
 from transformers import AutoTokenizer, TextStreamer
 
 import torch_tiers as tt
 
-name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-ram = sys.argv[2] if len(sys.argv) > 2 else "128MiB"
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("ram", nargs="?", default="128MiB")
+args = parser.parse_args()
 
-model = tt.from_pretrained(name, format="q4", ram=ram, context=128)
-tokenizer = AutoTokenizer.from_pretrained(name)
+model = tt.from_pretrained(args.model, format="q4", ram=args.ram, context=128)
+tokenizer = AutoTokenizer.from_pretrained(args.model)
 chat = [{"role": "user", "content": "What is the capital of France?"}]
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

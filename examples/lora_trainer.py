@@ -13,10 +13,12 @@ import transformers
 
 import torch_tiers as tt
 
-parser = argparse.ArgumentParser(description=__doc__)
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 parser.add_argument("--ram", default="768MiB")
-parser.add_argument("--text", type=Path, help="by default, Python's language reference")
+parser.add_argument(
+    "--text", type=Path, help="a UTF-8 file; by default, Python's language reference"
+)
 parser.add_argument("--tokens", type=int, default=256)
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--output", default="lora")
@@ -24,8 +26,10 @@ parser.add_argument("--resume", action="store_true")
 args = parser.parse_args()
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-text = args.text.read_text(encoding="utf-8") if args.text else "\n".join(topics.values())
+text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n".join(topics.values())
 ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]
+if ids.numel() < args.tokens:
+    parser.error(f"the text has only {ids.numel()} tokens: lower --tokens")
 data = [{"input_ids": row, "labels": row} for row in ids.unfold(0, args.tokens, args.tokens)]
 
 model = tt.from_pretrained(

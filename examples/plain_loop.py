@@ -12,10 +12,12 @@ import transformers
 
 import torch_tiers as tt
 
-parser = argparse.ArgumentParser(description=__doc__)
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
 parser.add_argument("--ram", default="1GiB")
-parser.add_argument("--text", type=Path, help="by default, Python's language reference")
+parser.add_argument(
+    "--text", type=Path, help="a UTF-8 file; by default, Python's language reference"
+)
 parser.add_argument("--tokens", type=int, default=256)
 parser.add_argument("--steps", type=int, default=5)
 parser.add_argument("--output", help="a folder for the weights and the optimizer")
@@ -23,8 +25,10 @@ parser.add_argument("--resume", action="store_true", help="take the optimizer fr
 args = parser.parse_args()
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-text = args.text.read_text(encoding="utf-8") if args.text else "\n".join(topics.values())
+text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n".join(topics.values())
 ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
+if ids.numel() < args.tokens:
+    parser.error(f"the text has only {ids.numel()} tokens: lower --tokens")
 batches = ids.unfold(1, args.tokens, args.tokens).unbind(1)
 
 model = tt.from_pretrained(

@@ -2,9 +2,13 @@
 
 torchrun --standalone --nproc-per-node 2 examples/two_ranks.py
 torchrun --standalone --nproc-per-node 2 examples/two_ranks.py --fsdp
+accelerate launch --multi_gpu --num_processes 2 examples/two_ranks.py
+
+accelerate needs --multi_gpu to start several ranks, even on a CPU.
 """
 
 import argparse
+import os
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -16,21 +20,27 @@ import transformers
 import torch_tiers as tt
 from torch_tiers.integrations.distributed import fully_shard
 
-parser = argparse.ArgumentParser(description=__doc__)
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
 parser.add_argument("--ram", default="512MiB", help="for each rank")
-parser.add_argument("--text", type=Path, help="by default, Python's language reference")
+parser.add_argument(
+    "--text", type=Path, help="a UTF-8 file; by default, Python's language reference"
+)
 parser.add_argument("--tokens", type=int, default=256)
 parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--fsdp", action="store_true", help="shard the adapters, in place of DDP")
 args = parser.parse_args()
+if "RANK" not in os.environ:
+    parser.error("start this with torchrun or accelerate launch --multi_gpu, as --help shows")
 
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-text = args.text.read_text(encoding="utf-8") if args.text else "\n".join(topics.values())
+text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n".join(topics.values())
 ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
+if ids.numel() < args.tokens:
+    parser.error(f"the text has only {ids.numel()} tokens: lower --tokens")
 batches = ids.unfold(1, args.tokens, args.tokens).unbind(1)
 
 model = tt.from_pretrained(
