@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+import torch_tiers as tt
+
 
 @pytest.fixture(autouse=True)
 def one_thread():
@@ -17,3 +19,17 @@ def tiny_lm(tmp_path_factory):
     from tuning_subjects import save_llama
 
     return save_llama(tmp_path_factory.mktemp("tiny_lm"))
+
+
+@pytest.fixture(params=[0.0, 0.0002, 1.0], ids=["disk", "mixed", "ram"])
+def offload(request, tmp_path):
+    policy = tt.OffloadToDisk(request.param)
+    return lambda net: tt.offload(net, ram="2GiB", policy=policy, offload_folder=tmp_path)
+
+
+@pytest.fixture
+def on_disk(tmp_path):
+    policy = tt.OffloadToDisk(0)
+    return lambda net, **more: tt.offload(
+        net, ram="2GiB", policy=policy, offload_folder=tmp_path, **more
+    )

@@ -1,0 +1,134 @@
+"""`AdamW` and the disk: saving, resuming, and running out of space."""
+
+import errno
+import io
+import os
+
+import pytest
+import torch
+from adamw_subjects import (
+    Tied,
+    assert_near,
+    assert_same,
+    batch,
+    ours,
+    plain,
+    reference,
+    train,
+    values,
+)
+from torch import nn
+
+import torch_tiers as tt
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_resumed_run_has_the_weights_of_one_that_was_not_stopped(offload, tmp_path, dtype):
+    net, steady = offload(plain(dtype)), offload(plain(dtype))
+    optimizer = ours(net)
+    train(net, optimizer, [0, 1])
+    tt.save(net, tmp_path / "saved")
+    optimizer.save(tmp_path / "saved")
+    net = offload(tt.load(Tied(), tmp_path / "saved", offload_folder=tmp_path))
+    optimizer = tt.AdamW(net.parameters(), lr=1.0)
+    optimizer.load(tmp_path / "saved")
+    assert_same(train(net, optimizer, [2, 3]), train(steady, ours(steady), range(4)))
+
+
+@pytest.mark.parametrize("from_torch", [False, True])
+def test_state_passes_through_torch_save_to_and_from_torchs_adamw(on_disk, from_torch):
+    a, b, steady = on_disk(plain()), plain(), plain()
+    runs = [(a, ours(a)), (b, reference(b))]
+    (old, saver), (new, loader) = runs[::-1] if from_torch else runs
+    train(old, saver, [0])
+    torch.save([old.state_dict(), saver.state_dict()], file := io.BytesIO())
+    weights, state = torch.load(io.BytesIO(file.getvalue()))
+    new.load_state_dict(weights)
+    loader.load_state_dict(state)
+    assert_near(train(new, loader, [1, 2]), train(steady, reference(steady)))
+
+
+def test_state_that_does_not_fit_is_refused_and_changes_nothing(on_disk, tmp_path):
+    net, other = on_disk(plain()), nn.Linear(3, 3)
+    optimizer, small = ours(net), ours(other)
+    train(net, optimizer, [0])
+    optimizer.save(tmp_path / "saved")
+    with pytest.raises(tt.TiersError, match=r"groups of \[17\] parameters, and this one of \[2\]"):
+        small.load(tmp_path / "saved")
+    backwards = tt.AdamW([*net.parameters()][::-1], lr=0.5)
+    with pytest.raises(tt.TiersError, match="in the same order"):
+        backwards.load(tmp_path / "saved")
+    assert not backwards.state
+    assert backwards.param_groups[0]["lr"] == 0.5
+    with pytest.raises(tt.StorageError, match=r"optimizer\.safetensors"):
+        small.load(tmp_path)
+
+
+def fill_disk(patch, after):
+    """From the `after`th claim of space on, there is none."""
+    claims, claim = iter(range(after)), os.posix_fallocate
+
+    def refuse(*args):
+        if next(claims, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        claim(*args)
+
+    patch.setattr(os, "posix_fallocate", refuse)
+
+
+needs_fallocate = pytest.mark.skipif(not hasattr(os, "posix_fallocate"), reason="no fallocate")
+
+
+@needs_fallocate
+@pytest.mark.parametrize("after", [0, 7])
+def test_a_full_disk_stops_a_step_before_it_changes_anything(on_disk, monkeypatch, after):
+    net, steady = on_disk(plain()), on_disk(plain())
+    optimizer = ours(net)
+    net(batch(0)).backward()
+    with monkeypatch.context() as patch:
+        fill_disk(patch, after)
+        with pytest.raises(tt.StorageError, match=r"full|space"):
+            optimizer.step()
+    assert_same(values(net), values(steady))
+    assert not optimizer.state_dict()["state"]
+    optimizer.zero_grad()
+    assert_same(train(net, optimizer), train(steady, ours(steady)))
+
+
+@needs_fallocate
+def test_a_full_disk_in_backward_raises(on_disk, monkeypatch):
+    net = on_disk(plain())
+    optimizer = ours(net)
+    fill_disk(monkeypatch, 2)
+    with pytest.raises(tt.StorageError, match=r"full|space"):
+        train(net, optimizer)
+
+
+def test_failing_writes_leave_the_last_checkpoint_whole(on_disk, tmp_path, monkeypatch):
+    net, steady, folder = on_disk(plain()), on_disk(plain()), tmp_path / "saved"
+    optimizer = ours(net)
+    train(net, optimizer, [0])
+    tt.save(net, folder)
+    optimizer.save(folder)
+    net(batch(5)).backward()
+
+    def refuse(*args):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        for name in ("pwrite", "pwritev"):
+            patch.setattr(os, name, refuse)
+        for attempt in (optimizer.step, lambda: optimizer.save(folder)):
+            with pytest.raises(tt.StorageError, match=r"full|space"):
+                attempt()
+    net = on_disk(tt.load(Tied(), folder, offload_folder=tmp_path))
+    optimizer = ours(net)
+    optimizer.load(folder)
+    assert_same(train(net, optimizer, [1, 2]), train(steady, ours(steady)))
+
+
+def test_the_cap_on_the_disk_counts_the_moments(on_disk):
+    net = on_disk(plain(), disk="3MiB")
+    with pytest.raises(tt.BudgetError, match="Raise disk"):
+        train(net, ours(net))
+    assert_same(values(net), values(plain()))
