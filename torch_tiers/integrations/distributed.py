@@ -1,4 +1,4 @@
-"""Keeps DDP and FSDP2 away from frozen weights, which each rank streams for itself."""
+"""Several ranks: each streams its frozen weights for itself, and collectives write through."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_tiers._torch_private import DDP_IGNORED_NAMES
+from torch_tiers._torch_private import DDP_IGNORED_NAMES, Op, tensors_in
 from torch_tiers.errors import TiersError
 from torch_tiers.quant import parameters
-from torch_tiers.quant.tensor import WeightTensor, weight_of
+from torch_tiers.quant.tensor import WeightTensor, implements, weight_of
 
 # These wrappers pass DDP's question on to the model inside, whose names they lengthen.
 _PREFIXES = [
@@ -22,6 +22,12 @@ _PREFIXES = [
 ]
 _FINGERPRINT = "_tiers_fingerprint"
 _CHECK = "_tiers_fingerprint_check"
+# These write to their first argument, although their schemas do not say so.
+_COLLECTIVES = (
+    "allreduce_ allreduce_coalesced_ broadcast_ reduce_ gather_ scatter_ "
+    "allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_ alltoall_ "
+    "alltoall_base_ reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_"
+)
 
 
 def adapt(module: nn.Module) -> None:
@@ -67,6 +73,38 @@ def fully_shard(module: Any, **options: Any) -> Any:
             if isinstance(tensor, WeightTensor):
                 ignored.add(tensor)
     return fsdp.fully_shard(module, ignored_params=ignored, **options)
+
+
+def _ops(names: str) -> list[Op]:
+    """Those that this build of torch has."""
+    c10d = torch.ops.c10d
+    return [getattr(c10d, name).default for name in names.split() if hasattr(c10d, name)]
+
+
+@implements(*_ops("recv_ recv_any_source_"))
+def _receive(op: Op, *args: Any, **kwargs: Any) -> Any:
+    # The caller waits for the values, and a second wait, here, would never end.
+    raise TiersError("A stored weight cannot be received into. Receive a plain tensor and copy it.")
+
+
+@implements(*_ops(_COLLECTIVES))
+def _collective(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Runs on plain copies and stores them, so it is over when it returns, `async_op` or not."""
+    stored = [each for each in tensors_in(args[0]) if isinstance(each, WeightTensor)]
+    if not stored:
+        return NotImplemented
+    copies = {id(target): target.dequantize() for target in stored}
+
+    def plain(value: Any) -> Any:
+        return list(map(plain, value)) if isinstance(value, list) else copies.get(id(value), value)
+
+    result = op(plain(args[0]), *args[1:], **kwargs)
+    work = result[1] if isinstance(result, tuple) else result
+    if work is not None:
+        work.wait()
+    for target in stored:
+        target.detach().copy_(copies.pop(id(target)))
+    return (args[0], work) if isinstance(result, tuple) else work
 
 
 class _FrozenNames:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from torch_tiers import hardware
 from torch_tiers.errors import TiersError
@@ -101,6 +102,9 @@ class TrainingStep:
         functools.update_wrapper(self, function, updated=())
         self._function, self._model, self._update = function, model, update
         self._accumulate, self._autocast = accumulate, autocast
+        self._ddp = next(
+            (m for m in model.modules() if isinstance(m, DistributedDataParallel)), None
+        )
         self._pool = StepPool(model, pool)
         self._dtypes: dict[torch.device, torch.dtype | None] = {}
         # An optimizer such as LBFGS runs the batches itself, as often as it likes.
@@ -134,8 +138,8 @@ class TrainingStep:
         started, device = time.perf_counter(), _device_of(self._model)
         try:
             with self._pool.opened(device):
-                if isinstance(self._model, nn.parallel.DistributedDataParallel):
-                    _average_over_ranks(self._model)
+                if self._ddp is not None:
+                    _average_over_ranks(self._ddp)
                 self._apply()
         except BaseException:
             self._discard()
@@ -158,9 +162,8 @@ class TrainingStep:
             self._batches.append(batch)
             with torch.no_grad():
                 return batch()
-        no_sync = nullcontext if is_last else getattr(self._model, "no_sync", nullcontext)
         # DDP decides in forward whether backward synchronises.
-        with no_sync():
+        with nullcontext() if is_last or self._ddp is None else self._ddp.no_sync():
             loss = batch()
             if not loss.requires_grad:
                 raise TiersError(
@@ -255,7 +258,7 @@ def _half_dtype(
         return torch.get_autocast_dtype(device.type) if is_on else None
 
 
-def _average_over_ranks(model: nn.parallel.DistributedDataParallel) -> None:
+def _average_over_ranks(model: DistributedDataParallel) -> None:
     """Does what `no_sync` put off, for a group of calls that ends early."""
     group = model.process_group
     for weight in model.parameters():
