@@ -18,6 +18,7 @@ from training_subjects import (
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.loss import remove_chunked_loss, use_chunked_loss
 from torch_tiers.notes import read_notes
+from torch_tiers.training import NoCheckpoint, RecomputeAll, checkpoint
 from torch_tiers.training.logits import lazy_logits
 
 CHUNK = "16KiB"
@@ -134,6 +135,38 @@ def test_logits_that_are_used_have_their_values_and_gradients():
         return output.loss + output.logits.logsumexp(-1).square().mean()
 
     assert "logsumexp" in assert_same_loss(language_model("granite"), with_penalty)["reason"]
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        return 2 * values
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+@pytest.mark.parametrize("strategy", [NoCheckpoint(), RecomputeAll()])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_logits_that_go_into_a_custom_function_give_each_gradient_once(is_tied, strategy):
+    def with_penalty(model):
+        output = model(IDS, labels=LABELS)
+        return output.loss + Doubling.apply(output.logits).square().mean()
+
+    assert_same_loss(
+        checkpoint(language_model(tie_word_embeddings=is_tied), strategy), with_penalty
+    )
+
+
+def test_a_weight_that_the_head_reads_from_elsewhere_gets_its_gradient():
+    class Head(nn.Module):
+        def forward(self, hidden):
+            return hidden @ model.model.embed_tokens.weight.T
+
+    model = language_model()
+    model.lm_head = Head()
+    assert assert_same_loss(model)["chunked"]
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
-from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from torch_tiers.quant.functions import make_room_for_gradient
-from torch_tiers.training.saved import unlinked
+from torch_tiers.training.saved import saved_apart
 from torch_tiers.training.surroundings import Modes
 
 _Gradients = list[torch.Tensor | None]
@@ -83,8 +82,7 @@ def _sweep(
     losses = hidden.new_zeros(len(targets), dtype=_wide(head.dtype))
     sums = _Sums(head.weights)
     hidden_gradient = None if scale is None else torch.empty_like(hidden)
-    # Whoever stores the caller's activations has no use for a graph that dies within a chunk.
-    with saved_tensors_hooks(unlinked, lambda tensor: tensor):
+    with saved_apart():
         for start in range(0, len(targets), head.chunk_tokens):
             span = slice(start, start + head.chunk_tokens)
             chunk = hidden[span].detach().requires_grad_(scale is not None)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ import torch.nn.functional as F
 from torch_tiers._torch_private import without_subclass_functions, wrapper_tensor, write_count
 from torch_tiers.errors import TiersError
 from torch_tiers.training.cross_entropy import Head, summed_cross_entropy
+from torch_tiers.training.saved import saved_apart
 from torch_tiers.training.surroundings import Modes
 
 _Op = Callable[[torch.Tensor], torch.Tensor]
@@ -58,11 +60,14 @@ class _Source:
         note: dict[str, Any],
     ) -> None:
         self.project, self.hidden, self.chunk_bytes, self.note = project, hidden, chunk_bytes, note
-        self.trainable = [weight for weight in weights if weight.requires_grad]
         self.modes = Modes([hidden.device])
-        self.probe = self._one_token()
+        probe = self._one_token()
+        self.probe = probe.detach()
+        # A head may also read a weight that another module holds, such as the embedding's.
+        used = {id(weight): weight for weight in (*weights, *_leaves(probe))}.values()
+        self.trainable = [weight for weight in used if weight.requires_grad]
         self.recipes: list[weakref.ref[_Recipe]] = []
-        self._writes = [(tensor, write_count(tensor)) for tensor in (hidden, *weights)]
+        self._writes = [(tensor, write_count(tensor)) for tensor in (hidden, *used)]
 
     def check_unchanged(self, *, by_value: bool) -> None:
         same = all(write_count(tensor) == writes for tensor, writes in self._writes)
@@ -80,8 +85,16 @@ class _Source:
 
     def _one_token(self) -> torch.Tensor:
         first = (slice(0, 1),) * (self.hidden.dim() - 1)
-        with torch.no_grad(), self.modes.restored():
-            return self.project(self.hidden[first])
+        with torch.enable_grad(), self.modes.restored(), saved_apart():
+            return self.project(self.hidden.detach()[first])
+
+
+def _leaves(output: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that a backward pass from `output` would give a gradient."""
+    nodes: list[Any] = [output.grad_fn] if output.grad_fn else []
+    for node in nodes:
+        nodes += dict.fromkeys(n for n, _ in node.next_functions if n and n not in nodes)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 class _Recipe:
@@ -206,8 +219,16 @@ class _Linked(torch.autograd.Function):
             return (None,) * (1 + len(inputs))
         wanted = [tensor for tensor in inputs if tensor.requires_grad]
         whole = ctx.recipe.whole()
-        found = iter(torch.autograd.grad(whole, wanted, gradient, True, allow_unused=True))
+        with _ending_at(inputs[0]):
+            found = iter(torch.autograd.grad(whole, wanted, gradient, True, allow_unused=True))
         return None, *(next(found) if tensor.requires_grad else None for tensor in inputs)
+
+
+def _ending_at(hidden: torch.Tensor) -> AbstractContextManager[Any]:
+    """Lets no gradient pass `hidden`. A tied weight gets that share in the outer backward pass."""
+    if hidden.grad_fn is None:
+        return nullcontext()
+    return hidden.grad_fn.register_hook(lambda gradients, _: (None,) * len(gradients))
 
 
 def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

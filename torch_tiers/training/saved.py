@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from torch_tiers._torch_private import view_base, write_count
 from torch_tiers.errors import TiersError
@@ -30,6 +31,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def unlinked(tensor: torch.Tensor) -> torch.Tensor:
     """What a pack hook may keep: an op that saves its own output would otherwise own itself."""
     return tensor if tensor.grad_fn is None else tensor.detach()
+
+
+def saved_apart() -> saved_tensors_hooks:
+    """Hides a graph that dies at once from whoever counts or stores the caller's activations."""
+    return saved_tensors_hooks(unlinked, lambda tensor: tensor)
 
 
 class Activation:
