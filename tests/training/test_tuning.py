@@ -149,6 +149,7 @@ MODELS = {
     "dora": lambda folder: with_lora(streamed(folder), use_dora=True),
     "every weight": lambda folder: streamed(folder, "fp32"),
     "bf16": lambda folder: streamed(folder, "bf16", dtype="bfloat16"),
+    "fp32 under bf16": lambda folder: streamed(folder, "fp32", dtype="bfloat16"),
     "norms": streamed,
 }
 
@@ -157,7 +158,7 @@ MODELS = {
     ("cls", "kind"),
     [
         *((transformers.Trainer, kind) for kind in ("lora", "dora", "every weight")),
-        *((Trainer, kind) for kind in ("lora", "every weight", "bf16", "norms")),
+        *((Trainer, kind) for kind in ("lora", "every weight", "bf16", "fp32 under bf16", "norms")),
     ],
 )
 def test_a_resumed_trainer_ends_with_the_same_weights(tiny_lm, tmp_path, cls, kind):

@@ -13,7 +13,7 @@ from torch_tiers.integrations.huggingface.exporting import as_floats, write_fold
 from torch_tiers.integrations.huggingface.loading import Opened
 from torch_tiers.quant import parameters
 from torch_tiers.quant.formats import find_format
-from torch_tiers.quant.selection import Formats, Skip, label
+from torch_tiers.quant.selection import Formats, Skip, label, skipped_names
 from torch_tiers.tiers.budget import Options
 from torch_tiers.tiers.files import Contents, Outgoing
 
@@ -59,6 +59,8 @@ def convert(
         from torch_tiers.integrations.peft import merge_adapter
 
         merge_adapter(model, adapter, layout_of)
+    else:
+        opened.source.warn_of_adapter()
 
     tensors, aliases = {}, {}
     first: dict[int, str] = {}
@@ -72,7 +74,9 @@ def convert(
     contents = Contents(tensors, aliases, {"source": opened.source.name, **note})
     is_packed = any(layout.format.packed for layout in layouts.values()) and dtype is None
     if not is_packed:
-        model.config.dtype = dtype or opened.stored_dtype
-        contents = as_floats(model, contents, model.config.dtype)
-    write_folder(model, contents, folder, opened.source, is_packed, progress)
+        kept = skipped_names(slots, skip)
+        cast = (name for slot in slots if slot.name not in kept for name in slot.names)
+        contents = as_floats(model, contents, dict.fromkeys(cast, dtype) if dtype else {})
+    dtype = dtype or opened.stored_dtype
+    write_folder(model, contents, folder, opened.source, dtype, is_packed, progress)
     return contents

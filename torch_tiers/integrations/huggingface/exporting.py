@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import os
 import shutil
 import warnings
 import weakref
@@ -15,7 +16,7 @@ import torch
 import transformers
 
 from torch_tiers.errors import StorageError, TiersError, TiersWarning
-from torch_tiers.folders import PathLike
+from torch_tiers.folders import PathLike, as_path
 from torch_tiers.integrations.bitsandbytes import was_taken_over
 from torch_tiers.integrations.huggingface.source import QUANT_METHOD, Source
 from torch_tiers.memory.disk import FORMAT_VERSION, staged_folder
@@ -24,7 +25,7 @@ from torch_tiers.progress import progress_bar
 from torch_tiers.quant import parameters
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
 from torch_tiers.quant.tensor import WeightTensor, weight_of
-from torch_tiers.tiers.files import WEIGHTS_NAME, Contents
+from torch_tiers.tiers.files import WEIGHTS_NAME, Contents, Outgoing
 from torch_tiers.tiers.saving import contents_of, named_tensors
 
 _CONFIG = "config.json"
@@ -39,12 +40,12 @@ def save_model(model: Any, folder: PathLike, *, packed: bool) -> None:
     if packed:
         contents = contents_of(named_tensors(model), model, source_name)
     else:
-        contents = as_floats(model, contents_of(model.state_dict(keep_vars=True), model), None)
-    write_folder(model, contents, folder, _source_of(model), packed, False)
+        contents = as_floats(model, contents_of(model.state_dict(keep_vars=True), model), {})
+    write_folder(model, contents, folder, _source_of(model), model.dtype, packed, False)
 
 
-def as_floats(model: Any, contents: Contents, dtype: torch.dtype | None) -> Contents:
-    """Parameters take `dtype`, or else their own. Ties that transformers makes are left out."""
+def as_floats(model: Any, contents: Contents, dtypes: Mapping[str, torch.dtype]) -> Contents:
+    """Parameters lose nothing but to their entry in `dtypes`. Ties of transformers are left out."""
     is_parameter = dict(model.named_parameters(remove_duplicate=False))
     declared = model.all_tied_weights_keys
     twins = {
@@ -56,10 +57,18 @@ def as_floats(model: Any, contents: Contents, dtype: torch.dtype | None) -> Cont
     for name, outgoing in {**contents.tensors, **twins}.items():
         tensor = outgoing.tensor
         if name in is_parameter and tensor.dtype in FLOAT_FORMATS and tensor.numel():
-            layout = Layout.of(tensor.shape, FLOAT_FORMATS[dtype or tensor.dtype])
+            layout = Layout.of(
+                tensor.shape, FLOAT_FORMATS[dtypes.get(name) or _own_dtype(outgoing)]
+            )
             outgoing = dataclasses.replace(outgoing, layout=layout)
         tensors[name] = outgoing
     return Contents(tensors, {}, contents.metadata)
+
+
+def _own_dtype(outgoing: Outgoing) -> torch.dtype:
+    """A weight may be stored wider than it computes, and training updates what is stored."""
+    declared, own = outgoing.declared()[0], outgoing.tensor.dtype
+    return declared if outgoing.layout or declared.itemsize > own.itemsize else own
 
 
 def write_folder(
@@ -67,16 +76,18 @@ def write_folder(
     contents: Contents,
     folder: PathLike,
     source: Source | None,
+    dtype: torch.dtype,
     packed: bool,
     progress: bool | None,
 ) -> None:
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
+    config.architectures, config.dtype = [type(model).__name__], dtype
     vars(config).pop("quantization_config", None)
     vars(config).pop("transformers_weights", None)
     if packed:
         config.quantization_config = {"quant_method": QUANT_METHOD, "version": FORMAT_VERSION}
         config.transformers_weights = _NOT_FOR_TRANSFORMERS
+    supersedes_packed = not packed and _is_packed(as_path(folder))
     with staged_folder(folder, last=_CONFIG) as staging:
         if source is not None:
             _copy_side_files(source, staging)
@@ -87,6 +98,14 @@ def write_folder(
         path = staging / (WEIGHTS_NAME if packed else "model.safetensors")
         with progress_bar("Writing", contents.data_bytes, progress) as advance:
             contents.write(path, advance, aligned=packed)
+    if supersedes_packed:
+        # `tt.load` and a resumed `Trainer` would take the old weights for the new.
+        (as_path(folder) / WEIGHTS_NAME).unlink(missing_ok=True)
+
+
+def _is_packed(folder: Path) -> bool:
+    config = folder / _CONFIG
+    return os.access(config, os.R_OK) and _NOT_FOR_TRANSFORMERS.encode() in config.read_bytes()
 
 
 def _copy_side_files(source: Source, target: Path) -> None:
@@ -106,7 +125,10 @@ def _source_of(model: Any) -> Source | None:
     if not name:
         return None
     try:
-        return Source.open(name, config=model.config.__class__.from_dict(_bare(model)), **options)
+        source = Source.open(name, config=model.config.__class__.from_dict(_bare(model)), **options)
+        # Now, so that a download that fails does not stop the weights from being saved.
+        source.side_files()
+        return source
     except StorageError as error:
         message = f"The tokenizer is not saved beside the weights; save it yourself. {error}"
         warnings.warn(message, TiersWarning, stacklevel=2)

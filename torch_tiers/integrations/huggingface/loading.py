@@ -148,6 +148,7 @@ class Opened:
 def load(opened: Opened, budget: Budget, progress: bool | None) -> Any:
     opened.check(budget)
     opened.source.weight_files()
+    opened.source.warn_of_adapter()
     meter = Meter(budget.ram_bytes)
     model = opened.build()
     drawn, converted = opened.calibrated(model, budget, progress)

@@ -7,13 +7,14 @@ import fnmatch
 import functools
 import hashlib
 import json
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from torch_tiers.errors import FormatError, StorageError, TiersError
+from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
 from torch_tiers.folders import PathLike, as_path
 from torch_tiers.integrations.huggingface.repository import (
     HUB_OPTIONS,
@@ -148,6 +149,16 @@ class Source:
         """
         names = [name for name in self.repository.names() if _is_side_file(name)]
         return [path for name in names if (path := self.file(name)) is not None]
+
+    def warn_of_adapter(self) -> None:
+        """transformers would add an adapter that lies beside the weights."""
+        if "adapter_config.json" in self.repository.names():
+            warnings.warn(
+                f"{self.repository.label} also holds an adapter, which is left out. Add it with "
+                "PeftModel.from_pretrained, or merge it with `torch-tiers convert --adapter`.",
+                TiersWarning,
+                stacklevel=4,
+            )
 
     def identity(self) -> dict[str, Any]:
         """JSON that changes when the config or a weight file does. No weights are read.

@@ -11,7 +11,7 @@ from transformers.trainer import SCHEDULER_NAME
 
 from torch_tiers.errors import StorageError
 from torch_tiers.memory.disk import StoredFile
-from torch_tiers.quant.tensor import WeightTensor
+from torch_tiers.quant.tensor import WeightTensor, whole_weight
 from torch_tiers.tiers.files import WEIGHTS_NAME, read_file
 from torch_tiers.training import AdamW, optimizer_file
 
@@ -77,5 +77,10 @@ class Trainer(transformers.Trainer):
         targets = {id(tensor): tensor for tensor in own.values()}
         with torch.no_grad():
             for key, values in sources.items():
-                targets[key].copy_(values)
+                weight, saved = whole_weight(targets[key]), whole_weight(values)
+                if weight and saved and weight.layout == saved.layout:
+                    # `copy_` would round a weight that is stored wider than it computes.
+                    weight.take(saved)
+                else:
+                    targets[key].copy_(values)
         return True
