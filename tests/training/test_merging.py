@@ -41,6 +41,7 @@ def saved_adapter(model, folder, size=1.0, **options):
         {"target_modules": ["embed_tokens"], "use_dora": True},
         {"target_modules": ["lm_head"]},
         {"bias": "all", "lora_bias": True},
+        *({"init_lora_weights": start} for start in ("gaussian", "orthogonal", "mica", "nora")),
     ],
     ids=str,
 )
@@ -113,6 +114,7 @@ def test_pefts_own_merge_takes_effect(tiny_lm, use_dora, safe_merge, format, tol
     [
         ({"peft_type": "IA3"}, "peft_type='IA3'"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
+        ({"init_lora_weights": "astra"}, "astra"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"use_dora": True}, "only a part of its tensors"),
     ],
@@ -139,3 +141,16 @@ def test_an_adapter_of_another_model_is_refused(tiny_lm, tmp_path, other, messag
 def test_a_folder_without_an_adapter_is_named(tiny_lm, tmp_path):
     with pytest.raises(tt.StorageError, match=r"adapter_config\.json cannot be read"):
         convert(tiny_lm, tmp_path / "merged", format="fp32", adapter=tmp_path)
+
+
+def test_an_adapter_beside_the_weights_is_not_left_out_in_silence(tmp_path):
+    base = save_llama(tmp_path / "base")
+    adapted = saved_adapter(plain(base), base)
+    with pytest.warns(tt.TiersWarning, match="also holds an adapter"):
+        streamed(base)
+    with pytest.warns(tt.TiersWarning, match="also holds an adapter"):
+        convert(base, tmp_path / "bare", format="fp32")
+    convert(base, tmp_path / "merged", format="fp32", adapter=base)
+    torch.testing.assert_close(
+        logits(plain(tmp_path / "merged")), logits(adapted), atol=1e-4, rtol=0
+    )

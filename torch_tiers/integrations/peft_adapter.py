@@ -36,7 +36,8 @@ _UNMERGEABLE = (
     "use_bdlora",
     "use_qalora",
 )
-_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Other starts, such as PiSSA's, move a part of the weights into the adapter.
+_STARTS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _WAY_OUT = "Use peft's merge_and_unload on a model from from_pretrained with a float format."
 
 
@@ -105,9 +106,8 @@ def _check_kind(config: dict[str, Any], folder: Path) -> None:
     if config.get("peft_type") != "LORA":
         reasons.insert(0, f"peft_type={config.get('peft_type')!r}")
     if (
-        str(start := config.get("init_lora_weights"))
-        .lower()
-        .startswith(_STARTS_THAT_CHANGE_THE_BASE)
+        str(start := config.get("init_lora_weights", True)).lower()
+        not in _STARTS_THAT_KEEP_THE_BASE
     ):
         reasons.append(f"init_lora_weights={start!r}")
     if reasons:
