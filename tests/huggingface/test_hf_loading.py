@@ -249,3 +249,20 @@ def test_an_example_raises_the_reserve(folder):
     small, large = (tt.plan(folder, context=32, example=e) for e in (None, example))
     assert large.kv_cache_bytes == 25 * small.kv_cache_bytes
     assert logits(load(folder, example=example)).isfinite().all()
+
+
+def test_weights_that_the_config_has_no_place_for_are_named(folder, caplog):
+    load(folder)
+    assert "no place" not in caplog.text
+    load(folder, num_hidden_layers=3)
+    assert re.search(r"model\.layers\.3\..* no place", caplog.text)
+
+
+def test_tiers_config_does_not_calibrate_other_weights_than_it_loads(folder):
+    other = build_tiny("llama", tie_word_embeddings=True, **WIDE)[0]
+    other.save_pretrained(folder, variant="v2")
+    config = tt.TiersConfig("q4", context=32, calibration=IDS)
+    with pytest.raises(tt.TiersError, match=r"default weights, not .*model\.v2\.safetensors"):
+        transformers.AutoModelForCausalLM.from_pretrained(
+            folder, variant="v2", quantization_config=config
+        )

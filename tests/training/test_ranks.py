@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from torch.nn.parallel import DistributedDataParallel
 from tuning_subjects import TOKENS, loss_of, streamed, train, with_lora
 
@@ -107,3 +108,9 @@ def test_ddp_is_told_of_frozen_weights_under_their_present_names(tiny_lm):
     for name, weight in model.named_parameters():
         assert (name in ignored) == isinstance(weight, tt.QuantizedTensor)
     assert not hasattr(tt.materialize(model), "_ddp_params_and_buffers_to_ignore")
+
+
+def test_ddp_is_told_of_weights_that_came_through_tiers_config(tiny_lm):
+    config = tt.TiersConfig("q4", context=32, training=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_lm, quantization_config=config)
+    assert "model.layers.0.mlp.up_proj.weight" in set(model._ddp_params_and_buffers_to_ignore)

@@ -17,6 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_tiers.errors import TiersError
 from torch_tiers.folders import PathLike
+from torch_tiers.integrations import distributed
 from torch_tiers.integrations.huggingface import (
     blueprint,
     calibrating,
@@ -231,6 +232,7 @@ class _Load:
         if self._config.optimize and not self._config.training:
             optimize_module(model, compile=False)
         exporting.adapt(model)
+        distributed.adapt(model)
 
     def _mappings(self) -> list[str]:
         if sys.platform != "linux":
@@ -263,9 +265,13 @@ def _calibrate(
     opened = loading.Opened.open(
         Path(files[0]).parent, wishes, device, type(model), {"config": config}
     )
-    if (
-        job := calibrating.Job.of(opened, opened.draw(opened.build(), drawn.division.budget))
-    ) is None:
+    if not {Path(file).name for file in files} <= {p.name for p in opened.source.weight_files()}:
+        raise TiersError(
+            f"Through TiersConfig, calibration reads a folder's default weights, not {files[0]}. "
+            "Use torch_tiers.from_pretrained, which takes variant= and use_safetensors=."
+        )
+    job = calibrating.Job.of(opened, opened.draw(opened.build(), drawn.division.budget))
+    if job is None:
         return None
     # The hub's cache may hold the weights and not yet the tokenizer.
     job.tokenizer = lambda: calibrating.load_tokenizer(model.config.name_or_path, {})

@@ -12,6 +12,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from logging import getLogger
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ _HUB_DEFAULTS = dict.fromkeys(
 # Guards what transformers changes for the whole process while it builds, and then puts back:
 # the default dtype, `torch.nn.init`, `torch.linspace` and `PreTrainedModel.tie_weights`.
 _lock = threading.RLock()
+_logger = getLogger("torch_tiers")
 
 
 def checkpoint_dtype(source: Source) -> torch.dtype:
@@ -96,6 +98,9 @@ def build(
         resized = mismatched.union(*(group for group in ties if mismatched.intersection(group)))
         info.missing_keys = absent - resized
         _check_missing(source, model, info, new_head=model_class is not None)
+        if info.unexpected_keys and tensors is None and model_class is None:
+            unused = _some(info.unexpected_keys)
+            _logger.warning("%s has %s, which its config has no place for.", source.name, unused)
         _start_fresh(model, ties, absent)
         _tie_equal(model, tensors)
         model.eval()
