@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from torch_tiers.errors import TiersError
+from torch_tiers.tiers.sizing import call_with
 from torch_tiers.training.arguments import map_tensors
 from torch_tiers.training.attachment import cast_roles, replace_roles
 from torch_tiers.training.blocks import find_blocks
@@ -79,20 +80,16 @@ def estimate_checkpointing(
         state = ModuleState([module], copied_bytes=math.inf)
         with torch.inference_mode(False), torch.enable_grad():  # noqa: SIM117
             with Modes(devices).restored(), state.restored():
-                _call(module if module.training else module.train(), example)
+                call_with(module if module.training else module.train(), _cloned(example))
     finally:
         replace_roles(module, before)
     whole_bytes = _simulate(survey, NoCheckpoint(), 0).kept_bytes
     return {strategy: _simulate(survey, strategy, whole_bytes) for strategy in strategies}
 
 
-def _call(module: nn.Module, example: object) -> None:
-    if isinstance(example, Mapping):
-        args, kwargs = (), dict(example)
-    else:
-        args, kwargs = example if type(example) is tuple else (example,), {}
-    args, kwargs = map_tensors((args, kwargs), lambda tensor, _: tensor.clone())
-    module(*args, **kwargs)
+def _cloned(example: object) -> object:
+    plain = dict(example) if isinstance(example, Mapping) else example
+    return map_tensors(plain, lambda tensor, _: tensor.clone())
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from torch_tiers._torch_private import rearm_gradient_hooks
 from torch_tiers.quant.blob import Blob
 from torch_tiers.quant.tensor import WeightTensor
 from torch_tiers.tiers.handle import Handle
@@ -34,7 +33,7 @@ class Spills:
         weakref.finalize(self, _remove, self._hooks).atexit = False
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Hooks the parameters or mends their hooks, and has their budgets leave room."""
+        """Hooks the parameters, and has their budgets leave room."""
         largest: dict[Store, int] = {}
         for parameter in parameters:
             if not (parameter.requires_grad and parameter.is_leaf):
@@ -45,7 +44,6 @@ class Spills:
                 hook = parameter.register_post_accumulate_grad_hook(spill)
                 self._hooks[id(parameter)] = hook, spill
             if (weight := float_weight(parameter)) and isinstance(weight.blob, Handle):
-                rearm_gradient_hooks(parameter)
                 nbytes = parameter.numel() * max(parameter.element_size(), 4)
                 largest[weight.blob.store] = max(largest.get(weight.blob.store, 0), nbytes)
         for store, nbytes in largest.items():

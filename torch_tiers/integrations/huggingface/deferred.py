@@ -15,7 +15,7 @@ from torch_tiers import _torch_private
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface import recipes
 from torch_tiers.integrations.huggingface.recipes import Box, Recipe
-from torch_tiers.quant.tensor import plain_values, whole_weight
+from torch_tiers.quant.tensor import call_converted, plain_values, whole_weight
 
 aten = torch.ops.aten
 
@@ -138,8 +138,6 @@ def _deferred(tensor: torch.Tensor) -> Deferred:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
     return value.read() if isinstance(value, Deferred) else value
 
 
@@ -150,7 +148,7 @@ def _evaluate(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             if _dropping_writes.get():
                 return target
             raise TiersError(f"{op} cannot write to {target}, which has not been read yet.")
-    return op(*_plain(args), **{name: _plain(value) for name, value in kwargs.items()})
+    return call_converted(op, _plain, args, kwargs)
 
 
 def _implements(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
