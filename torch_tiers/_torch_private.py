@@ -171,11 +171,6 @@ def on_data_assignment(check: Callable[[torch.Tensor, torch.Tensor], None]) -> o
     return library
 
 
-def rearm_gradient_hooks(tensor: torch.Tensor) -> None:
-    """Reattaches the post-accumulate hooks, which `module.to()` cuts off from a subclass."""
-    tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
-
-
 DDP_IGNORED_NAMES = "_ddp_params_and_buffers_to_ignore"
 """The attribute of a module from which DDP's constructor reads what it is to leave alone."""
 
