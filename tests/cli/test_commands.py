@@ -193,6 +193,7 @@ def test_ctrl_c_ends_a_run_cleanly():
         ([], "COMMAND"),
         ([*RUN, "-p", "Hi", "--ram", "16MiB"], "--ram 16MiB .* Raise --ram or lower --context"),
         ([*RUN, "-p", "Hi", "--seed", 2**64], "--seed"),
+        ([*RUN, "-p", "caf\udce9"], "not UTF-8"),
         ([*RUN, "Hello"], r'--prompt "TEXT".*torch-tiers run --help'),
         (["plan", MODEL, "--rom", "1GB"], r"--rom 1GB \(see torch-tiers plan --help"),
     ],

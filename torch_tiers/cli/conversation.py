@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +44,9 @@ class Conversation:
 
     def encode(self, text: str, turns: Sequence[dict[str, str]] = ()) -> list[int]:
         messages = [*self._opening, *turns, {"role": "user", "content": text}]
+        # Python keeps the bytes of an argument that it cannot decode as surrogates.
+        if any(re.search(r"[\ud800-\udfff]", m["content"]) for m in messages):
+            raise TiersError("The text has bytes that are not UTF-8. Set the terminal to UTF-8.")
         if self._tokenizer.chat_template:
             encoded = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)
         else:
