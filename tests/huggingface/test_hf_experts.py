@@ -81,3 +81,22 @@ def test_hot_experts_become_resident_and_a_long_prompt_does_not_flush_them():
         net(range(32))
     assert bytes_read_by(hot) == 0 and torch.equal(net(hot), expected)
     assert "Expert hit rate" in str(tt.report(net))
+
+
+@torch.no_grad()
+def test_resident_experts_are_computed_while_the_others_arrive(monkeypatch):
+    net = Routed()
+    x, ends = torch.randn(32, 256), torch.arange(1, 33, dtype=torch.int32)
+    expected = torch._grouped_mm(x, net.stack.transpose(1, 2), ends)
+    blob = tt.offload(net, ram="4MiB").stack._weight.blob
+    for _ in range(40):
+        net([4, 18])
+    pieces, at_hand = blob.pieces, []
+
+    def noted(start, stop, use):
+        at_hand.append(blob.holds(start, stop))
+        return pieces(start, stop, use)
+
+    monkeypatch.setattr(blob, "pieces", noted)
+    assert torch.equal(torch._grouped_mm(x, net.stack.transpose(1, 2), ends), expected)
+    assert at_hand == sorted(at_hand, reverse=True) and set(at_hand) == {True, False}

@@ -79,6 +79,10 @@ class Blob(ABC):
         """As `read`, on the CPU."""
         return self.read(start, stop).cpu()
 
+    def holds(self, start: int, stop: int) -> bool:
+        """Whether these bytes can be had without a wait."""
+        return self.resident is not None
+
     def announce(self, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027
         """Says which ranges will be asked for next, where the data has picked them."""
 

@@ -186,15 +186,8 @@ def _grouped_mm(
     runs = list(filter(None, found))
     if len(runs) < len(chosen):
         return NotImplemented
-    weight = stack._weight
-    weight.blob.announce([weight.layout.byte_range(run.start, run.stop) for run in runs])
-    if len(x) > len(runs):
-        weight.blob.make_room(len(x) * stack.shape[2] * x.element_size())
-    out = x.new_zeros(len(x), stack.shape[2])
-    for index, run in zip(chosen, runs, strict=True):
-        tokens = slice(ends[index], ends[index + 1])
-        out[tokens] = products.linear(x[tokens], weight, run)
-    return out
+    tokens = [slice(ends[index], ends[index + 1]) for index in chosen]
+    return products.grouped(x, stack._weight, zip(tokens, runs, strict=True), stack.shape[2])
 
 
 def _slice(stack: Geometry, index: int) -> Geometry:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +40,28 @@ def linear(
     product = _by_columns if flipped else _on_both_sides if is_shared else _by_rows
     out = product(flat, weight, start, stop, bias)
     return out.view(*x.shape[:-1], features)
+
+
+def grouped(
+    x: torch.Tensor, weight: Weight, groups: Iterable[tuple[slice, Run]], features: int
+) -> torch.Tensor:
+    """`linear` of each group of tokens with a run of its own. Tokens in no group give zeros."""
+    layout, blob = weight.layout, weight.blob
+    jobs = [(layout.byte_range(run.start, run.stop), tokens, run) for tokens, run in groups]
+    # Runs that are at hand go first, and the others arrive meanwhile.
+    jobs.sort(key=lambda job: not blob.holds(*job[0]))
+    blob.announce([span for span, _, _ in jobs])
+    if len(x) > len(jobs):
+        blob.make_room(len(x) * features * x.element_size())
+    out = x.new_zeros(len(x), features)
+    is_direct = layout.format.native and _is_native(x, weight, len(x)) and not blob.computes_in_ram
+    for _, tokens, run in jobs:
+        start, stop, flipped = run
+        if is_direct and not flipped and layout.whole_panels(start, stop) == (start, stop):
+            _by_kernels(x[tokens], weight, start, stop, None, out[tokens])
+        else:
+            out[tokens] = linear(x[tokens], weight, run)
+    return out
 
 
 def gather(weight: Weight, run: Run, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -118,11 +141,7 @@ def _by_rows(
         if bias is not None and (first, last) != (start, stop):
             bias = F.pad(bias, (start - first, last - stop))
         out = x.new_empty(len(x), last - first)
-        for row, end, data in weight.pieces(start, stop, Use.COMPUTE):
-            part = slice(row - first, end - first)
-            with events.span("compute", name):
-                matrix = kernels.Matrix(data, layout.format.name, end - row, layout.cols)
-                matrix.linear(x, None if bias is None else bias[part], out=out[:, part])
+        _by_kernels(x, weight, first, last, bias, out)
         return out[:, start - first : stop - first].contiguous()
     out = x.new_empty(len(x), stop - start)
     for row, tile in weight.floats(start, stop, x.dtype, Use.COMPUTE):
@@ -133,6 +152,24 @@ def _by_rows(
             else:
                 torch.addmm(bias[part], x, tile.t(), out=out[:, part])
     return out
+
+
+def _by_kernels(
+    x: torch.Tensor,
+    weight: Weight,
+    start: int,
+    stop: int,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    """`out = x @ rows.T`, for rows that are whole panels."""
+    layout = weight.layout
+    for row, end, data in weight.pieces(start, stop, Use.COMPUTE):
+        part = slice(row - start, end - start)
+        target = out if (row, end) == (start, stop) else out[:, part]
+        with events.span("compute", weight.record.name):
+            matrix = kernels.Matrix(data, layout.format.name, end - row, layout.cols)
+            matrix.linear(x, None if bias is None else bias[part], out=target)
 
 
 def _on_both_sides(

@@ -121,6 +121,9 @@ class Handle(Blob):
         item = Item(nbytes, granule_bytes, self.item.kind, nbytes // slices if aligned else 0)
         return self.store.allocate(self.name, item, self.position)
 
+    def holds(self, start: int, stop: int) -> bool:
+        return all(self.tiers[index] is self.store.near for index, _, _ in self.spans(start, stop))
+
     def announce(self, ranges: Iterable[tuple[int, int]]) -> None:
         if self.resident is None:
             self.store.announce(self.store.schedule.with_next_stack(self, ranges))
