@@ -76,6 +76,18 @@ def test_ties_come_back_even_where_meta_has_undone_them(tmp_path):
     assert torch.equal(loaded(torch.arange(4)), net(torch.arange(4)))
 
 
+def test_a_conjugate_view_is_no_tie(tmp_path):
+    def holding(first, second):
+        module = nn.Module()
+        module.first, module.second = nn.Buffer(first), nn.Buffer(second)
+        return module
+
+    values = torch.tensor([1 + 2j, 3j])
+    tt.save(holding(values, values.conj()), tmp_path)
+    loaded = tt.load(holding(torch.zeros_like(values), torch.zeros_like(values)), tmp_path)
+    assert (loaded.first.tolist(), loaded.second.tolist()) == ([1 + 2j, 3j], [1 - 2j, -3j])
+
+
 def test_extra_state_is_stored(tmp_path):
     class Counting(nn.Linear):
         calls = 0

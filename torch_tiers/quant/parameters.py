@@ -62,7 +62,7 @@ def values_key(tensor: torch.Tensor) -> Hashable:
         if weight is None
         else (id(weight), tensor.storage_offset())
     )
-    return place, tensor.shape, tensor.stride(), tensor.dtype
+    return place, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 def stored_bytes(tensor: torch.Tensor) -> int:
