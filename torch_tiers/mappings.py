@@ -11,15 +11,20 @@ from torch_tiers.units import MiB, format_size
 _HUGE_PAGE_BYTES = 2 * MiB
 
 
-def mapping(nbytes: int, subclass: type[mmap.mmap] | None = None) -> mmap.mmap:
-    """Page-aligned zeros, on huge pages where they fit. Raises `BudgetError` if it is refused."""
+def mapping(
+    nbytes: int, subclass: type[mmap.mmap] | None = None, *, is_sparse: bool = False
+) -> mmap.mmap:
+    """Page-aligned zeros, on huge pages where they fit. Raises `BudgetError` if it is refused.
+
+    A sparse mapping gets no huge pages, since one would make much unwritten space resident.
+    """
     try:
         # ACCESS_COPY is the portable spelling of MAP_PRIVATE: a forked child must not share writes.
         buffer = (subclass or mmap.mmap)(-1, nbytes, access=mmap.ACCESS_COPY)
         # The kernel puts huge pages only wholly inside a mapping, so they never add to its size.
-        if nbytes >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        if (is_sparse or nbytes >= _HUGE_PAGE_BYTES) and hasattr(mmap, "MADV_HUGEPAGE"):
             try:
-                buffer.madvise(mmap.MADV_HUGEPAGE)
+                buffer.madvise(mmap.MADV_NOHUGEPAGE if is_sparse else mmap.MADV_HUGEPAGE)
             except OSError as error:
                 if error.errno == errno.ENOMEM:  # Anything else says that there are no huge pages.
                     raise

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from torch_tiers._torch_private import storage_users
 from torch_tiers.fusion.pattern import Uncovered
+from torch_tiers.mappings import mapping
 from torch_tiers.units import KiB
 
 Heads = tuple[int, int, int, torch.dtype]
@@ -26,8 +26,6 @@ Heads = tuple[int, int, int, torch.dtype]
 _FIRST_CAPACITY = 4096
 # Growth by less than this is not worth a measurement of the process's memory.
 _NOTABLE_BYTES = 64 * KiB
-# One huge page would make the unused ends of many heads resident.
-_HAS_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage").exists()
 
 
 class Room:
@@ -40,9 +38,7 @@ class Room:
         self.page_tokens = max(mmap.PAGESIZE // self.token_bytes, 1)
         self.capacity = capacity = -(-capacity // self.page_tokens) * self.page_tokens
         self.half_bytes = batch * count * capacity * self.token_bytes
-        memory = mmap.mmap(-1, 2 * self.half_bytes, access=mmap.ACCESS_COPY)
-        if _HAS_HUGE_PAGES:
-            memory.madvise(mmap.MADV_NOHUGEPAGE)
+        memory = mapping(2 * self.half_bytes, is_sparse=True)
         with torch.inference_mode(False):
             self.buffer = torch.frombuffer(memory, dtype=dtype)
         self.address = self.buffer.data_ptr()
