@@ -168,7 +168,8 @@ class WeightTensor(torch.Tensor):
         return plain.__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        stored = f", format={self._layout.format.name}"
+        # A write may have widened the weight since this view was made.
+        stored = f", format={self.format if hasattr(self, '_weight') else self._layout.format.name}"
         return f"{type(self).__name__}(shape={self._geometry.size}, dtype={self._dtype}{stored})"
 
 

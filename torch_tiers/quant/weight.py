@@ -80,7 +80,8 @@ class Weight:
 
     def copy(self) -> Weight:
         """An independent weight, which costs nothing until one of the two is written."""
-        return Weight(self.layout, self.blob, replace(self.record), fixed=self.fixed)
+        record = replace(self.record, slow_ops=Counter())
+        return Weight(self.layout, self.blob, record, fixed=self.fixed)
 
     def refilled(
         self, shape: Sequence[int], dtype: torch.dtype, rows: Callable[[Layout], codec.Rows]
