@@ -3,12 +3,21 @@
 import argparse
 import dataclasses
 import inspect
+import pkgutil
 from pathlib import Path
 
 from twins import run_python
 
 import torch_tiers as tt
 from torch_tiers.cli import make_parser
+
+INTEGRATIONS = (
+    "distributed.adapt",
+    "distributed.fully_shard",
+    "huggingface.loss.use_chunked_loss",
+    "huggingface.loss.remove_chunked_loss",
+    "huggingface.trainer.Trainer",
+)
 
 
 def parameters(name, function):
@@ -43,8 +52,8 @@ def members(name, cls):
 
 
 def interface():
-    for name in [*tt.__all__, "TiersConfig"]:
-        value = getattr(tt, name)
+    for name in [*tt.__all__, "TiersConfig", *(f"integrations.{path}" for path in INTEGRATIONS)]:
+        value = pkgutil.resolve_name(f"torch_tiers.{name}")
         yield from (members if inspect.isclass(value) else parameters)(name, value)
     (commands,) = (a for a in make_parser()._actions if isinstance(a, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
