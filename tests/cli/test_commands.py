@@ -14,6 +14,7 @@ from collections import namedtuple
 import pytest
 import torch
 import transformers
+from chats import ASKING, MODEL, TELLING, answer_from_memory
 from twins import relative_error
 
 import torch_tiers as tt
@@ -21,7 +22,6 @@ from torch_tiers.cli import main
 from torch_tiers.cli.messages import in_flags
 from torch_tiers.texts import read_text
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 RUN = ["run", MODEL, "--format", "q4", "--max-new-tokens", "12"]
 
@@ -50,13 +50,14 @@ def test_the_main_job_streams_an_answer_within_its_budget(own_cache):
 
 
 def test_a_chat_remembers_earlier_turns(command, monkeypatch):
-    lines = "My name is Zelda.\r\nWhat is my name?\r\n".encode("utf-16")
+    lines = f"{TELLING}\r\n{ASKING}\r\n".encode("utf-16")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines)))
     status, out, err = command(
         "run", MODEL, "--format", "int8", "--max-new-tokens", 16, "--json", "-q"
     )
     first, second = map(json.loads, out.splitlines())
-    assert (status, err) == (0, "") and first["tokens"] > 1 and "Zelda" in second["text"]
+    assert (status, err) == (0, "") and first["tokens"] > 1
+    assert second["text"] == answer_from_memory()
 
 
 def pipe_in(monkeypatch, text):

@@ -8,12 +8,13 @@ import subprocess
 import sys
 
 import pytest
+from chats import ASKING, MODEL, TELLING, answer_from_memory
 
 from torch_tiers.cli.terminal import deferred_interrupt
 
 pty = pytest.importorskip("pty")
 
-CHAT = ["run", "HuggingFaceTB/SmolLM2-135M-Instruct", "--format", "int8"]
+CHAT = ["run", MODEL, "--format", "int8"]
 
 
 class Chat:
@@ -50,12 +51,12 @@ class Chat:
 
 def test_a_message_that_is_too_long_costs_neither_the_chat_nor_its_memory():
     with Chat("--context", "400", "--max-new-tokens", "16") as chat:
-        chat.type("My name is Zelda.\n")
+        chat.type(f"{TELLING}\n")
         chat.read_to("> ")
         chat.type("word " * 400 + "\n")
         assert "shorten the prompt" in chat.read_to("> ")
-        chat.type("What is my name?\n")
-        assert "Zelda" in chat.read_to("> ")
+        chat.type(f"{ASKING}\n")
+        assert answer_from_memory() in chat.read_to("> ")
 
 
 def test_ctrl_c_stops_an_answer_and_the_chat_goes_on():
