@@ -3,16 +3,17 @@
     OMP_PROC_BIND=true python benchmarks/budget_chart.py CHART.svg [--peers llama.cpp accelerate]
 
 A point's memory is what its process added at its peak, loading included, after its imports.
+The points take turns, so all are in memory at once.
 """
 
 import argparse
 import math
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
+import inference
 import llama
-from harness import PROMPT_TOKENS, added_mib, decode, median, run_side, serve_side, token_ids
+from harness import PROMPT_TOKENS, added_mib, decode, serve_side, take_turns, token_ids
 
 import torch_tiers as tt
 from torch_tiers import hardware
@@ -32,33 +33,46 @@ def start_measuring():
     return hardware.restart_peak()
 
 
+def rounds(model, start_bytes, new_tokens):
+    while True:
+        speed = decode(model, token_ids(PROMPT_TOKENS), new_tokens)
+        yield {"mib": added_mib(start_bytes), "speed": speed}
+
+
 def ours(ram_mib):
     start_bytes = start_measuring()
     model = llama.load(llama.LARGE, format="q4", ram=f"{ram_mib}MiB", context=64)
-    speed = median(lambda: decode(model, token_ids(PROMPT_TOKENS), 8))
-    return added_mib(start_bytes), speed
+    yield from rounds(model, start_bytes, 16)
 
 
-def llama_speed(path, flash):
-    with closing(llama.open_peer(path, 64, flash)) as model:
-        model.eval(token_ids(PROMPT_TOKENS)[0].tolist())
-        return median(lambda: llama.peer_speed(model, PROMPT_TOKENS))
-
-
-def peer(name, path):
-    import inference
-
+def llama_cpp(path, flash):
     start_bytes = start_measuring()
-    if name == "llama.cpp":
-        speed = max(llama_speed(path, flash) for flash in llama.ATTENTIONS.values())
-        return added_mib(start_bytes), speed
-    dtype = "bfloat16" if hardware.fast_half_dtypes() else "float32"
+    model = llama.open_peer(path, 64, flash)
+    model.eval(token_ids(PROMPT_TOKENS)[0].tolist())
+    while True:
+        speed = llama.peer_speed(model, PROMPT_TOKENS)
+        yield {"mib": added_mib(start_bytes), "speed": speed}
+
+
+def nf4(dtype):
+    start_bytes = start_measuring()
+    yield from rounds(inference.nf4_model(llama.LARGE, dtype), start_bytes, 16)
+
+
+def accelerate(dtype):
+    start_bytes = start_measuring()
     with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
-        if name == "nf4":
-            speed = inference.nf4(llama.LARGE, dtype)["decode"]
-        else:
-            speed = inference.accelerate(llama.LARGE, dtype, folder)["decode"]
-    return added_mib(start_bytes), speed
+        model = inference.accelerate_model(llama.LARGE, dtype, folder)
+        yield from rounds(model, start_bytes, 4)
+
+
+def sides_of(peer):
+    """Of several, the fastest counts."""
+    if peer != "llama.cpp":
+        function = {"accelerate": accelerate, "nf4": nf4}[peer]
+        return [(function, {"dtype": dtype}) for dtype in inference.peer_dtypes()]
+    path = llama.peer_file(llama.LARGE, "q4")
+    return [(llama_cpp, {"path": path, "flash": on}) for on in llama.ATTENTIONS.values()]
 
 
 def chart(own, peers, title):
@@ -102,9 +116,13 @@ def main():
     parser.add_argument("file", type=Path)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     arguments = parser.parse_args()
-    path = llama.peer_file(llama.LARGE, "q4") if "llama.cpp" in arguments.peers else None
-    own = [run_side(ours, ram_mib=ram_mib) for ram_mib in BUDGETS_MIB]
-    peers = {PEERS[name]: run_side(peer, name=name, path=path) for name in arguments.peers}
+    sides = [(ours, {"ram_mib": ram_mib}) for ram_mib in BUDGETS_MIB]
+    others = [(PEERS[name], side) for name in arguments.peers for side in sides_of(name)]
+    figures = take_turns(sides + [side for _, side in others], 5)
+    points = [(each["mib"], each["speed"]) for each in figures]
+    own = points[: len(sides)]
+    named = zip((name for name, _ in others), points[len(sides) :], strict=True)
+    peers = dict(sorted(named, key=lambda pair: pair[1][1]))
     for name, (mib, speed) in [*zip(BUDGETS_MIB, own, strict=True), *peers.items()]:
         print(f"{name}: {speed:.1f} tokens/s in {mib:.0f} MiB")
     machine = tt.detect()

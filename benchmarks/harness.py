@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 
 import torch
@@ -74,6 +74,23 @@ def run_side(function, **options):
     """Calls a function of the running script in a new process, and returns its result."""
     with closing(Side(function, **options)) as side:
         return side()
+
+
+def take_turns(sides, rounds, combine=statistics.median):
+    """Each side's figures over its rounds, after one that loads it and warms it up.
+
+    They alternate since a shared host's speed drifts.
+    """
+    with ExitStack() as stack:
+        running = []
+        for function, options in sides:
+            running.append(stack.enter_context(closing(Side(function, **options))))
+            running[-1]()
+        results = [[side() for side in running] for _ in range(rounds)]
+    return [
+        {key: combine([figures[key] for figures in own]) for key in own[0]}
+        for own in zip(*results, strict=True)
+    ]
 
 
 def serve_side(functions):

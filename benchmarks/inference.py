@@ -8,7 +8,6 @@ Each side has a process of its own. Speeds are medians, in tokens a second.
 import argparse
 import hashlib
 import os
-import statistics
 import tempfile
 import time
 
@@ -17,7 +16,6 @@ import transformers
 from harness import (
     PROMPT_TOKENS,
     Row,
-    Side,
     added_mib,
     decode,
     median,
@@ -25,6 +23,7 @@ from harness import (
     run_side,
     serve_side,
     show,
+    take_turns,
     token_ids,
 )
 
@@ -37,12 +36,16 @@ DENSE, EXPERTS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1
 STORY = "Write a short story about a lighthouse keeper who finds a message in a bottle."
 
 
+def story_of(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    chat = [{"role": "user", "content": STORY}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+
+
 def ours(name, ram_mib, context, folder):
     options = {"format": "q4", "context": context, "offload_folder": folder}
     options["ram"] = ram_mib and f"{ram_mib}MiB"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    chat = [{"role": "user", "content": STORY}]
-    story = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    story = story_of(name)
     rates = hardware.measure(folder)
     plan = tt.plan(name, **options)  # This also imports the model's code.
     start_bytes, start = hardware.restart_peak(), time.perf_counter()
@@ -69,43 +72,68 @@ def prefills(name, kind, folder):
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=kind)
     while True:
-        yield prefill(model)
+        yield {"speed": prefill(model)}
 
 
-def nf4(name, dtype):
+def nf4_model(name, dtype):
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
-    loader, start = transformers.AutoModelForCausalLM, time.perf_counter()
-    model = loader.from_pretrained(name, dtype=dtype, quantization_config=config)
+    loader = transformers.AutoModelForCausalLM
+    return loader.from_pretrained(name, dtype=dtype, quantization_config=config)
+
+
+def accelerate_model(name, dtype, folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, device_map="auto", max_memory={"cpu": "512MiB"}, offload_folder=folder
+    )
+
+
+def peer_dtypes():
+    """Those in which a peer may be fastest. It is run in each, and its best counts."""
+    is_native = torch.bfloat16 in hardware.fast_half_dtypes()
+    return ["bfloat16"] if is_native else ["bfloat16", "float32"]
+
+
+def nf4(name, dtype):
+    start = time.perf_counter()
+    model = nf4_model(name, dtype)
     load_s = time.perf_counter() - start
     return {"load_s": load_s, "decode": median(lambda: decode(model, token_ids(PROMPT_TOKENS), 16))}
 
 
-def accelerate(name, dtype, folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, device_map="auto", max_memory={"cpu": "512MiB"}, offload_folder=folder
-    )
-    return {"decode": median(lambda: decode(model, token_ids(PROMPT_TOKENS), 6))}
+def offloaded(name, folder, context=None, dtype=None):
+    """Ours at a `context`, or accelerate in a `dtype`."""
+    if context:
+        options = {"format": "q4", "ram": "512MiB", "context": context, "progress": False}
+        model = tt.from_pretrained(name, offload_folder=f"{folder}/a", **options)
+    else:
+        model = accelerate_model(name, dtype, f"{folder}/{dtype}")
+    ids = story_of(name).input_ids[:, -PROMPT_TOKENS:]
+    while True:
+        yield {"speed": decode(model, ids, 32 if context else 6)}
+
+
+def offloaded_row(name, context, folder):
+    kinds = [{"context": context}, *({"dtype": dtype} for dtype in peer_dtypes())]
+    sides = [(offloaded, {"name": name, "folder": folder, **kind}) for kind in kinds]
+    own, *theirs = (side["speed"] for side in take_turns(sides, 3))
+    return Row("Decode at 512 MiB", own, "accelerate", max(theirs), 3)
 
 
 def prefill_rows(name, folder):
-    """The sides take turns, since a shared host's speed drifts."""
     kinds = "q4", "bfloat16", "float32"
-    sides = [Side(prefills, name=name, kind=kind, folder=f"{folder}/a") for kind in kinds]
-    rounds = [[side() for side in sides] for _ in range(4)]
-    for side in sides:
-        side.close()
-    packed, *floats = map(statistics.median, zip(*rounds[1:], strict=True))
+    sides = [(prefills, {"name": name, "kind": kind, "folder": f"{folder}/a"}) for kind in kinds]
+    packed, *floats = (side["speed"] for side in take_turns(sides, 3))
     return [Row("Prefill, resident", packed, "transformers, bf16 or fp32", max(floats), 1.25)]
 
 
-def dense_rows(name, folder, dtype):
+def dense_rows(name, folder):
     first = run_side(ours, name=name, ram_mib=512, context=512, folder=f"{folder}/a")
     tight = run_side(ours, name=name, ram_mib=256, context=256, folder=f"{folder}/b")
     resident = run_side(ours, name=name, ram_mib=None, context=512, folder=f"{folder}/a")
-    four_bit = run_side(nf4, name=name, dtype=dtype)
-    offloaded = run_side(accelerate, name=name, dtype=dtype, folder=f"{folder}/c")
+    runs = [run_side(nf4, name=name, dtype=dtype) for dtype in peer_dtypes()]
+    four_bit = {"decode": max(r["decode"] for r in runs), "load_s": min(r["load_s"] for r in runs)}
     same = sum(side["logits"] == resident["logits"] for side in (first, tight))
     limit = f"the disk's limit, at {first['disk'] / 1e9:.1f} GB/s"
     return [
@@ -119,7 +147,7 @@ def dense_rows(name, folder, dtype):
             first["disk"] / max(first["token_bytes"], 1),
             0.75,
         ),
-        Row("Decode at 512 MiB", first["decode"], "accelerate", offloaded["decode"], 3),
+        offloaded_row(name, 512, folder),
         Row("Decode, resident", resident["decode"], "bitsandbytes NF4", four_bit["decode"], 1.5),
         *prefill_rows(name, folder),
         Row("First load, s", first["load_s"], "bitsandbytes NF4", four_bit["load_s"], most=0.5),
@@ -129,10 +157,9 @@ def dense_rows(name, folder, dtype):
     ]
 
 
-def expert_rows(name, folder, dtype):
+def expert_rows(name, folder):
     streamed = run_side(ours, name=name, ram_mib=512, context=256, folder=f"{folder}/a")
     resident = run_side(ours, name=name, ram_mib=None, context=256, folder=f"{folder}/a")
-    offloaded = run_side(accelerate, name=name, dtype=dtype, folder=f"{folder}/c")
     read_mib, packed_mib = streamed["token_bytes"] / 2**20, streamed["weight_bytes"] / 2**20
     return [
         Row("Peak MiB, context 256", streamed["peak_mib"], "the budget", 512, most=1),
@@ -144,13 +171,13 @@ def expert_rows(name, folder, dtype):
             1,
         ),
         Row("MiB read a token", read_mib, "the packed model", packed_mib, most=1 / 6),
-        Row("Decode at 512 MiB", streamed["decode"], "accelerate", offloaded["decode"], 3),
+        offloaded_row(name, 256, folder),
         Row("Decode at 512 MiB", streamed["decode"], "ours, resident", resident["decode"]),
     ]
 
 
 def main():
-    serve_side({function.__name__: function for function in (ours, prefills, nf4, accelerate)})
+    serve_side({function.__name__: function for function in (ours, prefills, nf4, offloaded)})
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", help=f"default: {DENSE}, or {EXPERTS} with --experts")
     parser.add_argument("--experts", action="store_true", help="measure a mixture of experts")
@@ -160,11 +187,10 @@ def main():
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     name = arguments.model or (EXPERTS if arguments.experts else DENSE)
     Source.open(name).weight_files()  # Downloads them, so that no load is timed with that.
-    dtype = "bfloat16" if torch.bfloat16 in hardware.fast_half_dtypes() else "float32"
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
         measure = expert_rows if arguments.experts else dense_rows
-        rows = prefill_rows(name, folder) if arguments.prefill else measure(name, folder, dtype)
+        rows = prefill_rows(name, folder) if arguments.prefill else measure(name, folder)
     show(rows, arguments.json)
 
 

@@ -11,11 +11,9 @@ Needs `gguf`, and a native build: pip install --no-binary llama-cpp-python llama
 
 import argparse
 import itertools
-import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
 from functools import partial
 
 import torch
@@ -23,11 +21,11 @@ from harness import (
     PREFILL_TOKENS,
     PROMPT_TOKENS,
     Row,
-    Side,
     decode,
     generate,
     serve_side,
     show,
+    take_turns,
     token_ids,
 )
 
@@ -166,20 +164,6 @@ def our_chats(with_draft):
         ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
         clock = generate(model, ids.input_ids, 48, assistant_model=draft)
         yield {"tokens": clock.tokens, "seconds": clock.seconds, "passes": len(clock.marks) - 2}
-
-
-def take_turns(sides, rounds, combine=statistics.median):
-    """Each side's figures over its rounds, after one that loads it and warms it up."""
-    with ExitStack() as stack:
-        running = []
-        for function, options in sides:
-            running.append(stack.enter_context(closing(Side(function, **options))))
-            running[-1]()
-        results = [[side() for side in running] for _ in range(rounds)]
-    return [
-        {key: combine([figures[key] for figures in own]) for key in own[0]}
-        for own in zip(*results, strict=True)
-    ]
 
 
 def peer_file(name, format):
