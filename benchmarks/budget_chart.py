@@ -87,10 +87,10 @@ def chart(own, peers, title):
     def text(x, y, words, anchor="middle", colour="#222"):
         return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
 
-    def dot(point, words, colour):
+    def dot(point, words, colour, rise=9):
         x, y = at(*point)
         circle = f'<circle cx="{x}" cy="{y}" r="4" fill="{colour}"/>'
-        return circle + text(x, y - 9, words, "end", colour)
+        return circle + text(x, y - rise, words, "end", colour)
 
     parts = [f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>', text(WIDTH // 2, 22, title)]
     for speed in range(0, top_speed + 1, 10):
@@ -106,7 +106,7 @@ def chart(own, peers, title):
     parts.append(f'<polyline points="{line}" fill="none" stroke="#0b62c4" stroke-width="2"/>')
     parts += [dot(point, f"{point[1]:.1f}", "#0b62c4") for point in own[:-1]]
     parts.append(dot(own[-1], f"torch_tiers q4: {own[-1][1]:.1f}", "#0b62c4"))
-    parts += [dot(point, f"{name}: {point[1]:.1f}", "#b3470c") for name, point in peers.items()]
+    parts += [dot(p, f"{name}: {p[1]:.1f}", "#b3470c", rise=-16) for name, p in peers.items()]
     size = f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="13"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
 
