@@ -14,7 +14,7 @@ demo: $(VENV)/.package
 		--max-new-tokens 64 --prompt "Why is the sky blue?"
 
 test: $(VENV)/.package $(VENV)/.dev
-	$(PYTEST)
+	$(PYTEST) -n 2 --dist loadfile
 
 # Huge models, sanitizers, emulation and endurance.
 test-slow: $(VENV)/.package $(VENV)/.dev
