@@ -1,31 +1,16 @@
 """The budget holds while weights move. Measured scenarios have a process of their own."""
 
-import json
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from scenarios import scenario
 from torch import nn
-from twins import run_python
 
 import torch_tiers as tt
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="resets the peak through /proc")
-
-SETUP = """
-import json, torch, torch_tiers as tt
-from torch_tiers import hardware
-from twins import mlp
-torch.set_grad_enabled(False)
-tt.offload(mlp(width=1024), ram="4MiB")(torch.randn(300, 1024))  # Pages in the code.
-start = hardware.restart_peak()
-def added(): return (hardware.peak_resident_bytes() - start) / 2**20
-"""
-
-
-def scenario(code):
-    return json.loads(run_python(SETUP + code))
 
 
 @on_linux
