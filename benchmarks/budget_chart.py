@@ -17,7 +17,7 @@ from harness import PROMPT_TOKENS, added_mib, decode, serve_side, take_turns, to
 
 import torch_tiers as tt
 from torch_tiers import hardware
-from torch_tiers.folders import cache_folder
+from torch_tiers._base.paths import cache_folder
 
 BUDGETS_MIB = 256, 512, 768, 1024, 1280
 PEERS = {

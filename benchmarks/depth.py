@@ -13,7 +13,7 @@ from harness import Row, added_mib, decode, run_side, serve_side, show, token_id
 
 import torch_tiers as tt
 from torch_tiers import hardware
-from torch_tiers.folders import cache_folder
+from torch_tiers._base.paths import cache_folder
 
 OPTIONS = {"ram": "512MiB", "context": 32}
 

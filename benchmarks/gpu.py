@@ -23,7 +23,7 @@ from harness import Row
 from safetensors.torch import save_file
 
 import torch_tiers as tt
-from torch_tiers.units import parse_size
+from torch_tiers._base.units import parse_size
 
 LORA_TOKENS = 256
 

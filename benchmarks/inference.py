@@ -29,8 +29,8 @@ from harness import (
 
 import torch_tiers as tt
 from torch_tiers import hardware
-from torch_tiers.folders import cache_folder
-from torch_tiers.integrations.huggingface.source import Source
+from torch_tiers._base.paths import cache_folder
+from torch_tiers.integrations.huggingface.source.model_source import Source
 
 DENSE, EXPERTS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 STORY = "Write a short story about a lighthouse keeper who finds a message in a bottle."

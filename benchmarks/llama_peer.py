@@ -18,9 +18,9 @@ import gguf
 import torch
 import transformers
 
-from torch_tiers.folders import cache_folder
-from torch_tiers.integrations.huggingface import skeleton
-from torch_tiers.integrations.huggingface.source import Source
+from torch_tiers._base.paths import cache_folder
+from torch_tiers.integrations.huggingface.source import skeleton
+from torch_tiers.integrations.huggingface.source.model_source import Source
 
 
 def gguf_file(model_name: str, kind: str) -> Path:

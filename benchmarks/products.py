@@ -20,7 +20,7 @@ from rich.table import Table
 
 from torch_tiers import hardware, kernels
 from torch_tiers.kernels.layout import PLAIN_FORMATS
-from torch_tiers.units import MiB
+from torch_tiers._base.units import MiB
 
 FEW_TOKENS = (2, 4, 8)
 MANY_TOKENS = 256

@@ -19,7 +19,7 @@ import transformers
 
 import torch_tiers as tt
 from torch_tiers.quality.metrics import Tally
-from torch_tiers.texts import read_text
+from torch_tiers._base.text import read_text
 
 CONTEXT = 256
 SELF, FILE = "self-calibrated", "calibrated"

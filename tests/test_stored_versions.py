@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from twins import values
 
 import torch_tiers as tt
-from torch_tiers.memory.disk import FORMAT_VERSION, StoredFile, StoredWriter
-from torch_tiers.tiers.files import read_file
+from torch_tiers.storage import FORMAT_VERSION, StoredFile, StoredWriter
+from torch_tiers.tiers.module.weights_file import read_file
 
 SAMPLES = Path(__file__).parent / "samples"
 

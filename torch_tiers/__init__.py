@@ -14,7 +14,7 @@ from torch_tiers.quant import QuantizedTensor
 
 if TYPE_CHECKING:
     from torch_tiers.exports import *
-    from torch_tiers.integrations.huggingface.quantizer import TiersConfig as TiersConfig
+    from torch_tiers.integrations.huggingface.tiers_config import TiersConfig as TiersConfig
 
 __version__ = "0.1.0"
 
@@ -71,7 +71,7 @@ def __getattr__(name: str) -> Any:
         return globals().setdefault(name, getattr(exports, name))
     # It is not among the others, since importing transformers' registry takes seconds.
     api.require_transformers(name)
-    from torch_tiers.integrations.huggingface.quantizer import TiersConfig
+    from torch_tiers.integrations.huggingface.tiers_config import TiersConfig
 
     return TiersConfig
 

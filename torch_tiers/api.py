@@ -10,21 +10,21 @@ import torch
 from torch import nn
 
 from torch_tiers.errors import FormatError, TiersError
-from torch_tiers.folders import PathLike
+from torch_tiers._base.paths import PathLike
 from torch_tiers.integrations import bitsandbytes, distributed
-from torch_tiers.memory.disk import staged_folder
-from torch_tiers.optimizing import deoptimize_module, optimize_module
+from torch_tiers.storage import staged_folder
+from torch_tiers.decode.optimize import deoptimize_module, optimize_module
 from torch_tiers.quality.metrics import Quality
 from torch_tiers.quality.modules import examples_for, quantize_calibrated
 from torch_tiers.quant import QuantizedTensor, parameters
 from torch_tiers.quant.quantize import quantize_module, quantize_tensor
 from torch_tiers.quant.selection import Formats, Skip, check_calibratable
-from torch_tiers.tiers import offloading, saving
-from torch_tiers.tiers.budget import DeviceLike, MaxMemory, Options
-from torch_tiers.tiers.files import WEIGHTS_NAME
-from torch_tiers.tiers.forecast import Plan
-from torch_tiers.tiers.policies import Policy
-from torch_tiers.units import Size
+from torch_tiers.tiers.module import offload as offloading, save as saving
+from torch_tiers.tiers.plan.budget import DeviceLike, MaxMemory, Options
+from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
+from torch_tiers.tiers.plan.forecast import Plan
+from torch_tiers.tiers.plan.policies import Policy
+from torch_tiers._base.units import Size
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -66,17 +66,19 @@ def from_pretrained(
         model = tt.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB")
     """
     require_transformers("from_pretrained")
-    from torch_tiers.integrations.huggingface import blueprint, corpus, exporting, loading
+    from torch_tiers.integrations.huggingface.load import load_plan, loader
+    from torch_tiers.integrations.huggingface.calibrate import corpus
+    from torch_tiers.integrations.huggingface import export
 
     budget = Options(gpu, ram, disk, device, offload_folder, policy, max_memory).budget()
-    wishes = blueprint.Wishes(
+    wishes = load_plan.Wishes(
         format, batch, context, example, training, skip, corpus.Corpus.of(calibration), bits
     )
-    opened = loading.Opened.open(source, wishes, budget.device, model_class, hf_options)
-    model = loading.load(opened, budget, progress)
+    opened = loader.Opened.open(source, wishes, budget.device, model_class, hf_options)
+    model = loader.load(opened, budget, progress)
     if optimize and not training:
         optimize_module(model, compile=False)
-    exporting.adapt(model)
+    export.adapt(model)
     distributed.adapt(model)
     return model
 
@@ -119,13 +121,14 @@ def plan(
         wanted = None if format == "auto" else format
         return offloading.plan_module(source_or_module, options, wanted, skip, example)
     require_transformers("Planning from a name")
-    from torch_tiers.integrations.huggingface import blueprint, corpus, loading
+    from torch_tiers.integrations.huggingface.load import load_plan, loader
+    from torch_tiers.integrations.huggingface.calibrate import corpus
 
     budget = options.budget(described=True)
-    wishes = blueprint.Wishes(
+    wishes = load_plan.Wishes(
         format, batch, context, example, training, skip, corpus.Corpus.of(calibration), bits
     )
-    opened = loading.Opened.open(source_or_module, wishes, budget.device, model_class, hf_options)
+    opened = loader.Opened.open(source_or_module, wishes, budget.device, model_class, hf_options)
     return opened.plan(budget)
 
 
@@ -202,9 +205,9 @@ def materialize(module: M) -> M:
     deoptimize_module(module)
     distributed.release(module)
     if _holds_transformers(module):
-        from torch_tiers.integrations.huggingface import exporting
+        from torch_tiers.integrations.huggingface import export
 
-        exporting.release(module)
+        export.release(module)
     return module
 
 
@@ -227,9 +230,9 @@ def save(module: M, folder: PathLike) -> M:
     """
     parameters.check_module(module)
     if _is_transformers(module):
-        from torch_tiers.integrations.huggingface import exporting
+        from torch_tiers.integrations.huggingface import export
 
-        exporting.save_model(module, folder, packed=True)
+        export.save_model(module, folder, packed=True)
     else:
         contents = saving.contents_of(saving.named_tensors(module), module)
         with staged_folder(folder, last=WEIGHTS_NAME) as staging:
@@ -284,7 +287,8 @@ def evaluate(
     if isinstance(source, nn.Module):
         raise TiersError("evaluate takes a model's name or folder. Save this model first.")
     require_transformers("evaluate")
-    from torch_tiers.integrations.huggingface import corpus, evaluating
+    from torch_tiers.integrations.huggingface.calibrate import corpus
+    from torch_tiers.integrations.huggingface import evaluate as evaluating
 
     options |= {"context": context, "calibration": corpus.Corpus.of(options.get("calibration"))}
     return evaluating.evaluate(
@@ -307,9 +311,9 @@ def _quantize_calibrated(module: nn.Module, format: Formats, skip: Skip, calibra
     parameters.check_module(module)
     check_calibratable(format)
     if _is_transformers(module):
-        from torch_tiers.integrations.huggingface import calibrating
+        from torch_tiers.integrations.huggingface.calibrate import job
 
-        calibrating.quantize_model(module, format, skip, calibration)
+        job.quantize_model(module, format, skip, calibration)
     else:
         examples = examples_for(module, calibration)
         quantize_calibrated(module, format, skip, examples, f"{len(examples):,} examples")
@@ -326,8 +330,8 @@ def _holds_transformers(module: nn.Module) -> bool:
 
 def _adapted(module: M) -> M:
     if _holds_transformers(module):
-        from torch_tiers.integrations.huggingface import exporting
+        from torch_tiers.integrations.huggingface import export
 
-        exporting.adapt(module)
+        export.adapt(module)
     distributed.adapt(module)
     return module

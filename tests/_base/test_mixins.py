@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from torch_tiers.errors import TiersError
-from torch_tiers.subclassing import add_mixin, has_mixin, remove_mixin
+from torch_tiers._base.mixins import add_mixin, has_mixin, remove_mixin
 
 
 class Doubled(nn.Module):

@@ -14,10 +14,10 @@ import torch
 from safetensors.torch import save_file
 
 from torch_tiers.errors import StorageError, TiersError
-from torch_tiers.integrations.huggingface import recipes
-from torch_tiers.integrations.huggingface.checkpoint import open_checkpoint
-from torch_tiers.integrations.huggingface.deferred import Deferred
-from torch_tiers.memory.disk import Extent
+from torch_tiers.checkpoints import expressions
+from torch_tiers.checkpoints.importers import open_checkpoint
+from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.storage import Extent
 
 FORMS = ["safetensors", "zip", "legacy"]
 
@@ -116,7 +116,7 @@ def random_step(rng, tensor):
 @pytest.mark.parametrize("piece_bytes", [64, 2**21])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_any_chain_of_views_stays_lazy_and_matches_torch(tmp_path, monkeypatch, piece_bytes, mode):
-    monkeypatch.setattr(recipes, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(expressions, "PIECE_BYTES", piece_bytes)
     base = torch.randn(6, 4, 5).permute(2, 0, 1)
     leaves = [
         stored(tmp_path, "zip", w=base)["w"],
@@ -152,7 +152,7 @@ def test_rows_of_a_large_tensor_take_a_few_mib_beyond_the_result(tmp_path, form)
     path = write(tmp_path, {"w": torch.ones(4096, 4096)}, form)
     script = """
 import sys, torch
-from torch_tiers.integrations.huggingface.checkpoint import open_checkpoint
+from torch_tiers.checkpoints.importers import open_checkpoint
 import torch.distributed.tensor  # torch imports this for the first op on any tensor subclass.
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 open("/proc/self/clear_refs", "w").write("5")

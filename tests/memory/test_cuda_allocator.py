@@ -9,7 +9,7 @@ import torch
 from torch_tiers.errors import TiersError
 from torch_tiers.memory.allocator import caching_allocator
 from torch_tiers.memory.caches import PoolStats
-from torch_tiers.units import GiB
+from torch_tiers._base.units import GiB
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from tiny_models import build_tiny
 
 import torch_tiers as tt
 from torch_tiers import hardware
-from torch_tiers.units import MiB
+from torch_tiers._base.units import MiB
 
 
 @pytest.fixture(scope="module")

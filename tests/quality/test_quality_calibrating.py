@@ -11,9 +11,9 @@ from twins import relative_error, run_python
 
 import torch_tiers as tt
 from torch_tiers.cli import main
-from torch_tiers.integrations.huggingface import corpus, sampling
-from torch_tiers.integrations.huggingface.corpus import Corpus
-from torch_tiers.memory.disk import list_entries
+from torch_tiers.integrations.huggingface.calibrate import corpus, self_sample
+from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
+from torch_tiers.storage import list_entries
 from torch_tiers.quality import calibration
 
 SEEN = torch.randint(3, 150, (6, 128), generator=torch.Generator().manual_seed(1))
@@ -103,7 +103,7 @@ def test_the_sample_does_not_depend_on_the_batch_or_on_generation_settings(folde
     model = load(folder, format="int8", optimize=False)
 
     def sample(batch):
-        examples = sampling.write_sample(model, 1024, batch, False)
+        examples = self_sample.write_sample(model, 1024, batch, False)
         return torch.cat([example["input_ids"][0] for example in examples])
 
     rows = sample(8)
@@ -228,7 +228,7 @@ def test_a_real_model_is_calibrated_and_evaluated_within_the_least_budget():
     code = """
         import warnings, torch_tiers as tt, transformers
         from torch_tiers import hardware
-        from torch_tiers.integrations.huggingface import evaluating, exporting
+        from torch_tiers.integrations.huggingface import evaluate, export
         warnings.simplefilter("error", tt.TiersWarning)
         name = "HuggingFaceTB/SmolLM2-135M-Instruct"
         options = {"format": "q4", "calibration": True, "context": 256}

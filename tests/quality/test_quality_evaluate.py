@@ -9,7 +9,7 @@ from tiny_models import build_tiny
 
 import torch_tiers as tt
 from torch_tiers.cli import main
-from torch_tiers.memory.disk import list_entries
+from torch_tiers.storage import list_entries
 
 TEXT = " ".join(WORDS[index] for index in IDS.flatten())
 

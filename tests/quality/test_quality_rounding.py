@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch_tiers import kernels
 from torch_tiers.kernels import reference
 from torch_tiers.kernels.layout import GRIDS
-from torch_tiers.quality import gptq, hessian, mixing
+from torch_tiers.quality import gptq, hessian, format_mix
 from torch_tiers.quality.metrics import Tally
-from torch_tiers.quality.probing import draw
+from torch_tiers.quality.random_gradient import draw
 from torch_tiers.quality.spool import Spool
 from torch_tiers.quant import codec
 from torch_tiers.quant.formats import FORMATS, Layout
@@ -130,11 +130,11 @@ def test_a_spool_gives_back_what_it_took_wherever_it_put_it(ram_bytes, tmp_path)
 
 def test_bytes_go_where_they_save_most():
     extra = {"small": 10, "large": 100, "dull": 10, "unmeasured": 10}
-    order = mixing.ranked(extra, {"small": 5.0, "large": 20.0, "dull": 0.1})
+    order = format_mix.ranked(extra, {"small": 5.0, "large": 20.0, "dull": 0.1})
     assert order == ["small", "large", "unmeasured", "dull"]
-    assert mixing.widened(order, extra, 115) == {"small", "large"}
-    assert mixing.widened(order, extra, 25) == {"small", "unmeasured"}
-    assert mixing.widened(order, extra, -1) == set()
+    assert format_mix.widened(order, extra, 115) == {"small", "large"}
+    assert format_mix.widened(order, extra, 25) == {"small", "unmeasured"}
+    assert format_mix.widened(order, extra, -1) == set()
 
 
 def test_a_tally_agrees_with_torchs_own_losses():

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 import torch
 
-from torch_tiers.memory.disk import StoredWriter
+from torch_tiers.storage import StoredWriter
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="looks at Linux's own books")
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from disk_samples import Child, listing, store, whole
 
-from torch_tiers.memory.disk import CacheEntry, StoredFile, clear_entries, list_entries
+from torch_tiers.storage import CacheEntry, StoredFile, clear_entries, list_entries
 
 
 def convert(folder, source, format="q4"):

@@ -25,7 +25,7 @@ from disk_samples import (
 )
 
 from torch_tiers.errors import StorageError
-from torch_tiers.memory.disk import READ_SLACK_BYTES, DiskFile, Scratch, StoredFile, pages
+from torch_tiers.storage import READ_SLACK_BYTES, DiskFile, Scratch, StoredFile, pages
 from torch_tiers.memory.pool import MemoryPool
 
 MiB = 2**20

@@ -15,7 +15,7 @@ import torch
 from disk_samples import joined, noise, raw, sealed, split, tensor_of
 
 from torch_tiers.errors import StorageError
-from torch_tiers.memory.disk import StoredFile, StoredWriter, read_safetensors
+from torch_tiers.storage import StoredFile, StoredWriter, read_safetensors
 
 TENSORS = {
     "bytes": tensor_of(noise(5)),

@@ -7,7 +7,7 @@ import torch
 from disk_samples import Child, joined, noise, raw, tensor_of, whole
 
 from torch_tiers.errors import StorageError
-from torch_tiers.memory.disk import MAX_TENSORS, StoredFile, StoredWriter, read_safetensors
+from torch_tiers.storage import MAX_TENSORS, StoredFile, StoredWriter, read_safetensors
 
 
 def library_saves(dtype):

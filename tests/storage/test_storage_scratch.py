@@ -20,7 +20,7 @@ from disk_samples import (
 )
 
 from torch_tiers.errors import BudgetError, StorageError, TiersWarning
-from torch_tiers.memory.disk import Scratch, check_folder
+from torch_tiers.storage import Scratch, check_folder
 
 MiB = 2**20
 

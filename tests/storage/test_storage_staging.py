@@ -7,7 +7,7 @@ import pytest
 from disk_samples import Child, failing, file_size_limit, listing
 
 from torch_tiers.errors import StorageError
-from torch_tiers.memory.disk import staged_folder
+from torch_tiers.storage import staged_folder
 
 NAMES = ["config", "extra", "sub/template", "weights"]
 SAVED = {**dict.fromkeys(NAMES, b"new"), "sub": None}

@@ -30,7 +30,7 @@ from disk_samples import (
 )
 
 from torch_tiers.errors import StorageError
-from torch_tiers.memory.disk import StoredFile, StoredWriter, stored_bytes
+from torch_tiers.storage import StoredFile, StoredWriter, stored_bytes
 
 MiB = 2**20
 SEGMENT = 256 * 1024

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from twins import mlp, to_disk
 
 import torch_tiers as tt
-from torch_tiers.memory.disk import Extent
+from torch_tiers.storage import Extent
 
 
 def streamed():

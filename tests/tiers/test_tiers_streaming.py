@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import torch_tiers as tt
-from torch_tiers.memory.disk import Extent
+from torch_tiers.storage import Extent
 
 PARTS = [None, ..., True, 1, slice(1, None, 2), [0, 2], torch.eye(3).bool()]
 PARTS += [torch.arange(6) % 3 == 0, (torch.arange(6) % 3 == 0).byte()]

@@ -7,7 +7,7 @@ import transformers
 from tuning_subjects import TOKENS, plain, save_llama, streamed, with_lora
 
 import torch_tiers as tt
-from torch_tiers.integrations.huggingface.converting import convert
+from torch_tiers.integrations.huggingface.convert import convert
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 

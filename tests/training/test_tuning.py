@@ -11,7 +11,7 @@ from tuning_subjects import TOKENS, loss_of, plain, streamed, train, trainable, 
 import torch_tiers as tt
 from torch_tiers.integrations.huggingface.trainer import Trainer
 from torch_tiers.quant.tensor import WeightTensor
-from torch_tiers.tiers.prefetch import Prefetcher
+from torch_tiers.tiers.runtime.reader import Prefetcher
 
 DATA = [{"input_ids": ids, "labels": ids} for ids in TOKENS]
 # An `eps` this large keeps the rounding of a gradient near zero from deciding its sign.

@@ -6,7 +6,7 @@ import errno
 import mmap
 
 from torch_tiers.errors import BudgetError
-from torch_tiers.units import MiB, format_size
+from torch_tiers._base.units import MiB, format_size
 
 _HUGE_PAGE_BYTES = 2 * MiB
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_tiers.memory.disk import Extent, pages
-from torch_tiers.units import MiB
+from torch_tiers.storage import Extent, pages
+from torch_tiers._base.units import MiB
 
 PIECE_BYTES = 2 * MiB
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from torch_tiers.errors import StorageError
-from torch_tiers.integrations.huggingface.deferred import Deferred
-from torch_tiers.integrations.huggingface.pickled import read_pickled
-from torch_tiers.integrations.huggingface.recipes import Stored, contiguous_strides
-from torch_tiers.memory.disk import DiskFile, read_safetensors
-from torch_tiers.units import KiB
+from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.checkpoints.torch_pickle import read_pickled
+from torch_tiers.checkpoints.expressions import Stored, contiguous_strides
+from torch_tiers.storage import DiskFile, read_safetensors
+from torch_tiers._base.units import KiB
 
 _POINTER = b"version https://git-lfs"
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from torch_tiers import _torch_private
+from torch_tiers._base import torch_private
 from torch_tiers.errors import TiersError
-from torch_tiers.integrations.huggingface import recipes
-from torch_tiers.integrations.huggingface.recipes import Box, Recipe
+from torch_tiers.checkpoints import expressions
+from torch_tiers.checkpoints.expressions import Box, Recipe
 from torch_tiers.quant.tensor import call_converted, plain_values, whole_weight
 
 aten = torch.ops.aten
@@ -40,7 +40,7 @@ class Deferred(torch.Tensor):
         # A view of a normal tensor must not be an inference tensor.
         with torch.inference_mode(False):
             like = torch.empty(recipe.shape, dtype=dtype or recipe.dtype, device="meta")
-            self = _torch_private.wrapper_tensor(
+            self = torch_private.wrapper_tensor(
                 cls, like.shape, like.stride(), 0, like.dtype, torch.device("cpu")
             )
         assert isinstance(self, Deferred)
@@ -59,7 +59,7 @@ class Deferred(torch.Tensor):
 
         Two tensors of one shape with the same `payload` object are taken to be equal.
         """
-        return cls(recipes.Computed(tuple(shape), dtype, rows, payload))
+        return cls(expressions.Computed(tuple(shape), dtype, rows, payload))
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Deferred:
@@ -79,17 +79,17 @@ class Deferred(torch.Tensor):
     @property
     def payload(self) -> Any:
         """What `from_rows` was given, through casts and `detach`; None once rearranged."""
-        return self._recipe.payload if isinstance(self._recipe, recipes.Computed) else None
+        return self._recipe.payload if isinstance(self._recipe, expressions.Computed) else None
 
     def rows(self, start: int, stop: int) -> torch.Tensor:
         """`self[start:stop]` as a plain, contiguous tensor. A scalar has one row."""
-        recipe = recipes.reshaped(self._recipe, self.shape or (1,))
-        box = recipes.whole(recipe.shape)
+        recipe = expressions.reshaped(self._recipe, self.shape or (1,))
+        box = expressions.whole(recipe.shape)
         return _read(recipe, (box[0][start:stop], *box[1:]), self.dtype)
 
     def read(self) -> torch.Tensor:
         """The whole of it, as a plain, contiguous tensor."""
-        return _read(self._recipe, recipes.whole(self.shape), self.dtype)
+        return _read(self._recipe, expressions.whole(self.shape), self.dtype)
 
     @property
     def data(self) -> torch.Tensor:
@@ -112,7 +112,7 @@ class Deferred(torch.Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         result = _HANDLERS[op](op, *args, **kwargs) if op in _HANDLERS else NotImplemented
-        if result is NotImplemented and _torch_private.is_composite(op):
+        if result is NotImplemented and torch_private.is_composite(op):
             # Under `inference_mode`, composites such as `reshape` arrive whole.
             result = op.decompose(*args, **kwargs)
         return _evaluate(op, args, kwargs) if result is NotImplemented else result
@@ -142,7 +142,7 @@ def _plain(value: Any) -> Any:
 
 
 def _evaluate(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    for position, name in _torch_private.written_arguments(op):
+    for position, name in torch_private.written_arguments(op):
         target = args[position] if position < len(args) else kwargs.get(name)
         if isinstance(target, Deferred):
             if _dropping_writes.get():
@@ -198,21 +198,21 @@ def _cast(
 )
 def _reshape(op: Any, tensor: Deferred, *args: Any) -> Deferred:
     shape = _on_meta(op, tensor, *args).shape
-    return Deferred(recipes.reshaped(tensor._recipe, shape), tensor.dtype)
+    return Deferred(expressions.reshaped(tensor._recipe, shape), tensor.dtype)
 
 
 @_implements(aten.t.default, aten.transpose.int, aten.permute.default)
 def _permute(op: Any, tensor: Deferred, *args: Any) -> Deferred:
     # Each dimension's size is its number, so the result's shape is the order.
     dims = op(torch.empty(tuple(range(tensor.ndim)), device="meta"), *args).shape
-    return Deferred(recipes.permuted(tensor._recipe, dims), tensor.dtype)
+    return Deferred(expressions.permuted(tensor._recipe, dims), tensor.dtype)
 
 
 @_implements(aten.expand.default)
 def _expand(op: Any, tensor: Deferred, *args: Any, **kwargs: Any) -> Deferred:
     shape = tuple(_on_meta(op, tensor, *args, **kwargs).shape)
-    source = recipes.reshaped(tensor._recipe, (1,) * (len(shape) - tensor.ndim) + tensor.shape)
-    return Deferred(recipes.Expanded(shape, source.dtype, source), tensor.dtype)
+    source = expressions.reshaped(tensor._recipe, (1,) * (len(shape) - tensor.ndim) + tensor.shape)
+    return Deferred(expressions.Expanded(shape, source.dtype, source), tensor.dtype)
 
 
 @_implements(aten.slice.Tensor)
@@ -226,15 +226,15 @@ def _slice(
 ) -> Deferred:
     _on_meta(aten.slice.Tensor, tensor, dim, start, end, step)
     indices = range(tensor.shape[dim])[start:end:step]
-    return Deferred(recipes.sliced(tensor._recipe, dim % tensor.ndim, indices), tensor.dtype)
+    return Deferred(expressions.sliced(tensor._recipe, dim % tensor.ndim, indices), tensor.dtype)
 
 
 @_implements(aten.select.int)
 def _select(op: Any, tensor: Deferred, dim: int, index: int) -> Deferred:
     shape = _on_meta(aten.select.int, tensor, dim, index).shape
     index %= tensor.shape[dim]
-    one = recipes.sliced(tensor._recipe, dim % tensor.ndim, range(index, index + 1))
-    return Deferred(recipes.reshaped(one, shape), tensor.dtype)
+    one = expressions.sliced(tensor._recipe, dim % tensor.ndim, range(index, index + 1))
+    return Deferred(expressions.reshaped(one, shape), tensor.dtype)
 
 
 @_implements(aten.unbind.int)
@@ -262,7 +262,7 @@ def _cat(op: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
     parts = tuple(_deferred(tensor)._recipe for tensor in tensors)
     shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
     stored_dtype = functools.reduce(torch.promote_types, {part.dtype for part in parts})
-    return Deferred(recipes.Joined(shape, stored_dtype, parts, dim), first.dtype)
+    return Deferred(expressions.Joined(shape, stored_dtype, parts, dim), first.dtype)
 
 
 @_implements(aten.stack.default)
@@ -291,8 +291,8 @@ def _equal(op: Any, left: torch.Tensor, right: torch.Tensor) -> Any:
         return NotImplemented
     if left.dtype == right.dtype and left._recipe == right._recipe:
         return True
-    limit = math.ceil(recipes.PIECE_BYTES / 2 / left.dtype.itemsize)
+    limit = math.ceil(expressions.PIECE_BYTES / 2 / left.dtype.itemsize)
     return all(
         torch.equal(_read(left._recipe, box, left.dtype), _read(right._recipe, box, right.dtype))
-        for box in recipes.pieces(recipes.whole(left.shape), limit)
+        for box in expressions.pieces(expressions.whole(left.shape), limit)
     )

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 
 from torch_tiers.errors import TiersError
-from torch_tiers.tiers.reporting import report
+from torch_tiers.tiers.module.report import report
 
 Stop = Literal["model", "max_new_tokens", "context", "interrupt"]
 

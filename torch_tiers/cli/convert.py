@@ -8,8 +8,8 @@ import os
 
 from torch_tiers.cli import options
 from torch_tiers.errors import StorageError
-from torch_tiers.folders import as_path
-from torch_tiers.units import format_size
+from torch_tiers._base.paths import as_path
+from torch_tiers._base.units import format_size
 
 
 def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
             f"{folder} already holds a model. Choose another folder, or pass --overwrite."
         )
     options.start_transformers(arguments)
-    from torch_tiers.integrations.huggingface.converting import convert
+    from torch_tiers.integrations.huggingface.convert import convert
 
     contents = convert(
         arguments.model,

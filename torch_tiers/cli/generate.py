@@ -18,9 +18,9 @@ from torch_tiers.cli.conversation import Answer, Conversation, PromptTooLong, ch
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.terminal import deferred_interrupt, typed_lines
 from torch_tiers.errors import BudgetError, TiersError
-from torch_tiers.tiers.budget import Options
-from torch_tiers.tiers.reporting import report
-from torch_tiers.units import MiB, format_size
+from torch_tiers.tiers.plan.budget import Options
+from torch_tiers.tiers.module.report import report
+from torch_tiers._base.units import MiB, format_size
 
 _CHAT_CONTEXT = 1024
 _CUTS = {

@@ -10,11 +10,11 @@ from collections import Counter
 
 from torch import nn
 
-from torch_tiers.fusion import stack
-from torch_tiers.fusion.block import KEY, Fused, Fusion, Verdict
-from torch_tiers.fusion.pattern import is_candidate
-from torch_tiers.notes import drop_notes, notes
-from torch_tiers.subclassing import add_mixin
+from torch_tiers.decode import stack
+from torch_tiers.decode.block import KEY, Fused, Fusion, Verdict
+from torch_tiers.decode.matchers import is_candidate
+from torch_tiers._base.notes import drop_notes, notes
+from torch_tiers._base.mixins import add_mixin
 
 __all__ = ["fuse"]
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_tiers.fusion import inputs, probe
-from torch_tiers.fusion.pattern import Parts, Uncovered
-from torch_tiers.fusion.running import Runner
-from torch_tiers.fusion.watch import Watch
-from torch_tiers.tiers.offloading import Transient
+from torch_tiers.decode import call_checks, probe
+from torch_tiers.decode.matchers import Parts, Uncovered
+from torch_tiers.decode.runner import Runner
+from torch_tiers.decode.watch import Watch
+from torch_tiers.tiers.module.offload import Transient
 
 KEY = "_tiers_fusion"
 
@@ -69,7 +69,7 @@ class Fused(Transient, nn.Module):
         if not torch.compiler.is_compiling() and (fusion := self.__dict__.get(KEY)):
             note = fusion.note
             try:
-                inputs.check_surroundings()
+                call_checks.check_surroundings()
                 if len(args) != 1:
                     raise Uncovered("the block is called in an unusual way")
                 out = fusion.runner(self)(args[0], kwargs)

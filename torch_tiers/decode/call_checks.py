@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiers._torch_private import has_modes, is_transformed
-from torch_tiers.fusion.pattern import Uncovered
+from torch_tiers._base.torch_private import has_modes, is_transformed
+from torch_tiers.decode.matchers import Uncovered
 from torch_tiers.kernels.decoder import Mask
 
 _UNDERSTOOD = frozenset(

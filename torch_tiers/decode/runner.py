@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiers.fusion import cache as caches
-from torch_tiers.fusion import inputs
-from torch_tiers.fusion.pattern import Parts, Uncovered
-from torch_tiers.fusion.weights import Parameters
+from torch_tiers.decode import kv_cache as caches
+from torch_tiers.decode import call_checks
+from torch_tiers.decode.matchers import Parts, Uncovered
+from torch_tiers.decode.weights import Parameters
 from torch_tiers.kernels.decoder import pack_pass
 from torch_tiers.kernels.layout import DTYPE_NUMBERS
-from torch_tiers.memory.disk import pages
-from torch_tiers.units import MiB
+from torch_tiers.storage import pages
+from torch_tiers._base.units import MiB
 
 SMALL_BYTES = MiB
 
@@ -42,16 +42,16 @@ class Runner:
 
     def __call__(self, x: Any, options: Mapping[str, Any]) -> Tensor:
         parts, shape, parameters = self.parts, self.shape, self.parameters
-        inputs.check_options(options, self._settings)
+        call_checks.check_options(options, self._settings)
         tensors, dtype = parameters.read(), parameters.dtype
-        batch, tokens = inputs.hidden_sizes(x, dtype, shape.width)
-        cos, sin, angle_stride = inputs.angles(options, dtype, (batch, tokens, shape.head_width))
+        batch, tokens = call_checks.hidden_sizes(x, dtype, shape.width)
+        cos, sin, angle_stride = call_checks.angles(options, dtype, (batch, tokens, shape.head_width))
         heads = batch, shape.kv_heads, shape.head_width, dtype
         cache, layer, past = options.get("cache"), None, 0
         if cache is not None:
             layer, past = caches.find_layer(cache, parts.layer_index, heads)
         scores = batch, shape.heads, tokens, past + tokens
-        mask = inputs.mask_fields(options.get("attention_mask"), dtype, scores, self._settings)
+        mask = call_checks.mask_fields(options.get("attention_mask"), dtype, scores, self._settings)
         if (nbytes := parameters.kernel.workspace_bytes(dtype, batch * tokens)) < 0:
             raise Uncovered("there are too many tokens")
 

@@ -15,19 +15,19 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from torch_tiers._torch_private import child_table
-from torch_tiers.fusion import cache as caches
-from torch_tiers.fusion import inputs, stack_probe
-from torch_tiers.fusion.block import KEY, Fused
-from torch_tiers.fusion.pattern import Uncovered
-from torch_tiers.fusion.running import SMALL_BYTES, Runner, small_workspace
-from torch_tiers.fusion.watch import Watch
-from torch_tiers.fusion.weights import ResidentParameters
+from torch_tiers._base.torch_private import child_table
+from torch_tiers.decode import kv_cache as caches
+from torch_tiers.decode import call_checks, stack_probe
+from torch_tiers.decode.block import KEY, Fused
+from torch_tiers.decode.matchers import Uncovered
+from torch_tiers.decode.runner import SMALL_BYTES, Runner, small_workspace
+from torch_tiers.decode.watch import Watch
+from torch_tiers.decode.weights import ResidentParameters
 from torch_tiers.kernels.decoder import pack_pass
 from torch_tiers.kernels.layout import DTYPE_NUMBERS
 from torch_tiers.memory import events
-from torch_tiers.subclassing import mixins_of, original_class
-from torch_tiers.tiers.offloading import Transient
+from torch_tiers._base.mixins import mixins_of, original_class
+from torch_tiers.tiers.module.offload import Transient
 
 _PARTS = "embed_tokens", "rotary_emb", "norm", "layers"
 _UNDERSTOOD = frozenset({"input_ids", "attention_mask", "position_ids", "cache", "use_cache"})
@@ -115,7 +115,7 @@ class StackFusion:
         if past >= (settings.get("sliding_window") or past + 1) or not 0 < nbytes <= SMALL_BYTES:
             raise Uncovered("a window slides, or the batch is large")
         mask = _padding(options.get("attention_mask"), batch, past + 1)
-        mask_fields = inputs.mask_fields(mask, dtype, (batch, shape.heads, 1, past + 1), _SDPA)
+        mask_fields = call_checks.mask_fields(mask, dtype, (batch, shape.heads, 1, past + 1), _SDPA)
 
         embed, rotate, normalize, _ = map(child_table(stack).__getitem__, _PARTS)
         x = embed(ids)
@@ -124,9 +124,9 @@ class StackFusion:
         if (positions := options.get("position_ids")) is None:
             positions = torch.full((1, 1), past, device="cpu")
         given = {"position_embeddings": rotate(x, position_ids=positions)}
-        if inputs.hidden_sizes(x, dtype, shape.width) != (batch, 1):
+        if call_checks.hidden_sizes(x, dtype, shape.width) != (batch, 1):
             raise Uncovered("the embedding has an unusual shape")
-        cos, sin, stride = inputs.angles(given, dtype, (batch, 1, shape.head_width))
+        cos, sin, stride = call_checks.angles(given, dtype, (batch, 1, shape.head_width))
 
         x = x.clone(memory_format=torch.contiguous_format)
         front = DTYPE_NUMBERS[dtype], batch, 1, x.data_ptr(), x.data_ptr()
@@ -147,7 +147,7 @@ class StackFusion:
 
 
 def _check_call(ids: Any, options: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    inputs.check_surroundings()
+    call_checks.check_surroundings()
     if type(ids) is not Tensor or ids.shape[1:] != (1,) or events.tracing():
         raise Uncovered("this is no plain step of one token")
     if (

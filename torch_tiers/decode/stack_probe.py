@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from torch_tiers.fusion import inputs
-from torch_tiers.fusion.pattern import Uncovered
-from torch_tiers.fusion.probe import bare_copy
+from torch_tiers.decode import call_checks
+from torch_tiers.decode.matchers import Uncovered
+from torch_tiers.decode.probe import bare_copy
 
 _PAST = 2
 
@@ -59,7 +59,7 @@ def _agrees(stack: Any, positions: Tensor | None) -> bool:
 
     def block(index: int) -> nn.Module:
         def run(x: Tensor, **options: Any) -> Tensor:
-            inputs.check_options(options, {})
+            call_checks.check_options(options, {})
             findings.append(options["position_embeddings"] is angles and options["cache"] is cache)
             findings.append(torch.equal(options["attention_mask"], mask.bool()[:, None, None]))
             return x.roll(1, -1) * 1.01 + index

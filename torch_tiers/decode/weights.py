@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torch_tiers._torch_private import tensor_tables
-from torch_tiers.fusion.pattern import Parts, Uncovered
+from torch_tiers._base.torch_private import tensor_tables
+from torch_tiers.decode.matchers import Parts, Uncovered
 from torch_tiers.kernels import library
 from torch_tiers.kernels.decoder import PRODUCT_STEPS, STEPS, BlockKernel
 from torch_tiers.memory import events

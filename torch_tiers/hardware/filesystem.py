@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from torch_tiers.folders import PathLike, as_path
+from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.hardware.sysfiles import LIVE_ROOT, exists, read_text
 
 _IN_RAM = frozenset({"tmpfs", "ramfs", "devtmpfs"})

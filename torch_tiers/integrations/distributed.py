@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_tiers._torch_private import DDP_IGNORED_NAMES, Op, tensors_in
+from torch_tiers._base.torch_private import DDP_IGNORED_NAMES, Op, tensors_in
 from torch_tiers.errors import TiersError
 from torch_tiers.quant import parameters
 from torch_tiers.quant.tensor import WeightTensor, implements, weight_of

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from torch_tiers import hardware
-from torch_tiers.units import GiB
+from torch_tiers._base.units import GiB
 
 
 @dataclass(frozen=True)

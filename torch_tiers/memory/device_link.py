@@ -14,9 +14,9 @@ from typing import cast
 
 import torch
 
-from torch_tiers.mappings import mapping
+from torch_tiers._base.mappings import mapping
 from torch_tiers.memory.device import Device, Event
-from torch_tiers.memory.disk.buffers import address_of
+from torch_tiers.storage.buffers import address_of
 from torch_tiers.memory.pool import MemoryPool
 
 _MADV_WIPEONFORK = 18

@@ -14,9 +14,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch_tiers import hardware
 from torch_tiers.errors import TiersWarning
-from torch_tiers.folders import PathLike
+from torch_tiers._base.paths import PathLike
 from torch_tiers.memory.timeline import Event, Timeline, plain, this_thread
-from torch_tiers.units import format_size
+from torch_tiers._base.units import format_size
 
 _logger = logging.getLogger("torch_tiers.memory")
 _NO_SPAN = nullcontext()

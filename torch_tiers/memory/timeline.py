@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch_tiers.errors import StorageError
-from torch_tiers.folders import PathLike, as_path
+from torch_tiers._base.paths import PathLike, as_path
 
 
 class Event(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_tiers.memory.disk.buffers import pages
+from torch_tiers.storage.buffers import pages
 
 Inputs = Callable[[], Iterable[torch.Tensor]]
 """Gives the input rows in fp32 chunks, each row scaled by the root of its weight."""

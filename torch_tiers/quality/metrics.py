@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torch_tiers.tables import Rows, Tabular
-from torch_tiers.units import format_size
+from torch_tiers._base.display import Rows, Tabular
+from torch_tiers._base.units import format_size
 
 _CHUNK_ELEMENTS = 1 << 18
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_tiers._torch_private import tensors_in
+from torch_tiers._base.torch_private import tensors_in
 from torch_tiers.quality.metrics import chunk_rows
 
 

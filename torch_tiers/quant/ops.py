@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_tiers._torch_private import Op, in_backward, is_composite, without_modes
+from torch_tiers._base.torch_private import Op, in_backward, is_composite, without_modes
 from torch_tiers.errors import TiersError
 from torch_tiers.quant import compiled, products, writes
 from torch_tiers.quant.blob import MemoryBlob, Use

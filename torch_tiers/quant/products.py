@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from torch_tiers import hardware, kernels
-from torch_tiers._torch_private import in_backward
+from torch_tiers._base.torch_private import in_backward
 from torch_tiers.memory import events
 from torch_tiers.quant import codec, four_bit
 from torch_tiers.quant.blob import Use

@@ -11,7 +11,7 @@ from torch import nn
 
 from torch_tiers.errors import FormatError
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers.notes import drop_notes, notes
+from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers.quant import parameters
 from torch_tiers.quant.blob import MemoryBlob
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout, find_format

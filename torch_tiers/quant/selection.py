@@ -14,7 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from torch_tiers import kernels
-from torch_tiers._torch_private import tensor_tables
+from torch_tiers._base.torch_private import tensor_tables
 from torch_tiers.errors import FormatError
 from torch_tiers.quant.formats import FLOAT_FORMATS, FORMATS, Format, Layout, find_format
 from torch_tiers.quant.parameters import Slot

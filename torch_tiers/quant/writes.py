@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_tiers._torch_private import Op, on_data_assignment, written_arguments
+from torch_tiers._base.torch_private import Op, on_data_assignment, written_arguments
 from torch_tiers.errors import FormatError
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.geometry import covering_rows

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from torch_tiers.mappings import mapping
+from torch_tiers._base.mappings import mapping
 
 Allocate = Callable[[int], torch.Tensor]
 """Gives a page-aligned, 1-D uint8 CPU tensor of that many bytes."""

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from torch_tiers.errors import StorageError
-from torch_tiers.folders import PathLike, as_path
-from torch_tiers.memory.disk.failures import failing_to
-from torch_tiers.memory.disk.layout import FORMAT_VERSION
-from torch_tiers.memory.disk.locks import locked
-from torch_tiers.memory.disk.room import make_room
-from torch_tiers.memory.disk.stored import StoredFile
-from torch_tiers.memory.disk.temporary import lock_path, sweep
+from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.storage.failures import failing_to
+from torch_tiers.storage.layout import FORMAT_VERSION
+from torch_tiers.storage.locks import locked
+from torch_tiers.storage.free_space import make_room
+from torch_tiers.storage.stored import StoredFile
+from torch_tiers.storage.temporary import lock_path, sweep
 
 # The folder may be the user's own, and a damaged entry is known by its name alone.
 _ENTRY = re.compile(r"[\w.-]+-[0-9a-f]{16}\.tiers\.safetensors", re.ASCII)

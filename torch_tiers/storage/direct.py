@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from torch_tiers.errors import StorageError
-from torch_tiers.mappings import mapping
-from torch_tiers.memory.disk.buffers import address_of
-from torch_tiers.memory.disk.failures import damaged, failing_to, failure
-from torch_tiers.units import KiB, MiB, round_up
+from torch_tiers._base.mappings import mapping
+from torch_tiers.storage.buffers import address_of
+from torch_tiers.storage.failures import damaged, failing_to, failure
+from torch_tiers._base.units import KiB, MiB, round_up
 
 if sys.platform != "win32":
     import fcntl

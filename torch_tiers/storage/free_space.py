@@ -9,10 +9,10 @@ from pathlib import Path
 
 from torch_tiers import hardware
 from torch_tiers.errors import StorageError, TiersWarning
-from torch_tiers.folders import PathLike, as_path
-from torch_tiers.memory.disk.failures import FREE_SPACE, failing_to
-from torch_tiers.memory.disk.temporary import sweep
-from torch_tiers.units import format_size
+from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.storage.failures import FREE_SPACE, failing_to
+from torch_tiers.storage.temporary import sweep
+from torch_tiers._base.units import format_size
 
 
 def check_folder(folder: PathLike, needed_bytes: int = 0) -> Path:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from torch_tiers.errors import StorageError
-from torch_tiers.folders import PathLike, as_path
-from torch_tiers.memory.disk.direct import DirectFile
-from torch_tiers.memory.disk.extent import Extent
-from torch_tiers.memory.disk.failures import damaged, quoted
+from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.storage.direct import DirectFile
+from torch_tiers.storage.extent import Extent
+from torch_tiers.storage.failures import damaged, quoted
 
 MAX_HEADER_BYTES = 100_000_000
 """The same as in the safetensors library, which can therefore open all that we write."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from torch_tiers.memory.disk.failures import failing_to
+from torch_tiers.storage.failures import failing_to
 
 if sys.platform == "win32":
     import msvcrt

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 
 from torch_tiers.errors import StorageError
-from torch_tiers.folders import PathLike, as_path
-from torch_tiers.memory.disk.failures import NO_ROOM, failing_to, failure
-from torch_tiers.memory.disk.locks import locked
-from torch_tiers.memory.disk.room import nearest_folder
-from torch_tiers.memory.disk.temporary import lock_path, sweep, sync_folder, temporary
+from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.storage.failures import NO_ROOM, failing_to, failure
+from torch_tiers.storage.locks import locked
+from torch_tiers.storage.free_space import nearest_folder
+from torch_tiers.storage.temporary import lock_path, sweep, sync_folder, temporary
 
 _MERGE_TOKEN = "0" * 16
 _NO_LINKS = frozenset({errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK})

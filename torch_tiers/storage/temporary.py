@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from torch_tiers.errors import StorageError
-from torch_tiers.memory.disk.locks import locked
+from torch_tiers.storage.locks import locked
 
 _LEFTOVER = re.compile(r"\.torch_tiers-([0-9a-f]{16})\.(?:lock|partial)")
 _logger = logging.getLogger("torch_tiers.memory")

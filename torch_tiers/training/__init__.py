@@ -1,17 +1,10 @@
 """Training in less memory: checkpointing, activation offload, the optimizer and the whole step."""
 
-from torch_tiers.training.adamw import AdamW
-from torch_tiers.training.checkpointing import checkpoint
-from torch_tiers.training.estimates import Estimate, estimate_checkpointing
+from torch_tiers.training.optim.adamw import AdamW
+from torch_tiers.training.recompute.checkpoint import checkpoint
+from torch_tiers.training.recompute.estimates import Estimate, estimate_checkpointing
 from torch_tiers.training.step import TrainingStep, training_step
-from torch_tiers.training.strategies import (
-    Adaptive,
-    EveryN,
-    LargeLayersOnly,
-    NoCheckpoint,
-    RecomputeAll,
-    Strategy,
-)
+from torch_tiers.training.recompute.strategies import Adaptive, EveryN, LargeLayersOnly, NoCheckpoint, RecomputeAll, Strategy
 
 __all__ = [
     "AdamW",

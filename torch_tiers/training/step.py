@@ -18,10 +18,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_tiers import hardware
 from torch_tiers.errors import TiersError
 from torch_tiers.hardware.nested import move
-from torch_tiers.notes import notes
-from torch_tiers.training import checkpointing
-from torch_tiers.training.pooling import StepPool
-from torch_tiers.training.strategies import Strategy, check_strategy
+from torch_tiers._base.notes import notes
+from torch_tiers.training.recompute import checkpoint as checkpointing
+from torch_tiers.training.step_pool import StepPool
+from torch_tiers.training.recompute.strategies import Strategy, check_strategy
 from torch_tiers.training.update import Update
 
 _HALVES = (torch.bfloat16, torch.float16)

@@ -11,7 +11,7 @@ from torch import nn
 
 from torch_tiers.errors import TiersError
 from torch_tiers.memory.allocator.cpu import CpuAllocator
-from torch_tiers.notes import read_notes
+from torch_tiers._base.notes import read_notes
 
 
 class StepPool:

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from tiny_models import build_tiny
 
 import torch_tiers as tt
-from torch_tiers.integrations.huggingface.converting import convert
-from torch_tiers.integrations.huggingface.repository import Repository
+from torch_tiers.integrations.huggingface.convert import convert
+from torch_tiers.integrations.huggingface.source.repository import Repository
 
 UP, DOWN = (f"model.layers.0.mlp.{name}_proj.weight" for name in ("up", "down"))
 

@@ -5,7 +5,7 @@ import itertools
 import torch
 from tiny_models import IMAGE_TOKEN
 
-from torch_tiers.integrations.huggingface.footprint import footprint
+from torch_tiers.integrations.huggingface.load.footprint import footprint
 
 
 def peak_bytes(work):

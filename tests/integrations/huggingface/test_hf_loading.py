@@ -16,7 +16,7 @@ from torch import nn
 from twins import relative_error, run_python
 
 import torch_tiers as tt
-from torch_tiers.memory.disk import list_entries
+from torch_tiers.storage import list_entries
 
 IDS = torch.arange(3, 15)[None]
 WIDE = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}

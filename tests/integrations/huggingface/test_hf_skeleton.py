@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from tiny_models import ARCHITECTURES, build_tiny
 
 from torch_tiers.errors import StorageError, TiersError
-from torch_tiers.integrations.huggingface.deferred import Deferred
-from torch_tiers.integrations.huggingface.skeleton import build, checkpoint_dtype, outline
-from torch_tiers.integrations.huggingface.source import Source
-from torch_tiers.memory.disk import Extent
+from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.integrations.huggingface.source.skeleton import build, checkpoint_dtype, outline
+from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.storage import Extent
 
 REAL = [
     "distilbert/distilgpt2",
@@ -354,8 +354,8 @@ def test_a_70b_model_is_built_silently_in_a_few_mib(tmp_path):
         file.truncate(file.tell() + end)
     script = """
 import sys, torch
-from torch_tiers.integrations.huggingface.skeleton import build
-from torch_tiers.integrations.huggingface.source import Source
+from torch_tiers.integrations.huggingface.source.skeleton import build
+from torch_tiers.integrations.huggingface.source.model_source import Source
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 build(Source.open(sys.argv[1] + "/small"), dtype=torch.bfloat16)
 open("/proc/self/clear_refs", "w").write("5")

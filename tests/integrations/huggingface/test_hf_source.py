@@ -12,7 +12,7 @@ import pytest
 import transformers
 
 from torch_tiers.errors import FormatError, StorageError, TiersError
-from torch_tiers.integrations.huggingface.source import Source
+from torch_tiers.integrations.huggingface.source.model_source import Source
 
 CONFIG = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4}
 COMMIT = "c" * 40

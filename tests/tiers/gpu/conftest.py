@@ -16,8 +16,8 @@ import torch_tiers as tt
 from torch_tiers import hardware
 from torch_tiers.hardware.accelerators import Gpu
 from torch_tiers.memory.device import open_device
-from torch_tiers.tiers import budget
-from torch_tiers.tiers.meter import Meter
+from torch_tiers.tiers.plan import budget
+from torch_tiers.tiers.runtime.meter import Meter
 
 IS_SIMULATED = os.environ.get("SIMULATED_GPU") == "1"
 if IS_SIMULATED:

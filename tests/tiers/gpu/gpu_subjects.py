@@ -7,7 +7,7 @@ from torch import nn
 from twins import values
 
 import torch_tiers as tt
-from torch_tiers.units import MiB
+from torch_tiers._base.units import MiB
 
 WIDTH = 512
 BUDGET = {"gpu": 14 * MiB, "ram": 6 * MiB}

@@ -14,7 +14,7 @@ from tiny_models import build_tiny
 from twins import values
 
 import torch_tiers as tt
-from torch_tiers.units import MiB
+from torch_tiers._base.units import MiB
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLICIES = ["KeepOnGpu", "OffloadToRam", "OffloadToDisk", "Hybrid", "Smart"]

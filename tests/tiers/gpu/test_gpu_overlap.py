@@ -6,8 +6,8 @@ from gpu_subjects import store_of
 from torch import nn
 
 import torch_tiers as tt
-from torch_tiers.tiers import prefetch
-from torch_tiers.units import MiB
+from torch_tiers.tiers.runtime import reader
+from torch_tiers._base.units import MiB
 
 PASSES = 2
 
@@ -52,7 +52,7 @@ def layers():
 @pytest.mark.parametrize("ram_mib", [48, 256], ids=["with disk", "without"])
 def test_a_pass_takes_little_longer_than_its_slowest_stage(machine, rig, monkeypatch, ram_mib):
     disk = Disk(machine)
-    monkeypatch.setattr(prefetch, "ThreadPoolExecutor", lambda *_: disk)
+    monkeypatch.setattr(reader, "ThreadPoolExecutor", lambda *_: disk)
     net = tt.offload(layers(), gpu=64 * MiB, ram=ram_mib * MiB)
     report, x = tt.report(net), torch.ones(1, 512).to(rig.device)
     assert bool(report.disk_bytes) == (ram_mib == 48) and report.gpu_bytes and report.ram_bytes

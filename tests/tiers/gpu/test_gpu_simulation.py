@@ -41,8 +41,8 @@ def test_the_slow_suites_pass_on_the_simulated_gpu():
 
 
 CUDA, LINK = "memory/device_cuda.py", "memory/device_link.py"
-OFFLOADER = "training/offloading.py"
-CONVEYOR, HANDLE = "tiers/conveyor.py", "tiers/gpu_handle.py"
+OFFLOADER = "training/recompute/activation_offload.py"
+CONVEYOR, HANDLE = "tiers/runtime/gpu_copy_queue.py", "tiers/runtime/gpu_handle.py"
 # By what is taken away: the file, its text, what replaces that, and the tests that notice.
 REMOVALS = {
     "a copy's wait for the computation": (CUDA, "self._copies.wait_event(after)", "", "device"),

@@ -11,7 +11,7 @@ from training_subjects import (
 )
 
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
-from torch_tiers.notes import read_notes
+from torch_tiers._base.notes import read_notes
 from torch_tiers.training import (
     Adaptive,
     EveryN,

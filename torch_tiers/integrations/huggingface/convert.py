@@ -6,16 +6,16 @@ import dataclasses
 from typing import Any
 
 from torch_tiers.errors import TiersError
-from torch_tiers.folders import PathLike
-from torch_tiers.integrations.huggingface.blueprint import Wishes, choose_layouts, original_values
-from torch_tiers.integrations.huggingface.corpus import Corpus
-from torch_tiers.integrations.huggingface.exporting import as_floats, write_folder
-from torch_tiers.integrations.huggingface.loading import Opened
+from torch_tiers._base.paths import PathLike
+from torch_tiers.integrations.huggingface.load.load_plan import Wishes, choose_layouts, original_values
+from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
+from torch_tiers.integrations.huggingface.export import as_floats, write_folder
+from torch_tiers.integrations.huggingface.load.loader import Opened
 from torch_tiers.quant import parameters
 from torch_tiers.quant.formats import find_format
 from torch_tiers.quant.selection import Formats, Skip, label, skipped_names
-from torch_tiers.tiers.budget import Options
-from torch_tiers.tiers.files import Contents, Outgoing
+from torch_tiers.tiers.plan.budget import Options
+from torch_tiers.tiers.module.weights_file import Contents, Outgoing
 
 _PLACES = "gpu", "ram", "disk", "device", "offload_folder"
 
@@ -56,7 +56,7 @@ def convert(
     slots = parameters.slots(model)
     layout_of = {name: layouts.get(slot.name) for slot in slots for name in slot.names}
     if adapter is not None:
-        from torch_tiers.integrations.peft import merge_adapter
+        from torch_tiers.integrations.peft.merge import merge_adapter
 
         merge_adapter(model, adapter, layout_of)
     else:

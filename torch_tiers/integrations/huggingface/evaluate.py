@@ -9,21 +9,22 @@ from typing import Any
 import torch
 
 from torch_tiers.errors import StorageError, TiersError
-from torch_tiers.folders import PathLike
-from torch_tiers.integrations.huggingface import blueprint, corpus, placing
-from torch_tiers.integrations.huggingface.blueprint import Wishes
-from torch_tiers.integrations.huggingface.calibrating import tokenizer_of
-from torch_tiers.integrations.huggingface.corpus import Corpus
-from torch_tiers.integrations.huggingface.loading import Opened
-from torch_tiers.memory.disk import StoredFile
-from torch_tiers.progress import progress_bar
+from torch_tiers._base.paths import PathLike
+from torch_tiers.integrations.huggingface.load import load_plan, placement
+from torch_tiers.integrations.huggingface.calibrate import corpus
+from torch_tiers.integrations.huggingface.load.load_plan import Wishes
+from torch_tiers.integrations.huggingface.calibrate.job import tokenizer_of
+from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
+from torch_tiers.integrations.huggingface.load.loader import Opened
+from torch_tiers.storage import StoredFile
+from torch_tiers._base.progress import progress_bar
 from torch_tiers.quality.metrics import Quality, Tally, chunk_rows
 from torch_tiers.quality.modules import too_small
 from torch_tiers.quality.spool import Kept, Spool
-from torch_tiers.tiers.budget import Budget, Options
-from torch_tiers.tiers.meter import Meter
-from torch_tiers.tiers.reporting import report
-from torch_tiers.units import MiB
+from torch_tiers.tiers.plan.budget import Budget, Options
+from torch_tiers.tiers.runtime.meter import Meter
+from torch_tiers.tiers.module.report import report
+from torch_tiers._base.units import MiB
 
 # Measured: the pages that a dropped tokenizer leaves behind, and the chunks of a tally.
 _OVERHEAD_BYTES = 24 * MiB
@@ -54,9 +55,9 @@ def evaluate(
     context = corpus.window(outline, opened.wishes.context)
     wishes = Wishes(None, context=context)
 
-    def draw(model: Any) -> blueprint.Blueprint:
-        drawn = blueprint.draw(model, wishes, budget, original.stored_dtype)
-        return placing.with_room(drawn, ram_bytes=_OVERHEAD_BYTES)
+    def draw(model: Any) -> load_plan.Blueprint:
+        drawn = load_plan.draw(model, wishes, budget, original.stored_dtype)
+        return placement.with_room(drawn, ram_bytes=_OVERHEAD_BYTES)
 
     division = draw(outline).division
     division.check()
@@ -73,7 +74,7 @@ def evaluate(
     del outline
 
     def original_logits(
-        batch: list[torch.Tensor], spool: Spool, place: placing.Place
+        batch: list[torch.Tensor], spool: Spool, place: placement.Place
     ) -> list[Kept]:
         model = original.build()
         place(model, draw(model), meter, progress)
@@ -98,9 +99,9 @@ def evaluate(
         spool = Spool(0, budget.folder, disk_bytes)
         count = max(spool.capacity // window_bytes, 1)
         batch, windows = windows[:count], windows[count:]
-        with placing.passing_through() as place:
+        with placement.passing_through() as place:
             expected = original_logits(batch, spool, place)
-        with placing.passing_through():
+        with placement.passing_through():
             format, weight_bytes, weights = compare(batch, expected)
         del expected
     measures = tally.kl, tally.top1, *tally.perplexities

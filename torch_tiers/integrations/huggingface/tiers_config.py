@@ -16,33 +16,29 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_tiers.errors import TiersError
-from torch_tiers.folders import PathLike
+from torch_tiers._base.paths import PathLike
 from torch_tiers.integrations import distributed
-from torch_tiers.integrations.huggingface import (
-    blueprint,
-    calibrating,
-    choosing,
-    exporting,
-    loading,
-)
-from torch_tiers.integrations.huggingface.corpus import Corpus
-from torch_tiers.integrations.huggingface.source import QUANT_METHOD
-from torch_tiers.memory.disk import check_folder
+from torch_tiers.integrations.huggingface.load import load_plan, auto_format, loader
+from torch_tiers.integrations.huggingface.calibrate import job as calibrating
+from torch_tiers.integrations.huggingface import export
+from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
+from torch_tiers.integrations.huggingface.source.model_source import QUANT_METHOD
+from torch_tiers.storage import check_folder
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers.optimizing import optimize_module
+from torch_tiers.decode.optimize import optimize_module
 from torch_tiers.quant import parameters
 from torch_tiers.quant.quantize import convert
 from torch_tiers.quant.selection import Formats, Skip
 from torch_tiers.quant.tensor import weight_of, wrap
 from torch_tiers.quant.weight import Weight
-from torch_tiers.tiers.budget import DeviceLike, Options
-from torch_tiers.tiers.install import take_charge
-from torch_tiers.tiers.meter import Meter
-from torch_tiers.tiers.placement import Tier
-from torch_tiers.tiers.policies import Policy
-from torch_tiers.tiers.sizing import item_of
-from torch_tiers.tiers.store import Store
-from torch_tiers.units import Size
+from torch_tiers.tiers.plan.budget import DeviceLike, Options
+from torch_tiers.tiers.module.install import take_charge
+from torch_tiers.tiers.runtime.meter import Meter
+from torch_tiers.tiers.plan.placement import Tier
+from torch_tiers.tiers.plan.policies import Policy
+from torch_tiers.tiers.module.needs import item_of
+from torch_tiers.tiers.runtime.store import Store
+from torch_tiers._base.units import Size
 
 _MADV_PAGEOUT = 21
 
@@ -100,9 +96,9 @@ class TiersConfig(QuantizationConfigMixin):
         )
         return {k: str(v) if isinstance(v, (Path, torch.device)) else v for k, v in plain.items()}
 
-    def _wishes(self) -> blueprint.Wishes:
+    def _wishes(self) -> load_plan.Wishes:
         extent = self.batch, self.context, None, self.training
-        return blueprint.Wishes(self.format, *extent, self.skip, self.calibration, self.bits)
+        return load_plan.Wishes(self.format, *extent, self.skip, self.calibration, self.bits)
 
     def _options(self) -> Options:
         return Options(self.gpu, self.ram, self.disk, self.device, self.offload_folder, self.policy)
@@ -172,11 +168,11 @@ class _Load:
         with parameters.standing_in(
             model, {a: model.get_parameter_or_buffer(b) for a, b in tied.items()}
         ):
-            self._drawn = choosing.draw(model, self._wishes, budget, model.dtype)
+            self._drawn = auto_format.draw(model, self._wishes, budget, model.dtype)
             self._calibrated: dict[str, torch.Tensor] = {}
             if (outcome := _calibrate(model, self._wishes, self._drawn, files)) is not None:
                 losses = outcome.result.losses
-                drawn = choosing.draw(model, self._wishes, budget, model.dtype, losses)
+                drawn = auto_format.draw(model, self._wishes, budget, model.dtype, losses)
                 self._drawn, self._calibrated = outcome.applied(drawn)
         division = self._drawn.division
         division.check()
@@ -228,10 +224,10 @@ class _Load:
         self._store.settle()
         take_charge(model, self._store, self._meter)
         drawn = dataclasses.replace(self._drawn, skipped=skipped)
-        loading.finish(model, self._store, drawn, self._wishes)
+        loader.finish(model, self._store, drawn, self._wishes)
         if self._config.optimize and not self._config.training:
             optimize_module(model, compile=False)
-        exporting.adapt(model)
+        export.adapt(model)
         distributed.adapt(model)
 
     def _mappings(self) -> list[str]:
@@ -253,7 +249,7 @@ class _Load:
 
 
 def _calibrate(
-    model: Any, wishes: blueprint.Wishes, drawn: blueprint.Blueprint, files: Sequence[str]
+    model: Any, wishes: load_plan.Wishes, drawn: load_plan.Blueprint, files: Sequence[str]
 ) -> calibrating.Outcome | None:
     """Reads the checkpoint our own way, before transformers hands any of it over."""
     if wishes.calibration is None:
@@ -262,7 +258,7 @@ def _calibrate(
         raise TiersError("calibration needs a checkpoint in files, not a state_dict.")
     config, device = copy.deepcopy(model.config), drawn.division.budget.device
     vars(config).pop("quantization_config", None)
-    opened = loading.Opened.open(
+    opened = loader.Opened.open(
         Path(files[0]).parent, wishes, device, type(model), {"config": config}
     )
     if not {Path(file).name for file in files} <= {p.name for p in opened.source.weight_files()}:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from torch_tiers.errors import FormatError, StorageError
-from torch_tiers.folders import PathLike, as_path
+from torch_tiers._base.paths import PathLike, as_path
 
 _PREFIX = "base_model.model."
 _PARTS = {

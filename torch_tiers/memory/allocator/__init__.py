@@ -8,7 +8,7 @@ from torch_tiers.errors import TiersError
 from torch_tiers.memory.allocator.cpu import CpuAllocator
 from torch_tiers.memory.allocator.cuda import CudaAllocator
 from torch_tiers.memory.pool import parse_limit
-from torch_tiers.units import Size
+from torch_tiers._base.units import Size
 
 __all__ = ["caching_allocator"]
 

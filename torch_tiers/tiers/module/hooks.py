@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_tiers.tiers.store import Store
+from torch_tiers.tiers.runtime.store import Store
 
 _KEY = "_tiers_hooks"
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from torch_tiers import kernels
-from torch_tiers._torch_private import DispatchMode, tensors_in
+from torch_tiers._base.torch_private import DispatchMode, tensors_in
 from torch_tiers.errors import TiersError
 from torch_tiers.hardware.nested import move
 from torch_tiers.kernels import gpu
@@ -19,9 +19,9 @@ from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import is_lookup_table
 from torch_tiers.quant.tensor import whole_weight
-from torch_tiers.tiers.files import is_worth_moving
-from torch_tiers.tiers.placement import Item, Kind
-from torch_tiers.tiers.planning import Needs
+from torch_tiers.tiers.module.weights_file import is_worth_moving
+from torch_tiers.tiers.plan.placement import Item, Kind
+from torch_tiers.tiers.plan.division import Needs
 
 # The ops' own temporaries and the heap's idle pages are not seen by counting tensors.
 _UNSEEN_SHARE = 0.5

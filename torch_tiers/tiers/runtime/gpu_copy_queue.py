@@ -12,8 +12,8 @@ import torch
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import register_cache
 from torch_tiers.memory.device_link import Arrival, Link
-from torch_tiers.tiers.planning import Division
-from torch_tiers.tiers.prefetch import Prefetcher, Read
+from torch_tiers.tiers.plan.division import Division
+from torch_tiers.tiers.runtime.reader import Prefetcher, Read
 
 # A disk is slower than the bus, so its reads start this many times as far ahead.
 _DISK_HORIZON = 4

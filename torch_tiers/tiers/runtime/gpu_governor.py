@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from torch_tiers.memory.device import Device
-from torch_tiers.tiers.budget import Budget
-from torch_tiers.tiers.meter import Meter
-from torch_tiers.tiers.placement import Tier
-from torch_tiers.tiers.pressure import Governor
+from torch_tiers.tiers.plan.budget import Budget
+from torch_tiers.tiers.runtime.meter import Meter
+from torch_tiers.tiers.plan.placement import Tier
+from torch_tiers.tiers.runtime.governor import Governor
 
 if TYPE_CHECKING:
-    from torch_tiers.tiers.store import Store
+    from torch_tiers.tiers.runtime.store import Store
 
 
 class GpuMeter:

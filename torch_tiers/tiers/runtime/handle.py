@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from torch_tiers.memory import events
-from torch_tiers.memory.disk import Extent, pages
+from torch_tiers.storage import Extent, pages
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Blob, Use
-from torch_tiers.tiers.placement import Item, Kind, Tier
-from torch_tiers.tiers.prefetch import Read
+from torch_tiers.tiers.plan.placement import Item, Kind, Tier
+from torch_tiers.tiers.runtime.reader import Read
 
 if TYPE_CHECKING:
-    from torch_tiers.tiers.store import Store
+    from torch_tiers.tiers.runtime.store import Store
 
 Span = tuple[int, int, int]
 """The index of a chunk, and a range of the handle's bytes that lies within it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from torch_tiers import hardware
-from torch_tiers.units import KiB, MiB
+from torch_tiers._base.units import KiB, MiB
 
 # The most that one imported module is excused.
 _MODULE_BYTES = 256 * KiB

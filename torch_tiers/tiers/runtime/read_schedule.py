@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from torch_tiers._torch_private import in_backward
+from torch_tiers._base.torch_private import in_backward
 from torch_tiers.quant.blob import Use
-from torch_tiers.tiers.order import Order, Request
-from torch_tiers.tiers.placement import Kind, Tier
-from torch_tiers.tiers.prefetch import Read
+from torch_tiers.tiers.runtime.access_order import Order, Request
+from torch_tiers.tiers.plan.placement import Kind, Tier
+from torch_tiers.tiers.runtime.reader import Read
 
 if TYPE_CHECKING:
-    from torch_tiers.tiers.handle import Handle, Span
+    from torch_tiers.tiers.runtime.handle import Handle, Span
 
 
 class _Announced(threading.local):

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torch_tiers._torch_private import without_subclass_functions, wrapper_tensor, write_count
+from torch_tiers._base.torch_private import without_subclass_functions, wrapper_tensor, write_count
 from torch_tiers.errors import TiersError
-from torch_tiers.training.cross_entropy import Head, summed_cross_entropy
-from torch_tiers.training.saved import saved_apart
-from torch_tiers.training.surroundings import Modes
+from torch_tiers.training.loss.cross_entropy import Head, summed_cross_entropy
+from torch_tiers.training.recompute.saved_tensors import saved_apart
+from torch_tiers.training.recompute.call_state import Modes
 
 _Op = Callable[[torch.Tensor], torch.Tensor]
 

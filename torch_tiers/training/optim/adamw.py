@@ -13,12 +13,12 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from torch_tiers.errors import TiersError
-from torch_tiers.folders import PathLike
+from torch_tiers._base.paths import PathLike
 from torch_tiers.quant.tensor import plain_values
-from torch_tiers.training import optimizer_file
-from torch_tiers.training.gradients import Spills, total_norm
-from torch_tiers.training.state import float_weight, make_writable, new_state, stored_copy
-from torch_tiers.training.streaming import Job, stream
+from torch_tiers.training.optim import optimizer_file
+from torch_tiers.training.optim.gradients import Spills, total_norm
+from torch_tiers.training.optim.state import float_weight, make_writable, new_state, stored_copy
+from torch_tiers.training.optim.streamed_update import Job, stream
 
 _Group = dict[str, Any]
 _PLAIN = (torch.Tensor, nn.Parameter)

@@ -12,10 +12,10 @@ from torch.utils.hooks import RemovableHandle
 
 from torch_tiers.quant.blob import Blob
 from torch_tiers.quant.tensor import WeightTensor
-from torch_tiers.tiers.handle import Handle
-from torch_tiers.tiers.planning import divide
-from torch_tiers.tiers.store import Store
-from torch_tiers.training.state import State, float_weight, norm_of, stored_copy, stored_norm
+from torch_tiers.tiers.runtime.handle import Handle
+from torch_tiers.tiers.plan.division import divide
+from torch_tiers.tiers.runtime.store import Store
+from torch_tiers.training.optim.state import State, float_weight, norm_of, stored_copy, stored_norm
 
 # A tied weight's gradient is the sum of two that exist at once.
 _DENSE_GRADIENTS = 2

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from torch_tiers._torch_private import Op, without_subclass_functions
+from torch_tiers._base.torch_private import Op, without_subclass_functions
 from torch_tiers.quant import codec
 from torch_tiers.quant.blob import Blob, Use
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
 from torch_tiers.quant.geometry import Geometry
 from torch_tiers.quant.tensor import WeightTensor, rows_of, whole_weight
 from torch_tiers.quant.weight import Record, Weight
-from torch_tiers.tiers.handle import Handle
-from torch_tiers.tiers.placement import Item, Kind, Tier
+from torch_tiers.tiers.runtime.handle import Handle
+from torch_tiers.tiers.plan.placement import Item, Kind, Tier
 
 aten = torch.ops.aten
 

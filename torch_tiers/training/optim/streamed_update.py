@@ -10,7 +10,7 @@ import torch
 
 from torch_tiers.quant.tensor import rows_of
 from torch_tiers.quant.weight import Weight
-from torch_tiers.training.state import announce, fetch, float_weight, put, row_spans
+from torch_tiers.training.optim.state import announce, fetch, float_weight, put, row_spans
 
 Edit = Callable[[torch.Tensor, torch.Tensor, Mapping[str, torch.Tensor]], None]
 """Takes the same rows of a weight, its gradient and its moments, and changes all but the second."""

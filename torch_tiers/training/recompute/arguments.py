@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torch_tiers._torch_private import write_count
-from torch_tiers.training.saved import Slot
+from torch_tiers._base.torch_private import write_count
+from torch_tiers.training.recompute.saved_tensors import Slot
 
 # Deep enough for a cache of caches of layers of states, and no walk through the whole program.
 _DEEPEST_OBJECT = 3

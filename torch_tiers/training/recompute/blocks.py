@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from torch_tiers.subclassing import original_class
+from torch_tiers._base.mixins import original_class
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_tiers.subclassing import add_mixin, can_remove_mixin, remove_mixin
-from torch_tiers.training.blocks import Block, has_forward
-from torch_tiers.training.recorder import Recorder, should_record
+from torch_tiers._base.mixins import add_mixin, can_remove_mixin, remove_mixin
+from torch_tiers.training.recompute.blocks import Block, has_forward
+from torch_tiers.training.recompute.recorder import Recorder, should_record
 
 _KEY = "_tiers_checkpoint"
 

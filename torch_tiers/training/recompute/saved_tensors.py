@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from torch_tiers._torch_private import view_base, write_count
+from torch_tiers._base.torch_private import view_base, write_count
 from torch_tiers.errors import TiersError
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]

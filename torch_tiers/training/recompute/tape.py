@@ -16,11 +16,11 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from torch_tiers._torch_private import backward_keeps_graph
+from torch_tiers._base.torch_private import backward_keeps_graph
 from torch_tiers.errors import TiersError
-from torch_tiers.training.arguments import Arguments
-from torch_tiers.training.saved import Activation, Ledger, Slot, unlinked
-from torch_tiers.training.surroundings import Modes, ModuleState, own_storages
+from torch_tiers.training.recompute.arguments import Arguments
+from torch_tiers.training.recompute.saved_tensors import Activation, Ledger, Slot, unlinked
+from torch_tiers.training.recompute.call_state import Modes, ModuleState, own_storages
 
 _thread = threading.local()
 

@@ -20,13 +20,14 @@ import torch
 import transformers
 
 from torch_tiers.errors import BudgetError, StorageError, TiersError
-from torch_tiers.integrations.huggingface import blueprint, corpus, entries, placing, sampling
-from torch_tiers.integrations.huggingface.blueprint import Blueprint, Wishes, original_values
-from torch_tiers.integrations.huggingface.corpus import Corpus, Example
-from torch_tiers.integrations.huggingface.footprint import footprint
-from torch_tiers.integrations.huggingface.repository import one_line
-from torch_tiers.integrations.huggingface.source import Source
-from torch_tiers.memory.disk import Scratch
+from torch_tiers.integrations.huggingface.load import load_plan, cache_entries, placement
+from torch_tiers.integrations.huggingface.calibrate import corpus, self_sample
+from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, Wishes, original_values
+from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus, Example
+from torch_tiers.integrations.huggingface.load.footprint import footprint
+from torch_tiers.integrations.huggingface.source.repository import one_line
+from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.storage import Scratch
 from torch_tiers.quality import calibration
 from torch_tiers.quality.calibration import Calibrated
 from torch_tiers.quality.modules import quantize_calibrated, too_small
@@ -35,14 +36,14 @@ from torch_tiers.quality.spool import ScratchBlob, Spool
 from torch_tiers.quant.formats import Layout
 from torch_tiers.quant.selection import Formats, Skip
 from torch_tiers.quant.tensor import whole_weight, wrap
-from torch_tiers.tiers.files import Contents, Outgoing
-from torch_tiers.tiers.meter import Meter
-from torch_tiers.tiers.placement import Tier
+from torch_tiers.tiers.module.weights_file import Contents, Outgoing
+from torch_tiers.tiers.runtime.meter import Meter
+from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.training import Adaptive, RecomputeAll, checkpoint
-from torch_tiers.units import KiB, MiB
+from torch_tiers._base.units import KiB, MiB
 
 if TYPE_CHECKING:
-    from torch_tiers.integrations.huggingface.loading import Opened
+    from torch_tiers.integrations.huggingface.load.loader import Opened
 
 # Measured: the code of autograd and LAPACK, and the pages that a dropped tokenizer leaves behind.
 _OVERHEAD_BYTES = 80 * MiB
@@ -75,7 +76,7 @@ class Job:
         source = dataclasses.replace(opened.source, config=config)
         self._budget = budget = drawn.division.budget
         # The same whatever dtype is asked for, since the result is shared.
-        dtype = blueprint.activation_dtype(None, opened.stored_dtype, None, budget.device)
+        dtype = load_plan.activation_dtype(None, opened.stored_dtype, None, budget.device)
         self._original = dataclasses.replace(opened, source=source, dtype=dtype)
         self._writer = dataclasses.replace(opened, dtype=dtype)
         self._data = data
@@ -83,7 +84,7 @@ class Job:
         self.targets = calibration.worth_calibrating(drawn.slots, drawn.narrowest or drawn.layouts)
         self._bytes = sum(layout.nbytes for layout in self.targets.values())
         recipe = calibration.METHOD_VERSION, data.identity, str(opened.model_class)
-        text = json.dumps([recipe, entries.plain(self.targets)])
+        text = json.dumps([recipe, cache_entries.plain(self.targets)])
         self._key = hashlib.sha256(text.encode()).hexdigest()
 
     @classmethod
@@ -97,7 +98,7 @@ class Job:
 
     def known_losses(self) -> dict[str, float] | None:
         """Those of an earlier run, as far as can be told without the source's files."""
-        known = entries.earlier(self._original.source, self._budget.folder)
+        known = cache_entries.earlier(self._original.source, self._budget.folder)
         return next((_losses(told) for told in known if told.get("key") == self._key), None)
 
     def problem(self, least_ram_bytes: int = 0) -> BudgetError | None:
@@ -105,7 +106,7 @@ class Job:
         model, budget = self._original.outline(), self._budget
         stages = [self._measuring(model)]
         if self._data.own_tokens(model):
-            sampling.check_can_write(model)
+            self_sample.check_can_write(model)
             stages.append(self._writing(model, 1))
         divisions = [stage.division for stage in stages]
         # The calibrated weights are in scratch space until their entry is whole.
@@ -128,8 +129,8 @@ class Job:
 
     def run(self, progress: bool | None) -> Outcome:
         source = self._original.source
-        entry = entries.entry_for(source, self._budget.folder, {}, calibration=self._key)
-        cached = entries.fetch(entry, self._bytes, lambda path: self._write(path, progress))
+        entry = cache_entries.entry_for(source, self._budget.folder, {}, calibration=self._key)
+        cached = cache_entries.fetch(entry, self._bytes, lambda path: self._write(path, progress))
         weights = {name: whole_weight(tensor) for name, tensor in cached.tensors.items()}
         told, left_out = cached.metadata, cached.metadata.get("left_out")
         if not isinstance(left_out, dict):
@@ -146,9 +147,9 @@ class Job:
         with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
             # Before any weight is in memory, since a tokenizer is not small.
             given = self._data.examples(outline, self.tokenizer, device)
-            with placing.passing_through() as place:
+            with placement.passing_through() as place:
                 written = self._sample(tokens, place, progress) if tokens else []
-            with placing.passing_through() as place:
+            with placement.passing_through() as place:
                 result = self._measure(given + written, place, progress)
         dtype = self._original.stored_dtype
         tensors = {name: Outgoing(wrap(weight, dtype)) for name, weight in result.weights.items()}
@@ -163,17 +164,17 @@ class Job:
         }
         Contents(tensors, {}, metadata).write(path)
 
-    def _sample(self, tokens: int, place: placing.Place, progress: bool | None) -> list[Example]:
+    def _sample(self, tokens: int, place: placement.Place, progress: bool | None) -> list[Example]:
         """In int8, whose products give each row the same bits in a batch of any size."""
         meter, model = Meter(self._budget.ram_bytes), self._writer.build()
-        batch = sampling.shape(model, tokens)[0]
+        batch = self_sample.shape(model, tokens)[0]
         while (drawn := self._writing(model, batch)).division.problem() and batch > 1:
             batch = batch * 3 // 4
         place(model, drawn, meter, progress)
-        return sampling.write_sample(model, tokens, batch, progress)
+        return self_sample.write_sample(model, tokens, batch, progress)
 
     def _measure(
-        self, examples: list[Example], place: placing.Place, progress: bool | None
+        self, examples: list[Example], place: placement.Place, progress: bool | None
     ) -> Calibrated:
         budget = self._budget
         meter = Meter(budget.ram_bytes)
@@ -182,7 +183,7 @@ class Job:
             model = self._original.build()
         drawn = self._measuring(model)
         free_bytes = budget.ram_bytes - drawn.division.least_ram_bytes
-        drawn = placing.with_room(drawn, ram_bytes=min(budget.ram_bytes // 8, free_bytes))
+        drawn = placement.with_room(drawn, ram_bytes=min(budget.ram_bytes // 8, free_bytes))
         values = {slot.name: original_values(slot.tensor) for slot in drawn.slots}
         place(model, drawn, meter, progress)
         division, use = drawn.division, drawn.footprint
@@ -206,12 +207,12 @@ class Job:
         )
 
     def _writing(self, model: Any, batch: int) -> Blueprint:
-        length = sampling.shape(model, self._data.own_tokens(model))[1]
+        length = self_sample.shape(model, self._data.own_tokens(model))[1]
         drawn = self._draw(model, Wishes("int8", batch, length))
         # One token is computed at a time, but a growing cache leaves its old copies in the heap.
         step = footprint(model, batch=batch, context=1, dtype=model.dtype)
         more_bytes = step.activation_bytes + drawn.footprint.kv_bytes // 2
-        return placing.with_room(
+        return placement.with_room(
             drawn,
             activation_bytes=more_bytes - drawn.footprint.activation_bytes,
             ram_bytes=_OVERHEAD_BYTES,
@@ -240,7 +241,7 @@ class Job:
             # The module has finished its work by then.
             rounding_bytes -= activation_bytes
         ram_bytes = _OVERHEAD_BYTES + notes_bytes + max(rounding_bytes, 0)
-        return placing.with_room(
+        return placement.with_room(
             drawn, activation_bytes=activation_bytes - planned_bytes, ram_bytes=ram_bytes
         )
 
@@ -249,7 +250,7 @@ class Job:
         return 4 * self._data.extent(model)[1] * max(x.cols for x in self.targets.values())
 
     def _draw(self, model: Any, wishes: Wishes) -> Blueprint:
-        return blueprint.draw(model, wishes, self._budget, self._original.stored_dtype)
+        return load_plan.draw(model, wishes, self._budget, self._original.stored_dtype)
 
 
 def quantize_model(model: Any, format: Formats, skip: Skip, data: Any) -> None:
@@ -258,7 +259,7 @@ def quantize_model(model: Any, format: Formats, skip: Skip, data: Any) -> None:
     given = data.examples(model, lambda: load_tokenizer(name, {}), model.device)
     with frozen(model):
         tokens = data.own_tokens(model)
-        written = sampling.write_sample(model, tokens, 8, None) if tokens else []
+        written = self_sample.write_sample(model, tokens, 8, None) if tokens else []
     with _each_expert_by_itself(model):
         about = corpus.describe(given, written)
         quantize_calibrated(model, format, skip, given + written, about)

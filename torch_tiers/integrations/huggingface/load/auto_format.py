@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from torch_tiers.integrations.huggingface import blueprint
-from torch_tiers.integrations.huggingface.blueprint import Blueprint, Wishes
-from torch_tiers.quality import mixing
+from torch_tiers.integrations.huggingface.load import load_plan
+from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, Wishes
+from torch_tiers.quality import format_mix
 from torch_tiers.quant.selection import Formats, is_lookup_table
-from torch_tiers.tiers.budget import Budget
-from torch_tiers.tiers.placement import Tier
-from torch_tiers.tiers.planning import divide
-from torch_tiers.units import MiB
+from torch_tiers.tiers.plan.budget import Budget
+from torch_tiers.tiers.plan.placement import Tier
+from torch_tiers.tiers.plan.division import divide
+from torch_tiers._base.units import MiB
 
 History = Callable[[], Iterable[Mapping[str, Any]]]
 """Gives the metadata of the model's earlier conversions, latest first."""
@@ -39,10 +39,10 @@ def draw(
 ) -> Blueprint:
     """`losses` are those that calibration measured. `model` is on `meta`, or is `Deferred`."""
     if wishes.format != "auto":
-        return blueprint.draw(model, wishes, budget, stored_dtype)
+        return load_plan.draw(model, wishes, budget, stored_dtype)
 
     def in_format(format: Formats) -> Blueprint:
-        return blueprint.draw(
+        return load_plan.draw(
             model, dataclasses.replace(wishes, format=format), budget, stored_dtype
         )
 
@@ -70,14 +70,14 @@ class _Mixes:
         self._extra_bytes = {n: wide.layouts[n].nbytes - x.nbytes for n, x in layouts.items()}
         self.span_bytes = sum(self._extra_bytes.values())
         self._how = "by measured sensitivity" if losses else "by their shapes and places"
-        order = mixing.ranked(self._extra_bytes, losses or mixing.estimated_losses(layouts))
+        order = format_mix.ranked(self._extra_bytes, losses or format_mix.estimated_losses(layouts))
         # A head's errors reach the logits unsoftened.
         heads = {s.name for s in wide.slots if s.name in tables and not is_lookup_table(s)}
         self._order = sorted(order, key=lambda name: name not in heads)
 
     def within(self, spare_bytes: int) -> tuple[Blueprint, str]:
         """The best mix that takes `spare_bytes` more than q4, and what to call it."""
-        names = mixing.widened(self._order, self._extra_bytes, spare_bytes)
+        names = format_mix.widened(self._order, self._extra_bytes, spare_bytes)
         if len(names) == len(self._order):
             return self.wide, "int8"
         drawn, text = self.narrow, "q4" + ", tables too" * bool(self._tables)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from torch_tiers.errors import StorageError
-from torch_tiers.integrations.huggingface.source import Source
-from torch_tiers.memory.disk import CacheEntry, StoredFile, check_folder, list_entries
+from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.storage import CacheEntry, StoredFile, check_folder, list_entries
 from torch_tiers.quant.formats import Layout
-from torch_tiers.tiers.files import read_file
+from torch_tiers.tiers.module.weights_file import read_file
 
 _logger = logging.getLogger("torch_tiers")
 

@@ -13,28 +13,29 @@ from typing import Any
 import torch
 
 from torch_tiers.errors import FormatError
-from torch_tiers.folders import PathLike
-from torch_tiers.integrations.huggingface import blueprint, choosing, entries, skeleton
-from torch_tiers.integrations.huggingface.blueprint import Blueprint, Wishes
-from torch_tiers.integrations.huggingface.calibrating import Job
-from torch_tiers.integrations.huggingface.deferred import Deferred
+from torch_tiers._base.paths import PathLike
+from torch_tiers.integrations.huggingface.load import load_plan, auto_format, cache_entries
+from torch_tiers.integrations.huggingface.source import skeleton
+from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, Wishes
+from torch_tiers.integrations.huggingface.calibrate.job import Job
+from torch_tiers.checkpoints.lazy_tensor import Deferred
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
-from torch_tiers.integrations.huggingface.placing import place
-from torch_tiers.integrations.huggingface.source import Source
-from torch_tiers.memory.disk import StoredFile
-from torch_tiers.notes import notes
-from torch_tiers.progress import progress_bar
+from torch_tiers.integrations.huggingface.load.placement import place
+from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.storage import StoredFile
+from torch_tiers._base.notes import notes
+from torch_tiers._base.progress import progress_bar
 from torch_tiers.quant.selection import label
-from torch_tiers.tiers.budget import Budget
-from torch_tiers.tiers.files import read_file, read_note
-from torch_tiers.tiers.forecast import Plan
-from torch_tiers.tiers.meter import Meter
-from torch_tiers.tiers.placement import Tier
-from torch_tiers.tiers.planning import divide
-from torch_tiers.tiers.sizing import measure_activations
-from torch_tiers.tiers.store import Store
+from torch_tiers.tiers.plan.budget import Budget
+from torch_tiers.tiers.module.weights_file import read_file, read_note
+from torch_tiers.tiers.plan.forecast import Plan
+from torch_tiers.tiers.runtime.meter import Meter
+from torch_tiers.tiers.plan.placement import Tier
+from torch_tiers.tiers.plan.division import divide
+from torch_tiers.tiers.module.needs import measure_activations
+from torch_tiers.tiers.runtime.store import Store
 from torch_tiers.training import Adaptive, RecomputeAll, checkpoint
-from torch_tiers.units import MiB
+from torch_tiers._base.units import MiB
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Opened:
         asked = options.pop("dtype", None) or old_spelling
         source = Source.open(name, **options)
         stored_dtype = skeleton.checkpoint_dtype(source)
-        dtype = blueprint.activation_dtype(asked, stored_dtype, wishes.format, device)
+        dtype = load_plan.activation_dtype(asked, stored_dtype, wishes.format, device)
         note = read_note(StoredFile(source.weight_files()[0])) if source.packed else None
         if note is not None and wishes.calibration is not None:
             raise FormatError(f"{source.name} is packed already. Calibrate the original model.")
@@ -101,8 +102,8 @@ class Opened:
     def draw(
         self, model: Any, budget: Budget, losses: Mapping[str, float] | None = None
     ) -> Blueprint:
-        history = functools.partial(entries.earlier, self.source, budget.folder)
-        drawn = choosing.draw(model, self.wishes, budget, self.stored_dtype, losses, history)
+        history = functools.partial(cache_entries.earlier, self.source, budget.folder)
+        drawn = auto_format.draw(model, self.wishes, budget, self.stored_dtype, losses, history)
         if self.saved_note is not None:
             needs = dataclasses.replace(drawn.division.needs, is_saved=True)
             return dataclasses.replace(drawn, division=divide(needs, budget), **self.saved_note)
@@ -199,7 +200,7 @@ def _prepare_training(model: Any, store: Store, drawn: Blueprint) -> None:
 
 def _through_cache(
     source: Source, drawn: Blueprint, calibrated: Container[str], progress: bool | None
-) -> entries.Cached:
+) -> cache_entries.Cached:
     """The weights that are rounded plainly."""
     contents = drawn.contents({"source": source.name}, without=calibrated)
 
@@ -209,8 +210,8 @@ def _through_cache(
             contents.write(path, advance)
 
     layouts = {name: drawn.layouts[name] for name in drawn.layouts if name in contents.tensors}
-    entry = entries.entry_for(source, drawn.division.budget.folder, layouts)
-    return entries.fetch(entry, contents.file_bytes(), write)
+    entry = cache_entries.entry_for(source, drawn.division.budget.folder, layouts)
+    return cache_entries.fetch(entry, contents.file_bytes(), write)
 
 
 def _asks_for(wishes: Wishes, saved_format: str | None) -> bool:

@@ -11,7 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from torch_tiers.errors import StorageError
-from torch_tiers.folders import PathLike, as_path
+from torch_tiers._base.paths import PathLike, as_path
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _SIGN_IN = "run `hf auth login` or pass token="
