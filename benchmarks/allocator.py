@@ -18,8 +18,8 @@ import time
 import torch
 
 from torch_tiers import hardware
-from torch_tiers.memory.allocator import caching_allocator
 from torch_tiers._base.units import format_size
+from torch_tiers.memory.allocator import caching_allocator
 
 WARM_UP_STEPS = 2
 SIZES = {"batch": 320, "tokens": 128, "width": 256, "steps": 8}

@@ -16,6 +16,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from torch_tiers import hardware
+from torch_tiers._base.units import format_size
 from torch_tiers.training import (
     Adaptive,
     EveryN,
@@ -25,7 +26,6 @@ from torch_tiers.training import (
     checkpoint,
     estimate_checkpointing,
 )
-from torch_tiers._base.units import format_size
 
 SIZES = {"blocks": 24, "tokens": 256, "width": 256, "steps": 3}
 LEAST_SAVING = {EveryN(2): 0.40, EveryN(4): 0.65, RecomputeAll(): 0.80}

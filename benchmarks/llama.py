@@ -31,8 +31,8 @@ from harness import (
 
 import torch_tiers as tt
 from torch_tiers import hardware, kernels
-from torch_tiers.storage import DiskFile, pages
 from torch_tiers._base.units import MiB
+from torch_tiers.storage import DiskFile, pages
 
 LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER_KINDS = {"q4": "Q4_0", "int8": "Q8_0"}

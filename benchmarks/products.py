@@ -19,8 +19,8 @@ from rich.console import Console
 from rich.table import Table
 
 from torch_tiers import hardware, kernels
-from torch_tiers.kernels.layout import PLAIN_FORMATS
 from torch_tiers._base.units import MiB
+from torch_tiers.kernels.layout import PLAIN_FORMATS
 
 FEW_TOKENS = (2, 4, 8)
 MANY_TOKENS = 256

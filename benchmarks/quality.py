@@ -18,8 +18,8 @@ import torch
 import transformers
 
 import torch_tiers as tt
-from torch_tiers.quality.metrics import Tally
 from torch_tiers._base.text import read_text
+from torch_tiers.quality.metrics import Tally
 
 CONTEXT = 256
 SELF, FILE = "self-calibrated", "calibrated"

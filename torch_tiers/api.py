@@ -9,22 +9,23 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
-from torch_tiers.errors import FormatError, TiersError
 from torch_tiers._base.paths import PathLike
-from torch_tiers.integrations import bitsandbytes, distributed
-from torch_tiers.storage import staged_folder
+from torch_tiers._base.units import Size
 from torch_tiers.decode.optimize import deoptimize_module, optimize_module
+from torch_tiers.errors import FormatError, TiersError
+from torch_tiers.integrations import bitsandbytes, distributed
 from torch_tiers.quality.metrics import Quality
 from torch_tiers.quality.modules import examples_for, quantize_calibrated
 from torch_tiers.quant import QuantizedTensor, parameters
 from torch_tiers.quant.quantize import quantize_module, quantize_tensor
 from torch_tiers.quant.selection import Formats, Skip, check_calibratable
-from torch_tiers.tiers.module import offload as offloading, save as saving
-from torch_tiers.tiers.plan.budget import DeviceLike, MaxMemory, Options
+from torch_tiers.storage import staged_folder
+from torch_tiers.tiers.module import offload as offloading
+from torch_tiers.tiers.module import save as saving
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
+from torch_tiers.tiers.plan.budget import DeviceLike, MaxMemory, Options
 from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.plan.policies import Policy
-from torch_tiers._base.units import Size
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -66,9 +67,9 @@ def from_pretrained(
         model = tt.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB")
     """
     require_transformers("from_pretrained")
-    from torch_tiers.integrations.huggingface.load import load_plan, loader
-    from torch_tiers.integrations.huggingface.calibrate import corpus
     from torch_tiers.integrations.huggingface import export
+    from torch_tiers.integrations.huggingface.calibrate import corpus
+    from torch_tiers.integrations.huggingface.load import load_plan, loader
 
     budget = Options(gpu, ram, disk, device, offload_folder, policy, max_memory).budget()
     wishes = load_plan.Wishes(
@@ -121,8 +122,8 @@ def plan(
         wanted = None if format == "auto" else format
         return offloading.plan_module(source_or_module, options, wanted, skip, example)
     require_transformers("Planning from a name")
-    from torch_tiers.integrations.huggingface.load import load_plan, loader
     from torch_tiers.integrations.huggingface.calibrate import corpus
+    from torch_tiers.integrations.huggingface.load import load_plan, loader
 
     budget = options.budget(described=True)
     wishes = load_plan.Wishes(
@@ -287,8 +288,8 @@ def evaluate(
     if isinstance(source, nn.Module):
         raise TiersError("evaluate takes a model's name or folder. Save this model first.")
     require_transformers("evaluate")
-    from torch_tiers.integrations.huggingface.calibrate import corpus
     from torch_tiers.integrations.huggingface import evaluate as evaluating
+    from torch_tiers.integrations.huggingface.calibrate import corpus
 
     options |= {"context": context, "calibration": corpus.Corpus.of(options.get("calibration"))}
     return evaluating.evaluate(

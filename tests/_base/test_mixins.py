@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from torch_tiers.errors import TiersError
 from torch_tiers._base.mixins import add_mixin, has_mixin, remove_mixin
+from torch_tiers.errors import TiersError
 
 
 class Doubled(nn.Module):

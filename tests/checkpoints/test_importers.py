@@ -13,10 +13,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.checkpoints import expressions
 from torch_tiers.checkpoints.importers import open_checkpoint
 from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.storage import Extent
 
 FORMS = ["safetensors", "zip", "legacy"]

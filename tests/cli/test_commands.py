@@ -18,9 +18,9 @@ from chats import ASKING, MODEL, TELLING, answer_from_memory
 from twins import relative_error
 
 import torch_tiers as tt
+from torch_tiers._base.text import read_text
 from torch_tiers.cli import main
 from torch_tiers.cli.messages import in_flags
-from torch_tiers._base.text import read_text
 
 QUESTION = "What is the capital of France?"
 RUN = ["run", MODEL, "--format", "q4", "--max-new-tokens", "12"]

@@ -10,8 +10,8 @@ from decoders import assert_as_good, in_steps, note, pair, tokens
 from transformers.cache_utils import DynamicLayer
 
 from torch_tiers import hardware
-from torch_tiers.decode import kv_cache as caches
 from torch_tiers._base.units import MiB
+from torch_tiers.decode import kv_cache as caches
 
 
 def test_decoding_does_not_move_the_cache():

@@ -11,9 +11,9 @@ import torch
 from kernel_oracles import assert_product, matrix_of
 
 from torch_tiers import hardware, kernels
+from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers.kernels import library, native
-from torch_tiers._base.units import MiB
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc and fork")
 

@@ -14,11 +14,11 @@ import pytest
 import torch
 
 from torch_tiers import hardware
+from torch_tiers._base.units import GiB, KiB, MiB
 from torch_tiers.errors import BudgetError, StorageError, TiersError
 from torch_tiers.memory.allocator import build, caching_allocator
 from torch_tiers.memory.allocator.cpu import CpuAllocator
 from torch_tiers.memory.caches import empty_cache
-from torch_tiers._base.units import GiB, KiB, MiB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the shim needs Linux")
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from torch_tiers._base.units import GiB
 from torch_tiers.errors import TiersError
 from torch_tiers.memory.allocator import caching_allocator
 from torch_tiers.memory.caches import PoolStats
-from torch_tiers._base.units import GiB
 
 
 @pytest.fixture

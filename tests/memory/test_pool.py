@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from torch_tiers import hardware
+from torch_tiers._base.units import GiB, MiB
 from torch_tiers.errors import BudgetError
 from torch_tiers.memory.caches import PoolStats, empty_cache, register_cache
 from torch_tiers.memory.pool import MemoryPool, size_class
-from torch_tiers._base.units import GiB, MiB
 
 
 def take(pool, nbytes):

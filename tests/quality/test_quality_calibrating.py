@@ -13,8 +13,8 @@ import torch_tiers as tt
 from torch_tiers.cli import main
 from torch_tiers.integrations.huggingface.calibrate import corpus, self_sample
 from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
-from torch_tiers.storage import list_entries
 from torch_tiers.quality import calibration
+from torch_tiers.storage import list_entries
 
 SEEN = torch.randint(3, 150, (6, 128), generator=torch.Generator().manual_seed(1))
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch_tiers import kernels
 from torch_tiers.kernels import reference
 from torch_tiers.kernels.layout import GRIDS
-from torch_tiers.quality import gptq, hessian, format_mix
+from torch_tiers.quality import format_mix, gptq, hessian
 from torch_tiers.quality.metrics import Tally
 from torch_tiers.quality.random_gradient import draw
 from torch_tiers.quality.spool import Spool

@@ -25,8 +25,8 @@ from disk_samples import (
 )
 
 from torch_tiers.errors import StorageError
-from torch_tiers.storage import READ_SLACK_BYTES, DiskFile, Scratch, StoredFile, pages
 from torch_tiers.memory.pool import MemoryPool
+from torch_tiers.storage import READ_SLACK_BYTES, DiskFile, Scratch, StoredFile, pages
 
 MiB = 2**20
 DATA = noise(300_001)

@@ -7,10 +7,10 @@ from torch import nn
 from twins import mlp
 
 import torch_tiers as tt
-from torch_tiers.tiers.plan.budget import Options
-from torch_tiers.tiers.plan.placement import Item, Tier
-from torch_tiers.tiers.plan.division import Needs, divide
 from torch_tiers._base.units import MiB, parse_size
+from torch_tiers.tiers.plan.budget import Options
+from torch_tiers.tiers.plan.division import Needs, divide
+from torch_tiers.tiers.plan.placement import Item, Tier
 
 
 @pytest.mark.parametrize(

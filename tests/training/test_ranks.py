@@ -8,8 +8,8 @@ from torch.nn.parallel import DistributedDataParallel
 from tuning_subjects import TOKENS, loss_of, streamed, train, with_lora
 
 import torch_tiers as tt
-from torch_tiers.integrations import distributed
 from torch_tiers._base.notes import read_notes
+from torch_tiers.integrations import distributed
 
 BATCHES = TOKENS[:12].view(3, 2, 2, -1)
 SETTINGS = {"lr": 1e-3, "eps": 1e-4, "max_grad_norm": 0.1}

@@ -14,13 +14,13 @@ from training_subjects import (
     with_lora,
 )
 
+from torch_tiers._base.notes import notes, read_notes
+from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 from torch_tiers.memory.allocator import caching_allocator
 from torch_tiers.memory.allocator.cpu import CpuAllocator
-from torch_tiers._base.notes import notes, read_notes
 from torch_tiers.training import EveryN, RecomputeAll, checkpoint, training_step
-from torch_tiers._base.units import MiB
 
 BATCHES = torch.randn(6, 8, 16, generator=torch.Generator().manual_seed(0))
 PLAIN = {"autocast": False, "pool": False}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import mmap
 
-from torch_tiers.errors import BudgetError
 from torch_tiers._base.units import MiB, format_size
+from torch_tiers.errors import BudgetError
 
 _HUGE_PAGE_BYTES = 2 * MiB
 

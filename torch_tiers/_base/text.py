@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import codecs
 
-from torch_tiers.errors import StorageError
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.errors import StorageError
 
 # UTF-32's marks begin with UTF-16's, so they are tried first.
 _MARKS = (

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from torch_tiers.checkpoints.lazy_tensor import Deferred
 from torch_tiers.errors import StorageError
 from torch_tiers.integrations.bitsandbytes import repacked
-from torch_tiers.checkpoints.lazy_tensor import Deferred
 from torch_tiers.quant import four_bit
 
 _STATE = re.compile(r"(.*)\.quant_state\.bitsandbytes__(?:nf4|fp4)")

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_tiers.storage import Extent, pages
 from torch_tiers._base.units import MiB
+from torch_tiers.storage import Extent, pages
 
 PIECE_BYTES = 2 * MiB
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from torch_tiers.errors import StorageError
+from torch_tiers._base.units import KiB
+from torch_tiers.checkpoints.expressions import Stored, contiguous_strides
 from torch_tiers.checkpoints.lazy_tensor import Deferred
 from torch_tiers.checkpoints.torch_pickle import read_pickled
-from torch_tiers.checkpoints.expressions import Stored, contiguous_strides
+from torch_tiers.errors import StorageError
 from torch_tiers.storage import DiskFile, read_safetensors
-from torch_tiers._base.units import KiB
 
 _POINTER = b"version https://git-lfs"
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from torch_tiers._base import torch_private
-from torch_tiers.errors import TiersError
 from torch_tiers.checkpoints import expressions
 from torch_tiers.checkpoints.expressions import Box, Recipe
+from torch_tiers.errors import TiersError
 from torch_tiers.quant.tensor import call_converted, plain_values, whole_weight
 
 aten = torch.ops.aten

@@ -13,10 +13,10 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from torch_tiers.errors import StorageError
-from torch_tiers.checkpoints.expressions import Stored
-from torch_tiers.storage import DiskFile
 from torch_tiers._base.units import MiB, format_size
+from torch_tiers.checkpoints.expressions import Stored
+from torch_tiers.errors import StorageError
+from torch_tiers.storage import DiskFile
 
 # A tensor takes about 200 bytes of pickle, so this allows some 300,000 of them.
 _MAX_PICKLE_BYTES = 64 * MiB

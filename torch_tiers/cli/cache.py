@@ -7,11 +7,11 @@ import dataclasses
 import json
 import time
 
+from torch_tiers._base.paths import as_path, cache_folder
+from torch_tiers._base.units import format_size
 from torch_tiers.cli import options
 from torch_tiers.errors import TiersError
-from torch_tiers._base.paths import as_path, cache_folder
 from torch_tiers.storage import Listed, clear_entries, list_entries
-from torch_tiers._base.units import format_size
 
 
 def add_parser(commands: options.Commands) -> argparse.ArgumentParser:

@@ -6,10 +6,10 @@ import argparse
 import json
 import os
 
-from torch_tiers.cli import options
-from torch_tiers.errors import StorageError
 from torch_tiers._base.paths import as_path
 from torch_tiers._base.units import format_size
+from torch_tiers.cli import options
+from torch_tiers.errors import StorageError
 
 
 def add_parser(commands: options.Commands) -> argparse.ArgumentParser:

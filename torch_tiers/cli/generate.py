@@ -13,14 +13,14 @@ from typing import Any
 import torch
 
 from torch_tiers import api, hardware
+from torch_tiers._base.units import MiB, format_size
 from torch_tiers.cli import options
 from torch_tiers.cli.conversation import Answer, Conversation, PromptTooLong, check_fit
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.terminal import deferred_interrupt, typed_lines
 from torch_tiers.errors import BudgetError, TiersError
-from torch_tiers.tiers.plan.budget import Options
 from torch_tiers.tiers.module.report import report
-from torch_tiers._base.units import MiB, format_size
+from torch_tiers.tiers.plan.budget import Options
 
 _CHAT_CONTEXT = 1024
 _CUTS = {

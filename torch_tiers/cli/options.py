@@ -8,10 +8,10 @@ import os
 import sys
 from typing import Any
 
+from torch_tiers._base.text import decode_text, read_text
 from torch_tiers.api import require_transformers
 from torch_tiers.errors import TiersError
 from torch_tiers.quant.formats import FORMATS
-from torch_tiers._base.text import decode_text, read_text
 
 Commands = Any
 """What `ArgumentParser.add_subparsers` returns."""
@@ -99,8 +99,8 @@ def start_transformers(arguments: argparse.Namespace) -> Any:
 
 def load_tokenizer(name: str, arguments: argparse.Namespace) -> Any:
     transformers = start_transformers(arguments)
-    from torch_tiers.integrations.huggingface.source.repository import one_line
     from torch_tiers.integrations.huggingface.source.model_source import Source
+    from torch_tiers.integrations.huggingface.source.repository import one_line
 
     source = Source.open(name, **hub_options(arguments))
     try:

@@ -1,6 +1,6 @@
 """Runs the decoder blocks that most open models share as a few native calls each.
 
-An optional layer: `optimizing` imports it for a model that has transformers modules, and nothing
+An optional layer: `optimize` imports it for a model that has transformers modules, and nothing
 depends on it. docs/fusion.md says what it covers.
 """
 
@@ -10,13 +10,11 @@ from collections import Counter
 
 from torch import nn
 
+from torch_tiers._base.mixins import add_mixin
+from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers.decode import stack
 from torch_tiers.decode.block import KEY, Fused, Fusion, Verdict
 from torch_tiers.decode.matchers import is_candidate
-from torch_tiers._base.notes import drop_notes, notes
-from torch_tiers._base.mixins import add_mixin
-
-__all__ = ["fuse"]
 
 
 def fuse(module: nn.Module) -> None:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from torch_tiers._base.torch_private import storage_users
-from torch_tiers.decode.matchers import Uncovered
 from torch_tiers._base.mappings import mapping
+from torch_tiers._base.torch_private import storage_users
 from torch_tiers._base.units import KiB
+from torch_tiers.decode.matchers import Uncovered
 
 Heads = tuple[int, int, int, torch.dtype]
 """The batch, the key heads, their width and their dtype."""

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import child_table, tensor_tables
 from torch_tiers.kernels.decoder import MOST_HEAD_WIDTH, BlockShape
-from torch_tiers._base.mixins import original_class
 
 ATTENTION_PRODUCTS = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP_PRODUCTS = ("gate_proj", "up_proj", "down_proj")

@@ -7,8 +7,8 @@ import inspect
 import torch
 from torch import nn
 
-from torch_tiers._base.torch_private import uncompile
 from torch_tiers._base.notes import drop_notes, notes, read_notes
+from torch_tiers._base.torch_private import uncompile
 
 
 def optimize_module(module: nn.Module, *, compile: bool) -> None:
@@ -18,9 +18,9 @@ def optimize_module(module: nn.Module, *, compile: bool) -> None:
     if is_safe and (count := _set_filters(module, torch.channels_last)):
         note["channels_last"] = count
     if not compile and any(type(p).__module__.startswith("transformers") for p in module.modules()):
-        from torch_tiers import decode
+        from torch_tiers.decode.fuse import fuse
 
-        decode.fuse(module)
+        fuse(module)
     if compile and not note.get("compiled"):
         module.compile()
         note["compiled"] = True

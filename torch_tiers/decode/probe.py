@@ -14,11 +14,11 @@ import torch
 from torch import nn
 from transformers.cache_utils import DynamicCache
 
+from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import child_table, uncompile, without_modes
 from torch_tiers.decode.matchers import Parts, Uncovered
 from torch_tiers.decode.runner import Runner
 from torch_tiers.quant.quantize import quantize_tensor
-from torch_tiers._base.mixins import original_class
 
 _WIDTH, _TOKENS = 32, 5
 _TOLERANCE = 1e-4

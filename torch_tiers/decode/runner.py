@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiers.decode import kv_cache as caches
+from torch_tiers._base.units import MiB
 from torch_tiers.decode import call_checks
+from torch_tiers.decode import kv_cache as caches
 from torch_tiers.decode.matchers import Parts, Uncovered
 from torch_tiers.decode.weights import Parameters
 from torch_tiers.kernels.decoder import pack_pass
 from torch_tiers.kernels.layout import DTYPE_NUMBERS
 from torch_tiers.storage import pages
-from torch_tiers._base.units import MiB
 
 SMALL_BYTES = MiB
 
@@ -45,7 +45,9 @@ class Runner:
         call_checks.check_options(options, self._settings)
         tensors, dtype = parameters.read(), parameters.dtype
         batch, tokens = call_checks.hidden_sizes(x, dtype, shape.width)
-        cos, sin, angle_stride = call_checks.angles(options, dtype, (batch, tokens, shape.head_width))
+        cos, sin, angle_stride = call_checks.angles(
+            options, dtype, (batch, tokens, shape.head_width)
+        )
         heads = batch, shape.kv_heads, shape.head_width, dtype
         cache, layer, past = options.get("cache"), None, 0
         if cache is not None:

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from torch_tiers._base.mixins import mixins_of, original_class
 from torch_tiers._base.torch_private import child_table
-from torch_tiers.decode import kv_cache as caches
 from torch_tiers.decode import call_checks, stack_probe
+from torch_tiers.decode import kv_cache as caches
 from torch_tiers.decode.block import KEY, Fused
 from torch_tiers.decode.matchers import Uncovered
 from torch_tiers.decode.runner import SMALL_BYTES, Runner, small_workspace
@@ -26,7 +27,6 @@ from torch_tiers.decode.weights import ResidentParameters
 from torch_tiers.kernels.decoder import pack_pass
 from torch_tiers.kernels.layout import DTYPE_NUMBERS
 from torch_tiers.memory import events
-from torch_tiers._base.mixins import mixins_of, original_class
 from torch_tiers.tiers.module.offload import Transient
 
 _PARTS = "embed_tokens", "rotary_emb", "norm", "layers"

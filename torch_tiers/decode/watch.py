@@ -7,8 +7,8 @@ from operator import attrgetter, is_, itemgetter
 
 from torch import nn
 
-from torch_tiers._base.torch_private import child_table, forward_hook_tables
 from torch_tiers._base.mixins import original_class
+from torch_tiers._base.torch_private import child_table, forward_hook_tables
 
 _SETTINGS = (
     *("variance_epsilon", "eps", "residual_multiplier"),

@@ -16,13 +16,13 @@ from pathlib import Path
 
 import torch
 
-from torch_tiers.errors import StorageError
+from torch_tiers._base.mappings import mapping
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.units import GiB, KiB, MiB, format_size
+from torch_tiers.errors import StorageError
 from torch_tiers.hardware.filesystem import describe_folder
 from torch_tiers.hardware.memory import read_memory
 from torch_tiers.hardware.sysfiles import LIVE_ROOT, parse_number, read_text
-from torch_tiers._base.mappings import mapping
-from torch_tiers._base.units import GiB, KiB, MiB, format_size
 
 _RAM_BYTES = (512 * MiB, 4 * GiB)
 _RAM_SECONDS = 1.0

@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_tiers._base.display import Tabular
 from torch_tiers._base.paths import PathLike, as_path, cache_folder
+from torch_tiers._base.units import format_size
 from torch_tiers.hardware import cpu, nested, tuning
 from torch_tiers.hardware.accelerators import Gpu, find_gpus, half_dtype
 from torch_tiers.hardware.container import find_container
 from torch_tiers.hardware.cores import Cores, count_numa_nodes, read_cores
 from torch_tiers.hardware.filesystem import Folder, describe_folder
 from torch_tiers.hardware.memory import read_memory
-from torch_tiers._base.display import Tabular
-from torch_tiers._base.units import format_size
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from torch_tiers.errors import TiersWarning
 from torch_tiers._base.paths import PathLike, as_path, cache_folder
+from torch_tiers.errors import TiersWarning
 from torch_tiers.hardware import bandwidth, cpu
 from torch_tiers.hardware.filesystem import describe_folder, nearest_existing
 from torch_tiers.hardware.sysfiles import LIVE_ROOT, read_text

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.units import KiB
 from torch_tiers.hardware.cgroup import Group, find_groups
 from torch_tiers.hardware.sysfiles import LIVE_ROOT, read_fields, read_number
-from torch_tiers._base.units import KiB
 
 # cgroup v1 spells "no limit" as 2**63 less a page, and pages differ in size.
 _NO_LIMIT = 1 << 62

@@ -9,11 +9,11 @@ from functools import partial
 
 import torch
 
+from torch_tiers._base.units import GiB
 from torch_tiers.hardware.cores import Cores, binding_variable, read_cores
 from torch_tiers.hardware.cpu import read_processors
 from torch_tiers.hardware.pinning import Pins
 from torch_tiers.hardware.sysfiles import LIVE_ROOT
-from torch_tiers._base.units import GiB
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _ONEDNN_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "DNNL_PRIMITIVE_CACHE_CAPACITY")

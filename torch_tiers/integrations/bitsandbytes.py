@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from torch_tiers._base.mixins import add_mixin, has_mixin, remove_mixin
 from torch_tiers._base.torch_private import tensor_tables
 from torch_tiers.errors import FormatError
 from torch_tiers.kernels import PANEL
@@ -19,7 +20,6 @@ from torch_tiers.quant.blob import MemoryBlob, ReadOnlyBlob
 from torch_tiers.quant.formats import STORED_FORMATS, Layout
 from torch_tiers.quant.tensor import wrap
 from torch_tiers.quant.weight import Record, Weight
-from torch_tiers._base.mixins import add_mixin, has_mixin, remove_mixin
 
 Codes = Callable[[int, int], torch.Tensor]
 """Gives a range of the bytes that bitsandbytes has packed."""

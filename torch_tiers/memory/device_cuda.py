@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers._base.units import format_size
+from torch_tiers.errors import TiersError, TiersWarning
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every context, whichever is current.
 

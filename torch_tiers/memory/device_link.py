@@ -16,8 +16,8 @@ import torch
 
 from torch_tiers._base.mappings import mapping
 from torch_tiers.memory.device import Device, Event
-from torch_tiers.storage.buffers import address_of
 from torch_tiers.memory.pool import MemoryPool
+from torch_tiers.storage.buffers import address_of
 
 _MADV_WIPEONFORK = 18
 

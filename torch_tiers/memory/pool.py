@@ -16,8 +16,9 @@ from collections.abc import Sequence
 import torch
 
 from torch_tiers import hardware
-from torch_tiers.errors import BudgetError
 from torch_tiers._base.mappings import mapping
+from torch_tiers._base.units import MiB, Size, format_size, parse_size, round_up, spell
+from torch_tiers.errors import BudgetError
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import (
     Counted,
@@ -26,7 +27,6 @@ from torch_tiers.memory.caches import (
     registered_caches,
     shortfall_bytes,
 )
-from torch_tiers._base.units import MiB, Size, format_size, parse_size, round_up, spell
 
 # Reading the machine's free memory costs as much as a hundred hits, or as filling a few MiB.
 _PRESSURE_INTERVAL_S = 0.25

@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_tiers._base.progress import progress_bar
 from torch_tiers._base.torch_private import tensors_in
+from torch_tiers._base.units import MiB
 from torch_tiers.errors import BudgetError, FormatError, StorageError, TiersError
 from torch_tiers.kernels.layout import GRIDS
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers._base.progress import progress_bar
 from torch_tiers.quality import gptq, hessian
 from torch_tiers.quality.recording import Recording, Trace, frozen
 from torch_tiers.quality.spool import Spool
@@ -29,7 +30,6 @@ from torch_tiers.quant.formats import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.tensor import rows_of, whole_weight
 from torch_tiers.quant.weight import Record, Weight
-from torch_tiers._base.units import MiB
 
 METHOD_VERSION = 2
 """Part of a cache entry's key. It rises when the same data would give other bytes."""

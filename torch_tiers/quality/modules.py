@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from torch_tiers import hardware
-from torch_tiers.errors import BudgetError, FormatError, TiersError
-from torch_tiers._base.paths import cache_folder
-from torch_tiers.hardware.nested import move
 from torch_tiers._base.notes import notes
+from torch_tiers._base.paths import cache_folder
+from torch_tiers._base.units import MiB, round_up
+from torch_tiers.errors import BudgetError, FormatError, TiersError
+from torch_tiers.hardware.nested import move
 from torch_tiers.quality.calibration import calibrate, rounding_bytes, worth_calibrating
 from torch_tiers.quality.spool import Spool
 from torch_tiers.quant import parameters
@@ -26,7 +27,6 @@ from torch_tiers.quant.selection import Formats, Skip, select
 from torch_tiers.quant.tensor import weight_of, whole_weight
 from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.runtime.store import Store
-from torch_tiers._base.units import MiB, round_up
 
 
 def examples_for(module: nn.Module, calibration: Any) -> list[Any]:

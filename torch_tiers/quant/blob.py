@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from torch_tiers.errors import StorageError
-from torch_tiers.storage import Extent
-from torch_tiers.memory.pool import MemoryPool
 from torch_tiers._base.units import MiB
+from torch_tiers.errors import StorageError
+from torch_tiers.memory.pool import MemoryPool
+from torch_tiers.storage import Extent
 
 _PIECE_BYTES = 2 * MiB
 

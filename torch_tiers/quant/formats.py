@@ -10,9 +10,9 @@ from functools import cached_property
 import torch
 
 from torch_tiers import kernels
+from torch_tiers._base.units import round_up
 from torch_tiers.errors import FormatError
 from torch_tiers.quant import four_bit
-from torch_tiers._base.units import round_up
 
 _TILE_ELEMENTS = 1 << 20
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 
+from torch_tiers._base.units import round_up
 from torch_tiers.errors import FormatError
 from torch_tiers.kernels import PANEL
-from torch_tiers._base.units import round_up
 
 if TYPE_CHECKING:
     from torch_tiers.quant.formats import Layout

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from torch_tiers._base.torch_private import is_parameter, is_transformed
+from torch_tiers._base.units import MiB
 from torch_tiers.errors import FormatError
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant import products
 from torch_tiers.quant.tensor import WeightTensor, overrides, weight_of
-from torch_tiers._base.units import MiB
 
 _Tensor = torch.Tensor
 # From this size on, the C library maps new memory and leaves its heap's idle pages unused.

@@ -10,7 +10,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from torch_tiers._base.torch_private import PARAMETER_MARK, can_swap, share_gradient_hooks, tensor_tables
+from torch_tiers._base.torch_private import (
+    PARAMETER_MARK,
+    can_swap,
+    share_gradient_hooks,
+    tensor_tables,
+)
 from torch_tiers.errors import TiersError
 from torch_tiers.quant.tensor import QuantizedTensor, WeightTensor, attributes, weight_of
 

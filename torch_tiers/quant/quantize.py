@@ -9,9 +9,9 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers.errors import FormatError
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers.quant import parameters
 from torch_tiers.quant.blob import MemoryBlob
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout, find_format

@@ -8,7 +8,13 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from torch_tiers._base.torch_private import HiddenFromModuleCasts, Op, is_parameter, without_subclass_functions, wrapper_tensor
+from torch_tiers._base.torch_private import (
+    HiddenFromModuleCasts,
+    Op,
+    is_parameter,
+    without_subclass_functions,
+    wrapper_tensor,
+)
 from torch_tiers.errors import FormatError, StorageError
 from torch_tiers.quant import codec
 from torch_tiers.quant.blob import Use

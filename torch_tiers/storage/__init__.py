@@ -4,9 +4,9 @@ from torch_tiers.storage.buffers import Allocate, pages
 from torch_tiers.storage.cache import CacheEntry, Listed, clear_entries, list_entries
 from torch_tiers.storage.direct import READ_SLACK_BYTES
 from torch_tiers.storage.extent import DiskFile, Extent
+from torch_tiers.storage.free_space import check_folder
 from torch_tiers.storage.header import MAX_HEADER_BYTES, MAX_TENSORS, Entry, read_safetensors
 from torch_tiers.storage.layout import FORMAT_VERSION, stored_bytes
-from torch_tiers.storage.free_space import check_folder
 from torch_tiers.storage.scratch import Scratch
 from torch_tiers.storage.staging import staged_folder
 from torch_tiers.storage.stored import StoredFile

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch_tiers.errors import StorageError
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.errors import StorageError
 from torch_tiers.storage.failures import failing_to
+from torch_tiers.storage.free_space import make_room
 from torch_tiers.storage.layout import FORMAT_VERSION
 from torch_tiers.storage.locks import locked
-from torch_tiers.storage.free_space import make_room
 from torch_tiers.storage.stored import StoredFile
 from torch_tiers.storage.temporary import lock_path, sweep
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from torch_tiers._base.mappings import mapping
+from torch_tiers._base.units import KiB, MiB, round_up
 from torch_tiers.storage.direct import BLOCK_BYTES, DirectFile
 from torch_tiers.storage.failures import damaged
-from torch_tiers._base.units import KiB, MiB, round_up
 
 # Memory for the part of a segment that a read does not cover.
 _REST_BYTES = 256 * KiB

@@ -16,11 +16,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from torch_tiers.errors import StorageError
 from torch_tiers._base.mappings import mapping
+from torch_tiers._base.units import KiB, MiB, round_up
+from torch_tiers.errors import StorageError
 from torch_tiers.storage.buffers import address_of
 from torch_tiers.storage.failures import damaged, failing_to, failure
-from torch_tiers._base.units import KiB, MiB, round_up
 
 if sys.platform != "win32":
     import fcntl

@@ -10,12 +10,12 @@ from typing import NoReturn
 
 import torch
 
-from torch_tiers.errors import StorageError
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.units import round_up
+from torch_tiers.errors import StorageError
 from torch_tiers.storage.buffers import Allocate, bytes_of, pages
 from torch_tiers.storage.checksums import Segments
 from torch_tiers.storage.direct import BLOCK_BYTES, DirectFile
-from torch_tiers._base.units import round_up
 
 _WIDEST_ELEMENT_BYTES = 8
 

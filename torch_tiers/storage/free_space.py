@@ -8,11 +8,11 @@ import warnings
 from pathlib import Path
 
 from torch_tiers import hardware
-from torch_tiers.errors import StorageError, TiersWarning
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.units import format_size
+from torch_tiers.errors import StorageError, TiersWarning
 from torch_tiers.storage.failures import FREE_SPACE, failing_to
 from torch_tiers.storage.temporary import sweep
-from torch_tiers._base.units import format_size
 
 
 def check_folder(folder: PathLike, needed_bytes: int = 0) -> Path:

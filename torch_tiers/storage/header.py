@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from torch_tiers.errors import StorageError
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.errors import StorageError
 from torch_tiers.storage.direct import DirectFile
 from torch_tiers.storage.extent import Extent
 from torch_tiers.storage.failures import damaged, quoted

@@ -12,11 +12,19 @@ from dataclasses import dataclass
 
 import torch
 
+from torch_tiers._base.units import KiB, round_up
 from torch_tiers.errors import StorageError
 from torch_tiers.storage.direct import BLOCK_BYTES
 from torch_tiers.storage.failures import quoted
-from torch_tiers.storage.header import DTYPES, LENGTH_BYTES, MAX_HEADER_BYTES, MAX_TENSORS, METADATA_KEY, Placed, is_shape
-from torch_tiers._base.units import KiB, round_up
+from torch_tiers.storage.header import (
+    DTYPES,
+    LENGTH_BYTES,
+    MAX_HEADER_BYTES,
+    MAX_TENSORS,
+    METADATA_KEY,
+    Placed,
+    is_shape,
+)
 
 FORMAT_VERSION = 1
 

@@ -12,14 +12,14 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from torch_tiers.errors import BudgetError
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.units import MiB, format_size, round_up
+from torch_tiers.errors import BudgetError
 from torch_tiers.storage.direct import BLOCK_BYTES, DirectFile
 from torch_tiers.storage.extent import Extent
 from torch_tiers.storage.failures import failing_to
 from torch_tiers.storage.forks import Children
 from torch_tiers.storage.free_space import check_folder, too_full
-from torch_tiers._base.units import MiB, format_size, round_up
 
 # Free blocks are kept for reuse up to this much, or a quarter of what is in use if that is more.
 _IDLE_BYTES = 64 * MiB

@@ -9,11 +9,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from torch_tiers.errors import StorageError
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.errors import StorageError
 from torch_tiers.storage.failures import NO_ROOM, failing_to, failure
-from torch_tiers.storage.locks import locked
 from torch_tiers.storage.free_space import nearest_folder
+from torch_tiers.storage.locks import locked
 from torch_tiers.storage.temporary import lock_path, sweep, sync_folder, temporary
 
 _MERGE_TOKEN = "0" * 16

@@ -8,14 +8,22 @@ from array import array
 from pathlib import Path
 from typing import Any
 
-from torch_tiers.errors import StorageError
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.errors import StorageError
 from torch_tiers.storage import layout
 from torch_tiers.storage.checksums import Segments
 from torch_tiers.storage.direct import BLOCK_BYTES, DirectFile
 from torch_tiers.storage.extent import Extent
 from torch_tiers.storage.failures import damaged, quoted
-from torch_tiers.storage.header import LENGTH_BYTES, METADATA_KEY, Entry, Invalid, parse_json, read_header, validate
+from torch_tiers.storage.header import (
+    LENGTH_BYTES,
+    METADATA_KEY,
+    Entry,
+    Invalid,
+    parse_json,
+    read_header,
+    validate,
+)
 
 _NUMBER = re.compile(r"[1-9][0-9]{0,17}")
 _HEX = re.compile(r"[0-9a-f]*")

@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
-from torch_tiers.errors import StorageError
-from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers._base.mappings import mapping
+from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.units import round_up
+from torch_tiers.errors import StorageError
 from torch_tiers.storage.buffers import bytes_of
 from torch_tiers.storage.checksums import RunningSums
 from torch_tiers.storage.direct import BLOCK_BYTES, BOUNCE_BYTES, DirectFile
 from torch_tiers.storage.failures import failing_to, quoted
+from torch_tiers.storage.free_space import make_room
 from torch_tiers.storage.header import Invalid, Placed, parse_json
 from torch_tiers.storage.layout import PADDING_PREFIX, Declared, lay_out
-from torch_tiers.storage.free_space import make_room
 from torch_tiers.storage.temporary import sync_folder, temporary
-from torch_tiers._base.units import round_up
 
 
 class StoredWriter:

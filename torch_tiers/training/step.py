@@ -16,12 +16,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torch_tiers import hardware
+from torch_tiers._base.notes import notes
 from torch_tiers.errors import TiersError
 from torch_tiers.hardware.nested import move
-from torch_tiers._base.notes import notes
 from torch_tiers.training.recompute import checkpoint as checkpointing
-from torch_tiers.training.step_pool import StepPool
 from torch_tiers.training.recompute.strategies import Strategy, check_strategy
+from torch_tiers.training.step_pool import StepPool
 from torch_tiers.training.update import Update
 
 _HALVES = (torch.bfloat16, torch.float16)

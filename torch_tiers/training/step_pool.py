@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_tiers._base.notes import read_notes
 from torch_tiers.errors import TiersError
 from torch_tiers.memory.allocator.cpu import CpuAllocator
-from torch_tiers._base.notes import read_notes
 
 
 class StepPool:

@@ -36,7 +36,7 @@ def photograph(name):
 
 
 def speech(name):
-    with wave.open(str(Path(__file__).parents[1] / "samples" / "speech.wav")) as file:
+    with wave.open(str(Path(__file__).parents[2] / "samples" / "speech.wav")) as file:
         samples = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
     extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
     transcribe_english = torch.tensor([[50258, 50259, 50359, 50363]])

@@ -11,10 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tiny_models import ARCHITECTURES, build_tiny
 
-from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.checkpoints.lazy_tensor import Deferred
-from torch_tiers.integrations.huggingface.source.skeleton import build, checkpoint_dtype, outline
+from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.source.skeleton import build, checkpoint_dtype, outline
 from torch_tiers.storage import Extent
 
 REAL = [

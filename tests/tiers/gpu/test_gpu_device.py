@@ -7,11 +7,11 @@ import os
 import pytest
 import torch
 
+from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersWarning
 from torch_tiers.memory.device import PlainDevice, open_device
 from torch_tiers.memory.device_cuda import CudaDevice
 from torch_tiers.memory.device_link import Arrival, Link, PinnedPool, pinned
-from torch_tiers._base.units import MiB
 
 
 @pytest.fixture(params=[CudaDevice, PlainDevice])

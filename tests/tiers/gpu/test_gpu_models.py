@@ -131,7 +131,7 @@ def test_transformers_own_loader_fills_the_gpu(rig, generated):
 
 @pytest.mark.slow
 def test_our_side_of_the_benchmark_runs(rig, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
     benchmark = importlib.import_module("gpu")
     benchmark.write_model(tmp_path, layers=1, width=128)
     options = {"side": "q4", "folder": tmp_path, "gpu_bytes": 512 * MiB, "device": rig.device}

@@ -11,11 +11,11 @@ from gpu_subjects import BUDGET, WIDTH, assert_close, inputs, offloaded, stack, 
 from torch import nn
 
 import torch_tiers as tt
+from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersWarning
 from torch_tiers.memory.device import PlainDevice
-from torch_tiers.tiers.runtime import store as stores
 from torch_tiers.tiers.plan.placement import Tier
-from torch_tiers._base.units import MiB
+from torch_tiers.tiers.runtime import store as stores
 
 FORMATS = ["int8", "q4", "q4_min", "bf16", pytest.param("nf4", marks=pytest.mark.slow)]
 POLICIES = [tt.Smart(), tt.OffloadToRam(0.2), tt.OffloadToDisk(0.4), tt.Hybrid(0.25)]

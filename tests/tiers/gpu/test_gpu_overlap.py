@@ -6,8 +6,8 @@ from gpu_subjects import store_of
 from torch import nn
 
 import torch_tiers as tt
-from torch_tiers.tiers.runtime import reader
 from torch_tiers._base.units import MiB
+from torch_tiers.tiers.runtime import reader
 
 PASSES = 2
 

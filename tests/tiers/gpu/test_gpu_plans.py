@@ -8,9 +8,9 @@ import transformers
 
 import torch_tiers as tt
 from torch_tiers import cli
+from torch_tiers._base.units import GiB
 from torch_tiers.hardware.accelerators import Gpu
 from torch_tiers.tiers.plan import budget
-from torch_tiers._base.units import GiB
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="describes a GPU")
 BUDGET = {"gpu": "24GiB", "ram": "32GiB"}

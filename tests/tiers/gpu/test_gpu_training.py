@@ -5,8 +5,8 @@ import torch
 from gpu_subjects import assert_close, inputs, offloaded, stack, store_of
 
 import torch_tiers as tt
-from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers._base.units import MiB
+from torch_tiers.tiers.plan.placement import Tier
 
 
 def train(net, optimizer, device, steps=3):

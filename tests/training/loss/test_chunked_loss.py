@@ -15,9 +15,9 @@ from training_subjects import (
     with_lora,
 )
 
+from torch_tiers._base.notes import read_notes
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.loss import remove_chunked_loss, use_chunked_loss
-from torch_tiers._base.notes import read_notes
 from torch_tiers.training import NoCheckpoint, RecomputeAll, checkpoint
 from torch_tiers.training.loss.lazy_logits import lazy_logits
 

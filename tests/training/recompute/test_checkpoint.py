@@ -10,8 +10,8 @@ import torch.utils.checkpoint
 from torch import nn
 from training_subjects import LiveBytes, Residual, assert_identical, count_calls, gradients, stack
 
-from torch_tiers.errors import TiersError
 from torch_tiers._base.notes import read_notes
+from torch_tiers.errors import TiersError
 from torch_tiers.training import (
     Adaptive,
     EveryN,

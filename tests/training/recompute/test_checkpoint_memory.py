@@ -9,10 +9,11 @@ from torch import nn
 from training_subjects import LiveBytes, assert_identical, count_calls, gradients, stack
 
 from torch_tiers import hardware
+from torch_tiers._base.notes import read_notes
+from torch_tiers._base.units import MiB
 from torch_tiers.errors import StorageError
 from torch_tiers.hardware.memory import Memory
 from torch_tiers.storage import Extent
-from torch_tiers._base.notes import read_notes
 from torch_tiers.training import (
     Adaptive,
     EveryN,
@@ -22,7 +23,6 @@ from torch_tiers.training import (
     checkpoint,
     estimate_checkpointing,
 )
-from torch_tiers._base.units import MiB
 
 
 def encoder():

@@ -10,8 +10,8 @@ from training_subjects import (
     with_lora,
 )
 
-from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 from torch_tiers._base.notes import read_notes
+from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 from torch_tiers.training import (
     Adaptive,
     EveryN,

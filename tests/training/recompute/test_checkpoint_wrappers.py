@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from training_subjects import assert_identical, gradients, language_model, stack, tokens, with_lora
 
-from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 from torch_tiers._base.notes import read_notes
+from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 from torch_tiers.training import NoCheckpoint, RecomputeAll, checkpoint, estimate_checkpointing
 
 fetched = []

@@ -8,23 +8,23 @@ from typing import Any
 
 import torch
 
-from torch_tiers.errors import StorageError, TiersError
 from torch_tiers._base.paths import PathLike
-from torch_tiers.integrations.huggingface.load import load_plan, placement
-from torch_tiers.integrations.huggingface.calibrate import corpus
-from torch_tiers.integrations.huggingface.load.load_plan import Wishes
-from torch_tiers.integrations.huggingface.calibrate.job import tokenizer_of
-from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
-from torch_tiers.integrations.huggingface.load.loader import Opened
-from torch_tiers.storage import StoredFile
 from torch_tiers._base.progress import progress_bar
+from torch_tiers._base.units import MiB
+from torch_tiers.errors import StorageError, TiersError
+from torch_tiers.integrations.huggingface.calibrate import corpus
+from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
+from torch_tiers.integrations.huggingface.calibrate.job import tokenizer_of
+from torch_tiers.integrations.huggingface.load import load_plan, placement
+from torch_tiers.integrations.huggingface.load.load_plan import Wishes
+from torch_tiers.integrations.huggingface.load.loader import Opened
 from torch_tiers.quality.metrics import Quality, Tally, chunk_rows
 from torch_tiers.quality.modules import too_small
 from torch_tiers.quality.spool import Kept, Spool
+from torch_tiers.storage import StoredFile
+from torch_tiers.tiers.module.report import report
 from torch_tiers.tiers.plan.budget import Budget, Options
 from torch_tiers.tiers.runtime.meter import Meter
-from torch_tiers.tiers.module.report import report
-from torch_tiers._base.units import MiB
 
 # Measured: the pages that a dropped tokenizer leaves behind, and the chunks of a tally.
 _OVERHEAD_BYTES = 24 * MiB

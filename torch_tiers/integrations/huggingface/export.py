@@ -15,18 +15,18 @@ from typing import Any
 import torch
 import transformers
 
-from torch_tiers.errors import StorageError, TiersError, TiersWarning
+from torch_tiers._base.notes import read_notes
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.progress import progress_bar
+from torch_tiers.errors import StorageError, TiersError, TiersWarning
 from torch_tiers.integrations.bitsandbytes import was_taken_over
 from torch_tiers.integrations.huggingface.source.model_source import QUANT_METHOD, Source
-from torch_tiers.storage import FORMAT_VERSION, staged_folder
-from torch_tiers._base.notes import read_notes
-from torch_tiers._base.progress import progress_bar
 from torch_tiers.quant import parameters
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
 from torch_tiers.quant.tensor import WeightTensor, weight_of
-from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME, Contents, Outgoing
+from torch_tiers.storage import FORMAT_VERSION, staged_folder
 from torch_tiers.tiers.module.save import contents_of, named_tensors
+from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME, Contents, Outgoing
 
 _CONFIG = "config.json"
 # transformers refuses a config whose weights have this name, and shows it in its error. Float

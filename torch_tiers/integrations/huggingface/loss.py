@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from torch_tiers.errors import TiersError
-from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers._base.mixins import add_mixin, can_remove_mixin, remove_mixin
+from torch_tiers._base.notes import drop_notes, notes
+from torch_tiers._base.units import MiB, Size, parse_size
+from torch_tiers.errors import TiersError
 from torch_tiers.training.loss.lazy_logits import lazy_logits
 from torch_tiers.training.recompute.recorder import should_record
-from torch_tiers._base.units import MiB, Size, parse_size
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -15,30 +15,30 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from torch_tiers.errors import TiersError
 from torch_tiers._base.paths import PathLike
-from torch_tiers.integrations import distributed
-from torch_tiers.integrations.huggingface.load import load_plan, auto_format, loader
-from torch_tiers.integrations.huggingface.calibrate import job as calibrating
-from torch_tiers.integrations.huggingface import export
-from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
-from torch_tiers.integrations.huggingface.source.model_source import QUANT_METHOD
-from torch_tiers.storage import check_folder
-from torch_tiers.memory.heap import trim_heap
+from torch_tiers._base.units import Size
 from torch_tiers.decode.optimize import optimize_module
+from torch_tiers.errors import TiersError
+from torch_tiers.integrations import distributed
+from torch_tiers.integrations.huggingface import export
+from torch_tiers.integrations.huggingface.calibrate import job as calibrating
+from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
+from torch_tiers.integrations.huggingface.load import auto_format, load_plan, loader
+from torch_tiers.integrations.huggingface.source.model_source import QUANT_METHOD
+from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant import parameters
 from torch_tiers.quant.quantize import convert
 from torch_tiers.quant.selection import Formats, Skip
 from torch_tiers.quant.tensor import weight_of, wrap
 from torch_tiers.quant.weight import Weight
-from torch_tiers.tiers.plan.budget import DeviceLike, Options
+from torch_tiers.storage import check_folder
 from torch_tiers.tiers.module.install import take_charge
-from torch_tiers.tiers.runtime.meter import Meter
+from torch_tiers.tiers.module.needs import item_of
+from torch_tiers.tiers.plan.budget import DeviceLike, Options
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.plan.policies import Policy
-from torch_tiers.tiers.module.needs import item_of
+from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
-from torch_tiers._base.units import Size
 
 _MADV_PAGEOUT = 21
 

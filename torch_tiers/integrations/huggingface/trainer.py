@@ -10,8 +10,8 @@ import transformers
 from transformers.trainer import SCHEDULER_NAME
 
 from torch_tiers.errors import StorageError
-from torch_tiers.storage import StoredFile
 from torch_tiers.quant.tensor import WeightTensor, whole_weight
+from torch_tiers.storage import StoredFile
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME, read_file
 from torch_tiers.training import AdamW
 from torch_tiers.training.optim import optimizer_file

@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from torch_tiers.errors import FormatError, StorageError
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.errors import FormatError, StorageError
 
 _PREFIX = "base_model.model."
 _PARTS = {

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from torch_tiers.errors import FormatError, TiersWarning
 from torch_tiers._base.paths import PathLike
-from torch_tiers.integrations.huggingface.load.load_plan import original_values
 from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.errors import FormatError, TiersWarning
+from torch_tiers.integrations.huggingface.load.load_plan import original_values
 from torch_tiers.integrations.peft.adapter import Adapter, LowRank
 from torch_tiers.quant import codec
 from torch_tiers.quant.formats import Layout

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
+from torch_tiers._base.units import Size
 from torch_tiers.errors import TiersError
 from torch_tiers.memory.allocator.cpu import CpuAllocator
 from torch_tiers.memory.allocator.cuda import CudaAllocator
 from torch_tiers.memory.pool import parse_limit
-from torch_tiers._base.units import Size
 
 __all__ = ["caching_allocator"]
 

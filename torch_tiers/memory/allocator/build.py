@@ -16,8 +16,8 @@ from pathlib import Path
 
 import torch
 
-from torch_tiers.errors import StorageError, TiersError
 from torch_tiers._base.paths import cache_folder
+from torch_tiers.errors import StorageError, TiersError
 
 _HERE = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent

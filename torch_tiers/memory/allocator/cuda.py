@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
+from torch_tiers._base.units import Size, parse_size
 from torch_tiers.errors import TiersError
 from torch_tiers.memory.caches import Counted, PoolStats
-from torch_tiers._base.units import Size, parse_size
 
 _lock = threading.RLock()  # Guards the two below, and each block's counts.
 _open: list[CudaAllocator] = []

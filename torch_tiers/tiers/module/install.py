@@ -8,25 +8,25 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from torch_tiers._base.torch_private import owns_its_memory
-from torch_tiers.errors import FormatError
-from torch_tiers.storage import check_folder
-from torch_tiers.memory.heap import trim_heap
 from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers._base.progress import Advance
+from torch_tiers._base.torch_private import owns_its_memory
+from torch_tiers.errors import FormatError
+from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant import parameters
 from torch_tiers.quant.formats import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.quantize import convert
 from torch_tiers.quant.tensor import weight_of, whole_weight, wrap
 from torch_tiers.quant.weight import Record, Weight
+from torch_tiers.storage import check_folder
 from torch_tiers.tiers.module import hooks
+from torch_tiers.tiers.module.needs import item_of
+from torch_tiers.tiers.plan.division import Division
+from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.gpu_handle import GpuHandle
 from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.runtime.meter import Meter
-from torch_tiers.tiers.plan.placement import Tier
-from torch_tiers.tiers.plan.division import Division
-from torch_tiers.tiers.module.needs import item_of
 from torch_tiers.tiers.runtime.store import Store
 
 

@@ -20,8 +20,8 @@ from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import is_lookup_table
 from torch_tiers.quant.tensor import whole_weight
 from torch_tiers.tiers.module.weights_file import is_worth_moving
-from torch_tiers.tiers.plan.placement import Item, Kind
 from torch_tiers.tiers.plan.division import Needs
+from torch_tiers.tiers.plan.placement import Item, Kind
 
 # The ops' own temporaries and the heap's idle pages are not seen by counting tensors.
 _UNSEEN_SHARE = 0.5

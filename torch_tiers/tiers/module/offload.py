@@ -9,25 +9,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_tiers.memory.heap import trim_heap
+from torch_tiers._base.mixins import mixins_of, remove_mixin
 from torch_tiers._base.notes import drop_notes
+from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant import parameters
 from torch_tiers.quant.formats import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import Formats, Skip, label, select
 from torch_tiers.quant.tensor import WeightTensor, plain_values, weight_of
-from torch_tiers._base.mixins import mixins_of, remove_mixin
 from torch_tiers.tiers.module import hooks
-from torch_tiers.tiers.plan.budget import Budget, Options
+from torch_tiers.tiers.module.install import Arrival, install, move_buffers
+from torch_tiers.tiers.module.needs import layout_in_place, measure_activations, needs_of
+from torch_tiers.tiers.module.report import report
 from torch_tiers.tiers.module.weights_file import TOLD
+from torch_tiers.tiers.plan.budget import Budget, Options
+from torch_tiers.tiers.plan.division import Needs, divide
 from torch_tiers.tiers.plan.forecast import Plan, forecast
+from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.gpu_handle import GpuHandle
 from torch_tiers.tiers.runtime.handle import Handle
-from torch_tiers.tiers.module.install import Arrival, install, move_buffers
-from torch_tiers.tiers.plan.placement import Tier
-from torch_tiers.tiers.plan.division import Needs, divide
-from torch_tiers.tiers.module.report import report
-from torch_tiers.tiers.module.needs import layout_in_place, measure_activations, needs_of
 
 _PIECE_ELEMENTS = 1 << 20
 _NOTES = ("format", "skipped", "budget", "cache", "source", "activation_bytes")

@@ -10,16 +10,16 @@ from typing import Any
 from torch import nn
 
 from torch_tiers import kernels
-from torch_tiers.kernels import gpu
+from torch_tiers._base.display import Rows, Tabular, listed
 from torch_tiers._base.notes import read_notes
+from torch_tiers._base.units import format_size
+from torch_tiers.kernels import gpu
 from torch_tiers.quant import parameters
 from torch_tiers.quant.selection import VECTOR
 from torch_tiers.quant.tensor import weight_of
 from torch_tiers.quant.weight import Weight
-from torch_tiers._base.display import Rows, Tabular, listed
-from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.plan.placement import Tier
-from torch_tiers._base.units import format_size
+from torch_tiers.tiers.runtime.handle import Handle
 
 _WORST = 5
 _OWN_NOTES = ("format", "skipped", "budget", "source", "activation_bytes")

@@ -12,21 +12,33 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_tiers._base.notes import drop_notes, notes, read_notes
+from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers._base.torch_private import tensor_tables
 from torch_tiers.errors import FormatError, StorageError
-from torch_tiers._base.paths import PathLike, as_path
-from torch_tiers.storage import StoredFile
-from torch_tiers._base.notes import drop_notes, notes, read_notes
 from torch_tiers.quant import parameters
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.tensor import WeightTensor
-from torch_tiers.tiers.plan.budget import Options
-from torch_tiers.tiers.module.weights_file import TOLD, WEIGHTS_NAME, Contents, Outgoing, read_file, read_note
+from torch_tiers.storage import StoredFile
 from torch_tiers.tiers.module.install import Arrival, install, move_buffers
-from torch_tiers.tiers.runtime.meter import Meter
-from torch_tiers.tiers.module.offload import budget_for, layouts_in_place, unpacked_in_ram, with_example
-from torch_tiers.tiers.plan.division import divide
 from torch_tiers.tiers.module.needs import needs_of
+from torch_tiers.tiers.module.offload import (
+    budget_for,
+    layouts_in_place,
+    unpacked_in_ram,
+    with_example,
+)
+from torch_tiers.tiers.module.weights_file import (
+    TOLD,
+    WEIGHTS_NAME,
+    Contents,
+    Outgoing,
+    read_file,
+    read_note,
+)
+from torch_tiers.tiers.plan.budget import Options
+from torch_tiers.tiers.plan.division import divide
+from torch_tiers.tiers.runtime.meter import Meter
 
 _EXTRA_STATE = "_extra_state"
 

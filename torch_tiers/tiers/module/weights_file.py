@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from torch_tiers.errors import StorageError
-from torch_tiers.storage import Entry, Extent, StoredFile, StoredWriter, stored_bytes
 from torch_tiers._base.progress import Advance
+from torch_tiers._base.units import KiB, MiB
+from torch_tiers.errors import StorageError
 from torch_tiers.quant import codec
 from torch_tiers.quant.blob import MemoryBlob, ReadOnlyBlob, Use
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
 from torch_tiers.quant.tensor import plain_values, rows_of, whole_weight, wrap
 from torch_tiers.quant.weight import Record, Weight, describe, restore
-from torch_tiers._base.units import KiB, MiB
+from torch_tiers.storage import Entry, Extent, StoredFile, StoredWriter, stored_bytes
 
 WEIGHTS_NAME = "tiers.safetensors"
 TOLD = {"chosen": str, "calibration": dict}

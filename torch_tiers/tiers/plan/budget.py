@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from torch_tiers import hardware
-from torch_tiers.errors import BudgetError
 from torch_tiers._base.paths import PathLike, as_path, cache_folder
+from torch_tiers._base.units import GiB, Size, format_size, parse_size, spell
+from torch_tiers.errors import BudgetError
 from torch_tiers.hardware.accelerators import find_gpus
 from torch_tiers.memory.device import open_device
 from torch_tiers.tiers.plan.policies import Policy, check_policy
-from torch_tiers._base.units import GiB, Size, format_size, parse_size, spell
 
 DeviceLike = torch.device | str | int
 MaxMemory = Mapping[int | str, Size]

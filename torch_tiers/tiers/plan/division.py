@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+from torch_tiers._base.units import KiB, MiB, round_up
 from torch_tiers.errors import BudgetError
-from torch_tiers.storage import READ_SLACK_BYTES
 from torch_tiers.memory.pool import size_class
+from torch_tiers.storage import READ_SLACK_BYTES
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.placement import Item, Rooms, Tier, tier_totals
 from torch_tiers.tiers.plan.policies import KeepOnGpu
-from torch_tiers._base.units import KiB, MiB, round_up
 
 # Reads of 4 MiB reach a disk's full rate. Below 256 KiB the cost of each read shows.
 _LARGEST_SLOT_BYTES = 4 * MiB

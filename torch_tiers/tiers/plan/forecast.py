@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_tiers import hardware, kernels
-from torch_tiers.quant.formats import FORMATS, Layout
 from torch_tiers._base.display import Rows, Tabular, listed
-from torch_tiers.tiers.plan.placement import Kind, Tier, tier_totals
-from torch_tiers.tiers.plan.division import Division
 from torch_tiers._base.units import format_size
+from torch_tiers.quant.formats import FORMATS, Layout
+from torch_tiers.tiers.plan.division import Division
+from torch_tiers.tiers.plan.placement import Kind, Tier, tier_totals
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from torch_tiers._base.units import KiB
 from torch_tiers.errors import BudgetError, TiersError
 from torch_tiers.tiers.plan.placement import Item, Kind, Rooms, Tier, Unit
-from torch_tiers._base.units import KiB
 
 _GOLDEN = 0.6180339887498949
 # A weight of up to this many chunks is placed whole, so that one call multiplies it.

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Protocol
 
 from torch_tiers import hardware
 from torch_tiers._base.torch_private import in_backward
+from torch_tiers._base.units import MiB, format_size
 from torch_tiers.errors import BudgetError, TiersWarning
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.plan.placement import Tier
-from torch_tiers._base.units import MiB, format_size
+from torch_tiers.tiers.runtime.meter import Meter
 
 if TYPE_CHECKING:
     from torch_tiers.tiers.runtime.store import Store

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from torch_tiers.memory.device import Device
 from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.governor import Governor
+from torch_tiers.tiers.runtime.meter import Meter
 
 if TYPE_CHECKING:
     from torch_tiers.tiers.runtime.store import Store

@@ -11,11 +11,11 @@ import torch
 
 from torch_tiers.memory import events
 from torch_tiers.memory.device_link import pinned
-from torch_tiers.storage import Extent
 from torch_tiers.quant.blob import Use
+from torch_tiers.storage import Extent
+from torch_tiers.tiers.plan.placement import Item, Kind, Tier
 from torch_tiers.tiers.runtime.gpu_copy_queue import Conveyor, Fetch
 from torch_tiers.tiers.runtime.handle import Handle, Span
-from torch_tiers.tiers.plan.placement import Item, Kind, Tier
 from torch_tiers.tiers.runtime.reader import Read
 
 if TYPE_CHECKING:

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from torch_tiers.memory import events
-from torch_tiers.storage import Extent, pages
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Blob, Use
+from torch_tiers.storage import Extent, pages
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier
 from torch_tiers.tiers.runtime.reader import Read
 

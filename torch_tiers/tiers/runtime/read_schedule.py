@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from torch_tiers._base.torch_private import in_backward
 from torch_tiers.quant.blob import Use
-from torch_tiers.tiers.runtime.access_order import Order, Request
 from torch_tiers.tiers.plan.placement import Kind, Tier
+from torch_tiers.tiers.runtime.access_order import Order, Request
 from torch_tiers.tiers.runtime.reader import Read
 
 if TYPE_CHECKING:

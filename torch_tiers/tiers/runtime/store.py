@@ -15,20 +15,20 @@ import torch
 from torch_tiers.memory import events
 from torch_tiers.memory.device import open_device
 from torch_tiers.memory.device_link import Link, PinnedPool
-from torch_tiers.storage import Extent, Scratch, pages
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Use
-from torch_tiers.tiers.runtime.gpu_copy_queue import Conveyor
-from torch_tiers.tiers.runtime.gpu_handle import GpuHandle, fetches, rearrange
-from torch_tiers.tiers.runtime.gpu_governor import GpuGovernor
-from torch_tiers.tiers.runtime.handle import Handle
-from torch_tiers.tiers.plan.placement import Item, Kind, Rooms, Tier
+from torch_tiers.storage import Extent, Scratch, pages
 from torch_tiers.tiers.plan.division import Division
+from torch_tiers.tiers.plan.placement import Item, Kind, Rooms, Tier
 from torch_tiers.tiers.plan.policies import Heat
-from torch_tiers.tiers.runtime.reader import Prefetcher
 from torch_tiers.tiers.runtime.governor import Governor
+from torch_tiers.tiers.runtime.gpu_copy_queue import Conveyor
+from torch_tiers.tiers.runtime.gpu_governor import GpuGovernor
+from torch_tiers.tiers.runtime.gpu_handle import GpuHandle, fetches, rearrange
+from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.runtime.read_schedule import Schedule
+from torch_tiers.tiers.runtime.reader import Prefetcher
 
 # A resident slice keeps its place against one that is up to this much hotter.
 _INCUMBENCY = 1.25

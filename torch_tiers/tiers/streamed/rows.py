@@ -11,14 +11,14 @@ from pathlib import Path
 
 import torch
 
+from torch_tiers._base.units import KiB, round_up
 from torch_tiers.errors import FormatError, StorageError
-from torch_tiers.storage import DiskFile, Extent, StoredFile, read_safetensors
-from torch_tiers.storage.layout import VERSION_KEY
 from torch_tiers.quant import codec
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout, find_format
 from torch_tiers.quant.tensor import plain_values
 from torch_tiers.quant.weight import restore
-from torch_tiers._base.units import KiB, round_up
+from torch_tiers.storage import DiskFile, Extent, StoredFile, read_safetensors
+from torch_tiers.storage.layout import VERSION_KEY
 
 _NPY_MAGIC = b"\x93NUMPY"
 _NPY_DTYPES = {

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from torch_tiers.errors import BudgetError, FormatError
 from torch_tiers._base.paths import PathLike, as_path, cache_folder
-from torch_tiers.storage import Extent, Scratch
+from torch_tiers._base.units import MiB, Size, format_size, spell
+from torch_tiers.errors import BudgetError, FormatError
 from torch_tiers.memory.pool import parse_limit
+from torch_tiers.storage import Extent, Scratch
 from torch_tiers.tiers.runtime.reader import Prefetcher, Read
 from torch_tiers.tiers.streamed.rows import Rows, find_in_file
-from torch_tiers._base.units import MiB, Size, format_size, spell
 
 _CHUNK_BYTES = 4 * MiB
 _CHUNKS_AHEAD = 2

@@ -13,8 +13,8 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
 from torch_tiers.quant.functions import make_room_for_gradient
-from torch_tiers.training.recompute.saved_tensors import saved_apart
 from torch_tiers.training.recompute.call_state import Modes
+from torch_tiers.training.recompute.saved_tensors import saved_apart
 
 _Gradients = list[torch.Tensor | None]
 

@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from torch_tiers._base.torch_private import without_subclass_functions, wrapper_tensor, write_count
 from torch_tiers.errors import TiersError
 from torch_tiers.training.loss.cross_entropy import Head, summed_cross_entropy
-from torch_tiers.training.recompute.saved_tensors import saved_apart
 from torch_tiers.training.recompute.call_state import Modes
+from torch_tiers.training.recompute.saved_tensors import saved_apart
 
 _Op = Callable[[torch.Tensor], torch.Tensor]
 

@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from torch_tiers.errors import TiersError
 from torch_tiers._base.paths import PathLike
+from torch_tiers.errors import TiersError
 from torch_tiers.quant.tensor import plain_values
 from torch_tiers.training.optim import optimizer_file
 from torch_tiers.training.optim.gradients import Spills, total_norm

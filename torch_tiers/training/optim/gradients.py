@@ -12,8 +12,8 @@ from torch.utils.hooks import RemovableHandle
 
 from torch_tiers.quant.blob import Blob
 from torch_tiers.quant.tensor import WeightTensor
-from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.plan.division import divide
+from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.runtime.store import Store
 from torch_tiers.training.optim.state import State, float_weight, norm_of, stored_copy, stored_norm
 

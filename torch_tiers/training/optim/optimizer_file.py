@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from torch_tiers.errors import StorageError, TiersError
 from torch_tiers._base.paths import PathLike, as_path
-from torch_tiers.storage import StoredFile, staged_folder
+from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.quant.parameters import is_ordinary
+from torch_tiers.storage import StoredFile, staged_folder
 from torch_tiers.tiers.module.weights_file import Contents, Outgoing, read_file
 
 NAME = "optimizer.safetensors"

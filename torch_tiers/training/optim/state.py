@@ -16,8 +16,8 @@ from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
 from torch_tiers.quant.geometry import Geometry
 from torch_tiers.quant.tensor import WeightTensor, rows_of, whole_weight
 from torch_tiers.quant.weight import Record, Weight
-from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier
+from torch_tiers.tiers.runtime.handle import Handle
 
 aten = torch.ops.aten
 

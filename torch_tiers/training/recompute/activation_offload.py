@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from torch_tiers._base.units import KiB, MiB
 from torch_tiers.memory import events
 from torch_tiers.memory.device import open_device
 from torch_tiers.memory.device_link import Arrival, Link, PinnedPool
-from torch_tiers.storage import Scratch
 from torch_tiers.memory.pool import MemoryPool, size_class
+from torch_tiers.storage import Scratch
 from torch_tiers.training.recompute.saved_tensors import Activation
-from torch_tiers._base.units import KiB, MiB
 
 # Below this, a write costs more than the memory is worth.
 _SMALLEST_BYTES = 16 * KiB

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from torch_tiers._base.torch_private import tensor_tables, write_count
-from torch_tiers.training.recompute.saved_tensors import is_plain
 from torch_tiers._base.units import KiB
+from torch_tiers.training.recompute.saved_tensors import is_plain
 
 # Running statistics are small, and BatchNorm changes them without counting a write. Masks and
 # tables are large and constant, so those are only watched.

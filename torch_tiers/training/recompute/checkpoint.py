@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from torch_tiers.errors import TiersError
-from torch_tiers._base.paths import PathLike, as_path, cache_folder
 from torch_tiers._base.notes import drop_notes, notes
-from torch_tiers.training.recompute.mixin import cast_roles, replace_roles
+from torch_tiers._base.paths import PathLike, as_path, cache_folder
+from torch_tiers.errors import TiersError
 from torch_tiers.training.recompute.blocks import find_blocks
 from torch_tiers.training.recompute.estimates import USUAL_STRATEGIES, estimate_checkpointing
+from torch_tiers.training.recompute.mixin import cast_roles, replace_roles
 from torch_tiers.training.recompute.recorder import Recorder
 from torch_tiers.training.recompute.strategies import NoCheckpoint, Strategy, check_strategy
 

@@ -12,12 +12,20 @@ from torch import nn
 from torch_tiers.errors import TiersError
 from torch_tiers.tiers.module.needs import call_with
 from torch_tiers.training.recompute.arguments import map_tensors
-from torch_tiers.training.recompute.mixin import cast_roles, replace_roles
 from torch_tiers.training.recompute.blocks import find_blocks
+from torch_tiers.training.recompute.call_state import Modes, ModuleState
+from torch_tiers.training.recompute.mixin import cast_roles, replace_roles
 from torch_tiers.training.recompute.recorder import Recorder
 from torch_tiers.training.recompute.saved_tensors import Slot
-from torch_tiers.training.recompute.strategies import Adaptive, EveryN, LargeLayersOnly, NoCheckpoint, RecomputeAll, Strategy, check_strategy
-from torch_tiers.training.recompute.call_state import Modes, ModuleState
+from torch_tiers.training.recompute.strategies import (
+    Adaptive,
+    EveryN,
+    LargeLayersOnly,
+    NoCheckpoint,
+    RecomputeAll,
+    Strategy,
+    check_strategy,
+)
 from torch_tiers.training.recompute.tape import Tape, activations
 
 USUAL_STRATEGIES = (

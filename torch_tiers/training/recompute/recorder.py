@@ -16,9 +16,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from torch_tiers._base.torch_private import active_saved_hooks, in_backward
 from torch_tiers.training.recompute.activation_offload import Offloader
+from torch_tiers.training.recompute.call_state import own_storages
 from torch_tiers.training.recompute.saved_tensors import Hooks, Ledger, Slot
 from torch_tiers.training.recompute.strategies import Strategy
-from torch_tiers.training.recompute.call_state import own_storages
 from torch_tiers.training.recompute.tape import Tape, activations, is_taping
 
 

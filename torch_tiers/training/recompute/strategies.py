@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from torch_tiers import hardware
+from torch_tiers._base.units import Size
 from torch_tiers.errors import TiersError
 from torch_tiers.memory.allocator.cpu import CpuAllocator
 from torch_tiers.memory.pool import parse_limit
-from torch_tiers._base.units import Size
 
 
 class Strategy:

@@ -19,8 +19,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch_tiers._base.torch_private import backward_keeps_graph
 from torch_tiers.errors import TiersError
 from torch_tiers.training.recompute.arguments import Arguments
-from torch_tiers.training.recompute.saved_tensors import Activation, Ledger, Slot, unlinked
 from torch_tiers.training.recompute.call_state import Modes, ModuleState, own_storages
+from torch_tiers.training.recompute.saved_tensors import Activation, Ledger, Slot, unlinked
 
 _thread = threading.local()
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
+from torch_tiers._base.text import read_text
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.source.architecture import setting
 from torch_tiers.storage.buffers import bytes_of
-from torch_tiers._base.text import read_text
 
 TOKENS = 8192
 """How much is taken from texts and written by the model, together."""

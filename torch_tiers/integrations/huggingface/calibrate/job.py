@@ -19,15 +19,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
+from torch_tiers._base.units import KiB, MiB
 from torch_tiers.errors import BudgetError, StorageError, TiersError
-from torch_tiers.integrations.huggingface.load import load_plan, cache_entries, placement
 from torch_tiers.integrations.huggingface.calibrate import corpus, self_sample
-from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, Wishes, original_values
 from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus, Example
+from torch_tiers.integrations.huggingface.load import cache_entries, load_plan, placement
 from torch_tiers.integrations.huggingface.load.footprint import footprint
-from torch_tiers.integrations.huggingface.source.repository import one_line
+from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, Wishes, original_values
 from torch_tiers.integrations.huggingface.source.model_source import Source
-from torch_tiers.storage import Scratch
+from torch_tiers.integrations.huggingface.source.repository import one_line
 from torch_tiers.quality import calibration
 from torch_tiers.quality.calibration import Calibrated
 from torch_tiers.quality.modules import quantize_calibrated, too_small
@@ -36,11 +36,11 @@ from torch_tiers.quality.spool import ScratchBlob, Spool
 from torch_tiers.quant.formats import Layout
 from torch_tiers.quant.selection import Formats, Skip
 from torch_tiers.quant.tensor import whole_weight, wrap
+from torch_tiers.storage import Scratch
 from torch_tiers.tiers.module.weights_file import Contents, Outgoing
-from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.plan.placement import Tier
+from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.training import Adaptive, RecomputeAll, checkpoint
-from torch_tiers._base.units import KiB, MiB
 
 if TYPE_CHECKING:
     from torch_tiers.integrations.huggingface.load.loader import Opened

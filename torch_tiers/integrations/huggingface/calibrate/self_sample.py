@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import transformers
 
+from torch_tiers._base.progress import Advance, progress_bar
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.calibrate import corpus
 from torch_tiers.integrations.huggingface.calibrate.corpus import Example
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers._base.progress import Advance, progress_bar
 from torch_tiers.quality.random_gradient import draw
 
 # Rows are short, and are joined into windows afterwards: attention then costs little, and many

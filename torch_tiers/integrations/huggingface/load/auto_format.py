@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from torch_tiers._base.units import MiB
 from torch_tiers.integrations.huggingface.load import load_plan
 from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, Wishes
 from torch_tiers.quality import format_mix
 from torch_tiers.quant.selection import Formats, is_lookup_table
 from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.plan.division import divide
-from torch_tiers._base.units import MiB
+from torch_tiers.tiers.plan.placement import Tier
 
 History = Callable[[], Iterable[Mapping[str, Any]]]
 """Gives the metadata of the model's earlier conversions, latest first."""

@@ -14,9 +14,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_tiers.errors import TiersError
-from torch_tiers.integrations.huggingface.source.architecture import Tower, projections, setting, towers
 from torch_tiers._base.units import MiB
+from torch_tiers.errors import TiersError
+from torch_tiers.integrations.huggingface.source.architecture import (
+    Tower,
+    projections,
+    setting,
+    towers,
+)
 
 _FP32 = 4
 _LOSS_CHUNK_BYTES = 32 * MiB

@@ -13,11 +13,12 @@ import torch
 
 from torch_tiers import hardware
 from torch_tiers._base.torch_private import tensors_in
-from torch_tiers.errors import FormatError
-from torch_tiers.integrations.huggingface.source.architecture import setting
-from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
+from torch_tiers._base.units import KiB, MiB
 from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.errors import FormatError
+from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
 from torch_tiers.integrations.huggingface.load.footprint import Footprint, footprint
+from torch_tiers.integrations.huggingface.source.architecture import setting
 from torch_tiers.quant import parameters
 from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
 from torch_tiers.quant.parameters import Slot
@@ -31,12 +32,11 @@ from torch_tiers.quant.selection import (
     skipped_names,
 )
 from torch_tiers.quant.tensor import whole_weight
-from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.module.weights_file import Contents, Outgoing, is_worth_moving
-from torch_tiers.tiers.plan.forecast import Plan, Workload, forecast
-from torch_tiers.tiers.plan.division import Division, divide
 from torch_tiers.tiers.module.needs import needs_of
-from torch_tiers._base.units import KiB, MiB
+from torch_tiers.tiers.module.weights_file import Contents, Outgoing, is_worth_moving
+from torch_tiers.tiers.plan.budget import Budget
+from torch_tiers.tiers.plan.division import Division, divide
+from torch_tiers.tiers.plan.forecast import Plan, Workload, forecast
 
 # Measured: code that is paged in on first use, threads' stacks, and the tiles of a conversion.
 _OVERHEAD_BYTES = 44 * MiB

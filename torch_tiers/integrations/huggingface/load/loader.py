@@ -12,30 +12,30 @@ from typing import Any
 
 import torch
 
-from torch_tiers.errors import FormatError
-from torch_tiers._base.paths import PathLike
-from torch_tiers.integrations.huggingface.load import load_plan, auto_format, cache_entries
-from torch_tiers.integrations.huggingface.source import skeleton
-from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, Wishes
-from torch_tiers.integrations.huggingface.calibrate.job import Job
-from torch_tiers.checkpoints.lazy_tensor import Deferred
-from torch_tiers.integrations.huggingface.loss import use_chunked_loss
-from torch_tiers.integrations.huggingface.load.placement import place
-from torch_tiers.integrations.huggingface.source.model_source import Source
-from torch_tiers.storage import StoredFile
 from torch_tiers._base.notes import notes
+from torch_tiers._base.paths import PathLike
 from torch_tiers._base.progress import progress_bar
+from torch_tiers._base.units import MiB
+from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.errors import FormatError
+from torch_tiers.integrations.huggingface.calibrate.job import Job
+from torch_tiers.integrations.huggingface.load import auto_format, cache_entries, load_plan
+from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, Wishes
+from torch_tiers.integrations.huggingface.load.placement import place
+from torch_tiers.integrations.huggingface.loss import use_chunked_loss
+from torch_tiers.integrations.huggingface.source import skeleton
+from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.quant.selection import label
-from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.module.weights_file import read_file, read_note
-from torch_tiers.tiers.plan.forecast import Plan
-from torch_tiers.tiers.runtime.meter import Meter
-from torch_tiers.tiers.plan.placement import Tier
-from torch_tiers.tiers.plan.division import divide
+from torch_tiers.storage import StoredFile
 from torch_tiers.tiers.module.needs import measure_activations
+from torch_tiers.tiers.module.weights_file import read_file, read_note
+from torch_tiers.tiers.plan.budget import Budget
+from torch_tiers.tiers.plan.division import divide
+from torch_tiers.tiers.plan.forecast import Plan
+from torch_tiers.tiers.plan.placement import Tier
+from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
 from torch_tiers.training import Adaptive, RecomputeAll, checkpoint
-from torch_tiers._base.units import MiB
 
 
 @dataclass(frozen=True)

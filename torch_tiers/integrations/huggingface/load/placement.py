@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, original_values
+from torch_tiers._base.progress import progress_bar
 from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, original_values
 from torch_tiers.memory.caches import empty_cache
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers._base.progress import progress_bar
 from torch_tiers.tiers.module.install import Arrival, install
-from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.plan.division import divide
+from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
 
 Place = Callable[[Any, Blueprint, Meter, bool | None], None]

@@ -10,8 +10,8 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import auto_factory, modeling_auto
 
 from torch_tiers.errors import StorageError, TiersError
-from torch_tiers.integrations.huggingface.source.repository import one_line
 from torch_tiers.integrations.huggingface.source.model_source import Source, untrusted
+from torch_tiers.integrations.huggingface.source.repository import one_line
 
 
 def choose_class(source: Source, model_class: Any = None) -> tuple[Any, Any]:

@@ -14,9 +14,14 @@ from typing import Any
 
 import transformers
 
-from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
 from torch_tiers._base.paths import PathLike, as_path
-from torch_tiers.integrations.huggingface.source.repository import HUB_OPTIONS, Repository, one_line, open_repository
+from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
+from torch_tiers.integrations.huggingface.source.repository import (
+    HUB_OPTIONS,
+    Repository,
+    one_line,
+    open_repository,
+)
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
 
 QUANT_METHOD = "torch_tiers"

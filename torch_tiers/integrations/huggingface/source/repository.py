@@ -10,8 +10,8 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
-from torch_tiers.errors import StorageError
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.errors import StorageError
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _SIGN_IN = "run `hf auth login` or pass token="

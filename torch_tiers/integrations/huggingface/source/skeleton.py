@@ -22,13 +22,13 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.monkey_patching import patch_output_recorders
 from transformers.utils import logging
 
-from torch_tiers.errors import FormatError, StorageError, TiersError
-from torch_tiers.checkpoints.importers import open_checkpoint
-from torch_tiers.integrations.huggingface.source.model_class import choose_class, named_class
-from torch_tiers.checkpoints.lazy_tensor import Deferred, dropping_writes
 from torch_tiers.checkpoints.bitsandbytes import fold_four_bit
-from torch_tiers.integrations.huggingface.source.repository import one_line
+from torch_tiers.checkpoints.importers import open_checkpoint
+from torch_tiers.checkpoints.lazy_tensor import Deferred, dropping_writes
+from torch_tiers.errors import FormatError, StorageError, TiersError
+from torch_tiers.integrations.huggingface.source.model_class import choose_class, named_class
 from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.source.repository import one_line
 
 _MODEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _HUB_DEFAULTS = dict.fromkeys(

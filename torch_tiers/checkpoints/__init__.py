@@ -1,0 +1,1 @@
+"""Other people's files, read lazily. Nothing here imports transformers."""

@@ -1,0 +1,1 @@
+"""Speed for inference: decoder blocks that run as native calls, and `optimize`."""

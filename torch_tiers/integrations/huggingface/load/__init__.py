@@ -1,0 +1,1 @@
+"""The loader: open, choose formats, plan, convert, place."""

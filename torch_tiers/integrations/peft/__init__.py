@@ -1,0 +1,1 @@
+"""peft's adapters: reading their folders, and merging them into a base."""

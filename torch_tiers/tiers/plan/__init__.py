@@ -1,0 +1,1 @@
+"""What goes where: values and functions that move nothing."""

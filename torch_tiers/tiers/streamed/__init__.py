@@ -1,0 +1,1 @@
+"""`StreamedTensor`: one tensor on disk, read a chunk of rows at a time."""

@@ -1,0 +1,1 @@
+"""`AdamW`, with gradients and moments that live on the tiers."""

@@ -1,0 +1,1 @@
+"""Activation checkpointing: blocks give up what they saved, and run again in backward."""
