@@ -13,7 +13,8 @@ import torch_tiers as tt
 from torch_tiers.quality import calibration
 from torch_tiers.quality.spool import Spool
 from torch_tiers.quant.blob import MemoryBlob
-from torch_tiers.quant.formats import FORMATS, Layout
+from torch_tiers.quant.codecs import FORMATS
+from torch_tiers.quant.layout import Layout
 
 WIDTH = 128
 

@@ -13,8 +13,8 @@ from torch_tiers.quality import format_mix, gptq, hessian
 from torch_tiers.quality.metrics import Tally
 from torch_tiers.quality.random_gradient import draw
 from torch_tiers.quality.spool import Spool
-from torch_tiers.quant import codec
-from torch_tiers.quant.formats import FORMATS, Layout
+from torch_tiers.quant.codecs import FORMATS, Loss
+from torch_tiers.quant.layout import Layout
 
 
 def correlated(rows, cols):
@@ -35,7 +35,7 @@ def dense(factor):
 
 
 def rounded(weight, format, factor):
-    layout, loss = Layout.of(weight.shape, FORMATS[format]), codec.Loss()
+    layout, loss = Layout.of(weight.shape, FORMATS[format]), Loss()
     data, costs = gptq.encode(weight, layout, factor, loss)
     assert data.numel() == layout.nbytes
     return kernels.Matrix(data, format, *weight.shape).dequantize(torch.float32), data, costs, loss

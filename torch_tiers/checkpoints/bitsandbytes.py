@@ -11,7 +11,7 @@ import torch
 from torch_tiers.checkpoints.lazy_tensor import Deferred
 from torch_tiers.errors import StorageError
 from torch_tiers.integrations.bitsandbytes import repacked
-from torch_tiers.quant import four_bit
+from torch_tiers.quant.codecs import bitsandbytes as four_bit
 
 _STATE = re.compile(r"(.*)\.quant_state\.bitsandbytes__(?:nf4|fp4)")
 

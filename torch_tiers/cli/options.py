@@ -11,7 +11,7 @@ from typing import Any
 from torch_tiers._base.text import decode_text, read_text
 from torch_tiers.api import require_transformers
 from torch_tiers.errors import TiersError
-from torch_tiers.quant.formats import FORMATS
+from torch_tiers.quant.codecs import FORMATS
 
 Commands = Any
 """What `ArgumentParser.add_subparsers` returns."""

@@ -15,9 +15,10 @@ from torch_tiers._base.mixins import add_mixin, has_mixin, remove_mixin
 from torch_tiers._base.torch_private import tensor_tables
 from torch_tiers.errors import FormatError
 from torch_tiers.kernels import PANEL
-from torch_tiers.quant import four_bit
 from torch_tiers.quant.blob import MemoryBlob, ReadOnlyBlob
-from torch_tiers.quant.formats import STORED_FORMATS, Layout
+from torch_tiers.quant.codecs import STORED_FORMATS
+from torch_tiers.quant.codecs import bitsandbytes as four_bit
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import wrap
 from torch_tiers.quant.weight import Record, Weight
 

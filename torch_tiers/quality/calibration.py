@@ -24,9 +24,10 @@ from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quality import gptq, hessian
 from torch_tiers.quality.recording import Recording, Trace, frozen
 from torch_tiers.quality.spool import Spool
-from torch_tiers.quant import codec, parameters
+from torch_tiers.quant import parameters
 from torch_tiers.quant.blob import Blob
-from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.codecs import Loss
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.tensor import rows_of, whole_weight
 from torch_tiers.quant.weight import Record, Weight
@@ -177,7 +178,7 @@ def _round(
     result: Calibrated,
 ) -> None:
     """Rows that no usable input has reached, such as an idle expert's, are rounded plainly."""
-    rows, loss, costs, step = rows_of(tensor, layout), codec.Loss(), [], gptq.tile_rows(layout.cols)
+    rows, loss, costs, step = rows_of(tensor, layout), Loss(), [], gptq.tile_rows(layout.cols)
     is_calibrated = False
     for start, stop, trace in _spans(by_rows, layout.rows):
         factor = hessian.factor(trace.inputs, layout.cols, trace.samples) if trace else None
@@ -186,7 +187,7 @@ def _round(
             tile = rows(first, min(first + step, stop))
             try:
                 if trace is None or factor is None:
-                    data = codec.encode(tile, layout, loss)
+                    data = layout.encode(tile, loss)
                 else:
                     data, errors = gptq.encode(tile, layout, factor, loss)
                     if trace.effects is not None and trace.is_measured:

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Mapping
 
-from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.layout import Layout
 
 
 def estimated_losses(layouts: Mapping[str, Layout]) -> dict[str, float]:

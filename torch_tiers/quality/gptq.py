@@ -14,8 +14,8 @@ from torch import Tensor
 from torch_tiers.kernels import reference
 from torch_tiers.kernels.layout import BLOCK, GRIDS, PANEL, Grid
 from torch_tiers.quality.hessian import BAND, Factor
-from torch_tiers.quant import codec
-from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.codecs import Loss
+from torch_tiers.quant.layout import Layout
 
 # It is fixed, whatever the budget, since the size of a product decides how its sums round.
 _TILE_ELEMENTS = 1 << 20
@@ -38,9 +38,7 @@ def workspace_bytes(layout: Layout) -> int:
     return _TILES_HELD * 4 * min(tile_rows(layout.cols), layout.rows) * layout.cols
 
 
-def encode(
-    values: Tensor, layout: Layout, factor: Factor, loss: codec.Loss
-) -> tuple[Tensor, Tensor]:
+def encode(values: Tensor, layout: Layout, factor: Factor, loss: Loss) -> tuple[Tensor, Tensor]:
     """The bytes of whole panels, and the squared error that each row adds to its outputs."""
     grid, (rows, cols) = GRIDS[layout.format.name], values.shape
     values = values.to("cpu", torch.float32)
@@ -65,7 +63,7 @@ def _fix_scales(values: Tensor, layout: Layout, factor: Factor) -> tuple[Tensor,
     for start, stop in reference.runs(len(values), cols, values.device):
         part = values[start:stop]
         # Plain rounding refuses what the format cannot hold, and is the candidate to beat.
-        _, scale, minimum = reference.unpack(codec.encode(part, layout, codec.Loss()), grid, cols)
+        _, scale, minimum = reference.unpack(layout.encode(part, Loss()), grid, cols)
         x = F.pad(part, (0, -cols % BLOCK, 0, -len(part) % PANEL)).unflatten(1, (-1, BLOCK))
         best = _priced_error(x, scale, minimum, prices, grid)
         low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)

@@ -20,7 +20,7 @@ from torch_tiers.quality.calibration import calibrate, rounding_bytes, worth_cal
 from torch_tiers.quality.spool import Spool
 from torch_tiers.quant import parameters
 from torch_tiers.quant.blob import Blob, MemoryBlob
-from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.quantize import quantize_module
 from torch_tiers.quant.selection import Formats, Skip, select

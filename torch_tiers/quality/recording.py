@@ -22,8 +22,8 @@ from torch_tiers._base.torch_private import in_backward, view_base, write_count
 from torch_tiers.errors import TiersError
 from torch_tiers.quality.random_gradient import probes
 from torch_tiers.quality.spool import Kept, Spool
-from torch_tiers.quant.formats import Layout
 from torch_tiers.quant.geometry import Geometry, as_run
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.tensor import weight_of
 from torch_tiers.tiers.module.needs import call_with

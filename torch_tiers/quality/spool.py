@@ -9,7 +9,7 @@ import torch
 
 from torch_tiers import hardware
 from torch_tiers._base.units import GiB, KiB, MiB, round_up
-from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.layout import Layout
 from torch_tiers.storage import Extent, Scratch
 from torch_tiers.storage.buffers import pages
 from torch_tiers.tiers.module.weights_file import FileBlob

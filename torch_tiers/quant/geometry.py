@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.layout import Layout
 
 
 class Geometry(NamedTuple):

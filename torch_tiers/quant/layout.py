@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,55 +12,14 @@ import torch
 from torch_tiers import kernels
 from torch_tiers._base.units import round_up
 from torch_tiers.errors import FormatError
-from torch_tiers.quant import four_bit
+from torch_tiers.quant.codecs import Format, Loss
+from torch_tiers.quant.codecs import bitsandbytes as four_bit
 
 _TILE_ELEMENTS = 1 << 20
 
 
-@dataclass(frozen=True)
-class Format:
-    name: str
-    dtype: torch.dtype | None = None
-    """The dtype of a float format's values. A packed format has none."""
-    for_tables: str | None = None
-    """The format that embeddings and the output head take instead, as they suffer most."""
-    from_bitsandbytes: bool = False
-
-    @property
-    def packed(self) -> bool:
-        return self.dtype is None
-
-    @property
-    def native(self) -> bool:
-        """Whether it is packed for our own kernels."""
-        return self.packed and not self.from_bitsandbytes
-
-
-FORMATS = {
-    format.name: format
-    for format in (
-        Format("fp32", torch.float32),
-        Format("fp16", torch.float16),
-        Format("bf16", torch.bfloat16),
-        Format("int8"),
-        Format("q4", for_tables="int8"),
-        Format("q4_min", for_tables="int8"),
-        Format("nf4", for_tables="int8", from_bitsandbytes=True),
-    )
-}
-# Nobody asks for these, but a weight that has one is offloaded and saved as it is.
-STORED_FORMATS = FORMATS | {
-    "fp64": Format("fp64", torch.float64),
-    "fp4": Format("fp4", from_bitsandbytes=True),
-}
-FLOAT_FORMATS = {format.dtype: format for format in STORED_FORMATS.values() if format.dtype}
-
-
-def find_format(name: object) -> Format:
-    """The format that a caller named."""
-    if isinstance(name, str) and name.lower() in FORMATS:
-        return FORMATS[name.lower()]
-    raise FormatError(f"{name!r} is not a format. Choose one of {', '.join(FORMATS)} or auto.")
+Rows = Callable[[int, int], torch.Tensor]
+"""Gives rows `start:stop` of a layout's matrix."""
 
 
 @dataclass(frozen=True)
@@ -129,3 +88,61 @@ class Layout:
         """The rows in a run of whole panels."""
         start = start_byte // self.panel_bytes * self.panel_rows
         return start, min(start + nbytes // self.panel_bytes * self.panel_rows, self.rows)
+
+    def encode(
+        self, values: torch.Tensor, loss: Loss, previous: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The bytes of whole panels. Blocks of `previous` that still serve best are kept."""
+        dtype = self.format.dtype
+        if self.format.from_bitsandbytes:
+            data = four_bit.encode(values, self)
+            exact = values.float()
+            rounded = four_bit.decode(data, self, torch.float32)[: len(values)]
+            loss.squared_error += float(torch.linalg.vector_norm(rounded - exact)) ** 2
+            loss.squared_norm += float(torch.linalg.vector_norm(exact)) ** 2
+            return data
+        if dtype is None:
+            data, squared_error, squared_norm = kernels.quantize(
+                values, self.format.name, previous=previous
+            )
+            loss.squared_error += squared_error
+            loss.squared_norm += squared_norm
+            return data
+        stored = values.to(dtype).contiguous()
+        if torch.promote_types(values.dtype, dtype) != dtype:
+            wide = values.to(torch.promote_types(values.dtype, torch.float32))
+            difference = stored - wide
+            squared_error = float(torch.linalg.vector_norm(difference)) ** 2
+            if not math.isfinite(squared_error) and not difference.isfinite().all():
+                raise FormatError(
+                    f"it holds NaN, infinity or a value too large for {self.format.name}."
+                )
+            loss.squared_error += squared_error
+            loss.squared_norm += float(torch.linalg.vector_norm(wide)) ** 2
+        return stored.view(-1).view(torch.uint8)
+
+    def encode_tiles(self, rows: Rows, loss: Loss, name: str) -> Iterator[torch.Tensor]:
+        """All of a tensor's bytes in order, holding one tile of it at a time."""
+        for start in range(0, self.rows, self.tile_rows):
+            values = rows(start, min(start + self.tile_rows, self.rows))
+            try:
+                yield self.encode(values, loss)
+            except FormatError as error:
+                raise FormatError(
+                    f"{name} cannot be stored as {self.format.name}: {error}"
+                ) from None
+
+    def as_floats(self, data: torch.Tensor) -> torch.Tensor:
+        """A float format's bytes as rows, without a copy."""
+        assert self.format.dtype is not None
+        return data.view(self.format.dtype).view(-1, self.cols)
+
+    def decode(self, data: torch.Tensor, out: torch.Tensor) -> None:
+        """Unpacks whole panels into `out`, which has as many rows as they hold."""
+        if self.format.from_bitsandbytes:
+            out.copy_(four_bit.decode(data, self, out.dtype)[: len(out)])
+        elif self.format.packed:
+            matrix = kernels.Matrix(data, self.format.name, out.shape[0], self.cols)
+            matrix.dequantize(out.dtype, out=out)
+        else:
+            out.copy_(self.as_floats(data))

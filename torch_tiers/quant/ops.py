@@ -11,7 +11,7 @@ from torch_tiers._base.torch_private import Op, in_backward, is_composite, witho
 from torch_tiers.errors import TiersError
 from torch_tiers.quant import compiled, products, writes
 from torch_tiers.quant.blob import MemoryBlob, Use
-from torch_tiers.quant.formats import FLOAT_FORMATS
+from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.geometry import Geometry, as_run
 from torch_tiers.quant.tensor import (
     WeightTensor,

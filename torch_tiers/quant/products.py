@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch_tiers import hardware, kernels
 from torch_tiers._base.torch_private import in_backward
 from torch_tiers.memory import events
-from torch_tiers.quant import codec, four_bit
 from torch_tiers.quant.blob import Use
+from torch_tiers.quant.codecs import bitsandbytes as four_bit
 from torch_tiers.quant.geometry import Run
 from torch_tiers.quant.weight import Weight
 
@@ -110,7 +110,7 @@ def _pick(
         return kernels.Matrix(data, layout.format.name, rows, layout.cols).gather(indices, dtype)
     if layout.format.packed:
         return four_bit.gather(data, layout, indices, dtype)
-    return codec.as_floats(data, layout)[indices].to(dtype)
+    return layout.as_floats(data)[indices].to(dtype)
 
 
 def _is_native(x: torch.Tensor, weight: Weight, tokens: int) -> bool:
@@ -195,9 +195,9 @@ def _times_piece(x: torch.Tensor, weight: Weight, data: torch.Tensor, rows: int)
     if _is_native(x, weight, len(x)):
         return kernels.Matrix(data, layout.format.name, rows, layout.cols).linear(x)
     if layout.format.dtype == x.dtype:
-        return x @ codec.as_floats(data, layout).t()
+        return x @ layout.as_floats(data).t()
     tile = x.new_empty(rows, layout.cols)
-    codec.decode(data, layout, tile)
+    layout.decode(data, tile)
     return x @ tile.t()
 
 

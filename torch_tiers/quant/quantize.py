@@ -14,7 +14,8 @@ from torch_tiers.errors import FormatError
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant import parameters
 from torch_tiers.quant.blob import MemoryBlob
-from torch_tiers.quant.formats import FLOAT_FORMATS, Layout, find_format
+from torch_tiers.quant.codecs import FLOAT_FORMATS, find_format
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.selection import Formats, Skip, label, select
 from torch_tiers.quant.tensor import QuantizedTensor, rows_of, weight_of, whole_weight, wrap
 from torch_tiers.quant.weight import NewBlob, Record, Weight

@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch_tiers import kernels
 from torch_tiers._base.torch_private import tensor_tables
 from torch_tiers.errors import FormatError
-from torch_tiers.quant.formats import FLOAT_FORMATS, FORMATS, Format, Layout, find_format
+from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS, Format, find_format
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
 
 Skip = str | Iterable[str] | Callable[..., bool] | None

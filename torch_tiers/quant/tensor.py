@@ -16,10 +16,10 @@ from torch_tiers._base.torch_private import (
     wrapper_tensor,
 )
 from torch_tiers.errors import FormatError, StorageError
-from torch_tiers.quant import codec
 from torch_tiers.quant.blob import Use
-from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.codecs import Loss
 from torch_tiers.quant.geometry import Geometry, Run, as_run, covering_rows
+from torch_tiers.quant.layout import Layout, Rows
 from torch_tiers.quant.weight import Weight
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -198,7 +198,7 @@ class QuantizedTensor(WeightTensor):
             raise FormatError(
                 f"The original has the shape {tuple(original.shape)}, not {tuple(self.shape)}."
             )
-        loss, step = codec.Loss(), self._layout.tile_rows
+        loss, step = Loss(), self._layout.tile_rows
         for ours, theirs in zip(
             torch.atleast_1d(self).split(step), torch.atleast_1d(original).split(step), strict=True
         ):
@@ -252,7 +252,7 @@ def unpacked(tensor: torch.Tensor, use: Use = Use.COMPUTE) -> torch.Tensor:
         return weight.unpack(run.start, run.stop, tensor._dtype, use)
     start, stop = covering_rows(tensor._geometry, weight.layout)
     if weight.layout.format.dtype == tensor._dtype and (data := weight.blob.resident) is not None:
-        rows = codec.as_floats(data, weight.layout)[start:stop]
+        rows = weight.layout.as_floats(data)[start:stop]
     else:
         rows = weight.unpack(start, stop, tensor._dtype, use)
     return view_in(rows.t().contiguous() if weight.layout.transposed else rows, start, tensor)
@@ -265,7 +265,7 @@ def view_in(rows: torch.Tensor, start: int, tensor: WeightTensor) -> torch.Tenso
     return rows.as_strided(size, stride, rows.storage_offset() + offset)
 
 
-def rows_of(tensor: torch.Tensor, layout: Layout) -> codec.Rows:
+def rows_of(tensor: torch.Tensor, layout: Layout) -> Rows:
     """The rows that any tensor has in `layout`, fetched as they are asked for."""
     tensor = tensor.detach()
     matrix = tensor.t() if layout.transposed else tensor.reshape(layout.rows, layout.cols)

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from torch_tiers.errors import FormatError, StorageError, TiersWarning
-from torch_tiers.quant import codec
 from torch_tiers.quant.blob import Blob, MemoryBlob, Use
-from torch_tiers.quant.formats import FLOAT_FORMATS, STORED_FORMATS, Layout
+from torch_tiers.quant.codecs import FLOAT_FORMATS, STORED_FORMATS, Loss
+from torch_tiers.quant.layout import Layout, Rows
 
 NewBlob = Callable[[int, int], Blob]
 """Makes an unwritten blob from its size and its granule."""
@@ -40,7 +40,7 @@ class Record:
     slow_ops: Counter[str] = field(default_factory=Counter)
     """Calls that unpacked it, by op."""
 
-    def rounded(self, loss: codec.Loss) -> Record:
+    def rounded(self, loss: Loss) -> Record:
         # Errors of successive roundings are independent, so they add in squares.
         return replace(self, error=math.hypot(self.error, loss.relative), slow_ops=Counter())
 
@@ -66,10 +66,10 @@ class Weight:
 
     @classmethod
     def encode(
-        cls, rows: codec.Rows, layout: Layout, new_blob: NewBlob, record: Record, *, fixed: bool
+        cls, rows: Rows, layout: Layout, new_blob: NewBlob, record: Record, *, fixed: bool
     ) -> Weight:
-        blob, loss, offset = new_blob(layout.nbytes, layout.panel_bytes), codec.Loss(), 0
-        for data in codec.encode_tiles(rows, layout, loss, record.name):
+        blob, loss, offset = new_blob(layout.nbytes, layout.panel_bytes), Loss(), 0
+        for data in layout.encode_tiles(rows, loss, record.name):
             blob.write(offset, data)
             offset += data.numel()
         return cls(layout, blob, record.rounded(loss), fixed=fixed)
@@ -84,7 +84,7 @@ class Weight:
         return Weight(self.layout, self.blob, record, fixed=self.fixed)
 
     def refilled(
-        self, shape: Sequence[int], dtype: torch.dtype, rows: Callable[[Layout], codec.Rows]
+        self, shape: Sequence[int], dtype: torch.dtype, rows: Callable[[Layout], Rows]
     ) -> Weight:
         """A weight of this kind and in this place, with other values and another shape."""
         format = self.layout.format if self.fixed else FLOAT_FORMATS[dtype]
@@ -121,7 +121,7 @@ class Weight:
                 upto = min(end, first + tile_rows)
                 low, high = layout.byte_range(row, upto)
                 part = data[low - base_byte : high - base_byte]
-                codec.decode(part, layout, buffer[row - first : upto - first])
+                layout.decode(part, buffer[row - first : upto - first])
                 row = upto
                 if row in (first + tile_rows, last):
                     wanted = max(first, start)
@@ -135,7 +135,7 @@ class Weight:
         if self.layout.format.dtype != dtype:
             return self.tiles(start, stop, dtype, use)
         pieces = self.pieces(start, stop, use)
-        return ((row, codec.as_floats(data, self.layout)) for row, _, data in pieces)
+        return ((row, self.layout.as_floats(data)) for row, _, data in pieces)
 
     def unpack(
         self, start: int, stop: int, dtype: torch.dtype, use: Use = Use.COMPUTE
@@ -148,7 +148,7 @@ class Weight:
         return rows
 
     def write(
-        self, start: int, stop: int, rows: codec.Rows, dtype: torch.dtype, *, edit: bool = False
+        self, start: int, stop: int, rows: Rows, dtype: torch.dtype, *, edit: bool = False
     ) -> None:
         """Replaces rows `start:stop`, which are whole panels, by values of `dtype`.
 
@@ -167,7 +167,7 @@ class Weight:
             # Every tile is encoded before any is written, since a value may be refused.
             encoded = iter(self._round(spans, rows, edit))
         else:
-            encoded = (codec.encode(rows(*span), layout, codec.Loss()) for span in spans)
+            encoded = (layout.encode(rows(*span), Loss()) for span in spans)
         blob = self._own_blob()
         for span, data in zip(spans, encoded, strict=True):
             blob.write(layout.byte_range(*span)[0], data)
@@ -183,21 +183,19 @@ class Weight:
             self.move(self.blob.copy_to(self.blob.like(self.blob.nbytes, self.blob.granule_bytes)))
         return self.blob
 
-    def _round(
-        self, spans: list[tuple[int, int]], rows: codec.Rows, edit: bool
-    ) -> list[torch.Tensor]:
+    def _round(self, spans: list[tuple[int, int]], rows: Rows, edit: bool) -> list[torch.Tensor]:
         """Encodes new values, and warns if the format is too coarse to show the change."""
-        layout, loss, squared_change, encoded = self.layout, codec.Loss(), 0.0, []
+        layout, loss, squared_change, encoded = self.layout, Loss(), 0.0, []
         for span in spans:
             values = rows(*span).to(self.blob.device)
             previous = self.blob.read(*layout.byte_range(*span))
             old = self._empty(tuple(values.shape), values.dtype)
-            codec.decode(previous, layout, old)
+            layout.decode(previous, old)
             change = float(torch.linalg.vector_norm(values.float() - old.float())) ** 2
             squared_change += change
             try:
                 kept = previous if edit or not change else None
-                encoded.append(codec.encode(values, layout, loss, kept).clone())
+                encoded.append(layout.encode(values, loss, kept).clone())
             except FormatError as error:
                 raise FormatError(f"{self.record.name} cannot take this write: {error}") from None
         lost = min(math.sqrt(loss.squared_error / squared_change), 1.0) if squared_change else 0.0

@@ -16,7 +16,7 @@ from torch_tiers.integrations.huggingface.load.load_plan import (
 )
 from torch_tiers.integrations.huggingface.load.loader import Opened
 from torch_tiers.quant import parameters
-from torch_tiers.quant.formats import find_format
+from torch_tiers.quant.codecs import find_format
 from torch_tiers.quant.selection import Formats, Skip, label, skipped_names
 from torch_tiers.tiers.module.weights_file import Contents, Outgoing
 from torch_tiers.tiers.plan.budget import Options

@@ -22,7 +22,8 @@ from torch_tiers.errors import StorageError, TiersError, TiersWarning
 from torch_tiers.integrations.bitsandbytes import was_taken_over
 from torch_tiers.integrations.huggingface.source.model_source import QUANT_METHOD, Source
 from torch_tiers.quant import parameters
-from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
+from torch_tiers.quant.codecs import FLOAT_FORMATS
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import WeightTensor, weight_of
 from torch_tiers.storage import FORMAT_VERSION, staged_folder
 from torch_tiers.tiers.module.save import contents_of, named_tensors

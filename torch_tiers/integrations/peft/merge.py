@@ -17,8 +17,8 @@ from torch_tiers.checkpoints.lazy_tensor import Deferred
 from torch_tiers.errors import FormatError, TiersWarning
 from torch_tiers.integrations.huggingface.load.load_plan import original_values
 from torch_tiers.integrations.peft.adapter import Adapter, LowRank
-from torch_tiers.quant import codec
-from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.codecs import Loss
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import plain_values, rows_of
 
 _TILE_ELEMENTS = 1 << 20
@@ -135,12 +135,12 @@ def _warn_of_loss(
     changes: Mapping[str, tuple[torch.Tensor, torch.Tensor]], layouts: Mapping[str, Layout | None]
 ) -> None:
     """Packs the first rows of each merged weight, and sets the rounding against the change."""
-    loss, squared_change, formats = codec.Loss(), 0.0, set()
+    loss, squared_change, formats = Loss(), 0.0, set()
     for name, pair in changes.items():
         if (layout := layouts.get(name)) is not None and layout.format.packed:
             stop = min(_SAMPLE_ROWS, layout.rows)
             old, new = (rows_of(original_values(t).float(), layout)(0, stop) for t in pair)
-            codec.encode(new, layout, loss)
+            layout.encode(new, loss)
             squared_change += float(torch.linalg.vector_norm(new - old)) ** 2
             formats.add(layout.format.name)
     ratio = math.sqrt(loss.squared_error / squared_change) if squared_change else 0.0

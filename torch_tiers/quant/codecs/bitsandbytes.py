@@ -16,7 +16,7 @@ from torch_tiers.errors import FormatError
 from torch_tiers.kernels import PANEL
 
 if TYPE_CHECKING:
-    from torch_tiers.quant.formats import Layout
+    from torch_tiers.quant.layout import Layout
 
 BLOCK = 64
 

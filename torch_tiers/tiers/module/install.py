@@ -14,7 +14,7 @@ from torch_tiers._base.torch_private import owns_its_memory
 from torch_tiers.errors import FormatError
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant import parameters
-from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.quantize import convert
 from torch_tiers.quant.tensor import weight_of, whole_weight, wrap

@@ -15,7 +15,8 @@ from torch_tiers.errors import TiersError
 from torch_tiers.hardware.nested import move
 from torch_tiers.kernels import gpu
 from torch_tiers.quant import parameters
-from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
+from torch_tiers.quant.codecs import FLOAT_FORMATS
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import is_lookup_table
 from torch_tiers.quant.tensor import whole_weight

@@ -13,7 +13,7 @@ from torch_tiers._base.mixins import mixins_of, remove_mixin
 from torch_tiers._base.notes import drop_notes
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant import parameters
-from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import Formats, Skip, label, select
 from torch_tiers.quant.tensor import WeightTensor, plain_values, weight_of

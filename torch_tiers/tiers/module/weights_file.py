@@ -14,9 +14,9 @@ import torch
 from torch_tiers._base.progress import Advance
 from torch_tiers._base.units import KiB, MiB
 from torch_tiers.errors import StorageError
-from torch_tiers.quant import codec
 from torch_tiers.quant.blob import MemoryBlob, ReadOnlyBlob, Use
-from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
+from torch_tiers.quant.codecs import FLOAT_FORMATS, Loss
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import plain_values, rows_of, whole_weight, wrap
 from torch_tiers.quant.weight import Record, Weight, describe, restore
 from torch_tiers.storage import Entry, Extent, StoredFile, StoredWriter, stored_bytes
@@ -170,8 +170,8 @@ def _pieces(name: str, outgoing: Outgoing, weights: dict[str, Any]) -> Iterable[
         yield from (data for _, data in weight.blob.pieces(0, weight.blob.nbytes, Use.COPY))
         description = weight.describe()
     elif layout is not None:
-        loss = codec.Loss()
-        yield from codec.encode_tiles(rows_of(tensor, layout), layout, loss, name)
+        loss = Loss()
+        yield from layout.encode_tiles(rows_of(tensor, layout), loss, name)
         record = weight.record if weight else Record(name, tensor.numel() * tensor.element_size())
         description = describe(layout, record.rounded(loss), fixed=layout.format.packed)
     else:

@@ -10,7 +10,8 @@ from typing import Any
 from torch_tiers import hardware, kernels
 from torch_tiers._base.display import Rows, Tabular, listed
 from torch_tiers._base.units import format_size
-from torch_tiers.quant.formats import FORMATS, Layout
+from torch_tiers.quant.codecs import FORMATS
+from torch_tiers.quant.layout import Layout
 from torch_tiers.tiers.plan.division import Division
 from torch_tiers.tiers.plan.placement import Kind, Tier, tier_totals
 

@@ -13,8 +13,8 @@ import torch
 
 from torch_tiers._base.units import KiB, round_up
 from torch_tiers.errors import FormatError, StorageError
-from torch_tiers.quant import codec
-from torch_tiers.quant.formats import FLOAT_FORMATS, Layout, find_format
+from torch_tiers.quant.codecs import FLOAT_FORMATS, Loss, find_format
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import plain_values
 from torch_tiers.quant.weight import restore
 from torch_tiers.storage import DiskFile, Extent, StoredFile, read_safetensors
@@ -96,7 +96,7 @@ class Rows:
         if self.layout is None:
             return values.view(-1).view(torch.uint8)
         try:
-            return codec.encode(values.view(-1, self.layout.cols), self.layout, codec.Loss())
+            return self.layout.encode(values.view(-1, self.layout.cols), Loss())
         except FormatError as error:
             raise FormatError(f"A chunk cannot be stored: {error}") from None
 
@@ -105,7 +105,7 @@ class Rows:
             return data.view(self.dtype).view(count, *self.shape)
         out = torch.empty((count, *self.shape), dtype=self.dtype, device="cpu")
         if self.layout is not None:
-            codec.decode(data, self.layout, out.view(-1, self.layout.cols))
+            self.layout.decode(data, out.view(-1, self.layout.cols))
         return out
 
 

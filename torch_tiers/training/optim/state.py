@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from torch_tiers._base.torch_private import Op, without_subclass_functions
-from torch_tiers.quant import codec
 from torch_tiers.quant.blob import Blob, Use
-from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
+from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.geometry import Geometry
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import WeightTensor, rows_of, whole_weight
 from torch_tiers.quant.weight import Record, Weight
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier
@@ -105,7 +105,7 @@ def announce(ranges: Sequence[tuple[Weight, int, int]]) -> None:
 def fetch(weight: Weight, start: int, stop: int) -> torch.Tensor:
     """Rows as they are stored, and not always a copy: whoever edits them must `put` them."""
     parts = [data for _, _, data in weight.pieces(start, stop, Use.COPY)]
-    return codec.as_floats(parts[0] if len(parts) == 1 else torch.cat(parts), weight.layout)
+    return weight.layout.as_floats(parts[0] if len(parts) == 1 else torch.cat(parts))
 
 
 def put(weight: Weight, start: int, rows: torch.Tensor) -> None:
@@ -142,7 +142,7 @@ def stored_norm(state: State) -> float:
 
 def _pieces(state: Weight) -> Iterator[tuple[int, torch.Tensor]]:
     for row, _, data in state.pieces(0, state.layout.rows, Use.COPY):
-        yield row, codec.as_floats(data, state.layout)
+        yield row, state.layout.as_floats(data)
 
 
 def _fill(state: Weight, pieces: Iterator[tuple[int, torch.Tensor]]) -> None:

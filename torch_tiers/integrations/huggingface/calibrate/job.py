@@ -33,7 +33,7 @@ from torch_tiers.quality.calibration import Calibrated
 from torch_tiers.quality.modules import quantize_calibrated, too_small
 from torch_tiers.quality.recording import frozen
 from torch_tiers.quality.spool import ScratchBlob, Spool
-from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.selection import Formats, Skip
 from torch_tiers.quant.tensor import whole_weight, wrap
 from torch_tiers.storage import Scratch

@@ -12,7 +12,7 @@ import torch
 
 from torch_tiers.errors import StorageError
 from torch_tiers.integrations.huggingface.source.model_source import Source
-from torch_tiers.quant.formats import Layout
+from torch_tiers.quant.layout import Layout
 from torch_tiers.storage import CacheEntry, StoredFile, check_folder, list_entries
 from torch_tiers.tiers.module.weights_file import read_file
 

@@ -20,7 +20,8 @@ from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
 from torch_tiers.integrations.huggingface.load.footprint import Footprint, footprint
 from torch_tiers.integrations.huggingface.source.architecture import setting
 from torch_tiers.quant import parameters
-from torch_tiers.quant.formats import FLOAT_FORMATS, Layout
+from torch_tiers.quant.codecs import FLOAT_FORMATS
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import (
     Formats,
