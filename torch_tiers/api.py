@@ -20,10 +20,10 @@ from torch_tiers.quant import QuantizedTensor, parameters
 from torch_tiers.quant.quantize import quantize_module, quantize_tensor
 from torch_tiers.quant.selection import Formats, Skip, check_calibratable
 from torch_tiers.storage import staged_folder
+from torch_tiers.tiers.machine import BudgetOptions, DeviceLike, MaxMemory
 from torch_tiers.tiers.module import offload as offloading
 from torch_tiers.tiers.module import save as saving
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
-from torch_tiers.tiers.plan.budget import DeviceLike, MaxMemory, Options
 from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.plan.policies import Policy
 
@@ -71,7 +71,7 @@ def from_pretrained(
     from torch_tiers.integrations.huggingface.calibrate import corpus
     from torch_tiers.integrations.huggingface.load import load_plan, loader
 
-    budget = Options(gpu, ram, disk, device, offload_folder, policy, max_memory).budget()
+    budget = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory).resolve()
     wishes = load_plan.Wishes(
         format, batch, context, example, training, skip, corpus.Corpus.of(calibration), bits
     )
@@ -113,7 +113,7 @@ def plan(
 
         print(tt.plan("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB"))
     """
-    options = Options(gpu, ram, disk, device, offload_folder, policy, max_memory)
+    options = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
     if isinstance(source_or_module, nn.Module):
         if bits is not None:
             raise TiersError("bits= is for a model's name. Give a module's formats by name.")
@@ -125,7 +125,7 @@ def plan(
     from torch_tiers.integrations.huggingface.calibrate import corpus
     from torch_tiers.integrations.huggingface.load import load_plan, loader
 
-    budget = options.budget(described=True)
+    budget = options.resolve(described=True)
     wishes = load_plan.Wishes(
         format, batch, context, example, training, skip, corpus.Corpus.of(calibration), bits
     )
@@ -191,7 +191,7 @@ def offload(
 
         tt.offload(net, ram="2GiB")
     """
-    options = Options(gpu, ram, disk, device, offload_folder, policy, max_memory)
+    options = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
     with bitsandbytes.taking_over(module):
         offloading.offload_module(module, options, example)
     return _adapted(module)
@@ -262,7 +262,7 @@ def load(
             net = Net()
         tt.load(net, "packed", ram="2GiB")
     """
-    options = Options(gpu, ram, disk, device, offload_folder, policy, max_memory)
+    options = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
     saving.load_module(module, folder, options, example)
     return _adapted(module)
 

@@ -8,8 +8,8 @@ from twins import mlp
 
 import torch_tiers as tt
 from torch_tiers._base.units import MiB, parse_size
-from torch_tiers.tiers.plan.budget import Options
-from torch_tiers.tiers.plan.division import Needs, divide
+from torch_tiers.tiers.machine import BudgetOptions
+from torch_tiers.tiers.plan.budget_split import MemoryNeeds, split_budget
 from torch_tiers.tiers.plan.placement import Item, Tier
 
 
@@ -39,26 +39,30 @@ def test_any_budget_from_the_least_up_is_kept(seed):
     rng = random.Random(seed)
     granules = [rng.choice([576, 36_864, 600_000]) for _ in range(rng.randint(1, 40))]
     items = tuple(Item(granule * rng.randint(1, 300), granule) for granule in granules)
-    needs = Needs(items, small_bytes=rng.randrange(MiB), activation_bytes=rng.randrange(64 * MiB))
-    least = divide(needs, Options(ram=MiB, gpu=0).budget()).least_ram_bytes
+    needs = MemoryNeeds(
+        items, small_bytes=rng.randrange(MiB), activation_bytes=rng.randrange(64 * MiB)
+    )
+    least = split_budget(needs, BudgetOptions(ram=MiB, gpu=0).resolve()).least_ram_bytes
     for ram in (max(least, MiB) + int(1.7**power) for power in range(45)):
-        division = divide(needs, Options(ram=ram, gpu=0).budget())
-        totals = division.totals
-        staging = division.staging_bytes if totals[Tier.DISK] else 0
-        assert division.problem() is None
+        split = split_budget(needs, BudgetOptions(ram=ram, gpu=0).resolve())
+        totals = split.totals
+        staging = split.staging_bytes if totals[Tier.DISK] else 0
+        assert split.problem() is None
         assert totals[Tier.RAM] + staging + needs.activation_bytes <= ram
         assert sum(totals.values()) == needs.small_bytes + sum(item.nbytes for item in items)
         for item in items:
-            cuts = division.cuts(item)
-            assert all(0 < b - a < division.slot_bytes for a, b in itertools.pairwise(cuts))
+            cuts = split.cuts(item)
+            assert all(0 < b - a < split.slot_bytes for a, b in itertools.pairwise(cuts))
             assert all(cut % item.granule_bytes == 0 for cut in cuts)
 
 
 def test_resident_weights_are_spread_over_the_depth():
     with torch.device("meta"):
         net = mlp(width=1024, layers=60)
-    needs = Needs(tuple(Item(layer.weight.nbytes, 4096) for layer in net[::2]), activation_bytes=0)
-    tiers = divide(needs, Options(ram="128MiB", gpu=0).budget()).tiers
+    needs = MemoryNeeds(
+        tuple(Item(layer.weight.nbytes, 4096) for layer in net[::2]), activation_bytes=0
+    )
+    tiers = split_budget(needs, BudgetOptions(ram="128MiB", gpu=0).resolve()).tiers
     runs = [len(list(run)) for _, run in itertools.groupby(itertools.chain(*tiers))]
     assert max(runs) <= 3
 

@@ -53,7 +53,7 @@ def test_a_forward_that_fails_loses_no_buffer(failure):
     assert torch.equal(net(x), expected)
     tt.empty_cache()
     store = net[0].weight._weight.blob.store
-    assert store.pool.live_bytes == 0 and store.pool.peak_bytes <= store.division.staging_bytes
+    assert store.pool.live_bytes == 0 and store.pool.peak_bytes <= store.split.staging_bytes
 
 
 def test_a_read_that_fails_in_the_background_raises_and_can_be_retried(monkeypatch):

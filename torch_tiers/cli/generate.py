@@ -19,8 +19,8 @@ from torch_tiers.cli.conversation import Answer, Conversation, PromptTooLong, ch
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.terminal import deferred_interrupt, typed_lines
 from torch_tiers.errors import BudgetError, TiersError
+from torch_tiers.tiers.machine import BudgetOptions
 from torch_tiers.tiers.module.report import report
-from torch_tiers.tiers.plan.budget import Options
 
 _CHAT_CONTEXT = 1024
 _CUTS = {
@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
     texts = typed_lines() if is_typed else _piped_lines() if prompt is None else [prompt]
     wishes = options.model_options(arguments)
     names = "gpu", "ram", "disk", "device"
-    budget = Options(*(wishes.get(name) for name in names)).budget()
+    budget = BudgetOptions(*(wishes.get(name) for name in names)).resolve()
     talk = Conversation(options.load_tokenizer(arguments.model, arguments), arguments.system)
     context = arguments.context or _CHAT_CONTEXT
     if prompt is not None:

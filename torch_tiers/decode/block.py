@@ -11,7 +11,7 @@ from torch_tiers.decode import call_checks, probe
 from torch_tiers.decode.matchers import Parts, Uncovered
 from torch_tiers.decode.runner import Runner
 from torch_tiers.decode.watch import Watch
-from torch_tiers.tiers.module.offload import Transient
+from torch_tiers.tiers.module.offload import RemovableMixin
 
 KEY = "_tiers_fusion"
 
@@ -60,7 +60,7 @@ class Fusion:
         return runner
 
 
-class Fused(Transient, nn.Module):
+class Fused(RemovableMixin, nn.Module):
     """The mixin. Hooks on the block itself stay outside, and see the same on either path."""
 
     _tiers_state = (KEY,)

@@ -27,7 +27,7 @@ from torch_tiers.decode.weights import ResidentParameters
 from torch_tiers.kernels.decoder import pack_pass
 from torch_tiers.kernels.layout import DTYPE_NUMBERS
 from torch_tiers.memory import events
-from torch_tiers.tiers.module.offload import Transient
+from torch_tiers.tiers.module.offload import RemovableMixin
 
 _PARTS = "embed_tokens", "rotary_emb", "norm", "layers"
 _UNDERSTOOD = frozenset({"input_ids", "attention_mask", "position_ids", "cache", "use_cache"})
@@ -176,7 +176,7 @@ def _padding(mask: Any, batch: int, length: int) -> Tensor | None:
     return mask.bool()[:, None, None]
 
 
-class FusedStack(Transient, nn.Module):
+class FusedStack(RemovableMixin, nn.Module):
     """The mixin."""
 
     _tiers_state = (KEY,)

@@ -66,7 +66,7 @@ def quantize_calibrated(
     devices = {slot.tensor.device for slot in slots}
     with torch.inference_mode(False):
         examples = [move(x, *devices) if len(devices) == 1 else x for x in examples]
-        room_bytes = None if store is None else store.rooms.ram_bytes
+        room_bytes = None if store is None else store.weight_limits.ram_bytes
         try:
             if store is not None:
                 _make_room(store, rounding_bytes(targets))
@@ -96,20 +96,20 @@ def _changes(slot: Slot, layouts: Mapping[str, Layout]) -> bool:
 
 
 def _make_room(store: Store, nbytes: int) -> None:
-    division = store.division
-    needed_bytes = division.least_ram_bytes + nbytes
-    if division.budget.ram_bytes < needed_bytes:
-        raise too_small(division.budget.spelled["ram"], "ram", needed_bytes, "calibrate")
-    store.settle(min(store.rooms.ram_bytes, division.rooms.ram_bytes - nbytes))
+    split = store.split
+    needed_bytes = split.least_ram_bytes + nbytes
+    if split.budget.ram_bytes < needed_bytes:
+        raise too_small(split.budget.spelled["ram"], "ram", needed_bytes, "calibrate")
+    store.settle(min(store.weight_limits.ram_bytes, split.weight_limits.ram_bytes - nbytes))
 
 
 def _spool(store: Store | None) -> Spool:
     if store is None:
         return Spool(hardware.read_memory().available_bytes // 4, cache_folder())
-    budget = store.division.budget
+    budget = store.split.budget
     if budget.disk_bytes is None:
         return Spool(0, budget.folder)
-    taken_bytes = store.scratch.used_bytes + store.division.needs.stored_bytes
+    taken_bytes = store.scratch.used_bytes + store.split.needs.stored_bytes
     return Spool(0, budget.folder, max(budget.disk_bytes - taken_bytes, 0))
 
 

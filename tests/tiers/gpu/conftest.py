@@ -16,7 +16,7 @@ import torch_tiers as tt
 from torch_tiers import hardware
 from torch_tiers.hardware.accelerators import Gpu
 from torch_tiers.memory.device import open_device
-from torch_tiers.tiers.plan import budget
+from torch_tiers.tiers import machine as this_machine
 from torch_tiers.tiers.runtime.meter import Meter
 
 IS_SIMULATED = os.environ.get("SIMULATED_GPU") == "1"
@@ -93,7 +93,7 @@ def rig(request, monkeypatch):
         machine, device = simulated_gpu.gpu, torch.device(simulated_gpu.NAME, 0)
         machine.reset()
         found = Gpu(device, "The simulated GPU", machine.capacity_bytes, None, True)
-        monkeypatch.setattr(budget, "find_gpus", lambda: (found,))
+        monkeypatch.setattr(this_machine, "find_gpus", lambda: (found,))
         rig = Rig(device, simulated_gpu.backend, machine)
     open_device.cache_clear()
     open_device(rig.device)

@@ -52,7 +52,7 @@ def test_weights_cross_the_bus_packed(rig, format, policy):
     assert_close(net(inputs(40).to(rig.device)), twin(inputs(40)))
     report = tt.report(net)
     away_bytes = report.ram_bytes + report.disk_bytes
-    assert 0 < away_bytes <= report.bytes_sent <= away_bytes + store_of(net).division.staging_bytes
+    assert 0 < away_bytes <= report.bytes_sent <= away_bytes + store_of(net).split.staging_bytes
     assert_runs_as(net, twin, rig.device, 0.01)
 
 
@@ -223,7 +223,7 @@ def test_wrong_guesses_stay_within_the_staging(rig):
     order = [7 * step % 20 for step in range(20)]
     results = [net[index](x) for index in order]
     slack_bytes = 30 * x.nbytes
-    assert rig.peak_bytes <= resident_bytes + store_of(net).division.staging_bytes + slack_bytes
+    assert rig.peak_bytes <= resident_bytes + store_of(net).split.staging_bytes + slack_bytes
     for index, result in zip(order, results, strict=True):
         assert_close(result, twin[index](inputs(9)))
 

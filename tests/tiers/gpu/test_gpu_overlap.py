@@ -73,4 +73,4 @@ def test_a_pass_takes_little_longer_than_its_slowest_stage(machine, rig, monkeyp
         read_bytes = tt.report(net).bytes_read - read_bytes
         assert read_bytes == pytest.approx((disk.busy_s - busy_s) * disk.bytes_per_s)
     store = store_of(net)
-    assert store.pool.peak_bytes <= store.division.staging_bytes
+    assert store.pool.peak_bytes <= store.split.staging_bytes

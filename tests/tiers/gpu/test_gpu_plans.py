@@ -10,7 +10,7 @@ import torch_tiers as tt
 from torch_tiers import cli
 from torch_tiers._base.units import GiB
 from torch_tiers.hardware.accelerators import Gpu
-from torch_tiers.tiers.plan import budget
+from torch_tiers.tiers import machine as this_machine
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="describes a GPU")
 BUDGET = {"gpu": "24GiB", "ram": "32GiB"}
@@ -64,6 +64,6 @@ def test_max_memory_describes_a_gpu():
 @pytest.mark.parametrize(("rank", "index"), [("1", 1), ("4", 1), ("-1", 0), ("", 0)])
 def test_the_local_rank_picks_the_gpu_unless_it_says_that_there_is_none(rank, index, monkeypatch):
     gpus = [Gpu(torch.device("cuda", i), "A described GPU", 24 * GiB, None, True) for i in range(3)]
-    monkeypatch.setattr(budget, "find_gpus", lambda: gpus)
+    monkeypatch.setattr(this_machine, "find_gpus", lambda: gpus)
     monkeypatch.setenv("LOCAL_RANK", rank)
-    assert budget.Options(gpu="1GiB").budget(described=True).device.index == index
+    assert this_machine.BudgetOptions(gpu="1GiB").resolve(described=True).device.index == index

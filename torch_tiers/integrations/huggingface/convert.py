@@ -18,8 +18,8 @@ from torch_tiers.integrations.huggingface.load.loader import Opened
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import find_format
 from torch_tiers.quant.selection import Formats, Skip, label, skipped_names
-from torch_tiers.tiers.module.weights_file import Contents, Outgoing
-from torch_tiers.tiers.plan.budget import Options
+from torch_tiers.tiers.machine import BudgetOptions
+from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite
 
 _PLACES = "gpu", "ram", "disk", "device", "offload_folder"
 
@@ -35,9 +35,9 @@ def convert(
     bits: float | None = None,
     progress: bool | None = None,
     **options: Any,
-) -> Contents:
+) -> FileContents:
     """A float format gives a folder that plain transformers opens. `auto` suits the budget."""
-    budget = Options(*(options.pop(name, None) for name in _PLACES)).budget(described=True)
+    budget = BudgetOptions(*(options.pop(name, None) for name in _PLACES)).resolve(described=True)
     if adapter is not None and calibration is not None:
         raise TiersError(
             "calibration would not see the adapter. Merge it into a float format first, and "
@@ -70,12 +70,12 @@ def convert(
     first: dict[int, str] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if first.setdefault(id(tensor), name) == name:
-            tensors[name] = Outgoing(
+            tensors[name] = TensorToWrite(
                 calibrated.get(name, original_values(tensor)), layout_of.get(name)
             )
         else:
             aliases[name] = first[id(tensor)]
-    contents = Contents(tensors, aliases, {"source": opened.source.name, **note})
+    contents = FileContents(tensors, aliases, {"source": opened.source.name, **note})
     is_packed = any(layout.format.packed for layout in layouts.values()) and dtype is None
     if not is_packed:
         kept = skipped_names(slots, skip)

@@ -22,8 +22,9 @@ from torch_tiers.quality.metrics import Quality, Tally, chunk_rows
 from torch_tiers.quality.modules import too_small
 from torch_tiers.quality.spool import Kept, Spool
 from torch_tiers.storage import StoredFile
+from torch_tiers.tiers.machine import BudgetOptions
 from torch_tiers.tiers.module.report import report
-from torch_tiers.tiers.plan.budget import Budget, Options
+from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.runtime.meter import Meter
 
 # Measured: the pages that a dropped tokenizer leaves behind, and the chunks of a tally.
@@ -117,7 +118,7 @@ def _open(
         return kind(**{name: options.pop(name) for name in names if name in options})
 
     budget, wishes, model_class = (
-        take(Options).budget(),
+        take(BudgetOptions).resolve(),
         take(Wishes),
         options.pop("model_class", None),
     )

@@ -27,7 +27,7 @@ from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import WeightTensor, weight_of
 from torch_tiers.storage import FORMAT_VERSION, staged_folder
 from torch_tiers.tiers.module.save import contents_of, named_tensors
-from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME, Contents, Outgoing
+from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME, FileContents, TensorToWrite
 
 _CONFIG = "config.json"
 # transformers refuses a config whose weights have this name, and shows it in its error. Float
@@ -45,7 +45,9 @@ def save_model(model: Any, folder: PathLike, *, packed: bool) -> None:
     write_folder(model, contents, folder, _source_of(model), model.dtype, packed, False)
 
 
-def as_floats(model: Any, contents: Contents, dtypes: Mapping[str, torch.dtype]) -> Contents:
+def as_floats(
+    model: Any, contents: FileContents, dtypes: Mapping[str, torch.dtype]
+) -> FileContents:
     """Parameters lose nothing but to their entry in `dtypes`. Ties of transformers are left out."""
     is_parameter = dict(model.named_parameters(remove_duplicate=False))
     declared = model.all_tied_weights_keys
@@ -63,10 +65,10 @@ def as_floats(model: Any, contents: Contents, dtypes: Mapping[str, torch.dtype])
             )
             outgoing = dataclasses.replace(outgoing, layout=layout)
         tensors[name] = outgoing
-    return Contents(tensors, {}, contents.metadata)
+    return FileContents(tensors, {}, contents.metadata)
 
 
-def _own_dtype(outgoing: Outgoing) -> torch.dtype:
+def _own_dtype(outgoing: TensorToWrite) -> torch.dtype:
     """A weight may be stored wider than it computes, and training updates what is stored."""
     declared, own = outgoing.declared()[0], outgoing.tensor.dtype
     return declared if outgoing.layout or declared.itemsize > own.itemsize else own
@@ -74,7 +76,7 @@ def _own_dtype(outgoing: Outgoing) -> torch.dtype:
 
 def write_folder(
     model: Any,
-    contents: Contents,
+    contents: FileContents,
     folder: PathLike,
     source: Source | None,
     dtype: torch.dtype,

@@ -32,9 +32,9 @@ from torch_tiers.quant.selection import Formats, Skip
 from torch_tiers.quant.tensor import weight_of, wrap
 from torch_tiers.quant.weight import Weight
 from torch_tiers.storage import check_folder
-from torch_tiers.tiers.module.install import take_charge
+from torch_tiers.tiers.machine import BudgetOptions, DeviceLike
+from torch_tiers.tiers.module.install import attach_store
 from torch_tiers.tiers.module.needs import item_of
-from torch_tiers.tiers.plan.budget import DeviceLike, Options
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.plan.policies import Policy
 from torch_tiers.tiers.runtime.meter import Meter
@@ -79,7 +79,7 @@ class TiersConfig(QuantizationConfigMixin):
         self.batch, self.context, self.training = batch, context, training
         self.calibration, self.bits = Corpus.of(calibration), bits
         self._wishes().check()
-        self._options().budget(described=True)
+        self._options().resolve(described=True)
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -100,8 +100,10 @@ class TiersConfig(QuantizationConfigMixin):
         extent = self.batch, self.context, None, self.training
         return load_plan.Wishes(self.format, *extent, self.skip, self.calibration, self.bits)
 
-    def _options(self) -> Options:
-        return Options(self.gpu, self.ram, self.disk, self.device, self.offload_folder, self.policy)
+    def _options(self) -> BudgetOptions:
+        return BudgetOptions(
+            self.gpu, self.ram, self.disk, self.device, self.offload_folder, self.policy
+        )
 
 
 @register_quantizer(QUANT_METHOD)
@@ -162,7 +164,7 @@ class _Load:
     def __init__(self, model: Any, config: TiersConfig, files: Sequence[str]) -> None:
         self._config = config
         self._wishes = config._wishes()
-        budget = config._options().budget()
+        budget = config._options().resolve()
         self._meter = Meter(budget.ram_bytes)
         tied = dict(model.all_tied_weights_keys)
         with parameters.standing_in(
@@ -222,7 +224,7 @@ class _Load:
         for buffer in model.buffers():
             buffer.data = buffer.data.clone()
         self._store.settle()
-        take_charge(model, self._store, self._meter)
+        attach_store(model, self._store, self._meter)
         drawn = dataclasses.replace(self._drawn, skipped=skipped)
         loader.finish(model, self._store, drawn, self._wishes)
         if self._config.optimize and not self._config.training:

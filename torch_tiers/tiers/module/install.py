@@ -22,7 +22,7 @@ from torch_tiers.quant.weight import Record, Weight
 from torch_tiers.storage import check_folder
 from torch_tiers.tiers.module import hooks
 from torch_tiers.tiers.module.needs import item_of
-from torch_tiers.tiers.plan.division import Division
+from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.gpu_handle import GpuHandle
 from torch_tiers.tiers.runtime.handle import Handle
@@ -31,7 +31,7 @@ from torch_tiers.tiers.runtime.store import Store
 
 
 @dataclass(frozen=True)
-class Arrival:
+class SlotValues:
     """The values that a slot is to hold. With a layout they go on the tiers, in that layout."""
 
     slot: Slot
@@ -43,8 +43,8 @@ class Arrival:
 
 def install(
     module: nn.Module,
-    arrivals: Iterable[Arrival],
-    division: Division,
+    arrivals: Iterable[SlotValues],
+    split: BudgetSplit,
     *,
     meter: Meter | None = None,
     advance: Advance | None = None,
@@ -53,20 +53,18 @@ def install(
 
     If `arrivals` is an iterator, the old values are let go one by one as RAM is pinned for them.
     """
-    store = _replace_weights(list(arrivals), division, advance)
-    take_charge(module, store, meter)
+    store = _replace_weights(list(arrivals), split, advance)
+    attach_store(module, store, meter)
     return store
 
 
 def _replace_weights(
-    arrivals: Sequence[Arrival], division: Division, advance: Advance | None
+    arrivals: Sequence[SlotValues], split: BudgetSplit, advance: Advance | None
 ) -> Store:
-    division.check()
-    if division.totals[Tier.DISK] and any(_needs_scratch(arrival) for arrival in arrivals):
-        check_folder(
-            division.budget.folder, 0 if division.needs.stored_bytes else division.file_bytes
-        )
-    store = Store(division)
+    split.check()
+    if split.totals[Tier.DISK] and any(_needs_scratch(arrival) for arrival in arrivals):
+        check_folder(split.budget.folder, 0 if split.needs.stored_bytes else split.file_bytes)
+    store = Store(split)
     makers: dict[Hashable, tuple[Handle, Callable[[], Weight]]] = {}
     keys = [parameters.values_key(arrival.values) for arrival in arrivals]
     for position, (arrival, key) in enumerate(zip(arrivals, keys, strict=True)):
@@ -89,7 +87,7 @@ def _replace_weights(
     return store
 
 
-def take_charge(module: nn.Module, store: Store, meter: Meter | None) -> None:
+def attach_store(module: nn.Module, store: Store, meter: Meter | None) -> None:
     """Has a filled store watch the module and hold its budget."""
     move_buffers(module, store.device)
     with store.lock:
@@ -99,7 +97,7 @@ def take_charge(module: nn.Module, store: Store, meter: Meter | None) -> None:
     hooks.watch(module, store)
     for part in module.modules():
         drop_notes(part, "budget")
-    budget = store.division.budget
+    budget = store.split.budget
     notes(module)["budget"] = {"ram": budget.ram_bytes, "gpu": budget.gpu_bytes}
     store.reader.bytes_read = store.bytes_written = 0
     trim_heap()
@@ -118,14 +116,14 @@ def move_buffers(module: nn.Module, device: torch.device) -> None:
             setattr(module.get_submodule(holder), attribute, moved[id(buffer)])
 
 
-def _needs_scratch(arrival: Arrival) -> bool:
+def _needs_scratch(arrival: SlotValues) -> bool:
     weight = whole_weight(arrival.values)
     is_stored = weight is not None and weight.layout == arrival.layout and weight.blob.source
     return arrival.layout is not None and not is_stored
 
 
 def _prepare(
-    store: Store, arrival: Arrival, layout: Layout, position: int
+    store: Store, arrival: SlotValues, layout: Layout, position: int
 ) -> tuple[Handle, Callable[[], Weight]]:
     """A handle, and a function that gives its weight once the store has placed it."""
     name, values, weight = arrival.slot.name, arrival.values, whole_weight(arrival.values)
@@ -159,7 +157,7 @@ def _prepare(
     return handle, lambda: convert(values, layout, name, fixed=fixed, new_blob=lambda *_: handle)
 
 
-def _value(arrival: Arrival, weight: Weight | None, device: torch.device) -> torch.Tensor:
+def _value(arrival: SlotValues, weight: Weight | None, device: torch.device) -> torch.Tensor:
     values, dtype = arrival.values, arrival.dtype or arrival.values.dtype
     is_there = (values.dtype, values.device) == (dtype, device)
     if weight is None:

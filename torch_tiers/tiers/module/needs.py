@@ -21,7 +21,7 @@ from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import is_lookup_table
 from torch_tiers.quant.tensor import whole_weight
 from torch_tiers.tiers.module.weights_file import is_worth_moving
-from torch_tiers.tiers.plan.division import Needs
+from torch_tiers.tiers.plan.budget_split import MemoryNeeds
 from torch_tiers.tiers.plan.placement import Item, Kind
 
 # The ops' own temporaries and the heap's idle pages are not seen by counting tensors.
@@ -47,11 +47,11 @@ def item_of(slot: Slot, layout: Layout) -> Item:
     return Item(nbytes, granule_bytes)
 
 
-def needs_of(module: nn.Module, slots: list[Slot], layouts: Mapping[str, Layout]) -> Needs:
+def needs_of(module: nn.Module, slots: list[Slot], layouts: Mapping[str, Layout]) -> MemoryNeeds:
     """`layouts` are those of the slots that move, by name. Activations are left unknown."""
     moving = [(slot, layouts[slot.name]) for slot in slots if slot.name in layouts]
     packed = (layout.rows * layout.cols for _, layout in moving if layout.format.packed)
-    return Needs(
+    return MemoryNeeds(
         items=tuple(item_of(slot, layout) for slot, layout in moving),
         small_bytes=sum(parameters.stored_bytes(s.tensor) for s in slots if s.name not in layouts),
         buffer_bytes=sum(map(parameters.stored_bytes, module.buffers())),

@@ -17,13 +17,14 @@ from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import Formats, Skip, label, select
 from torch_tiers.quant.tensor import WeightTensor, plain_values, weight_of
+from torch_tiers.tiers.machine import BudgetOptions, read_machine
 from torch_tiers.tiers.module import hooks
-from torch_tiers.tiers.module.install import Arrival, install, move_buffers
+from torch_tiers.tiers.module.install import SlotValues, install, move_buffers
 from torch_tiers.tiers.module.needs import layout_in_place, measure_activations, needs_of
 from torch_tiers.tiers.module.report import report
-from torch_tiers.tiers.module.weights_file import TOLD
-from torch_tiers.tiers.plan.budget import Budget, Options
-from torch_tiers.tiers.plan.division import Needs, divide
+from torch_tiers.tiers.module.weights_file import STORED_NOTES
+from torch_tiers.tiers.plan.budget import Budget
+from torch_tiers.tiers.plan.budget_split import MemoryNeeds, split_budget
 from torch_tiers.tiers.plan.forecast import Plan, forecast
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.gpu_handle import GpuHandle
@@ -33,7 +34,7 @@ _PIECE_ELEMENTS = 1 << 20
 _NOTES = ("format", "skipped", "budget", "cache", "source", "activation_bytes")
 
 
-class Transient:
+class RemovableMixin:
     """Marks a mixin that `materialize` takes away, along with the attributes that it names."""
 
     _tiers_state: tuple[str, ...] = ()
@@ -45,7 +46,7 @@ def layouts_in_place(slots: list[Slot]) -> dict[str, Layout]:
     return {slot.name: layout for slot in ordinary if (layout := layout_in_place(slot.tensor))}
 
 
-def with_example(needs: Needs, module: nn.Module, example: Any) -> Needs:
+def with_example(needs: MemoryNeeds, module: nn.Module, example: Any) -> MemoryNeeds:
     if example is None:
         return needs
     nbytes = measure_activations(module, example)
@@ -62,7 +63,7 @@ def resident_weight_bytes(slots: list[Slot]) -> int:
     )
 
 
-def budget_for(slots: list[Slot], options: Options, *, described: bool = False) -> Budget:
+def budget_for(slots: list[Slot], options: BudgetOptions, *, described: bool = False) -> Budget:
     """What is free counts the memory that these parameters take already."""
     on_gpu = [slot for slot in slots if not (slot.tensor.is_cpu or slot.tensor.is_meta)]
     held = {Tier.GPU: 0, Tier.RAM: resident_weight_bytes(slots)}
@@ -71,31 +72,37 @@ def budget_for(slots: list[Slot], options: Options, *, described: bool = False) 
             held = {tier: nbytes + weight.blob.tier_bytes(tier) for tier, nbytes in held.items()}
         else:
             held[Tier.GPU] += parameters.stored_bytes(slot.tensor)
-    return options.budget(
+    return options.resolve(
         held_bytes=held[Tier.RAM], held_gpu_bytes=held[Tier.GPU], described=described
     )
 
 
-def offload_module(module: nn.Module, options: Options, example: Any) -> None:
+def offload_module(module: nn.Module, options: BudgetOptions, example: Any) -> None:
     slots = parameters.slots(module)
     budget = budget_for(slots, options)
     layouts = layouts_in_place(slots)
-    division = divide(with_example(needs_of(module, slots, layouts), module, example), budget)
-    arrivals = (Arrival(slot, slot.tensor, layouts.get(slot.name)) for slot in slots)
-    install(module, arrivals, division)
+    split = split_budget(with_example(needs_of(module, slots, layouts), module, example), budget)
+    arrivals = (SlotValues(slot, slot.tensor, layouts.get(slot.name)) for slot in slots)
+    install(module, arrivals, split)
 
 
 def plan_module(
-    module: nn.Module, options: Options, format: Formats | None, skip: Skip, example: Any
+    module: nn.Module, options: BudgetOptions, format: Formats | None, skip: Skip, example: Any
 ) -> Plan:
     slots = parameters.slots(module)
     budget = budget_for(slots, options, described=True)
     layouts = layouts_in_place(slots)
     if format is not None:
         layouts |= select(module, slots, format, skip).layouts
-    division = divide(with_example(needs_of(module, slots, layouts), module, example), budget)
+    split = split_budget(with_example(needs_of(module, slots, layouts), module, example), budget)
     now = report(module)
-    return forecast(division, label(format) if format else now.format, layouts, now.original_bytes)
+    return forecast(
+        split,
+        read_machine(budget),
+        label(format) if format else now.format,
+        layouts,
+        now.original_bytes,
+    )
 
 
 def unpacked_in_ram(tensor: WeightTensor) -> torch.Tensor:
@@ -132,9 +139,9 @@ def materialize_module(module: nn.Module) -> None:
         move_buffers(module, cpu)
     hooks.unwatch(module)
     for part in module.modules():
-        drop_notes(part, *_NOTES, *TOLD)
+        drop_notes(part, *_NOTES, *STORED_NOTES)
         for mixin in mixins_of(part):
-            if issubclass(mixin, Transient):
+            if issubclass(mixin, RemovableMixin):
                 remove_mixin(part, mixin)
                 for name in mixin._tiers_state:
                     part.__dict__.pop(name, None)

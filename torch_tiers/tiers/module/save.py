@@ -20,7 +20,8 @@ from torch_tiers.quant import parameters
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.tensor import WeightTensor
 from torch_tiers.storage import StoredFile
-from torch_tiers.tiers.module.install import Arrival, install, move_buffers
+from torch_tiers.tiers.machine import BudgetOptions
+from torch_tiers.tiers.module.install import SlotValues, install, move_buffers
 from torch_tiers.tiers.module.needs import needs_of
 from torch_tiers.tiers.module.offload import (
     budget_for,
@@ -29,15 +30,14 @@ from torch_tiers.tiers.module.offload import (
     with_example,
 )
 from torch_tiers.tiers.module.weights_file import (
-    TOLD,
+    STORED_NOTES,
     WEIGHTS_NAME,
-    Contents,
-    Outgoing,
+    FileContents,
+    TensorToWrite,
     read_file,
     read_note,
 )
-from torch_tiers.tiers.plan.budget import Options
-from torch_tiers.tiers.plan.division import divide
+from torch_tiers.tiers.plan.budget_split import split_budget
 from torch_tiers.tiers.runtime.meter import Meter
 
 _EXTRA_STATE = "_extra_state"
@@ -45,7 +45,7 @@ _EXTRA_STATE = "_extra_state"
 
 def contents_of(
     named: Mapping[str, torch.Tensor], module: nn.Module, source: str | None = None
-) -> Contents:
+) -> FileContents:
     """Tensors that show the same memory are stored once."""
     tensors, aliases = {}, {}
     first: dict[Hashable, str] = {}
@@ -58,7 +58,7 @@ def contents_of(
                 "stored. Make it a dense tensor, or save with torch.save."
             )
         if (stored := first.setdefault(parameters.values_key(tensor), name)) == name:
-            tensors[name] = Outgoing(tensor)
+            tensors[name] = TensorToWrite(tensor)
         else:
             aliases[name] = stored
     own = read_notes(module)
@@ -66,9 +66,9 @@ def contents_of(
         "source": source or type(module).__name__,
         "format": own.get("format"),
         "skipped": own.get("skipped", {}),
-        **{topic: own[topic] for topic in TOLD if topic in own},
+        **{topic: own[topic] for topic in STORED_NOTES if topic in own},
     }
-    return Contents(tensors, aliases, metadata)
+    return FileContents(tensors, aliases, metadata)
 
 
 def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -88,7 +88,7 @@ def open_saved(folder: PathLike) -> StoredFile:
     return StoredFile(path)
 
 
-def load_module(module: nn.Module, folder: PathLike, options: Options, example: Any) -> None:
+def load_module(module: nn.Module, folder: PathLike, options: BudgetOptions, example: Any) -> None:
     """Nothing changes until the file has been matched to the module and the budget."""
     own = parameters.slots(module)
     budget = budget_for(own, options)
@@ -110,15 +110,15 @@ def load_module(module: nn.Module, folder: PathLike, options: Options, example: 
         values = {name: stored[name] for slot in slots for name in slot.names} | buffers
         with parameters.standing_in(module, values):
             needs = with_example(needs, module, example)
-    arrivals = [Arrival(slot, stored[slot.name], layouts.get(slot.name)) for slot in slots]
-    store = install(module, arrivals, divide(needs, budget), meter=meter)
+    arrivals = [SlotValues(slot, stored[slot.name], layouts.get(slot.name)) for slot in slots]
+    store = install(module, arrivals, split_budget(needs, budget), meter=meter)
     for name, tensor in buffers.items():
         holder, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(holder), attribute, tensor)
     move_buffers(module, store.device)
     for part, state in states:
         part.set_extra_state(state)
-    drop_notes(module, *TOLD)
+    drop_notes(module, *STORED_NOTES)
     notes(module).update(read_note(file))
 
 

@@ -22,7 +22,7 @@ from torch_tiers.quant.weight import Record, Weight, describe, restore
 from torch_tiers.storage import Entry, Extent, StoredFile, StoredWriter, stored_bytes
 
 WEIGHTS_NAME = "tiers.safetensors"
-TOLD = {"chosen": str, "calibration": dict}
+STORED_NOTES = {"chosen": str, "calibration": dict}
 """The notes on a conversion that a file keeps if there are any, and the type of each."""
 
 _PIECE_BYTES = 2 * MiB
@@ -48,7 +48,7 @@ class FileBlob(ReadOnlyBlob):
 
 
 @dataclass(frozen=True)
-class Outgoing:
+class TensorToWrite:
     """A tensor of any class to be stored. With a `layout`, it is converted on the way."""
 
     tensor: torch.Tensor
@@ -72,10 +72,10 @@ class Outgoing:
 
 
 @dataclass(frozen=True)
-class Contents:
+class FileContents:
     """What goes in a file. `aliases` gives the name under which each tied name is stored."""
 
-    tensors: Mapping[str, Outgoing]
+    tensors: Mapping[str, TensorToWrite]
     aliases: Mapping[str, str] = field(default_factory=dict)
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
@@ -137,9 +137,9 @@ def read_note(file: StoredFile) -> dict[str, Any]:
     """What a report tells of the conversion that made the file."""
     format, skipped = file.metadata.get("format"), file.metadata.get("skipped")
     reasons = skipped.items() if isinstance(skipped, dict) else ()
-    told = {topic: file.metadata.get(topic) for topic in TOLD}
+    told = {topic: file.metadata.get(topic) for topic in STORED_NOTES}
     return {
-        **{topic: note for topic, note in told.items() if isinstance(note, TOLD[topic])},
+        **{topic: note for topic, note in told.items() if isinstance(note, STORED_NOTES[topic])},
         "format": format if isinstance(format, str) else None,
         "skipped": {name: str(reason) for name, reason in reasons},
     }
@@ -163,7 +163,7 @@ def _tensor(name: str, entry: Entry, description: Any) -> torch.Tensor:
     return wrap(Weight(layout, FileBlob(extent, layout.panel_bytes), record, fixed=fixed), dtype)
 
 
-def _pieces(name: str, outgoing: Outgoing, weights: dict[str, Any]) -> Iterable[torch.Tensor]:
+def _pieces(name: str, outgoing: TensorToWrite, weights: dict[str, Any]) -> Iterable[torch.Tensor]:
     """A tensor's bytes. A weight's description is put in `weights` after the last of them."""
     tensor, layout, weight = outgoing.tensor, outgoing.layout, whole_weight(outgoing.tensor)
     if weight is not None and layout in (None, weight.layout):

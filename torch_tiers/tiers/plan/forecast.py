@@ -7,17 +7,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch_tiers import hardware, kernels
+from torch_tiers import kernels
 from torch_tiers._base.display import Rows, Tabular, listed
 from torch_tiers._base.units import format_size
+from torch_tiers.hardware import Bandwidth
 from torch_tiers.quant.codecs import FORMATS
 from torch_tiers.quant.layout import Layout
-from torch_tiers.tiers.plan.division import Division
+from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.plan.placement import Kind, Tier, tier_totals
 
 
 @dataclass(frozen=True)
-class Workload:
+class MachineFacts:
+    """What has been read from the machine. Each is None where it is not known."""
+
+    free_disk_bytes: int | None
+    bandwidth: Bandwidth | None
+
+
+@dataclass(frozen=True)
+class TokenCost:
     """What a decoded token costs beside its bytes."""
 
     routed_share: float = 1.0
@@ -115,20 +124,20 @@ class Plan(Tabular):
 
 
 def forecast(
-    division: Division,
+    split: BudgetSplit,
+    machine: MachineFacts,
     format: str | None,
     layouts: Mapping[str, Layout],
     original_bytes: int,
-    workload: Workload | None = None,
+    workload: TokenCost | None = None,
 ) -> Plan:
-    budget, needs, totals = division.budget, division.needs, division.totals
-    problem = division.problem()
-    free_bytes = hardware.describe_folder(budget.folder).free_bytes
+    budget, needs, totals = split.budget, split.needs, split.totals
+    problem = split.problem()
+    free_bytes, rates = machine.free_disk_bytes, machine.bandwidth
     text = None if problem is None else str(problem)
-    if text is None and free_bytes is not None and free_bytes < division.file_bytes:
+    if text is None and free_bytes is not None and free_bytes < split.file_bytes:
         text = f"{budget.folder} has only {format_size(free_bytes)} free. Set offload_folder."
     is_streamed = totals[Tier.DISK] or (budget.gpu_bytes and totals[Tier.RAM])
-    rates = hardware.remembered(budget.folder)
     return Plan(
         fits=text is None,
         problem=text,
@@ -141,18 +150,18 @@ def forecast(
         disk_bytes=totals[Tier.DISK],
         kv_cache_bytes=needs.kv_bytes,
         activation_bytes=needs.activation_bytes,
-        staging_bytes=division.staging_bytes if is_streamed else 0,
-        file_bytes=division.file_bytes,
+        staging_bytes=split.staging_bytes if is_streamed else 0,
+        file_bytes=split.file_bytes,
         ram_budget_bytes=budget.ram_bytes,
         gpu_budget_bytes=budget.gpu_bytes,
         disk_budget_bytes=free_bytes if budget.disk_bytes is None else budget.disk_bytes,
-        least_ram_bytes=division.least_ram_bytes,
-        least_gpu_bytes=division.least_gpu_bytes,
+        least_ram_bytes=split.least_ram_bytes,
+        least_gpu_bytes=split.least_gpu_bytes,
         times_budget=original_bytes / max(budget.ram_bytes + budget.gpu_bytes, 1),
-        capacity={name: _weights_in(sum(division.rooms), name) for name in FORMATS},
+        capacity={name: _weights_in(sum(split.weight_limits), name) for name in FORMATS},
         ram_bytes_per_s=rates.ram_bytes_per_s if rates else None,
         disk_bytes_per_s=rates.disk_bytes_per_s if rates else None,
-        tokens_per_s=_decode_rate(division, rates, workload or Workload()),
+        tokens_per_s=_decode_rate(split, rates, workload or TokenCost()),
     )
 
 
@@ -161,18 +170,16 @@ def _weights_in(nbytes: int, format: str) -> int:
     return nbytes * kernels.PANEL * kernels.BLOCK // tile.nbytes
 
 
-def _decode_rate(
-    division: Division, rates: hardware.Bandwidth | None, workload: Workload
-) -> float | None:
+def _decode_rate(split: BudgetSplit, rates: Bandwidth | None, workload: TokenCost) -> float | None:
     """Every byte that a token uses is read from RAM, while the disk works alongside."""
-    if rates is None or division.budget.gpu_bytes:
+    if rates is None or split.budget.gpu_bytes:
         return None
     shares = {Kind.DENSE: 1.0, Kind.ROUTED: workload.routed_share}
     used_bytes = streamed_bytes = 0.0
-    for item, tiers in zip(division.needs.items, division.tiers, strict=True):
+    for item, tiers in zip(split.needs.items, split.tiers, strict=True):
         share = shares.get(item.kind, 0.0)
         used_bytes += share * item.nbytes
-        streamed_bytes += share * tier_totals([division.cuts(item)], [tiers])[Tier.DISK]
+        streamed_bytes += share * tier_totals([split.cuts(item)], [tiers])[Tier.DISK]
     compute_s = used_bytes / rates.ram_bytes_per_s + workload.seconds_per_token
     seconds = max(compute_s, streamed_bytes / rates.disk_bytes_per_s)
     return 1 / seconds if seconds else None

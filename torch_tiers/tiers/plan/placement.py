@@ -52,7 +52,7 @@ class Item:
         return [*cuts, self.nbytes]
 
 
-class Rooms(NamedTuple):
+class TierBytes(NamedTuple):
     """The bytes that weights may take on the two upper tiers."""
 
     gpu_bytes: int

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from torch_tiers._base.units import KiB
 from torch_tiers.errors import BudgetError, TiersError
-from torch_tiers.tiers.plan.placement import Item, Kind, Rooms, Tier, Unit
+from torch_tiers.tiers.plan.placement import Item, Kind, Tier, TierBytes, Unit
 
 _GOLDEN = 0.6180339887498949
 # A weight of up to this many chunks is placed whole, so that one call multiplies it.
@@ -29,7 +29,7 @@ class Policy:
     _computes_in_ram: ClassVar[bool] = False
     """Whether the CPU multiplies the rows that it holds, when there are few tokens."""
 
-    def _rooms(self, rooms: Rooms, budgets: Rooms) -> Rooms:
+    def _rooms(self, rooms: TierBytes, budgets: TierBytes) -> TierBytes:
         return rooms
 
     def _cuts(self, item: Item, chunk_bytes: int) -> list[int]:
@@ -45,7 +45,7 @@ class Policy:
         return Tier.GPU
 
     def _place(
-        self, items: Sequence[Item], cuts: Sequence[list[int]], rooms: Rooms, heat: Heat
+        self, items: Sequence[Item], cuts: Sequence[list[int]], rooms: TierBytes, heat: Heat
     ) -> list[list[Tier]]:
         units = [u for i, item in enumerate(items) for u in self._units(i, item, cuts[i], heat)]
         tiers = [[Tier.DISK] * (len(offsets) - 1) for offsets in cuts]
@@ -105,8 +105,10 @@ class OffloadToRam(Policy):
     def __post_init__(self) -> None:
         _check_fraction("fraction", self.fraction)
 
-    def _rooms(self, rooms: Rooms, budgets: Rooms) -> Rooms:
-        return Rooms(min(rooms.gpu_bytes, int(self.fraction * budgets.gpu_bytes)), rooms.ram_bytes)
+    def _rooms(self, rooms: TierBytes, budgets: TierBytes) -> TierBytes:
+        return TierBytes(
+            min(rooms.gpu_bytes, int(self.fraction * budgets.gpu_bytes)), rooms.ram_bytes
+        )
 
 
 @dataclass(frozen=True)
@@ -118,8 +120,10 @@ class OffloadToDisk(Policy):
     def __post_init__(self) -> None:
         _check_fraction("fraction", self.fraction)
 
-    def _rooms(self, rooms: Rooms, budgets: Rooms) -> Rooms:
-        return Rooms(rooms.gpu_bytes, min(rooms.ram_bytes, int(self.fraction * budgets.ram_bytes)))
+    def _rooms(self, rooms: TierBytes, budgets: TierBytes) -> TierBytes:
+        return TierBytes(
+            rooms.gpu_bytes, min(rooms.ram_bytes, int(self.fraction * budgets.ram_bytes))
+        )
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ class Governor:
         with store.lock:
             self._has_trained |= in_backward()
             # Within the plan, a result that dwarfs the last is the logits, which nothing follows.
-            is_planned = nbytes <= (store.division.needs.activation_bytes or 0)
+            is_planned = nbytes <= (store.split.needs.activation_bytes or 0)
             like_bytes = min(nbytes, self._last_result_bytes) if is_planned else nbytes
             self._last_result_bytes = nbytes
             expected_bytes = nbytes + max(2 * like_bytes, self._unpacking_bytes(store))
@@ -152,9 +152,9 @@ class Governor:
         return True
 
     def _regain(self, store: Store, need_bytes: int) -> None:
-        planned_bytes, held_bytes = store.division.rooms[self._tier], store.ledger[self._tier]
+        planned_bytes, held_bytes = store.split.weight_limits[self._tier], store.ledger[self._tier]
         is_review = self._count % _PASSES_PER_REVIEW == 0
-        if store.rooms[self._tier] < planned_bytes and self._spilled_bytes(store):
+        if store.weight_limits[self._tier] < planned_bytes and self._spilled_bytes(store):
             room_bytes = self._limit_bytes - need_bytes - 3 * self._margin_bytes // 2
             if room_bytes >= min(held_bytes + 2 * self._margin_bytes, planned_bytes):
                 store.settle(min(room_bytes, planned_bytes), self._tier)
@@ -177,7 +177,7 @@ class Governor:
             )
 
     def _known_bytes(self, store: Store) -> int:
-        pool, needs = store.pool.stats(), store.division.needs
+        pool, needs = store.pool.stats(), store.split.needs
         fixed_bytes = needs.small_bytes + needs.buffer_bytes + store.adapter_bytes
         own_bytes = store.ledger[Tier.RAM] + pool.live_bytes + pool.cached_bytes
         return own_bytes + fixed_bytes * (store.near is Tier.RAM)
@@ -185,7 +185,7 @@ class Governor:
     def _unclaimed_bytes(self, store: Store) -> int:
         """Staging that streaming will take, and has not yet."""
         pool = store.pool.stats()
-        return max(store.division.staging_bytes - pool.live_bytes - pool.cached_bytes, 0)
+        return max(store.split.staging_bytes - pool.live_bytes - pool.cached_bytes, 0)
 
     def _unpacking_bytes(self, store: Store) -> int:
         """What a product holds beside its result, and no measurement sees."""

@@ -12,7 +12,7 @@ import torch
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import register_cache
 from torch_tiers.memory.device_link import Arrival, Link
-from torch_tiers.tiers.plan.division import Division
+from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.runtime.reader import Prefetcher, Read
 
 # A disk is slower than the bus, so its reads start this many times as far ahead.
@@ -28,21 +28,21 @@ class Fetch(NamedTuple):
     source: torch.Tensor | Read
 
 
-class Conveyor:
+class GpuCopyQueue:
     """Only the threads that compute call the device, and a copy starts once its read is done.
 
     The CPU runs ahead of a GPU. It is held back only where it would run out of staging buffers.
     """
 
-    def __init__(self, link: Link, prefetcher: Prefetcher, division: Division) -> None:
+    def __init__(self, link: Link, prefetcher: Prefetcher, split: BudgetSplit) -> None:
         self.link = link
         self.bytes_sent = 0
         self.reads_ahead = True
         """Whether anything is on disk, and so worth looking further ahead for."""
         self._prefetcher = prefetcher
-        self._depth = division.depth
+        self._depth = split.depth
         # One staging buffer is being read into for the chunk at hand.
-        self._most_leases = division.slots - division.read_depth - 1
+        self._most_leases = split.slots - split.read_depth - 1
         self._ahead: dict[Hashable, Arrival] = {}
         self._lock = threading.RLock()  # Guards `_ahead` and `bytes_sent`.
         register_cache(self)

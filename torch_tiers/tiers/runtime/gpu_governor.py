@@ -64,15 +64,15 @@ class GpuGovernor(Governor):
         self._of_ram.make_room(store, 0)
 
     def _known_bytes(self, store: Store) -> int:
-        needs = store.division.needs
+        needs = store.split.needs
         return store.ledger[Tier.GPU] + needs.small_bytes + needs.buffer_bytes + store.adapter_bytes
 
     def _unclaimed_bytes(self, store: Store) -> int:
         assert store.conveyor is not None
-        return max(store.division.staging_bytes - store.conveyor.ahead_bytes, 0)
+        return max(store.split.staging_bytes - store.conveyor.ahead_bytes, 0)
 
     def _unpacking_bytes(self, store: Store) -> int:
-        return store.division.needs.gpu_workspace_bytes
+        return store.split.needs.gpu_workspace_bytes
 
     def _peak_so_far(self) -> int:
         return self._device.peak_bytes()

@@ -14,7 +14,7 @@ from torch_tiers.memory.device_link import pinned
 from torch_tiers.quant.blob import Use
 from torch_tiers.storage import Extent
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier
-from torch_tiers.tiers.runtime.gpu_copy_queue import Conveyor, Fetch
+from torch_tiers.tiers.runtime.gpu_copy_queue import Fetch, GpuCopyQueue
 from torch_tiers.tiers.runtime.handle import Handle, Span
 from torch_tiers.tiers.runtime.reader import Read
 
@@ -33,13 +33,13 @@ class GpuHandle(Handle):
     ) -> None:
         super().__init__(store, name, item, position, source)
         assert store.conveyor is not None
-        self._conveyor: Conveyor = store.conveyor
+        self._conveyor: GpuCopyQueue = store.conveyor
         self._gpu = store.conveyor.link.device
         self._unpinned: set[int] = set()
         """Chunks in RAM that are still views of what was adopted."""
         self._is_adopted = False
         """Whether the module may still hold the memory that the chunks on the GPU are views of."""
-        self.computes_in_ram = store.division.budget.policy._computes_in_ram
+        self.computes_in_ram = store.split.budget.policy._computes_in_ram
 
     def adopt(self, data: torch.Tensor, *, borrowed: bool) -> None:
         super().adopt(data, borrowed=borrowed)
@@ -198,7 +198,7 @@ def rearrange(store: Store, placed: Placed, fill: bool) -> None:
     falling = deque([*wholes, *((h, t) for h, t in loose if _moves([(h, t)], Tier.GPU, Tier.RAM))])
     rising = deque((h, t) for h, t in loose if _moves([(h, t)], Tier.RAM, Tier.GPU))
     while rising or falling:
-        free_bytes = store.rooms.gpu_bytes - store.ledger[Tier.GPU]
+        free_bytes = store.weight_limits.gpu_bytes - store.ledger[Tier.GPU]
         if not falling or (rising and _rising_bytes(*rising[0]) <= free_bytes):
             _rise(*rising.popleft(), (Tier.RAM,))
         else:

@@ -41,7 +41,7 @@ class Handle(Blob):
         super().__init__(item.nbytes, item.granule_bytes, store.device)
         self.store, self.name, self.item, self.position = store, name, item, position
         self.serial = next(_serials)
-        self.cuts = store.division.cuts(item)
+        self.cuts = store.split.cuts(item)
         self.tiers = [Tier.DISK] * (len(self.cuts) - 1)
         self.heat = [0.0] * len(self.tiers)
         self._source = source

@@ -19,11 +19,11 @@ from torch_tiers.memory.heap import trim_heap
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Use
 from torch_tiers.storage import Extent, Scratch, pages
-from torch_tiers.tiers.plan.division import Division
-from torch_tiers.tiers.plan.placement import Item, Kind, Rooms, Tier
+from torch_tiers.tiers.plan.budget_split import BudgetSplit
+from torch_tiers.tiers.plan.placement import Item, Kind, Tier, TierBytes
 from torch_tiers.tiers.plan.policies import Heat
 from torch_tiers.tiers.runtime.governor import Governor
-from torch_tiers.tiers.runtime.gpu_copy_queue import Conveyor
+from torch_tiers.tiers.runtime.gpu_copy_queue import GpuCopyQueue
 from torch_tiers.tiers.runtime.gpu_governor import GpuGovernor
 from torch_tiers.tiers.runtime.gpu_handle import GpuHandle, fetches, rearrange
 from torch_tiers.tiers.runtime.handle import Handle
@@ -85,13 +85,13 @@ class Reader:
 
 
 class Store:
-    """Carries out a division of the budget. Handles keep it alive, and it holds them weakly."""
+    """Carries out a split of the budget. Handles keep it alive, and it holds them weakly."""
 
-    def __init__(self, division: Division) -> None:
-        budget = division.budget
-        self.division = division
+    def __init__(self, split: BudgetSplit) -> None:
+        budget = split.budget
+        self.split = split
         self.device = budget.device
-        self.rooms = division.rooms
+        self.weight_limits = split.weight_limits
         """What weights may take at present, which is less than planned under pressure."""
         self.lock = threading.RLock()  # Guards the rooms, and every change to a handle.
         self.ledger = Ledger()
@@ -103,19 +103,19 @@ class Store:
         self.near = Tier.GPU if budget.gpu_bytes else Tier.RAM
         """The tier on which the weights are multiplied."""
         self._computes_in_ram = budget.policy._computes_in_ram
-        self.prefetcher = Prefetcher(division.read_depth)
-        self.conveyor: Conveyor | None = None
+        self.prefetcher = Prefetcher(split.read_depth)
+        self.conveyor: GpuCopyQueue | None = None
         if self.near is Tier.GPU:
             gpu = open_device(self.device)
-            self.pool: MemoryPool = PinnedPool(gpu, division.staging_bytes)
-            self.conveyor = Conveyor(Link(gpu), self.prefetcher, division)
+            self.pool: MemoryPool = PinnedPool(gpu, split.staging_bytes)
+            self.conveyor = GpuCopyQueue(Link(gpu), self.prefetcher, split)
             self.governor: Governor = GpuGovernor(budget, gpu)
         else:
-            cache_bytes = division.staging_bytes + division.needs.workspace_bytes
+            cache_bytes = split.staging_bytes + split.needs.workspace_bytes
             self.pool = MemoryPool(cache_limit=cache_bytes)
             self.governor = Governor(budget)
-        self.scratch = Scratch(budget.folder, _scratch_limit(division))
-        self.reader = Reader(self.pool, division.slot_bytes)
+        self.scratch = Scratch(budget.folder, _scratch_limit(split))
+        self.reader = Reader(self.pool, split.slot_bytes)
         self._handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self.schedule = Schedule(self._handles)
         _stores.add(self)
@@ -133,10 +133,12 @@ class Store:
         with self.lock:
             handle = self.add(name, item, position)
             if isinstance(handle, GpuHandle):
-                left = Rooms(*(self.rooms[t] - self.ledger[t] for t in (Tier.GPU, Tier.RAM)))
-                (tiers,) = self.division.budget.policy._place([item], [handle.cuts], left, {})
+                left = TierBytes(
+                    *(self.weight_limits[t] - self.ledger[t] for t in (Tier.GPU, Tier.RAM))
+                )
+                (tiers,) = self.split.budget.policy._place([item], [handle.cuts], left, {})
                 rearrange(self, [(handle, tiers)], fill=True)
-            elif self.ledger[Tier.RAM] + item.nbytes <= self.rooms.ram_bytes:
+            elif self.ledger[Tier.RAM] + item.nbytes <= self.weight_limits.ram_bytes:
                 handle.fill([Tier.RAM] * len(handle.tiers))
             return handle
 
@@ -159,11 +161,13 @@ class Store:
         """Places every chunk anew, with `room_bytes` on `tier`. Chunks leave before others come."""
         with self.lock:
             if room_bytes is not None:
-                self.rooms = self.rooms._replace(**{f"{tier}_bytes": max(room_bytes, 0)})
+                self.weight_limits = self.weight_limits._replace(
+                    **{f"{tier}_bytes": max(room_bytes, 0)}
+                )
             handles = self.handles()
             items, cuts = [h.item for h in handles], [h.cuts for h in handles]
-            wanted = self.division.budget.policy._place(
-                items, cuts, self.rooms, self._heat(handles)
+            wanted = self.split.budget.policy._place(
+                items, cuts, self.weight_limits, self._heat(handles)
             )
             try:
                 self._move(list(zip(handles, wanted, strict=True)), fill)
@@ -192,19 +196,19 @@ class Store:
         for handle, tiers in placed if fill else ():
             handle.fill(tiers)
 
-    def replan(self, division: Division) -> None:
+    def replan(self, split: BudgetSplit) -> None:
         """Takes on other rooms for the same items. Chunks and staging keep their sizes."""
-        division.check()
+        split.check()
         with self.lock:
-            slot_bytes, slots = self.division.slot_bytes, self.division.slots
-            self.division = dataclasses.replace(division, slot_bytes=slot_bytes, slots=slots)
-            self.rooms = division.rooms
+            slot_bytes, slots = self.split.slot_bytes, self.split.slots
+            self.split = dataclasses.replace(split, slot_bytes=slot_bytes, slots=slots)
+            self.weight_limits = split.weight_limits
             self.settle()
 
     def follow_use(self) -> None:
         """Gives the hottest slices of stacks the places of the coldest, and lets all cool."""
         has_missed = any(self.routed_bytes[tier] for tier in Tier if tier > self.near)
-        if not (has_missed and self.division.budget.policy._follows_use):
+        if not (has_missed and self.split.budget.policy._follows_use):
             return
         self.settle()
         for handle in self.handles():
@@ -222,9 +226,9 @@ def _standing(handle: Handle) -> list[float]:
     ]
 
 
-def _scratch_limit(division: Division) -> int | None:
-    disk_bytes = division.budget.disk_bytes
-    return None if disk_bytes is None else disk_bytes - division.needs.stored_bytes
+def _scratch_limit(split: BudgetSplit) -> int | None:
+    disk_bytes = split.budget.disk_bytes
+    return None if disk_bytes is None else disk_bytes - split.needs.stored_bytes
 
 
 def _after_fork_in_child() -> None:

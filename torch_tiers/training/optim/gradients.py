@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from torch_tiers.quant.blob import Blob
 from torch_tiers.quant.tensor import WeightTensor
-from torch_tiers.tiers.plan.division import divide
+from torch_tiers.tiers.plan.budget_split import split_budget
 from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.runtime.store import Store
 from torch_tiers.training.optim.state import State, float_weight, norm_of, stored_copy, stored_norm
@@ -47,7 +47,7 @@ class Spills:
                 nbytes = parameter.numel() * max(parameter.element_size(), 4)
                 largest[weight.blob.store] = max(largest.get(weight.blob.store, 0), nbytes)
         for store, nbytes in largest.items():
-            update_bytes = _UPDATE_SLOTS * store.division.slot_bytes
+            update_bytes = _UPDATE_SLOTS * store.split.slot_bytes
             _reserve(store, max(_DENSE_GRADIENTS * nbytes, update_bytes))
 
 
@@ -78,12 +78,12 @@ def _reserve(store: Store, nbytes: int) -> None:
     more_bytes = nbytes - _reserved.get(store, 0)
     if more_bytes <= 0:
         return
-    old = store.division
+    old = store.split
     needs = dataclasses.replace(old.needs, workspace_bytes=old.needs.workspace_bytes + more_bytes)
-    new = divide(needs, old.budget)
+    new = split_budget(needs, old.budget)
     if new.problem() is None:
         store.replan(new)
-    elif (cramped := dataclasses.replace(old, rooms=new.rooms)).problem() is None:
+    elif (cramped := dataclasses.replace(old, weight_limits=new.weight_limits)).problem() is None:
         # The estimate may be too high. If it is not, the governor says by how much.
         store.replan(cramped)
     _reserved[store] = nbytes

@@ -11,22 +11,24 @@ from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.quant.parameters import is_ordinary
 from torch_tiers.storage import StoredFile, staged_folder
-from torch_tiers.tiers.module.weights_file import Contents, Outgoing, read_file
+from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite, read_file
 
 NAME = "optimizer.safetensors"
 
 
 def write(state_dict: dict[str, Any], folder: PathLike) -> None:
-    tensors: dict[str, Outgoing] = {}
+    tensors: dict[str, TensorToWrite] = {}
     steps = {}
     for key, state in state_dict["state"].items():
         steps[str(key)] = int(state["step"])
-        tensors |= {f"{key}.{name}": Outgoing(t) for name, t in state.items() if name != "step"}
+        tensors |= {
+            f"{key}.{name}": TensorToWrite(t) for name, t in state.items() if name != "step"
+        }
     if not all(is_ordinary(outgoing.tensor) for outgoing in tensors.values()):
         raise TiersError("This state is sharded. Save it with torch.distributed.checkpoint.")
     groups = json.dumps(state_dict["param_groups"], default=_number)
     with staged_folder(folder, last=NAME) as staging:
-        Contents(tensors, {}, {"param_groups": groups, "steps": steps}).write(staging / NAME)
+        FileContents(tensors, {}, {"param_groups": groups, "steps": steps}).write(staging / NAME)
 
 
 def read(folder: PathLike) -> dict[str, Any]:

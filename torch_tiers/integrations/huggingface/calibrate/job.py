@@ -37,7 +37,7 @@ from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.selection import Formats, Skip
 from torch_tiers.quant.tensor import whole_weight, wrap
 from torch_tiers.storage import Scratch
-from torch_tiers.tiers.module.weights_file import Contents, Outgoing
+from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.training import Adaptive, RecomputeAll, checkpoint
@@ -152,7 +152,9 @@ class Job:
             with placement.passing_through() as place:
                 result = self._measure(given + written, place, progress)
         dtype = self._original.stored_dtype
-        tensors = {name: Outgoing(wrap(weight, dtype)) for name, weight in result.weights.items()}
+        tensors = {
+            name: TensorToWrite(wrap(weight, dtype)) for name, weight in result.weights.items()
+        }
         metadata = {
             "source": self._original.source.name,
             "format": f"{next(iter(self.targets.values())).format.name}, calibrated",
@@ -162,7 +164,7 @@ class Job:
             "left_out": result.left_out,
             "unmeasured": result.unmeasured,
         }
-        Contents(tensors, {}, metadata).write(path)
+        FileContents(tensors, {}, metadata).write(path)
 
     def _sample(self, tokens: int, place: placement.Place, progress: bool | None) -> list[Example]:
         """In int8, whose products give each row the same bits in a batch of any size."""
@@ -188,7 +190,9 @@ class Job:
         place(model, drawn, meter, progress)
         division, use = drawn.division, drawn.footprint
         near = Tier.GPU if budget.gpu_bytes else Tier.RAM
-        spare = [max(division.rooms[t] - division.totals[t], 0) // 2 for t in (near, Tier.RAM)]
+        spare = [
+            max(division.weight_limits[t] - division.totals[t], 0) // 2 for t in (near, Tier.RAM)
+        ]
         if division.totals[Tier.DISK]:
             spare = [0, 0]
         if spare[0] < 2 * use.block_bytes * use.blocks:

@@ -15,7 +15,7 @@ from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, Wishe
 from torch_tiers.quality import format_mix
 from torch_tiers.quant.selection import Formats, is_lookup_table
 from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.plan.division import divide
+from torch_tiers.tiers.plan.budget_split import split_budget
 from torch_tiers.tiers.plan.placement import Tier
 
 History = Callable[[], Iterable[Mapping[str, Any]]]
@@ -148,6 +148,6 @@ def _fits(drawn: Blueprint, share: float) -> bool:
     """Whether all weights stay on the device that computes, given that share of the RAM."""
     budget = drawn.division.budget
     budget = dataclasses.replace(budget, ram_bytes=int(budget.ram_bytes * share))
-    division = divide(drawn.division.needs, budget)
+    division = split_budget(drawn.division.needs, budget)
     away_bytes = division.totals[Tier.DISK] + division.totals[Tier.RAM] * bool(budget.gpu_bytes)
     return division.problem() is None and not away_bytes

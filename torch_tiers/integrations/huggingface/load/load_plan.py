@@ -33,11 +33,12 @@ from torch_tiers.quant.selection import (
     skipped_names,
 )
 from torch_tiers.quant.tensor import whole_weight
+from torch_tiers.tiers.machine import read_machine
 from torch_tiers.tiers.module.needs import needs_of
-from torch_tiers.tiers.module.weights_file import Contents, Outgoing, is_worth_moving
+from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite, is_worth_moving
 from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.plan.division import Division, divide
-from torch_tiers.tiers.plan.forecast import Plan, Workload, forecast
+from torch_tiers.tiers.plan.budget_split import BudgetSplit, split_budget
+from torch_tiers.tiers.plan.forecast import Plan, TokenCost, forecast
 
 # Measured: code that is paged in on first use, threads' stacks, and the tiles of a conversion.
 _OVERHEAD_BYTES = 44 * MiB
@@ -84,7 +85,7 @@ class Blueprint:
     layouts: dict[str, Layout]
     skipped: dict[str, str]
     footprint: Footprint
-    division: Division
+    division: BudgetSplit
     chosen: str | None = None
     """What `auto` chose, and why."""
     step: int | None = None
@@ -101,15 +102,15 @@ class Blueprint:
             k: v for k, v in told.items() if v
         }
 
-    def contents(self, metadata: Mapping[str, Any], without: Container[str] = ()) -> Contents:
+    def contents(self, metadata: Mapping[str, Any], without: Container[str] = ()) -> FileContents:
         """The file of converted weights, but for those that another file holds."""
         tensors = {
-            slot.name: Outgoing(original_values(slot.tensor), self.layouts[slot.name])
+            slot.name: TensorToWrite(original_values(slot.tensor), self.layouts[slot.name])
             for slot in self.slots
             if slot.name in self.layouts and slot.name not in without
         }
         told = {"format": self.format, "skipped": self.skipped, "step": self.step}
-        return Contents(tensors, {}, {**metadata, **told})
+        return FileContents(tensors, {}, {**metadata, **told})
 
     def with_file(self, file_bytes: int) -> Blueprint:
         """The same with the weights in a stored file, if the cap on the disk allows one."""
@@ -117,7 +118,7 @@ class Blueprint:
         if budget.disk_bytes is not None and budget.disk_bytes < file_bytes:
             return self
         needs = dataclasses.replace(self.division.needs, stored_bytes=file_bytes)
-        return dataclasses.replace(self, division=divide(needs, budget))
+        return dataclasses.replace(self, division=split_budget(needs, budget))
 
     def plan(self, model: Any, stored_dtype: torch.dtype) -> Plan:
         original_bytes = sum(slot.tensor.numel() for slot in self.slots) * stored_dtype.itemsize
@@ -125,8 +126,9 @@ class Blueprint:
         experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", default=1)
         routes = setting(config, "num_experts_per_tok", "moe_topk", default=experts)
         blocks = setting(config, "num_hidden_layers", default=1)
-        workload = Workload(min(routes / experts, 1.0), blocks * _SECONDS_PER_BLOCK)
-        plan = forecast(self.division, self.format, self.layouts, original_bytes, workload)
+        workload = TokenCost(min(routes / experts, 1.0), blocks * _SECONDS_PER_BLOCK)
+        machine = read_machine(self.division.budget)
+        plan = forecast(self.division, machine, self.format, self.layouts, original_bytes, workload)
         return dataclasses.replace(plan, chosen=self.chosen)
 
 
@@ -201,7 +203,7 @@ def draw(model: Any, wishes: Wishes, budget: Budget, stored_dtype: torch.dtype) 
         remedy="lower batch or context" if batch > 1 else "lower context",
     )
     format = None if wishes.format is None else label(wishes.format)
-    return Blueprint(format, slots, layouts, skipped, use, divide(needs, budget))
+    return Blueprint(format, slots, layouts, skipped, use, split_budget(needs, budget))
 
 
 def _extent(wishes: Wishes) -> tuple[int, int]:

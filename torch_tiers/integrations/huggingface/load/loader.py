@@ -30,7 +30,7 @@ from torch_tiers.storage import StoredFile
 from torch_tiers.tiers.module.needs import measure_activations
 from torch_tiers.tiers.module.weights_file import read_file, read_note
 from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.plan.division import divide
+from torch_tiers.tiers.plan.budget_split import split_budget
 from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.meter import Meter
@@ -106,7 +106,9 @@ class Opened:
         drawn = auto_format.draw(model, self.wishes, budget, self.stored_dtype, losses, history)
         if self.saved_note is not None:
             needs = dataclasses.replace(drawn.division.needs, is_saved=True)
-            return dataclasses.replace(drawn, division=divide(needs, budget), **self.saved_note)
+            return dataclasses.replace(
+                drawn, division=split_budget(needs, budget), **self.saved_note
+            )
         return drawn.with_file(drawn.contents({"source": self.source.name}).file_bytes())
 
     def plan(self, budget: Budget) -> Plan:
@@ -181,7 +183,7 @@ def finish(model: Any, store: Store, drawn: Blueprint, wishes: Wishes) -> None:
         nbytes = measure_activations(model, wishes.example) - needs.kv_bytes
         if nbytes > (needs.activation_bytes or 0):
             needs = dataclasses.replace(needs, activation_bytes=nbytes)
-            store.replan(divide(needs, drawn.division.budget))
+            store.replan(split_budget(needs, drawn.division.budget))
 
 
 def _prepare_training(model: Any, store: Store, drawn: Blueprint) -> None:
@@ -189,7 +191,9 @@ def _prepare_training(model: Any, store: Store, drawn: Blueprint) -> None:
     use, division = drawn.footprint, drawn.division
     near = Tier.GPU if division.budget.gpu_bytes else Tier.RAM
     # Half of it is left for adapters, their gradients and their optimizer.
-    spare_bytes = max(division.rooms[near] - sum(i.nbytes for i in division.needs.items), 0) // 2
+    spare_bytes = (
+        max(division.weight_limits[near] - sum(i.nbytes for i in division.needs.items), 0) // 2
+    )
     notes(model)["activation_bytes"] = use.activation_bytes + spare_bytes
     is_tight = spare_bytes < max(use.block_bytes, MiB)
     checkpoint(model, RecomputeAll() if is_tight else Adaptive(spare_bytes))

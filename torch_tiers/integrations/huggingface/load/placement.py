@@ -16,8 +16,8 @@ from torch_tiers.checkpoints.lazy_tensor import Deferred
 from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, original_values
 from torch_tiers.memory.caches import empty_cache
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers.tiers.module.install import Arrival, install
-from torch_tiers.tiers.plan.division import divide
+from torch_tiers.tiers.module.install import SlotValues, install
+from torch_tiers.tiers.plan.budget_split import split_budget
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
 
@@ -39,9 +39,9 @@ def place(
             values = (
                 converted[slot.name] if slot.name in converted else original_values(slot.tensor)
             )
-            arrivals.append(Arrival(slot, values, layout, slot.tensor.dtype))
+            arrivals.append(SlotValues(slot, values, layout, slot.tensor.dtype))
         else:
-            arrivals.append(Arrival(slot, _read(slot.tensor)))
+            arrivals.append(SlotValues(slot, _read(slot.tensor)))
     _read_buffers(model, drawn.division.budget.device)
     total = sum(layout.nbytes for layout in drawn.layouts.values())
     with progress_bar(title, total, progress) as advance:
@@ -56,7 +56,7 @@ def with_room(drawn: Blueprint, *, activation_bytes: int = 0, ram_bytes: int = 0
         activation_bytes=(needs.activation_bytes or 0) + activation_bytes,
         overhead_bytes=needs.overhead_bytes + ram_bytes,
     )
-    return dataclasses.replace(drawn, division=divide(needs, drawn.division.budget))
+    return dataclasses.replace(drawn, division=split_budget(needs, drawn.division.budget))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch_tiers.errors import BudgetError
 from torch_tiers.memory.pool import size_class
 from torch_tiers.storage import READ_SLACK_BYTES
 from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.plan.placement import Item, Rooms, Tier, tier_totals
+from torch_tiers.tiers.plan.placement import Item, Tier, TierBytes, tier_totals
 from torch_tiers.tiers.plan.policies import KeepOnGpu
 
 # Reads of 4 MiB reach a disk's full rate. Below 256 KiB the cost of each read shows.
@@ -26,7 +26,7 @@ _LARGEST_MARGIN_BYTES = 512 * MiB
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryNeeds:
     """A model's sizes. All but the overhead are on the device that computes."""
 
     items: tuple[Item, ...]
@@ -53,14 +53,15 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class Division:
+class BudgetSplit:
     """How one budget is divided. `slots` staging buffers are kept on each tier that streams."""
 
-    needs: Needs
+    needs: MemoryNeeds
     budget: Budget
     slot_bytes: int
     slots: int
-    rooms: Rooms
+    weight_limits: TierBytes
+    """The bytes that weights may take on each tier."""
     least_ram_bytes: int
     least_gpu_bytes: int
 
@@ -85,7 +86,7 @@ class Division:
     def tiers(self) -> list[list[Tier]]:
         """The tier of each chunk of each item."""
         items = self.needs.items
-        return self.budget.policy._place(items, list(map(self.cuts, items)), self.rooms, {})
+        return self.budget.policy._place(items, list(map(self.cuts, items)), self.weight_limits, {})
 
     @cached_property
     def totals(self) -> dict[Tier, int]:
@@ -120,15 +121,15 @@ class Division:
             raise error
 
 
-def divide(needs: Needs, budget: Budget) -> Division:
+def divide(needs: MemoryNeeds, budget: Budget) -> BudgetSplit:
     """Sets aside what must be resident, then staging and a margin, and gives weights the rest."""
     weight_bytes = sum(item.nbytes for item in needs.items)
     working_bytes = needs.small_bytes + needs.buffer_bytes + needs.kv_bytes
     working_bytes += (needs.activation_bytes or 0) + needs.workspace_bytes
     on_gpu = budget.gpu_bytes > 0
     working_bytes += needs.gpu_workspace_bytes * on_gpu
-    fixed = Rooms(working_bytes * on_gpu, needs.overhead_bytes + working_bytes * (not on_gpu))
-    budgets = Rooms(budget.gpu_bytes, budget.ram_bytes)
+    fixed = TierBytes(working_bytes * on_gpu, needs.overhead_bytes + working_bytes * (not on_gpu))
+    budgets = TierBytes(budget.gpu_bytes, budget.ram_bytes)
     in_use = range(0 if on_gpu else 1, 2)
 
     least_slot_bytes = _slot_bytes(needs, _SMALLEST_SLOT_BYTES)
@@ -156,8 +157,8 @@ def divide(needs: Needs, budget: Budget) -> Division:
         # Where even staging has no room, the weights are fewer bytes than it and fit as they are.
         is_cramped = free_bytes < slots * slot_bytes or (keeps_all and computes)
         rooms[tier] = max(free_bytes if is_cramped else room_bytes, 0)
-    chosen = budget.policy._rooms(Rooms(*rooms), budgets)
-    return Division(needs, budget, slot_bytes, slots, chosen, least[Tier.RAM], least[Tier.GPU])
+    chosen = budget.policy._rooms(TierBytes(*rooms), budgets)
+    return BudgetSplit(needs, budget, slot_bytes, slots, chosen, least[Tier.RAM], least[Tier.GPU])
 
 
 def _margin_bytes(budget_bytes: int, is_guess: bool) -> int:
@@ -169,7 +170,7 @@ def _margin_bytes(budget_bytes: int, is_guess: bool) -> int:
     return min(max(budget_bytes * 3 // 64, least_bytes), _LARGEST_MARGIN_BYTES)
 
 
-def _slot_bytes(needs: Needs, wanted_bytes: int) -> int:
+def _slot_bytes(needs: MemoryNeeds, wanted_bytes: int) -> int:
     """A buffer size that takes any granule, and is no larger than the largest item needs."""
     granule_bytes = max((item.granule_bytes for item in needs.items), default=1)
     largest_bytes = max((item.nbytes for item in needs.items), default=1)
