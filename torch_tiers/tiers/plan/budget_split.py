@@ -121,7 +121,7 @@ class BudgetSplit:
             raise error
 
 
-def divide(needs: MemoryNeeds, budget: Budget) -> BudgetSplit:
+def split_budget(needs: MemoryNeeds, budget: Budget) -> BudgetSplit:
     """Sets aside what must be resident, then staging and a margin, and gives weights the rest."""
     weight_bytes = sum(item.nbytes for item in needs.items)
     working_bytes = needs.small_bytes + needs.buffer_bytes + needs.kv_bytes
