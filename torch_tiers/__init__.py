@@ -9,7 +9,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-# Importing the package registers the tensor type and its ops. All else waits for its first use.
+from torch_tiers._base import moved
+
+# This lets `torch.load` take packed tensors, and changes nothing that torch does.
+# All else waits for its first use.
 from torch_tiers.quant import QuantizedTensor
 
 if TYPE_CHECKING:
@@ -60,6 +63,8 @@ __all__ = [
     "trace",
     "training_step",
 ]
+
+moved.answer_for_moved_modules()
 
 
 def __getattr__(name: str) -> Any:
