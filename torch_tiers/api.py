@@ -67,9 +67,9 @@ def from_pretrained(
         model = tt.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB")
     """
     require_transformers("from_pretrained")
-    from torch_tiers.integrations.huggingface import export
-    from torch_tiers.integrations.huggingface.calibrate import corpus
-    from torch_tiers.integrations.huggingface.load import load_plan, loader
+    from torch_tiers.integrations.huggingface import export, loader
+    from torch_tiers.integrations.huggingface.load import load_plan
+    from torch_tiers.integrations.huggingface.source import corpus
 
     budget = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory).resolve()
     wishes = load_plan.Wishes(
@@ -122,8 +122,9 @@ def plan(
         wanted = None if format == "auto" else format
         return offloading.plan_module(source_or_module, options, wanted, skip, example)
     require_transformers("Planning from a name")
-    from torch_tiers.integrations.huggingface.calibrate import corpus
-    from torch_tiers.integrations.huggingface.load import load_plan, loader
+    from torch_tiers.integrations.huggingface import loader
+    from torch_tiers.integrations.huggingface.load import load_plan
+    from torch_tiers.integrations.huggingface.source import corpus
 
     budget = options.resolve(described=True)
     wishes = load_plan.Wishes(
@@ -289,7 +290,7 @@ def evaluate(
         raise TiersError("evaluate takes a model's name or folder. Save this model first.")
     require_transformers("evaluate")
     from torch_tiers.integrations.huggingface import evaluate as evaluating
-    from torch_tiers.integrations.huggingface.calibrate import corpus
+    from torch_tiers.integrations.huggingface.source import corpus
 
     options |= {"context": context, "calibration": corpus.Corpus.of(options.get("calibration"))}
     return evaluating.evaluate(
@@ -312,9 +313,9 @@ def _quantize_calibrated(module: nn.Module, format: Formats, skip: Skip, calibra
     parameters.check_module(module)
     check_calibratable(format)
     if _is_transformers(module):
-        from torch_tiers.integrations.huggingface.calibrate import job
+        from torch_tiers.integrations.huggingface.calibrate import calibrator
 
-        job.quantize_model(module, format, skip, calibration)
+        calibrator.quantize_model(module, format, skip, calibration)
     else:
         examples = examples_for(module, calibration)
         quantize_calibrated(module, format, skip, examples, f"{len(examples):,} examples")

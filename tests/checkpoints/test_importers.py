@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from torch_tiers.checkpoints import expressions
 from torch_tiers.checkpoints.importers import open_checkpoint
-from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.storage import Extent
 
@@ -37,7 +37,7 @@ def stored(folder, form="safetensors", **tensors):
 
 
 def assert_same(lazy, expected):
-    assert isinstance(lazy, Deferred)
+    assert isinstance(lazy, LazyTensor)
     values = lazy.read()
     assert type(values) is torch.Tensor and values.is_contiguous()
     torch.testing.assert_close(values, expected.detach(), rtol=0, atol=0)
@@ -120,7 +120,7 @@ def test_any_chain_of_views_stays_lazy_and_matches_torch(tmp_path, monkeypatch, 
     base = torch.randn(6, 4, 5).permute(2, 0, 1)
     leaves = [
         stored(tmp_path, "zip", w=base)["w"],
-        Deferred.from_rows(base.shape, base.dtype, lambda start, stop: base[start:stop]),
+        LazyTensor.from_rows(base.shape, base.dtype, lambda start, stop: base[start:stop]),
     ]
     for seed in range(100):
         rng = random.Random(seed)
@@ -178,7 +178,7 @@ def test_a_cast_back_to_the_stored_dtype_gives_the_stored_values(tmp_path):
 
 def test_a_payload_survives_casts_and_parameters_but_not_rearranging():
     payload = object()
-    leaf = Deferred.from_rows((4, 4), torch.float32, lambda a, b: torch.ones(b - a, 4), payload)
+    leaf = LazyTensor.from_rows((4, 4), torch.float32, lambda a, b: torch.ones(b - a, 4), payload)
     assert torch.nn.Parameter(leaf[...].to("cpu", torch.float16)).payload is payload
     assert leaf.t().payload is None and leaf[:2].payload is None
 

@@ -20,7 +20,7 @@ _PACKAGE = "torch_tiers"
 _MODULES = {
     "fusion.block": "decode.block",
     "fusion.stack": "decode.stack",
-    "integrations.huggingface.corpus": "integrations.huggingface.calibrate.corpus",
+    "integrations.huggingface.corpus": "integrations.huggingface.source.corpus",
     "integrations.huggingface.exporting": "integrations.huggingface.export",
     "integrations.huggingface.quantizer": "integrations.huggingface.tiers_config",
     "subclassing": "_base.mixins",

@@ -1,1 +1,1 @@
-"""Other people's files, read lazily. Nothing here imports transformers."""
+"""Checkpoints, read lazily: `importers.py` has the table of kinds. None imports transformers."""

@@ -1,6 +1,6 @@
 """How the values of a lazy tensor are found: a small tree over stored bytes.
 
-Every recipe can produce any box of its elements, one `range` a dimension, by asking its children
+An expression can produce any box of its elements, one `range` a dimension, by asking its children
 for boxes. So a slice of a transposed stack of experts costs that slice and a piece of scratch.
 """
 
@@ -63,7 +63,7 @@ def _empty(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Expression:
     """`dtype` is that of the stored values. No box given to `fill` or `direct` is empty."""
 
     shape: Shape
@@ -89,7 +89,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Stored(Recipe):
+class Stored(Expression):
     """A strided tensor in a file. `strides` and `offset` count elements."""
 
     extent: Extent
@@ -126,7 +126,7 @@ class Stored(Recipe):
 
 
 @dataclass(frozen=True, eq=False)
-class Computed(Recipe):
+class Computed(Expression):
     """A tensor whose rows come from a function."""
 
     rows: Callable[[int, int], torch.Tensor]
@@ -149,8 +149,8 @@ class Computed(Recipe):
 
 
 @dataclass(frozen=True)
-class Sliced(Recipe):
-    source: Recipe
+class Sliced(Expression):
+    source: Expression
     kept: Box
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
@@ -164,8 +164,8 @@ class Sliced(Recipe):
 
 
 @dataclass(frozen=True)
-class Permuted(Recipe):
-    source: Recipe
+class Permuted(Expression):
+    source: Expression
     dims: Shape
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
@@ -174,10 +174,10 @@ class Permuted(Recipe):
 
 
 @dataclass(frozen=True)
-class Expanded(Recipe):
+class Expanded(Expression):
     """Repeats the dimensions of size 1 in a source of the same rank."""
 
-    source: Recipe
+    source: Expression
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         for dim, size in enumerate(self.source.shape):
@@ -191,8 +191,8 @@ class Expanded(Recipe):
 
 
 @dataclass(frozen=True)
-class Joined(Recipe):
-    parts: tuple[Recipe, ...]
+class Joined(Expression):
+    parts: tuple[Expression, ...]
     dim: int
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
@@ -205,7 +205,7 @@ class Joined(Recipe):
         (part, inner), *others = self._overlaps(box)
         return None if others or part.dtype != self.dtype else part.direct(inner)
 
-    def _overlaps(self, box: Box) -> Iterator[tuple[Recipe, Box]]:
+    def _overlaps(self, box: Box) -> Iterator[tuple[Expression, Box]]:
         left = box[self.dim]
         for part in self.parts:
             size = part.shape[self.dim]
@@ -215,10 +215,10 @@ class Joined(Recipe):
 
 
 @dataclass(frozen=True)
-class Reshaped(Recipe):
+class Reshaped(Expression):
     """The source's elements, in row-major order, under another shape."""
 
-    source: Recipe
+    source: Expression
 
     def fill(self, box: Box, out: torch.Tensor) -> None:
         cover, strides, offset = self._cover(box)
@@ -275,14 +275,14 @@ def _matching_dims(left: Shape, right: Shape) -> Iterator[tuple[list[int], list[
         yield ours, theirs
 
 
-def sliced(source: Recipe, dim: int, indices: range) -> Recipe:
+def sliced(source: Expression, dim: int, indices: range) -> Expression:
     kept = with_range(whole(source.shape), dim, indices)
     if kept == whole(source.shape):
         return source
     return Sliced(sizes(kept), source.dtype, source, kept)
 
 
-def permuted(source: Recipe, dims: Sequence[int]) -> Recipe:
+def permuted(source: Expression, dims: Sequence[int]) -> Expression:
     if isinstance(source, Permuted):
         dims = [source.dims[dim] for dim in dims]
         source = source.source
@@ -291,7 +291,7 @@ def permuted(source: Recipe, dims: Sequence[int]) -> Recipe:
     return Permuted(tuple(source.shape[dim] for dim in dims), source.dtype, source, tuple(dims))
 
 
-def reshaped(source: Recipe, shape: Sequence[int]) -> Recipe:
+def reshaped(source: Expression, shape: Sequence[int]) -> Expression:
     if isinstance(source, Reshaped):
         source = source.source
     return source if source.shape == tuple(shape) else Reshaped(tuple(shape), source.dtype, source)

@@ -1,46 +1,70 @@
-"""The tensors of a checkpoint's files, not yet read."""
+"""The kinds of checkpoint that can be opened. A new kind is a file here and a row below."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from torch_tiers._base.units import KiB
-from torch_tiers.checkpoints.expressions import Stored, contiguous_strides
-from torch_tiers.checkpoints.lazy_tensor import Deferred
-from torch_tiers.checkpoints.torch_pickle import read_pickled
-from torch_tiers.errors import StorageError
-from torch_tiers.storage import DiskFile, read_safetensors
+from torch_tiers.checkpoints import bitsandbytes, containers, packed
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor
+from torch_tiers.errors import FormatError
 
-_POINTER = b"version https://git-lfs"
+Quantization = Mapping[str, Any]
+"""What a config says of how its weights were quantized: its `quantization_config`."""
 
 
-def open_checkpoint(files: Iterable[Path]) -> dict[str, Deferred]:
-    """Every tensor in safetensors or `torch.save` files, by name. Only headers are read.
+@dataclass(frozen=True)
+class Importer:
+    """One kind of checkpoint. It is recognised from the config, before any weight is downloaded.
 
-    As in transformers, a name that is in two files is taken from the later one.
+    `read` gives one tensor of the true shape for each weight, however many the files store for
+    it. Where one of our formats holds a weight's values exactly, that tensor is `LazyTensor.of` a
+    `QuantizedTensor`. Otherwise it is `LazyTensor.from_rows` of a function that decodes them.
+    """
+
+    name: str
+    recognises: Callable[[Quantization | None], bool]
+    read: Callable[[Sequence[Path], Quantization], dict[str, LazyTensor]]
+    is_quantized: bool = True
+    """Whether the config alone does not tell how each weight is stored, and `auto` keeps them."""
+
+
+FLOATS = Importer(
+    "floats",
+    lambda quantization: quantization is None,
+    lambda files, _: containers.read_tensors(files),
+    is_quantized=False,
+)
+PACKED = Importer("its own packed folders", packed.recognises, packed.read)
+
+IMPORTERS = [
+    FLOATS,
+    PACKED,
+    Importer("bitsandbytes' 4 bits", bitsandbytes.recognises, bitsandbytes.read),
+]
+
+
+def find_importer(quantization: Quantization | None, label: str = "The checkpoint") -> Importer:
+    """`label` names the checkpoint, should no importer know its kind."""
+    for importer in IMPORTERS:
+        if importer.recognises(quantization):
+            return importer
+    *others, last = (importer.name for importer in IMPORTERS if importer is not PACKED)
+    method = (quantization or {}).get("quant_method") or "a library"
+    raise FormatError(
+        f"{label} is already quantized, by {method}, and torch_tiers reads only "
+        f"{', '.join(others)} and {last}. Load the model that it was made from."
+    )
+
+
+def open_checkpoint(
+    files: Iterable[Path], quantization: Quantization | None = None
+) -> dict[str, LazyTensor]:
+    """Every weight by name, not yet read.
 
     >>> tensors = open_checkpoint(source.weight_files())  # doctest: +SKIP
     >>> tensors["lm_head.weight"].rows(0, 16)  # doctest: +SKIP
     """
-    tensors = {}
-    for path in map(Path, files):
-        _refuse_pointer(path)
-        stored = _read_safetensors(path) if path.suffix == ".safetensors" else read_pickled(path)
-        tensors.update({name: Deferred(recipe) for name, recipe in stored.items()})
-    return tensors
-
-
-def _refuse_pointer(path: Path) -> None:
-    """A repository cloned without Git LFS has a few lines of text in place of each large file."""
-    file = DiskFile(path)
-    if file.size < KiB and bytes(file.extent(0, file.size).read(0, file.size)).startswith(_POINTER):
-        raise StorageError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
-
-
-def _read_safetensors(path: Path) -> dict[str, Stored]:
-    entries, _ = read_safetensors(path)
-    return {
-        name: Stored(tuple(entry.shape), entry.dtype, entry.extent, contiguous_strides(entry.shape))
-        for name, entry in entries.items()
-    }
+    return find_importer(quantization).read(list(files), quantization or {})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,47 +13,10 @@ from torch import nn
 
 from torch_tiers._base.mixins import add_mixin, has_mixin, remove_mixin
 from torch_tiers._base.torch_private import tensor_tables
-from torch_tiers.errors import FormatError
-from torch_tiers.kernels import PANEL
-from torch_tiers.quant.blob import MemoryBlob, ReadOnlyBlob
-from torch_tiers.quant.codecs import STORED_FORMATS
+from torch_tiers.checkpoints.bitsandbytes import repacked
+from torch_tiers.quant.blob import MemoryBlob
 from torch_tiers.quant.codecs import bitsandbytes as four_bit
-from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import wrap
-from torch_tiers.quant.weight import Record, Weight
-
-Codes = Callable[[int, int], torch.Tensor]
-"""Gives a range of the bytes that bitsandbytes has packed."""
-
-
-class _Repacked(ReadOnlyBlob):
-    def __init__(self, codes: Codes, state: Callable[[], Any], layout: Layout) -> None:
-        super().__init__(layout.nbytes, layout.panel_bytes)
-        self._codes, self._state, self._layout = codes, state, layout
-
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        layout, state = self._layout, self._state()
-        first, last = (row * layout.cols for row in layout.row_range(start, stop - start))
-        scales = state.absmax
-        if state.nested:
-            scales = four_bit.functional().dequantize_blockwise(scales, state.state2) + state.offset
-        blocks = torch.arange(first, last, four_bit.BLOCK, device=scales.device) // state.blocksize
-        codes = self._codes(first // 2, -(-last // 2))
-        return four_bit.interleave(codes.cpu(), scales[blocks].cpu(), layout.cols)
-
-
-def repacked(name: str, codes: Codes, state: Callable[[], Any]) -> torch.Tensor:
-    """A `QuantizedTensor` that reads its bytes from `codes`, and its scales from a `QuantState`."""
-    known = state()
-    shape = tuple(known.shape)
-    if len(shape) != 2 or PANEL * shape[1] % four_bit.BLOCK or known.blocksize % four_bit.BLOCK:
-        raise FormatError(
-            f"{name} has the shape {shape} in blocks of {known.blocksize}. Only widths that are a "
-            "multiple of 4, in blocks of 64 or more, can be taken over. Load the float model."
-        )
-    layout = Layout(STORED_FORMATS[known.quant_type], shape, shape[1])
-    record = Record(name, shape[0] * shape[1] * known.dtype.itemsize)
-    return wrap(Weight(layout, _Repacked(codes, state, layout), record, fixed=True), known.dtype)
 
 
 class _Ordinary(nn.Module):

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tiny_models import ARCHITECTURES, build_tiny
 
-from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.huggingface.source.skeleton import build, checkpoint_dtype, outline
@@ -68,7 +68,7 @@ def structure(model):
 
 
 def fresh(model):
-    return {name for name, t in model.state_dict().items() if not isinstance(t, Deferred)}
+    return {name for name, t in model.state_dict().items() if not isinstance(t, LazyTensor)}
 
 
 def assert_matches(model, expected):
@@ -81,7 +81,7 @@ def assert_matches(model, expected):
     assert not any(module.training for module in model.modules())
     ours = tensors_of(model)
     for name, tensor in tensors_of(expected).items():
-        values = ours[name].read() if isinstance(ours[name], Deferred) else ours[name]
+        values = ours[name].read() if isinstance(ours[name], LazyTensor) else ours[name]
         assert torch.equal(values, tensor), name
         assert ours[name].requires_grad == tensor.requires_grad, name
 
@@ -233,7 +233,7 @@ def test_given_tensors_are_taken_as_they_are(tmp_path, name, duplicates):
     own = saved.state_dict(keep_vars=True)
     names = own if duplicates else dict(saved.named_parameters()) | dict(saved.named_buffers())
     tensors = {
-        n: Deferred.from_rows(t.shape, t.dtype, None, t) for n, t in own.items() if n in names
+        n: LazyTensor.from_rows(t.shape, t.dtype, None, t) for n, t in own.items() if n in names
     }
     model = load(tmp_path, torch.bfloat16, tensors=tensors)
     assert all(t.payload is own[name] for name, t in model.state_dict().items())

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch_tiers._base.paths import PathLike
 from torch_tiers.errors import TiersError
-from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
 from torch_tiers.integrations.huggingface.export import as_floats, write_folder
 from torch_tiers.integrations.huggingface.load.load_plan import (
     Wishes,
     choose_layouts,
     original_values,
 )
-from torch_tiers.integrations.huggingface.load.loader import Opened
+from torch_tiers.integrations.huggingface.loader import Opened
+from torch_tiers.integrations.huggingface.source.corpus import Corpus
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import find_format
 from torch_tiers.quant.selection import Formats, Skip, label, skipped_names

@@ -12,12 +12,12 @@ from torch_tiers._base.paths import PathLike
 from torch_tiers._base.progress import progress_bar
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import StorageError, TiersError
-from torch_tiers.integrations.huggingface.calibrate import corpus
-from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
-from torch_tiers.integrations.huggingface.calibrate.job import tokenizer_of
+from torch_tiers.integrations.huggingface.calibrate.calibrator import tokenizer_of
 from torch_tiers.integrations.huggingface.load import load_plan, placement
 from torch_tiers.integrations.huggingface.load.load_plan import Wishes
-from torch_tiers.integrations.huggingface.load.loader import Opened
+from torch_tiers.integrations.huggingface.loader import Opened
+from torch_tiers.integrations.huggingface.source import corpus
+from torch_tiers.integrations.huggingface.source.corpus import Corpus
 from torch_tiers.quality.metrics import Quality, Tally, chunk_rows
 from torch_tiers.quality.modules import too_small
 from torch_tiers.quality.spool import Kept, Spool

@@ -18,9 +18,10 @@ import transformers
 from torch_tiers._base.notes import read_notes
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers._base.progress import progress_bar
+from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.errors import StorageError, TiersError, TiersWarning
 from torch_tiers.integrations.bitsandbytes import was_taken_over
-from torch_tiers.integrations.huggingface.source.model_source import QUANT_METHOD, Source
+from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.layout import Layout

@@ -16,9 +16,8 @@ from torch_tiers._base.notes import notes
 from torch_tiers._base.paths import PathLike
 from torch_tiers._base.progress import progress_bar
 from torch_tiers._base.units import MiB
-from torch_tiers.checkpoints.lazy_tensor import Deferred
 from torch_tiers.errors import FormatError
-from torch_tiers.integrations.huggingface.calibrate.job import Job
+from torch_tiers.integrations.huggingface.calibrate.calibrator import Job
 from torch_tiers.integrations.huggingface.load import auto_format, cache_entries, load_plan
 from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, Wishes
 from torch_tiers.integrations.huggingface.load.placement import place
@@ -28,7 +27,7 @@ from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.quant.selection import label
 from torch_tiers.storage import StoredFile
 from torch_tiers.tiers.module.needs import measure_activations
-from torch_tiers.tiers.module.weights_file import read_file, read_note
+from torch_tiers.tiers.module.weights_file import read_note
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.budget_split import split_budget
 from torch_tiers.tiers.plan.forecast import Plan
@@ -78,26 +77,24 @@ class Opened:
             wishes = dataclasses.replace(wishes, format=None)
         else:
             note = None
-        if source.four_bit and wishes.format == "auto" and not wishes.bits:
+        if (
+            source.importer.is_quantized
+            and not source.packed
+            and wishes.format == "auto"
+            and not wishes.bits
+        ):
             wishes = dataclasses.replace(wishes, format=None)
         return cls(source, wishes, model_class, stored_dtype, dtype, note)
 
     def outline(self) -> Any:
         """The model without weights. Our own file is opened, since it says how they are stored."""
-        if self.source.packed or self.source.four_bit:
+        if self.source.importer.is_quantized:
             return self.build()
         return skeleton.outline(self.source, dtype=self.dtype, model_class=self.model_class)
 
     def build(self) -> Any:
-        """The model with a `Deferred` for each stored tensor."""
-        tensors = None
-        if self.source.packed:
-            stored = read_file(StoredFile(self.source.weight_files()[0]))
-            once = {id(tensor): Deferred.of(tensor) for tensor in stored.values()}
-            tensors = {name: once[id(tensor)] for name, tensor in stored.items()}
-        return skeleton.build(
-            self.source, dtype=self.dtype, model_class=self.model_class, tensors=tensors
-        )
+        """The model with a `LazyTensor` for each stored tensor."""
+        return skeleton.build(self.source, dtype=self.dtype, model_class=self.model_class)
 
     def draw(
         self, model: Any, budget: Budget, losses: Mapping[str, float] | None = None

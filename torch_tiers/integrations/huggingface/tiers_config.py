@@ -17,14 +17,14 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_tiers._base.paths import PathLike
 from torch_tiers._base.units import Size
+from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.decode.optimize import optimize_module
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations import distributed
-from torch_tiers.integrations.huggingface import export
-from torch_tiers.integrations.huggingface.calibrate import job as calibrating
-from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
-from torch_tiers.integrations.huggingface.load import auto_format, load_plan, loader
-from torch_tiers.integrations.huggingface.source.model_source import QUANT_METHOD
+from torch_tiers.integrations.huggingface import export, loader
+from torch_tiers.integrations.huggingface.calibrate import calibrator as calibrating
+from torch_tiers.integrations.huggingface.load import auto_format, load_plan
+from torch_tiers.integrations.huggingface.source.corpus import Corpus
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant import parameters
 from torch_tiers.quant.quantize import convert

@@ -13,7 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from torch_tiers._base.paths import PathLike
-from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import FormatError, TiersWarning
 from torch_tiers.integrations.huggingface.load.load_plan import original_values
 from torch_tiers.integrations.peft.adapter import Adapter, LowRank
@@ -109,7 +109,7 @@ def _merged(
             values *= magnitude.reshape(-1, 1)[start:stop] / values.norm(dim=1, keepdim=True)
         return values.view(-1, *shape[1:])
 
-    return Deferred.from_rows(shape, torch.float32, rows).to(base.dtype)
+    return LazyTensor.from_rows(shape, torch.float32, rows).to(base.dtype)
 
 
 def _assign(

@@ -21,11 +21,12 @@ import transformers
 
 from torch_tiers._base.units import KiB, MiB
 from torch_tiers.errors import BudgetError, StorageError, TiersError
-from torch_tiers.integrations.huggingface.calibrate import corpus, self_sample
-from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus, Example
+from torch_tiers.integrations.huggingface.calibrate import self_sample
 from torch_tiers.integrations.huggingface.load import cache_entries, load_plan, placement
 from torch_tiers.integrations.huggingface.load.footprint import footprint
 from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, Wishes, original_values
+from torch_tiers.integrations.huggingface.source import corpus
+from torch_tiers.integrations.huggingface.source.corpus import Corpus, Example
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.huggingface.source.repository import one_line
 from torch_tiers.quality import calibration
@@ -43,7 +44,7 @@ from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.training import Adaptive, RecomputeAll, checkpoint
 
 if TYPE_CHECKING:
-    from torch_tiers.integrations.huggingface.load.loader import Opened
+    from torch_tiers.integrations.huggingface.loader import Opened
 
 # Measured: the code of autograd and LAPACK, and the pages that a dropped tokenizer leaves behind.
 _OVERHEAD_BYTES = 80 * MiB

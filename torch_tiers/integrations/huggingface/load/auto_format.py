@@ -37,7 +37,7 @@ def draw(
     losses: Mapping[str, float] | None = None,
     history: History = tuple,
 ) -> Blueprint:
-    """`losses` are those that calibration measured. `model` is on `meta`, or is `Deferred`."""
+    """`losses` are those that calibration measured. `model` is on `meta`, or is `LazyTensor`."""
     if wishes.format != "auto":
         return load_plan.draw(model, wishes, budget, stored_dtype)
 

@@ -14,11 +14,11 @@ import torch
 from torch_tiers import hardware
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import KiB, MiB
-from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import FormatError
-from torch_tiers.integrations.huggingface.calibrate.corpus import Corpus
 from torch_tiers.integrations.huggingface.load.footprint import Footprint, footprint
 from torch_tiers.integrations.huggingface.source.architecture import setting
+from torch_tiers.integrations.huggingface.source.corpus import Corpus
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.layout import Layout
@@ -149,7 +149,7 @@ def activation_dtype(
 
 def original_values(tensor: torch.Tensor) -> torch.Tensor:
     """A parameter as its checkpoint has it, before any cast."""
-    if not isinstance(tensor, Deferred):
+    if not isinstance(tensor, LazyTensor):
         return tensor
     if isinstance(tensor.payload, torch.Tensor):
         return tensor.payload
@@ -170,7 +170,7 @@ def choose_layouts(
         layouts, skipped = dict(selection.layouts), dict(selection.skipped)
     for slot in slots:
         values = original_values(slot.tensor)
-        if not (slot.tensor.is_meta or isinstance(slot.tensor, Deferred)):
+        if not (slot.tensor.is_meta or isinstance(slot.tensor, LazyTensor)):
             if layouts.pop(slot.name, None):
                 skipped[slot.name] = "new, and so left to be trained"
         elif slot.name in layouts:
@@ -184,7 +184,7 @@ def choose_layouts(
 
 
 def draw(model: Any, wishes: Wishes, budget: Budget, stored_dtype: torch.dtype) -> Blueprint:
-    """For any format but `auto`. `model` is an outline on `meta`, or has `Deferred` weights."""
+    """For any format but `auto`. `model` is an outline on `meta`, or has `LazyTensor` weights."""
     slots = parameters.slots(model)
     layouts, skipped = choose_layouts(model, slots, wishes.format, wishes.skip, stored_dtype)
     batch, context = _extent(wishes)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from torch_tiers._base.progress import progress_bar
-from torch_tiers.checkpoints.lazy_tensor import Deferred
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, original_values
 from torch_tiers.memory.caches import empty_cache
 from torch_tiers.memory.heap import trim_heap
@@ -77,7 +77,7 @@ def passing_through() -> Iterator[Place]:
 
 def _read(tensor: torch.Tensor) -> torch.Tensor:
     with torch.inference_mode(False):
-        return tensor.read().clone() if isinstance(tensor, Deferred) else tensor
+        return tensor.read().clone() if isinstance(tensor, LazyTensor) else tensor
 
 
 def _read_buffers(model: Any, device: torch.device) -> None:

@@ -15,7 +15,9 @@ from typing import Any
 import transformers
 
 from torch_tiers._base.paths import PathLike, as_path
-from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
+from torch_tiers.checkpoints.importers import PACKED, Importer, Quantization, find_importer
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor
+from torch_tiers.errors import StorageError, TiersError, TiersWarning
 from torch_tiers.integrations.huggingface.source.repository import (
     HUB_OPTIONS,
     Repository,
@@ -23,9 +25,6 @@ from torch_tiers.integrations.huggingface.source.repository import (
     open_repository,
 )
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
-
-QUANT_METHOD = "torch_tiers"
-_BITSANDBYTES = "bitsandbytes"
 
 _LOAD_OPTIONS = (
     "variant",
@@ -77,7 +76,7 @@ _NOT_SIDE_FILES = ("adapter_config.json", "quantize_config.json", "quantization_
 class Source:
     """Where a model comes from. Opening one reads its config and nothing else.
 
-    `packed` says that torch_tiers saved it, and `four_bit` that bitsandbytes did. `load_options`
+    `quantization` is what the config said of its weights, and is None for floats. `load_options`
     steer the loading, and `model_arguments` go to the model's constructor.
 
     >>> source = Source.open("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
@@ -87,8 +86,7 @@ class Source:
 
     repository: Repository
     config: Any = field(repr=False)
-    packed: bool
-    four_bit: bool
+    quantization: Quantization | None
     load_options: dict[str, Any]
     model_arguments: dict[str, Any]
 
@@ -112,9 +110,17 @@ class Source:
             if name in options:
                 setattr(config, f"_{name}", options.pop(name))
         config.name_or_path = repository.name
-        method = _take_quantization(config, repository.label)
-        packed, four_bit = method == QUANT_METHOD, method == _BITSANDBYTES
-        return cls(repository, config, packed, four_bit, load_options, options)
+        quantization = _take_quantization(config, repository.label)
+        return cls(repository, config, quantization, load_options, options)
+
+    @property
+    def importer(self) -> Importer:
+        return find_importer(self.quantization)
+
+    @property
+    def packed(self) -> bool:
+        """Whether torch_tiers saved it."""
+        return self.importer is PACKED
 
     @property
     def name(self) -> str:
@@ -140,6 +146,10 @@ class Source:
     def weight_files(self) -> list[Path]:
         """The files of the one kind of weights that transformers would choose, downloaded."""
         return list(self._weight_files)
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        """The checkpoint's weights by name, downloaded and not yet read."""
+        return self.importer.read(self.weight_files(), self.quantization or {})
 
     def side_files(self) -> list[Path]:
         """The config, tokenizer, processor, chat template and code files, downloaded.
@@ -299,20 +309,17 @@ def untrusted(name: str) -> StorageError:
     )
 
 
-def _take_quantization(config: Any, label: str) -> str | None:
-    """Removes the mark of a quantization that we can read from the config, and names it."""
+def _take_quantization(config: Any, label: str) -> Quantization | None:
+    """Removes the config's `quantization_config` and returns it, if an importer can read it."""
     found = None
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if not (entry := getattr(part, "quantization_config", None)):
             continue
         entry = entry.to_dict() if hasattr(entry, "to_dict") else entry
-        entry = entry if isinstance(entry, dict) else {}
-        found = getattr(entry.get("quant_method"), "value", entry.get("quant_method"))
-        if found != QUANT_METHOD and not (found == _BITSANDBYTES and entry.get("load_in_4bit")):
-            raise FormatError(
-                f"{label} is already quantized, by {found or 'a library'}, and torch_tiers reads "
-                "only floats and bitsandbytes' 4 bits. Load the model that it was made from."
-            )
+        found = dict(entry) if isinstance(entry, dict) else {}
+        method = found.get("quant_method")
+        found["quant_method"] = getattr(method, "value", method)
+        find_importer(found, label)
         vars(part).pop("quantization_config")
         vars(part).pop("transformers_weights", None)
     return found

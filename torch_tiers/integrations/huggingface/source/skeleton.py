@@ -1,6 +1,6 @@
 """A transformers model whose weights have not been read.
 
-This takes the steps of `PreTrainedModel.from_pretrained` one at a time, on `Deferred` tensors,
+This takes the steps of `PreTrainedModel.from_pretrained` one at a time, on `LazyTensor` tensors,
 so that missing weights are refused before transformers allocates them and fills them at random.
 """
 
@@ -22,9 +22,8 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.monkey_patching import patch_output_recorders
 from transformers.utils import logging
 
-from torch_tiers.checkpoints.bitsandbytes import fold_four_bit
-from torch_tiers.checkpoints.importers import open_checkpoint
-from torch_tiers.checkpoints.lazy_tensor import Deferred, dropping_writes
+from torch_tiers.checkpoints.containers import read_tensors
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor, dropping_writes
 from torch_tiers.errors import FormatError, StorageError, TiersError
 from torch_tiers.integrations.huggingface.source.model_class import choose_class, named_class
 from torch_tiers.integrations.huggingface.source.model_source import Source
@@ -47,7 +46,7 @@ def checkpoint_dtype(source: Source) -> torch.dtype:
     named = getattr(torch, named, None) if isinstance(named, str) else named
     if named in _MODEL_DTYPES:
         return named
-    dtypes = (tensor.dtype for tensor in open_checkpoint(source.weight_files()).values())
+    dtypes = (tensor.dtype for tensor in read_tensors(source.weight_files()).values())
     return next((dtype for dtype in dtypes if dtype in _MODEL_DTYPES), torch.float32)
 
 
@@ -68,21 +67,21 @@ def build(
     *,
     dtype: torch.dtype,
     model_class: Any = None,
-    tensors: Mapping[str, Deferred] | None = None,
+    tensors: Mapping[str, LazyTensor] | None = None,
 ) -> Any:
-    """The model that transformers would load, with a `Deferred` for each stored tensor.
+    """The model that transformers would load, with a `LazyTensor` for each stored tensor.
 
-    `tensors` takes the place of the checkpoint. Its names are the model's own, so nothing in it
-    is renamed or converted. A missing weight raises `StorageError`, unless the model declares it
-    optional, or it is part of a head that `model_class` adds.
+    `tensors` takes the place of the checkpoint. Its names are the model's own, like those of a
+    packed folder, so nothing in it is renamed or converted. A missing weight raises `StorageError`,
+    unless the model declares it optional, or it is part of a head that `model_class` adds.
 
     >>> model = build(Source.open("distilbert/distilgpt2"), dtype=torch.float16)  # doctest: +SKIP
     >>> model.lm_head.weight  # doctest: +SKIP
-    Deferred(shape=(50257, 768), dtype=torch.float16)
+    LazyTensor(shape=(50257, 768), dtype=torch.float16)
     """
-    stored = open_checkpoint(source.weight_files()) if tensors is None else tensors
-    if source.four_bit:
-        stored = fold_four_bit(dict(stored))
+    if tensors is None and source.packed:
+        tensors = source.tensors()
+    stored = source.tensors() if tensors is None else tensors
     with _building():
         model = _construct(source, dtype, model_class)
         ties = _tied_groups(model)
@@ -238,7 +237,7 @@ def _new_head(source: Source, model: Any, missing: set[str]) -> set[str]:
         plain = dataclasses.replace(source, model_arguments={})
         names = _construct(plain, torch.float32, saved_class).state_dict()
         saved = {name.removeprefix(prefix) for name in names}
-    loaded = [name for name, t in model.state_dict().items() if isinstance(t, Deferred)]
+    loaded = [name for name, t in model.state_dict().items() if isinstance(t, LazyTensor)]
 
     def is_new(name: str) -> bool:
         if name.removeprefix(prefix) in saved:
@@ -262,20 +261,20 @@ def _start_fresh(model: Any, ties: list[list[str]], absent: set[str]) -> None:
     model._move_missing_keys_from_meta_to_device(absent - twins, None, None, None)
     # Some models read their weights while they initialise, or write to all when only one is new.
     for module in model.modules():
-        if {type(tensor) for tensor in (*module.parameters(), *module.buffers())} == {Deferred}:
+        if {type(tensor) for tensor in (*module.parameters(), *module.buffers())} == {LazyTensor}:
             module._is_hf_initialized = True
     with dropping_writes():
         model.initialize_weights()
     _tie(model, ties, absent=twins)
 
 
-def _tie_equal(model: Any, tensors: Mapping[str, Deferred] | None) -> None:
+def _tie_equal(model: Any, tensors: Mapping[str, LazyTensor] | None) -> None:
     """Ties the names that were both stored, where their values are the same."""
     model.tie_weights(missing_keys=set(), recompute_mapping=False)
     own = model.state_dict(keep_vars=True)
     first: dict[int, str] = {}
     for name, tensor in (tensors or {}).items():
-        if isinstance(own.get(name), Deferred):
+        if isinstance(own.get(name), LazyTensor):
             _put(model, name, model.get_parameter_or_buffer(first.setdefault(id(tensor), name)))
 
 
