@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -155,20 +156,31 @@ def uncompile(module: torch.nn.Module) -> None:
     module.__dict__.pop("_compiled_call_impl", None)
 
 
-def on_data_assignment(check: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
-    """Calls `check(a, b)` before `a.data = b` where either is a subclass, while the result lives.
+class DataAssignmentHook:
+    """Once installed, calls `check(a, b)` before `a.data = b` where either is a subclass.
 
     No subclass hook sees that assignment, but it asks this op first. Plain tensors lack the key.
     """
-    op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
-    def kernel(target: torch.Tensor, source: torch.Tensor) -> bool:
-        check(target, source)
-        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
+    def __init__(self, check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+        self._check = check
+        self._library: torch.library.Library | None = None
+        self._lock = threading.Lock()  # Guards `_library`: torch takes one kernel for a key.
 
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(op, kernel, "PythonTLSSnapshot")
-    return library
+    def install(self) -> None:
+        if self._library is not None:
+            return
+        op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+        def kernel(target: torch.Tensor, source: torch.Tensor) -> bool:
+            self._check(target, source)
+            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
+
+        with self._lock:
+            if self._library is None:
+                library = torch.library.Library("aten", "IMPL")
+                library.impl(op, kernel, "PythonTLSSnapshot")
+                self._library = library
 
 
 DDP_IGNORED_NAMES = "_ddp_params_and_buffers_to_ignore"

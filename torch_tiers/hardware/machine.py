@@ -20,6 +20,7 @@ from torch_tiers.hardware.container import find_container
 from torch_tiers.hardware.cores import Cores, count_numa_nodes, read_cores
 from torch_tiers.hardware.filesystem import Folder, describe_folder
 from torch_tiers.hardware.memory import read_memory
+from torch_tiers.kernels import kernel_name
 
 T = TypeVar("T")
 
@@ -120,9 +121,6 @@ def detect(root: PathLike = "/") -> Hardware:
         hardware = tt.detect()
         print(hardware.cores, hardware.ram_available, hardware.device)
     """
-    # Imported here so that the kernels may themselves import this package.
-    from torch_tiers.kernels import kernel_name
-
     top = as_path(root)
     processors = cpu.read_processors(top)
     name, features = cpu.identify(top, processors)

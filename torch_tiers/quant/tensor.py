@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from torch_tiers._base.torch_private import (
+    DataAssignmentHook,
     HiddenFromModuleCasts,
     Op,
     is_parameter,
@@ -83,6 +84,7 @@ class WeightTensor(torch.Tensor):
         self._run = as_run(geometry, layout)
         if type(key) is torch.Tensor and not key.is_meta:
             self._weight = Weight.find(key)
+            _data_guard.install()
         return self
 
     def __init__(self, *args: object) -> None:
@@ -287,6 +289,17 @@ def call_converted(op: Op, convert: Callable[[Any], Any], args: Any, kwargs: Any
         return [*map(convert, value)] if isinstance(value, (list, tuple)) else convert(value)
 
     return op(*map(each, args), **{name: each(value) for name, value in kwargs.items()})
+
+
+def _refuse_plain_target(target: torch.Tensor, source: torch.Tensor) -> None:
+    """torch would give the plain tensor our null address, and crash at its next use."""
+    if isinstance(source, WeightTensor) and type(target) in (torch.Tensor, torch.nn.Parameter):
+        raise FormatError(
+            "A plain tensor's data cannot be a stored weight. Assign weight.dequantize() instead."
+        )
+
+
+_data_guard = DataAssignmentHook(_refuse_plain_target)
 
 
 def _stored_like(model: WeightTensor, value: torch.Tensor) -> WeightTensor:

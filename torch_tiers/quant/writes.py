@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_tiers._base.torch_private import Op, on_data_assignment, written_arguments
+from torch_tiers._base.torch_private import Op, written_arguments
 from torch_tiers.errors import FormatError
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.geometry import covering_rows
@@ -116,14 +116,3 @@ class _Draft:
     def _rows(self, start: int, stop: int) -> torch.Tensor:
         rows = self._values.t() if self._weight.layout.transposed else self._values
         return rows[start - self._start : stop - self._start]
-
-
-def _refuse_plain_target(target: torch.Tensor, source: torch.Tensor) -> None:
-    """torch would give the plain tensor our null address, and crash at its next use."""
-    if isinstance(source, WeightTensor) and type(target) in (torch.Tensor, torch.nn.Parameter):
-        raise FormatError(
-            "A plain tensor's data cannot be a stored weight. Assign weight.dequantize() instead."
-        )
-
-
-_guard = on_data_assignment(_refuse_plain_target)
