@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torch_tiers.decode import call_checks, probe
-from torch_tiers.decode.matchers import Parts, Uncovered
+from torch_tiers.decode.matchers import NotFusable, Parts
 from torch_tiers.decode.runner import Runner
 from torch_tiers.decode.watch import Watch
 from torch_tiers.tiers.module.offload import RemovableMixin
@@ -27,7 +27,7 @@ class Verdict:
             runner = Runner(Parts(block))
             probe.check(block)
             self.runner = runner
-        except Uncovered as reason:
+        except NotFusable as reason:
             self.reason = str(reason)
 
 
@@ -45,18 +45,18 @@ class Fusion:
         if verdict is None or not verdict.watch.is_unchanged(block):
             verdict = self.verdict = Verdict(block)
         if verdict.runner is None:
-            raise Uncovered(verdict.reason)
+            raise NotFusable(verdict.reason)
         return verdict.runner
 
     def runner(self, block: nn.Module) -> Runner:
         if block.training:
-            raise Uncovered("the block is in training mode")
+            raise NotFusable("the block is in training mode")
         runner = self.judge(block)
         assert self.verdict is not None
         if self.verdict.watch.has_training_part():
-            raise Uncovered("a module inside the block is in training mode")
+            raise NotFusable("a module inside the block is in training mode")
         if self.verdict.watch.has_hooks():
-            raise Uncovered("a module inside the block has a hook")
+            raise NotFusable("a module inside the block has a hook")
         return runner
 
 
@@ -69,11 +69,11 @@ class Fused(RemovableMixin, nn.Module):
         if not torch.compiler.is_compiling() and (fusion := self.__dict__.get(KEY)):
             note = fusion.note
             try:
-                call_checks.check_surroundings()
+                call_checks.check_torch_state()
                 if len(args) != 1:
-                    raise Uncovered("the block is called in an unusual way")
+                    raise NotFusable("the block is called in an unusual way")
                 out = fusion.runner(self)(args[0], kwargs)
-            except Uncovered as reason:
+            except NotFusable as reason:
                 calls = note["ordinary_calls"]
                 calls[str(reason)] = calls.get(str(reason), 0) + 1
             else:

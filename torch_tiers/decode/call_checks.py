@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_tiers._base.torch_private import has_modes, is_transformed
-from torch_tiers.decode.matchers import Uncovered
+from torch_tiers.decode.matchers import NotFusable
 from torch_tiers.kernels.decoder import Mask
 
 _UNDERSTOOD = frozenset(
@@ -22,23 +22,23 @@ _SEE_ALL = Mask.SEE_ALL, 0, 0, 0, 0
 _kind = attrgetter("dtype", "is_cpu", "layout", "is_nested")
 
 
-def check_surroundings() -> None:
+def check_torch_state() -> None:
     if torch.is_grad_enabled():
-        raise Uncovered("gradients are enabled")
+        raise NotFusable("gradients are enabled")
     if torch.is_autocast_enabled("cpu"):
-        raise Uncovered("autocast is on")
+        raise NotFusable("autocast is on")
     if has_modes() or is_transformed():
-        raise Uncovered("a mode, tracer or transform is watching the ops")
+        raise NotFusable("a mode, tracer or transform is watching the ops")
 
 
 def check_options(options: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """`settings` is the config's `__dict__`, as its attributes take microseconds each."""
     if options.get("output_attentions", settings.get("_output_attentions")):
-        raise Uncovered("attention outputs are wanted")
+        raise NotFusable("attention outputs are wanted")
     if not _UNDERSTOOD.issuperset(options):
         for name in options.keys() - _UNDERSTOOD - {"output_attentions"}:
             if options[name] is not None:
-                raise Uncovered(f"the argument {name} is given")
+                raise NotFusable(f"the argument {name} is given")
 
 
 def _is_plain(tensor: Any, dtype: torch.dtype) -> bool:
@@ -54,9 +54,9 @@ def _is_plain(tensor: Any, dtype: torch.dtype) -> bool:
 def hidden_sizes(x: Any, dtype: torch.dtype, width: int) -> tuple[int, int]:
     """The batch and the tokens of a block's input."""
     if dtype is torch.float64 or not _is_plain(x, dtype):
-        raise Uncovered("the input is no plain CPU tensor of the weights' dtype, or is float64")
+        raise NotFusable("the input is no plain CPU tensor of the weights' dtype, or is float64")
     if len(shape := x.shape) != 3 or shape[2] != width:
-        raise Uncovered("the input has an unusual shape")
+        raise NotFusable("the input has an unusual shape")
     return shape[0], shape[1]
 
 
@@ -73,7 +73,7 @@ def angles(
         and (shape := cos.shape) == sin.shape
         and shape in (wanted, (1, tokens, width))
     ):
-        raise Uncovered("the rotary embedding has an unusual shape or dtype")
+        raise NotFusable("the rotary embedding has an unusual shape or dtype")
     return cos.contiguous(), sin.contiguous(), tokens * width * (shape[0] > 1)
 
 
@@ -83,13 +83,13 @@ def mask_fields(
     """A mask over scores of the `wanted` shape, as fields of a `tt_pass`."""
     attention = settings.get("_attn_implementation_internal")
     if attention not in ("sdpa", "eager"):
-        raise Uncovered(f"the attention implementation is {attention}")
+        raise NotFusable(f"the attention implementation is {attention}")
     if mask is None:
         if attention == "eager" or wanted[2] == 1:
             return _SEE_ALL
         if wanted[2] == wanted[3]:
             return Mask.SEE_EARLIER, 0, 0, 0, 0
-        raise Uncovered("several tokens follow a cache without a mask")
+        raise NotFusable("several tokens follow a cache without a mask")
     is_boolean = attention == "sdpa" and _is_plain(mask, torch.bool)
     if not (
         (is_boolean or _is_plain(mask, dtype))
@@ -98,6 +98,6 @@ def mask_fields(
         and all(size in (1, full) for size, full in zip(mask.shape, wanted, strict=True))
         and (mask.stride(3) == 1 or wanted[3] == 1)
     ):
-        raise Uncovered("the mask has an unusual shape or dtype")
+        raise NotFusable("the mask has an unusual shape or dtype")
     kind = Mask.SEE_WHERE_TRUE if is_boolean else Mask.ADD_TO_SCORES
     return kind, mask.data_ptr(), *mask.expand(wanted).stride()[:3]

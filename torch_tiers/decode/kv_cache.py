@@ -17,7 +17,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from torch_tiers._base.mappings import mapping
 from torch_tiers._base.torch_private import storage_users
 from torch_tiers._base.units import KiB
-from torch_tiers.decode.matchers import Uncovered
+from torch_tiers.decode.matchers import NotFusable
 
 Heads = tuple[int, int, int, torch.dtype]
 """The batch, the key heads, their width and their dtype."""
@@ -28,7 +28,7 @@ _FIRST_CAPACITY = 4096
 _NOTABLE_BYTES = 64 * KiB
 
 
-class Room:
+class KvBuffer:
     """Keys and values as [2, batch, heads, capacity, width], of which `start:end` are in use."""
 
     def __init__(self, heads: Heads, capacity: int) -> None:
@@ -40,8 +40,8 @@ class Room:
         self.half_bytes = batch * count * capacity * self.token_bytes
         memory = mapping(2 * self.half_bytes, is_sparse=True)
         with torch.inference_mode(False):
-            self.buffer = torch.frombuffer(memory, dtype=dtype)
-        self.address = self.buffer.data_ptr()
+            self.memory = torch.frombuffer(memory, dtype=dtype)
+        self.address = self.memory.data_ptr()
         self.start = self.end = self.touched = 0
         self.keys: Tensor | None = None
         self.values: Tensor | None = None
@@ -50,7 +50,7 @@ class Room:
 
     def show(self, start: int, end: int) -> tuple[Tensor, Tensor]:
         batch, count, width, _ = self.heads
-        size, view = (batch, count, end - start, width), self.buffer.as_strided
+        size, view = (batch, count, end - start, width), self.memory.as_strided
         self.start, self.end = start, end
         self.keys = keys = view(size, self._strides, start * width)
         self.values = values = view(size, self._strides, start * width + self._half)
@@ -78,7 +78,7 @@ class Room:
             and 0 <= start <= start + keys.shape[2] <= self.end
             and values.data_ptr() - keys.data_ptr() == self.half_bytes
             and keys.stride() == values.stride() == self._strides
-            and (start + keys.shape[2] == self.end or storage_users(self.buffer) == 3)
+            and (start + keys.shape[2] == self.end or storage_users(self.memory) == 3)
         ):
             self.start, self.end = start, start + keys.shape[2]
             return True
@@ -86,14 +86,14 @@ class Room:
 
 
 class GrowingLayer(DynamicLayer):
-    """Lets go of the room whenever transformers replaces the tensors that it holds."""
+    """Lets go of the buffer whenever transformers replaces the tensors that it holds."""
 
-    room: Room | None = None
+    kv_buffer: KvBuffer | None = None
     keys: Any
     values: Any
 
     def _leave_room(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        self.room = None
+        self.kv_buffer = None
         return getattr(super(), method)(*args, **kwargs)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,21 +109,21 @@ class GrowingLayer(DynamicLayer):
         self._leave_room("batch_select_indices", indices)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        """Moves the beams back into the room, whose pages are there already."""
-        room = self.room
+        """Moves the beams back into the buffer, whose pages are there already."""
+        kv_buffer = self.kv_buffer
         self._leave_room("reorder_cache", beam_idx)
-        if room is None or room.keys is None or room.keys.shape != self.keys.shape:
+        if kv_buffer is None or kv_buffer.keys is None or kv_buffer.keys.shape != self.keys.shape:
             return
-        room.keys = room.values = None
-        if storage_users(room.buffer) == 1 and self.keys.dtype == room.heads[3]:
-            keys, values = room.show(room.start, room.end)
+        kv_buffer.keys = kv_buffer.values = None
+        if storage_users(kv_buffer.memory) == 1 and self.keys.dtype == kv_buffer.heads[3]:
+            keys, values = kv_buffer.show(kv_buffer.start, kv_buffer.end)
             self.keys, self.values = keys.copy_(self.keys), values.copy_(self.values)
-            self.room = room
+            self.kv_buffer = kv_buffer
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is transformers' own layer, with no more than the tokens in use."""
         state = dict(vars(self))
-        if state.pop("room", None) is not None and self.keys is not None:
+        if state.pop("kv_buffer", None) is not None and self.keys is not None:
             state |= {"keys": self.keys.clone(), "values": self.values.clone()}
         if self.is_sliding:
             return DynamicSlidingWindowLayer, (self.sliding_window,), state
@@ -145,15 +145,20 @@ _GROWING = {
 def find_layer(cache: Any, index: int, heads: Heads) -> tuple[Any, int]:
     """A block's layer, and how many of its tokens the next ones attend to."""
     if type(cache) is not DynamicCache or cache.offloading:
-        raise Uncovered("the cache is no DynamicCache in memory")
+        raise NotFusable("the cache is no DynamicCache in memory")
     layers = cache.layers
     while len(layers) <= index and cache.layer_class_to_replicate is not None:
         layers.append(cache.layer_class_to_replicate())
     if len(layers) <= index or type(layer := layers[index]) not in _GROWING:
-        raise Uncovered("the cache has another kind of layer")
-    room, keys = layer.__dict__.get("room"), layer.keys
-    if room and keys is not None and keys is room.keys and layer.values is room.values:
-        length, fits = room.end - room.start, room.heads == heads
+        raise NotFusable("the cache has another kind of layer")
+    kv_buffer, keys = layer.__dict__.get("kv_buffer"), layer.keys
+    if (
+        kv_buffer
+        and keys is not None
+        and keys is kv_buffer.keys
+        and layer.values is kv_buffer.values
+    ):
+        length, fits = kv_buffer.end - kv_buffer.start, kv_buffer.heads == heads
     elif not layer.is_initialized or keys.numel() == 0:
         length, fits = 0, True
     else:
@@ -166,43 +171,46 @@ def find_layer(cache: Any, index: int, heads: Heads) -> tuple[Any, int]:
             for part in (keys, layer.values)
         )
     if not fits:
-        raise Uncovered("the cache holds another shape, dtype or device")
+        raise NotFusable("the cache holds another shape, dtype or device")
     return layer, min(length, layer.sliding_window - 1) if layer.is_sliding else length
 
 
-def reserve(layer: Any, heads: Heads, tokens: int, make_room: Callable[[int], None]) -> Room:
-    """The layer's room, with space for `tokens` more. What the layer shows stays the same."""
-    room, keys, values = layer.__dict__.get("room"), layer.keys, layer.values
+def reserve(layer: Any, heads: Heads, tokens: int, make_room: Callable[[int], None]) -> KvBuffer:
+    """The layer's buffer, with space for `tokens` more. What the layer shows stays the same."""
+    kv_buffer, keys, values = layer.__dict__.get("kv_buffer"), layer.keys, layer.values
     length = keys.shape[2] if layer.is_initialized and keys.numel() else 0
     if not (
-        room
+        kv_buffer
         and length
-        and room.heads == heads
-        and ((keys is room.keys and values is room.values) or room.take_back(keys, values))
-        and room.end + tokens <= room.capacity
-        and not (layer.is_sliding and room.start > _slack(layer))
+        and kv_buffer.heads == heads
+        and (
+            (keys is kv_buffer.keys and values is kv_buffer.values)
+            or kv_buffer.take_back(keys, values)
+        )
+        and kv_buffer.end + tokens <= kv_buffer.capacity
+        and not (layer.is_sliding and kv_buffer.start > _slack(layer))
     ):
-        room = Room(heads, max(2 * (length + tokens), _FIRST_CAPACITY // heads[0]))
+        kv_buffer = KvBuffer(heads, max(2 * (length + tokens), _FIRST_CAPACITY // heads[0]))
         if length:
-            room.touch(length, make_room)
-            own_keys, own_values = room.show(0, length)
+            kv_buffer.touch(length, make_room)
+            own_keys, own_values = kv_buffer.show(0, length)
             layer.keys, layer.values = own_keys.copy_(keys), own_values.copy_(values)
-        layer.__class__, layer.room = _GROWING[type(layer)], room
-    if room.end + tokens > room.touched:
-        room.touch(room.end + tokens, make_room)
-    return room
+        layer.__class__, layer.kv_buffer = _GROWING[type(layer)], kv_buffer
+    if kv_buffer.end + tokens > kv_buffer.touched:
+        kv_buffer.touch(kv_buffer.end + tokens, make_room)
+    return kv_buffer
 
 
-def advance(layer: Any, room: Room, tokens: int) -> None:
-    """Shows the tokens that have been written after the room's end."""
-    start, end = room.start, room.end + tokens
+def advance(layer: Any, kv_buffer: KvBuffer, tokens: int) -> None:
+    """Shows the tokens that have been written after the buffer's end."""
+    start, end = kv_buffer.start, kv_buffer.end + tokens
     if not layer.is_initialized:
-        layer.lazy_initialization(room.buffer, room.buffer)
+        layer.lazy_initialization(kv_buffer.memory, kv_buffer.memory)
     if layer.is_sliding:
         layer.cumulative_length += tokens
         if not layer.record_past:
             start = max(start, end - layer.sliding_window + 1)
-    layer.keys, layer.values = room.show(start, end)
+    layer.keys, layer.values = kv_buffer.show(start, end)
 
 
 def _slack(layer: Any) -> int:

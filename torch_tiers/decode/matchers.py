@@ -16,7 +16,7 @@ BLOCK_NORMS = ("input_layernorm", "post_attention_layernorm")
 HEAD_NORMS = ("q_norm", "k_norm")
 
 
-class Uncovered(Exception):
+class NotFusable(Exception):
     """Says why the ordinary path has to run."""
 
 
@@ -25,7 +25,7 @@ def is_candidate(module: nn.Module) -> bool:
 
 
 class Parts:
-    """The modules inside a block, by their roles. Raises `Uncovered` for any other structure."""
+    """The modules inside a block, by their roles. Raises `NotFusable` for any other structure."""
 
     def __init__(self, block: Any) -> None:
         _expect(block, "self_attn", "mlp", *BLOCK_NORMS)
@@ -39,16 +39,16 @@ class Parts:
         self.norms = [getattr(block, name) for name in BLOCK_NORMS]
         self.norms += [getattr(attention, name) for name in HEAD_NORMS * has_head_norms]
         if any(original_class(product) is not nn.Linear for product in self.products):
-            raise Uncovered("a projection has an adapter, or is no plain Linear")
+            raise NotFusable("a projection has an adapter, or is no plain Linear")
         for leaf in (*self.norms, mlp.act_fn):
             _expect(leaf)
         if any(list(tensor_tables(norm)[0]) != ["weight"] for norm in self.norms):
-            raise Uncovered("a norm is no RMS norm")
+            raise NotFusable("a norm is no RMS norm")
         owners = block, attention, mlp, mlp.act_fn
         if any(any(tensor_tables(owner)) for owner in owners):
-            raise Uncovered("the block has tensors that the pattern lacks")
+            raise NotFusable("the block has tensors that the pattern lacks")
         if any("forward" in vars(part) for part in block.modules() if part is not block):
-            raise Uncovered("a forward inside the block is patched")
+            raise NotFusable("a forward inside the block is patched")
         self.rotates = bool(getattr(attention, "use_rope", True))
         self.shape = self._shape(block)
 
@@ -67,21 +67,21 @@ class Parts:
             is_even = shape.heads % shape.kv_heads == head_width % 2 == 0
             self.layer_index, self.config = int(attention.layer_idx), attention.config
         except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
-            raise Uncovered(f"a setting of the pattern is missing ({error})") from error
+            raise NotFusable(f"a setting of the pattern is missing ({error})") from error
         norm_sizes = [tuple(norm.weight.shape) for norm in self.norms]
         if (
             not (is_even and head_width <= MOST_HEAD_WIDTH)
             or sizes != shape.matrix_shapes
             or norm_sizes != [(size,) for size in shape.vector_sizes[: len(norm_sizes)]]
         ):
-            raise Uncovered("the block's sizes do not fit the pattern")
+            raise NotFusable("the block's sizes do not fit the pattern")
         return shape
 
 
 def _expect(module: nn.Module, *names: str) -> None:
     children = child_table(module)
     if children.keys() != set(names) or None in children.values():
-        raise Uncovered(f"{type(module).__name__} has other parts than the pattern")
+        raise NotFusable(f"{type(module).__name__} has other parts than the pattern")
 
 
 def _epsilon(norm: Any) -> Any:

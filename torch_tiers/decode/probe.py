@@ -16,7 +16,7 @@ from transformers.cache_utils import DynamicCache
 
 from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import child_table, uncompile, without_modes
-from torch_tiers.decode.matchers import Parts, Uncovered
+from torch_tiers.decode.matchers import NotFusable, Parts
 from torch_tiers.decode.runner import Runner
 from torch_tiers.quant.quantize import quantize_tensor
 
@@ -32,7 +32,7 @@ _MODULE_STATE = frozenset(vars(nn.Module()))
 
 
 def check(block: nn.Module) -> None:
-    """Raises `Uncovered` unless a prompt and the token after it come out the same on both paths."""
+    """Raises `NotFusable` unless a prompt and its next token come out the same on both paths."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False), without_modes():
         for seed in range(_ATTEMPTS):
             random = _Random(seed)
@@ -41,8 +41,8 @@ def check(block: nn.Module) -> None:
                     return
             except Exception as error:
                 # The twin runs foreign code, and however that fails, the block is not the pattern.
-                raise Uncovered(f"the probe failed ({type(error).__name__}: {error})") from error
-    raise Uncovered("the block computes something else than the pattern")
+                raise NotFusable(f"the probe failed ({type(error).__name__}: {error})") from error
+    raise NotFusable("the block computes something else than the pattern")
 
 
 class _Random:

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from torch_tiers._base.units import MiB
-from torch_tiers.decode import call_checks
-from torch_tiers.decode import kv_cache as caches
-from torch_tiers.decode.matchers import Parts, Uncovered
+from torch_tiers.decode import call_checks, kv_cache
+from torch_tiers.decode.matchers import NotFusable, Parts
 from torch_tiers.decode.weights import Parameters
 from torch_tiers.kernels.decoder import pack_pass
 from torch_tiers.kernels.layout import DTYPE_NUMBERS
@@ -33,7 +32,7 @@ small_workspace = _SmallWorkspace()
 
 
 class Runner:
-    """Runs a block from its parts. Raises `Uncovered` before it has changed anything."""
+    """Runs a block from its parts. Raises `NotFusable` before it has changed anything."""
 
     def __init__(self, parts: Parts) -> None:
         self.parts, self.shape = parts, parts.shape
@@ -51,11 +50,11 @@ class Runner:
         heads = batch, shape.kv_heads, shape.head_width, dtype
         cache, layer, past = options.get("cache"), None, 0
         if cache is not None:
-            layer, past = caches.find_layer(cache, parts.layer_index, heads)
+            layer, past = kv_cache.find_layer(cache, parts.layer_index, heads)
         scores = batch, shape.heads, tokens, past + tokens
         mask = call_checks.mask_fields(options.get("attention_mask"), dtype, scores, self._settings)
         if (nbytes := parameters.kernel.workspace_bytes(dtype, batch * tokens)) < 0:
-            raise Uncovered("there are too many tokens")
+            raise NotFusable("there are too many tokens")
 
         make_room, workspace = tensors[0]._weight.blob.make_room, small_workspace.address
         if nbytes > SMALL_BYTES:
@@ -66,8 +65,8 @@ class Runner:
             unkept = x.new_empty((2, batch, shape.kv_heads, tokens, shape.head_width))
             cache_fields = unkept[0].data_ptr(), unkept[1].data_ptr(), tokens
         else:
-            room = caches.reserve(layer, heads, tokens, make_room)
-            cache_fields = room.fields(past)
+            kv_buffer = kv_cache.reserve(layer, heads, tokens, make_room)
+            cache_fields = kv_buffer.fields(past)
         x = x.contiguous()
         out = torch.empty_like(x)
         run = pack_pass(
@@ -79,5 +78,5 @@ class Runner:
         )
         parameters.run(tensors, run)
         if layer is not None:
-            caches.advance(layer, room, tokens)
+            kv_cache.advance(layer, kv_buffer, tokens)
         return out

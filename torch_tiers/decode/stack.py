@@ -17,10 +17,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from torch_tiers._base.mixins import mixins_of, original_class
 from torch_tiers._base.torch_private import child_table
-from torch_tiers.decode import call_checks, stack_probe
-from torch_tiers.decode import kv_cache as caches
+from torch_tiers.decode import call_checks, kv_cache, stack_probe
 from torch_tiers.decode.block import KEY, Fused
-from torch_tiers.decode.matchers import Uncovered
+from torch_tiers.decode.matchers import NotFusable
 from torch_tiers.decode.runner import SMALL_BYTES, Runner, small_workspace
 from torch_tiers.decode.watch import Watch
 from torch_tiers.decode.weights import ResidentParameters
@@ -53,7 +52,7 @@ class _Plan:
         self._watch, self._form = Watch(layers), self._read(stack)
         try:
             self.runners = self._judge(stack)
-        except Uncovered:
+        except NotFusable:
             self.runners = []
         self.parameters = ResidentParameters([runner.parameters for runner in self.runners])
 
@@ -62,13 +61,13 @@ class _Plan:
         runners = []
         for index, block in enumerate(stack.layers):
             if mixins_of(block) != (Fused,) or "forward" in vars(block):
-                raise Uncovered("a block has another forward")
+                raise NotFusable("a block has another forward")
             runners.append(runner := vars(block)[KEY].judge(block))
             parts = runner.parts
             if (parts.layer_index, parts.shape) != (index, runners[0].shape):
-                raise Uncovered("the blocks differ")
+                raise NotFusable("the blocks differ")
             if parts.config is not stack.config:
-                raise Uncovered("a block has a config of its own")
+                raise NotFusable("a block has a config of its own")
         stack_probe.check(stack)
         return runners
 
@@ -98,14 +97,14 @@ class StackFusion:
         return StackFusion, (self.note,)
 
     def decode(self, stack: Any, options: Mapping[str, Any]) -> BaseModelOutputWithPast:
-        """Raises `Uncovered` before it has changed anything."""
+        """Raises `NotFusable` before it has changed anything."""
         ids, cache, settings = options.get("input_ids"), options.get("cache"), vars(stack.config)
         _check_call(ids, options, settings)
         assert ids is not None
         if (plan := self._plan) is None or not plan.is_current(stack):
             plan = self._plan = _Plan(stack)
         if not plan.is_free():
-            raise Uncovered("the blocks are not all fused")
+            raise NotFusable("the blocks are not all fused")
         blocks, _held = plan.parameters.bind()
         shape, first = plan.runners[0].shape, plan.runners[0].parameters
         batch, dtype, kernel = len(ids), first.dtype, first.kernel
@@ -113,7 +112,7 @@ class StackFusion:
         layers, past = _layers(cache, len(blocks), heads)
         nbytes = kernel.workspace_bytes(dtype, batch)
         if past >= (settings.get("sliding_window") or past + 1) or not 0 < nbytes <= SMALL_BYTES:
-            raise Uncovered("a window slides, or the batch is large")
+            raise NotFusable("a window slides, or the batch is large")
         mask = _padding(options.get("attention_mask"), batch, past + 1)
         mask_fields = call_checks.mask_fields(mask, dtype, (batch, shape.heads, 1, past + 1), _SDPA)
 
@@ -125,7 +124,7 @@ class StackFusion:
             positions = torch.full((1, 1), past, device="cpu")
         given = {"position_embeddings": rotate(x, position_ids=positions)}
         if call_checks.hidden_sizes(x, dtype, shape.width) != (batch, 1):
-            raise Uncovered("the embedding has an unusual shape")
+            raise NotFusable("the embedding has an unusual shape")
         cos, sin, stride = call_checks.angles(given, dtype, (batch, 1, shape.head_width))
 
         x = x.clone(memory_format=torch.contiguous_format)
@@ -133,23 +132,23 @@ class StackFusion:
         fronts = (*front, 0, 0, 0), (*front, cos.data_ptr(), sin.data_ptr(), stride)
         back = past, *mask_fields, small_workspace.address, nbytes
         make_room = first.tables[0]["weight"]._weight.blob.make_room
-        rooms = [caches.reserve(layer, heads, 1, make_room) for layer in layers]
+        kv_buffers = [kv_cache.reserve(layer, heads, 1, make_room) for layer in layers]
         runs = [
-            pack_pass(*fronts[runner.parts.rotates], *room.fields(past), *back)
-            for runner, room in zip(plan.runners, rooms, strict=True)
+            pack_pass(*fronts[runner.parts.rotates], *kv_buffer.fields(past), *back)
+            for runner, kv_buffer in zip(plan.runners, kv_buffers, strict=True)
         ]
         kernel.run_all(blocks, runs)
-        for layer, room in zip(layers, rooms, strict=True):
-            caches.advance(layer, room, 1)
+        for layer, kv_buffer in zip(layers, kv_buffers, strict=True):
+            kv_cache.advance(layer, kv_buffer, 1)
         self.note["fused_calls"] += len(blocks)
         self.note["whole_stack_steps"] += 1
         return BaseModelOutputWithPast(last_hidden_state=normalize(x), cache=cache)
 
 
 def _check_call(ids: Any, options: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    call_checks.check_surroundings()
+    call_checks.check_torch_state()
     if type(ids) is not Tensor or ids.shape[1:] != (1,) or events.tracing():
-        raise Uncovered("this is no plain step of one token")
+        raise NotFusable("this is no plain step of one token")
     if (
         any(options[name] is not None for name in options.keys() - _UNDERSTOOD)
         or any(map(settings.get, _OTHER_SETTINGS))
@@ -157,14 +156,14 @@ def _check_call(ids: Any, options: Mapping[str, Any], settings: Mapping[str, Any
         or not settings.get("return_dict", True)
         or settings.get("_attn_implementation_internal") not in ("sdpa", "eager")
     ):
-        raise Uncovered("more is wanted than the last hidden state")
+        raise NotFusable("more is wanted than the last hidden state")
 
 
-def _layers(cache: Any, count: int, heads: caches.Heads) -> tuple[list[Any], int]:
-    found = [caches.find_layer(cache, index, heads) for index in range(count)]
+def _layers(cache: Any, count: int, heads: kv_cache.Heads) -> tuple[list[Any], int]:
+    found = [kv_cache.find_layer(cache, index, heads) for index in range(count)]
     past = cache.get_seq_length()
     if any(visible != past for _, visible in found):
-        raise Uncovered("the layers of the cache hold different tokens")
+        raise NotFusable("the layers of the cache hold different tokens")
     return [layer for layer, _ in found], past
 
 
@@ -172,7 +171,7 @@ def _padding(mask: Any, batch: int, length: int) -> Tensor | None:
     if mask is None:
         return None
     if type(mask) is not Tensor or mask.shape != (batch, length):
-        raise Uncovered("the mask is no padding mask")
+        raise NotFusable("the mask is no padding mask")
     return mask.bool()[:, None, None]
 
 
@@ -184,6 +183,6 @@ class FusedStack(RemovableMixin, nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and not args and (fusion := self.__dict__.get(KEY)):
             # Nothing is lost: where a block too must take the ordinary path, it tells the report.
-            with contextlib.suppress(Uncovered):
+            with contextlib.suppress(NotFusable):
                 return fusion.decode(self, kwargs)
         return super().forward(*args, **kwargs)

@@ -14,7 +14,7 @@ from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from torch_tiers.decode import call_checks
-from torch_tiers.decode.matchers import Uncovered
+from torch_tiers.decode.matchers import NotFusable
 from torch_tiers.decode.probe import bare_copy
 
 _PAST = 2
@@ -30,15 +30,15 @@ class _StandIn(nn.Module):
 
 
 def check(stack: Any) -> None:
-    """Raises `Uncovered` unless the stack passes, with positions given and without."""
+    """Raises `NotFusable` unless the stack passes, with positions given and without."""
     for positions in None, torch.tensor([[7], [5]], device="cpu"):
         try:
             is_same = _agrees(stack, positions)
         except Exception as error:
             # The twin runs foreign code, and however that fails, the stack is not the pattern.
-            raise Uncovered(f"the probe failed ({type(error).__name__}: {error})") from error
+            raise NotFusable(f"the probe failed ({type(error).__name__}: {error})") from error
         if not is_same:
-            raise Uncovered("the stack computes something else than the pattern")
+            raise NotFusable("the stack computes something else than the pattern")
 
 
 def _agrees(stack: Any, positions: Tensor | None) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torch_tiers._base.torch_private import tensor_tables
-from torch_tiers.decode.matchers import Parts, Uncovered
+from torch_tiers.decode.matchers import NotFusable, Parts
 from torch_tiers.kernels import library
 from torch_tiers.kernels.decoder import PRODUCT_STEPS, STEPS, BlockKernel
 from torch_tiers.memory import events
@@ -31,7 +31,7 @@ def _look_up(tables: list[Any], names: Iterable[str]) -> list[Any]:
         return [*map(getitem, tables, names)]
     except KeyError:
         # It may live on as a buffer or an attribute, which the module's own code would use.
-        raise Uncovered("a weight or a bias is no parameter") from None
+        raise NotFusable("a weight or a bias is no parameter") from None
 
 
 class Parameters:
@@ -57,7 +57,7 @@ class Parameters:
         try:
             forms: list[object] = [*map(_matrix_form, tensors[:_MATRICES])]
         except AttributeError:
-            raise Uncovered("the weights are not all int8, q4 or q4_min") from None
+            raise NotFusable("the weights are not all int8, q4 or q4_min") from None
         forms += map(type, tensors)
         for index in range(_MATRICES, len(tensors)):
             if (vector := tensors[index]) is not None:
@@ -74,11 +74,11 @@ class Parameters:
         for tensor, shape in zip(matrices, self._shape.matrix_shapes, strict=True):
             weight = whole_weight(tensor)
             if weight is None or not weight.layout.format.native or weight.layout.transposed:
-                raise Uncovered("the weights are not all int8, q4 or q4_min")
+                raise NotFusable("the weights are not all int8, q4 or q4_min")
             if weight.blob.device.type != "cpu":
-                raise Uncovered("the weights are not on the CPU")
+                raise NotFusable("the weights are not on the CPU")
             if (weight.layout.rows, weight.layout.cols) != shape or tensor.dtype != dtype:
-                raise Uncovered("the weights' shapes or dtypes disagree")
+                raise NotFusable("the weights' shapes or dtypes disagree")
             formats.append(weight.layout.format.name)
         for vector, size in zip(vectors, self._shape.vector_sizes, strict=True):
             if vector is not None and not (
@@ -87,9 +87,9 @@ class Parameters:
                 and vector.is_cpu
                 and vector.is_contiguous()
             ):
-                raise Uncovered("a norm or a bias has an unusual dtype, device or shape")
+                raise NotFusable("a norm or a bias has an unusual dtype, device or shape")
         if (native := library.load()) is None:
-            raise Uncovered("the native kernels are not in use")
+            raise NotFusable("the native kernels are not in use")
         self.kernel, self.dtype = BlockKernel(native, self._shape, formats), dtype
 
     def run(self, tensors: list[Any], run: bytes) -> None:
@@ -135,7 +135,7 @@ class ResidentParameters:
             held = [*map(_resident, matrices), *vectors]
             addresses = [*map(Tensor.data_ptr, held)]
         except (AttributeError, TypeError):
-            raise Uncovered("the weights are not all packed and resident") from None
+            raise NotFusable("the weights are not all packed and resident") from None
         forms: list[object] = [
             addresses,
             [*map(_matrix_form, matrices)],
@@ -151,13 +151,13 @@ class ResidentParameters:
 
     def _bind_each(self, matrices: list[int], slots: list[Any]) -> list[bytes]:
         if any(isinstance(slot, WeightTensor) for slot in slots):
-            raise Uncovered("the norms and biases are not all resident")
+            raise NotFusable("the norms and biases are not all resident")
         vectors = iter([0 if slot is None else slot.data_ptr() for slot in slots])
         blocks = []
         for first, block in zip(count(0, _MATRICES), self._blocks):
             block.read()
             if block.dtype is not self._blocks[0].dtype:
-                raise Uncovered("the blocks' dtypes disagree")
+                raise NotFusable("the blocks' dtypes disagree")
             own = [*islice(vectors, len(_NAMES) - _MATRICES)]
             blocks.append(block.kernel.bind(own, block.dtype, matrices[first : first + _MATRICES]))
         return blocks

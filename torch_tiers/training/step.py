@@ -19,7 +19,7 @@ from torch_tiers import hardware
 from torch_tiers._base.notes import notes
 from torch_tiers.errors import TiersError
 from torch_tiers.hardware.nested import move
-from torch_tiers.training.recompute import checkpoint as checkpointing
+from torch_tiers.training.recompute.checkpoint import checkpoint as checkpoint_module
 from torch_tiers.training.recompute.strategies import Strategy, check_strategy
 from torch_tiers.training.step_pool import StepPool
 from torch_tiers.training.update import Update
@@ -80,7 +80,7 @@ def training_step(
 
     def decorate(function: Callable[..., Any]) -> TrainingStep:
         if checkpoint is not None:
-            checkpointing.checkpoint(model, checkpoint)
+            checkpoint_module(model, checkpoint)
         update = Update(optimizer, scheduler, max_grad_norm)
         return TrainingStep(function, model, update, accumulate, autocast, pool)
 

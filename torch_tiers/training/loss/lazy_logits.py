@@ -66,7 +66,7 @@ class _Source:
         # A head may also read a weight that another module holds, such as the embedding's.
         used = {id(weight): weight for weight in (*weights, *_leaves(probe))}.values()
         self.trainable = [weight for weight in used if weight.requires_grad]
-        self.recipes: list[weakref.ref[_Recipe]] = []
+        self.recipes: list[weakref.ref[_LogitsPlan]] = []
         self._writes = [(tensor, write_count(tensor)) for tensor in (hidden, *used)]
 
     def check_unchanged(self, *, by_value: bool) -> None:
@@ -97,7 +97,7 @@ def _leaves(output: torch.Tensor) -> list[torch.Tensor]:
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
-class _Recipe:
+class _LogitsPlan:
     """The logits of the tokens numbered in `rows`, after `ops`. `make` computes them whole."""
 
     def __init__(
@@ -126,7 +126,7 @@ class _Recipe:
     def derived(self, op: _Op, like: torch.Tensor, rows: torch.Tensor | None = None) -> Any:
         """Lazy logits for `op` of these: an elementwise one, or one that picks `rows`."""
         ops, picked = ((*self.ops, op), self.rows) if rows is None else (self.ops, rows)
-        recipe = _Recipe(self.source, picked, ops, like, lambda: op(self.whole()))
+        recipe = _LogitsPlan(self.source, picked, ops, like, lambda: op(self.whole()))
         recipe.is_view = rows is not None
         return _lazy(recipe)
 
@@ -155,7 +155,7 @@ class _Recipe:
 class LazyLogits(torch.Tensor):
     """Has the shape, dtype and place in the graph of the logits, and their values when used."""
 
-    _recipe: _Recipe
+    _recipe: _LogitsPlan
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -193,10 +193,10 @@ def lazy_logits(
     lead, probe = hidden.shape[:-1], source.probe
     rows = torch.arange(lead.numel(), device=hidden.device).view(lead)
     like = torch.empty((*lead, probe.shape[-1]), dtype=probe.dtype, device="meta")
-    return _lazy(_Recipe(source, rows, (), like, source.whole))
+    return _lazy(_LogitsPlan(source, rows, (), like, source.whole))
 
 
-def _lazy(recipe: _Recipe) -> torch.Tensor:
+def _lazy(recipe: _LogitsPlan) -> torch.Tensor:
     return _Linked.apply(recipe, recipe.source.hidden, *recipe.source.trainable)
 
 
@@ -204,7 +204,7 @@ class _Linked(torch.autograd.Function):
     """Carries a gradient that reaches the lazy tensor itself, as a custom Function's does."""
 
     @staticmethod
-    def forward(ctx: Any, recipe: _Recipe, *inputs: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, recipe: _LogitsPlan, *inputs: torch.Tensor) -> torch.Tensor:
         ctx.recipe = recipe
         ctx.set_materialize_grads(False)
         like, device = recipe.like, recipe.source.probe.device
@@ -249,7 +249,7 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _postpone(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
     """Lazy logits for `func(*args)`, or None if it cannot be done a token at a time."""
     logits, *rest = args
-    recipe: _Recipe = logits._recipe
+    recipe: _LogitsPlan = logits._recipe
     operands = (*rest, *(each for key, each in kwargs.items() if key != "non_blocking"))
     if not torch.is_grad_enabled() or not _is_constant(operands, logits.device):
         return None
@@ -276,7 +276,7 @@ def _postpone(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | No
 
 def _postpone_in_place(logits: Any, op: _Op) -> torch.Tensor | None:
     """For logits from which none have been derived yet."""
-    recipe: _Recipe = logits._recipe
+    recipe: _LogitsPlan = logits._recipe
     if recipe.is_view or (make := recipe.make) is None:
         return None
     recipe.make = lambda: op(make())
@@ -284,7 +284,7 @@ def _postpone_in_place(logits: Any, op: _Op) -> torch.Tensor | None:
     return logits
 
 
-def _postpone_reshape(recipe: _Recipe, op: _Op, is_index: bool) -> torch.Tensor | None:
+def _postpone_reshape(recipe: _LogitsPlan, op: _Op, is_index: bool) -> torch.Tensor | None:
     like, width = op(recipe.like), recipe.like.shape[-1]
     if like.dim() < 2 or like.shape[-1] != width or like.dtype is not recipe.like.dtype:
         return None

@@ -18,7 +18,7 @@ from torch_tiers.quant.tensor import plain_values
 from torch_tiers.training.optim import optimizer_file
 from torch_tiers.training.optim.gradients import Spills, total_norm
 from torch_tiers.training.optim.state import float_weight, make_writable, new_state, stored_copy
-from torch_tiers.training.optim.streamed_update import Job, stream
+from torch_tiers.training.optim.streamed_update import WeightUpdate, stream
 
 _Group = dict[str, Any]
 _PLAIN = (torch.Tensor, nn.Parameter)
@@ -155,7 +155,7 @@ class AdamW(torch.optim.Optimizer):
                 plain.append(functools.partial(edit, parameter, parameter.grad, moments))
             else:
                 stored = {name: moment._weight for name, moment in moments.items()}
-                jobs.append(Job(weight, parameter.grad, stored, not count, edit))
+                jobs.append(WeightUpdate(weight, parameter.grad, stored, not count, edit))
         stream(jobs)
         for update in plain:
             update()

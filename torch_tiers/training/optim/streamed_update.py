@@ -17,7 +17,7 @@ Edit = Callable[[torch.Tensor, torch.Tensor, Mapping[str, torch.Tensor]], None]
 
 
 @dataclass(frozen=True)
-class Job:
+class WeightUpdate:
     """One weight's update. Moments that are `fresh` count as zeros, and are not read."""
 
     weight: Weight
@@ -39,7 +39,7 @@ class Job:
         return ((source, start, stop) for start, stop in self.spans() for source in sources)
 
 
-def stream(jobs: Sequence[Job]) -> None:
+def stream(jobs: Sequence[WeightUpdate]) -> None:
     """Carries out the jobs. One piece is written while the next is computed."""
     announce([read for job in jobs for read in job.reads()])
     writing: Future[None] | None = None
@@ -57,7 +57,7 @@ def stream(jobs: Sequence[Job]) -> None:
             writing.result()
 
 
-def _edited(job: Job, start: int, stop: int) -> list[tuple[Weight, torch.Tensor]]:
+def _edited(job: WeightUpdate, start: int, stop: int) -> list[tuple[Weight, torch.Tensor]]:
     values = fetch(job.weight, start, stop)
     if (stored := job.stored_gradient()) is not None:
         gradient = fetch(stored, start, stop)

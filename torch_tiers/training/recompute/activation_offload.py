@@ -29,7 +29,7 @@ _AHEAD_COUNT = 64
 _MOST_COPIES = 2
 
 
-class _Parcel:
+class _OffloadedStorage:
     """One storage on the lower tier, and its copy once backward is near."""
 
     def __init__(self, order: int, nbytes: int, read: Callable[[], Any], on_disk: bool) -> None:
@@ -39,7 +39,7 @@ class _Parcel:
         self.arrival: Future[torch.Tensor] | Arrival | None = None
 
 
-class _Bus:
+class _GpuCopies:
     """Takes activations from one GPU to pinned RAM and back, beside the computation."""
 
     def __init__(self, device: torch.device) -> None:
@@ -73,8 +73,10 @@ class Offloader:
         self._scratch: Scratch | None = None
         # Aligned for direct reads. It caches nothing, since idle buffers would undo the saving.
         self._buffers = MemoryPool(cache_limit=0)
-        self._parcels: weakref.WeakValueDictionary[int, _Parcel] = weakref.WeakValueDictionary()
-        self._buses: dict[torch.device, _Bus] = {}
+        self._parcels: weakref.WeakValueDictionary[int, _OffloadedStorage] = (
+            weakref.WeakValueDictionary()
+        )
+        self._buses: dict[torch.device, _GpuCopies] = {}
         self._order = itertools.count()
         self.sent_bytes = 0
 
@@ -85,14 +87,14 @@ class Offloader:
             return
         data = torch.empty(0, dtype=torch.uint8, device=activation.device).set_(storage)
         read = self._to_disk(data) if data.is_cpu else self._bus(data.device).to_ram(data)
-        parcel = _Parcel(next(self._order), nbytes, read, on_disk=data.is_cpu)
+        parcel = _OffloadedStorage(next(self._order), nbytes, read, on_disk=data.is_cpu)
         self._parcels[parcel.order] = parcel
         self.sent_bytes += nbytes
         activation.moved_away(partial(self._fetch, parcel))
 
-    def _bus(self, device: torch.device) -> _Bus:
+    def _bus(self, device: torch.device) -> _GpuCopies:
         if device not in self._buses:
-            self._buses[device] = _Bus(device)
+            self._buses[device] = _GpuCopies(device)
         return self._buses[device]
 
     def _to_disk(self, data: torch.Tensor) -> Callable[[], torch.Tensor]:
@@ -109,7 +111,7 @@ class Offloader:
 
         return read
 
-    def _fetch(self, parcel: _Parcel) -> torch.Tensor:
+    def _fetch(self, parcel: _OffloadedStorage) -> torch.Tensor:
         wanted = [each for each in (parcel, *self._ahead_of(parcel)) if each.arrival is None]
         if wanted:
             # The thread ends with these reads, so there is none to stop or to lose in a fork.
@@ -121,9 +123,9 @@ class Offloader:
         with events.span("wait", "activation"):
             return parcel.arrival.result()
 
-    def _ahead_of(self, parcel: _Parcel) -> list[_Parcel]:
+    def _ahead_of(self, parcel: _OffloadedStorage) -> list[_OffloadedStorage]:
         """Backward wants tensors in about the reverse of the order in which they were sent."""
-        ahead: list[_Parcel] = []
+        ahead: list[_OffloadedStorage] = []
         nbytes = 0
         for order in range(parcel.order - 1, parcel.order - 1 - _AHEAD_COUNT, -1):
             if (earlier := self._parcels.get(order)) is not None:

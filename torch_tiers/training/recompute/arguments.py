@@ -17,7 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torch_tiers._base.torch_private import write_count
-from torch_tiers.training.recompute.saved_tensors import Slot
+from torch_tiers.training.recompute.saved_tensors import SavedTensor
 
 # Deep enough for a cache of caches of layers of states, and no walk through the whole program.
 _DEEPEST_OBJECT = 3
@@ -28,7 +28,7 @@ class _Input:
 
     def __init__(self, tensor: torch.Tensor, in_object: bool) -> None:
         self.tensor: torch.Tensor | None = tensor
-        self.slot: Slot | None = None
+        self.slot: SavedTensor | None = None
         self.writes = write_count(tensor)
         self.requires_grad = tensor.requires_grad
         self.is_needed = not in_object
@@ -49,7 +49,7 @@ class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._inputs: dict[int, _Input] = {}
         self._copy = map_tensors((args, kwargs), self._note)
-        self.slots: list[Slot] = []
+        self.slots: list[SavedTensor] = []
 
     @property
     def devices(self) -> set[torch.device]:
@@ -60,7 +60,7 @@ class Arguments:
         unsure = {key: each for key, each in self._inputs.items() if not each.is_needed}
         return _Reads(unsure) if unsure else nullcontext()
 
-    def settle(self, hold: Callable[[torch.Tensor], Slot]) -> bool:
+    def settle(self, hold: Callable[[torch.Tensor], SavedTensor]) -> bool:
         """Holds on to the tensors that were read. False if the call has overwritten one."""
         intact = True
         for each in self._inputs.values():

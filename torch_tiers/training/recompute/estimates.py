@@ -16,7 +16,7 @@ from torch_tiers.training.recompute.blocks import find_blocks
 from torch_tiers.training.recompute.call_state import Modes, ModuleState
 from torch_tiers.training.recompute.mixin import cast_roles, replace_roles
 from torch_tiers.training.recompute.recorder import Recorder
-from torch_tiers.training.recompute.saved_tensors import Slot
+from torch_tiers.training.recompute.saved_tensors import SavedTensor
 from torch_tiers.training.recompute.strategies import (
     Adaptive,
     EveryN,
@@ -116,10 +116,10 @@ class _Survey(Recorder):
         self.calls.append(_Call(index, self._sizes(tape.saved), inputs))
         super()._decide(index, tape)
 
-    def _note_outside(self, slot: Slot) -> None:
+    def _note_outside(self, slot: SavedTensor) -> None:
         self.calls.append(_Call(None, self._sizes([slot])))
 
-    def _sizes(self, slots: Sequence[Slot]) -> _Sizes:
+    def _sizes(self, slots: Sequence[SavedTensor]) -> _Sizes:
         found = activations(slots)
         self.device = next(
             (a.device for a in found.values() if a.device.type != "cpu"), self.device

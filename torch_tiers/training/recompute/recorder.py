@@ -17,7 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch_tiers._base.torch_private import active_saved_hooks, in_backward
 from torch_tiers.training.recompute.activation_offload import Offloader
 from torch_tiers.training.recompute.call_state import own_storages
-from torch_tiers.training.recompute.saved_tensors import Hooks, Ledger, Slot
+from torch_tiers.training.recompute.saved_tensors import ActivationLedger, Hooks, SavedTensor
 from torch_tiers.training.recompute.strategies import Strategy
 from torch_tiers.training.recompute.tape import Tape, activations, is_taping
 
@@ -28,7 +28,7 @@ class _Pass:
 
     hooks: Hooks
     callers_hooks: Hooks | None
-    unsent: list[weakref.ref[Slot]] = field(default_factory=list)
+    unsent: list[weakref.ref[SavedTensor]] = field(default_factory=list)
 
 
 _thread = threading.local()
@@ -55,7 +55,7 @@ class Recorder:
         self._settings = strategy, count, offload_folder, note
         self._strategy, self._count, self._note = strategy, count, note
         self._offloader = None if offload_folder is None else Offloader(offload_folder)
-        self._ledger = Ledger()
+        self._ledger = ActivationLedger()
         self._recomputed: set[int] = set()
         # Blocks that keep their activations for as long as the budget allows, earliest first.
         self._spared: deque[tuple[int, weakref.ref[Tape]]] = deque()
@@ -70,7 +70,7 @@ class Recorder:
         storages = own_storages([module])
         callers_hooks, unsent = _callers_hooks(), []
 
-        def pack(tensor: torch.Tensor) -> Slot:
+        def pack(tensor: torch.Tensor) -> SavedTensor:
             slot = self._ledger.hold(tensor, storages)
             self._note_outside(slot)
             if callers_hooks is not None:
@@ -82,9 +82,9 @@ class Recorder:
         self._largest_block_bytes = 0
         self._recomputed.clear()
         outer = getattr(_thread, "running", None)
-        _thread.running = _Pass((pack, Slot.get), callers_hooks, unsent)
+        _thread.running = _Pass((pack, SavedTensor.get), callers_hooks, unsent)
         try:
-            with saved_tensors_hooks(pack, Slot.get):
+            with saved_tensors_hooks(pack, SavedTensor.get):
                 output = run()
             self._send([])
         finally:
@@ -149,10 +149,10 @@ class Recorder:
                 tape.drop()
                 self._recomputed.add(index)
 
-    def _note_outside(self, slot: Slot) -> None:
+    def _note_outside(self, slot: SavedTensor) -> None:
         """Sees each tensor that is saved outside of the blocks."""
 
-    def _send(self, slots: list[Slot]) -> None:
+    def _send(self, slots: list[SavedTensor]) -> None:
         """Offloads between blocks only: inside one, an op may still be filling a saved storage."""
         if self._offloader is None:
             return

@@ -39,7 +39,7 @@ def saved_apart() -> saved_tensors_hooks:
 
 
 class Activation:
-    """One storage, however many views of it are saved. It lives as long as a slot has it."""
+    """One storage, however many views of it are saved. It lives while a `SavedTensor` has it."""
 
     def __init__(self, tensor: torch.Tensor, serial: int, freed: deque[int]) -> None:
         storage = tensor.untyped_storage()
@@ -48,7 +48,7 @@ class Activation:
         self.device = tensor.device
         self.storage = weakref.ref(storage)
         self.writes = write_count(tensor)
-        self.slots: weakref.WeakSet[Slot] = weakref.WeakSet()
+        self.slots: weakref.WeakSet[SavedTensor] = weakref.WeakSet()
         self.fetch_bytes: Callable[[], torch.Tensor] | None = None
         self._uncount = weakref.finalize(self, freed.append, self.nbytes)
 
@@ -60,7 +60,7 @@ class Activation:
             slot.view_fetched(fetch_bytes)
 
 
-class Slot:
+class SavedTensor:
     """One saved tensor: at hand, somewhere it can be fetched from, or dropped."""
 
     def __init__(self, tensor: torch.Tensor, activation: Activation | None) -> None:
@@ -123,7 +123,7 @@ class ModifiedInPlace(TiersError, RuntimeError):
     """Also a `RuntimeError`, which is what torch raises for the same mistake."""
 
 
-class Ledger:
+class ActivationLedger:
     """Makes slots, and counts each storage that they hold once."""
 
     def __init__(self) -> None:
@@ -143,13 +143,13 @@ class Ledger:
             self._held_bytes -= self._freed.popleft()
         return self._held_bytes
 
-    def hold(self, tensor: torch.Tensor, module_storages: Container[int]) -> Slot:
+    def hold(self, tensor: torch.Tensor, module_storages: Container[int]) -> SavedTensor:
         """A slot for `tensor`. Weights, buffers and tensor subclasses are no activations."""
         if not is_plain(tensor) or isinstance(view_base(tensor), nn.Parameter):
-            return Slot(tensor, None)
+            return SavedTensor(tensor, None)
         storage = tensor.untyped_storage()
         if id(storage) in module_storages:
-            return Slot(tensor, None)
+            return SavedTensor(tensor, None)
         if (serial := self._serials.get(storage)) is None:
             serial = self._serials[storage] = next(self._next_serial)
         activation = self._activations.get(serial)
@@ -159,7 +159,7 @@ class Ledger:
             activation = self._activations[serial] = Activation(tensor, serial, self._freed)
             self._held_bytes = self.held_bytes + activation.nbytes
         activation.writes = write_count(tensor)
-        slot = Slot(tensor, activation)
+        slot = SavedTensor(tensor, activation)
         activation.slots.add(slot)
         if activation.fetch_bytes is not None:
             slot.view_fetched(activation.fetch_bytes)

@@ -20,7 +20,12 @@ from torch_tiers._base.torch_private import backward_keeps_graph
 from torch_tiers.errors import TiersError
 from torch_tiers.training.recompute.arguments import Arguments
 from torch_tiers.training.recompute.call_state import Modes, ModuleState, own_storages
-from torch_tiers.training.recompute.saved_tensors import Activation, Ledger, Slot, unlinked
+from torch_tiers.training.recompute.saved_tensors import (
+    Activation,
+    ActivationLedger,
+    SavedTensor,
+    unlinked,
+)
 
 _thread = threading.local()
 
@@ -43,7 +48,7 @@ class _Replayed(Exception):
     """Ends a replay once it has made the last tensor that is missing."""
 
 
-def activations(slots: Sequence[Slot]) -> dict[int, Activation]:
+def activations(slots: Sequence[SavedTensor]) -> dict[int, Activation]:
     """The distinct storages in `slots`, by serial number."""
     return {slot.activation.serial: slot.activation for slot in slots if slot.activation}
 
@@ -56,10 +61,10 @@ class Tape:
     """
 
     def __init__(
-        self, run: Callable[..., Any], modules: Sequence[nn.Module], ledger: Ledger
+        self, run: Callable[..., Any], modules: Sequence[nn.Module], ledger: ActivationLedger
     ) -> None:
         self._run, self._modules, self._ledger = run, modules, ledger
-        self._slots: list[weakref.ref[Slot]] = []
+        self._slots: list[weakref.ref[SavedTensor]] = []
         self._signatures: list[tuple[torch.Size | None, torch.dtype]] = []
         self._call: tuple[Arguments, Modes, ModuleState] | None = None
         # Backward runs on a thread for each device, and two may miss a tensor at once.
@@ -73,7 +78,7 @@ class Tape:
         arguments = Arguments(args, kwargs)
         modes, state = Modes(arguments.devices), ModuleState(self._modules)
 
-        def pack(tensor: torch.Tensor) -> Slot:
+        def pack(tensor: torch.Tensor) -> SavedTensor:
             slot = self._ledger.hold(tensor, storages)
             self._slots.append(weakref.ref(slot))
             self._signatures.append(_signature(tensor))
@@ -92,12 +97,12 @@ class Tape:
         return output
 
     @property
-    def saved(self) -> list[Slot]:
+    def saved(self) -> list[SavedTensor]:
         """The slots that the graph still has."""
         return [slot for ref in self._slots if (slot := ref()) is not None]
 
     @property
-    def inputs(self) -> list[Slot]:
+    def inputs(self) -> list[SavedTensor]:
         """What a replay starts from."""
         return [] if self._call is None else self._call[0].slots
 
@@ -114,13 +119,13 @@ class Tape:
         """Settles that nothing will be dropped, and lets go of the inputs."""
         self._call = None
 
-    def _droppable(self) -> list[Slot]:
+    def _droppable(self) -> list[SavedTensor]:
         if self._call is None:
             return []
         given = activations(self.inputs)
         return [s for s in self.saved if s.activation and s.activation.serial not in given]
 
-    def _unpack(self, slot: Slot) -> torch.Tensor:
+    def _unpack(self, slot: SavedTensor) -> torch.Tensor:
         if slot.activation is not None or self._call is None:
             return slot.get()
         with self._replay_lock:

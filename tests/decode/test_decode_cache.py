@@ -56,7 +56,7 @@ def test_a_sliding_window_leaves_its_past_behind():
     in_steps(fused, ids, 1, cache=cache)
     assert cache.get_seq_length() == 400
     assert cache.layers[0].keys.shape[2] == 7
-    assert cache.layers[0].room.end < 50
+    assert cache.layers[0].kv_buffer.end < 50
 
 
 @pytest.mark.parametrize("change", ["crop", "reorder"])
