@@ -43,12 +43,13 @@ class Row:
 class Side:
     """A function of the running script, in a new process that stays until it is closed.
 
-    If the function is a generator, each call of the side gives its next value.
+    If the function is a generator, each call of the side gives its next value. `python` may be
+    that of another environment.
     """
 
-    def __init__(self, function, **options):
+    def __init__(self, function, *, python=sys.executable, **options):
         print(f"{function.__name__} {options}", file=sys.stderr)
-        command = [sys.executable, sys.argv[0], "--side", function.__name__, json.dumps(options)]
+        command = [python, sys.argv[0], "--side", function.__name__, json.dumps(options)]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, preexec_fn=_unbind
         )
