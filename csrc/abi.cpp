@@ -27,8 +27,8 @@ bool valid(const tt_matrix& matrix) {
     if (weights < 0) return false;
     if (is_plain(matrix.format)) nbytes = product(weights, 2);
     with_grid(matrix.format, [&](auto grid) {
-        int64_t tiles = product(divide_up(matrix.rows, kPanel), divide_up(matrix.cols, kBlock));
-        nbytes = product(tiles, grid.kTileBytes);
+        int64_t blocks = divide_up(matrix.cols, grid.kBlock);
+        nbytes = product(product(divide_up(matrix.rows, kPanel), blocks), grid.kTileBytes);
     });
     return nbytes >= 0 && nbytes == matrix.nbytes && (matrix.data || nbytes == 0);
 }
@@ -66,7 +66,7 @@ bool valid(const tt_block& block, const tt_pass& pass) {
     bool good = block.norms[0].data && block.norms[1].data;
     for (const tt_vector& norm : block.norms) good &= valid(norm);
     for (const tt_vector& bias : block.biases) good &= valid(bias);
-    for (int64_t format : block.formats) good &= format >= TT_INT8 && format <= TT_Q4_MIN;
+    for (int64_t format : block.formats) good &= is_packed(format);
     int64_t cached = product(pass.batch * block.kv_heads * block.head_width, pass.capacity);
     bool has_mask = pass.mask_kind == TT_SEE_WHERE_TRUE || pass.mask_kind == TT_ADD_TO_SCORES;
     return good && pass.x && pass.out && pass.keys && pass.values && !pass.cos == !pass.sin &&

@@ -22,7 +22,7 @@ int64_t row_bytes(const tt_block& block, int64_t dtype) {
 }
 
 int64_t rounded_bytes(int64_t cols) {
-    return divide_up(cols, kBlock) * int64_t(sizeof(RoundedBlock));
+    return divide_up(cols, kInputBlock) * int64_t(sizeof(RoundedBlock));
 }
 
 class Run {
@@ -86,7 +86,7 @@ class Run {
     void each_slab(int64_t cols, Visit visit) const {
         int64_t size = slab_tokens(tokens, rounded_bytes(cols), kernels.tile_tokens);
         for (int64_t first = 0; first < tokens; first += size) {
-            RoundedBlock* start = room + first * divide_up(cols, kBlock);
+            RoundedBlock* start = room + first * divide_up(cols, kInputBlock);
             visit(first, rounded_in(kernels, start, least(size, tokens - first), cols));
         }
     }

@@ -10,9 +10,11 @@ namespace tt {
 constexpr int32_t kFloatOrigin = 0x4B400000;
 constexpr float kFloatOriginValue = 12582912.0f;
 
-// 32 activations of one token, rounded to int8. It serves every packed format.
+constexpr int kInputBlock = 32;  // Activations that share a scale.
+
+// A block of one token's activations, rounded to int8. It serves every packed format.
 struct RoundedBlock {
-    int8_t codes[kBlock];
+    int8_t codes[kInputBlock];
     float scale;
     float total;  // scale * sum(codes), which a block's minimum multiplies.
     // Where a dot product starts, if the weights' codes are their levels plus 8 or plus 128.

@@ -46,7 +46,7 @@ int64_t slab_tokens(int64_t tokens, int64_t token_bytes, int64_t group) {
 
 Rounded rounded_in(const KernelSet& kernels, RoundedBlock* room, int64_t tokens, int64_t cols) {
     int64_t group = tokens <= kernels.direct_tokens ? tokens : kernels.tile_tokens;
-    return {room, tokens, divide_up(cols, kBlock), group, false};
+    return {room, tokens, divide_up(cols, kInputBlock), group, false};
 }
 
 void multiply(const KernelSet& kernels, const Rounded& x, const Product* products, int count) {
@@ -70,8 +70,9 @@ bool linear(const KernelSet& kernels, const tt_linear_call& call) {
     if (call.tokens == 0 || matrix.rows == 0) return true;
     bool plain = is_plain(matrix.format);
     // Tokens an odd number of blocks apart fall in different cache sets.
-    int64_t blocks = divide_up(matrix.cols, kBlock) | 1;
-    int64_t token_bytes = blocks * int64_t(plain ? kBlock * sizeof(float) : sizeof(RoundedBlock));
+    int64_t blocks = divide_up(matrix.cols, kInputBlock) | 1;
+    int64_t token_bytes =
+        blocks * int64_t(plain ? kInputBlock * sizeof(float) : sizeof(RoundedBlock));
     int64_t slab = slab_tokens(call.tokens, token_bytes, kernels.tile_tokens);
     // Aligned by hand: glibc's aligned allocations fragment its heap, which then keeps growing.
     void* memory = std::malloc(size_t(slab * token_bytes) + 63);
@@ -85,7 +86,7 @@ bool linear(const KernelSet& kernels, const tt_linear_call& call) {
         Output output{call.out, call.bias, call.bias_dtype};
         output.out.data = element(call.out, first, 0);
         if (plain) {
-            Widened widened{static_cast<float*>(room), tokens, blocks * kBlock};
+            Widened widened{static_cast<float*>(room), tokens, blocks * kInputBlock};
             multiply_plain(kernels, matrix, x, widened, output);
         } else {
             auto* into = static_cast<RoundedBlock*>(room);

@@ -17,13 +17,13 @@ int64_t token_step(int64_t cols);
 // Slabs are of equal size, so that no last few tokens pay for a whole pass over the weights.
 int64_t slab_tokens(int64_t tokens, int64_t token_bytes, int64_t group);
 
-// `room` holds tokens * divide_up(cols, kBlock) blocks; `tokens` is 1 to kMostTokens.
+// `room` holds tokens * divide_up(cols, kInputBlock) blocks; `tokens` is 1 to kMostTokens.
 Rounded rounded_in(const KernelSet&, RoundedBlock* room, int64_t tokens, int64_t cols);
 
 // Shares `work(token)` in whole groups, or two threads would write the same cache lines.
 template <class Work>
 static inline void each_token(const Rounded& x, Work work) {
-    int64_t step = divide_up(token_step(x.blocks * kBlock), x.group) * x.group;
+    int64_t step = divide_up(token_step(x.blocks * kInputBlock), x.group) * x.group;
     share(x.tokens, step, [&](int64_t begin, int64_t end) {
         for (int64_t token = begin; token < end; ++token) work(token);
     });

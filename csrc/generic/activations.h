@@ -4,9 +4,9 @@
 namespace tt {
 namespace {
 
-constexpr int kBlockVectors = kBlock / kLanes;
+constexpr int kInputVectors = kInputBlock / kLanes;
 
-TT_INLINE RoundedBlock round_block(const Floats (&x)[kBlockVectors]) {
+TT_INLINE RoundedBlock round_block(const Floats (&x)[kInputVectors]) {
     // As integers, infinities and NaNs are greater than every finite magnitude.
     Ints peaks = {};
     TT_UNROLL for (Floats part : x) {
@@ -21,7 +21,7 @@ TT_INLINE RoundedBlock round_block(const Floats (&x)[kBlockVectors]) {
     Ints sums = {};
     if (usable) {
         float inverse = 127 / peak;
-        TT_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+        TT_UNROLL for (int v = 0; v < kInputVectors; ++v) {
             Ints codes = nearest_ints(x[v] * inverse);
             store_int8(block.codes + v * kLanes, codes);
             sums += codes;
@@ -43,8 +43,10 @@ TT_INLINE void round_values(int64_t token, const Rounded& rounded, Read read) {
     int64_t group = least(rounded.group, rounded.tokens - first);
     RoundedBlock* out = rounded.data + first * rounded.blocks + (token - first);
     for (int64_t b = 0; b < rounded.blocks; ++b) {
-        Floats values[kBlockVectors];
-        TT_UNROLL for (int v = 0; v < kBlockVectors; ++v) values[v] = read(b * kBlock + v * kLanes);
+        Floats values[kInputVectors];
+        TT_UNROLL for (int v = 0; v < kInputVectors; ++v) {
+            values[v] = read(b * kInputBlock + v * kLanes);
+        }
         out[b * group] = round_block(values);
     }
 }

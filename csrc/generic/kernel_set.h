@@ -12,7 +12,7 @@
 //   load_ and store_ fp16, uint16, int8    kLanes narrow values, at any alignment
 //   DotProduct<Bits>                   start(origin), add(sums, codes, inputs) for each of a
 //                                      block's words, then finish(sums, origin): origin plus the
-//                                      32 products of bytes in each lane. Inputs are signed.
+//                                      products of bytes in each lane. Inputs are signed.
 //   kUnsignedInt8                      whether DotProduct<8> wants its codes plus 128
 #pragma once
 

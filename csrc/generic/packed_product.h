@@ -17,11 +17,11 @@ constexpr int kAheadBytes = 6144;
 
 // What the codes handed to `DotProduct` exceed the levels by.
 template <class G>
-constexpr int kCodeOffset = G::kBits == 4 ? -G::kLowest : kUnsignedInt8 ? 128 : 0;
+constexpr int kDotOffset = G::kCodes == Codes::kSignedBytes && kUnsignedInt8 ? 128 : G::kCodeOffset;
 
 template <class G>
 TT_INLINE Ints dot_origin(const RoundedBlock& x) {
-    constexpr int offset = kCodeOffset<G>;
+    constexpr int offset = kDotOffset<G>;
     static_assert(offset == 0 || offset == 8 || offset == 128);
     return splat(offset == 0 ? kFloatOrigin : offset == 8 ? x.origin_less_8 : x.origin_less_128);
 }
@@ -34,8 +34,13 @@ struct StoredTile {
     TT_INLINE Ints codes(int v, int word) const {
         const uint8_t* line = bytes + G::kLinesAt + word % G::kLines * G::kLineBytes;
         Ints stored = load<Ints>(line + v * sizeof(Ints));
-        if constexpr (G::kBits == 8) return kUnsignedInt8 ? stored ^ int32_t(0x80808080) : stored;
-        return (word < G::kLines ? stored : stored >> 4) & 0x0F0F0F0F;
+        if constexpr (G::kCodes == Codes::kSignedBytes) {
+            return kUnsignedInt8 ? stored ^ int32_t(0x80808080) : stored;
+        } else if constexpr (G::kCodes == Codes::kNibbles) {
+            return (word < G::kLines ? stored : stored >> 4) & 0x0F0F0F0F;
+        } else {
+            static_assert(kUnhandled<G>, "the product cannot read these codes");
+        }
     }
     TT_INLINE Floats scale(int v) const { return load_fp16(bytes + v * kLanes * 2); }
     TT_INLINE Floats scaled_origin(int v) const { return scale(v) * -kFloatOriginValue; }
@@ -47,13 +52,13 @@ struct StoredTile {
 // The tiles of kTilePanels panels, unpacked once for many tokens.
 template <class G>
 struct StagedTile {
-    Ints words[kWords][kTileVectors];
+    Ints words[G::kWords][kTileVectors];
     Floats numbers[2 + G::kHasMinimum][kTileVectors];
 
     TT_INLINE void fill(int panel, const StoredTile<G>& tile) {
         TT_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
             int to = panel * kPanelVectors + v;
-            TT_UNROLL for (int w = 0; w < kWords; ++w) words[w][to] = tile.codes(v, w);
+            TT_UNROLL for (int w = 0; w < G::kWords; ++w) words[w][to] = tile.codes(v, w);
             numbers[0][to] = tile.scale(v);
             numbers[1][to] = tile.scaled_origin(v);
             if constexpr (G::kHasMinimum) numbers[2][to] = tile.minimum(v);
@@ -68,13 +73,15 @@ struct StagedTile {
 // Adds one block's products for T tokens and N vectors of rows.
 template <class G, int T, int N, class Tile>
 TT_INLINE void accumulate(const Tile& tile, const RoundedBlock* x, Floats (*sums)[N]) {
+    static_assert(G::kBlock == kInputBlock, "one block of weights meets one of activations");
     using Dot = DotProduct<G::kBits>;
     Ints dots[T][N];
     TT_UNROLL for (int t = 0; t < T; ++t) {
         TT_UNROLL for (int v = 0; v < N; ++v) dots[t][v] = Dot::start(dot_origin<G>(x[t]));
     }
-    TT_UNROLL for (int i = 0; i < kWords; ++i) {
-        int word = i / 2 + i % 2 * (kWords / 2);  // Both nibbles of a line while it is at hand.
+    TT_UNROLL for (int i = 0; i < G::kWords; ++i) {
+        // Halves alternate, so that both nibbles of a line are taken while it is at hand.
+        int word = i / 2 + i % 2 * (G::kWords / 2);
         Ints codes[N];
         TT_UNROLL for (int v = 0; v < N; ++v) codes[v] = tile.codes(v, word);
         TT_UNROLL for (int t = 0; t < T; ++t) {

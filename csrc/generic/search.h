@@ -38,7 +38,7 @@ public:
     Floats norm = {};
 
     Block(const tt_quantize_call& call, int64_t row, int64_t col)
-        : cols(int(least(kBlock, call.matrix.cols - col))), dtype(call.values.dtype) {
+        : cols(int(least(G::kBlock, call.matrix.cols - col))), dtype(call.values.dtype) {
         read(call, row, col);
         Floats low = x[0], high = x[0];
         for (int c = 0; c < cols; ++c) {
@@ -97,17 +97,20 @@ public:
     }
 
 private:
-    static constexpr int kStoredOffset = G::kBits == 4 ? -G::kLowest : 0;
+    static_assert(G::kCodes == Codes::kSignedBytes || G::kCodes == Codes::kNibbles,
+                  "`line_of` and `shift_of` do not place these codes");
 
     const int cols;
     const int64_t dtype;
-    Floats x[kBlock], origin, extent, ggml_scale;
+    Floats x[G::kBlock], origin, extent, ggml_scale;
 
     static int line_at(int line, int lane) {
         return G::kLinesAt + line * G::kLineBytes + lane * kWord;
     }
     static constexpr int line_of(int col) { return col / kWord % G::kLines; }
-    static constexpr int shift_of(int col) { return col % kWord * 8 + col / kWord / G::kLines * 4; }
+    static constexpr int shift_of(int col) {
+        return col % kWord * 8 + col / kWord / G::kLines * G::kBits;
+    }
 
     static TT_INLINE Floats level(Floats position) {
         return nearest(clamp(position, G::kLowest, G::kHighest));
@@ -120,17 +123,17 @@ private:
     }
 
     TT_INLINE void read(const tt_quantize_call& call, int64_t row, int64_t col) {
-        float rows[kLanes][kBlock];
+        float rows[kLanes][G::kBlock];
         for (int r = 0; r < kLanes; ++r) {
             bool real = row + r < call.matrix.rows;
             const uint8_t* from = element(call.values, real ? row + r : 0, col);
             prefetch<1>(from, 256);
-            TT_UNROLL for (int at = 0; at < kBlock; at += kLanes) {
+            TT_UNROLL for (int at = 0; at < G::kBlock; at += kLanes) {
                 store(rows[r] + at,
                       load_part(from, dtype, call.values.col_stride, at, real ? cols : 0));
             }
         }
-        for (int c = 0; c < kBlock; c += 4) {
+        for (int c = 0; c < G::kBlock; c += 4) {
             TT_UNROLL for (int r = 0; r < kLanes; r += 4) {
                 Quad square[4];
                 TT_UNROLL for (int i = 0; i < 4; ++i) square[i] = load<Quad>(rows[r + i] + c);
@@ -183,9 +186,9 @@ private:
 
     TT_INLINE void pack(const Line& line, Unsigneds (&lines)[G::kLines]) const {
         Floats inverse = reciprocal(line.scale);
-        TT_UNROLL for (int c = 0; c < kBlock; ++c) {
+        TT_UNROLL for (int c = 0; c < G::kBlock; ++c) {
             Floats position = clamp(above(x[c], line.minimum) * inverse, G::kLowest, G::kHighest);
-            Ints code = (c < cols ? nearest_ints(position) : Ints{}) + kStoredOffset;
+            Ints code = (c < cols ? nearest_ints(position) : Ints{}) + G::kCodeOffset;
             lines[line_of(c)] |= Unsigneds(code & 0xFF) << shift_of(c);
         }
     }
@@ -195,7 +198,9 @@ private:
         Ints unchanged = splat(-1);
         for (int c = 0; c < cols; ++c) {
             Unsigneds top = lines[line_of(c)] << (32 - G::kBits - shift_of(c));
-            Ints levels = G::kBits == 8 ? Ints(top) >> 24 : Ints(top >> 28) - kStoredOffset;
+            Ints levels = G::kCodes == Codes::kSignedBytes
+                              ? Ints(top) >> (32 - G::kBits)
+                              : Ints(top >> (32 - G::kBits)) - G::kCodeOffset;
             Floats value = value_of(to_floats(levels), line);
             line.error += (value - x[c]) * (value - x[c]);
             unchanged &= as_stored(value, dtype) == x[c];
@@ -206,13 +211,13 @@ private:
 
 template <class G>
 SquaredSums quantize_tiles(const tt_quantize_call& call, int64_t panel) {
-    int64_t blocks = divide_up(call.matrix.cols, kBlock);
+    int64_t blocks = divide_up(call.matrix.cols, G::kBlock);
     double errors[kPanel] = {}, norms[kPanel] = {};
     for (int64_t b = 0; b < blocks; ++b) {
         int64_t at = (panel * blocks + b) * G::kTileBytes;
         const uint8_t* earlier = call.previous ? call.previous + at : nullptr;
         for (int lane = 0; lane < kPanel; lane += kLanes) {
-            Block<G> block(call, panel * kPanel + lane, b * kBlock);
+            Block<G> block(call, panel * kPanel + lane, b * G::kBlock);
             if (!block.fits_the_format()) return {__builtin_nan(""), __builtin_nan("")};
             Floats error = block.encode(call.matrix.data + at, earlier, lane);
             for (int i = 0; i < kLanes; ++i) {

@@ -14,7 +14,8 @@ TT_INLINE Floats saturate(Floats x, int64_t dtype) {
 
 // One block's codes for the four rows from `lane` on, each row in the order of its columns.
 template <class G>
-TT_INLINE void codes_by_row(const uint8_t* tile, int64_t lane, int8_t (&codes)[4][kBlock]) {
+TT_INLINE void codes_by_row(const uint8_t* tile, int64_t lane, int8_t (&codes)[4][G::kBlock]) {
+    static_assert(G::kLines % 4 == 0, "lines are transposed four at a time");
     TT_UNROLL for (int line = 0; line < G::kLines; line += 4) {
         Quad words[4];
         TT_UNROLL for (int i = 0; i < 4; ++i) {
@@ -22,11 +23,13 @@ TT_INLINE void codes_by_row(const uint8_t* tile, int64_t lane, int8_t (&codes)[4
         }
         transpose(words);
         TT_UNROLL for (int r = 0; r < 4; ++r) {
-            if constexpr (G::kBits == 8) {
+            if constexpr (G::kCodes == Codes::kSignedBytes) {
                 store(codes[r] + line * kWord, words[r]);
+            } else if constexpr (G::kCodes == Codes::kNibbles) {
+                store(codes[r] + line * kWord, words[r] & 0x0F0F0F0F);
+                store(codes[r] + line * kWord + G::kBlock / 2, words[r] >> 4 & 0x0F0F0F0F);
             } else {
-                store(codes[r], words[r] & 0x0F0F0F0F);
-                store(codes[r] + kBlock / 2, words[r] >> 4 & 0x0F0F0F0F);
+                static_assert(kUnhandled<G>, "these codes cannot be unpacked");
             }
         }
     }
@@ -36,25 +39,24 @@ TT_INLINE void codes_by_row(const uint8_t* tile, int64_t lane, int8_t (&codes)[4
 template <class G, int Dtype>
 void unpack_four(const tt_matrix& matrix, int64_t first, int64_t count, const tt_floats& out,
                  int64_t out_row) {
-    const int64_t cols = matrix.cols, blocks = divide_up(cols, kBlock), lane = first % kPanel;
+    const int64_t cols = matrix.cols, blocks = divide_up(cols, G::kBlock), lane = first % kPanel;
     const int64_t row_bytes = out.row_stride * element_bytes(Dtype);
     uint8_t* to = out.data + out_row * row_bytes;
     const uint8_t* tile = matrix.data + first / kPanel * blocks * G::kTileBytes;
     for (int64_t b = 0; b < blocks; ++b, tile += G::kTileBytes) {
-        int8_t codes[4][kBlock];
+        int8_t codes[4][G::kBlock];
         codes_by_row<G>(tile, lane - lane % 4, codes);
         float numbers[G::kLinesAt / 2];
         TT_UNROLL for (int i = 0; i < G::kLinesAt / 2; i += kLanes) {
             store(numbers + i, load_fp16(tile + i * 2));
         }
         for (int64_t r = 0; r < count; ++r) {
-            TT_UNROLL for (int at = 0; at < kBlock; at += kLanes) {
-                Ints levels = load_int8(codes[lane % 4 + r] + at);
-                if (G::kBits == 4) levels += G::kLowest;
+            TT_UNROLL for (int at = 0; at < G::kBlock; at += kLanes) {
+                Ints levels = load_int8(codes[lane % 4 + r] + at) - G::kCodeOffset;
                 Floats values = to_floats(levels) * numbers[lane + r];
                 values += G::kHasMinimum ? numbers[G::kMinimumsAt / 2 + lane + r] : 0.0f;
                 values = saturate(values, Dtype);
-                store_part(to + r * row_bytes, Dtype, b * kBlock + at, cols, values);
+                store_part(to + r * row_bytes, Dtype, b * G::kBlock + at, cols, values);
             }
         }
     }

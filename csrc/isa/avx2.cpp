@@ -19,9 +19,10 @@ TT_INLINE Ints settle(Ints sums) {
 template <int Bits>
 struct DotProduct;
 
-// Half a block's products fit in 16 bits: 16 * 15 * 127 < 2^15.
 template <>
 struct DotProduct<4> {
+    static_assert(kInputBlock / 2 * 15 * 127 < 1 << 15, "half a block's products fit in 16 bits");
+
     static TT_INLINE Ints start(Ints) { return Ints{}; }
     static TT_INLINE Ints add(Ints sums, Ints codes, Ints inputs) {
         __m256i pairs = _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs));
