@@ -21,6 +21,7 @@ from rich.table import Table
 from torch_tiers import hardware, kernels
 from torch_tiers._base.units import MiB
 from torch_tiers.kernels.layout import PLAIN_FORMATS
+from torch_tiers.quant.layout import LEAST_COLS
 
 FEW_TOKENS = (2, 4, 8)
 MANY_TOKENS = 256
@@ -143,8 +144,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=6.0, help="spent on each line")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if options.rows < kernels.PANEL or options.cols < kernels.BLOCK:
-        parser.error(f"the weights must be at least {kernels.PANEL} by {kernels.BLOCK}")
+    if options.rows < kernels.PANEL or options.cols < LEAST_COLS:
+        parser.error(f"the weights must be at least {kernels.PANEL} by {LEAST_COLS}")
 
     torch.manual_seed(0)
     weight = torch.randn(options.rows, options.cols, dtype=torch.bfloat16)

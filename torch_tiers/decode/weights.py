@@ -73,7 +73,7 @@ class Parameters:
         dtype, formats = matrices[0].dtype, []
         for tensor, shape in zip(matrices, self._shape.matrix_shapes, strict=True):
             weight = whole_weight(tensor)
-            if weight is None or not weight.layout.format.native or weight.layout.transposed:
+            if weight is None or not weight.layout.format.can_fuse or weight.layout.transposed:
                 raise NotFusable("the weights are not all int8, q4 or q4_min")
             if weight.blob.device.type != "cpu":
                 raise NotFusable("the weights are not on the CPU")

@@ -8,13 +8,12 @@ the byte.
     y = Matrix(packed.data, "q4", *weight.shape).linear(x)
 """
 
-from torch_tiers.kernels.layout import BLOCK, PACKED_FORMATS, PANEL, panel_bytes
+from torch_tiers.kernels.layout import PACKED_FORMATS, PANEL, panel_bytes
 from torch_tiers.kernels.library import available_kernels, kernel_name
 from torch_tiers.kernels.matrix import Matrix
 from torch_tiers.kernels.packing import Packed, quantize
 
 __all__ = [
-    "BLOCK",
     "PACKED_FORMATS",
     "PANEL",
     "Matrix",

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_tiers.kernels.layout import BLOCK, GRIDS, PANEL, PLAIN_FORMATS, WORD, Grid, panel_bytes
+from torch_tiers.kernels.layout import GRIDS, PANEL, PLAIN_FORMATS, WORD, Grid, panel_bytes
 
 FP16_MAX = 65504.0
 # Weights handled at once. This bounds the temporaries; an accelerator needs more to keep busy.
@@ -20,7 +20,7 @@ _CPU_RUN = 1 << 17
 _ACCELERATOR_RUN = 1 << 22
 
 Fields = tuple[Tensor, Tensor, Tensor]
-"""Levels [rows, blocks, 32], then scales and minimums [rows, blocks, 1]; all float32."""
+"""Levels [rows, blocks, block], then scales and minimums [rows, blocks, 1]; all float32."""
 
 
 def runs(rows: int, cols: int, device: torch.device) -> Iterator[tuple[int, int]]:
@@ -39,11 +39,11 @@ def byte_range(format: str, cols: int, start: int, stop: int) -> slice:
 def pack(fields: Fields, grid: Grid) -> Tensor:
     """The stored bytes of whole panels."""
     levels, scales, minimums = fields
-    if grid.bits == 8:
-        codes = levels.to(torch.int8).view(torch.uint8)
-    else:
-        low, high = (levels - grid.lowest).to(torch.uint8).chunk(2, dim=-1)
-        codes = low | (high << 4)
+    dtype = torch.int8 if grid.signed_codes else torch.uint8
+    unsigned = (levels + grid.code_offset).to(dtype).view(torch.uint8)
+    codes, *others = unsigned.chunk(grid.codes_per_byte, dim=-1)
+    for index, part in enumerate(others, start=1):
+        codes = codes | (part << index * grid.bits)
     words = codes.unflatten(0, (-1, PANEL)).unflatten(-1, (-1, WORD)).permute(0, 2, 3, 1, 4)
     header = torch.cat([scales, minimums], -1) if grid.has_minimum else scales
     header = header.half().unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).flatten(2)
@@ -119,7 +119,7 @@ def _rows(
 
 def _split(data: Tensor, grid: Grid, cols: int) -> tuple[Tensor, Tensor]:
     """Views [panels, blocks, n, 16, bytes] of the fp16 header and of the words of codes."""
-    tiles = data.view(-1, -(-cols // BLOCK), grid.tile_bytes)
+    tiles = data.view(-1, -(-cols // grid.block), grid.tile_bytes)
     header, words = tiles[..., : grid.header_bytes], tiles[..., grid.header_bytes :]
     return header.unflatten(-1, (-1, PANEL, 2)), words.unflatten(-1, (-1, PANEL, WORD))
 
@@ -130,10 +130,12 @@ def _fields(header: Tensor, words: Tensor, grid: Grid) -> Fields:
     numbers = aligned.view(torch.float16).flatten(2).float()
     scales = numbers[..., :1]
     codes = words.flatten(2)
-    if grid.bits == 8:
+    if grid.signed_codes:
         levels = codes.view(torch.int8).float()
     else:
-        levels = torch.cat([codes & 15, codes >> 4], -1).float() + grid.lowest
+        mask = (1 << grid.bits) - 1
+        parts = [(codes >> shift) & mask for shift in range(0, 8, grid.bits)]
+        levels = torch.cat(parts, -1).float() - grid.code_offset
     return levels, scales, numbers[..., 1:] if grid.has_minimum else torch.zeros_like(scales)
 
 

@@ -1,6 +1,6 @@
 """The quantizer in plain torch: the search for each block's scale.
 
-csrc/generic/search.h is its twin.
+csrc/generic/search.h is the twin of all but `priced_scales`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_tiers.kernels import reference
-from torch_tiers.kernels.layout import BLOCK, GRIDS, PANEL, Grid
+from torch_tiers.kernels.layout import GRIDS, PANEL, Grid
 from torch_tiers.kernels.reference import FP16_MAX, Fields
 
 _HALF_OF_LEAST_SCALE = 2.0**-25
@@ -40,15 +40,41 @@ def quantize(
     return error, norm
 
 
+def priced_scales(
+    values: Tensor, prices: Tensor, scale: Tensor, minimum: Tensor, grid: Grid
+) -> tuple[Tensor, Tensor]:
+    """Improves on each block's numbers, where a column's squared error counts `prices` times."""
+    rows, cols = values.shape
+    prices = F.pad(prices, (0, -cols % grid.block)).view(-1, grid.block)
+    x = F.pad(values, (0, -cols % grid.block, 0, -rows % PANEL)).unflatten(1, (-1, grid.block))
+
+    def priced_error(scale: Tensor, minimum: Tensor) -> Tensor:
+        y = x - minimum if grid.has_minimum else x
+        levels = grid.round_(y * _reciprocal(scale))
+        return _total(levels.mul_(scale).sub_(y).square_().mul_(prices))
+
+    best = priced_error(scale, minimum)
+    low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
+    extent = high - low if grid.has_minimum else high.where(high > -low, low)
+    for steps, shift in grid.priced_trials:
+        rival = (extent / steps).half().float()
+        origin = (low + rival * shift).half().float() if grid.has_minimum else minimum
+        error = priced_error(rival, origin)
+        better = error < best  # False where fp16 has overflowed, since the error is then NaN.
+        best, scale = error.where(better, best), rival.where(better, scale)
+        minimum = origin.where(better, minimum)
+    return scale, minimum
+
+
 class _Blocks:
-    """Whole panels of weights, as [rows, blocks, 32]."""
+    """Whole panels of weights, as [rows, blocks, block]."""
 
     def __init__(self, values: Tensor, grid: Grid) -> None:
         rows, cols = values.shape
         self.grid, self.dtype = grid, values.dtype
-        x = F.pad(values.float(), (0, -cols % BLOCK, 0, -rows % PANEL))
-        self.real = (torch.arange(x.shape[1], device=x.device) < cols).view(-1, BLOCK)
-        self.x = x = x.unflatten(1, (-1, BLOCK))
+        x = F.pad(values.float(), (0, -cols % grid.block, 0, -rows % PANEL))
+        self.real = (torch.arange(x.shape[1], device=x.device) < cols).view(-1, grid.block)
+        self.x = x = x.unflatten(1, (-1, grid.block))
         if grid.has_minimum:
             self.origin = x.where(self.real, math.inf).amin(-1, keepdim=True)
             self.extent = x.where(self.real, -math.inf).amax(-1, keepdim=True) - self.origin
@@ -86,7 +112,7 @@ class _Blocks:
         return self._levels((self.x - minimum) * _reciprocal(scale)), scale, minimum
 
     def _levels(self, positions: Tensor) -> Tensor:
-        return positions.clamp(self.grid.lowest, self.grid.highest).round() * self.real
+        return self.grid.round_(positions) * self.real
 
     def _least_squares(self) -> tuple[Tensor, Tensor]:
         """The best line through the levels of the best trial."""

@@ -2,7 +2,8 @@
 
 A tile is one block of each of a panel's 16 rows: 16 fp16 scales, 16 minimums if the format has
 them, and then the codes, in words of 4 bytes that take the rows in turn. So a warp reads
-neighbouring words. With 4 bits, a byte's low half is column `i` and its high half `i + 16`.
+neighbouring words. Where a byte holds several codes, a block is cut into as many parts, and the
+byte has column `i` of each, the first part in its low bits.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torch_tiers.kernels.layout import BLOCK, GRIDS, PANEL, Grid, panel_bytes
+from torch_tiers.kernels.layout import GRIDS, PANEL, WORD, Grid
 
 _UNPACK_BLOCKS = 4
 _PRODUCT_BLOCKS = 16
@@ -27,17 +28,18 @@ def _load_tiles(
     panel: tl.tensor,
     blocks: tl.tensor,
     COLS: tl.constexpr,
-    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WORDS: tl.constexpr,
     HAS_MINIMUM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Words [blocks, words, 16], then scales and minimums [blocks, 1, 16]. Zeros past the end."""
-    COUNT: tl.constexpr = (COLS + 31) // 32
+    COUNT: tl.constexpr = (COLS + BLOCK - 1) // BLOCK
     HEADER_WORDS: tl.constexpr = 8 + 8 * HAS_MINIMUM
-    TILE_WORDS: tl.constexpr = HEADER_WORDS + 16 * BITS
+    TILE_WORDS: tl.constexpr = HEADER_WORDS + 16 * WORDS
     tile = ((panel.to(tl.int64) * COUNT + blocks) * TILE_WORDS)[:, None, None]
     inside = (blocks < COUNT)[:, None, None]
     lane = tl.arange(0, 16)[None, None, :]
-    word = tl.arange(0, BITS)[None, :, None]
+    word = tl.arange(0, WORDS)[None, :, None]
     codes = data.to(tl.pointer_type(tl.int32)) + tile + HEADER_WORDS + word * 16 + lane
     header = data.to(tl.pointer_type(tl.float16)) + tile * 2 + lane
     words = tl.load(codes, mask=inside, other=0)
@@ -51,12 +53,17 @@ def _load_tiles(
 
 @triton.jit
 def _levels(
-    words: tl.tensor, byte: tl.tensor, half: tl.tensor, BITS: tl.constexpr, LOWEST: tl.constexpr
+    words: tl.tensor,
+    byte: tl.tensor,
+    part: tl.tensor,
+    BITS: tl.constexpr,
+    SIGNED: tl.constexpr,
+    OFFSET: tl.constexpr,
 ) -> tl.tensor:
-    if BITS == 8:
+    if SIGNED:
         levels = (words << (24 - 8 * byte)) >> 24
     else:
-        levels = ((words >> (8 * byte + 4 * half)) & 15) + LOWEST
+        levels = ((words >> (8 * byte + BITS * part)) & ((1 << BITS) - 1)) - OFFSET
     return levels.to(tl.float32)
 
 
@@ -67,24 +74,29 @@ def unpack_kernel(
     rows: tl.tensor,
     COLS: tl.constexpr,
     BITS: tl.constexpr,
-    LOWEST: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WORDS: tl.constexpr,
+    SIGNED: tl.constexpr,
+    OFFSET: tl.constexpr,
     HAS_MINIMUM: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
     """One program writes `BLOCKS` tiles of a panel."""
-    GROUPS: tl.constexpr = (COLS + 32 * BLOCKS - 1) // (32 * BLOCKS)
+    GROUPS: tl.constexpr = (COLS + BLOCK * BLOCKS - 1) // (BLOCK * BLOCKS)
     panel = tl.program_id(0) // GROUPS
     blocks = tl.program_id(0) % GROUPS * BLOCKS + tl.arange(0, BLOCKS)
-    words, scales, minimums = _load_tiles(data, panel, blocks, COLS, BITS, HAS_MINIMUM)
+    words, scales, minimums = _load_tiles(data, panel, blocks, COLS, BLOCK, WORDS, HAS_MINIMUM)
     row = panel.to(tl.int64) * 16 + tl.arange(0, 16)[None, None, :, None]
     byte = tl.arange(0, 4)[None, None, None, :]
-    first = blocks[:, None, None, None] * 32 + tl.arange(0, BITS)[None, :, None, None] * 4 + byte
-    for half in tl.static_range(8 // BITS):
-        levels = _levels(words[:, :, :, None], byte, half, BITS, LOWEST)
+    first = (
+        blocks[:, None, None, None] * BLOCK + tl.arange(0, WORDS)[None, :, None, None] * 4 + byte
+    )
+    for part in tl.static_range(8 // BITS):
+        levels = _levels(words[:, :, :, None], byte, part, BITS, SIGNED, OFFSET)
         values = levels * scales[:, :, :, None] + minimums[:, :, :, None]
         if out.dtype.element_ty == tl.float16:
             values = tl.minimum(tl.maximum(values, -65504.0), 65504.0)
-        col = first + 16 * half
+        col = first + 4 * WORDS * part
         inside = (row < rows) & (col < COLS)
         tl.store(out + row * COLS + col, values.to(out.dtype.element_ty), mask=inside)
 
@@ -100,25 +112,28 @@ def product_kernel(
     out_stride: tl.tensor,
     COLS: tl.constexpr,
     BITS: tl.constexpr,
-    LOWEST: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WORDS: tl.constexpr,
+    SIGNED: tl.constexpr,
+    OFFSET: tl.constexpr,
     HAS_MINIMUM: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
     """One program multiplies one token by one panel, in fp32. Neighbours share the panel."""
     panel, token = tl.program_id(0) // tokens, tl.program_id(0) % tokens
-    total = tl.zeros((BLOCKS, BITS, 16), tl.float32)
-    for start in range(0, (COLS + 31) // 32, BLOCKS):
+    total = tl.zeros((BLOCKS, WORDS, 16), tl.float32)
+    for start in range(0, (COLS + BLOCK - 1) // BLOCK, BLOCKS):
         blocks = start + tl.arange(0, BLOCKS)
-        words, scales, minimums = _load_tiles(data, panel, blocks, COLS, BITS, HAS_MINIMUM)
-        first = blocks[:, None, None] * 32 + tl.arange(0, BITS)[None, :, None] * 4
-        dots = tl.zeros((BLOCKS, BITS, 16), tl.float32)
-        sums = tl.zeros((BLOCKS, BITS, 1), tl.float32)
-        for half in tl.static_range(8 // BITS):
+        words, scales, minimums = _load_tiles(data, panel, blocks, COLS, BLOCK, WORDS, HAS_MINIMUM)
+        first = blocks[:, None, None] * BLOCK + tl.arange(0, WORDS)[None, :, None] * 4
+        dots = tl.zeros((BLOCKS, WORDS, 16), tl.float32)
+        sums = tl.zeros((BLOCKS, WORDS, 1), tl.float32)
+        for part in tl.static_range(8 // BITS):
             for byte in tl.static_range(4):
-                col = first + 16 * half + byte
+                col = first + 4 * WORDS * part + byte
                 inputs = tl.load(x + token * COLS + col, mask=col < COLS, other=0).to(tl.float32)
-                dots += _levels(words, byte, half, BITS, LOWEST) * inputs
+                dots += _levels(words, byte, part, BITS, SIGNED, OFFSET) * inputs
                 sums += inputs
         total += dots * scales
         if HAS_MINIMUM:
@@ -135,7 +150,10 @@ def constants(grid: Grid, cols: int, *, product: bool) -> dict[str, int]:
     return {
         "COLS": cols,
         "BITS": grid.bits,
-        "LOWEST": grid.lowest,
+        "BLOCK": grid.block,
+        "WORDS": grid.block // grid.codes_per_byte // WORD,
+        "SIGNED": int(grid.signed_codes),
+        "OFFSET": grid.code_offset,
         "HAS_MINIMUM": int(grid.has_minimum),
         "BLOCKS": _PRODUCT_BLOCKS if product else _UNPACK_BLOCKS,
     }
@@ -144,7 +162,7 @@ def constants(grid: Grid, cols: int, *, product: bool) -> dict[str, int]:
 def dequantize(data: Tensor, grid: Grid, out: Tensor) -> None:
     """Fills a contiguous [rows, cols] tensor."""
     rows, cols = out.shape
-    programs = -(-rows // PANEL) * -(-cols // (BLOCK * _UNPACK_BLOCKS))
+    programs = -(-rows // PANEL) * -(-cols // (grid.block * _UNPACK_BLOCKS))
     with _on(data.device):
         unpack_kernel[(programs,)](data, out, rows, **constants(grid, cols, product=False))
 
@@ -163,10 +181,11 @@ def multiply(data: Tensor, grid: Grid, x: Tensor, bias: Tensor | None, out: Tens
 
 def try_out(device: torch.device) -> None:
     """Compiles and launches both kernels, and so raises whatever keeps Triton from running."""
-    data = torch.zeros(panel_bytes("q4", BLOCK), dtype=torch.uint8, device=device)
-    weight = torch.empty(PANEL, BLOCK, dtype=torch.float32, device=device)
-    dequantize(data, GRIDS["q4"], weight)
-    multiply(data, GRIDS["q4"], weight[:1], None, weight.new_empty(1, PANEL))
+    grid = GRIDS["q4"]
+    data = torch.zeros(grid.tile_bytes, dtype=torch.uint8, device=device)
+    weight = torch.empty(PANEL, grid.block, dtype=torch.float32, device=device)
+    dequantize(data, grid, weight)
+    multiply(data, grid, weight[:1], None, weight.new_empty(1, PANEL))
 
 
 def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -19,7 +19,6 @@ from torch_tiers._base.progress import progress_bar
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import BudgetError, FormatError, StorageError, TiersError
-from torch_tiers.kernels.layout import GRIDS
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quality import gptq, hessian
 from torch_tiers.quality.recording import Recording, Trace, frozen
@@ -78,12 +77,11 @@ def worth_calibrating(slots: list[Slot], layouts: Mapping[str, Layout]) -> dict[
         slot.name: layout
         for slot in slots
         if (layout := layouts.get(slot.name)) is not None
-        and layout.format.native
+        and layout.format.can_calibrate
         and not any(isinstance(holder, tables) for holder, _ in slot.holders)
     }
-    bits = {name: GRIDS[layout.format.name].bits for name, layout in packed.items()}
-    least = min(bits.values(), default=0)
-    return {name: layout for name, layout in packed.items() if bits[name] == least}
+    least = min((layout.format.bits for layout in packed.values()), default=0)
+    return {name: layout for name, layout in packed.items() if layout.format.bits == least}
 
 
 def rounding_bytes(layouts: Mapping[str, Layout]) -> int:

@@ -1,4 +1,4 @@
-"""The formats, and how a tensor of some shape is laid out in one."""
+"""How a tensor of some shape is laid out in a format."""
 
 from __future__ import annotations
 
@@ -9,17 +9,27 @@ from functools import cached_property
 
 import torch
 
-from torch_tiers import kernels
 from torch_tiers._base.units import round_up
 from torch_tiers.errors import FormatError
-from torch_tiers.quant.codecs import Format, Loss
-from torch_tiers.quant.codecs import bitsandbytes as four_bit
+from torch_tiers.quant.codecs.base import Codec, Loss, tile_rows
 
-_TILE_ELEMENTS = 1 << 20
-
+LEAST_COLS = 32
+"""A dimension shorter than this is no matrix's width, whatever the format."""
 
 Rows = Callable[[int, int], torch.Tensor]
 """Gives rows `start:stop` of a layout's matrix."""
+
+
+def is_filter(shape: Sequence[int]) -> bool:
+    """Whether the last sizes are those of a convolution's small window."""
+    return len(shape) > 2 and shape[-1] < LEAST_COLS
+
+
+def matrix_cols(shape: Sequence[int], transposed: bool) -> int:
+    """The width of the matrix that a tensor of two or more dimensions is packed as."""
+    if transposed:
+        return shape[0]
+    return max(math.prod(shape[1:]) if is_filter(shape) else shape[-1], 1)
 
 
 @dataclass(frozen=True)
@@ -30,24 +40,20 @@ class Layout:
     `transposed`, the tensor is 2-D and the matrix is its transpose.
     """
 
-    format: Format
+    format: Codec
     shape: tuple[int, ...]
     cols: int
     transposed: bool = False
 
     @classmethod
-    def of(cls, shape: Sequence[int], format: Format, transposed: bool = False) -> Layout:
+    def of(cls, shape: Sequence[int], format: Codec, transposed: bool = False) -> Layout:
         shape = tuple(shape)
         if not format.packed:
             return cls(format, shape, max(shape[-1], 1) if len(shape) > 1 else 1)
-        if transposed:
-            return cls(format, shape, shape[0], transposed)
         if len(shape) < 2:
             count = math.prod(shape)
-            return cls(format, shape, count if count % kernels.BLOCK else kernels.BLOCK)
-        # A convolution's last sizes are those of its small window, so a filter is a row.
-        is_filter = shape[-1] < kernels.BLOCK
-        return cls(format, shape, max(math.prod(shape[1:]) if is_filter else shape[-1], 1))
+            return cls(format, shape, count if count % format.vector_cols else format.vector_cols)
+        return cls(format, shape, matrix_cols(shape, transposed), transposed)
 
     @cached_property
     def rows(self) -> int:
@@ -55,15 +61,11 @@ class Layout:
 
     @cached_property
     def panel_rows(self) -> int:
-        return kernels.PANEL if self.format.packed else 1
+        return self.format.panel_rows
 
     @cached_property
     def panel_bytes(self) -> int:
-        if self.format.from_bitsandbytes:
-            return four_bit.panel_bytes(self.cols)
-        if self.format.dtype is None:
-            return kernels.panel_bytes(self.format.name, self.cols)
-        return self.cols * self.format.dtype.itemsize
+        return self.format.panel_bytes(self.cols)
 
     @cached_property
     def nbytes(self) -> int:
@@ -72,7 +74,7 @@ class Layout:
     @cached_property
     def tile_rows(self) -> int:
         """How many rows are held unpacked at a time."""
-        return max(_TILE_ELEMENTS // self.cols // kernels.PANEL, 1) * kernels.PANEL
+        return tile_rows(self.cols)
 
     def whole_panels(self, start: int, stop: int) -> tuple[int, int]:
         """The rows of the panels that hold rows `start:stop`."""
@@ -93,33 +95,7 @@ class Layout:
         self, values: torch.Tensor, loss: Loss, previous: torch.Tensor | None = None
     ) -> torch.Tensor:
         """The bytes of whole panels. Blocks of `previous` that still serve best are kept."""
-        dtype = self.format.dtype
-        if self.format.from_bitsandbytes:
-            data = four_bit.encode(values, self)
-            exact = values.float()
-            rounded = four_bit.decode(data, self, torch.float32)[: len(values)]
-            loss.squared_error += float(torch.linalg.vector_norm(rounded - exact)) ** 2
-            loss.squared_norm += float(torch.linalg.vector_norm(exact)) ** 2
-            return data
-        if dtype is None:
-            data, squared_error, squared_norm = kernels.quantize(
-                values, self.format.name, previous=previous
-            )
-            loss.squared_error += squared_error
-            loss.squared_norm += squared_norm
-            return data
-        stored = values.to(dtype).contiguous()
-        if torch.promote_types(values.dtype, dtype) != dtype:
-            wide = values.to(torch.promote_types(values.dtype, torch.float32))
-            difference = stored - wide
-            squared_error = float(torch.linalg.vector_norm(difference)) ** 2
-            if not math.isfinite(squared_error) and not difference.isfinite().all():
-                raise FormatError(
-                    f"it holds NaN, infinity or a value too large for {self.format.name}."
-                )
-            loss.squared_error += squared_error
-            loss.squared_norm += float(torch.linalg.vector_norm(wide)) ** 2
-        return stored.view(-1).view(torch.uint8)
+        return self.format.encode(values, loss, previous)
 
     def encode_tiles(self, rows: Rows, loss: Loss, name: str) -> Iterator[torch.Tensor]:
         """All of a tensor's bytes in order, holding one tile of it at a time."""
@@ -128,21 +104,14 @@ class Layout:
             try:
                 yield self.encode(values, loss)
             except FormatError as error:
-                raise FormatError(
-                    f"{name} cannot be stored as {self.format.name}: {error}"
-                ) from None
+                format = self.format.name
+                raise FormatError(f"{name} cannot be stored as {format}: {error}") from None
+
+    def decode(self, data: torch.Tensor, out: torch.Tensor) -> None:
+        """Unpacks whole panels into `out`, which has as many rows as they hold."""
+        self.format.decode(data, out)
 
     def as_floats(self, data: torch.Tensor) -> torch.Tensor:
         """A float format's bytes as rows, without a copy."""
         assert self.format.dtype is not None
         return data.view(self.format.dtype).view(-1, self.cols)
-
-    def decode(self, data: torch.Tensor, out: torch.Tensor) -> None:
-        """Unpacks whole panels into `out`, which has as many rows as they hold."""
-        if self.format.from_bitsandbytes:
-            out.copy_(four_bit.decode(data, self, out.dtype)[: len(out)])
-        elif self.format.packed:
-            matrix = kernels.Matrix(data, self.format.name, out.shape[0], self.cols)
-            matrix.dequantize(out.dtype, out=out)
-        else:
-            out.copy_(self.as_floats(data))

@@ -12,12 +12,10 @@ from torch_tiers import hardware, kernels
 from torch_tiers._base.torch_private import in_backward
 from torch_tiers.memory import events
 from torch_tiers.quant.blob import Use
-from torch_tiers.quant.codecs import bitsandbytes as four_bit
+from torch_tiers.quant.codecs.base import FEW_TOKENS, Product
 from torch_tiers.quant.geometry import Run
 from torch_tiers.quant.weight import Weight
 
-# Up to here a product is bound by memory, and its result too small to matter to a budget.
-_FEW_TOKENS = 8
 _TERM_ELEMENTS = 1 << 20
 
 
@@ -29,14 +27,16 @@ def linear(
     start, stop, flipped = run
     features, width = (layout.cols, stop - start) if flipped else (stop - start, layout.cols)
     tokens = x.numel() // width
-    if tokens > _FEW_TOKENS:
+    if tokens > FEW_TOKENS:
         blob.make_room(tokens * features * x.element_size())
-    if not flipped and stop - start == layout.rows and _is_native(x, weight, tokens):
+    if not flipped and stop - start == layout.rows and layout.format.multiplies(x.dtype, tokens):
         matrix = blob.bound or _bind(weight)
         if matrix is not None and not events.tracing():
             return matrix.linear(x, bias)
+    if not flipped and not layout.format.has_product and not in_backward():
+        weight.record.slow_ops["linear, tile by tile"] += 1
     flat = x.reshape(tokens, width)
-    is_shared = blob.computes_in_ram and tokens <= _FEW_TOKENS and blob.resident is None
+    is_shared = blob.computes_in_ram and tokens <= FEW_TOKENS and blob.resident is None
     product = _by_columns if flipped else _on_both_sides if is_shared else _by_rows
     out = product(flat, weight, start, stop, bias)
     return out.view(*x.shape[:-1], features)
@@ -54,11 +54,12 @@ def grouped(
     if len(x) > len(jobs):
         blob.make_room(len(x) * features * x.element_size())
     out = x.new_zeros(len(x), features)
-    is_direct = layout.format.native and _is_native(x, weight, len(x)) and not blob.computes_in_ram
+    format = layout.format
+    is_direct = format.packed and format.multiplies(x.dtype, len(x)) and not blob.computes_in_ram
     for _, tokens, run in jobs:
         start, stop, flipped = run
         if is_direct and not flipped and layout.whole_panels(start, stop) == (start, stop):
-            _by_kernels(x[tokens], weight, start, stop, None, out[tokens])
+            _by_codec(x[tokens], weight, start, stop, None, out[tokens])
         else:
             out[tokens] = linear(x[tokens], weight, run)
     return out
@@ -73,10 +74,10 @@ def gather(weight: Weight, run: Run, indices: torch.Tensor, dtype: torch.dtype) 
             f"which has {run.stop - run.start} rows."
         )
     rows = indices.reshape(-1).long() + run.start
-    if len(rows) > _FEW_TOKENS:
+    if len(rows) > FEW_TOKENS:
         blob.make_room(len(rows) * layout.cols * dtype.itemsize)
     if (resident := blob.resident) is not None:
-        out = _pick(resident, weight, layout.rows, rows, dtype)
+        out = layout.format.gather(resident, layout.rows, layout.cols, rows, dtype)
         return out.view(*indices.shape, layout.cols)
     # The rows are picked in RAM, so that they cross to a GPU in one copy.
     out = torch.empty((len(rows), layout.cols), dtype=dtype, device="cpu")
@@ -86,7 +87,8 @@ def gather(weight: Weight, run: Run, indices: torch.Tensor, dtype: torch.dtype) 
         start, stop = layout.whole_panels(start, stop)
         data = blob.read_into_ram(*layout.byte_range(start, stop))
         part = slice(done, done + count)
-        out[order[part]] = _pick(data, weight, stop - start, rows[part] - start, dtype)
+        wanted = rows[part] - start
+        out[order[part]] = layout.format.gather(data, stop - start, layout.cols, wanted, dtype)
         done += count
     return out.to(blob.device).view(*indices.shape, layout.cols)
 
@@ -102,29 +104,11 @@ def _neighbours(rows: list[int], most_rows: int) -> list[tuple[int, int, int]]:
     return runs
 
 
-def _pick(
-    data: torch.Tensor, weight: Weight, rows: int, indices: torch.Tensor, dtype: torch.dtype
-) -> torch.Tensor:
-    layout = weight.layout
-    if layout.format.native:
-        return kernels.Matrix(data, layout.format.name, rows, layout.cols).gather(indices, dtype)
-    if layout.format.packed:
-        return four_bit.gather(data, layout, indices, dtype)
-    return layout.as_floats(data)[indices].to(dtype)
-
-
-def _is_native(x: torch.Tensor, weight: Weight, tokens: int) -> bool:
-    stored_dtype = weight.layout.format.dtype
-    if stored_dtype is None:
-        return weight.layout.format.native and x.dtype != torch.float64
-    return stored_dtype.itemsize == 2 and x.dtype == torch.float32 and tokens <= _FEW_TOKENS
-
-
-def _bind(weight: Weight) -> kernels.Matrix | None:
+def _bind(weight: Weight) -> Product | None:
     layout, blob = weight.layout, weight.blob
     if (resident := blob.resident) is None:
         return None
-    matrix = blob.bound = kernels.Matrix(resident, layout.format.name, layout.rows, layout.cols)
+    matrix = blob.bound = layout.format.product(resident, layout.rows, layout.cols)
     if blob.resident is not resident:  # Another thread has just made the weight give way.
         blob.bound = None
     return matrix
@@ -136,12 +120,12 @@ def _by_rows(
     """`x @ rows.T`: each piece of the weight gives some columns of the result."""
     layout, name = weight.layout, weight.record.name
     x = x.contiguous()
-    if _is_native(x, weight, len(x)):
+    if layout.format.multiplies(x.dtype, len(x)):
         first, last = layout.whole_panels(start, stop)
         if bias is not None and (first, last) != (start, stop):
             bias = F.pad(bias, (start - first, last - stop))
         out = x.new_empty(len(x), last - first)
-        _by_kernels(x, weight, first, last, bias, out)
+        _by_codec(x, weight, first, last, bias, out)
         return out[:, start - first : stop - first].contiguous()
     out = x.new_empty(len(x), stop - start)
     for row, tile in weight.floats(start, stop, x.dtype, Use.COMPUTE):
@@ -154,7 +138,7 @@ def _by_rows(
     return out
 
 
-def _by_kernels(
+def _by_codec(
     x: torch.Tensor,
     weight: Weight,
     start: int,
@@ -168,7 +152,7 @@ def _by_kernels(
         part = slice(row - start, end - start)
         target = out if (row, end) == (start, stop) else out[:, part]
         with events.span("compute", weight.record.name):
-            matrix = kernels.Matrix(data, layout.format.name, end - row, layout.cols)
+            matrix = layout.format.product(data, end - row, layout.cols)
             matrix.linear(x, None if bias is None else bias[part], out=target)
 
 
@@ -192,8 +176,8 @@ def _on_both_sides(
 
 def _times_piece(x: torch.Tensor, weight: Weight, data: torch.Tensor, rows: int) -> torch.Tensor:
     layout = weight.layout
-    if _is_native(x, weight, len(x)):
-        return kernels.Matrix(data, layout.format.name, rows, layout.cols).linear(x)
+    if layout.format.multiplies(x.dtype, len(x)):
+        return layout.format.product(data, rows, layout.cols).linear(x)
     if layout.format.dtype == x.dtype:
         return x @ layout.as_floats(data).t()
     tile = x.new_empty(rows, layout.cols)
@@ -209,8 +193,8 @@ def _by_columns(
     if weight.layout.format.packed and use is Use.COMPUTE:
         weight.record.slow_ops["mm, tile by tile"] += 1
     dtype = torch.promote_types(x.dtype, torch.float32)
-    layout, is_narrow = weight.layout, len(x) > _FEW_TOKENS and _is_fast_half(x)
-    if len(x) > _FEW_TOKENS and dtype != x.dtype:
+    layout, is_narrow = weight.layout, len(x) > FEW_TOKENS and _is_fast_half(x)
+    if len(x) > FEW_TOKENS and dtype != x.dtype:
         weight.blob.make_room(len(x) * layout.cols * dtype.itemsize)
     if is_narrow and layout.format.dtype != x.dtype:
         tiles = weight.tiles(start, stop, x.dtype, use, 2 * layout.tile_rows)

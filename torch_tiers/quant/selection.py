@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch_tiers import kernels
 from torch_tiers._base.torch_private import tensor_tables
 from torch_tiers.errors import FormatError
-from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS, Format, find_format
-from torch_tiers.quant.layout import Layout
+from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS, Codec, find_format
+from torch_tiers.quant.layout import LEAST_COLS, Layout, matrix_cols
 from torch_tiers.quant.parameters import Slot
 
 Skip = str | Iterable[str] | Callable[..., bool] | None
@@ -66,8 +66,8 @@ def select(module: nn.Module, slots: list[Slot], format: Formats, skip: Skip = (
                 chosen = FORMATS[chosen.for_tables]
             transposed = chosen.packed and _multiplies_from_the_right(slot, probed)
             layout = Layout.of(tensor.shape, chosen, transposed)
-            shape = Layout.of(tensor.shape, FORMATS["int8"], transposed)
-            if shape.rows < kernels.PANEL or shape.cols < kernels.BLOCK:
+            cols = matrix_cols(tensor.shape, transposed)
+            if cols < LEAST_COLS or tensor.numel() // cols < kernels.PANEL:
                 skipped[slot.name] = "too small or narrow"
             elif chosen.packed and layout.nbytes >= tensor.numel() * tensor.element_size():
                 skipped[slot.name] = "no smaller when packed"
@@ -84,8 +84,10 @@ def check_formats(format: Formats) -> None:
 
 def check_calibratable(format: Formats | None) -> None:
     names = format.values() if isinstance(format, Mapping) else [format]
-    if not any(name == "auto" or (name and find_format(name).native) for name in names):
-        raise FormatError(f"calibration is for q4, q4_min, int8 or auto, not for {format!r}.")
+    if not any(name == "auto" or (name and find_format(name).can_calibrate) for name in names):
+        able = sorted((x for x in FORMATS.values() if x.can_calibrate), key=lambda x: x.bits)
+        listed = ", ".join(x.name for x in able)
+        raise FormatError(f"calibration is for {listed} or auto, not for {format!r}.")
 
 
 def label(format: Formats) -> str:
@@ -93,9 +95,9 @@ def label(format: Formats) -> str:
     return "mixed" if isinstance(format, Mapping) else find_format(format).name
 
 
-def _formats(slots: list[Slot], format: Formats) -> dict[str, tuple[Format, bool]]:
+def _formats(slots: list[Slot], format: Formats) -> dict[str, tuple[Codec, bool]]:
     """Each slot's format, and whether a pattern singled the slot out. The first match counts."""
-    found: dict[str, tuple[Format, bool]] = {}
+    found: dict[str, tuple[Codec, bool]] = {}
     by_name = {slot.name: slot for slot in slots}
     for pattern, name in format.items() if isinstance(format, Mapping) else [("*", format)]:
         chosen = find_format(name)
@@ -152,7 +154,7 @@ def _is_stack(slot: Slot) -> bool:
     if nn.parameter.is_lazy(slot.tensor) or slot.tensor.ndim != 3:
         return False
     is_filter = any(hasattr(holder, "kernel_size") for holder, _ in slot.holders)
-    return not is_filter and min(slot.tensor.shape[1:]) >= kernels.BLOCK
+    return not is_filter and min(slot.tensor.shape[1:]) >= LEAST_COLS
 
 
 def _is_router(slot: Slot, stacks: list[Slot]) -> bool:

@@ -1,56 +1,57 @@
-"""The formats."""
+"""The formats: a `Codec` for each, one file for each family, and the registry of them all."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
 import torch
 
 from torch_tiers.errors import FormatError
-from torch_tiers.quant.codecs.base import Loss
+from torch_tiers.quant.codecs.base import Codec, FixedScales, Loss
+from torch_tiers.quant.codecs.bitsandbytes import BitsandbytesCodec
+from torch_tiers.quant.codecs.floats import FloatCodec
+from torch_tiers.quant.codecs.grids import GridCodec
 
-__all__ = ["Loss"]
+__all__ = [
+    "FLOAT_FORMATS",
+    "FORMATS",
+    "STORED_FORMATS",
+    "Codec",
+    "FixedScales",
+    "Loss",
+    "find_format",
+    "register",
+]
 
-
-@dataclass(frozen=True)
-class Format:
-    name: str
-    dtype: torch.dtype | None = None
-    """The dtype of a float format's values. A packed format has none."""
-    for_tables: str | None = None
-    """The format that embeddings and the output head take instead, as they suffer most."""
-    from_bitsandbytes: bool = False
-
-    @property
-    def packed(self) -> bool:
-        return self.dtype is None
-
-    @property
-    def native(self) -> bool:
-        """Whether it is packed for our own kernels."""
-        return self.packed and not self.from_bitsandbytes
-
-
-FORMATS = {
-    format.name: format
-    for format in (
-        Format("fp32", torch.float32),
-        Format("fp16", torch.float16),
-        Format("bf16", torch.bfloat16),
-        Format("int8"),
-        Format("q4", for_tables="int8"),
-        Format("q4_min", for_tables="int8"),
-        Format("nf4", for_tables="int8", from_bitsandbytes=True),
-    )
-}
-# Nobody asks for these, but a weight that has one is offloaded and saved as it is.
-STORED_FORMATS = FORMATS | {
-    "fp64": Format("fp64", torch.float64),
-    "fp4": Format("fp4", from_bitsandbytes=True),
-}
-FLOAT_FORMATS = {format.dtype: format for format in STORED_FORMATS.values() if format.dtype}
+FORMATS: dict[str, Codec] = {}
+"""Those that a caller may ask for."""
+STORED_FORMATS: dict[str, Codec] = {}
+"""Those that a weight or a file may have."""
+FLOAT_FORMATS: dict[torch.dtype, Codec] = {}
 
 
-def find_format(name: object) -> Format:
+def register(codec: Codec, *, selectable: bool = True) -> None:
+    """Adds a format. One that is not `selectable` is only kept where a weight already has it."""
+    if codec.name in (*STORED_FORMATS, "auto", "none") or codec.name != codec.name.lower():
+        raise FormatError(f"A new format needs an unused name in lower case, not {codec.name!r}.")
+    STORED_FORMATS[codec.name] = codec
+    if selectable:
+        FORMATS[codec.name] = codec
+    if codec.dtype is not None:
+        FLOAT_FORMATS.setdefault(codec.dtype, codec)
+
+
+def find_format(name: object) -> Codec:
     """The format that a caller named."""
     if isinstance(name, str) and name.lower() in FORMATS:
         return FORMATS[name.lower()]
     raise FormatError(f"{name!r} is not a format. Choose one of {', '.join(FORMATS)} or auto.")
+
+
+register(FloatCodec.of("fp32", torch.float32))
+register(FloatCodec.of("fp16", torch.float16))
+register(FloatCodec.of("bf16", torch.bfloat16))
+register(GridCodec.of("int8"))
+register(GridCodec.of("q4", for_tables="int8"))
+register(GridCodec.of("q4_min", for_tables="int8"))
+register(BitsandbytesCodec.of("nf4", for_tables="int8"))
+register(FloatCodec.of("fp64", torch.float64), selectable=False)
+register(BitsandbytesCodec.of("fp4"), selectable=False)

@@ -1,7 +1,27 @@
-"""What every format shares."""
+"""What a format must say of itself, and what it may offer besides."""
+
+from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from torch_tiers.kernels import PANEL
+
+FEW_TOKENS = 8
+"""Up to here a product is bound by memory, and its result too small to matter to a budget."""
+
+_TILE_ELEMENTS = 1 << 20
+
+
+def tile_rows(cols: int) -> int:
+    """How many rows are held unpacked at a time."""
+    return max(_TILE_ELEMENTS // cols // PANEL, 1) * PANEL
 
 
 @dataclass
@@ -11,6 +31,117 @@ class Loss:
     squared_error: float = 0.0
     squared_norm: float = 0.0
 
+    def add(self, error: Tensor, exact: Tensor) -> None:
+        self.squared_error += float(torch.linalg.vector_norm(error)) ** 2
+        self.squared_norm += float(torch.linalg.vector_norm(exact)) ** 2
+
     @property
     def relative(self) -> float:
         return math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else 0.0
+
+
+class Product(Protocol):
+    """Stored rows, ready to be multiplied."""
+
+    def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """`x @ rows.T + bias` in the dtype of `x`. `out` is [tokens, rows]."""
+
+
+@dataclass(frozen=True)
+class FixedScales:
+    """Rows whose scales are settled and whose levels are left to calibration.
+
+    A weight will be `scale * level + minimum`, with the numbers of its row and block.
+    """
+
+    scales: Tensor
+    """[rows, blocks] in float32, exactly as decoding will see them."""
+    minimums: Tensor
+    round_: Callable[[Tensor], Tensor]
+    """Moves each value to the nearest level, in place."""
+    pack: Callable[[Tensor], Tensor]
+    """Gives the bytes of whole panels from levels [rows, cols]."""
+
+
+@dataclass(frozen=True)
+class Codec(ABC):
+    """The one owner of a format. Other code asks what a codec can do, and never which it is.
+
+    A matrix is stored as panels of `panel_rows` rows, each of the same size, and a last panel is
+    padded. `panel_bytes`, `encode` and `decode` are all that a format needs.
+    """
+
+    name: str
+    """What callers ask for and stored files hold, so its meaning never changes."""
+    bits: int
+    """Of one weight's code, without its share of the scales."""
+    block: int
+    """Neighbouring weights that share a scale."""
+    dtype: torch.dtype | None = None
+    """The dtype of a float format's values. A packed format has none."""
+    for_tables: str | None = None
+    """The format that embeddings and the output head take instead, as they suffer most."""
+
+    has_product: ClassVar[bool] = False
+    """Without one it is decoded a tile at a time for every product, and the report says so."""
+    can_calibrate: ClassVar[bool] = False
+    """Whether it has `fix_scales`."""
+    can_fuse: ClassVar[bool] = False
+    """Whether the native decoder block reads its bytes."""
+
+    @property
+    def packed(self) -> bool:
+        return self.dtype is None
+
+    @property
+    def panel_rows(self) -> int:
+        return PANEL if self.packed else 1
+
+    @property
+    def vector_cols(self) -> int:
+        """The width of the rows that a vector is cut into."""
+        return self.block
+
+    @abstractmethod
+    def panel_bytes(self, cols: int) -> int: ...
+
+    def weights_in(self, nbytes: int) -> int:
+        """How many weights so many bytes hold, if none is spent on padding."""
+        return nbytes * self.panel_rows * self.block // self.panel_bytes(self.block)
+
+    @abstractmethod
+    def encode(self, values: Tensor, loss: Loss, previous: Tensor | None = None) -> Tensor:
+        """The bytes of the panels that hold `values`, as a flat uint8 tensor. Adds to `loss`.
+
+        `previous` is an earlier encoding of these rows, whose blocks may be kept where they still
+        serve best. Raises FormatError for values that the format cannot hold.
+        """
+
+    @abstractmethod
+    def decode(self, data: Tensor, out: Tensor) -> None:
+        """Unpacks whole panels into `out`, which has as many rows as they hold without padding."""
+
+    def gather(
+        self, data: Tensor, rows: int, cols: int, indices: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        """The rows at `indices`, which are flat and in range, of the matrix in `data`."""
+        height, panels = self.panel_rows, data.view(-1, self.panel_bytes(cols))
+        out, step = data.new_empty((len(indices), cols), dtype=dtype), tile_rows(cols) // height
+        for start in range(0, len(indices), step):
+            wanted = indices[start : start + step]
+            tile = out.new_empty(len(wanted), height, cols)
+            self.decode(panels[wanted // height].view(-1), tile.view(-1, cols))
+            out[start : start + step] = tile[torch.arange(len(wanted)), wanted % height]
+        return out
+
+    def multiplies(self, dtype: torch.dtype, tokens: int) -> bool:
+        """Whether `product` is the way to multiply by so many tokens of `dtype`."""
+        return self.has_product
+
+    def product(self, data: Tensor, rows: int, cols: int) -> Product:
+        """The matrix in `data`, not copied. It is kept for as long as `data` stays in memory."""
+        raise NotImplementedError(f"{self.name} has no product.")
+
+    def fix_scales(self, values: Tensor, prices: Tensor) -> FixedScales:
+        """The scales for float32 rows, where a column's squared error counts `prices` times."""
+        raise NotImplementedError(f"{self.name} cannot be calibrated.")

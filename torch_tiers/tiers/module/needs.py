@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_tiers import kernels
 from torch_tiers._base.torch_private import DispatchMode, tensors_in
 from torch_tiers.errors import TiersError
 from torch_tiers.hardware.nested import move
 from torch_tiers.kernels import gpu
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS
-from torch_tiers.quant.layout import Layout
+from torch_tiers.quant.layout import Layout, is_filter
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import is_lookup_table
 from torch_tiers.quant.tensor import whole_weight
@@ -61,8 +60,9 @@ def needs_of(module: nn.Module, slots: list[Slot], layouts: Mapping[str, Layout]
 
 
 def _is_unpacked_whole(slot: Slot, layout: Layout) -> bool:
-    is_filter = len(layout.shape) > 2 and layout.shape[-1] < kernels.BLOCK
-    return is_filter or any(hasattr(holder, "kernel_size") for holder, _ in slot.holders)
+    return is_filter(layout.shape) or any(
+        hasattr(holder, "kernel_size") for holder, _ in slot.holders
+    )
 
 
 def _unpacked_bytes(slot: Slot, layout: Layout) -> int:

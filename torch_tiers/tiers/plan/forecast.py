@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch_tiers import kernels
 from torch_tiers._base.display import Rows, Tabular, listed
 from torch_tiers._base.units import format_size
 from torch_tiers.hardware import Bandwidth
@@ -158,16 +157,13 @@ def forecast(
         least_ram_bytes=split.least_ram_bytes,
         least_gpu_bytes=split.least_gpu_bytes,
         times_budget=original_bytes / max(budget.ram_bytes + budget.gpu_bytes, 1),
-        capacity={name: _weights_in(sum(split.weight_limits), name) for name in FORMATS},
+        capacity={
+            name: codec.weights_in(sum(split.weight_limits)) for name, codec in FORMATS.items()
+        },
         ram_bytes_per_s=rates.ram_bytes_per_s if rates else None,
         disk_bytes_per_s=rates.disk_bytes_per_s if rates else None,
         tokens_per_s=_decode_rate(split, rates, workload or TokenCost()),
     )
-
-
-def _weights_in(nbytes: int, format: str) -> int:
-    tile = Layout.of((kernels.PANEL, kernels.BLOCK), FORMATS[format])
-    return nbytes * kernels.PANEL * kernels.BLOCK // tile.nbytes
 
 
 def _decode_rate(split: BudgetSplit, rates: Bandwidth | None, workload: TokenCost) -> float | None:
