@@ -21,8 +21,8 @@ from torch_tiers.quant.quantize import quantize_module, quantize_tensor
 from torch_tiers.quant.selection import Formats, Skip, check_calibratable
 from torch_tiers.storage import staged_folder
 from torch_tiers.tiers.machine import BudgetOptions, DeviceLike, MaxMemory
-from torch_tiers.tiers.module import offload as offloading
-from torch_tiers.tiers.module import save as saving
+from torch_tiers.tiers.module.offload import materialize_module, offload_module, plan_module
+from torch_tiers.tiers.module.save import contents_of, load_module, named_tensors
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
 from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.plan.policies import Policy
@@ -67,21 +67,31 @@ def from_pretrained(
         model = tt.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB")
     """
     require_transformers("from_pretrained")
-    from torch_tiers.integrations.huggingface import export, loader
-    from torch_tiers.integrations.huggingface.load import load_plan
-    from torch_tiers.integrations.huggingface.source import corpus
+    from torch_tiers.integrations.huggingface import loader
+    from torch_tiers.integrations.huggingface.load.options import LoadOptions
 
-    budget = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory).resolve()
-    wishes = load_plan.Wishes(
-        format, batch, context, example, training, skip, corpus.Corpus.of(calibration), bits
+    options = LoadOptions.of(
+        format=format,
+        gpu=gpu,
+        ram=ram,
+        disk=disk,
+        device=device,
+        offload_folder=offload_folder,
+        policy=policy,
+        max_memory=max_memory,
+        batch=batch,
+        context=context,
+        example=example,
+        training=training,
+        model_class=model_class,
+        skip=skip,
+        calibration=calibration,
+        bits=bits,
+        optimize=optimize,
+        progress=progress,
+        **hf_options,
     )
-    opened = loader.Opened.open(source, wishes, budget.device, model_class, hf_options)
-    model = loader.load(opened, budget, progress)
-    if optimize and not training:
-        optimize_module(model, compile=False)
-    export.adapt(model)
-    distributed.adapt(model)
-    return model
+    return loader.load_model(source, options)
 
 
 def plan(
@@ -113,25 +123,39 @@ def plan(
 
         print(tt.plan("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB"))
     """
-    options = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
     if isinstance(source_or_module, nn.Module):
         if bits is not None:
             raise TiersError("bits= is for a model's name. Give a module's formats by name.")
         if hf_options or model_class:
             raise TiersError(f"{next(iter(hf_options), 'model_class')}= is for a model's name.")
         wanted = None if format == "auto" else format
-        return offloading.plan_module(source_or_module, options, wanted, skip, example)
+        limits = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
+        return plan_module(source_or_module, limits, wanted, skip, example)
     require_transformers("Planning from a name")
     from torch_tiers.integrations.huggingface import loader
-    from torch_tiers.integrations.huggingface.load import load_plan
-    from torch_tiers.integrations.huggingface.source import corpus
+    from torch_tiers.integrations.huggingface.load.options import LoadOptions
 
-    budget = options.resolve(described=True)
-    wishes = load_plan.Wishes(
-        format, batch, context, example, training, skip, corpus.Corpus.of(calibration), bits
+    options = LoadOptions.of(
+        format=format,
+        gpu=gpu,
+        ram=ram,
+        disk=disk,
+        device=device,
+        offload_folder=offload_folder,
+        policy=policy,
+        max_memory=max_memory,
+        batch=batch,
+        context=context,
+        example=example,
+        training=training,
+        model_class=model_class,
+        skip=skip,
+        calibration=calibration,
+        bits=bits,
+        optimize=optimize,
+        **hf_options,
     )
-    opened = loader.Opened.open(source_or_module, wishes, budget.device, model_class, hf_options)
-    return opened.plan(budget)
+    return loader.plan_model(source_or_module, options)
 
 
 @overload
@@ -194,7 +218,7 @@ def offload(
     """
     options = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
     with bitsandbytes.taking_over(module):
-        offloading.offload_module(module, options, example)
+        offload_module(module, options, example)
     return _adapted(module)
 
 
@@ -203,7 +227,7 @@ def materialize(module: M) -> M:
 
     tt.materialize(net)
     """
-    offloading.materialize_module(module)
+    materialize_module(module)
     deoptimize_module(module)
     distributed.release(module)
     if _holds_transformers(module):
@@ -236,7 +260,7 @@ def save(module: M, folder: PathLike) -> M:
 
         export.save_model(module, folder, packed=True)
     else:
-        contents = saving.contents_of(saving.named_tensors(module), module)
+        contents = contents_of(named_tensors(module), module)
         with staged_folder(folder, last=WEIGHTS_NAME) as staging:
             contents.write(staging / WEIGHTS_NAME)
     return module
@@ -264,7 +288,7 @@ def load(
         tt.load(net, "packed", ram="2GiB")
     """
     options = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
-    saving.load_module(module, folder, options, example)
+    load_module(module, folder, options, example)
     return _adapted(module)
 
 
@@ -289,19 +313,11 @@ def evaluate(
     if isinstance(source, nn.Module):
         raise TiersError("evaluate takes a model's name or folder. Save this model first.")
     require_transformers("evaluate")
-    from torch_tiers.integrations.huggingface import evaluate as evaluating
-    from torch_tiers.integrations.huggingface.source import corpus
+    from torch_tiers.integrations.huggingface.evaluate import evaluate_model
+    from torch_tiers.integrations.huggingface.load.options import LoadOptions
 
-    options |= {"context": context, "calibration": corpus.Corpus.of(options.get("calibration"))}
-    return evaluating.evaluate(
-        source,
-        original,
-        text,
-        tokens,
-        options,
-        lambda: from_pretrained(source, progress=progress, **options),
-        progress,
-    )
+    load_options = LoadOptions.of(context=context, progress=progress, **options)
+    return evaluate_model(source, original, text, tokens, load_options)
 
 
 def require_transformers(what: str) -> None:
@@ -313,9 +329,9 @@ def _quantize_calibrated(module: nn.Module, format: Formats, skip: Skip, calibra
     parameters.check_module(module)
     check_calibratable(format)
     if _is_transformers(module):
-        from torch_tiers.integrations.huggingface.calibrate import calibrator
+        from torch_tiers.integrations.huggingface.calibrate.in_place import quantize_model
 
-        calibrator.quantize_model(module, format, skip, calibration)
+        quantize_model(module, format, skip, calibration)
     else:
         examples = examples_for(module, calibration)
         quantize_calibrated(module, format, skip, examples, f"{len(examples):,} examples")

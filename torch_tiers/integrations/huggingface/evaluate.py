@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,19 +11,21 @@ from torch_tiers._base.paths import PathLike
 from torch_tiers._base.progress import progress_bar
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import StorageError, TiersError
-from torch_tiers.integrations.huggingface.calibrate.calibrator import tokenizer_of
-from torch_tiers.integrations.huggingface.load import load_plan, placement
-from torch_tiers.integrations.huggingface.load.load_plan import Wishes
-from torch_tiers.integrations.huggingface.loader import Opened
+from torch_tiers.integrations.huggingface import loader
+from torch_tiers.integrations.huggingface.load.format_choice import as_stored
+from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_load
+from torch_tiers.integrations.huggingface.load.options import LoadOptions
+from torch_tiers.integrations.huggingface.load.placement import Place, temporary_placement
+from torch_tiers.integrations.huggingface.load.request import LoadRequest
 from torch_tiers.integrations.huggingface.source import corpus
 from torch_tiers.integrations.huggingface.source.corpus import Corpus
+from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.source.tokenizer import tokenizer_of
 from torch_tiers.quality.metrics import Quality, Tally, chunk_rows
 from torch_tiers.quality.modules import too_small
 from torch_tiers.quality.spool import Kept, Spool
 from torch_tiers.storage import StoredFile
-from torch_tiers.tiers.machine import BudgetOptions
 from torch_tiers.tiers.module.report import report
-from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.runtime.meter import Meter
 
 # Measured: the pages that a dropped tokenizer leaves behind, and the chunks of a tally.
@@ -33,19 +34,19 @@ _CHARACTERS_AT_ONCE = 1 << 16
 _SHARED_OPTIONS = "token", "cache_dir", "local_files_only"
 
 
-def evaluate(
+def evaluate_model(
     source: PathLike,
     original_name: PathLike | None,
     text: Any,
     tokens: int | None,
-    options: Mapping[str, Any],
-    load: Callable[[], Any],
-    progress: bool | None,
+    options: LoadOptions,
 ) -> Quality:
-    """`load` gives the model that `options` describe. The original's logits wait on disk for it."""
+    """The original's logits wait on disk for those of the model that `options` describe."""
     if tokens is not None and (type(tokens) is not int or tokens < 2):
         raise TiersError(f"tokens={tokens!r} is not a whole number of 2 or more, or None for all.")
-    opened, original, budget = _open(source, original_name, dict(options))
+    budget, progress = options.limits.resolve(), options.progress
+    request = LoadRequest.open(source, options, budget)
+    original = _open_original(request, original_name)
     outline = original.outline()
     if original.source.packed:
         raise TiersError(f"{original.source.name} is packed. Pass the float model as original=.")
@@ -53,36 +54,33 @@ def evaluate(
         raise TiersError(
             f"evaluate takes a model that continues a text, not {type(outline).__name__}."
         )
-    context = corpus.window(outline, opened.wishes.context)
-    wishes = Wishes(None, context=context)
+    context = corpus.window(outline, options.context)
 
-    def draw(model: Any) -> load_plan.Blueprint:
-        drawn = load_plan.draw(model, wishes, budget, original.stored_dtype)
-        return placement.with_room(drawn, ram_bytes=_OVERHEAD_BYTES)
+    def plan_original(model: Any) -> LoadPlan:
+        choice = as_stored(model, (), original.stored_dtype)
+        plan = plan_load(model, choice, LoadOptions(None, context=context), budget)
+        return plan.with_reserve(ram_bytes=_OVERHEAD_BYTES)
 
-    division = draw(outline).division
-    division.check()
-    converted = opened.draw(opened.outline(), budget).division
-    opened.check(budget)
+    split = plan_original(outline).split
+    split.check()
+    converted = loader.check_budget(request).split
     size = outline.get_output_embeddings().weight.shape[0]
-    taken_bytes = division.file_bytes + converted.file_bytes
+    taken_bytes = split.file_bytes + converted.file_bytes
     disk_bytes = None if budget.disk_bytes is None else budget.disk_bytes - taken_bytes
     window_bytes = Spool.size(context, size, torch.float32)
     if disk_bytes is not None and disk_bytes < 2 * window_bytes:
         raise too_small(budget.spelled["disk"], "disk", taken_bytes + 2 * window_bytes, "evaluate")
     meter = Meter(budget.ram_bytes)
-    windows, is_whole = _windows(text, opened, outline, context, tokens)
+    windows, is_whole = _windows(text, request.source, outline, context, tokens)
     del outline
 
-    def original_logits(
-        batch: list[torch.Tensor], spool: Spool, place: placement.Place
-    ) -> list[Kept]:
+    def original_logits(batch: list[torch.Tensor], spool: Spool, place: Place) -> list[Kept]:
         model = original.build()
-        place(model, draw(model), meter, progress)
+        place(model, plan_original(model), meter, progress)
         return [spool.keep(x, torch.float32) for x in _logits(model, batch, "Original", progress)]
 
     def compare(batch: list[torch.Tensor], expected: list[Kept]) -> tuple[str | None, int, int]:
-        model = load()
+        model = loader.load_model(source, options)
         rounds = zip(batch, expected, strict=True)
         for logits in _logits(model, batch, "Converted", progress):
             ids, kept = next(rounds)
@@ -92,17 +90,17 @@ def evaluate(
                 stop = start + step
                 tally.add(kept.read(start, stop), logits[start:stop], ids[start + 1 : stop + 1])
             del logits
-        told = report(model)
-        return told.format, told.weight_bytes, sum(x.numel() for x in model.parameters())
+        summary = report(model)
+        return summary.format, summary.weight_bytes, sum(x.numel() for x in model.parameters())
 
     tally = Tally()
     while windows:
         spool = Spool(0, budget.folder, disk_bytes)
         count = max(spool.capacity // window_bytes, 1)
         batch, windows = windows[:count], windows[count:]
-        with placement.passing_through() as place:
+        with temporary_placement() as place:
             expected = original_logits(batch, spool, place)
-        with placement.passing_through():
+        with temporary_placement():
             format, weight_bytes, weights = compare(batch, expected)
         del expected
     measures = tally.kl, tally.top1, *tally.perplexities
@@ -110,36 +108,23 @@ def evaluate(
     return Quality(*measures, *extent, format, weight_bytes, 8 * weight_bytes / weights)
 
 
-def _open(
-    source: PathLike, original_name: PathLike | None, options: dict[str, Any]
-) -> tuple[Opened, Opened, Budget]:
-    def take(kind: Any) -> Any:
-        names = (field.name for field in dataclasses.fields(kind))
-        return kind(**{name: options.pop(name) for name in names if name in options})
-
-    budget, wishes, model_class = (
-        take(BudgetOptions).resolve(),
-        take(Wishes),
-        options.pop("model_class", None),
-    )
-    options.pop("optimize", None)
-    opened = Opened.open(source, wishes, budget.device, model_class, options)
-    if original_name is None and opened.source.packed:
-        original_name = StoredFile(opened.source.weight_files()[0]).metadata.get("source")
-        if not isinstance(original_name, str):
-            raise StorageError(f"{opened.source.name} does not name its source. Pass original=.")
-    if original_name is not None:
-        options = {name: options[name] for name in _SHARED_OPTIONS if name in options}
-    options["dtype"] = torch.float32
+def _open_original(request: LoadRequest, name: PathLike | None) -> LoadRequest:
+    """The float model that `name` or a packed folder names, or else the source itself, in fp32."""
+    source, hf_options = request.source, dict(request.options.hf_options)
+    if name is None and source.packed:
+        name = StoredFile(source.weight_files()[0]).metadata.get("source")
+        if not isinstance(name, str):
+            raise StorageError(f"{source.name} does not name its source. Pass original=.")
+    if name is not None:
+        hf_options = {key: hf_options[key] for key in _SHARED_OPTIONS if key in hf_options}
+    hf_options["dtype"] = torch.float32
+    options = LoadOptions(None, model_class=request.options.model_class, hf_options=hf_options)
     try:
-        original = Opened.open(
-            original_name or source, Wishes(None), budget.device, model_class, options
-        )
+        return LoadRequest.open(name or source.name, options, request.budget)
     except StorageError as error:
         raise StorageError(
             f"The original cannot be opened; name it with original=. {error}"
         ) from error
-    return opened, original, budget
 
 
 def _logits(
@@ -157,7 +142,7 @@ def _forward(model: Any, ids: torch.Tensor) -> torch.Tensor:
 
 
 def _windows(
-    text: Any, opened: Opened, model: Any, context: int, most: int | None
+    text: Any, source: Source, model: Any, context: int, most: int | None
 ) -> tuple[list[torch.Tensor], bool]:
     """The start of the text in windows that do not overlap, and whether that is all of it."""
     data = Corpus.of(text, "text")
@@ -166,7 +151,7 @@ def _windows(
     windows: list[torch.Tensor] = []
     left = torch.iinfo(torch.int64).max if most is None else most
     is_whole = True
-    for row in _rows(data, opened, most):
+    for row in _rows(data, source, most):
         windows += corpus.check_tokens(row[:left], model).split(context)
         if (left := left - len(row)) < 0:
             is_whole = False
@@ -176,9 +161,9 @@ def _windows(
     return [window for window in windows if len(window)], is_whole
 
 
-def _rows(data: Corpus, opened: Opened, most: int | None) -> Iterator[torch.Tensor]:
+def _rows(data: Corpus, source: Source, most: int | None) -> Iterator[torch.Tensor]:
     yield from data.rows
-    tokenizer: Any = data.texts and tokenizer_of(opened.source)
+    tokenizer: Any = data.texts and tokenizer_of(source)
     for text in data.texts:
         # Only the start of a long text is tokenized, and a little more than is wanted.
         length = len(text) if most is None else _CHARACTERS_AT_ONCE

@@ -1,219 +1,204 @@
-"""Loading a Hugging Face model piece by piece, through the cache of converted weights."""
+"""The loader of transformers models: open, choose formats, plan, convert, place.
+
+`from_pretrained` and `evaluate` take all five steps, in `load_model`. `plan` stops after the third.
+`convert` takes the first two and writes a folder. Under a `TiersConfig`, transformers does the
+opening and brings the weights, and the steps between are the same.
+"""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import sys
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from torch_tiers import training
 from torch_tiers._base.notes import notes
 from torch_tiers._base.paths import PathLike
-from torch_tiers._base.progress import progress_bar
 from torch_tiers._base.units import MiB
-from torch_tiers.errors import FormatError
-from torch_tiers.integrations.huggingface.calibrate.calibrator import Job
-from torch_tiers.integrations.huggingface.load import auto_format, cache_entries, load_plan
-from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, Wishes
+from torch_tiers.decode.optimize import optimize_module
+from torch_tiers.errors import TiersError
+from torch_tiers.integrations import distributed
+from torch_tiers.integrations.huggingface import export
+from torch_tiers.integrations.huggingface.calibrate.calibrator import Calibrator
+from torch_tiers.integrations.huggingface.load import auto_format, cache_entries
+from torch_tiers.integrations.huggingface.load.conversion import convert_to_cache
+from torch_tiers.integrations.huggingface.load.format_choice import (
+    FormatChoice,
+)
+from torch_tiers.integrations.huggingface.load.handover import Handover
+from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_load
+from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.load.placement import place
+from torch_tiers.integrations.huggingface.load.request import LoadRequest
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
-from torch_tiers.integrations.huggingface.source import skeleton
-from torch_tiers.integrations.huggingface.source.model_source import Source
-from torch_tiers.quant.selection import label
-from torch_tiers.storage import StoredFile
+from torch_tiers.integrations.huggingface.source.tokenizer import load_tokenizer
+from torch_tiers.quant import parameters
 from torch_tiers.tiers.module.needs import measure_activations
-from torch_tiers.tiers.module.weights_file import read_note
 from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.plan.budget_split import split_budget
 from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
-from torch_tiers.training import Adaptive, RecomputeAll, checkpoint
+from torch_tiers.training import Adaptive, RecomputeAll
 
 
-@dataclass(frozen=True)
-class Opened:
-    """A source with all that is decided before its weights are touched."""
+def load_model(name: PathLike, options: LoadOptions) -> Any:
+    """The model with its weights on the tiers, loaded within the budget."""
+    request = LoadRequest.open(name, options, options.limits.resolve())
+    check_budget(request)
+    request.source.weight_files()
+    request.source.warn_of_adapter()
+    meter = Meter(request.budget.ram_bytes)
+    model = request.build()
 
-    source: Source
-    wishes: Wishes
-    model_class: Any
-    stored_dtype: torch.dtype
-    dtype: torch.dtype
-    saved_note: dict[str, Any] | None = None
-    """What a folder of ours says of its weights, if they are to be used as they are."""
+    choice, calibrated = choose_and_calibrate(request, model)
 
-    @classmethod
-    def open(
-        cls,
-        name: PathLike,
-        wishes: Wishes,
-        device: torch.device,
-        model_class: Any,
-        hf_options: Mapping[str, Any],
-    ) -> Opened:
-        wishes.check()
-        options = dict(hf_options)
-        old_spelling = options.pop("torch_dtype", None)
-        asked = options.pop("dtype", None) or old_spelling
-        source = Source.open(name, **options)
-        stored_dtype = skeleton.checkpoint_dtype(source)
-        dtype = load_plan.activation_dtype(asked, stored_dtype, wishes.format, device)
-        note = read_note(StoredFile(source.weight_files()[0])) if source.packed else None
-        if note is not None and wishes.calibration is not None:
-            raise FormatError(f"{source.name} is packed already. Calibrate the original model.")
-        if (
-            note is not None
-            and not wishes.skip
-            and not wishes.bits
-            and _asks_for(wishes, note["format"])
-        ):
-            wishes = dataclasses.replace(wishes, format=None)
-        else:
-            note = None
-        if (
-            source.importer.is_quantized
-            and not source.packed
-            and wishes.format == "auto"
-            and not wishes.bits
-        ):
-            wishes = dataclasses.replace(wishes, format=None)
-        return cls(source, wishes, model_class, stored_dtype, dtype, note)
+    plan = request.plan(model, choice)
+    plan.split.check()
+    if choice.chosen and not request.keeps_quantized and options.progress is not False:
+        print(f"torch_tiers: format auto chose {choice.chosen}.", file=sys.stderr)
 
-    def outline(self) -> Any:
-        """The model without weights. Our own file is opened, since it says how they are stored."""
-        if self.source.importer.is_quantized:
-            return self.build()
-        return skeleton.outline(self.source, dtype=self.dtype, model_class=self.model_class)
+    cached = convert_to_cache(request, plan, calibrated)
+    converted = calibrated | (cached.tensors if cached else {})
 
-    def build(self) -> Any:
-        """The model with a `LazyTensor` for each stored tensor."""
-        return skeleton.build(self.source, dtype=self.dtype, model_class=self.model_class)
+    is_converting = cached is None and request.saved_note is None
+    store = place(model, plan, converted, meter, options.progress if is_converting else False)
 
-    def draw(
-        self, model: Any, budget: Budget, losses: Mapping[str, float] | None = None
-    ) -> Blueprint:
-        history = functools.partial(cache_entries.earlier, self.source, budget.folder)
-        drawn = auto_format.draw(model, self.wishes, budget, self.stored_dtype, losses, history)
-        if self.saved_note is not None:
-            needs = dataclasses.replace(drawn.division.needs, is_saved=True)
-            return dataclasses.replace(
-                drawn, division=split_budget(needs, budget), **self.saved_note
-            )
-        return drawn.with_file(drawn.contents({"source": self.source.name}).file_bytes())
-
-    def plan(self, budget: Budget) -> Plan:
-        model = self.outline()
-        drawn, problem = self.draw(model, budget), None
-        if (job := Job.of(self, drawn)) is not None:
-            if (losses := job.known_losses()) is not None:
-                drawn = self.draw(model, budget, losses)
-            else:
-                problem = job.problem(drawn.division.least_ram_bytes)
-                if drawn.chosen and drawn.format == "mixed":
-                    chosen = f"{drawn.chosen}; calibration will pick anew, in about as many bytes"
-                    drawn = dataclasses.replace(drawn, chosen=chosen)
-        plan = drawn.plan(model, self.stored_dtype)
-        return dataclasses.replace(plan, fits=False, problem=str(problem)) if problem else plan
-
-    def check(self, budget: Budget) -> None:
-        """From the config alone, so that a hopeless budget is refused before any download."""
-        drawn = self.draw(self.outline(), budget)
-        job = Job.of(self, drawn)
-        is_due = job is not None and job.known_losses() is None
-        if job and is_due and (problem := job.problem(drawn.division.least_ram_bytes)):
-            raise problem
-        drawn.division.check()
-
-    def calibrated(
-        self, model: Any, budget: Budget, progress: bool | None
-    ) -> tuple[Blueprint, dict[str, torch.Tensor]]:
-        """The final blueprint of a built model, and those of its weights that are calibrated."""
-        drawn = self.draw(model, budget)
-        if (job := Job.of(self, drawn)) is None:
-            unused = {"data": "not used, since no weight would gain from it"}
-            if self.wishes.calibration is not None:
-                drawn = dataclasses.replace(drawn, calibration=unused)
-            return drawn, {}
-        outcome = job.run(progress)
-        return outcome.applied(self.draw(model, budget, outcome.result.losses))
-
-
-def load(opened: Opened, budget: Budget, progress: bool | None) -> Any:
-    opened.check(budget)
-    opened.source.weight_files()
-    opened.source.warn_of_adapter()
-    meter = Meter(budget.ram_bytes)
-    model = opened.build()
-    drawn, converted = opened.calibrated(model, budget, progress)
-    drawn.division.check()
-    if drawn.chosen and opened.saved_note is None and progress is not False:
-        print(f"torch_tiers: format auto chose {drawn.chosen}.", file=sys.stderr)
-    cache_note = None
-    if drawn.division.needs.stored_bytes:
-        cached = _through_cache(opened.source, drawn, converted, progress)
-        converted |= cached.tensors
-        cache_note = {"path": str(cached.path), "written": cached.is_new}
-    is_converting = cache_note is None and opened.saved_note is None
-    store = place(model, drawn, converted, meter, progress if is_converting else False)
-    finish(model, store, drawn, opened.wishes)
-    notes(model)["source"] = {"name": opened.source.name, **opened.source.repository.options}
-    notes(model)["source"].pop("token", None)
-    if cache_note is not None:
-        notes(model)["cache"] = cache_note
+    _finish(model, store, plan, options, _origin(request, cached))
     return model
 
 
-def finish(model: Any, store: Store, drawn: Blueprint, wishes: Wishes) -> None:
+def plan_model(name: PathLike, options: LoadOptions) -> Plan:
+    """What `load_model` would do, from the config alone."""
+    request = LoadRequest.open(name, options, options.limits.resolve(described=True))
+    model = request.outline()
+    choice = request.choose_formats(model)
+    calibrator = Calibrator.of(request, choice)
+    if calibrator is not None and (losses := calibrator.known_losses()) is not None:
+        choice, calibrator = request.choose_formats(model, losses), None
+    if calibrator is not None and choice.chosen and choice.format == "mixed":
+        chosen = f"{choice.chosen}; calibration will pick anew, in about as many bytes"
+        choice = dataclasses.replace(choice, chosen=chosen)
+    plan = request.plan(model, choice)
+    problem = calibrator.problem(plan.split.least_ram_bytes) if calibrator else None
+    shown = plan.forecast(model, request.stored_dtype)
+    return dataclasses.replace(shown, fits=False, problem=str(problem)) if problem else shown
+
+
+def check_budget(request: LoadRequest) -> LoadPlan:
+    """Plans from the config alone, so that a hopeless budget is refused before any download."""
+    model = request.outline()
+    plan = request.plan(model, request.choose_formats(model))
+    calibrator = Calibrator.of(request, plan.choice)
+    is_due = calibrator is not None and calibrator.known_losses() is None
+    if calibrator and is_due and (problem := calibrator.problem(plan.split.least_ram_bytes)):
+        raise problem
+    plan.split.check()
+    return plan
+
+
+def choose_and_calibrate(
+    request: LoadRequest, model: Any
+) -> tuple[FormatChoice, dict[str, torch.Tensor]]:
+    """The final formats of a built model, and those of its weights that are calibrated."""
+    choice = request.choose_formats(model)
+    if (calibrator := Calibrator.of(request, choice)) is not None:
+        weights = calibrator.run(request.options.progress)
+        return weights.used_by(request.choose_formats(model, weights.result.losses))
+    if request.options.calibration is not None:
+        unused = {"data": "not used, since no weight would gain from it"}
+        choice = dataclasses.replace(choice, calibration=unused)
+    return choice, {}
+
+
+def start_handover(model: Any, options: LoadOptions, files: Sequence[str]) -> Handover:
+    """Chooses formats and plans for a model on `meta`, which transformers loads from `files`."""
+    budget = options.limits.resolve()
+    meter = Meter(budget.ram_bytes)
+    choose = functools.partial(auto_format.choose_formats, model, options, budget, model.dtype)
+    ties = {a: model.get_parameter_or_buffer(b) for a, b in model.all_tied_weights_keys.items()}
+    with parameters.standing_in(model, ties):
+        plan = plan_load(model, choose(), options, budget)
+        calibrated: dict[str, torch.Tensor] = {}
+        if (calibrator := _calibrator_for_files(model, options, budget, files)) is not None:
+            weights = calibrator.run(options.progress)
+            choice, calibrated = weights.used_by(choose(weights.result.losses))
+            plan = plan_load(model, choice, options, budget)
+    return Handover(plan, calibrated, meter, files)
+
+
+def finish_handover(model: Any, handover: Handover, options: LoadOptions) -> None:
+    """What follows once transformers has handed over the last weight."""
+    plan = dataclasses.replace(handover.plan, choice=handover.finish(model))
+    _finish(model, handover.store, plan, options, {})
+
+
+def _calibrator_for_files(
+    model: Any, options: LoadOptions, budget: Budget, files: Sequence[str]
+) -> Calibrator | None:
+    """It reads the checkpoint our own way, before transformers hands any of it over."""
+    if options.calibration is None:
+        return None
+    if not files:
+        raise TiersError("calibration needs a checkpoint in files, not a state_dict.")
+    config = copy.deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
+    options = dataclasses.replace(options, model_class=type(model), hf_options={"config": config})
+    request = LoadRequest.open(Path(files[0]).parent, options, budget)
+    if not {Path(file).name for file in files} <= {p.name for p in request.source.weight_files()}:
+        raise TiersError(
+            f"Through TiersConfig, calibration reads a folder's default weights, not {files[0]}. "
+            "Use torch_tiers.from_pretrained, which takes variant= and use_safetensors=."
+        )
+    calibrator = Calibrator.of(request, request.choose_formats(request.build()))
+    if calibrator is not None:
+        # The hub's cache may hold the weights and not yet the tokenizer.
+        calibrator.tokenizer = lambda: load_tokenizer(model.config.name_or_path, {})
+    return calibrator
+
+
+def _origin(request: LoadRequest, cached: cache_entries.Cached | None) -> dict[str, Any]:
+    """The notes on where the weights came from."""
+    source = {"name": request.source.name, **request.source.repository.options}
+    source.pop("token", None)
+    cache = {"cache": {"path": str(cached.path), "written": cached.is_new}} if cached else {}
+    return {"source": source, **cache}
+
+
+def _finish(
+    model: Any, store: Store, plan: LoadPlan, options: LoadOptions, origin: dict[str, Any]
+) -> None:
     """What follows once the weights are in place."""
-    notes(model).update(drawn.note)
-    needs = drawn.division.needs
-    if wishes.training:
-        _prepare_training(model, store, drawn)
-    elif wishes.example is not None:
-        nbytes = measure_activations(model, wishes.example) - needs.kv_bytes
+    notes(model).update(plan.choice.note)
+    if options.training:
+        _prepare_training(model, plan)
+    elif options.example is not None:
+        needs = plan.split.needs
+        nbytes = measure_activations(model, options.example) - needs.kv_bytes
         if nbytes > (needs.activation_bytes or 0):
-            needs = dataclasses.replace(needs, activation_bytes=nbytes)
-            store.replan(split_budget(needs, drawn.division.budget))
+            store.replan(plan.with_needs(activation_bytes=nbytes).split)
+    notes(model).update(origin)
+    if options.optimize and not options.training:
+        optimize_module(model, compile=False)
+    export.adapt(model)
+    distributed.adapt(model)
 
 
-def _prepare_training(model: Any, store: Store, drawn: Blueprint) -> None:
+def _prepare_training(model: Any, plan: LoadPlan) -> None:
     """Activations may take what the weights leave over, and the rest is recomputed."""
-    use, division = drawn.footprint, drawn.division
-    near = Tier.GPU if division.budget.gpu_bytes else Tier.RAM
+    use, split = plan.footprint, plan.split
+    near = Tier.GPU if split.budget.gpu_bytes else Tier.RAM
     # Half of it is left for adapters, their gradients and their optimizer.
-    spare_bytes = (
-        max(division.weight_limits[near] - sum(i.nbytes for i in division.needs.items), 0) // 2
-    )
+    spare_bytes = max(split.weight_limits[near] - sum(i.nbytes for i in split.needs.items), 0) // 2
     notes(model)["activation_bytes"] = use.activation_bytes + spare_bytes
     is_tight = spare_bytes < max(use.block_bytes, MiB)
-    checkpoint(model, RecomputeAll() if is_tight else Adaptive(spare_bytes))
+    training.checkpoint(model, RecomputeAll() if is_tight else Adaptive(spare_bytes))
     if model.get_output_embeddings() is not None:
         use_chunked_loss(model)
     model.train()
-
-
-def _through_cache(
-    source: Source, drawn: Blueprint, calibrated: Container[str], progress: bool | None
-) -> cache_entries.Cached:
-    """The weights that are rounded plainly."""
-    contents = drawn.contents({"source": source.name}, without=calibrated)
-
-    def write(path: Path) -> None:
-        title = f"Converting to {drawn.format or 'tiers'}"
-        with progress_bar(title, contents.data_bytes, progress) as advance:
-            contents.write(path, advance)
-
-    layouts = {name: drawn.layouts[name] for name in drawn.layouts if name in contents.tensors}
-    entry = cache_entries.entry_for(source, drawn.division.budget.folder, layouts)
-    return cache_entries.fetch(entry, contents.file_bytes(), write)
-
-
-def _asks_for(wishes: Wishes, saved_format: str | None) -> bool:
-    return wishes.format in (None, "auto") or label(wishes.format) == saved_format != "mixed"

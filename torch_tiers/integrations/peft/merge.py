@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from torch_tiers._base.paths import PathLike
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import FormatError, TiersWarning
-from torch_tiers.integrations.huggingface.load.load_plan import original_values
+from torch_tiers.integrations.huggingface.load.format_choice import original_values
 from torch_tiers.integrations.peft.adapter import Adapter, LowRank
 from torch_tiers.quant.codecs import Loss
 from torch_tiers.quant.layout import Layout
@@ -34,7 +34,7 @@ def merge_adapter(
     `layouts` says by name how the weights will be stored. If packing them would lose most of the
     adapter, there is a warning. An adapter that does not fit the model changes nothing.
 
-        merge_adapter(opened.build(), "./my-lora")
+        merge_adapter(request.build(), "./my-lora")
     """
     adapter = Adapter.open(adapter_folder)
     before = dict(model.named_parameters(remove_duplicate=False))

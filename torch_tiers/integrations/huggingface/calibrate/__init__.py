@@ -1,1 +1,1 @@
-"""Calibration of a transformers model: its data, and the job that rounds the weights."""
+"""Calibration of a transformers model: while it is loaded, or when it is in memory."""

@@ -1,1 +1,1 @@
-"""The loader: open, choose formats, plan, convert, place."""
+"""The steps that `loader.py` takes: open, choose formats, plan, convert, place."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -13,60 +12,49 @@ import torch
 
 from torch_tiers._base.progress import progress_bar
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
-from torch_tiers.integrations.huggingface.load.load_plan import Blueprint, original_values
+from torch_tiers.integrations.huggingface.load.format_choice import original_values
+from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan
 from torch_tiers.memory.caches import empty_cache
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.tiers.module.install import SlotValues, install
-from torch_tiers.tiers.plan.budget_split import split_budget
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
 
-Place = Callable[[Any, Blueprint, Meter, bool | None], None]
+Place = Callable[[Any, LoadPlan, Meter, bool | None], None]
 
 
 def place(
     model: Any,
-    drawn: Blueprint,
+    plan: LoadPlan,
     converted: Mapping[str, torch.Tensor],
     meter: Meter,
     progress: bool | None,
     title: str = "Converting",
 ) -> Store:
     """Weights that are not among the `converted` ones are converted on the way."""
-    arrivals = []
-    for slot in drawn.slots:
-        if (layout := drawn.layouts.get(slot.name)) is not None:
+    incoming = []
+    for slot in plan.choice.slots:
+        if (layout := plan.choice.layouts.get(slot.name)) is not None:
             values = (
                 converted[slot.name] if slot.name in converted else original_values(slot.tensor)
             )
-            arrivals.append(SlotValues(slot, values, layout, slot.tensor.dtype))
+            incoming.append(SlotValues(slot, values, layout, slot.tensor.dtype))
         else:
-            arrivals.append(SlotValues(slot, _read(slot.tensor)))
-    _read_buffers(model, drawn.division.budget.device)
-    total = sum(layout.nbytes for layout in drawn.layouts.values())
+            incoming.append(SlotValues(slot, _read(slot.tensor)))
+    _read_buffers(model, plan.split.budget.device)
+    total = sum(layout.nbytes for layout in plan.choice.layouts.values())
     with progress_bar(title, total, progress) as advance:
-        return install(model, arrivals, drawn.division, meter=meter, advance=advance)
-
-
-def with_room(drawn: Blueprint, *, activation_bytes: int = 0, ram_bytes: int = 0) -> Blueprint:
-    """The same with more set aside: on the device that computes, and in RAM."""
-    needs = drawn.division.needs
-    needs = dataclasses.replace(
-        needs,
-        activation_bytes=(needs.activation_bytes or 0) + activation_bytes,
-        overhead_bytes=needs.overhead_bytes + ram_bytes,
-    )
-    return dataclasses.replace(drawn, division=split_budget(needs, drawn.division.budget))
+        return install(model, incoming, plan.split, meter=meter, advance=advance)
 
 
 @contextmanager
-def passing_through() -> Iterator[Place]:
+def temporary_placement() -> Iterator[Place]:
     """Yields `place` for a model that is dropped within the block, and then frees its memory."""
     stores: weakref.WeakSet[Store] = weakref.WeakSet()
 
-    def place_for_now(model: Any, drawn: Blueprint, meter: Meter, progress: bool | None) -> None:
+    def place_for_now(model: Any, plan: LoadPlan, meter: Meter, progress: bool | None) -> None:
         trim_heap()
-        stores.add(place(model, drawn, {}, meter, progress, "Loading"))
+        stores.add(place(model, plan, {}, meter, progress, "Loading"))
 
     yield place_for_now
     if stores:

@@ -1,1 +1,1 @@
-"""A model's name or folder, opened as its config and a model without weights."""
+"""What a load starts from: a model's files, config, class and tokenizer, and sample data."""

@@ -1,0 +1,112 @@
+"""The format in which each weight of a model is to be stored."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor
+from torch_tiers.quant import parameters
+from torch_tiers.quant.codecs import FLOAT_FORMATS
+from torch_tiers.quant.layout import Layout
+from torch_tiers.quant.parameters import Slot
+from torch_tiers.quant.selection import (
+    Formats,
+    Skip,
+    label,
+    select,
+    skipped_names,
+)
+from torch_tiers.quant.tensor import whole_weight
+from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite, is_worth_moving
+
+
+@dataclass(frozen=True)
+class FormatChoice:
+    """`layouts` holds every weight that goes on the tiers, by name."""
+
+    format: str | None
+    """What a report calls the formats. None if no weight was ever converted by us."""
+    slots: list[Slot]
+    layouts: dict[str, Layout]
+    skipped: dict[str, str]
+    """Why each of these weights is not converted."""
+    to_calibrate: dict[str, Layout]
+    """The layouts that a calibration would round to. For `auto`, those before any is widened."""
+    chosen: str | None = None
+    """What `auto` chose, and why."""
+    step: int | None = None
+    """Which of its sizes `auto` took for a budget."""
+    calibration: dict[str, Any] | None = None
+
+    @property
+    def note(self) -> dict[str, Any]:
+        """What a report tells of the conversion."""
+        optional = {"chosen": self.chosen, "calibration": self.calibration}
+        present = {topic: note for topic, note in optional.items() if note}
+        return {"format": self.format, "skipped": self.skipped} | present
+
+    def file_contents(self, source_name: str, without: Container[str] = ()) -> FileContents:
+        """The file of converted weights, but for those that another file holds."""
+        tensors = {
+            slot.name: TensorToWrite(original_values(slot.tensor), self.layouts[slot.name])
+            for slot in self.slots
+            if slot.name in self.layouts and slot.name not in without
+        }
+        metadata = {"format": self.format, "skipped": self.skipped, "step": self.step}
+        return FileContents(tensors, {}, {"source": source_name, **metadata})
+
+
+def in_formats(model: Any, formats: Formats, skip: Skip, stored_dtype: torch.dtype) -> FormatChoice:
+    """Converts to the formats that are named. `model` is on `meta`, or has lazy weights."""
+    slots = parameters.slots(model)
+    selection = select(model, slots, formats, skip)
+    layouts, skipped = dict(selection.layouts), dict(selection.skipped)
+    _add_unconverted(slots, layouts, skipped, stored_dtype, keeps_packed=False)
+    return FormatChoice(label(formats), slots, layouts, skipped, to_calibrate=layouts)
+
+
+def as_stored(model: Any, skip: Skip, stored_dtype: torch.dtype) -> FormatChoice:
+    """Converts nothing: each weight keeps the format that it has in the checkpoint."""
+    slots = parameters.slots(model)
+    skipped_names(slots, skip)  # Refuses a name that matches nothing.
+    layouts: dict[str, Layout] = {}
+    _add_unconverted(slots, layouts, {}, stored_dtype, keeps_packed=True)
+    return FormatChoice(None, slots, layouts, {}, to_calibrate=layouts)
+
+
+def original_values(tensor: torch.Tensor) -> torch.Tensor:
+    """A parameter as its checkpoint has it, before any cast."""
+    if not isinstance(tensor, LazyTensor):
+        return tensor
+    if isinstance(tensor.payload, torch.Tensor):
+        return tensor.payload
+    return (
+        tensor.detach().to(tensor.stored_dtype) if tensor.stored_dtype in FLOAT_FORMATS else tensor
+    )
+
+
+def _add_unconverted(
+    slots: list[Slot],
+    layouts: dict[str, Layout],
+    skipped: dict[str, str],
+    stored_dtype: torch.dtype,
+    *,
+    keeps_packed: bool,
+) -> None:
+    """Gives the other large weights their stored layout, and takes out those that start fresh."""
+    for slot in slots:
+        values = original_values(slot.tensor)
+        if not (slot.tensor.is_meta or isinstance(slot.tensor, LazyTensor)):
+            if layouts.pop(slot.name, None):
+                skipped[slot.name] = "new, and so left to be trained"
+        elif slot.name in layouts:
+            continue
+        elif (weight := whole_weight(values)) is not None and (keeps_packed or not weight.fixed):
+            layouts[slot.name] = weight.layout
+        elif is_worth_moving(values):
+            dtype = stored_dtype if values.is_meta else values.dtype
+            layouts[slot.name] = Layout.of(values.shape, FLOAT_FORMATS[dtype])

@@ -1,0 +1,68 @@
+"""What the caller asks of a load. Every way into the loader builds one `LoadOptions`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_tiers.errors import FormatError
+from torch_tiers.integrations.huggingface.source.corpus import Corpus
+from torch_tiers.quant.selection import (
+    Formats,
+    Skip,
+    check_calibratable,
+    check_formats,
+)
+from torch_tiers.tiers.machine import BudgetOptions
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The arguments of `from_pretrained`, as the caller gave them.
+
+    `format=None` asks for no conversion: each weight stays as the checkpoint stores it.
+    """
+
+    format: Formats | None = "auto"
+    skip: Skip = ()
+    calibration: Corpus | None = None
+    bits: float | None = None
+    batch: int = 1
+    context: int = 1024
+    example: Any = None
+    training: bool = False
+    optimize: bool = True
+    progress: bool | None = None
+    model_class: type | None = None
+    limits: BudgetOptions = field(default_factory=BudgetOptions)
+    hf_options: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, /, *, calibration: Any = None, **keywords: Any) -> LoadOptions:
+        """From the keywords of `from_pretrained`. Those that are not ours are transformers'."""
+
+        def take(kind: Any) -> dict[str, Any]:
+            names = {each.name for each in dataclasses.fields(kind)} - {"limits", "hf_options"}
+            return {name: keywords.pop(name) for name in names & keywords.keys()}
+
+        limits, own = BudgetOptions(**take(BudgetOptions)), take(cls)
+        return cls(**own, calibration=Corpus.of(calibration), limits=limits, hf_options=keywords)
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, "auto"):
+            check_formats(self.format)
+        if self.calibration is not None:
+            check_calibratable(self.format)
+        if self.bits is None:
+            return
+        if self.format != "auto":
+            raise FormatError(f'bits= is for format="auto", not for {self.format!r}. Drop one.')
+        if not isinstance(self.bits, numbers.Real) or not 4.5 <= self.bits < math.inf:
+            raise FormatError(
+                f"bits={self.bits!r} is out of reach. With their scales, q4 takes 4.5 bits a "
+                "weight and int8 takes 8.5: ask for something in between."
+            )

@@ -1,0 +1,115 @@
+"""A load that is opened: the source, the caller's options, and what follows from the two."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_tiers import hardware
+from torch_tiers._base.paths import PathLike
+from torch_tiers.errors import FormatError
+from torch_tiers.integrations.huggingface.load import auto_format, cache_entries
+from torch_tiers.integrations.huggingface.load.format_choice import (
+    FormatChoice,
+    as_stored,
+)
+from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_load
+from torch_tiers.integrations.huggingface.load.options import LoadOptions
+from torch_tiers.integrations.huggingface.source import skeleton
+from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.quant.codecs import FLOAT_FORMATS
+from torch_tiers.quant.selection import (
+    Formats,
+    label,
+)
+from torch_tiers.storage import StoredFile
+from torch_tiers.tiers.module.weights_file import (
+    read_note,
+)
+from torch_tiers.tiers.plan.budget import Budget
+
+
+@dataclass(frozen=True)
+class LoadRequest:
+    """All that is decided about a load before its weights are touched."""
+
+    source: Source
+    options: LoadOptions
+    budget: Budget
+    stored_dtype: torch.dtype
+    dtype: torch.dtype
+    """That of the activations."""
+    keeps_quantized: bool
+    """Whether the checkpoint is quantized already, in a way that does for the options."""
+    saved_note: dict[str, Any] | None
+    """What a folder of ours says of its weights, if they are used from there as they are."""
+
+    @classmethod
+    def open(cls, name: PathLike, options: LoadOptions, budget: Budget) -> LoadRequest:
+        hf_options = dict(options.hf_options)
+        old_spelling = hf_options.pop("torch_dtype", None)
+        asked = hf_options.pop("dtype", None) or old_spelling
+        source = Source.open(name, **hf_options)
+        stored_dtype = skeleton.checkpoint_dtype(source)
+        dtype = activation_dtype(asked, stored_dtype, options.format, budget.device)
+        note = read_note(StoredFile(source.weight_files()[0])) if source.packed else None
+        if note is not None and options.calibration is not None:
+            raise FormatError(f"{source.name} is packed already. Calibrate the original model.")
+        keeps = source.importer.is_quantized and _accepts_as_it_is(options, note)
+        return cls(source, options, budget, stored_dtype, dtype, keeps, note if keeps else None)
+
+    def outline(self) -> Any:
+        """The model without weights. Quantized files are opened, as they say how each is stored."""
+        if self.source.importer.is_quantized:
+            return self.build()
+        return skeleton.outline(self.source, dtype=self.dtype, model_class=self.options.model_class)
+
+    def build(self) -> Any:
+        """The model with a `LazyTensor` for each stored tensor."""
+        return skeleton.build(self.source, dtype=self.dtype, model_class=self.options.model_class)
+
+    def choose_formats(self, model: Any, losses: Mapping[str, float] | None = None) -> FormatChoice:
+        """`losses` are those that calibration measured."""
+        if self.keeps_quantized:
+            choice = as_stored(model, self.options.skip, self.stored_dtype)
+            return dataclasses.replace(choice, **self.saved_note or {})
+        history = functools.partial(cache_entries.earlier, self.source, self.budget.folder)
+        return auto_format.choose_formats(
+            model, self.options, self.budget, self.stored_dtype, losses, history
+        )
+
+    def plan(self, model: Any, choice: FormatChoice) -> LoadPlan:
+        """The weights that do not fit are read from our own folder, or else from the cache."""
+        plan = plan_load(model, choice, self.options, self.budget)
+        if self.saved_note is not None:
+            return plan.with_needs(is_saved=True)
+        return plan.with_cache_file(choice.file_contents(self.source.name).file_bytes())
+
+
+def activation_dtype(
+    asked: Any, stored_dtype: torch.dtype, format: Formats | None, device: torch.device
+) -> torch.dtype:
+    """The checkpoint's dtype, unless fp32 is wanted or half precision would be slow."""
+    if asked not in (None, "auto"):
+        dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+        if dtype not in FLOAT_FORMATS:
+            raise FormatError(f"dtype={asked!r} is not float32, bfloat16 or float16.")
+        return dtype
+    if isinstance(format, str) and format.lower() == "fp32":
+        return torch.float32
+    is_slow = device.type == "cpu" and stored_dtype not in hardware.fast_half_dtypes()
+    return torch.float32 if stored_dtype.itemsize == 2 and is_slow else stored_dtype
+
+
+def _accepts_as_it_is(options: LoadOptions, saved_note: dict[str, Any] | None) -> bool:
+    """Whether a quantized checkpoint needs no conversion. Only one of ours has a `saved_note`."""
+    if options.bits or (options.skip and saved_note is not None):
+        return False
+    if options.format is None or options.format == "auto":
+        return True
+    return saved_note is not None and label(options.format) == saved_note["format"] != "mixed"
