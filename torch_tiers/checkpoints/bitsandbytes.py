@@ -16,7 +16,7 @@ from torch_tiers.errors import FormatError, StorageError
 from torch_tiers.kernels import PANEL
 from torch_tiers.quant.blob import ReadOnlyBlob
 from torch_tiers.quant.codecs import STORED_FORMATS
-from torch_tiers.quant.codecs import bitsandbytes as four_bit
+from torch_tiers.quant.codecs.bitsandbytes import BLOCK, functional, interleave
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import wrap
 from torch_tiers.quant.weight import Record, Weight
@@ -38,17 +38,17 @@ class _Repacked(ReadOnlyBlob):
         first, last = (row * layout.cols for row in layout.row_range(start, stop - start))
         scales = state.absmax
         if state.nested:
-            scales = four_bit.functional().dequantize_blockwise(scales, state.state2) + state.offset
-        blocks = torch.arange(first, last, four_bit.BLOCK, device=scales.device) // state.blocksize
+            scales = functional().dequantize_blockwise(scales, state.state2) + state.offset
+        blocks = torch.arange(first, last, BLOCK, device=scales.device) // state.blocksize
         codes = self._codes(first // 2, -(-last // 2))
-        return four_bit.interleave(codes.cpu(), scales[blocks].cpu(), layout.cols)
+        return interleave(codes.cpu(), scales[blocks].cpu(), layout.cols)
 
 
 def repacked(name: str, codes: Codes, state: Callable[[], Any]) -> torch.Tensor:
     """A `QuantizedTensor` that reads its bytes from `codes`, and its scales from a `QuantState`."""
     known = state()
     shape = tuple(known.shape)
-    if len(shape) != 2 or PANEL * shape[1] % four_bit.BLOCK or known.blocksize % four_bit.BLOCK:
+    if len(shape) != 2 or PANEL * shape[1] % BLOCK or known.blocksize % BLOCK:
         raise FormatError(
             f"{name} has the shape {shape} in blocks of {known.blocksize}. Only widths that are a "
             "multiple of 4, in blocks of 64 or more, can be taken over. Load the float model."
@@ -89,6 +89,6 @@ def _codes(flat: Any, start: int, stop: int) -> torch.Tensor:
 def _state(name: str, parts: dict[str, LazyTensor]) -> Any:
     values = {key: part.read() for key, part in parts.items()}
     try:
-        return four_bit.functional().QuantState.from_dict(values, torch.device("cpu"))
+        return functional().QuantState.from_dict(values, torch.device("cpu"))
     except (AssertionError, KeyError, ValueError) as error:
         raise StorageError(f"The quantization state of {name} is damaged ({error!r}).") from error

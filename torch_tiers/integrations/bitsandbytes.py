@@ -15,7 +15,7 @@ from torch_tiers._base.mixins import add_mixin, has_mixin, remove_mixin
 from torch_tiers._base.torch_private import tensor_tables
 from torch_tiers.checkpoints.bitsandbytes import repacked
 from torch_tiers.quant.blob import MemoryBlob
-from torch_tiers.quant.codecs import bitsandbytes as four_bit
+from torch_tiers.quant.codecs.bitsandbytes import functional
 from torch_tiers.quant.tensor import wrap
 
 
@@ -61,7 +61,7 @@ def _own_weight(name: str, old: Any, state: Any) -> nn.Parameter:
     data = old.data
     if getattr(state, "packing_format_for_cpu", False):
         # Its CPU kernel has rearranged the bytes in place, and has the only way back.
-        data, state = four_bit.functional()._convert_weight_packed_for_cpu_inverse(data, state)
+        data, state = functional()._convert_weight_packed_for_cpu_inverse(data, state)
         old.data = data
     flat = data.reshape(-1).view(torch.uint8)
     tensor: Any = repacked(name, lambda start, stop: flat[start:stop], lambda: state)

@@ -146,7 +146,9 @@ def _for_bits(
     count = sum(slot.tensor.numel() for slot in wide.choice.slots)
     wanted_bytes = int(bits * count / 8)
     mixes = _Mixes(trial, {}, wide, losses)
-    tables = [name for name, x in mixes.narrow.choice.layouts.items() if x.format.name == "int8"]
+    # The weights that are wide even in the narrowest mix.
+    narrow, widest = mixes.narrow.choice.layouts, wide.choice.layouts
+    tables = [name for name, x in narrow.items() if x.format.packed and x == widest.get(name)]
     # Asking for about the size of q4 is no reason to give up its tables.
     if tables and wanted_bytes < 0.99 * _weight_bytes(mixes.narrow):
         mixes = _Mixes(trial, dict.fromkeys(tables, "q4"), wide, losses)
