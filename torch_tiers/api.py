@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
+from torch_tiers._base import transformers_private
 from torch_tiers._base.paths import PathLike
 from torch_tiers._base.units import Size
 from torch_tiers.decode.optimize import deoptimize_module, optimize_module
@@ -255,7 +256,7 @@ def save(module: M, folder: PathLike) -> M:
         tt.save(net, "packed")
     """
     parameters.check_module(module)
-    if _is_transformers(module):
+    if transformers_private.is_model(module):
         from torch_tiers.integrations.huggingface import export
 
         export.save_model(module, folder, packed=True)
@@ -328,7 +329,7 @@ def require_transformers(what: str) -> None:
 def _quantize_calibrated(module: nn.Module, format: Formats, skip: Skip, calibration: Any) -> None:
     parameters.check_module(module)
     check_calibratable(format)
-    if _is_transformers(module):
+    if transformers_private.is_model(module):
         from torch_tiers.integrations.huggingface.calibrate.in_place import quantize_model
 
         quantize_model(module, format, skip, calibration)
@@ -337,13 +338,8 @@ def _quantize_calibrated(module: nn.Module, format: Formats, skip: Skip, calibra
         quantize_calibrated(module, format, skip, examples, f"{len(examples):,} examples")
 
 
-def _is_transformers(module: nn.Module) -> bool:
-    loaded = sys.modules.get("transformers.modeling_utils")
-    return loaded is not None and isinstance(module, loaded.PreTrainedModel)
-
-
 def _holds_transformers(module: nn.Module) -> bool:
-    return any(map(_is_transformers, module.modules()))
+    return any(map(transformers_private.is_model, module.modules()))
 
 
 def _adapted(module: M) -> M:

@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 
 from torch_tiers._base.torch_private import has_modes, is_transformed
+from torch_tiers._base.transformers_private import (
+    ATTENTION_KEY,
+    OUTPUT_ATTENTIONS_KEY,
+)
 from torch_tiers.decode.matchers import NotFusable
 from torch_tiers.kernels.decoder import Mask
 
@@ -33,7 +37,7 @@ def check_torch_state() -> None:
 
 def check_options(options: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """`settings` is the config's `__dict__`, as its attributes take microseconds each."""
-    if options.get("output_attentions", settings.get("_output_attentions")):
+    if options.get("output_attentions", settings.get(OUTPUT_ATTENTIONS_KEY)):
         raise NotFusable("attention outputs are wanted")
     if not _UNDERSTOOD.issuperset(options):
         for name in options.keys() - _UNDERSTOOD - {"output_attentions"}:
@@ -81,7 +85,7 @@ def mask_fields(
     mask: Any, dtype: torch.dtype, wanted: tuple[int, int, int, int], settings: Mapping[str, Any]
 ) -> tuple[int, ...]:
     """A mask over scores of the `wanted` shape, as fields of a `tt_pass`."""
-    attention = settings.get("_attn_implementation_internal")
+    attention = settings.get(ATTENTION_KEY)
     if attention not in ("sdpa", "eager"):
         raise NotFusable(f"the attention implementation is {attention}")
     if mask is None:

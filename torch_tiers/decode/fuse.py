@@ -10,6 +10,7 @@ from collections import Counter
 
 from torch import nn
 
+from torch_tiers._base import transformers_private
 from torch_tiers._base.mixins import add_mixin
 from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers.decode import stack
@@ -22,6 +23,7 @@ def fuse(module: nn.Module) -> None:
     blocks = [part for part in module.modules() if is_candidate(part)]
     if not blocks:
         return
+    transformers_private.check_names()
     verdicts = [Verdict(block) for block in blocks]
     note = {
         "blocks": len(blocks),

@@ -16,6 +16,9 @@ from transformers.cache_utils import DynamicCache
 
 from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import child_table, uncompile, without_modes
+from torch_tiers._base.transformers_private import (
+    ATTENTION_KEY,
+)
 from torch_tiers.decode.matchers import NotFusable, Parts
 from torch_tiers.decode.runner import Runner
 from torch_tiers.quant.quantize import quantize_tensor
@@ -95,7 +98,7 @@ def _agrees(twin: nn.Module, random: _Random) -> bool:
     caches, position = (DynamicCache(), DynamicCache()), _FAR_POSITION
     # A model may switch between the two at any time, and each has code of its own.
     for tokens, attention in (_TOKENS, "sdpa"), (1, "eager"):
-        vars(runner.parts.config)["_attn_implementation_internal"] = attention
+        vars(runner.parts.config)[ATTENTION_KEY] = attention
         x = random(2, tokens, _WIDTH)
         # One sample is so faint that a norm's epsilon counts.
         x[1] *= max(runner.shape.epsilons[0] ** 0.5, 1e-6)

@@ -17,6 +17,10 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from torch_tiers._base.mixins import mixins_of, original_class
 from torch_tiers._base.torch_private import child_table
+from torch_tiers._base.transformers_private import (
+    ATTENTION_KEY,
+    OUTPUT_ATTENTIONS_KEY,
+)
 from torch_tiers.decode import call_checks, kv_cache, stack_probe
 from torch_tiers.decode.block import KEY, Fused
 from torch_tiers.decode.matchers import NotFusable
@@ -31,8 +35,8 @@ from torch_tiers.tiers.module.offload import RemovableMixin
 _PARTS = "embed_tokens", "rotary_emb", "norm", "layers"
 _UNDERSTOOD = frozenset({"input_ids", "attention_mask", "position_ids", "cache", "use_cache"})
 # Each of these makes the stack's own forward do more than the pattern.
-_OTHER_SETTINGS = "output_hidden_states", "_output_attentions", "attention_chunk_size"
-_SDPA = {"_attn_implementation_internal": "sdpa"}
+_OTHER_SETTINGS = "output_hidden_states", OUTPUT_ATTENTIONS_KEY, "attention_chunk_size"
+_SDPA = {ATTENTION_KEY: "sdpa"}
 
 
 def is_candidate(module: nn.Module) -> bool:
@@ -154,7 +158,7 @@ def _check_call(ids: Any, options: Mapping[str, Any], settings: Mapping[str, Any
         or any(map(settings.get, _OTHER_SETTINGS))
         or "is_causal" in settings
         or not settings.get("return_dict", True)
-        or settings.get("_attn_implementation_internal") not in ("sdpa", "eager")
+        or settings.get(ATTENTION_KEY) not in ("sdpa", "eager")
     ):
         raise NotFusable("more is wanted than the last hidden state")
 

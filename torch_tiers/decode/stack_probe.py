@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from torch_tiers._base.transformers_private import (
+    ATTENTION_KEY,
+)
 from torch_tiers.decode import call_checks
 from torch_tiers.decode.matchers import NotFusable
 from torch_tiers.decode.probe import bare_copy
@@ -68,7 +71,7 @@ def _agrees(stack: Any, positions: Tensor | None) -> bool:
 
     twin = bare_copy(stack, children=False)
     twin.config = copy.copy(stack.config)
-    vars(twin.config)["_attn_implementation_internal"] = "sdpa"
+    vars(twin.config)[ATTENTION_KEY] = "sdpa"
     twin.embed_tokens, twin.rotary_emb, twin.norm = map(_StandIn, (embed, rotate, Tensor.neg))
     twin.layers = nn.ModuleList(map(block, range(count)))
     output = twin(input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache)

@@ -9,12 +9,14 @@ from torch import nn
 
 from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import child_table, forward_hook_tables
+from torch_tiers._base.transformers_private import (
+    CAPTURING_HOOKS_MODULE,
+)
 
 _SETTINGS = (
     *("variance_epsilon", "eps", "residual_multiplier"),
     *("head_dim", "scaling", "layer_idx", "is_causal", "use_rope", "config"),
 )
-_CAPTURING_HOOKS = "transformers.utils.output_capturing"
 _forward_of = attrgetter("forward")
 _is_training = itemgetter("training")
 
@@ -62,4 +64,4 @@ class Watch:
         if not any(self._hook_tables):
             return False
         hooks = itertools.chain.from_iterable(table.values() for table in self._hook_tables)
-        return any(getattr(hook, "__module__", None) != _CAPTURING_HOOKS for hook in hooks)
+        return any(getattr(hook, "__module__", None) != CAPTURING_HOOKS_MODULE for hook in hooks)

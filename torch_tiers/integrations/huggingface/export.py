@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 
+from torch_tiers._base import transformers_private
 from torch_tiers._base.notes import read_notes
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers._base.progress import progress_bar
@@ -165,7 +166,7 @@ class _SavePretrained:
     ) -> None:
         model = self._model() or self._twin
         is_ours = any(isinstance(tensor, WeightTensor) for tensor in model.parameters())
-        if not is_ours or getattr(model, "_hf_peft_config_loaded", False):
+        if not is_ours or transformers_private.has_own_adapter(model):
             save = type(model).save_pretrained
             save(model, save_directory, is_main_process, state_dict, **options)
             return

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.core_model_loading import ConversionOps
+from transformers import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_tiers._base.paths import PathLike
+from torch_tiers._base.transformers_private import QuantizerHooks
 from torch_tiers._base.units import Size
 from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.errors import TiersError
@@ -86,7 +87,7 @@ class TiersConfig(QuantizationConfigMixin):
 
 
 @register_quantizer(QUANT_METHOD)
-class _Quantizer(HfQuantizer):
+class _Quantizer(QuantizerHooks, HfQuantizer):
     """Keeps its state only while a model loads, so that the model can be copied and freed."""
 
     _load: Handover | None = None
@@ -97,8 +98,8 @@ class _Quantizer(HfQuantizer):
         if any(place not in (None, "auto") and str(place) != "cpu" for place in places):
             raise TiersError("With TiersConfig, its gpu, ram and device take device_map's place.")
 
-    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
-        self._files = options.get("checkpoint_files") or ()
+    def before_weights(self, files: Sequence[str]) -> None:
+        self._files = files
 
     def _started(self, model: Any) -> Handover:
         # Not any earlier: while transformers builds a model, no other can be built and run.
@@ -113,10 +114,9 @@ class _Quantizer(HfQuantizer):
     def get_quantize_ops(self) -> ConversionOps:
         return _Convert(self)
 
-    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+    def after_weights(self, model: Any) -> None:
         load, self._load, self._files = self._started(model), None, None
         loader.finish_handover(model, load, self.quantization_config._options())
-        return model
 
     def is_serializable(self) -> bool:
         return True

@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers.trainer import SCHEDULER_NAME
 
+from torch_tiers._base.transformers_private import TrainerHooks
 from torch_tiers.errors import StorageError
 from torch_tiers.quant.tensor import WeightTensor, whole_weight
 from torch_tiers.storage import StoredFile
@@ -17,7 +18,7 @@ from torch_tiers.training import AdamW
 from torch_tiers.training.optim import optimizer_file
 
 
-class Trainer(transformers.Trainer):
+class Trainer(TrainerHooks, transformers.Trainer):
     """Trains with `tt.AdamW` in place of torch's, and saves and resumes within the budget.
 
     Adapters need none of this: transformers' own `Trainer` does for them.
@@ -38,33 +39,25 @@ class Trainer(transformers.Trainer):
             optimizer = optimizer.optimizer
         return optimizer if isinstance(optimizer, AdamW) and not self.is_fsdp_enabled else None
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+    def _save_own_optimizer(self, folder: str) -> bool:
         if (optimizer := self._own_optimizer()) is None or self.lr_scheduler is None:
-            super()._save_optimizer_and_scheduler(output_dir)
-        elif self.args.should_save:
-            optimizer.save(output_dir)
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+            return False
+        if self.args.should_save:
+            optimizer.save(folder)
+            torch.save(self.lr_scheduler.state_dict(), Path(folder, SCHEDULER_NAME))
+        return True
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not Path(checkpoint, optimizer_file.NAME).exists():
-            super()._load_optimizer_and_scheduler(checkpoint)
-            return
+    def _load_own_optimizer(self, folder: str) -> bool:
+        if not Path(folder, optimizer_file.NAME).exists():
+            return False
         if (optimizer := self._own_optimizer()) is None or self.lr_scheduler is None:
-            raise StorageError(f"{checkpoint} was trained with tt.AdamW. Resume with it too.")
-        optimizer.load(checkpoint)
-        schedule = torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True)
+            raise StorageError(f"{folder} was trained with tt.AdamW. Resume with it too.")
+        optimizer.load(folder)
+        schedule = torch.load(Path(folder, SCHEDULER_NAME), weights_only=True)
         self.lr_scheduler.load_state_dict(schedule)
+        return True
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not self._stream_weights(resume_from_checkpoint, model or self.model):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-
-    def _load_best_model(self) -> None:
-        folder = self.state.best_model_checkpoint
-        if folder is None or not self._stream_weights(folder, self.model):
-            super()._load_best_model()
-
-    def _stream_weights(self, folder: str, model: Any) -> bool:
+    def _load_own_weights(self, folder: str, model: Any) -> bool:
         """Copies in the weights that our `save_pretrained` wrote. False if there are none."""
         paths = [Path(folder, name) for name in (WEIGHTS_NAME, "model.safetensors")]
         path = next((path for path in paths if path.exists()), None)

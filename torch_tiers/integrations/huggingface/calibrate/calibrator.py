@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from torch_tiers import training
+from torch_tiers._base import transformers_private
 from torch_tiers._base.units import KiB, MiB
 from torch_tiers.errors import BudgetError, StorageError
 from torch_tiers.integrations.huggingface.calibrate import self_sample
@@ -70,7 +71,7 @@ class Calibrator:
     def __init__(self, request: LoadRequest, targets: dict[str, Layout], data: Corpus) -> None:
         config = copy.deepcopy(request.source.config)
         # Only there does each expert make a product of its own.
-        config._experts_implementation = "eager"
+        transformers_private.set_experts_implementation(config, "eager")
         source = dataclasses.replace(request.source, config=config)
         self._budget = budget = request.budget
         # The same whatever dtype is asked for, since the result is shared.

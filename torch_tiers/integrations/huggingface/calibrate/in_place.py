@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from torch_tiers._base import transformers_private
 from torch_tiers.integrations.huggingface.calibrate import self_sample
 from torch_tiers.integrations.huggingface.source import corpus
 from torch_tiers.integrations.huggingface.source.corpus import Corpus
@@ -30,8 +31,9 @@ def quantize_model(model: Any, format: Formats, skip: Skip, data: Any) -> None:
 @contextlib.contextmanager
 def _each_expert_by_itself(model: Any) -> Iterator[None]:
     config = model.config.get_text_config()
-    own, config._experts_implementation = config._experts_implementation, "eager"
+    own = transformers_private.experts_implementation(config)
+    transformers_private.set_experts_implementation(config, "eager")
     try:
         yield
     finally:
-        config._experts_implementation = own
+        transformers_private.set_experts_implementation(config, own)

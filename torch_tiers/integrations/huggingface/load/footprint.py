@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_tiers._base import transformers_private
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.source.architecture import (
@@ -238,7 +239,8 @@ def _score_bytes(
     )
     uneven = setting(config, "v_head_dim") != setting(config, "qk_head_dim")
     # torch's fused CPU kernel has no dropout, and wants keys as wide as values.
-    fused = config._attn_implementation not in (None, "eager") and not (drops or uneven)
+    attention = transformers_private.attention_implementation(config)
+    fused = attention not in (None, "eager") and not (drops or uneven)
     windowed = setting(config, "sliding_window", "attention_chunk_size", default=keys + 1) <= keys
     causal = any(getattr(part, "is_causal", False) for part in block.modules())
     masked = tower.is_text and (batch > 1 or windowed or not fused or not causal)

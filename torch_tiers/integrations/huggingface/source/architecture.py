@@ -9,8 +9,10 @@ from typing import Any
 
 import transformers
 from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
+
+from torch_tiers._base import transformers_private
 
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d)
@@ -57,7 +59,7 @@ def projections(module: nn.Module) -> Iterator[tuple[str, int, int]]:
 def towers(model: nn.Module, context: int) -> list[Tower]:
     """Each part of the model that has blocks of its own; the whole model if none has."""
     found: dict[nn.Module, list[nn.Module]] = {}
-    marked = set(getattr(model, "_no_split_modules", None) or ())
+    marked = transformers_private.block_class_names(model)
     _collect(model, model, marked, found)
     return [_tower(owner, blocks, context) for owner, blocks in (found or {model: [model]}).items()]
 

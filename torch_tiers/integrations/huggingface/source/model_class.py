@@ -6,9 +6,8 @@ import copy
 from typing import Any
 
 import transformers
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.models.auto import auto_factory, modeling_auto
 
+from torch_tiers._base import transformers_private
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface.source.model_source import Source, untrusted
 from torch_tiers.integrations.huggingface.source.repository import one_line
@@ -20,7 +19,7 @@ def choose_class(source: Source, model_class: Any = None) -> tuple[Any, Any]:
         chosen = named_class(source) or _from_auto(source, _likely_auto(source.config))
     elif isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel):
         chosen = model_class
-    elif isinstance(model_class, type) and hasattr(model_class, "_model_mapping"):
+    elif isinstance(model_class, type) and transformers_private.is_auto_class(model_class):
         chosen = _from_auto(source, model_class)
     else:
         raise TiersError(
@@ -42,8 +41,8 @@ def named_class(source: Source) -> Any:
         if isinstance(config, getattr(found, "config_class", None) or ()):
             return found
     # Registered classes, and names that transformers has since changed: take the same kind of head.
-    autos = [auto for name, auto in vars(modeling_auto).items() if name.startswith("AutoModel")]
-    known = [found for auto in autos if (found := _native_class(config, auto))] if names else []
+    autos = transformers_private.auto_classes() if names else []
+    known = [found for auto in autos if (found := transformers_private.class_for(auto, config))]
     for same in (str.lower, lambda name: name.rpartition("For")[2]):
         for found in known:
             if same(found.__name__) in map(same, names):
@@ -60,19 +59,12 @@ def _auto_map(config: Any) -> dict[str, str]:
     return {auto: entry for auto, entry in entries.items() if auto.startswith("AutoModel")}
 
 
-def _native_class(config: Any, auto: Any) -> Any:
-    if type(config) not in auto._model_mapping:
-        return None
-    return auto_factory._get_model_class(config, auto._model_mapping)
-
-
 def _likely_auto(config: Any) -> Any:
     """The head that a model of this kind is most often saved with."""
 
     def offers(name: str) -> bool:
-        return (
-            name in _auto_map(config) or type(config) in getattr(transformers, name)._model_mapping
-        )
+        auto = getattr(transformers, name)
+        return name in _auto_map(config) or transformers_private.has_class_for(auto, config)
 
     # Encoders such as BERT have a causal class too, which they are seldom used with.
     encoder = offers("AutoModelForMaskedLM") and not getattr(config, "is_decoder", False)
@@ -84,7 +76,7 @@ def _likely_auto(config: Any) -> Any:
 
 
 def _from_auto(source: Source, auto: Any) -> Any:
-    native = _native_class(source.config, auto)
+    native = transformers_private.class_for(auto, source.config)
     reference = _auto_map(source.config).get(auto.__name__)
     registered = native is not None and not native.__module__.startswith("transformers.")
     if reference and _trusted(source) and not registered:
@@ -100,8 +92,9 @@ def _from_auto(source: Source, auto: Any) -> Any:
 
 
 def _remote_class(source: Source, auto: str, reference: str) -> Any:
+    import_class = transformers_private.remote_class_importer()
     try:
-        found = get_class_from_dynamic_module(
+        found = import_class(
             reference,
             source.name,
             code_revision=source.load_options.get("code_revision"),
@@ -112,7 +105,7 @@ def _remote_class(source: Source, auto: str, reference: str) -> Any:
             f"Cannot import {reference} of {source.name}: {one_line(error)}."
         ) from error
     found.register_for_auto_class(auto if hasattr(transformers, auto) else "AutoModel")
-    return auto_factory.add_generation_mixin_to_remote_model(found)
+    return transformers_private.with_generation(found)
 
 
 def _config_for(model_class: Any, source: Source) -> Any:
@@ -122,8 +115,9 @@ def _config_for(model_class: Any, source: Source) -> Any:
         parts = (getattr(config, name, None) for name in config.sub_configs)
         if (part := next((part for part in parts if isinstance(part, wanted)), None)) is None:
             fields = {key: value for key, value in config.to_dict().items() if key != "model_type"}
+            attention = transformers_private.attention_implementation(config)
             try:
-                part = wanted.from_dict(fields, attn_implementation=config._attn_implementation)
+                part = wanted.from_dict(fields, attn_implementation=attention)
             # A config class checks its fields as it likes.
             except Exception as error:
                 raise TiersError(

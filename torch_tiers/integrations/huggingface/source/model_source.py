@@ -14,6 +14,7 @@ from typing import Any
 
 import transformers
 
+from torch_tiers._base import transformers_private
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.checkpoints.importers import PACKED, Importer, Quantization, find_importer
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
@@ -106,9 +107,12 @@ class Source:
         else:
             holder = repository if config is None else _config_holder(config, hub_options)
             config, options = _read_config(holder, load_options, options)
-        for name in ("attn_implementation", "experts_implementation"):
-            if name in options:
-                setattr(config, f"_{name}", options.pop(name))
+        if "attn_implementation" in options:
+            attention = options.pop("attn_implementation")
+            transformers_private.set_attention_implementation(config, attention)
+        if "experts_implementation" in options:
+            experts = options.pop("experts_implementation")
+            transformers_private.set_experts_implementation(config, experts)
         config.name_or_path = repository.name
         quantization = _take_quantization(config, repository.label)
         return cls(repository, config, quantization, load_options, options)

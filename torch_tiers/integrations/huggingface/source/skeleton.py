@@ -16,12 +16,9 @@ from logging import getLogger
 from typing import Any
 
 import torch
-from transformers import modeling_utils
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import convert_and_load_state_dict_in_model
-from transformers.monkey_patching import patch_output_recorders
 from transformers.utils import logging
 
+from torch_tiers._base import transformers_private
 from torch_tiers.checkpoints.containers import read_tensors
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, dropping_writes
 from torch_tiers.errors import FormatError, StorageError, TiersError
@@ -56,7 +53,7 @@ def outline(source: Source, *, dtype: torch.dtype, model_class: Any = None) -> A
         model = _construct(source, dtype, model_class)
         stand_ins = {name: tensor.detach() for name, tensor in model.state_dict().items()}
         ties = _tied_groups(model)
-        _load(model, stand_ins, dtype, [], device="meta")
+        transformers_private.load_tensors(model, stand_ins, dtype, [], device="meta")
         _tie(model, ties, absent=model.all_tied_weights_keys)
         model.tie_weights(recompute_mapping=False)
         return model.eval()
@@ -86,11 +83,13 @@ def build(
         model = _construct(source, dtype, model_class)
         ties = _tied_groups(model)
         key_mapping = source.load_options.get("key_mapping")
-        conversions = get_model_conversion_mapping(model, key_mapping) if tensors is None else []
-        info = _load(model, stored, dtype, conversions, device="cpu")
+        conversions = (
+            transformers_private.weight_conversions(model, key_mapping) if tensors is None else []
+        )
+        info = transformers_private.load_tensors(model, stored, dtype, conversions, device="cpu")
         if tensors is not None:
             # An empty list would tell `save_pretrained` that this kind of model has no conversions.
-            del model._weight_conversions
+            transformers_private.forget_conversions(model)
         _check_shapes(source, info)
         mismatched = {name for name, *_ in info.mismatched_keys}
         absent = _tie(model, ties, absent=info.missing_keys | mismatched)
@@ -131,6 +130,7 @@ def _construct(source: Source, dtype: torch.dtype, model_class: Any) -> Any:
     """The model on `meta`, its declared ties not yet made."""
     if dtype not in _MODEL_DTYPES:
         raise FormatError(f"dtype={dtype!r} is not torch.float32, torch.bfloat16 or torch.float16.")
+    transformers_private.check_names()
     chosen, config = choose_class(source, model_class)
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if part is not None:
@@ -148,21 +148,8 @@ def _construct(source: Source, dtype: torch.dtype, model_class: Any) -> Any:
                 f"Cannot build {chosen.__name__} from the config of {source.name}{given}: "
                 f"{one_line(error)}."
             ) from error
-        patch_output_recorders(model)
+        transformers_private.patch_output_recorders(model)
     return model
-
-
-def _load(
-    model: Any, stored: Mapping[str, Any], dtype: torch.dtype, conversions: list[Any], device: str
-) -> Any:
-    """Renames, merges and casts `stored` into the model, and says what did not fit."""
-    settings = modeling_utils.LoadStateDictConfig(
-        dtype=dtype,
-        dtype_plan=model._get_dtype_plan(dtype),
-        weight_mapping=conversions,
-        device_map={"": device},
-    )
-    return convert_and_load_state_dict_in_model(model, dict(stored), settings)[0]
 
 
 def _tied_groups(model: Any) -> list[list[str]]:
@@ -214,7 +201,7 @@ def _check_shapes(source: Source, info: Any) -> None:
 
 
 def _check_missing(source: Source, model: Any, info: Any, new_head: bool) -> None:
-    model._adjust_missing_and_unexpected_keys(info)
+    transformers_private.drop_optional_keys(model, info)
     missing = info.missing_keys
     if missing and new_head:
         missing = missing - _new_head(source, model, missing)
@@ -257,12 +244,12 @@ def _start_fresh(model: Any, ties: list[list[str]], absent: set[str]) -> None:
     """Computes the non-persistent buffers and initialises what is absent, as transformers does."""
     twins = {name for group in ties for name in group[1:] if name in absent}
     for name in twins:
-        model.get_parameter_or_buffer(name)._is_hf_initialized = True
-    model._move_missing_keys_from_meta_to_device(absent - twins, None, None, None)
+        transformers_private.mark_initialized(model.get_parameter_or_buffer(name))
+    transformers_private.allocate_missing(model, absent - twins)
     # Some models read their weights while they initialise, or write to all when only one is new.
     for module in model.modules():
         if {type(tensor) for tensor in (*module.parameters(), *module.buffers())} == {LazyTensor}:
-            module._is_hf_initialized = True
+            transformers_private.mark_initialized(module)
     with dropping_writes():
         model.initialize_weights()
     _tie(model, ties, absent=twins)

@@ -1,0 +1,225 @@
+"""Every private name of transformers that the package uses, so that a new one is checked here.
+
+transformers is imported on use. A name that is called or read raises when it is gone. One that is
+only written, looked up in a dictionary or overridden would not, so those are checked by name.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_tiers.errors import TiersError
+
+# Keys of a config's `__dict__`, for paths on which its properties would take too long.
+ATTENTION_KEY = "_attn_implementation_internal"
+OUTPUT_ATTENTIONS_KEY = "_output_attentions"
+CAPTURING_HOOKS_MODULE = "transformers.utils.output_capturing"
+"""Where the forward hooks come from with which transformers collects hidden states."""
+
+
+@functools.cache
+def check_names() -> None:
+    """Raises if this transformers lacks one of the names whose loss would go unnoticed."""
+    import transformers
+
+    config, model = transformers.PreTrainedConfig(), transformers.PreTrainedModel
+    _require(vars(config), ATTENTION_KEY, OUTPUT_ATTENTIONS_KEY)
+    _require(dir(type(config)), "_attn_implementation", "_experts_implementation")
+    _require(dir(model), "_no_split_modules", "_hf_peft_config_loaded", "_initialize_weights")
+    _require(inspect.unwrap(model._initialize_weights).__code__.co_names, "_is_hf_initialized")
+    importlib.import_module(CAPTURING_HOOKS_MODULE)
+
+
+def _require(present: Collection[str], *names: str) -> None:
+    if missing := [name for name in names if name not in present]:
+        raise TiersError(
+            f"transformers {sys.modules['transformers'].__version__} has no {missing[0]}, which "
+            "torch_tiers relies on. Upgrade torch-tiers, or install an earlier transformers."
+        )
+
+
+def is_model(module: object) -> bool:
+    """Whether it is a `PreTrainedModel`. This imports nothing."""
+    loaded = sys.modules.get("transformers.modeling_utils")
+    return loaded is not None and isinstance(module, loaded.PreTrainedModel)
+
+
+def block_class_names(model: Any) -> set[str]:
+    """The classes that the model does not want split between devices."""
+    return set(getattr(model, "_no_split_modules", None) or ())
+
+
+def has_own_adapter(model: Any) -> bool:
+    """Whether transformers itself, not `get_peft_model`, has put an adapter in."""
+    return bool(model._hf_peft_config_loaded)
+
+
+def attention_implementation(config: Any) -> Any:
+    return config._attn_implementation
+
+
+def set_attention_implementation(config: Any, name: Any) -> None:
+    config._attn_implementation = name
+
+
+def experts_implementation(config: Any) -> Any:
+    return config._experts_implementation
+
+
+def set_experts_implementation(config: Any, name: Any) -> None:
+    config._experts_implementation = name
+
+
+def auto_classes() -> list[Any]:
+    """`AutoModel` and each of its kin with a head."""
+    from transformers.models.auto import modeling_auto
+
+    return [auto for name, auto in vars(modeling_auto).items() if name.startswith("AutoModel")]
+
+
+def is_auto_class(cls: type) -> bool:
+    return hasattr(cls, "_model_mapping")
+
+
+def has_class_for(auto: Any, config: Any) -> bool:
+    return type(config) in auto._model_mapping
+
+
+def class_for(auto: Any, config: Any) -> Any:
+    """The model class that `auto` has registered for the config, or None."""
+    from transformers.models.auto import auto_factory
+
+    if not has_class_for(auto, config):
+        return None
+    return auto_factory._get_model_class(config, auto._model_mapping)
+
+
+def remote_class_importer() -> Callable[..., Any]:
+    """The function that runs a repository's own code, and returns one of its classes."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    return get_class_from_dynamic_module
+
+
+def with_generation(remote_class: Any) -> Any:
+    """The class, or a subclass with `generate` if it was written when every model had that."""
+    from transformers.models.auto import auto_factory
+
+    return auto_factory.add_generation_mixin_to_remote_model(remote_class)
+
+
+def patch_output_recorders(model: Any) -> None:
+    """What `from_pretrained` does right after it has constructed a model."""
+    from transformers import monkey_patching
+
+    monkey_patching.patch_output_recorders(model)
+
+
+def weight_conversions(model: Any, key_mapping: Any) -> list[Any]:
+    """How a checkpoint's tensors are renamed, merged and split to become the model's."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return get_model_conversion_mapping(model, key_mapping)
+
+
+def load_tensors(
+    model: Any, stored: Mapping[str, Any], dtype: torch.dtype, conversions: list[Any], device: str
+) -> Any:
+    """Renames, merges and casts `stored` into the model, and says what did not fit."""
+    from transformers.core_model_loading import convert_and_load_state_dict_in_model
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    settings = LoadStateDictConfig(
+        dtype=dtype,
+        dtype_plan=model._get_dtype_plan(dtype),
+        weight_mapping=conversions,
+        device_map={"": device},
+    )
+    return convert_and_load_state_dict_in_model(model, dict(stored), settings)[0]
+
+
+def forget_conversions(model: Any) -> None:
+    """Drops the record that `load_tensors` left, from which `save_pretrained` converts back."""
+    del model._weight_conversions
+
+
+def drop_optional_keys(model: Any, info: Any) -> None:
+    """Takes out of `load_tensors`' answer the names that the model says may be absent or extra."""
+    model._adjust_missing_and_unexpected_keys(info)
+
+
+def mark_initialized(module_or_tensor: Any) -> None:
+    """Has `initialize_weights` pass over it."""
+    module_or_tensor._is_hf_initialized = True
+
+
+def allocate_missing(model: Any, names: set[str]) -> None:
+    """Gives memory on the CPU to these tensors and to the non-persistent buffers."""
+    model._move_missing_keys_from_meta_to_device(names, None, None, None)
+
+
+def _require_overridden(hooks: type, inherited: Any) -> None:
+    names = [name for name in vars(hooks) if name[0] == "_" and not name.startswith("__")]
+    _require([name for name in names if hasattr(inherited, name)], *names)
+
+
+class QuantizerHooks:
+    """Goes before `HfQuantizer` among a class's bases, and calls two methods of that class."""
+
+    before_weights: Callable[[Sequence[str]], None]
+    after_weights: Callable[[Any], None]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _require_overridden(QuantizerHooks, super())
+
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        check_names()
+        self.before_weights(options.get("checkpoint_files") or ())
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        self.after_weights(model)
+        return model
+
+
+class TrainerHooks:
+    """Goes before `Trainer` among a class's bases, and offers that class each save and resume.
+
+    Where its method returns False, transformers does the work.
+    """
+
+    _save_own_optimizer: Callable[[str], bool]
+    _load_own_optimizer: Callable[[str], bool]
+    _load_own_weights: Callable[[str, Any], bool]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _require_overridden(TrainerHooks, super())
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        inherited: Any = super()
+        if not self._save_own_optimizer(output_dir):
+            inherited._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        inherited: Any = super()
+        if checkpoint is None or not self._load_own_optimizer(checkpoint):
+            inherited._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
+        inherited: Any = super()
+        if not self._load_own_weights(resume_from_checkpoint, model or self.model):
+            inherited._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self: Any) -> None:
+        inherited: Any = super()
+        folder = self.state.best_model_checkpoint
+        if folder is None or not self._load_own_weights(folder, self.model):
+            inherited._load_best_model()
