@@ -27,7 +27,8 @@ def private_names():
     """Those that transformers defines as methods or attributes."""
     text = "".join((Path(transformers.__file__).parent / name).read_text() for name in CORE_FILES)
     found = re.findall(r"def (_[a-z]\w*)|[. ](_[a-z]\w*)(?:: [^=\n]+)? = ", text)
-    return {method or attribute for method, attribute in found}
+    # Our own tensors have a `_dtype` too.
+    return {method or attribute for method, attribute in found} - {"_dtype"}
 
 
 def private_uses(source, private_names):

@@ -15,6 +15,7 @@ from torch_tiers._base import torch_private
 from torch_tiers.checkpoints import expressions
 from torch_tiers.checkpoints.expressions import Box, Expression
 from torch_tiers.errors import TiersError
+from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.tensor import call_converted, plain_values, whole_weight
 
 aten = torch.ops.aten
@@ -118,6 +119,17 @@ class LazyTensor(torch.Tensor):
             # Under `inference_mode`, composites such as `reshape` arrive whole.
             result = op.decompose(*args, **kwargs)
         return _evaluate(op, args, kwargs) if result is NotImplemented else result
+
+
+def original_values(tensor: torch.Tensor) -> torch.Tensor:
+    """A parameter as its checkpoint has it, before any cast."""
+    if not isinstance(tensor, LazyTensor):
+        return tensor
+    if isinstance(tensor.payload, torch.Tensor):
+        return tensor.payload
+    return (
+        tensor.detach().to(tensor.stored_dtype) if tensor.stored_dtype in FLOAT_FORMATS else tensor
+    )
 
 
 @contextlib.contextmanager

@@ -78,21 +78,21 @@ def run(arguments: argparse.Namespace) -> None:
         raise TiersError("The prompt is empty. Give some text, or leave it out to chat.")
     is_typed = prompt is None and sys.stdin.isatty()
     texts = typed_lines() if is_typed else _piped_lines() if prompt is None else [prompt]
-    wishes = options.model_options(arguments)
+    keywords = options.model_options(arguments)
     names = "gpu", "ram", "disk", "device"
-    budget = BudgetOptions(*(wishes.get(name) for name in names)).resolve()
+    budget = BudgetOptions(*(keywords.get(name) for name in names)).resolve()
     talk = Conversation(options.load_tokenizer(arguments.model, arguments), arguments.system)
     context = arguments.context or _CHAT_CONTEXT
     if prompt is not None:
         tokens = len(talk.encode(prompt))
         context = arguments.context or tokens + arguments.max_new_tokens
         check_fit(tokens, context)
-    wishes |= {"context": context, "optimize": not arguments.no_optimize}
+    keywords |= {"context": context, "optimize": not arguments.no_optimize}
 
     # Planning also imports the model's code, which is no part of the budget.
-    plan = api.plan(arguments.model, **wishes)
+    plan = api.plan(arguments.model, **keywords)
     before_bytes = hardware.restart_peak()
-    model, draft = _load(arguments, wishes, budget.ram_bytes, plan.least_ram_bytes)
+    model, draft = _load(arguments, keywords, budget.ram_bytes, plan.least_ram_bytes)
 
     torch.manual_seed(arguments.seed)
     for text in texts:
@@ -133,14 +133,16 @@ def _piped_lines() -> list[str]:
 
 
 def _load(
-    arguments: argparse.Namespace, wishes: dict[str, Any], ram_bytes: int, least_bytes: int
+    arguments: argparse.Namespace, keywords: dict[str, Any], ram_bytes: int, least_bytes: int
 ) -> tuple[Any, Any]:
     """The model and its draft, if it has one."""
     draft = None
     if arguments.draft is not None:
-        draft, taken_bytes = _load_draft(arguments, wishes, ram_bytes - least_bytes)
-        wishes = wishes | {"ram": ram_bytes - taken_bytes}
-    model = api.from_pretrained(arguments.model, progress=options.progress_of(arguments), **wishes)
+        draft, taken_bytes = _load_draft(arguments, keywords, ram_bytes - least_bytes)
+        keywords = keywords | {"ram": ram_bytes - taken_bytes}
+    model = api.from_pretrained(
+        arguments.model, progress=options.progress_of(arguments), **keywords
+    )
     if not model.can_generate():
         raise TiersError(f"{arguments.model} is a {type(model).__name__}, which writes no text.")
     cache = report(model).notes.get("cache", {})
@@ -153,11 +155,11 @@ def _load(
 
 
 def _load_draft(
-    arguments: argparse.Namespace, wishes: dict[str, Any], spare_bytes: int
+    arguments: argparse.Namespace, keywords: dict[str, Any], spare_bytes: int
 ) -> tuple[Any, int]:
     """The draft model, wholly resident, and the RAM that it takes from the budget."""
     shared = ["context", "optimize", "offload_folder", "dtype"]
-    own = {key: value for key, value in wishes.items() if key in shared}
+    own = {key: value for key, value in keywords.items() if key in shared}
     own.update(format="q4", gpu=0)
     plan = api.plan(arguments.draft, **own)
     # Drafting needs the logits of one token at a time, and the threads and code are shared.

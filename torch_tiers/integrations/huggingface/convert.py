@@ -6,12 +6,10 @@ import dataclasses
 from typing import Any
 
 from torch_tiers._base.paths import PathLike
+from torch_tiers.checkpoints.lazy_tensor import original_values
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface import loader
 from torch_tiers.integrations.huggingface.export import as_floats, write_folder
-from torch_tiers.integrations.huggingface.load.format_choice import (
-    original_values,
-)
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.load.request import LoadRequest
 from torch_tiers.quant import parameters

@@ -59,21 +59,19 @@ def as_floats(
         if alias not in declared and name not in declared
     }
     tensors = {}
-    for name, outgoing in {**contents.tensors, **twins}.items():
-        tensor = outgoing.tensor
+    for name, entry in {**contents.tensors, **twins}.items():
+        tensor = entry.tensor
         if name in is_parameter and tensor.dtype in FLOAT_FORMATS and tensor.numel():
-            layout = Layout.of(
-                tensor.shape, FLOAT_FORMATS[dtypes.get(name) or _own_dtype(outgoing)]
-            )
-            outgoing = dataclasses.replace(outgoing, layout=layout)
-        tensors[name] = outgoing
+            layout = Layout.of(tensor.shape, FLOAT_FORMATS[dtypes.get(name) or _own_dtype(entry)])
+            entry = dataclasses.replace(entry, layout=layout)
+        tensors[name] = entry
     return FileContents(tensors, {}, contents.metadata)
 
 
-def _own_dtype(outgoing: TensorToWrite) -> torch.dtype:
+def _own_dtype(entry: TensorToWrite) -> torch.dtype:
     """A weight may be stored wider than it computes, and training updates what is stored."""
-    declared, own = outgoing.declared()[0], outgoing.tensor.dtype
-    return declared if outgoing.layout or declared.itemsize > own.itemsize else own
+    declared, own = entry.declared()[0], entry.tensor.dtype
+    return declared if entry.layout or declared.itemsize > own.itemsize else own
 
 
 def write_folder(

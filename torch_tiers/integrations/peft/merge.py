@@ -13,9 +13,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from torch_tiers._base.paths import PathLike
-from torch_tiers.checkpoints.lazy_tensor import LazyTensor
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values
 from torch_tiers.errors import FormatError, TiersWarning
-from torch_tiers.integrations.huggingface.load.format_choice import original_values
 from torch_tiers.integrations.peft.adapter import Adapter, LowRank
 from torch_tiers.quant.codecs import Loss
 from torch_tiers.quant.layout import Layout

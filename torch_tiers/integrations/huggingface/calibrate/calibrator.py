@@ -20,12 +20,13 @@ import torch
 from torch_tiers import training
 from torch_tiers._base import transformers_private
 from torch_tiers._base.units import KiB, MiB
+from torch_tiers.checkpoints.lazy_tensor import original_values
 from torch_tiers.errors import BudgetError, StorageError
 from torch_tiers.integrations.huggingface.calibrate import self_sample
 from torch_tiers.integrations.huggingface.load import cache_entries
 from torch_tiers.integrations.huggingface.load.auto_format import choose_formats
 from torch_tiers.integrations.huggingface.load.footprint import footprint
-from torch_tiers.integrations.huggingface.load.format_choice import FormatChoice, original_values
+from torch_tiers.integrations.huggingface.load.format_choice import FormatChoice
 from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_load
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.load.placement import Place, temporary_placement

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_tiers.checkpoints.lazy_tensor import LazyTensor
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.layout import Layout
@@ -76,17 +76,6 @@ def as_stored(model: Any, skip: Skip, stored_dtype: torch.dtype) -> FormatChoice
     layouts: dict[str, Layout] = {}
     _add_unconverted(slots, layouts, {}, stored_dtype, keeps_packed=True)
     return FormatChoice(None, slots, layouts, {}, to_calibrate=layouts)
-
-
-def original_values(tensor: torch.Tensor) -> torch.Tensor:
-    """A parameter as its checkpoint has it, before any cast."""
-    if not isinstance(tensor, LazyTensor):
-        return tensor
-    if isinstance(tensor.payload, torch.Tensor):
-        return tensor.payload
-    return (
-        tensor.detach().to(tensor.stored_dtype) if tensor.stored_dtype in FLOAT_FORMATS else tensor
-    )
 
 
 def _add_unconverted(

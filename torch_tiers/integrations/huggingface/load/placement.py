@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from torch_tiers._base.progress import progress_bar
-from torch_tiers.checkpoints.lazy_tensor import LazyTensor
-from torch_tiers.integrations.huggingface.load.format_choice import original_values
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values
 from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan
 from torch_tiers.memory.caches import empty_cache
 from torch_tiers.memory.heap import trim_heap
