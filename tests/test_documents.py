@@ -12,7 +12,7 @@ from torch_tiers.cli import make_parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUNNABLE = ["README.md", "docs/inference.md", "docs/modules.md"]
+RUNNABLE = ["README.md", "docs/inference.md", "docs/modules.md", "docs/architecture.md"]
 
 
 def blocks(path, language):
