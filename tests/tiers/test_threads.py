@@ -22,8 +22,8 @@ def test_four_threads_equal_serial_runs_while_weights_move():
     expected = list(map(net, inputs))
     with ThreadPoolExecutor(4) as pool:
         futures = [pool.submit(net, x) for x in inputs]
-        for room_bytes in itertools.cycle((0, 7 << 20, 2 << 20)):
-            store.settle(room_bytes)
+        for ram_bytes in itertools.cycle((0, 7 << 20, 2 << 20)):
+            store.settle(ram_bytes)
             if futures[-1].done():
                 break
     assert all(torch.equal(f.result(), y) for f, y in zip(futures, expected, strict=True))

@@ -25,8 +25,7 @@ from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.quantize import quantize_module
 from torch_tiers.quant.selection import Formats, Skip, select
 from torch_tiers.quant.tensor import weight_of, whole_weight
-from torch_tiers.tiers.runtime.handle import Handle
-from torch_tiers.tiers.runtime.store import Store
+from torch_tiers.tiers.runtime.store import Store, store_of
 
 
 def examples_for(module: nn.Module, calibration: Any) -> list[Any]:
@@ -62,11 +61,11 @@ def quantize_calibrated(
     if hollow := [slot.name for slot in slots if slot.tensor.is_meta]:
         raise FormatError(f"{hollow[0]} is on meta and has no values. Load them first.")
     blobs = (weight.blob for slot in slots if (weight := weight_of(slot.tensor)))
-    store = next((blob.store for blob in blobs if isinstance(blob, Handle)), None)
+    store = next(filter(None, map(store_of, blobs)), None)
     devices = {slot.tensor.device for slot in slots}
     with torch.inference_mode(False):
         examples = [move(x, *devices) if len(devices) == 1 else x for x in examples]
-        room_bytes = None if store is None else store.weight_limits.ram_bytes
+        limit_bytes = None if store is None else store.weight_limits.ram_bytes
         try:
             if store is not None:
                 _make_room(store, rounding_bytes(targets))
@@ -75,7 +74,7 @@ def quantize_calibrated(
             )
         finally:
             if store is not None:
-                store.settle(room_bytes)
+                store.settle(limit_bytes)
     quantize_module(module, format, skip, result.weights)
     if targets:
         notes(module)["calibration"] = result.note(data, layouts)

@@ -42,7 +42,8 @@ def test_the_slow_suites_pass_on_the_simulated_gpu():
 
 CUDA, LINK = "memory/device_cuda.py", "memory/device_link.py"
 OFFLOADER = "training/recompute/activation_offload.py"
-CONVEYOR, HANDLE = "tiers/runtime/gpu_copy_queue.py", "tiers/runtime/gpu_handle.py"
+QUEUE, HANDLE = "tiers/runtime/gpu_copy_queue.py", "tiers/runtime/gpu_handle.py"
+MOVER = "tiers/runtime/mover.py"
 # By what is taken away: the file, its text, what replaces that, and the tests that notice.
 REMOVALS = {
     "a copy's wait for the computation": (CUDA, "self._copies.wait_event(after)", "", "device"),
@@ -57,18 +58,18 @@ REMOVALS = {
     "the wait before a lease ends": (LINK, "leases[0].done.synchronize()", "", "device"),
     "a dying link's wait": (LINK, "weakref.finalize(self, _finish,", "(", "device"),
     "the unpinning": (LINK, "device.unpin(address)", "pass", "device"),
-    "the wait for staging": (CONVEYOR, "self.link.limit(self._most_leases)", "pass", "overlap"),
+    "the wait for staging": (QUEUE, "self.link.limit(self._most_leases)", "pass", "overlap"),
     "a wrong guess's wait": (
-        CONVEYOR,
+        QUEUE,
         "self._ahead[key].result()",
         "pass",
         "modules guesses",
     ),
-    "the wait when trimming": (CONVEYOR, "self.link.drain()", "", "modules at_once"),
-    "a write's wait": (HANDLE, "self._conveyor.link.drain()", "pass", "modules queued"),
+    "the wait when trimming": (QUEUE, "self.link.drain()", "", "modules at_once"),
+    "a write's wait": (HANDLE, "self._copy_queue.link.drain()", "pass", "modules queued"),
     "a write's new version": (HANDLE, "self._versions[index] += 1", "pass", "modules queued"),
-    "a move's wait": (HANDLE, "store.conveyor.trim()", "pass", "modules at_once"),
-    "the wait before sharing work": (HANDLE, "self._conveyor.trim()", "", "modules sent_ahead"),
+    "a move's wait": (MOVER, "copy_queue.trim()", "pass", "modules at_once"),
+    "the wait before sharing work": (HANDLE, "self._copy_queue.trim()", "", "modules sent_ahead"),
     "the activations' wait": (OFFLOADER, "self._link.limit(", "(", "training leave_the"),
     "the activations' clone": (OFFLOADER, "data.clone()", "data", "training an_edit"),
 }

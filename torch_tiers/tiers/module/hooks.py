@@ -1,4 +1,4 @@
-"""Module hooks that tell the governor when a pass begins and ends. Results never depend on them."""
+"""Module hooks that tell the store when a pass begins and ends. Results never depend on them."""
 
 from __future__ import annotations
 
@@ -24,14 +24,12 @@ class _Watch:
     def enter(self, module: nn.Module, args: object) -> None:
         if not torch.compiler.is_compiling() and self._store and (store := self._store()):
             if module.training and torch.is_grad_enabled():
-                added_bytes = _plain_bytes(module, store.device) - self._plain_bytes
-                store.adapter_bytes = max(store.adapter_bytes, added_bytes)
-                store.governor.expect_backward(store.adapter_bytes)
-            store.governor.enter(store, self, self._is_outermost)
+                store.expect_backward(_plain_bytes(module, store.device) - self._plain_bytes)
+            store.enter_pass(self, self._is_outermost)
 
     def leave(self, module: nn.Module, args: object, output: object) -> None:
         if not torch.compiler.is_compiling() and self._store and (store := self._store()):
-            store.governor.leave(store, self)
+            store.leave_pass(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Watch:
         return self

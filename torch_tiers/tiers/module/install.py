@@ -24,7 +24,6 @@ from torch_tiers.tiers.module import hooks
 from torch_tiers.tiers.module.needs import item_of
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.plan.placement import Tier
-from torch_tiers.tiers.runtime.gpu_handle import GpuHandle
 from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
@@ -43,7 +42,7 @@ class SlotValues:
 
 def install(
     module: nn.Module,
-    arrivals: Iterable[SlotValues],
+    incoming: Iterable[SlotValues],
     split: BudgetSplit,
     *,
     meter: Meter | None = None,
@@ -51,25 +50,25 @@ def install(
 ) -> Store:
     """Fills a new store, and only then changes the module, so a failure leaves it as it was.
 
-    If `arrivals` is an iterator, the old values are let go one by one as RAM is pinned for them.
+    If `incoming` is an iterator, the old values are let go one by one as RAM is pinned for them.
     """
-    store = _replace_weights(list(arrivals), split, advance)
+    store = _replace_weights(list(incoming), split, advance)
     attach_store(module, store, meter)
     return store
 
 
 def _replace_weights(
-    arrivals: Sequence[SlotValues], split: BudgetSplit, advance: Advance | None
+    incoming: Sequence[SlotValues], split: BudgetSplit, advance: Advance | None
 ) -> Store:
     split.check()
-    if split.totals[Tier.DISK] and any(_needs_scratch(arrival) for arrival in arrivals):
+    if split.totals[Tier.DISK] and any(_needs_scratch(each) for each in incoming):
         check_folder(split.budget.folder, 0 if split.needs.stored_bytes else split.file_bytes)
     store = Store(split)
     makers: dict[Hashable, tuple[Handle, Callable[[], Weight]]] = {}
-    keys = [parameters.values_key(arrival.values) for arrival in arrivals]
-    for position, (arrival, key) in enumerate(zip(arrivals, keys, strict=True)):
-        if arrival.layout is not None and key not in makers:
-            makers[key] = _prepare(store, arrival, arrival.layout, position)
+    keys = [parameters.values_key(each.values) for each in incoming]
+    for position, (each, key) in enumerate(zip(incoming, keys, strict=True)):
+        if each.layout is not None and key not in makers:
+            makers[key] = _prepare(store, each, each.layout, position)
     store.settle()
     weights = {}
     for key, (handle, make) in makers.items():
@@ -77,10 +76,10 @@ def _replace_weights(
         if advance is not None:
             advance(handle.nbytes)
     values = (
-        _value(arrival, weights.get(key), store.device)
-        for arrival, key in zip(arrivals, keys, strict=True)
+        _value(each, weights.get(key), store.device)
+        for each, key in zip(incoming, keys, strict=True)
     )
-    pairs = zip((arrival.slot for arrival in arrivals), values, strict=True)
+    pairs = zip((each.slot for each in incoming), values, strict=True)
     parameters.replace([(slot, value) for slot, value in pairs if value is not slot.tensor])
     for key, weight in weights.items():
         weight.move(makers[key][0])
@@ -90,18 +89,14 @@ def _replace_weights(
 def attach_store(module: nn.Module, store: Store, meter: Meter | None) -> None:
     """Has a filled store watch the module and hold its budget."""
     move_buffers(module, store.device)
-    with store.lock:
-        for handle in store.handles():
-            if isinstance(handle, GpuHandle):
-                handle.own()
+    store.release_adopted()
     hooks.watch(module, store)
     for part in module.modules():
         drop_notes(part, "budget")
     budget = store.split.budget
     notes(module)["budget"] = {"ram": budget.ram_bytes, "gpu": budget.gpu_bytes}
-    store.reader.bytes_read = store.bytes_written = 0
     trim_heap()
-    store.governor.start(store, meter)
+    store.start(meter)
 
 
 def move_buffers(module: nn.Module, device: torch.device) -> None:
@@ -116,20 +111,20 @@ def move_buffers(module: nn.Module, device: torch.device) -> None:
             setattr(module.get_submodule(holder), attribute, moved[id(buffer)])
 
 
-def _needs_scratch(arrival: SlotValues) -> bool:
-    weight = whole_weight(arrival.values)
-    is_stored = weight is not None and weight.layout == arrival.layout and weight.blob.source
-    return arrival.layout is not None and not is_stored
+def _needs_scratch(incoming: SlotValues) -> bool:
+    weight = whole_weight(incoming.values)
+    is_stored = weight is not None and weight.layout == incoming.layout and weight.blob.source
+    return incoming.layout is not None and not is_stored
 
 
 def _prepare(
-    store: Store, arrival: SlotValues, layout: Layout, position: int
+    store: Store, incoming: SlotValues, layout: Layout, position: int
 ) -> tuple[Handle, Callable[[], Weight]]:
     """A handle, and a function that gives its weight once the store has placed it."""
-    name, values, weight = arrival.slot.name, arrival.values, whole_weight(arrival.values)
+    name, values, weight = incoming.slot.name, incoming.values, whole_weight(incoming.values)
     if values.is_meta:
         raise FormatError(f"{name} is on meta and has no values. Load them first, as with tt.load.")
-    item, places = item_of(arrival.slot, layout), (torch.device("cpu"), store.device)
+    item, places = item_of(incoming.slot, layout), (torch.device("cpu"), store.device)
     if weight is not None and weight.layout == layout:
         blob = weight.blob
         handle = store.add(name, item, position, blob.source)
@@ -157,8 +152,8 @@ def _prepare(
     return handle, lambda: convert(values, layout, name, fixed=fixed, new_blob=lambda *_: handle)
 
 
-def _value(arrival: SlotValues, weight: Weight | None, device: torch.device) -> torch.Tensor:
-    values, dtype = arrival.values, arrival.dtype or arrival.values.dtype
+def _value(incoming: SlotValues, weight: Weight | None, device: torch.device) -> torch.Tensor:
+    values, dtype = incoming.values, incoming.dtype or incoming.values.dtype
     is_there = (values.dtype, values.device) == (dtype, device)
     if weight is None:
         return values if is_there else values.to(device, dtype)

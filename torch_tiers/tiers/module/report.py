@@ -20,6 +20,7 @@ from torch_tiers.quant.tensor import weight_of
 from torch_tiers.quant.weight import Weight
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.handle import Handle
+from torch_tiers.tiers.runtime.store import store_of
 
 _WORST = 5
 _OWN_NOTES = ("format", "skipped", "budget", "source", "activation_bytes")
@@ -117,9 +118,9 @@ def report(module: nn.Module) -> Report:
                 tiers[tier] += weight.blob.tier_bytes(tier)
         else:
             tiers[Tier.RAM if slot.tensor.device.type in ("cpu", "meta") else Tier.GPU] += nbytes
-    stores = {w.blob.store for w in weights.values() if isinstance(w.blob, Handle)}
+    stores = {store for weight in weights.values() if (store := store_of(weight.blob))}
     routed = sum((store.routed_bytes for store in stores), Counter())
-    peaks = sum((Counter(store.governor.peaks()) for store in stores), Counter())
+    peaks = sum((Counter(store.peak_bytes) for store in stores), Counter())
     gpus = [weight.blob.device for weight in weights.values() if weight.blob.device.type != "cpu"]
     told = _gather_notes(module)
     budget = told.get("budget", {})
@@ -131,9 +132,9 @@ def report(module: nn.Module) -> Report:
         gpu_bytes=tiers[Tier.GPU],
         ram_bytes=tiers[Tier.RAM],
         disk_bytes=tiers[Tier.DISK],
-        bytes_read=sum(store.reader.bytes_read for store in stores),
+        bytes_read=sum(store.bytes_read for store in stores),
         bytes_written=sum(store.bytes_written for store in stores),
-        bytes_sent=sum(store.conveyor.bytes_sent for store in stores if store.conveyor),
+        bytes_sent=sum(store.bytes_sent for store in stores),
         ram_budget_bytes=budget.get("ram"),
         gpu_budget_bytes=budget.get("gpu"),
         peak_bytes=peaks[Tier.RAM] if stores else None,

@@ -143,7 +143,7 @@ def split_budget(needs: MemoryNeeds, budget: Budget) -> BudgetSplit:
     slots = min(max(wanted_bytes // slot_bytes, _BUSY_SLOTS + 1), most_slots)
 
     keeps_all = isinstance(budget.policy, KeepOnGpu)
-    rooms, least = [0, 0], [0, 0]
+    limits, least = [0, 0], [0, 0]
     for tier in in_use:
         computes = tier == in_use[0]
         free_bytes = budgets[tier] - fixed[tier]
@@ -151,18 +151,18 @@ def split_budget(needs: MemoryNeeds, budget: Budget) -> BudgetSplit:
             weight_bytes if keeps_all and computes else least_staging_bytes
         )
         is_guess = computes and needs.activation_bytes is None
-        room_bytes = free_bytes - _margin_bytes(budgets[tier], is_guess)
-        if not computes or room_bytes < weight_bytes:
-            room_bytes -= slots * slot_bytes
-        # Where even staging has no room, the weights are fewer bytes than it and fit as they are.
+        limit_bytes = free_bytes - _margin_bytes(budgets[tier], is_guess)
+        if not computes or limit_bytes < weight_bytes:
+            limit_bytes -= slots * slot_bytes
+        # Where even staging does not fit, the weights are fewer bytes than it and fit as they are.
         is_cramped = free_bytes < slots * slot_bytes or (keeps_all and computes)
-        rooms[tier] = max(free_bytes if is_cramped else room_bytes, 0)
-    chosen = budget.policy._rooms(TierBytes(*rooms), budgets)
+        limits[tier] = max(free_bytes if is_cramped else limit_bytes, 0)
+    chosen = budget.policy._limits(TierBytes(*limits), budgets)
     return BudgetSplit(needs, budget, slot_bytes, slots, chosen, least[Tier.RAM], least[Tier.GPU])
 
 
 def _margin_bytes(budget_bytes: int, is_guess: bool) -> int:
-    """What is kept free where there is room to spare. It stands in for unknown activations."""
+    """What is kept free where there is memory to spare. It stands in for unknown activations."""
     if is_guess:
         return min(budget_bytes * 3 // 16, _LARGEST_MARGIN_BYTES)
     # A math library's own buffers come to a few MiB, whatever the budget.

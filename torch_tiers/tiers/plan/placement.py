@@ -40,6 +40,11 @@ class Item:
     slice_bytes: int = 0
     """The size of a stack's slices. No chunk spans two of them."""
 
+    @property
+    def slices(self) -> int:
+        """How many slices a stack has, and 0 for any other item."""
+        return self.nbytes // self.slice_bytes if self.slice_bytes else 0
+
     def cuts(self, chunk_bytes: int, *also: int) -> list[int]:
         """The offsets at which chunks of about equal size begin, and the end."""
         step = self.slice_bytes or max(self.nbytes, 1)
@@ -53,10 +58,13 @@ class Item:
 
 
 class TierBytes(NamedTuple):
-    """The bytes that weights may take on the two upper tiers."""
+    """A size for each of the two tiers in memory. A `Tier` indexes it."""
 
     gpu_bytes: int
     ram_bytes: int
+
+    def replacing(self, tier: Tier, nbytes: int) -> TierBytes:
+        return self._replace(**{f"{tier}_bytes": nbytes})
 
 
 class Unit(NamedTuple):

@@ -1,4 +1,4 @@
-"""Placement policies: pure functions from sizes and rooms to the tier of every chunk."""
+"""Placement policies: pure functions from sizes and limits to the tier of every chunk."""
 
 from __future__ import annotations
 
@@ -21,7 +21,12 @@ Heat = Mapping[int, Sequence[float]]
 
 
 class Policy:
-    """Fills the GPU, then RAM, then the disk. A subclass changes the rooms, cuts or order."""
+    """Fills the GPU, then RAM, then the disk.
+
+    To add a policy, write a frozen dataclass that overrides any of the five steps below, and
+    export it. `_place` runs the steps. It is called again whenever a limit changes, so the
+    steps read nothing but their arguments and the policy's fields.
+    """
 
     _needs_gpu: ClassVar[bool] = False
     _follows_use: ClassVar[bool] = False
@@ -29,27 +34,32 @@ class Policy:
     _computes_in_ram: ClassVar[bool] = False
     """Whether the CPU multiplies the rows that it holds, when there are few tokens."""
 
-    def _rooms(self, rooms: TierBytes, budgets: TierBytes) -> TierBytes:
-        return rooms
+    def _limits(self, limits: TierBytes, budgets: TierBytes) -> TierBytes:
+        """What weights may take on each tier, given the most that the budgets leave them."""
+        return limits
 
     def _cuts(self, item: Item, chunk_bytes: int) -> list[int]:
+        """The offsets at which an item's chunks begin, and its end."""
         return item.cuts(chunk_bytes)
 
     def _units(self, index: int, item: Item, cuts: list[int], heat: Heat) -> Iterator[Unit]:
+        """The runs of an item's chunks that are placed together. By default, all are one."""
         yield Unit(index, range(len(cuts) - 1), item.nbytes, item.kind)
 
     def _ranked(self, units: list[Unit]) -> list[Unit]:
+        """The order in which units get a place. By default the module's, with state last."""
         return sorted(units, key=lambda unit: unit.kind is Kind.STATE)
 
     def _highest(self, unit: Unit) -> Tier:
+        """The fastest tier that a unit may take."""
         return Tier.GPU
 
     def _place(
-        self, items: Sequence[Item], cuts: Sequence[list[int]], rooms: TierBytes, heat: Heat
+        self, items: Sequence[Item], cuts: Sequence[list[int]], limits: TierBytes, heat: Heat
     ) -> list[list[Tier]]:
         units = [u for i, item in enumerate(items) for u in self._units(i, item, cuts[i], heat)]
         tiers = [[Tier.DISK] * (len(offsets) - 1) for offsets in cuts]
-        left = list(rooms)
+        left = list(limits)
         for unit in self._ranked(units):
             for tier in (Tier.GPU, Tier.RAM)[self._highest(unit) :]:
                 if unit.nbytes <= left[tier]:
@@ -80,7 +90,7 @@ class Smart(Policy):
             yield Unit(index, range(i, i + 1), cuts[i + 1] - cuts[i], item.kind, warmth)
 
     def _ranked(self, units: list[Unit]) -> list[Unit]:
-        # Any first part of this order is evenly spread, so a smaller room only takes units away.
+        # Any first part of this order is evenly spread, so a lower limit only takes units away.
         def rank(i: int) -> tuple[Kind, float, bool, float]:
             unit = units[i]
             return unit.kind, -unit.heat, unit.nbytes > _SMALL_BYTES, i * _GOLDEN % 1
@@ -105,9 +115,9 @@ class OffloadToRam(Policy):
     def __post_init__(self) -> None:
         _check_fraction("fraction", self.fraction)
 
-    def _rooms(self, rooms: TierBytes, budgets: TierBytes) -> TierBytes:
+    def _limits(self, limits: TierBytes, budgets: TierBytes) -> TierBytes:
         return TierBytes(
-            min(rooms.gpu_bytes, int(self.fraction * budgets.gpu_bytes)), rooms.ram_bytes
+            min(limits.gpu_bytes, int(self.fraction * budgets.gpu_bytes)), limits.ram_bytes
         )
 
 
@@ -120,9 +130,9 @@ class OffloadToDisk(Policy):
     def __post_init__(self) -> None:
         _check_fraction("fraction", self.fraction)
 
-    def _rooms(self, rooms: TierBytes, budgets: TierBytes) -> TierBytes:
+    def _limits(self, limits: TierBytes, budgets: TierBytes) -> TierBytes:
         return TierBytes(
-            rooms.gpu_bytes, min(rooms.ram_bytes, int(self.fraction * budgets.ram_bytes))
+            limits.gpu_bytes, min(limits.ram_bytes, int(self.fraction * budgets.ram_bytes))
         )
 
 

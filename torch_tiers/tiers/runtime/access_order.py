@@ -25,7 +25,7 @@ class _Trail(threading.local):
     last: Request | None = None
 
 
-class Order:
+class AccessOrder:
     """What followed each request the last time, and the module's structure until that is known.
 
     A successor that has changed is not trusted until it repeats, so a router causes no wasted

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
+import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 
@@ -16,11 +18,13 @@ from torch_tiers.memory.heap import trim_heap
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Blob, Use
 from torch_tiers.storage import Extent, pages
-from torch_tiers.tiers.plan.placement import Item, Kind, Tier
-from torch_tiers.tiers.runtime.reader import Read
-
-if TYPE_CHECKING:
-    from torch_tiers.tiers.runtime.store import Store
+from torch_tiers.tiers.plan.placement import Item, Kind, Tier, tier_totals
+from torch_tiers.tiers.runtime.access_order import Request
+from torch_tiers.tiers.runtime.disk_copy import DiskCopy
+from torch_tiers.tiers.runtime.gpu_copy_queue import GpuCopyQueue
+from torch_tiers.tiers.runtime.ledger import Ledger
+from torch_tiers.tiers.runtime.read_schedule import ReadSchedule
+from torch_tiers.tiers.runtime.reader import Prefetcher, Read
 
 Span = tuple[int, int, int]
 """The index of a chunk, and a range of the handle's bytes that lies within it."""
@@ -28,58 +32,106 @@ Span = tuple[int, int, int]
 _serials = itertools.count()
 
 
+class Owner(Protocol):
+    """All that a handle asks of its store, each on behalf of a caller of `Blob`."""
+
+    def allocate(self, name: str, item: Item, position: int) -> Handle: ...
+
+    def make_room(self, nbytes: int) -> None: ...
+
+    def settle(self) -> None: ...
+
+
+@dataclass(eq=False)
+class HandleGroup:
+    """The handles under one budget, and what they share."""
+
+    device: torch.device
+    near: Tier
+    """The tier on which the weights are multiplied."""
+    pool: MemoryPool
+    prefetcher: Prefetcher
+    copy_queue: GpuCopyQueue | None
+    ledger: Ledger = field(default_factory=Ledger)
+    schedule: ReadSchedule = field(default_factory=ReadSchedule)
+    by_serial: weakref.WeakValueDictionary[int, Handle] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    """Guards every change to a handle, and the state of the mover and the governors."""
+
+    def in_order(self) -> list[Handle]:
+        """The living handles, in the order of the module's structure."""
+        with self.lock:
+            return sorted(self.by_serial.values(), key=lambda h: (h.position, h.serial))
+
+    def upcoming_spans(self, use: Use) -> Iterator[tuple[Handle, list[Span]]]:
+        for request in self.schedule.upcoming(use):
+            handle = self.by_serial.get(request.serial)
+            if handle is not None and handle.resident is None:
+                yield handle, handle.spans(request.start, request.stop)
+
+    def upcoming_reads(self, use: Use) -> Iterator[Read]:
+        for handle, spans in self.upcoming_spans(use):
+            yield from handle.reads(spans)
+
+
 class Handle(Blob):
-    """Memory is a write-back cache over the disk. The store's lock guards every change.
+    """Memory is a write-back cache over the disk. The group's lock guards every change.
 
     Readers take no lock. They hold the tensor of a chunk, and a chunk reaches the disk before it
-    leaves memory, so whichever copy they find is right.
+    leaves memory, so whichever copy they find is right. Only the mover calls `move`, `hold_whole`
+    and `break_up`.
     """
 
     def __init__(
-        self, store: Store, name: str, item: Item, position: int, source: Extent | None
+        self, store: Owner, group: HandleGroup, item: Item, position: int, disk: DiskCopy
     ) -> None:
-        super().__init__(item.nbytes, item.granule_bytes, store.device)
-        self.store, self.name, self.item, self.position = store, name, item, position
-        self.serial = next(_serials)
-        self.cuts = store.split.cuts(item)
+        super().__init__(item.nbytes, item.granule_bytes, group.device)
+        self.store, self.item, self.position = store, item, position
+        self.name, self.cuts, self.serial = disk.name, disk.cuts, next(_serials)
         self.tiers = [Tier.DISK] * (len(self.cuts) - 1)
         self.heat = [0.0] * len(self.tiers)
-        self._source = source
-        self._scratch: Extent | None = None
+        self.is_borrowed = False
+        """Whether `resident` is another's memory, which is to be copied if it stays."""
+        self._group, self._disk = group, disk
         self._held: dict[int, torch.Tensor] = {}
         self._dirty: set[int] = set()
-        self._rewritten: set[int] = set()
-        """Chunks whose copy on disk is in the scratch space, not in the source."""
         self._versions = [0] * len(self.tiers)
-        self._borrowed = False
         self._counted = dict.fromkeys(Tier, 0)
-        weakref.finalize(self, store.ledger.strike, self._counted).atexit = False
+        weakref.finalize(self, group.ledger.subtract, self._counted).atexit = False
         self._count()
 
     @property
     def pool(self) -> MemoryPool:
-        return self.store.pool
+        return self._group.pool
 
     @property
     def source(self) -> Extent | None:
-        return None if self._dirty or self._rewritten else self._source
+        return None if self._dirty or self._disk.rewritten else self._disk.source
 
     @property
     def lacks_scratch(self) -> bool:
         """Whether it has bytes that are only in memory, and no space claimed for them on disk."""
-        return bool(self._dirty) and self._scratch is None
+        return bool(self._dirty) and not self._disk.has_scratch
 
     def tier_bytes(self, tier: Tier) -> int:
         return self._counted[tier]
 
+    def chunk_bytes(self, indices: Iterable[int]) -> int:
+        return sum(self.cuts[index + 1] - self.cuts[index] for index in indices)
+
     def adopt(self, data: torch.Tensor, *, borrowed: bool) -> None:
         """Starts out as `data`. Memory that is `borrowed` is copied if it stays resident."""
-        self._hold_whole(data)
-        self._borrowed = borrowed
-        if self._source is None:
+        self._view_whole(data)
+        self.is_borrowed = borrowed
+        if self._disk.source is None:
             self._dirty.update(self._held)
-        self.tiers = [Tier.RAM] * len(self.tiers)
+        self.tiers = self._tiers_now()
         self._count()
+
+    def release_adopted(self) -> None:
+        """Says that the module has let go of what was adopted. On the CPU that changes nothing."""
 
     def pieces(self, start: int, stop: int, use: Use) -> Iterator[tuple[int, torch.Tensor]]:
         if (resident := self.resident) is not None:
@@ -87,26 +139,25 @@ class Handle(Blob):
                 self._note_use(self.spans(start, stop), use)
             yield start, resident[start:stop]
             return
-        spans, store = self.spans(start, stop), self.store
+        spans, group = self.spans(start, stop), self._group
         if self.item.kind is Kind.ROUTED:
             self._note_use(spans, use)
-        store.schedule.begin(self, start, stop, use)
+        group.schedule.begin(self.serial, self.item, start, stop, use)
         for done, span in enumerate(spans, start=1):
             found = self._find(span)
             if isinstance(found, Read):
-                upcoming = itertools.chain(self.reads(spans[done:]), store.schedule.upcoming(use))
-                found = store.prefetcher.take(found, upcoming)
+                upcoming = itertools.chain(self.reads(spans[done:]), group.upcoming_reads(use))
+                found = group.prefetcher.take(found, upcoming)
             yield span[1], found
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         if (resident := self.resident) is not None:
             return resident[start:stop]
-        found = (self._find(span, staged=False) for span in self.spans(start, stop))
-        parts = [part.run() if isinstance(part, Read) else part for part in found]
+        parts = [self._fetch_now(span) for span in self.spans(start, stop)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def write(self, start: int, data: torch.Tensor) -> None:
-        with self.store.lock:
+        with self._group.lock:
             for index, low, high in self.spans(start, start + data.numel()):
                 part = data[low - start : high - start]
                 if (held := self._held.get(index)) is None:
@@ -116,20 +167,26 @@ class Handle(Blob):
                     held[low - self.cuts[index] : high - self.cuts[index]].copy_(part)
 
     def like(self, nbytes: int, granule_bytes: int) -> Blob:
-        slices = self.nbytes // self.item.slice_bytes if self.item.slice_bytes else 0
+        slices = self.item.slices
         aligned = slices and nbytes % (slices * granule_bytes) == 0
         item = Item(nbytes, granule_bytes, self.item.kind, nbytes // slices if aligned else 0)
         return self.store.allocate(self.name, item, self.position)
 
     def holds(self, start: int, stop: int) -> bool:
-        return all(self.tiers[index] is self.store.near for index, _, _ in self.spans(start, stop))
+        return all(self.tiers[index] is self._group.near for index, _, _ in self.spans(start, stop))
 
     def announce(self, ranges: Iterable[tuple[int, int]]) -> None:
         if self.resident is None:
-            self.store.announce(self.store.schedule.with_next_stack(self, ranges))
+            requests = self._group.schedule.with_next_stack(self.serial, self.item, ranges)
+            self.prefetch(requests, Use.COMPUTE)
+
+    def prefetch(self, requests: Iterable[Request], use: Use) -> None:
+        """Starts to fetch ranges, of any handles of its group, that this thread will ask for."""
+        self._group.schedule.announce(requests)
+        self._group.prefetcher.expect(self._group.upcoming_reads(use))
 
     def make_room(self, nbytes: int) -> None:
-        self.store.governor.make_room(self.store, nbytes)
+        self.store.make_room(nbytes)
 
     def settle(self) -> None:
         self.store.settle()
@@ -143,111 +200,105 @@ class Handle(Blob):
         """The fetches that these spans need."""
         return (found for found in map(self._find, spans) if isinstance(found, Read))
 
-    def shed(self, tiers: Sequence[Tier], spare_bytes: int) -> None:
-        """Lets go of the chunks that `tiers` puts on disk.
-
-        Those that stay cannot be views of a whole. If they are not on disk yet and fit in
-        `spare_bytes` beside it, they are copied. Otherwise they leave too, until the next `fill`.
-        """
-        leaving = [index for index in self._held if tiers[index] is Tier.DISK]
-        if not leaving:
+    def move(self, indices: Collection[int], tier: Tier) -> None:
+        """Puts chunks of a handle that is not whole on `tier`. A failure loses no chunk."""
+        if not indices:
             return
-        staying_bytes = sum(self._held[index].numel() for index in self._dirty.difference(leaving))
-        if self.resident is not None and staying_bytes > spare_bytes:
-            leaving = list(self._held)
         try:
-            for index in self._dirty.intersection(leaving):
-                self._write_out(index, self.cuts[index], self._held[index])
-                self._dirty.discard(index)
-            if self.resident is not None:
-                if self._dirty:
-                    trim_heap()  # The spare bytes may still be with the heap.
-                self._held = {index: _copy(self._held[index]) for index in self._dirty}
-                self.resident = self.bound = None
-                self._borrowed = False
-            for index in leaving:
-                self._held.pop(index, None)
+            if tier is Tier.DISK:
+                self._flush(indices)
+            for index in indices:
+                if tier is Tier.DISK:
+                    del self._held[index]
+                else:
+                    self._held[index] = self._chunk_on(tier, index)
         finally:
             self._note_moves()
 
-    def fill(self, tiers: Sequence[Tier]) -> None:
-        """Fetches the chunks that `tiers` keeps in memory."""
+    def hold_whole(self) -> None:
+        """Puts all chunks on the near tier in one new piece, so that one call multiplies them."""
         try:
-            if Tier.DISK not in tiers and (self._borrowed or not self._held):
-                self._hold_whole(self._load_whole())
-                self._borrowed = False
-            for index, tier in enumerate(tiers):
-                if tier is not Tier.DISK and index not in self._held:
-                    self._held[index] = self._load(index, self.cuts[index], self.cuts[index + 1])
+            self._view_whole(self._whole_copy())
+            self.is_borrowed = False
         finally:
             self._note_moves()
+
+    def break_up(self, tiers: Sequence[Tier], spare_bytes: int) -> None:
+        """Frees a whole, of which `tiers` keeps only some chunks on the near tier, or none.
+
+        Those that stay cannot be views of it. If they are not on disk yet and fit in `spare_bytes`
+        beside it, they are copied. Otherwise they leave too, until the mover fetches them.
+        """
+        kept = {index for index in self._dirty if tiers[index] is not Tier.DISK}
+        if self.chunk_bytes(kept) > spare_bytes:
+            kept = set()
+        try:
+            self._flush(self._dirty - kept)
+            if kept:
+                trim_heap()  # The spare bytes may still be with the heap.
+            self._held = {index: _copy(self._held[index]) for index in kept}
+            self.resident = self.bound = None
+            self.is_borrowed = False
+        finally:
+            self._note_moves()
+
+    def _chunk_on(self, tier: Tier, index: int) -> torch.Tensor:
+        return self._disk.load(index)
+
+    def _whole_copy(self) -> torch.Tensor:
+        return self._disk.load_whole() if self.resident is None else _copy(self.resident)
 
     def _find(self, span: Span, *, staged: bool = True) -> torch.Tensor | Read:
         index, start, stop = span
         if (held := self._held.get(index)) is not None:
             return held[start - self.cuts[index] : stop - self.cuts[index]]
         key = self.serial, self._versions[index], start, stop
-        extent = self._extent(index)
-        if extent is None:
+        if (extent := self._disk.extent(index)) is None:
             return pages(stop - start)
-        run = functools.partial(self.store.reader.read, self.name, extent, start, stop, staged)
-        return Read(key, self.name, run)
+        return Read(key, self.name, self._disk.deferred_read(extent, start, stop, staged))
 
-    def _extent(self, index: int) -> Extent | None:
-        """Where a chunk is on disk. One that has never been written is nowhere."""
-        return self._scratch if index in self._rewritten else self._source
+    def _fetch_now(self, span: Span) -> torch.Tensor:
+        found = self._find(span, staged=False)
+        return found.run() if isinstance(found, Read) else found
 
-    def _load(self, index: int, start: int, stop: int) -> torch.Tensor:
-        if (extent := self._extent(index)) is None:
-            return pages(stop - start)
-        return self.store.reader.read(self.name, extent, start, stop, staged=False)
-
-    def _load_whole(self) -> torch.Tensor:
-        if self.resident is not None:
-            return _copy(self.resident)
-        if len(self._rewritten) in (0, len(self.tiers)):
-            return self._load(0, 0, self.nbytes)
-        whole = pages(self.nbytes)
-        for index, start, stop in self.spans(0, self.nbytes):
-            whole[start:stop] = self._load(index, start, stop)
-        return whole
-
-    def _hold_whole(self, data: torch.Tensor) -> None:
+    def _view_whole(self, data: torch.Tensor) -> None:
         with torch.inference_mode(False):
             self._held = {i: data[start:stop] for i, start, stop in self.spans(0, self.nbytes)}
         self.resident, self.bound = data, None
 
+    def _flush(self, indices: Iterable[int]) -> None:
+        for index in sorted(self._dirty.intersection(indices)):
+            self._write_out(index, self.cuts[index], self._held[index])
+            self._dirty.discard(index)
+
     def _write_out(self, index: int, start: int, data: torch.Tensor) -> None:
-        if self._scratch is None:
-            self._scratch = self.store.scratch.allocate(self.nbytes)
-        low, high = self.cuts[index], self.cuts[index + 1]
-        data = data.cpu()
-        with events.span("write", self.name, bytes=data.numel()):
-            if index not in self._rewritten and data.numel() < high - low and self._source:
-                self._scratch.write(low, self._load(index, low, high))
-            self._scratch.write(start, data)
-        self._rewritten.add(index)
+        self._disk.write(index, start, data)
         self._versions[index] += 1
-        self.store.bytes_written += data.numel()
+        self._group.ledger.bytes_written += data.numel()
 
     def _note_use(self, spans: list[Span], use: Use) -> None:
         if use is not Use.COPY:
             for index, start, stop in spans:
                 self.heat[index] += 1
-                self.store.routed_bytes[self.tiers[index]] += stop - start
+                self._group.ledger.routed_bytes[self.tiers[index]] += stop - start
+
+    def _tiers_now(self) -> list[Tier]:
+        held = map(self._held.get, range(len(self.tiers)))
+        return [Tier.DISK if x is None else Tier.RAM if x.is_cpu else Tier.GPU for x in held]
 
     def _note_moves(self) -> None:
-        before = self._counted[Tier.RAM]
-        self.tiers = [Tier.RAM if i in self._held else Tier.DISK for i in range(len(self.tiers))]
+        before, self.tiers = self.tiers, self._tiers_now()
         self._count()
-        if change := self._counted[Tier.RAM] - before:
-            events.moved(self.name, abs(change), *("disk", "ram")[:: 1 if change > 0 else -1])
+        moved: Counter[tuple[Tier, Tier]] = Counter()
+        for index, (was, now) in enumerate(zip(before, self.tiers, strict=True)):
+            if was is not now:
+                moved[was, now] += self.cuts[index + 1] - self.cuts[index]
+        for (was, now), nbytes in moved.items():
+            events.moved(self.name, nbytes, str(was), str(now))
 
     def _count(self) -> None:
-        now = dict.fromkeys(Tier, 0)
-        for index, tier in enumerate(self.tiers):
-            now[tier] += self.cuts[index + 1] - self.cuts[index]
-        self.store.ledger.enter({tier: now[tier] - self._counted[tier] for tier in Tier})
+        now = tier_totals([self.cuts], [self.tiers])
+        self._group.ledger.add({tier: now[tier] - self._counted[tier] for tier in Tier})
         self._counted.update(now)
 
 

@@ -1,4 +1,4 @@
-"""How much of the process's resident memory is one model's doing."""
+"""How much of the process's memory, in RAM or on a GPU, is one model's doing."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import sys
 
 from torch_tiers import hardware
 from torch_tiers._base.units import KiB, MiB
+from torch_tiers.memory.device import Device
 
 # The most that one imported module is excused.
 _MODULE_BYTES = 256 * KiB
@@ -43,3 +44,21 @@ class Meter:
             self._extra_bytes += max(change - imported * _MODULE_BYTES, 0)
         paged_in = min(max(file_bytes - self._first_file_bytes, 0), self._most_file_bytes)
         return known_bytes + max(self._extra_bytes, 0) + paged_in
+
+
+class GpuMeter:
+    """As `Meter`, by the counts of torch's allocator, which are exact."""
+
+    def __init__(self, device: Device, known_bytes: int) -> None:
+        self._device = device
+        self.total_bytes = device.used_bytes()
+        self._other_bytes = self.total_bytes - known_bytes
+        self._extra_bytes = 0
+
+    def read(self, known_bytes: int, working: bool) -> int:
+        self.total_bytes = self._device.used_bytes()
+        other_bytes = self.total_bytes - known_bytes
+        change, self._other_bytes = other_bytes - self._other_bytes, other_bytes
+        if working or change < 0:
+            self._extra_bytes = max(self._extra_bytes + change, 0)
+        return known_bytes + self._extra_bytes

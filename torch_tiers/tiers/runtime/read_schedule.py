@@ -5,17 +5,22 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from torch_tiers._base.torch_private import in_backward
 from torch_tiers.quant.blob import Use
-from torch_tiers.tiers.plan.placement import Kind, Tier
-from torch_tiers.tiers.runtime.access_order import Order, Request
-from torch_tiers.tiers.runtime.reader import Read
+from torch_tiers.tiers.plan.placement import Item, Kind
+from torch_tiers.tiers.runtime.access_order import AccessOrder, Request
 
-if TYPE_CHECKING:
-    from torch_tiers.tiers.runtime.handle import Handle, Span
+
+class Member(NamedTuple):
+    """What a schedule knows of one handle."""
+
+    serial: int
+    position: int
+    item: Item
+    is_streamed: bool
 
 
 class _Announced(threading.local):
@@ -23,65 +28,50 @@ class _Announced(threading.local):
         self.requests: deque[Request] = deque()
 
 
-class Schedule:
+class ReadSchedule:
     """Follows the accesses themselves, so it also sees a parent that reads a child's weight."""
 
-    def __init__(self, handles: Mapping[int, Handle]) -> None:
-        self._handles = handles
-        self._order = Order()
+    def __init__(self) -> None:
+        self._order = AccessOrder()
         self._announced = _Announced()
-        self._next_stack: dict[int, int] = {}
+        self._next_stack: dict[int, Member] = {}
 
-    def set_structure(self, handles: Sequence[Handle], near: Tier) -> None:
+    def set_structure(self, members: Sequence[Member]) -> None:
+        """Takes all the handles, in the order of the module's structure."""
         self._next_stack = {
-            first.serial: second.serial
-            for first, second in itertools.pairwise(handles)
-            if second.position == first.position + 1 and _slices(first) == _slices(second) > 0
+            first.serial: second
+            for first, second in itertools.pairwise(members)
+            if second.position == first.position + 1 and first.item.slices == second.item.slices > 0
         }
-        dense = (handle for handle in handles if handle.item.kind is Kind.DENSE)
-        self._order.set_structure(
-            [(h.serial, h.nbytes) for h in dense if h.tier_bytes(near) < h.nbytes]
-        )
+        dense = (member for member in members if member.item.kind is Kind.DENSE)
+        self._order.set_structure([(m.serial, m.item.nbytes) for m in dense if m.is_streamed])
 
     def with_next_stack(
-        self, handle: Handle, ranges: Iterable[tuple[int, int]]
-    ) -> list[tuple[Handle, int, int]]:
+        self, serial: int, item: Item, ranges: Iterable[tuple[int, int]]
+    ) -> list[Request]:
         """The ranges, and the same slices of the stack beside it: an expert spans both."""
-        found = [(handle, start, stop) for start, stop in ranges]
-        if (other := self._handles.get(self._next_stack.get(handle.serial, -1))) is not None:
+        found = [Request(serial, start, stop) for start, stop in ranges]
+        if (other := self._next_stack.get(serial)) is not None:
             size = other.item.slice_bytes
-            starts = [start // handle.item.slice_bytes * size for _, start, _ in found]
-            found += [(other, start, start + size) for start in starts]
+            starts = [request.start // item.slice_bytes * size for request in found]
+            found += [Request(other.serial, start, start + size) for start in starts]
         return found
 
-    def announce(self, ranges: Iterable[tuple[Handle, int, int]]) -> None:
+    def announce(self, requests: Iterable[Request]) -> None:
         """Takes the ranges that this thread is about to ask for, in order."""
-        self._announced.requests = deque(Request(h.serial, a, b) for h, a, b in ranges)
+        self._announced.requests = deque(requests)
 
-    def begin(self, handle: Handle, start: int, stop: int, use: Use) -> None:
+    def begin(self, serial: int, item: Item, start: int, stop: int, use: Use) -> None:
         """Notes that a range is being fetched now."""
-        announced, request = self._announced.requests, Request(handle.serial, start, stop)
+        announced, request = self._announced.requests, Request(serial, start, stop)
         # Resident ranges are never noted, so those before this one have been passed.
         while announced and announced.popleft() != request:
             pass
-        if use is not Use.COPY and (
-            handle.item.kind is Kind.DENSE or stop - start == handle.nbytes
-        ):
+        if use is not Use.COPY and (item.kind is Kind.DENSE or stop - start == item.nbytes):
             backward = use is Use.GRADIENT
             recomputing = not backward and in_backward()
-            self._order.visit(Request(handle.serial, start, stop, backward, recomputing))
+            self._order.visit(Request(serial, start, stop, backward, recomputing))
 
-    def upcoming(self, use: Use) -> Iterator[Read]:
-        for handle, spans in self.upcoming_spans(use):
-            yield from handle.reads(spans)
-
-    def upcoming_spans(self, use: Use) -> Iterator[tuple[Handle, list[Span]]]:
+    def upcoming(self, use: Use) -> Iterator[Request]:
         guessed = () if use is Use.COPY else self._order.upcoming()
-        for request in itertools.chain(self._announced.requests, guessed):
-            handle = self._handles.get(request.serial)
-            if handle is not None and handle.resident is None:
-                yield handle, handle.spans(request.start, request.stop)
-
-
-def _slices(handle: Handle) -> int:
-    return handle.nbytes // handle.item.slice_bytes if handle.item.slice_bytes else 0
+        return itertools.chain(self._announced.requests, guessed)

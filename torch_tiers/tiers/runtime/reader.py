@@ -1,4 +1,4 @@
-"""A small ring of reads that runs ahead of the computation."""
+"""Reads from disk, and a small ring of them that runs ahead of the computation."""
 
 from __future__ import annotations
 
@@ -13,9 +13,33 @@ import torch
 
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import register_cache, registered_caches
+from torch_tiers.memory.pool import MemoryPool
+from torch_tiers.storage import Extent, pages
 
 # Two reads in flight keep a disk busy, and a third covers for one that waits for the GIL.
 _THREADS = 3
+
+
+class Reader:
+    """Reads from disk, and counts."""
+
+    def __init__(self, pool: MemoryPool, slot_bytes: int) -> None:
+        self.bytes_read = 0
+        self.lock = threading.Lock()  # Guards `bytes_read`.
+        self._pool = pool
+        self._slot_bytes = slot_bytes
+
+    def read(self, name: str, extent: Extent, start: int, stop: int, staged: bool) -> torch.Tensor:
+        """The bytes in a staging buffer, or else in memory of their own."""
+        with events.span("read", name, bytes=stop - start):
+            data = extent.read(start, stop, self._slot if staged else pages)
+        with self.lock:
+            self.bytes_read += stop - start
+        return data
+
+    def _slot(self, nbytes: int) -> torch.Tensor:
+        # With one size for all, every buffer serves every read.
+        return self._pool.empty(max(nbytes, self._slot_bytes), torch.uint8)
 
 
 class Read(NamedTuple):

@@ -1,78 +1,65 @@
-"""The governor of a GPU's memory. Weights give way to RAM, and from there to the disk."""
+"""What the governors of RAM and of a GPU each measure, and how they free memory."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from torch_tiers.memory.device import Device
-from torch_tiers.tiers.plan.budget import Budget
+from torch_tiers import hardware
+from torch_tiers.memory.heap import trim_heap
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.governor import Governor
-from torch_tiers.tiers.runtime.meter import Meter
+from torch_tiers.tiers.runtime.gpu_copy_queue import GpuCopyQueue
+from torch_tiers.tiers.runtime.meter import GpuMeter, Meter
+from torch_tiers.tiers.runtime.mover import Mover
 
-if TYPE_CHECKING:
-    from torch_tiers.tiers.runtime.store import Store
 
+class RamGovernor(Governor):
+    """Weights give way to the disk."""
 
-class GpuMeter:
-    """As `Meter`, by the counts of torch's allocator, which are exact."""
+    def __init__(self, mover: Mover) -> None:
+        super().__init__(Tier.RAM, mover)
 
-    def __init__(self, device: Device, known_bytes: int) -> None:
-        self._device = device
-        self.total_bytes = device.used_bytes()
-        self._other_bytes = self.total_bytes - known_bytes
-        self._extra_bytes = 0
+    def _new_meter(self, ram_meter: Meter | None) -> Meter:
+        return ram_meter or Meter(self._limit_bytes, self._known_bytes())
 
-    def read(self, known_bytes: int, working: bool) -> int:
-        self.total_bytes = self._device.used_bytes()
-        other_bytes = self.total_bytes - known_bytes
-        change, self._other_bytes = other_bytes - self._other_bytes, other_bytes
-        if working or change < 0:
-            self._extra_bytes = max(self._extra_bytes + change, 0)
-        return known_bytes + self._extra_bytes
+    def _known_bytes(self) -> int:
+        pool = self._group.pool.stats()
+        own_bytes = self._ledger[Tier.RAM] + pool.live_bytes + pool.cached_bytes
+        return own_bytes + self._fixed_bytes() * (self._group.near is Tier.RAM)
+
+    def _unclaimed_bytes(self) -> int:
+        pool = self._group.pool.stats()
+        return max(self._mover.split.staging_bytes - pool.live_bytes - pool.cached_bytes, 0)
+
+    def _unpacking_bytes(self) -> int:
+        return 0
+
+    def _peak_so_far(self) -> int:
+        return hardware.quick_peak_bytes()
+
+    def _trim(self) -> None:
+        trim_heap()
+
+    def _review(self) -> None:
+        self._mover.follow_use()
 
 
 class GpuGovernor(Governor):
-    """Governs the GPU, and passes each occasion on to the governor of RAM."""
+    """Weights give way to RAM, and from there to the disk."""
 
-    _tier = Tier.GPU
+    def __init__(self, mover: Mover, copy_queue: GpuCopyQueue) -> None:
+        super().__init__(Tier.GPU, mover)
+        self._copy_queue, self._device = copy_queue, copy_queue.link.device
 
-    def __init__(self, budget: Budget, device: Device) -> None:
-        super().__init__(budget)
-        self._device = device
-        self._of_ram = Governor(budget)
+    def _new_meter(self, ram_meter: Meter | None) -> GpuMeter:
+        return GpuMeter(self._device, self._known_bytes())
 
-    def peaks(self) -> dict[Tier, int]:
-        return super().peaks() | self._of_ram.peaks()
+    def _known_bytes(self) -> int:
+        return self._ledger[Tier.GPU] + self._fixed_bytes()
 
-    def start(self, store: Store, meter: Meter | None = None) -> None:
-        self._of_ram.start(store, meter)
-        with store.lock:
-            self._meter = GpuMeter(self._device, self._known_bytes(store))
-            self._used(store)
+    def _unclaimed_bytes(self) -> int:
+        return max(self._mover.split.staging_bytes - self._copy_queue.ahead_bytes, 0)
 
-    def enter(self, store: Store, token: object, is_outermost: bool) -> None:
-        super().enter(store, token, is_outermost)
-        self._of_ram.enter(store, token, is_outermost)
-
-    def leave(self, store: Store, token: object) -> None:
-        super().leave(store, token)
-        self._of_ram.leave(store, token)
-
-    def make_room(self, store: Store, nbytes: int) -> None:
-        super().make_room(store, nbytes)
-        self._of_ram.make_room(store, 0)
-
-    def _known_bytes(self, store: Store) -> int:
-        needs = store.split.needs
-        return store.ledger[Tier.GPU] + needs.small_bytes + needs.buffer_bytes + store.adapter_bytes
-
-    def _unclaimed_bytes(self, store: Store) -> int:
-        assert store.conveyor is not None
-        return max(store.split.staging_bytes - store.conveyor.ahead_bytes, 0)
-
-    def _unpacking_bytes(self, store: Store) -> int:
-        return store.split.needs.gpu_workspace_bytes
+    def _unpacking_bytes(self) -> int:
+        return self._mover.split.needs.gpu_workspace_bytes
 
     def _peak_so_far(self) -> int:
         return self._device.peak_bytes()
@@ -80,5 +67,5 @@ class GpuGovernor(Governor):
     def _trim(self) -> None:
         """Freed blocks serve the next request as they are, and giving them back would block."""
 
-    def _review(self, store: Store) -> None:
-        """The governor of RAM follows the use of experts for both."""
+    def _review(self) -> None:
+        """Every store has a governor of RAM, which follows the use of experts on all tiers."""

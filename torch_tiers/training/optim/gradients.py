@@ -14,7 +14,7 @@ from torch_tiers.quant.blob import Blob
 from torch_tiers.quant.tensor import WeightTensor
 from torch_tiers.tiers.plan.budget_split import split_budget
 from torch_tiers.tiers.runtime.handle import Handle
-from torch_tiers.tiers.runtime.store import Store
+from torch_tiers.tiers.runtime.store import Store, store_of
 from torch_tiers.training.optim.state import State, float_weight, norm_of, stored_copy, stored_norm
 
 # A tied weight's gradient is the sum of two that exist at once.
@@ -43,9 +43,9 @@ class Spills:
                 spill = _Spill()
                 hook = parameter.register_post_accumulate_grad_hook(spill)
                 self._hooks[id(parameter)] = hook, spill
-            if (weight := float_weight(parameter)) and isinstance(weight.blob, Handle):
+            if (weight := float_weight(parameter)) and (store := store_of(weight.blob)):
                 nbytes = parameter.numel() * max(parameter.element_size(), 4)
-                largest[weight.blob.store] = max(largest.get(weight.blob.store, 0), nbytes)
+                largest[store] = max(largest.get(store, 0), nbytes)
         for store, nbytes in largest.items():
             update_bytes = _UPDATE_SLOTS * store.split.slot_bytes
             _reserve(store, max(_DENSE_GRADIENTS * nbytes, update_bytes))

@@ -18,6 +18,7 @@ from torch_tiers.quant.tensor import WeightTensor, rows_of, whole_weight
 from torch_tiers.quant.weight import Record, Weight
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier
 from torch_tiers.tiers.runtime.handle import Handle
+from torch_tiers.tiers.runtime.store import prefetch
 
 aten = torch.ops.aten
 
@@ -93,13 +94,7 @@ def row_spans(weight: Weight) -> list[tuple[int, int]]:
 
 def announce(ranges: Sequence[tuple[Weight, int, int]]) -> None:
     """Starts to read these runs of rows, which this thread will fetch in this order."""
-    by_store: dict[Any, list[tuple[Handle, int, int]]] = {}
-    for weight, start, stop in ranges:
-        if isinstance(blob := weight.blob, Handle) and blob.resident is None:
-            request = blob, *weight.layout.byte_range(start, stop)
-            by_store.setdefault(blob.store, []).append(request)
-    for store, requests in by_store.items():
-        store.announce(requests, Use.COPY)
+    prefetch(((w.blob, *w.layout.byte_range(start, stop)) for w, start, stop in ranges), Use.COPY)
 
 
 def fetch(weight: Weight, start: int, stop: int) -> torch.Tensor:

@@ -1,0 +1,79 @@
+"""Where one handle's chunks are on disk."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from torch_tiers.memory import events
+from torch_tiers.storage import Extent, Scratch, pages
+from torch_tiers.tiers.runtime.reader import Reader
+
+
+class DiskCopy:
+    """A chunk is in the read-only `source` until it is written, and in scratch space from then on.
+
+    A chunk that is in neither has never been written, and reads as zeros.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        cuts: list[int],
+        source: Extent | None,
+        reader: Reader,
+        scratch: Scratch,
+    ) -> None:
+        self.source = source
+        self.rewritten: set[int] = set()
+        """The chunks that are in scratch space."""
+        self.name, self.cuts = name, cuts
+        self._reader, self._scratch = reader, scratch
+        self._claimed: Extent | None = None
+
+    @property
+    def has_scratch(self) -> bool:
+        return self._claimed is not None
+
+    def extent(self, index: int) -> Extent | None:
+        """All of the handle's range in the file that has this chunk."""
+        return self._claimed if index in self.rewritten else self.source
+
+    def deferred_read(
+        self, extent: Extent, start: int, stop: int, staged: bool
+    ) -> Callable[[], torch.Tensor]:
+        """A read that any thread may run later, and that keeps only the file alive."""
+        return functools.partial(self._reader.read, self.name, extent, start, stop, staged)
+
+    def load(self, index: int) -> torch.Tensor:
+        """One chunk, in memory of its own."""
+        return self._load(index, self.cuts[index], self.cuts[index + 1])
+
+    def load_whole(self) -> torch.Tensor:
+        """All chunks in one piece, with one read if they are in one file."""
+        count, nbytes = len(self.cuts) - 1, self.cuts[-1]
+        if len(self.rewritten) in (0, count):
+            return self._load(0, 0, nbytes)
+        whole = pages(nbytes)
+        for index in range(count):
+            whole[self.cuts[index] : self.cuts[index + 1]] = self.load(index)
+        return whole
+
+    def write(self, index: int, start: int, data: torch.Tensor) -> None:
+        """Writes bytes that lie within one chunk. The first write claims space for all."""
+        if self._claimed is None:
+            self._claimed = self._scratch.allocate(self.cuts[-1])
+        low, high = self.cuts[index], self.cuts[index + 1]
+        data = data.cpu()
+        with events.span("write", self.name, bytes=data.numel()):
+            if index not in self.rewritten and data.numel() < high - low and self.source:
+                self._claimed.write(low, self.load(index))
+            self._claimed.write(start, data)
+        self.rewritten.add(index)
+
+    def _load(self, index: int, start: int, stop: int) -> torch.Tensor:
+        if (extent := self.extent(index)) is None:
+            return pages(stop - start)
+        return self._reader.read(self.name, extent, start, stop, staged=False)

@@ -1,0 +1,173 @@
+"""Asks the policy where every chunk belongs, and takes it there. One mover serves all tiers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Sequence
+
+from torch_tiers.memory.heap import trim_heap
+from torch_tiers.storage import Scratch
+from torch_tiers.tiers.plan.budget_split import BudgetSplit
+from torch_tiers.tiers.plan.placement import Kind, Tier, TierBytes
+from torch_tiers.tiers.plan.policies import Heat
+from torch_tiers.tiers.runtime.handle import Handle, HandleGroup
+from torch_tiers.tiers.runtime.read_schedule import Member
+
+# A resident slice keeps its place against one that is up to this much hotter.
+_INCUMBENCY = 1.25
+_COOLING = 0.8
+
+Target = tuple[Handle, Sequence[Tier]]
+"""A handle, and the tier that each of its chunks is to be on."""
+
+
+class Mover:
+    """Nothing else changes the tier of a chunk. The group's lock guards this state."""
+
+    def __init__(self, split: BudgetSplit, group: HandleGroup, scratch: Scratch) -> None:
+        self.split, self.group = split, group
+        self.weight_limits = split.weight_limits
+        """What weights may take at present, which is less than planned under pressure."""
+        self._scratch = scratch
+
+    def settle(
+        self, limit_bytes: int | None = None, tier: Tier = Tier.RAM, *, fill: bool = True
+    ) -> None:
+        """Places every chunk anew, with at most `limit_bytes` on `tier` if that is given.
+
+        Without `fill`, what is on disk stays there.
+        """
+        with self.group.lock:
+            if limit_bytes is not None:
+                self.weight_limits = self.weight_limits.replacing(tier, max(limit_bytes, 0))
+            handles, policy = self.group.in_order(), self.split.budget.policy
+            items, cuts = [h.item for h in handles], [h.cuts for h in handles]
+            wanted = policy._place(items, cuts, self.weight_limits, self._heat(handles))
+            try:
+                self._rearrange(list(zip(handles, wanted, strict=True)), fill)
+            finally:
+                self.group.schedule.set_structure([self._member(h) for h in handles])
+
+    def place_new(self, handle: Handle) -> None:
+        """Gives an unwritten handle what the others have left. On the CPU that is all or none."""
+        limits, ledger = self.weight_limits, self.group.ledger
+        left = TierBytes(*(limits[tier] - ledger[tier] for tier in (Tier.GPU, Tier.RAM)))
+        if self.group.near is Tier.GPU:
+            (tiers,) = self.split.budget.policy._place([handle.item], [handle.cuts], left, {})
+        else:
+            tiers = [Tier.RAM if handle.nbytes <= left.ram_bytes else Tier.DISK] * len(handle.tiers)
+        self._rearrange([(handle, tiers)], fill=True)
+
+    def replan(self, split: BudgetSplit) -> None:
+        """Takes on other limits for the same items. Chunks and staging keep their sizes."""
+        split.check()
+        with self.group.lock:
+            slot_bytes, slots = self.split.slot_bytes, self.split.slots
+            self.split = dataclasses.replace(split, slot_bytes=slot_bytes, slots=slots)
+            self.weight_limits = split.weight_limits
+            self.settle()
+
+    def follow_use(self) -> None:
+        """Gives the hottest slices of stacks the places of the coldest, and lets all cool."""
+        routed_bytes = self.group.ledger.routed_bytes
+        has_missed = any(routed_bytes[tier] for tier in Tier if tier > self.group.near)
+        if not (has_missed and self.split.budget.policy._follows_use):
+            return
+        self.settle()
+        for handle in self.group.in_order():
+            handle.heat = [heat * _COOLING for heat in handle.heat]
+
+    def _member(self, handle: Handle) -> Member:
+        is_streamed = handle.tier_bytes(self.group.near) < handle.nbytes
+        return Member(handle.serial, handle.position, handle.item, is_streamed)
+
+    def _heat(self, handles: list[Handle]) -> Heat:
+        """Where the cap on the disk leaves no space for some stacks, those keep their places."""
+        lacking_bytes = (handle.nbytes for handle in handles if handle.lacks_scratch)
+        is_capped = not self._scratch.has_room(lacking_bytes)
+        return {
+            i: [math.inf] * len(h.heat) if is_capped and h.lacks_scratch else _standing(h)
+            for i, h in enumerate(handles)
+            if h.item.kind is Kind.ROUTED
+        }
+
+    def _rearrange(self, targets: Sequence[Target], fill: bool) -> None:
+        """Chunks leave a tier before others come, so that each tier stays near its limit."""
+        ledger, copy_queue = self.group.ledger, self.group.copy_queue
+        targets = [
+            (handle, tiers if fill else _without_reads(handle, tiers))
+            for handle, tiers in targets
+            if handle.tiers != tiers or handle.is_borrowed
+        ]
+        if copy_queue is not None and any(Tier.RAM in handle.tiers for handle, _ in targets):
+            copy_queue.trim()  # A queued copy would keep its source in RAM.
+        ram_bytes = ledger[Tier.RAM]
+        for handle, tiers in targets:
+            self._lower(handle, tiers, Tier.RAM, spare_bytes=ram_bytes - ledger[Tier.RAM])
+        self._exchange(targets)
+        # Beside a GPU, chunks in RAM are mappings of their own, and not the heap's.
+        if self.group.near is Tier.RAM and ledger[Tier.RAM] < ram_bytes:
+            trim_heap()
+        for tier in (Tier.GPU, Tier.RAM) if fill else ():
+            for handle, tiers in targets:
+                self._lift(handle, tiers, tier, (Tier.RAM, Tier.DISK))
+        if copy_queue is not None:
+            copy_queue.reads_ahead = ledger[Tier.DISK] > 0
+
+    def _exchange(self, targets: Sequence[Target]) -> None:
+        """Trades chunks between the GPU and RAM by turns, since both may be full."""
+        wholes = [(h, tiers) for h, tiers in targets if h.resident is not None and h.tiers != tiers]
+        loose = [(h, tiers) for h, tiers in targets if h.resident is None]
+        for handle, tiers in loose:
+            handle.move(_going(handle, tiers, Tier.GPU, Tier.DISK), Tier.DISK)
+        falling = deque([*wholes, *(each for each in loose if _going(*each, Tier.GPU, Tier.RAM))])
+        rising = deque(each for each in loose if _going(*each, Tier.RAM, Tier.GPU))
+        while rising or falling:
+            free_bytes = self.weight_limits.gpu_bytes - self.group.ledger[Tier.GPU]
+            if not falling or (rising and _rising_bytes(*rising[0]) <= free_bytes):
+                self._lift(*rising.popleft(), Tier.GPU, (Tier.RAM,))
+            else:
+                self._lower(*falling.popleft(), Tier.GPU, spare_bytes=0)
+
+    def _lower(self, handle: Handle, tiers: Sequence[Tier], source: Tier, spare_bytes: int) -> None:
+        """Takes from `source` the chunks that belong on a lower tier."""
+        if handle.resident is None:
+            for target in (Tier.DISK, Tier.RAM):
+                if target > source:
+                    handle.move(_going(handle, tiers, source, target), target)
+        elif source is self.group.near and handle.tiers != tiers:
+            handle.break_up(tiers, spare_bytes)
+
+    def _lift(
+        self, handle: Handle, tiers: Sequence[Tier], target: Tier, sources: Sequence[Tier]
+    ) -> None:
+        """Brings the chunks that belong on `target` from `sources`, in one piece if all do."""
+        sources = [source for source in sources if source > target]
+        is_whole = target is self.group.near and all(tier is target for tier in tiers)
+        if is_whole and (handle.is_borrowed or all(now in sources for now in handle.tiers)):
+            handle.hold_whole()
+        for source in sources:
+            handle.move(_going(handle, tiers, source, target), target)
+
+
+def _going(handle: Handle, tiers: Sequence[Tier], source: Tier, target: Tier) -> list[int]:
+    """The chunks that are on `source` and belong on `target`."""
+    pairs = enumerate(zip(handle.tiers, tiers, strict=True))
+    return [index for index, (now, wanted) in pairs if now is source and wanted is target]
+
+
+def _rising_bytes(handle: Handle, tiers: Sequence[Tier]) -> int:
+    return handle.chunk_bytes(_going(handle, tiers, Tier.RAM, Tier.GPU))
+
+
+def _without_reads(handle: Handle, tiers: Sequence[Tier]) -> list[Tier]:
+    return [now if now is Tier.DISK else new for now, new in zip(handle.tiers, tiers, strict=True)]
+
+
+def _standing(handle: Handle) -> list[float]:
+    return [
+        heat * _INCUMBENCY ** (Tier.DISK - tier) + (Tier.DISK - tier)
+        for heat, tier in zip(handle.heat, handle.tiers, strict=True)
+    ]
