@@ -13,9 +13,11 @@ import torch
 
 from torch_tiers._base import torch_private
 from torch_tiers.checkpoints import expressions
+from torch_tiers.checkpoints.coding import Coded, Coding, coding_of, repacked
 from torch_tiers.checkpoints.expressions import Box, Expression
 from torch_tiers.errors import TiersError
-from torch_tiers.quant.codecs import FLOAT_FORMATS
+from torch_tiers.quant.codecs import FLOAT_FORMATS, Codec
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import call_converted, plain_values, whole_weight
 
 aten = torch.ops.aten
@@ -72,6 +74,20 @@ class LazyTensor(torch.Tensor):
         payload = tensor if whole_weight(tensor) else None
         return cls.from_rows(tensor.shape, tensor.dtype, rows, payload)
 
+    def coded(self, kind: str, format: Codec, blocks: LazyTensor | None = None) -> LazyTensor:
+        """The same values, marked as decoded from rows that were quantized to `kind`.
+
+        Unless the caller asks for another, they are stored in `format`. If that holds them
+        exactly, `blocks` is uint8 [..., bytes of a row], with each row as the format's ggml blocks.
+        """
+        coding = Coding(kind, format, self.ndim - 1, None if blocks is None else blocks._expression)
+        return LazyTensor(Coded(tuple(self.shape), self.stored_dtype, self._expression, coding))
+
+    @property
+    def coding(self) -> Coding | None:
+        """What `coded` said, followed through views, `cat` and `stack`."""
+        return coding_of(self._expression)
+
     @property
     def stored_dtype(self) -> torch.dtype:
         """The dtype before any cast."""
@@ -119,6 +135,14 @@ class LazyTensor(torch.Tensor):
             # Under `inference_mode`, composites such as `reshape` arrive whole.
             result = op.decompose(*args, **kwargs)
         return _evaluate(op, args, kwargs) if result is NotImplemented else result
+
+
+def values_for(tensor: torch.Tensor, layout: Layout | None, name: str) -> torch.Tensor:
+    """What to store in `layout`: the checkpoint's codes if it holds them, or else the values."""
+    coding = tensor.coding if isinstance(tensor, LazyTensor) else None
+    if coding is not None and layout is not None and coding.is_kept_by(layout):
+        return repacked(coding, layout, name, tensor.dtype)
+    return original_values(tensor)
 
 
 def original_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from torch_tiers._base.paths import PathLike
-from torch_tiers.checkpoints.lazy_tensor import original_values
+from torch_tiers.checkpoints.lazy_tensor import values_for
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface import loader
 from torch_tiers.integrations.huggingface.export import as_floats, write_folder
@@ -53,9 +53,9 @@ def convert(
     first: dict[int, str] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if first.setdefault(id(tensor), name) == name:
-            tensors[name] = TensorToWrite(
-                calibrated.get(name, original_values(tensor)), layout_of.get(name)
-            )
+            layout = layout_of.get(name)
+            values = calibrated.get(name, values_for(tensor, layout, name))
+            tensors[name] = TensorToWrite(values, layout)
         else:
             aliases[name] = first[id(tensor)]
     contents = FileContents(tensors, aliases, {"source": request.source.name, **choice.note})

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values
+from torch_tiers.checkpoints.coding import Coding, describe
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values, values_for
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.layout import Layout
@@ -52,9 +53,9 @@ class FormatChoice:
     def file_contents(self, source_name: str, without: Container[str] = ()) -> FileContents:
         """The file of converted weights, but for those that another file holds."""
         tensors = {
-            slot.name: TensorToWrite(original_values(slot.tensor), self.layouts[slot.name])
+            slot.name: TensorToWrite(values_for(slot.tensor, layout, slot.name), layout)
             for slot in self.slots
-            if slot.name in self.layouts and slot.name not in without
+            if (layout := self.layouts.get(slot.name)) and slot.name not in without
         }
         metadata = {"format": self.format, "skipped": self.skipped, "step": self.step}
         return FileContents(tensors, {}, {"source": source_name, **metadata})
@@ -70,12 +71,18 @@ def in_formats(model: Any, formats: Formats, skip: Skip, stored_dtype: torch.dty
 
 
 def as_stored(model: Any, skip: Skip, stored_dtype: torch.dtype) -> FormatChoice:
-    """Converts nothing: each weight keeps the format that it has in the checkpoint."""
+    """Each weight keeps its format. One whose format we lack takes one that adds little error."""
     slots = parameters.slots(model)
     skipped_names(slots, skip)  # Refuses a name that matches nothing.
     layouts: dict[str, Layout] = {}
     _add_unconverted(slots, layouts, {}, stored_dtype, keeps_packed=True)
-    return FormatChoice(None, slots, layouts, {}, to_calibrate=layouts)
+    coded = ((_coding(slot), layouts.get(slot.name)) for slot in slots)
+    chosen = describe((c, x) for c, x in coded if c and x and x.format.packed)
+    return FormatChoice(None, slots, layouts, {}, to_calibrate=layouts, chosen=chosen)
+
+
+def _coding(slot: Slot) -> Coding | None:
+    return slot.tensor.coding if isinstance(slot.tensor, LazyTensor) else None
 
 
 def _add_unconverted(
@@ -88,12 +95,17 @@ def _add_unconverted(
 ) -> None:
     """Gives the other large weights their stored layout, and takes out those that start fresh."""
     for slot in slots:
-        values = original_values(slot.tensor)
+        values, coding = original_values(slot.tensor), _coding(slot)
+        own = coding.layout(tuple(values.shape)) if coding else None
         if not (slot.tensor.is_meta or isinstance(slot.tensor, LazyTensor)):
             if layouts.pop(slot.name, None):
                 skipped[slot.name] = "new, and so left to be trained"
-        elif slot.name in layouts:
-            continue
+        elif (asked := layouts.get(slot.name)) is not None:
+            if own is not None and own.transposed:
+                # The checkpoint knows which way the model multiplies by this weight.
+                layouts[slot.name] = Layout.of(own.shape, asked.format, transposed=True)
+        elif own is not None and keeps_packed:
+            layouts[slot.name] = own
         elif (weight := whole_weight(values)) is not None and (keeps_packed or not weight.fixed):
             layouts[slot.name] = weight.layout
         elif is_worth_moving(values):

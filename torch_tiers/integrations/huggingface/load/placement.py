@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torch_tiers._base.progress import progress_bar
-from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor, values_for
 from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan
 from torch_tiers.memory.caches import empty_cache
 from torch_tiers.memory.heap import trim_heap
@@ -34,9 +34,8 @@ def place(
     incoming = []
     for slot in plan.choice.slots:
         if (layout := plan.choice.layouts.get(slot.name)) is not None:
-            values = (
-                converted[slot.name] if slot.name in converted else original_values(slot.tensor)
-            )
+            values = converted.get(slot.name)
+            values = values_for(slot.tensor, layout, slot.name) if values is None else values
             incoming.append(SlotValues(slot, values, layout, slot.tensor.dtype))
         else:
             incoming.append(SlotValues(slot, _read(slot.tensor)))
