@@ -3,14 +3,19 @@
 import os
 from unittest import mock
 
+import gguf
 import torch
 import torch.nn.functional as F
 
 from torch_tiers import kernels
+from torch_tiers.kernels import ggml, tiles
+from torch_tiers.kernels.layout import FIRST_FORMATS, GRIDS
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN = {"fp16": torch.float16, "bf16": torch.bfloat16}
-FORMATS = (*kernels.PACKED_FORMATS, *PLAIN)
+FORMATS = (*FIRST_FORMATS, *PLAIN)
+GGML_TYPES = {name: name.upper() for name in kernels.PACKED_FORMATS}
+GGML_TYPES |= {"int8": "Q8_0", "q4": "Q4_0", "q4_min": "Q4_1", "q5": "Q5_0", "q5_min": "Q5_1"}
 SHAPES = ((1, 1), (7, 33), (16, 32), (17, 31), (35, 100), (50, 1093), (3, 4304))
 # Either side of each register tile, and more than one slab.
 TOKENS = (*range(1, 15), 17, 25, 301)
@@ -61,3 +66,29 @@ def assert_product(actual, matrix, x, bias=None, *, rounds):
 
 def relative_error(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+def random_blocks(format, rows, cols):
+    """Blocks of ggml's with any bits at all, but scales near 1, and their values by `gguf`."""
+    kind = gguf.GGMLQuantizationType[GGML_TYPES[format]]
+    size, nbytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = torch.randint(256, (rows, -(-cols // size), nbytes), dtype=torch.uint8)
+    count = 2 if format in ("q4_min", "q5_min", "q2_k", "q4_k", "q5_k") else 1
+    halves = torch.randn(*blocks.shape[:2], count).half().view(torch.uint8)
+    if format == "mxfp4":
+        blocks[..., 0] = blocks[..., 0] % 8 + 122
+    elif format in ("q2_k", "q3_k", "q6_k"):
+        blocks[..., -2 * count :] = halves
+    else:
+        blocks[..., : 2 * count] = halves
+    blocks = blocks.flatten(1)
+    return blocks, torch.from_numpy(gguf.quants.dequantize(blocks.numpy(), kind))
+
+
+def random_matrix(format, rows, cols):
+    """A matrix of any width, cut from such blocks, and its values by `gguf`."""
+    grid, (blocks, values) = GRIDS[format], random_blocks(format, rows, cols)
+    codes, (scales, minimums, *subs) = ggml.read_blocks(blocks, grid, values.shape[1])
+    subs = [None if sub is None else sub[:, : -(-cols // grid.block)] for sub in subs]
+    data = tiles.pack(codes[:, :cols], tiles.Scales(scales, minimums, *subs), grid)
+    return kernels.Matrix(data, format, rows, cols), values[:, :cols]

@@ -29,7 +29,7 @@ def test_data_must_be_exactly_the_matrix(format):
 
 
 def test_quantize_takes_a_float_matrix_and_a_packed_format():
-    for format in "q5", "bf16", None:
+    for format in "q7", "bf16", None:
         with pytest.raises(FormatError, match="Choose from int8, q4, q4_min"):
             quantize(torch.ones(4, 4), format)
     for values in torch.ones(4), torch.ones(2, 2, 2), torch.ones(4, 4, dtype=torch.int32):

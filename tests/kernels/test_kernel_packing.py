@@ -8,11 +8,11 @@ from huggingface_hub import hf_hub_download
 from kernel_oracles import DTYPES, SHAPES, dense, matrix_of, using
 from safetensors import safe_open
 
-from torch_tiers import kernels
 from torch_tiers.errors import FormatError
 from torch_tiers.kernels import Matrix, quantize
+from torch_tiers.kernels.layout import FIRST_FORMATS
 
-pytestmark = pytest.mark.parametrize("format", kernels.PACKED_FORMATS)
+pytestmark = pytest.mark.parametrize("format", FIRST_FORMATS)
 
 GGML = {"int8": "Q8_0", "q4": "Q4_0", "q4_min": "Q4_1"}
 BITS = {"int8": 8.5, "q4": 4.5, "q4_min": 5}

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from torch_tiers import kernels
 from torch_tiers.kernels import reference
-from torch_tiers.kernels.layout import GRIDS
+from torch_tiers.kernels.layout import FIRST_FORMATS, GRIDS
 from torch_tiers.quality import format_mix, gptq, hessian
 from torch_tiers.quality.metrics import Tally
 from torch_tiers.quality.random_gradient import draw
@@ -70,7 +70,7 @@ def test_levels_are_those_of_the_published_algorithm():
     assert torch.equal(ours.double(), expected)
 
 
-@pytest.mark.parametrize("format", kernels.PACKED_FORMATS)
+@pytest.mark.parametrize("format", FIRST_FORMATS)
 @pytest.mark.parametrize("shape", [(64, 128), (19, 77)])
 def test_error_feedback_lowers_the_error_on_unseen_inputs(format, shape):
     seen, unseen = correlated(3000, shape[1]).split(2000)
@@ -109,7 +109,7 @@ def test_inputs_that_say_nothing_give_no_factor(value):
     assert factored(torch.full((50, 32), value)) is None
 
 
-@pytest.mark.parametrize("format", kernels.PACKED_FORMATS)
+@pytest.mark.parametrize("format", FIRST_FORMATS)
 def test_odd_blocks_stay_finite_and_close(format):
     weight = torch.randn(16, 128)
     weight[0], weight[1], weight[2], weight[3, 5], weight[4] = 0, 1e-6, 0.37, 1e4, 6e4

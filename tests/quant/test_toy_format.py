@@ -145,7 +145,9 @@ def test_a_language_model_is_planned_loaded_saved_and_run(tmp_path):
 
 
 def test_what_the_format_does_not_offer_is_refused():
-    with pytest.raises(tt.FormatError, match=r"is for q4, q4_min, int8 or auto, not for 'toy3'"):
+    with pytest.raises(
+        tt.FormatError, match=r"is for q2_k, .*q4, .*, int8 or auto, not for 'toy3'"
+    ):
         tt.quantize(network(), "toy3", calibration=torch.randint(301, (5, 4)))
 
 

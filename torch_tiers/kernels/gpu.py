@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torch_tiers.errors import TiersWarning
 from torch_tiers.kernels import library, reference
-from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS, PANEL, WORD
+from torch_tiers.kernels.layout import DTYPE_NUMBERS, FIRST_FORMATS, GRIDS, PANEL, WORD
 
 # The fused product reads the weights again for each token. Beyond this, unpacking is cheaper.
 _FEW_TOKENS = 4
@@ -65,7 +65,7 @@ def linear(data: Tensor, format: str, x: Tensor, bias: Tensor | None, out: Tenso
 
 
 def _triton_for(data: Tensor, format: str, dtype: torch.dtype) -> ModuleType | None:
-    triton = _triton(data.device) if format in GRIDS and dtype in DTYPE_NUMBERS else None
+    triton = _triton(data.device) if format in FIRST_FORMATS and dtype in DTYPE_NUMBERS else None
     return None if triton is None or data.data_ptr() % WORD else triton
 
 

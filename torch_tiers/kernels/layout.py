@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -12,53 +13,89 @@ PANEL = 16
 """Rows that are stored interleaved."""
 WORD = 4
 """Neighbouring bytes that belong to one row."""
+TILE = 32
+"""Columns of a panel that are stored together."""
+SUPER_BLOCK = 256
+"""Columns that share an fp16 scale where blocks have sub-scales. A row's last may be shorter."""
 
 Trials = tuple[tuple[float, float], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Grid:
-    """A packed format: a weight is `scale * level`, plus a minimum if it has one."""
+    """A packed format: a weight is `scale * level`, plus a minimum if it has one.
+
+    With `sub_bits`, a block's scale and minimum are small integers times those of its super-block.
+    """
 
     number: int
     """Its name in the C ABI."""
+    ggml_type: str
+    """The type that holds the same values in a GGUF file."""
     bits: int
-    block: int
+    block: int = TILE
     """Columns that share a scale."""
     lowest: int
     highest: int
     signed_codes: bool = False
     """Whether a code is the level in two's complement. Otherwise it counts up from `lowest`."""
+    table: tuple[int, ...] = ()
+    """The level of each code, where levels are not evenly spaced."""
     has_minimum: bool = False
-    trials: Trials
+    exponent_scales: bool = False
+    """Whether a scale is the byte `e` of `2 ** (e - 128)`. Otherwise it is an fp16 number."""
+    sub_bits: int = 0
+    sub_lowest: int = 0
+    """Sub-scales and sub-minimums count up from here."""
+    trials: Trials = ()
     """The quantizer tries `level = round(x / extent * steps - shift)` for each (steps, shift)."""
     priced_trials: Trials = ()
     """The same for calibration. They reach further: a quiet column's outlier is worth clipping."""
 
     def __post_init__(self) -> None:
-        if 8 % self.bits or (self.signed_codes and self.codes_per_byte > 1):
+        if self.bits not in _PLANES or (self.signed_codes and self.bits != 8):
             raise FormatError(f"The kernels have no way to store such codes of {self.bits} bits.")
-        if self.block % (self.codes_per_byte * WORD):
-            raise FormatError(f"A block of {self.block} codes does not fill whole words.")
+        if self.block not in (TILE, TILE // 2):
+            raise FormatError(f"A block has 16 or 32 codes, not {self.block}.")
+        if self.block < TILE and not self.sub_bits:
+            raise FormatError("A block of 16 codes needs sub-scales.")
 
     @property
-    def codes_per_byte(self) -> int:
-        """A block is cut into so many runs of columns, and the first has each byte's low bits."""
-        return 8 // self.bits
+    def planes(self) -> tuple[int, ...]:
+        """A code is cut into runs of so many bits, lowest first, each with lines of its own."""
+        return _PLANES[self.bits]
 
     @property
     def code_offset(self) -> int:
         """What a stored code exceeds its level by."""
-        return 0 if self.signed_codes else -self.lowest
+        return 0 if self.signed_codes or self.table else -self.lowest
+
+    @property
+    def sub_highest(self) -> int:
+        return self.sub_lowest + (1 << self.sub_bits) - 1
+
+    @property
+    def span(self) -> int:
+        """Columns that share a header: a super-block, or a tile where there are no sub-scales."""
+        return SUPER_BLOCK if self.sub_bits else TILE
 
     @property
     def header_bytes(self) -> int:
-        return PANEL * 2 * (1 + self.has_minimum)
+        """The scales and minimums of one span of a panel."""
+        return PANEL * (1 if self.exponent_scales else 2) * (1 + self.has_minimum)
+
+    @property
+    def sub_bytes(self) -> int:
+        """The sub-scales and sub-minimums that open a tile."""
+        return PANEL * self.sub_bits // 8 * (TILE // self.block) * (1 + self.has_minimum)
 
     @property
     def tile_bytes(self) -> int:
-        """One block of each row of a panel."""
-        return self.header_bytes + PANEL * self.block * self.bits // 8
+        """Without a header."""
+        return self.sub_bytes + PANEL * TILE * self.bits // 8
+
+    def panel_bytes(self, cols: int) -> int:
+        return -(-cols // self.span) * self.header_bytes + -(-cols // TILE) * self.tile_bytes
 
     @property
     def steps(self) -> int:
@@ -67,39 +104,80 @@ class Grid:
 
     def round_(self, positions: torch.Tensor) -> torch.Tensor:
         """Moves each value to the nearest level, in place."""
+        if self.table:
+            return positions.copy_(self.levels_of(self.codes_of(positions)))
         return positions.round_().clamp_(self.lowest, self.highest)
 
+    def codes_of(self, levels: torch.Tensor) -> torch.Tensor:
+        """The uint8 code of each level."""
+        if self.table:
+            distinct = sorted(set(self.table))
+            edges = levels.new_tensor([(a + b) / 2 for a, b in itertools.pairwise(distinct)])
+            codes = levels.new_tensor([self.table.index(x) for x in distinct], dtype=torch.uint8)
+            return codes[torch.bucketize(levels.contiguous(), edges)]
+        return (levels.to(torch.int8) + self.code_offset).view(torch.uint8)
 
+    def levels_of(self, codes: torch.Tensor) -> torch.Tensor:
+        """The float32 level of each uint8 code."""
+        if self.table:
+            return codes.new_tensor(self.table, dtype=torch.float32)[codes.int()]
+        return (codes.view(torch.int8) - self.code_offset).float()
+
+
+_PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
+# The levels of ggml's IQ4 types, and twice the values of the E2M1 floats of OCP's MX formats.
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+# fmt: off
 GRIDS = {
     "int8": Grid(
-        number=3,
-        bits=8,
-        block=32,
-        lowest=-127,
-        highest=127,
-        signed_codes=True,
+        number=3, ggml_type="Q8_0", bits=8, lowest=-127, highest=127, signed_codes=True,
         trials=tuple((127 - i, 0) for i in range(6)),
     ),
     "q4": Grid(
-        number=4,
-        bits=4,
-        block=32,
-        lowest=-8,
-        highest=7,
+        number=4, ggml_type="Q4_0", bits=4, lowest=-8, highest=7,
         trials=tuple((-7 - 0.4 * i, 0) for i in range(6)),
         priced_trials=tuple((-6.8 - 0.4 * i, 0) for i in range(9)),
     ),
     "q4_min": Grid(
-        number=5,
-        bits=4,
-        block=32,
-        lowest=0,
-        highest=15,
-        has_minimum=True,
+        number=5, ggml_type="Q4_1", bits=4, lowest=0, highest=15, has_minimum=True,
         trials=((15, 0), (14.5, -0.5), (14.5, 0), (15.5, 0), (15.5, 0.5), (16, 0.5)),
         priced_trials=tuple((n, (n - 15) * s) for n in (14.5, 16, 17.5) for s in (0, 0.5, 1)),
     ),
+    "q5": Grid(number=6, ggml_type="Q5_0", bits=5, lowest=-16, highest=15),
+    "q5_min": Grid(number=7, ggml_type="Q5_1", bits=5, lowest=0, highest=31, has_minimum=True),
+    "q2_k": Grid(
+        number=8, ggml_type="Q2_K", bits=2, block=16, lowest=0, highest=3, has_minimum=True,
+        sub_bits=4,
+    ),
+    "q3_k": Grid(
+        number=9, ggml_type="Q3_K", bits=3, block=16, lowest=-4, highest=3,
+        sub_bits=6, sub_lowest=-32,
+    ),
+    "q4_k": Grid(
+        number=10, ggml_type="Q4_K", bits=4, lowest=0, highest=15, has_minimum=True, sub_bits=6,
+    ),
+    "q5_k": Grid(
+        number=11, ggml_type="Q5_K", bits=5, lowest=0, highest=31, has_minimum=True, sub_bits=6,
+    ),
+    "q6_k": Grid(
+        number=12, ggml_type="Q6_K", bits=6, block=16, lowest=-32, highest=31,
+        sub_bits=8, sub_lowest=-128,
+    ),
+    "iq4_nl": Grid(number=13, ggml_type="IQ4_NL", bits=4, lowest=-127, highest=113, table=_IQ4),
+    "iq4_xs": Grid(
+        number=14, ggml_type="IQ4_XS", bits=4, lowest=-127, highest=113, table=_IQ4,
+        sub_bits=6, sub_lowest=-32,
+    ),
+    "mxfp4": Grid(
+        number=15, ggml_type="MXFP4", bits=4, lowest=-12, highest=12, table=_E2M1,
+        exponent_scales=True,
+    ),
 }
+# fmt: on
+FIRST_FORMATS = ("int8", "q4", "q4_min")
+"""Those of the first version of the stored file."""
 PACKED_FORMATS = tuple(GRIDS)
 
 PLAIN_FORMATS = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -121,8 +199,7 @@ def panel_bytes(format: str, cols: int) -> int:
     """
     if format in PLAIN_FORMATS:
         return PANEL * cols * 2
-    grid = grid_of(format)
-    return -(-cols // grid.block) * grid.tile_bytes
+    return grid_of(format).panel_bytes(cols)
 
 
 def check_data(data: torch.Tensor, format: str, rows: int, cols: int) -> None:

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from torch_tiers.errors import TiersError
 from torch_tiers.kernels import gpu, library, reference
-from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS, PLAIN_FORMATS, check_data
+from torch_tiers.kernels.layout import (
+    DTYPE_NUMBERS,
+    FIRST_FORMATS,
+    GRIDS,
+    PLAIN_FORMATS,
+    check_data,
+)
 from torch_tiers.kernels.native import MatrixFields, can_address
 
 _FORMAT_NUMBERS = {name: grid.number for name, grid in GRIDS.items()} | {
@@ -34,7 +40,8 @@ class Matrix:
         self._data = data
         self._format = format
         self._shape = rows, cols
-        self._native = library.load() if data.is_cpu and data.data_ptr() else None
+        is_native = format in FIRST_FORMATS or format in PLAIN_FORMATS
+        self._native = library.load() if is_native and data.is_cpu and data.data_ptr() else None
 
     def __reduce__(self) -> tuple[object, ...]:
         return Matrix, (self._data, self._format, *self._shape)

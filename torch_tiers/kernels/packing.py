@@ -9,7 +9,15 @@ import torch
 
 from torch_tiers.errors import FormatError
 from torch_tiers.kernels import library, reference, search
-from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS, PANEL, check_data, grid_of, panel_bytes
+from torch_tiers.kernels.layout import (
+    DTYPE_NUMBERS,
+    FIRST_FORMATS,
+    GRIDS,
+    PANEL,
+    check_data,
+    grid_of,
+    panel_bytes,
+)
 from torch_tiers.kernels.native import can_address
 
 
@@ -45,7 +53,7 @@ def quantize(values: torch.Tensor, format: str, *, previous: torch.Tensor | None
     data = torch.empty(nbytes, dtype=torch.uint8, device=values.device)
     if nbytes == 0:
         return Packed(data, 0.0, 0.0)
-    native = library.load() if can_address(values) else None
+    native = library.load() if can_address(values) and format in FIRST_FORMATS else None
     if native is None:
         error, norm = search.quantize(values, format, previous, data)
     else:

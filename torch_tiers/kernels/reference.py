@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_tiers.kernels.layout import GRIDS, PANEL, PLAIN_FORMATS, WORD, Grid, panel_bytes
+from torch_tiers.kernels import tiles
+from torch_tiers.kernels.layout import GRIDS, PANEL, PLAIN_FORMATS, Grid, panel_bytes
 
 FP16_MAX = 65504.0
 # Weights handled at once. This bounds the temporaries; an accelerator needs more to keep busy.
@@ -36,28 +37,10 @@ def byte_range(format: str, cols: int, start: int, stop: int) -> slice:
     return slice(start // PANEL * size, -(-stop // PANEL) * size)
 
 
-def pack(fields: Fields, grid: Grid) -> Tensor:
-    """The stored bytes of whole panels."""
-    levels, scales, minimums = fields
-    dtype = torch.int8 if grid.signed_codes else torch.uint8
-    unsigned = (levels + grid.code_offset).to(dtype).view(torch.uint8)
-    codes, *others = unsigned.chunk(grid.codes_per_byte, dim=-1)
-    for index, part in enumerate(others, start=1):
-        codes = codes | (part << index * grid.bits)
-    words = codes.unflatten(0, (-1, PANEL)).unflatten(-1, (-1, WORD)).permute(0, 2, 3, 1, 4)
-    header = torch.cat([scales, minimums], -1) if grid.has_minimum else scales
-    header = header.half().unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).flatten(2)
-    return torch.cat([header.contiguous().view(torch.uint8), words.flatten(2)], -1).flatten()
-
-
-def unpack(data: Tensor, grid: Grid, cols: int) -> Fields:
-    """The inverse of `pack`."""
-    header, words = _split(data, grid, cols)
-    return _fields(
-        header.permute(0, 3, 1, 2, 4).flatten(0, 1),
-        words.permute(0, 3, 1, 2, 4).flatten(0, 1),
-        grid,
-    )
+def unpack(data: Tensor, grid: Grid, cols: int, indices: Tensor | None = None) -> Fields:
+    """The rows at `indices`, or every row of whole panels."""
+    codes, scales = tiles.unpack(data, grid, cols, indices)
+    return grid.levels_of(codes).unflatten(1, (-1, grid.block)), *scales.of_blocks(grid)
 
 
 def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -80,10 +63,7 @@ def gather(data: Tensor, format: str, indices: Tensor, out: Tensor) -> None:
         if format in PLAIN_FORMATS:
             out[start:stop] = data.view(-1, cols * 2)[wanted].view(PLAIN_FORMATS[format])
             continue
-        grid = GRIDS[format]
-        header, words = _split(data, grid, cols)
-        panel, lane = wanted // PANEL, wanted % PANEL
-        fields = _fields(header[panel, :, :, lane], words[panel, :, :, lane], grid)
+        fields = unpack(data, GRIDS[format], cols, wanted)
         out[start:stop] = narrow(_values(fields, cols), out.dtype)
 
 
@@ -115,28 +95,6 @@ def _rows(
         # The copy is aligned, which `data` need not be.
         return run.clone().view(PLAIN_FORMATS[format]).view(-1, cols).to(dtype)
     return narrow(_values(unpack(run, GRIDS[format], cols), cols)[: stop - start], dtype)
-
-
-def _split(data: Tensor, grid: Grid, cols: int) -> tuple[Tensor, Tensor]:
-    """Views [panels, blocks, n, 16, bytes] of the fp16 header and of the words of codes."""
-    tiles = data.view(-1, -(-cols // grid.block), grid.tile_bytes)
-    header, words = tiles[..., : grid.header_bytes], tiles[..., grid.header_bytes :]
-    return header.unflatten(-1, (-1, PANEL, 2)), words.unflatten(-1, (-1, PANEL, WORD))
-
-
-def _fields(header: Tensor, words: Tensor, grid: Grid) -> Fields:
-    """From bytes [rows, blocks, n, bytes]."""
-    aligned = header.clone(memory_format=torch.contiguous_format)
-    numbers = aligned.view(torch.float16).flatten(2).float()
-    scales = numbers[..., :1]
-    codes = words.flatten(2)
-    if grid.signed_codes:
-        levels = codes.view(torch.int8).float()
-    else:
-        mask = (1 << grid.bits) - 1
-        parts = [(codes >> shift) & mask for shift in range(0, 8, grid.bits)]
-        levels = torch.cat(parts, -1).float() - grid.code_offset
-    return levels, scales, numbers[..., 1:] if grid.has_minimum else torch.zeros_like(scales)
 
 
 def _values(fields: Fields, cols: int) -> Tensor:

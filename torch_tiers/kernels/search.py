@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_tiers.kernels import reference
-from torch_tiers.kernels.layout import GRIDS, PANEL, Grid
+from torch_tiers.kernels import reference, tiles
+from torch_tiers.kernels.layout import GRIDS, PANEL, TILE, Grid
 from torch_tiers.kernels.reference import FP16_MAX, Fields
 
 _HALF_OF_LEAST_SCALE = 2.0**-25
@@ -34,7 +34,10 @@ def quantize(
             return math.nan, math.nan
         earlier = None if previous is None else reference.unpack(previous[where], grid, cols)
         fields = blocks.encode(earlier)
-        data[where] = reference.pack(fields, grid)
+        scales = tiles.Scales.near(*fields[1:], grid)
+        if grid.sub_bits or grid.exponent_scales:
+            fields = blocks.on_levels(*scales.of_blocks(grid))
+        data[where] = tiles.pack(grid.codes_of(fields[0]).flatten(1), scales, grid)
         error += float(blocks.error(fields).sum())
         norm += float(blocks.x.square().sum())
     return error, norm
@@ -45,8 +48,8 @@ def priced_scales(
 ) -> tuple[Tensor, Tensor]:
     """Improves on each block's numbers, where a column's squared error counts `prices` times."""
     rows, cols = values.shape
-    prices = F.pad(prices, (0, -cols % grid.block)).view(-1, grid.block)
-    x = F.pad(values, (0, -cols % grid.block, 0, -rows % PANEL)).unflatten(1, (-1, grid.block))
+    prices = F.pad(prices, (0, -cols % TILE)).view(-1, grid.block)
+    x = F.pad(values, (0, -cols % TILE, 0, -rows % PANEL)).unflatten(1, (-1, grid.block))
 
     def priced_error(scale: Tensor, minimum: Tensor) -> Tensor:
         y = x - minimum if grid.has_minimum else x
@@ -72,7 +75,7 @@ class _Blocks:
     def __init__(self, values: Tensor, grid: Grid) -> None:
         rows, cols = values.shape
         self.grid, self.dtype = grid, values.dtype
-        x = F.pad(values.float(), (0, -cols % grid.block, 0, -rows % PANEL))
+        x = F.pad(values.float(), (0, -cols % TILE, 0, -rows % PANEL))
         self.real = (torch.arange(x.shape[1], device=x.device) < cols).view(-1, grid.block)
         self.x = x = x.unflatten(1, (-1, grid.block))
         if grid.has_minimum:
@@ -82,6 +85,9 @@ class _Blocks:
             peak = x.gather(-1, x.abs().argmax(-1, keepdim=True))
             self.origin = torch.zeros_like(peak)
             self.extent = peak if grid.steps < 0 else peak.abs()
+        # A block of 16 may be all padding.
+        empty = ~self.real.any(-1, keepdim=True)
+        self.origin, self.extent = (n.masked_fill(empty, 0) for n in (self.origin, self.extent))
         self.ggml_scale = self.extent / grid.steps
 
     def fit_the_format(self) -> bool:
@@ -109,6 +115,9 @@ class _Blocks:
 
     def _nearest(self, scale: Tensor, minimum: Tensor) -> Fields:
         scale, minimum = (n.clamp(-FP16_MAX, FP16_MAX).half().float() for n in (scale, minimum))
+        return self.on_levels(scale, minimum)
+
+    def on_levels(self, scale: Tensor, minimum: Tensor) -> Fields:
         return self._levels((self.x - minimum) * _reciprocal(scale)), scale, minimum
 
     def _levels(self, positions: Tensor) -> Tensor:

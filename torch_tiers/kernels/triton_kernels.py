@@ -151,7 +151,7 @@ def constants(grid: Grid, cols: int, *, product: bool) -> dict[str, int]:
         "COLS": cols,
         "BITS": grid.bits,
         "BLOCK": grid.block,
-        "WORDS": grid.block // grid.codes_per_byte // WORD,
+        "WORDS": grid.block * grid.bits // 8 // WORD,
         "SIGNED": int(grid.signed_codes),
         "OFFSET": grid.code_offset,
         "HAS_MINIMUM": int(grid.has_minimum),
@@ -182,7 +182,7 @@ def multiply(data: Tensor, grid: Grid, x: Tensor, bias: Tensor | None, out: Tens
 def try_out(device: torch.device) -> None:
     """Compiles and launches both kernels, and so raises whatever keeps Triton from running."""
     grid = GRIDS["q4"]
-    data = torch.zeros(grid.tile_bytes, dtype=torch.uint8, device=device)
+    data = torch.zeros(grid.panel_bytes(grid.block), dtype=torch.uint8, device=device)
     weight = torch.empty(PANEL, grid.block, dtype=torch.float32, device=device)
     dequantize(data, grid, weight)
     multiply(data, grid, weight[:1], None, weight.new_empty(1, PANEL))

@@ -11,7 +11,7 @@ import triton_cases
 
 from torch_tiers.errors import TiersWarning
 from torch_tiers.kernels import gpu
-from torch_tiers.kernels.layout import GRIDS
+from torch_tiers.kernels.layout import FIRST_FORMATS, GRIDS
 
 SLOW = pytest.mark.slow
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -37,7 +37,7 @@ def test_the_compiled_kernels_match_the_reference():
 def builds():
     """The default run has each architecture, format and type once."""
     for a, architecture in enumerate((75, 80, 90)):
-        for f, format in enumerate(GRIDS):
+        for f, format in enumerate(FIRST_FORMATS):
             for d, dtype in enumerate(("fp16", "bf16", "fp32")):
                 yield pytest.param(architecture, format, dtype, marks=[] if a == f == d else SLOW)
 

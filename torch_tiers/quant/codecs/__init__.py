@@ -16,6 +16,7 @@ __all__ = [
     "STORED_FORMATS",
     "Codec",
     "FixedScales",
+    "GridCodec",
     "Loss",
     "find_format",
     "register",
@@ -52,6 +53,10 @@ register(FloatCodec.of("bf16", torch.bfloat16))
 register(GridCodec.of("int8"))
 register(GridCodec.of("q4", for_tables="int8"))
 register(GridCodec.of("q4_min", for_tables="int8"))
+for _name in "q2_k", "q3_k", "q4_k", "q5_k", "iq4_xs":
+    register(GridCodec.of(_name, for_tables="q6_k"))
+for _name in "q5", "q5_min", "iq4_nl", "mxfp4", "q6_k":
+    register(GridCodec.of(_name, for_tables="int8"))
 register(BitsandbytesCodec.of("nf4", for_tables="int8"))
 register(FloatCodec.of("fp64", torch.float64), selectable=False)
 register(BitsandbytesCodec.of("fp4"), selectable=False)

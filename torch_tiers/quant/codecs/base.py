@@ -17,6 +17,7 @@ FEW_TOKENS = 8
 """Up to here a product is bound by memory, and its result too small to matter to a budget."""
 
 _TILE_ELEMENTS = 1 << 20
+_WHOLE_BLOCKS = 256  # A width that no format pads.
 
 
 def tile_rows(cols: int) -> int:
@@ -81,6 +82,8 @@ class Codec(ABC):
     """The dtype of a float format's values. A packed format has none."""
     for_tables: str | None = None
     """The format that embeddings and the output head take instead, as they suffer most."""
+    ggml_type: str | None = None
+    """The GGUF type of the same values, if it has `from_ggml` and `to_ggml`."""
 
     has_product: ClassVar[bool] = False
     """Without one it is decoded a tile at a time for every product, and the report says so."""
@@ -107,7 +110,7 @@ class Codec(ABC):
 
     def weights_in(self, nbytes: int) -> int:
         """How many weights so many bytes hold, if none is spent on padding."""
-        return nbytes * self.panel_rows * self.block // self.panel_bytes(self.block)
+        return nbytes * self.panel_rows * _WHOLE_BLOCKS // self.panel_bytes(_WHOLE_BLOCKS)
 
     @abstractmethod
     def encode(self, values: Tensor, loss: Loss, previous: Tensor | None = None) -> Tensor:
@@ -141,6 +144,14 @@ class Codec(ABC):
     def product(self, data: Tensor, rows: int, cols: int) -> Product:
         """The matrix in `data`, not copied. It is kept for as long as `data` stays in memory."""
         raise NotImplementedError(f"{self.name} has no product.")
+
+    def from_ggml(self, blocks: Tensor, cols: int) -> Tensor:
+        """Whole panels with the very values of uint8 [rows, row_bytes] of `ggml_type`."""
+        raise NotImplementedError(f"{self.name} is no type of ggml's.")
+
+    def to_ggml(self, data: Tensor, rows: int, cols: int) -> Tensor:
+        """The inverse of `from_ggml`. Raises FormatError unless rows are whole blocks of ggml's."""
+        raise NotImplementedError(f"{self.name} is no type of ggml's.")
 
     def fix_scales(self, values: Tensor, prices: Tensor) -> FixedScales:
         """The scales for float32 rows, where a column's squared error counts `prices` times."""

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_tiers import kernels
-from torch_tiers.kernels import reference, search
-from torch_tiers.kernels.layout import GRIDS, PANEL, Grid
+from torch_tiers.kernels import ggml, reference, search, tiles
+from torch_tiers.kernels.layout import FIRST_FORMATS, GRIDS, Grid, check_data
 from torch_tiers.quant.codecs.base import Codec, FixedScales, Loss
 
 
 class GridCodec(Codec):
-    has_product = can_calibrate = can_fuse = True
+    has_product = can_calibrate = True
+
+    @property
+    def can_fuse(self) -> bool:  # type: ignore[override]
+        return self.name in FIRST_FORMATS
 
     @classmethod
     def of(cls, name: str, for_tables: str | None = None) -> GridCodec:
-        return cls(name, GRIDS[name].bits, GRIDS[name].block, for_tables=for_tables)
+        grid = GRIDS[name]
+        return cls(name, grid.bits, grid.block, for_tables=for_tables, ggml_type=grid.ggml_type)
+
+    @property
+    def grid(self) -> Grid:
+        return GRIDS[self.name]
+
+    @property
+    def vector_cols(self) -> int:
+        return self.grid.span
 
     def panel_bytes(self, cols: int) -> int:
         return kernels.panel_bytes(self.name, cols)
@@ -44,20 +54,34 @@ class GridCodec(Codec):
     def product(self, data: Tensor, rows: int, cols: int) -> kernels.Matrix:
         return kernels.Matrix(data, self.name, rows, cols)
 
+    def from_ggml(self, blocks: Tensor, cols: int) -> Tensor:
+        return tiles.pack(*ggml.read_blocks(blocks, self.grid, cols), self.grid)
+
+    def to_ggml(self, data: Tensor, rows: int, cols: int) -> Tensor:
+        check_data(data, self.name, rows, cols)
+        return ggml.write_blocks(*tiles.unpack(data, self.grid, cols), self.grid, cols)[:rows]
+
+    def pack(self, codes: Tensor, scales: Tensor, minimums: Tensor | None = None) -> Tensor:
+        """Whole panels that hold exactly these uint8 codes [rows, cols] and numbers [rows, blocks].
+
+        It is for grids without sub-scales. Raises FormatError if a number would have to be rounded.
+        """
+        minimums = torch.zeros_like(scales) if minimums is None else minimums
+        return tiles.pack(codes, tiles.Scales(scales.float(), minimums.float()), self.grid)
+
     def fix_scales(self, values: Tensor, prices: Tensor) -> FixedScales:
-        grid, (rows, cols) = GRIDS[self.name], values.shape
+        grid, (rows, cols) = self.grid, values.shape
         chosen = []
         for start, stop in reference.runs(rows, cols, values.device):
             part = values[start:stop]
             # Plain rounding refuses what the format cannot hold, and is the candidate to beat.
             _, scale, minimum = reference.unpack(self.encode(part, Loss()), grid, cols)
             chosen.append(search.priced_scales(part, prices, scale, minimum, grid))
-        scales, minimums = (torch.cat(parts) for parts in zip(*chosen, strict=True))
-        pack = functools.partial(_pack, scales=scales, minimums=minimums, grid=grid)
-        return FixedScales(scales[:rows, :, 0], minimums[:rows, :, 0], grid.round_, pack)
+        scale, minimum = (torch.cat(parts)[:rows] for parts in zip(*chosen, strict=True))
+        stored = tiles.Scales.near(scale, minimum, grid)
+        scale, minimum = stored.of_blocks(grid)
 
+        def pack(levels: Tensor) -> Tensor:
+            return tiles.pack(grid.codes_of(levels), stored, grid)
 
-def _pack(levels: Tensor, scales: Tensor, minimums: Tensor, grid: Grid) -> Tensor:
-    rows, cols = levels.shape
-    padded = F.pad(levels, (0, -cols % grid.block, 0, -rows % PANEL)).contiguous()
-    return reference.pack((padded.unflatten(1, (-1, grid.block)), scales, minimums), grid)
+        return FixedScales(scale[..., 0], minimum[..., 0], grid.round_, pack)

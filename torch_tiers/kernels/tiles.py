@@ -1,0 +1,222 @@
+"""Between a grid's codes and scales and its stored bytes, in plain torch, on any device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_tiers.errors import FormatError
+from torch_tiers.kernels.layout import PANEL, TILE, WORD, Grid
+
+_LEAST_POWER = 2.0**-128
+
+
+class Scales(NamedTuple):
+    """The numbers of some rows as they are stored, in float32.
+
+    `scales` and `minimums` are [rows, spans]. The others are integers [rows, blocks], if the grid
+    has them. Minimums are zeros where it has none.
+    """
+
+    scales: Tensor
+    minimums: Tensor
+    sub_scales: Tensor | None = None
+    sub_minimums: Tensor | None = None
+
+    @classmethod
+    def near(cls, scales: Tensor, minimums: Tensor, grid: Grid) -> Scales:
+        """What the grid can store of a scale and a minimum for each block, [rows, blocks, 1]."""
+        scales, minimums = scales[..., 0], minimums[..., 0]
+        if grid.exponent_scales:
+            return cls(powers_of(exponents_of(scales.abs() * 2**0.5)), minimums)
+        if not grid.sub_bits:
+            return cls(scales.half().float(), minimums.half().float())
+        scales, sub_scales = _factors(scales, grid)
+        minimums, sub_minimums = _factors(minimums, grid)
+        return cls(scales, minimums, sub_scales, sub_minimums)
+
+    def of_blocks(self, grid: Grid) -> tuple[Tensor, Tensor]:
+        """Each block's scale and minimum as decoding sees them, [rows, blocks, 1]."""
+        scales, minimums = self.scales, self.minimums
+        if self.sub_scales is not None and self.sub_minimums is not None:
+            scales = _repeated(scales, self.sub_scales, grid) * self.sub_scales
+            minimums = _repeated(minimums, self.sub_minimums, grid) * self.sub_minimums
+        return scales[..., None], minimums[..., None]
+
+
+def pack(codes: Tensor, numbers: Scales, grid: Grid) -> Tensor:
+    """The bytes of whole panels, from uint8 codes [rows, cols]. Rows and columns are padded.
+
+    Raises FormatError for a code or a number that the grid cannot hold exactly.
+    """
+    rows, cols = codes.shape
+    panels, count, spans = -(-rows // PANEL), -(-cols // TILE), -(-cols // grid.span)
+    _check(codes, numbers, grid)
+    if not codes.numel():
+        return codes.new_empty(0)
+    if rows % PANEL or cols % TILE:
+        codes = F.pad(codes, (0, -cols % TILE, 0, -rows % PANEL), value=grid.code_offset)
+    codes = codes.reshape(panels, PANEL, count, TILE)
+
+    def by_lane(values: Tensor, size: int) -> Tensor:
+        padded = F.pad(values, (0, size - values.shape[1], 0, -rows % PANEL))
+        return padded.reshape(panels, PANEL, size).transpose(1, 2)
+
+    parts = []
+    for subs in numbers[2 : 3 + grid.has_minimum] if grid.sub_bits else ():
+        assert subs is not None
+        lanes = by_lane(subs, count * TILE // grid.block) - grid.sub_lowest
+        parts.append(_to_stream(lanes.int(), grid.sub_bits).reshape(panels, count, -1))
+    for bits in grid.planes:
+        words = join_bits(codes, bits, TILE * bits // 8).contiguous().view(torch.int32)
+        parts.append(words.permute(0, 2, 3, 1).contiguous().view(torch.uint8).flatten(2))
+        codes = codes >> bits
+    body = torch.cat(parts, -1).flatten(1)
+
+    wanted = (numbers.scales, numbers.minimums)[: 1 + grid.has_minimum]
+    header = torch.cat([by_lane(values, spans) for values in wanted], -1).contiguous()
+    header = exponents_of(header) if grid.exponent_scales else header.half().view(torch.uint8)
+    whole_bytes = grid.span // TILE * grid.tile_bytes
+    body = F.pad(body, (0, spans * whole_bytes - body.shape[1])).view(panels, spans, whole_bytes)
+    return torch.cat([header, body], -1).flatten(1)[:, : grid.panel_bytes(cols)].flatten()
+
+
+def unpack(
+    data: Tensor, grid: Grid, cols: int, indices: Tensor | None = None
+) -> tuple[Tensor, Scales]:
+    """The inverse of `pack`, padding included: every row, or those at `indices`."""
+    panels = data.view(-1, grid.panel_bytes(cols))
+    size = grid.panel_bytes(grid.span)
+    whole, short = panels.tensor_split([panels.shape[1] // size * size], 1)
+    runs = whole.unflatten(1, (-1, size)), short[:, None]
+    found = [_read_spans(spans, grid, indices) for spans in runs if spans.shape[1:].numel()]
+    codes, *numbers = found[0] if len(found) == 1 else map(_joined, *found)
+    return codes, Scales(*numbers)
+
+
+def split_bits(packed: Tensor, bits: int, run: int) -> Tensor:
+    """Each `run` bytes become a run of their lowest `bits` bits, a run of the next, and so on."""
+    if bits == 8:
+        return packed
+    runs = packed.unflatten(-1, (-1, run))
+    parts = [(runs >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
+    return torch.stack(parts, -2).flatten(-3)
+
+
+def join_bits(values: Tensor, bits: int, run: int) -> Tensor:
+    """The inverse of `split_bits`. It keeps the lowest `bits` bits of each value."""
+    packed, *others = (values & ((1 << bits) - 1)).unflatten(-1, (-1, 8 // bits, run)).unbind(-2)
+    for index, part in enumerate(others, start=1):
+        packed = packed | (part << index * bits)
+    return packed.flatten(-2)
+
+
+def powers_of(exponents: Tensor) -> Tensor:
+    """`2 ** (e - 128)` for each byte `e`. The two least are subnormal."""
+    wide = exponents.int()
+    return torch.where(wide < 2, (wide + 1) << 21, (wide - 1) << 23).view(torch.float32)
+
+
+def exponents_of(scales: Tensor) -> Tensor:
+    """The byte of the greatest such power that is at most the scale, or of the least there is."""
+    return (torch.frexp(scales.clamp(min=_LEAST_POWER))[1] + 127).to(torch.uint8)
+
+
+def _read_spans(spans: Tensor, grid: Grid, indices: Tensor | None) -> list[Tensor]:
+    """Codes, then the fields of `Scales`, from bytes [panels, spans, bytes]."""
+
+    def rows_of(values: Tensor) -> Tensor:
+        """From [panels, ..., 16, n] to [rows, all else]."""
+        values = values.movedim(-2, 1)
+        if indices is None:
+            return values.flatten(2).flatten(0, 1)
+        return values[indices // PANEL, indices % PANEL].flatten(1)
+
+    def both(values: Tensor) -> list[Tensor]:
+        """Scales and minimums from [rows, n, 1 or 2, m]."""
+        scales = values[:, :, 0].flatten(1)
+        return [
+            scales,
+            values[:, :, 1].flatten(1) if grid.has_minimum else torch.zeros_like(scales),
+        ]
+
+    kinds = 1 + grid.has_minimum
+    header = rows_of(spans[..., : grid.header_bytes].unflatten(-1, (kinds, PANEL, -1)))
+    if grid.exponent_scales:
+        header = powers_of(header)
+    else:  # The copy is aligned, which the data need not be.
+        header = header.clone(memory_format=torch.contiguous_format).view(torch.float16).float()
+    numbers = both(header.unflatten(1, (-1, kinds, 1)))
+
+    tiles = spans[..., grid.header_bytes :].unflatten(-1, (-1, grid.tile_bytes))
+    if grid.sub_bits:
+        streams = tiles[..., : grid.sub_bytes].unflatten(-1, (-1, PANEL * grid.sub_bits // 8))
+        subs = _from_stream(streams, grid.sub_bits, indices).flatten(1) + grid.sub_lowest
+        numbers += both(subs.float().unflatten(1, (-1, kinds, TILE // grid.block)))
+
+    lines = rows_of(tiles[..., grid.sub_bytes :].unflatten(-1, (-1, PANEL, WORD)))
+    sizes = [TILE * bits // 8 for bits in grid.planes]
+    planes = lines.unflatten(1, (-1, sum(sizes))).split(sizes, -1)
+    codes, *high = map(split_bits, planes, grid.planes, sizes)
+    return [(codes | (high[0] << grid.planes[0]) if high else codes).flatten(1), *numbers]
+
+
+def _to_stream(values: Tensor, bits: int) -> Tensor:
+    """Each 16 integers as a little-endian stream of `bits` bits each. Four fill whole bytes."""
+    shifts = torch.arange(4, device=values.device)
+    fours = (values.unflatten(-1, (-1, 4)) << shifts * bits).sum(-1, keepdim=True)
+    return (fours >> shifts[: bits // 2] * 8 & 0xFF).to(torch.uint8).flatten(-2)
+
+
+def _from_stream(streams: Tensor, bits: int, indices: Tensor | None) -> Tensor:
+    """From [panels, spans, tiles, streams, bytes] to [rows, spans, tiles, streams]."""
+    device = streams.device
+    rows = torch.arange(len(streams) * PANEL, device=device) if indices is None else indices
+    panel, start = rows // PANEL, rows % PANEL * bits
+    low, high = (streams[panel, :, :, :, at // 8].int() for at in (start, start + bits - 1))
+    return (low | high << 8) >> (start % 8).int().view(-1, 1, 1, 1) & ((1 << bits) - 1)
+
+
+def _joined(whole: Tensor, short: Tensor) -> Tensor:
+    return torch.cat([whole, short], 1)
+
+
+def _repeated(numbers: Tensor, blocks: Tensor, grid: Grid) -> Tensor:
+    return numbers.repeat_interleave(grid.span // grid.block, 1)[:, : blocks.shape[1]]
+
+
+def _factors(numbers: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    """An fp16 number for each super-block, and its nearest multiple for each block."""
+    count = grid.span // grid.block
+    spans = F.pad(numbers, (0, -numbers.shape[1] % count)).unflatten(1, (-1, count))
+    peaks = spans.gather(-1, spans.abs().argmax(-1, keepdim=True))[..., 0]
+    shared = (peaks / (grid.sub_lowest or grid.sub_highest)).half().float()
+    multiples = (numbers / _repeated(shared, numbers, grid)).nan_to_num(0, 0, 0)
+    return shared, multiples.round().clamp(grid.sub_lowest, grid.sub_highest)
+
+
+def _check(codes: Tensor, numbers: Scales, grid: Grid) -> None:
+    (rows, cols), name = codes.shape, grid.ggml_type
+    if codes.dtype is not torch.uint8 or (codes.numel() and int(codes.max()) >> grid.bits):
+        raise FormatError(f"The codes of {name} are uint8 and below {1 << grid.bits}.")
+    shape = rows, -(-cols // grid.span)
+    if numbers.scales.shape != shape or numbers.minimums.shape != shape:
+        raise FormatError(f"{rows} by {cols} codes of {name} take scales of shape {list(shape)}.")
+    scales, minimums, *subs = numbers
+    stored = powers_of(exponents_of(scales)) if grid.exponent_scales else scales.half().float()
+    is_exact = scales.isfinite() & (stored == scales) & minimums.isfinite()
+    is_exact &= minimums == (minimums.half().float() if grid.has_minimum else 0)
+    if not is_exact.all():
+        row, span = (~is_exact).nonzero()[0].tolist()
+        raise FormatError(
+            f"{name} cannot hold the scale {float(scales[row, span])} with the minimum "
+            f"{float(minimums[row, span])} at [{row}, {span * grid.span}]."
+        )
+    for values in subs[: 1 + grid.has_minimum] if grid.sub_bits else ():
+        if values is None or (values != values.clamp(grid.sub_lowest, grid.sub_highest)).any():
+            raise FormatError(
+                f"{name} takes sub-scales from {grid.sub_lowest} to {grid.sub_highest}."
+            )
