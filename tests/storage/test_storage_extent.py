@@ -41,7 +41,7 @@ def path(tmp_path):
 @pytest.fixture(params=["direct", "flag", "transfer", "no positional calls"])
 def system(request, monkeypatch):
     if request.param == "no positional calls":
-        for name in ("preadv", "pwrite", "O_DIRECT", "posix_fadvise", "posix_fallocate"):
+        for name in ("preadv", "pwrite", "O_DIRECT", "posix_fadvise"):
             monkeypatch.delattr(os, name, raising=False)
     elif hasattr(os, "O_DIRECT"):
         refuse_direct(monkeypatch, request.param)

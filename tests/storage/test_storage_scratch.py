@@ -80,7 +80,7 @@ def test_freed_neighbours_are_reused_as_one(tmp_path, order):
 @pytest.mark.parametrize("can_reserve", [True, False])
 def test_space_is_claimed_at_once_and_given_back(tmp_path, monkeypatch, can_reserve):
     if not can_reserve:
-        monkeypatch.setattr(os, "posix_fallocate", failing(errno.EOPNOTSUPP))
+        monkeypatch.setattr("torch_tiers.storage.direct.DirectFile.reserve", lambda *_: False)
     scratch = Scratch(tmp_path)
     first, large, last = filled(scratch, b"a"), scratch.allocate(80 * MiB), filled(scratch, b"z")
     assert on_disk_bytes(tmp_path) >= 80 * MiB

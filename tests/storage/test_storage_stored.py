@@ -108,7 +108,7 @@ def test_a_flipped_bit_anywhere_is_found(tmp_path):
 
 
 @pytest.mark.parametrize("spot", [0, 100, 5000, 5100, SEGMENT - 1])
-def test_a_partial_read_checks_its_whole_segment_and_fails_every_time(tmp_path, spot):
+def test_a_partial_read_checks_its_whole_segment_and_fails_until_it_is_mended(tmp_path, spot):
     data = noise(3 * SEGMENT)
     path = store(tmp_path / "weights", {"a": data})
     flip(path, 4096 + SEGMENT + spot)
@@ -118,7 +118,9 @@ def test_a_partial_read_checks_its_whole_segment_and_fails_every_time(tmp_path, 
     for _ in range(2):
         with pytest.raises(StorageError, match=r"weights is damaged.*checksum"):
             extent.read(SEGMENT + 5000, SEGMENT + 5100)
-        flip(path, 4096 + SEGMENT + spot)
+    flip(path, 4096 + SEGMENT + spot)
+    os.utime(path, (0, 0))  # The two flips may fall in one tick of the file system's clock.
+    assert whole(extent) == data
 
 
 def test_a_segment_is_read_in_full_only_once(path, monkeypatch):
@@ -234,7 +236,7 @@ def test_a_disk_that_fills_midway_leaves_the_earlier_file_alone(path, monkeypatc
 def test_a_limit_on_file_size_leaves_no_file_and_no_descriptor(path, monkeypatch, can_reserve):
     before = listing(path.parent)
     if not can_reserve:
-        monkeypatch.setattr(os, "posix_fallocate", failing(errno.EOPNOTSUPP))
+        monkeypatch.setattr("torch_tiers.storage.direct.fallocate", failing(errno.EOPNOTSUPP))
     with pytest.raises(StorageError, match="File too large"), file_size_limit(3 * MiB + 1):
         overwrite(path)
     assert listing(path.parent) == before

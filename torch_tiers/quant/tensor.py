@@ -22,6 +22,7 @@ from torch_tiers.quant.codecs import Loss
 from torch_tiers.quant.geometry import Geometry, Run, as_run, covering_rows
 from torch_tiers.quant.layout import Layout, Rows
 from torch_tiers.quant.weight import Weight
+from torch_tiers.storage.spawning import picklable
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -164,7 +165,9 @@ class WeightTensor(torch.Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        plain = self.dequantize()
+        plain = picklable(self.dequantize())
+        if is_parameter(self) and not isinstance(plain, torch.Tensor):
+            return torch.nn.Parameter, (plain, self.requires_grad)
         if is_parameter(self):
             return torch.nn.Parameter(plain, self.requires_grad).__reduce_ex__(protocol)
         return plain.__reduce_ex__(protocol)

@@ -17,6 +17,7 @@ from torch_tiers.errors import FormatError, StorageError, TiersWarning
 from torch_tiers.quant.blob import Blob, MemoryBlob, Use
 from torch_tiers.quant.codecs import FLOAT_FORMATS, STORED_FORMATS, Loss
 from torch_tiers.quant.layout import Layout, Rows
+from torch_tiers.storage.spawning import picklable
 
 NewBlob = Callable[[int, int], Blob]
 """Makes an unwritten blob from its size and its granule."""
@@ -228,7 +229,7 @@ class Weight:
         if data is None:
             copy = MemoryBlob.empty(self.blob.nbytes, self.blob.granule_bytes, self.blob.device)
             data = self.blob.copy_to(copy).resident
-        return _unpickle, (self.record.name, self.describe(), data)
+        return _unpickle, (self.record.name, self.describe(), picklable(data))
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if self.blob.device.type == "cpu":

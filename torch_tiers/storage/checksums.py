@@ -7,6 +7,7 @@ import threading
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from torch_tiers._base.mappings import mapping
 from torch_tiers._base.units import KiB, MiB, round_up
@@ -38,10 +39,17 @@ class RunningSums:
             self._left_bytes -= len(piece)
 
 
+class _Verdicts(NamedTuple):
+    version: tuple[int, ...]
+    passed: bytearray
+    failed: set[int]
+
+
 class Segments:
     """The checksums of a file from the block at `start` to `stop`, and which have been checked.
 
-    There is no lock: a flag only ever goes up, and at worst two threads check one segment.
+    A verdict holds until the file changes. There is no lock: verdicts are replaced as a whole, a
+    flag among them only ever goes up, and at worst two threads check one segment.
     """
 
     def __init__(
@@ -51,27 +59,34 @@ class Segments:
         self._start, self._stop = start, stop
         self._segment_bytes = segment_bytes
         self._sums = sums
-        self._passed = bytearray(len(sums))
-        self._failed: set[int] = set()
+        self._verdicts = _Verdicts((), bytearray(), set())
 
     def check(self, offset: int, data: memoryview, *, again: bool = False) -> None:
         """Checks each segment that `data`, just read at `offset`, is the first to touch."""
         first = (offset - self._start) // self._segment_bytes
         last = (offset + len(data) - 1 - self._start) // self._segment_bytes
-        if not (again or self._failed) and self._passed.find(0, first, last + 1) < 0:
+        _, passed, failed = self._current_verdicts()
+        if not (again or failed) and passed.find(0, first, last + 1) < 0:
             return
         for index in range(first, last + 1):
             start = self._start + index * self._segment_bytes
             stop = min(start + self._segment_bytes, self._stop)
-            if index not in self._failed and (again or not self._passed[index]):
+            if index not in failed and (again or not passed[index]):
                 total = self._sum_on_disk(start, offset, 0)
                 total = zlib.crc32(data[max(start - offset, 0) : stop - offset], total)
                 if self._sum_on_disk(offset + len(data), stop, total) == self._sums[index]:
-                    self._passed[index] = 1
+                    passed[index] = 1
                 else:
-                    self._failed.add(index)
-            if index in self._failed:
+                    failed.add(index)
+            if index in failed:
                 raise damaged(self._file.path, f"bytes {start:,} to {stop:,} fail their checksum")
+
+    def _current_verdicts(self) -> _Verdicts:
+        # The change time moves before any write changes a byte, and cannot be set back.
+        status, verdicts = self._file.status(), self._verdicts
+        if (version := (status.st_size, status.st_ctime_ns, status.st_mtime_ns)) != verdicts[0]:
+            verdicts = self._verdicts = _Verdicts(version, bytearray(len(self._sums)), set())
+        return verdicts
 
     def verify(self) -> None:
         """Reads and checks every segment, whether or not it has passed before."""

@@ -71,14 +71,21 @@ class DirectFile:
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"The open file {self.path} cannot be pickled or copied.")
 
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def status(self) -> os.stat_result:
+        try:
+            return os.fstat(self._descriptor)
+        except OSError as error:
+            raise failure("read", self.path, error) from error
+
     def size(self) -> int:
-        with failing_to("read", self.path):
-            return os.fstat(self._descriptor).st_size
+        return self.status().st_size
 
     def occupied_bytes(self) -> int:
         """The disk space that the file takes, which holes do not."""
-        with failing_to("read", self.path):
-            status = os.fstat(self._descriptor)
+        status = self.status()
         return status.st_blocks * 512 if hasattr(status, "st_blocks") else status.st_size
 
     def free_bytes(self) -> int | None:
@@ -133,10 +140,10 @@ class DirectFile:
 
     def reserve(self, offset: int, nbytes: int) -> bool:
         """Claims disk space without writing. False where the file system cannot."""
-        if not hasattr(os, "posix_fallocate"):
+        if sys.platform != "linux":
             return False
         try:
-            os.posix_fallocate(self._descriptor, offset, nbytes)
+            fallocate(self._descriptor, 0, offset, nbytes)
         except OSError as error:
             if error.errno in _UNSUPPORTED:
                 return False
@@ -153,11 +160,12 @@ class DirectFile:
         """Gives blocks in the middle of the file back, where the system can."""
         if sys.platform != "linux":
             return
-        if _fallocate()(self._descriptor, _KEEP_SIZE_AND_PUNCH_HOLE, offset, nbytes):
-            code = ctypes.get_errno()
+        try:
+            fallocate(self._descriptor, _KEEP_SIZE_AND_PUNCH_HOLE, offset, nbytes)
+        except OSError as error:
             # Splitting a run of blocks can itself need a block; they then stay, for reuse.
-            if code not in _UNSUPPORTED and code not in (errno.ENOSPC, errno.EINTR):
-                raise failure("shrink", self.path, OSError(code, os.strerror(code)))
+            if error.errno not in _UNSUPPORTED and error.errno != errno.ENOSPC:
+                raise failure("shrink", self.path, error) from error
 
     def truncate(self, nbytes: int) -> None:
         with failing_to("write", self.path):
@@ -245,8 +253,15 @@ class DirectFile:
         self.direct = False
 
 
+def fallocate(descriptor: int, mode: int, offset: int, nbytes: int) -> None:
+    """The system call. Where it is missing, `posix_fallocate` would write to every block."""
+    while _libc_fallocate()(descriptor, mode, offset, nbytes):
+        if (code := ctypes.get_errno()) != errno.EINTR:
+            raise OSError(code, os.strerror(code))
+
+
 @functools.cache
-def _fallocate() -> Callable[[int, int, int, int], int]:
+def _libc_fallocate() -> Callable[[int, int, int, int], int]:
     function = ctypes.CDLL(None, use_errno=True).fallocate
     function.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
     return function

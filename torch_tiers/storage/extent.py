@@ -16,6 +16,7 @@ from torch_tiers.errors import StorageError
 from torch_tiers.storage.buffers import Allocate, bytes_of, pages
 from torch_tiers.storage.checksums import Segments
 from torch_tiers.storage.direct import BLOCK_BYTES, DirectFile
+from torch_tiers.storage.source_file import SourceFile
 
 _WIDEST_ELEMENT_BYTES = 8
 
@@ -33,7 +34,7 @@ class Extent:
 
     def __init__(
         self,
-        file: DirectFile,
+        file: DirectFile | SourceFile,
         offset: int,
         nbytes: int,
         *,
@@ -87,7 +88,7 @@ class Extent:
 
     def write(self, start: int, data: torch.Tensor) -> None:
         """Stores a uint8 CPU tensor at `start`. Fastest when both are aligned to 4 KiB."""
-        if not self.writable:
+        if not (self.writable and isinstance(self._file, DirectFile)):
             why = "is open for reading" if self._writer_pid is None else "belongs to the parent"
             raise StorageError(
                 f"Cannot write to {self.path}: this extent {why}. Allocate scratch space instead."
@@ -111,16 +112,16 @@ class Extent:
 
 
 class DiskFile:
-    """Any file, open for reading.
+    """Any file, open for reading. Unless it `may_change`, a change makes later reads fail.
 
     >>> DiskFile(__file__).extent(0, 3).read(1, 3).shape
     torch.Size([2])
     """
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, *, may_change: bool = False) -> None:
         self.path = as_path(path)
-        self._file = DirectFile.open(self.path)
-        self.size = self._file.size()
+        self._file = SourceFile(self.path, may_change=may_change)
+        self.size = self._file.size
 
     def extent(self, offset: int, nbytes: int) -> Extent:
         """The `nbytes` at `offset`; `StorageError` unless the file has them."""

@@ -15,6 +15,7 @@ from torch_tiers.errors import StorageError
 from torch_tiers.storage.direct import DirectFile
 from torch_tiers.storage.extent import Extent
 from torch_tiers.storage.failures import damaged, quoted
+from torch_tiers.storage.source_file import SourceFile
 
 MAX_HEADER_BYTES = 100_000_000
 """The same as in the safetensors library, which can therefore open all that we write."""
@@ -85,9 +86,9 @@ def read_safetensors(path: PathLike) -> tuple[dict[str, Entry], dict[str, str]]:
 
         tensors, metadata = read_safetensors("model.safetensors")
     """
-    file = DirectFile.open(as_path(path))
+    file = SourceFile(as_path(path))
     try:
-        header, data_bytes = read_header(file)
+        header, data_bytes = read_header(file.file())
         tensors, metadata = validate(parse_json(header[LENGTH_BYTES:]), data_bytes)
     except Invalid as reason:
         raise damaged(file.path, str(reason)) from None

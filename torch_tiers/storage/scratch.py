@@ -80,7 +80,7 @@ class Scratch:
                     needed_bytes,
                 )
             if self._books is None or (file := self._books.own_file()) is None:
-                file = _unnamed_file(self.folder)
+                file = unnamed_file(self.folder)
                 self._books = _Books(file)
             return self._books.lease(file, nbytes, self.limit_bytes)
 
@@ -192,7 +192,7 @@ class _Books:
             file.discard(start, stop - start)
 
 
-def _unnamed_file(folder: Path) -> DirectFile:
+def unnamed_file(folder: Path) -> DirectFile:
     with failing_to("write to", folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(buffering=0, prefix=".torch_tiers-", dir=folder) as unnamed:

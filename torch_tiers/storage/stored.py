@@ -32,7 +32,8 @@ _HEX = re.compile(r"[0-9a-f]*")
 class StoredFile:
     """A file that `StoredWriter` wrote. Opening it reads and checks the header alone.
 
-    Each segment of data is checked when a read first touches it. Any fault is a `StorageError`.
+    Each segment of data is checked when a read first touches it, and again after any change to
+    the file. Any fault is a `StorageError`.
 
         extent = StoredFile("weights.safetensors").tensors["head.weight"].extent
         data = extent.read(0, extent.nbytes)

@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import sys
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from adamw_subjects import (
 from torch import nn
 
 import torch_tiers as tt
+from torch_tiers.storage import direct
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -66,17 +68,17 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing(on_disk, tmp_pat
 
 def fill_disk(patch, after):
     """From the `after`th claim of space on, there is none."""
-    claims, claim = iter(range(after)), os.posix_fallocate
+    claims, claim = iter(range(after)), direct.fallocate
 
     def refuse(*args):
         if next(claims, None) is None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         claim(*args)
 
-    patch.setattr(os, "posix_fallocate", refuse)
+    patch.setattr(direct, "fallocate", refuse)
 
 
-needs_fallocate = pytest.mark.skipif(not hasattr(os, "posix_fallocate"), reason="no fallocate")
+needs_fallocate = pytest.mark.skipif(sys.platform != "linux", reason="no fallocate")
 
 
 @needs_fallocate

@@ -117,7 +117,7 @@ def find_in_file(
     offset: int,
 ) -> tuple[Extent, Rows, int]:
     """The bytes of a tensor, what its rows are, and how many."""
-    file = DiskFile(path)
+    file = DiskFile(path, may_change=True)  # Its owner may be appending rows.
     if shape is None and dtype is None:
         head = _first_bytes(file.extent(0, file.size), 16)
         if not head.startswith(_NPY_MAGIC):
