@@ -53,6 +53,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             self.reply(404, code="RepoNotFound")
         elif path.endswith("/revision/nowhere"):
             self.reply(404, code="RevisionNotFound")
+        elif path.startswith("/api/") and (status := next(self.server.api_faults, None)):
+            self.reply(status)
         elif path.startswith("/api/"):
             files = [{"rfilename": file.name} for file in folder.iterdir()]
             self.reply(
@@ -83,7 +85,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
-    server.requests = []
+    server.requests, server.api_faults = [], iter(())
     server.folder = make(tmp_path / "served", "model.safetensors", "pytorch_model.bin")
     (server.folder / "tokenizer.json").write_text("{}")
     address = f"http://127.0.0.1:{server.server_port}"
@@ -130,6 +132,15 @@ def test_a_cached_model_opens_without_the_hub(hub, monkeypatch, way):
     assert source.file("tokenizer.json") is None
     assert "local cache" in refusal(lambda: Source.open("us/other", **options))
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("faults", [[429], [503], [0, 429], [0, 503], [404] * 99])
+def test_a_busy_hub_or_a_mirror_of_files_alone_still_serves_the_model(hub, faults):
+    hub.api_faults = iter(faults)
+    source = Source.open("us/model")
+    assert names(source.weight_files()) == ["model.safetensors"]
+    assert names(source.side_files()) == ["config.json", "tokenizer.json"]
+    assert Source.open("us/model", local_files_only=True).identity() == source.identity()
 
 
 def test_the_hubs_refusals_are_explained(hub):

@@ -14,6 +14,27 @@ from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.errors import StorageError
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+# What is asked for by name where the hub gives no listing.
+_USUAL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+]
 _SIGN_IN = "run `hf auth login` or pass token="
 
 
@@ -83,8 +104,8 @@ class _HubRepository(Repository):
 
     def names(self) -> list[str]:
         if self.listing is None:
-            config = self.file("config.json")
-            return _list(config.parent) if config else []
+            files = [path for name in _USUAL_FILES if (path := self.file(name))]
+            return _list(files[0].parent) if files else []
         prefix = f"{PurePosixPath(self.subfolder)}/" if self.subfolder else ""
         return sorted(name.removeprefix(prefix) for name in self.listing if name.startswith(prefix))
 
@@ -157,6 +178,8 @@ def _open_hub(name: str, subfolder: str, options: dict[str, Any]) -> Repository:
             f"{name} is neither a folder nor a model on the hub. Check the name; if the model is "
             f"private, {_SIGN_IN}."
         ) from error
+    except hub_errors.HfHubHTTPError:
+        info = None  # It is busy, or a mirror of files alone. Downloads retry by themselves.
     # The hub's HTTP client has errors of its own, with no base in common with these.
     except Exception as error:
         offline, reason = True, f"the hub did not answer ({one_line(error)})"
@@ -173,10 +196,12 @@ def _open_hub(name: str, subfolder: str, options: dict[str, Any]) -> Repository:
                 f"{name} is neither a folder nor in the local cache, and {reason}."
             ) from error
         revision = None
-    if info is not None and (revision is None or revision.resolved != info.sha):
+    if not offline and (info is None or revision is None or revision.resolved != info.sha):
         try:
             # This also records the commit, for later loads offline.
-            revision = resolve(local=False)
+            revision = resolve(local=False) if info else asked["revision"]
+        except (hub_errors.HfHubHTTPError, hub_errors.RevisionResolutionError):
+            revision = asked["revision"]  # Each download then finds the commit, and records it.
         except Exception as error:
             raise StorageError(f"Cannot find {name} on the hub: {one_line(error)}.") from error
     listing = frozenset(file.rfilename for file in info.siblings or ()) if info else None
