@@ -2,8 +2,25 @@
 
 from __future__ import annotations
 
+import re
 
-class TiersError(Exception):
+# Control characters, but for tabs and line ends, and the undecodable bytes that stand for them.
+_CONTROLS = re.compile("[\0-\b\v\f\x0e-\x1f\x7f-\x9f\udc80-\udc9f]|\r(?!\n)")
+
+
+def printable(text: str) -> str:
+    """`text`, with whatever a terminal would obey spelled out."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class _Message(Exception):
+    """It may quote a name that came from a file."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class TiersError(_Message):
     """Base of every error that torch_tiers raises on purpose."""
 
 
@@ -26,5 +43,5 @@ class StorageError(TiersError):
     """A file or folder is missing, damaged, full or not writable."""
 
 
-class TiersWarning(UserWarning):
+class TiersWarning(_Message, UserWarning):
     """The work goes on, but not as the caller would assume."""

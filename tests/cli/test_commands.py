@@ -268,6 +268,42 @@ def test_text_files_read_the_same_however_they_are_saved(encoding, newline, tmp_
     assert read_text(tmp_path / "a") == text
 
 
+@pytest.mark.parametrize("text", ["Why is\0 the sky blue", "Hi\0!", "Hello\0", "Hello \0"])
+def test_a_zero_byte_does_not_make_utf8_read_as_utf16(text, tmp_path):
+    (tmp_path / "a").write_text(text)
+    with pytest.raises(tt.StorageError, match="zero bytes"):
+        read_text(tmp_path / "a")
+
+
+def test_only_a_random_seed_gives_another_answer(command):
+    def answers(*flags):
+        run = [*RUN, "-p", "Invent a name for a dragon.", "--temperature", 2, "--quiet", *flags]
+        return {command(*run)[1] for _ in range(2)}
+
+    assert len(answers()) == 1 and len(answers("--seed", "random")) == 2
+    assert "random" in command("run", "--help")[1]
+
+
+ESCAPES = "a\x1b]0;owned\x07\x9b2J\rb"
+SPELLED = r"a\x1b]0;owned\x07\x9b2J\rb"
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_escapes_in_an_answer_reach_a_pipe_but_not_a_terminal(command, monkeypatch, is_terminal):
+    monkeypatch.setattr("transformers.TokenizersBackend._decode", lambda *_, **__: ESCAPES)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    assert command(*RUN, "-p", "Hi", "--quiet")[1].strip() == (SPELLED if is_terminal else ESCAPES)
+
+
+def test_escapes_in_the_names_of_folders_and_parameters_are_spelled_out(command, tmp_path):
+    (tmp_path / ESCAPES).mkdir()
+    assert SPELLED in command("plan", tmp_path / ESCAPES)[2]
+    assert SPELLED in command("cache", "list", "name", ESCAPES)[2]
+    net = torch.nn.ModuleDict({ESCAPES: torch.nn.Linear(64, 64)})
+    tt.quantize(net, "q4")[ESCAPES].weight.sin()
+    assert SPELLED in str(tt.report(net))
+
+
 def test_a_file_that_is_not_unicode_is_named(tmp_path):
     (tmp_path / "old.txt").write_bytes("Où".encode("latin-1"))
     with pytest.raises(tt.StorageError, match=r"old\.txt.*UTF-8"):

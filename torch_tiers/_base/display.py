@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import html
 
+from torch_tiers.errors import printable
+
 Rows = list[tuple[str, str]]
 
 
@@ -16,7 +18,7 @@ class Tabular:
     def __str__(self) -> str:
         rows = self._rows()
         width = max(len(label) for label, _ in rows)
-        return "\n".join(f"{label:<{width}}  {text}".rstrip() for label, text in rows)
+        return printable("\n".join(f"{label:<{width}}  {text}".rstrip() for label, text in rows))
 
     def __repr__(self) -> str:
         return str(self)

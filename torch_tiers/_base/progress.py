@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from torch_tiers.errors import printable
+
 Advance = Callable[[int], object]
 
 
@@ -26,8 +28,9 @@ def progress_bar(title: str, total: int, progress: bool | None) -> Iterator[Adva
         yield lambda amount: None
         return
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task(title, total=total)
+        task = bar.add_task(escape(printable(title)), total=total)
         yield lambda amount: bar.advance(task, amount)

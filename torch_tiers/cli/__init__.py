@@ -14,7 +14,8 @@ from typing import NoReturn
 from torch_tiers import __version__
 from torch_tiers.cli import cache, convert, detect, evaluate, generate, plan
 from torch_tiers.cli.messages import complain
-from torch_tiers.errors import TiersError, TiersWarning
+from torch_tiers.cli.terminal import text_only_stdout
+from torch_tiers.errors import TiersError, TiersWarning, printable
 from torch_tiers.hardware import detect as detect_hardware
 
 _COMMANDS = (detect, plan, generate, convert, evaluate, cache)
@@ -27,7 +28,7 @@ Run torch-tiers COMMAND --help for a command's options."""
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A model may write any character, and a pipe's encoding may not be Unicode.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="replace")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), text_only_stdout():
         show = warnings.showwarning
         warnings.showwarning = lambda message, category, *rest: (
             complain("warning", message)

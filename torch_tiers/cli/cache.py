@@ -10,7 +10,7 @@ import time
 from torch_tiers._base.paths import as_path, cache_folder
 from torch_tiers._base.units import format_size
 from torch_tiers.cli import options
-from torch_tiers.errors import TiersError
+from torch_tiers.errors import TiersError, printable
 from torch_tiers.storage import Listed, clear_entries, list_entries
 
 
@@ -58,6 +58,7 @@ def _print_table(entries: list[Listed]) -> None:
     for entry in entries:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
         format = "damaged" if entry.damage else entry.format or "as given"
-        table.add_row(entry.source or entry.path.name, format, format_size(entry.nbytes), used)
+        cells = entry.source or entry.path.name, format, format_size(entry.nbytes), used
+        table.add_row(*map(printable, cells))
     # Wide enough that no name is cut, also in a pipe.
-    Console(markup=False, highlight=False, width=4096).print(table)
+    Console(markup=False, highlight=False, color_system=None, width=4096).print(table)

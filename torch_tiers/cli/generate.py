@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import secrets
 import shlex
 import sys
 from contextlib import nullcontext
@@ -18,7 +19,7 @@ from torch_tiers.cli import options
 from torch_tiers.cli.conversation import Answer, Conversation, PromptTooLong, check_fit
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.terminal import deferred_interrupt, typed_lines
-from torch_tiers.errors import BudgetError, TiersError
+from torch_tiers.errors import BudgetError, TiersError, printable
 from torch_tiers.tiers.machine import BudgetOptions
 from torch_tiers.tiers.module.report import report
 
@@ -63,7 +64,12 @@ def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
         help=f"tokens (default: the prompt and its answer, or {_CHAT_CONTEXT} in a chat)",
     )
     add("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
-    add("--seed", type=int, default=0, help="for sampling (default: 0)")
+    add(
+        "--seed",
+        type=_seed,
+        default=0,
+        help="for sampling: a number, or random for another answer at each run (default: 0)",
+    )
     add("--draft", metavar="MODEL", help="a small model that drafts tokens, within the same budget")
     add("--no-optimize", action="store_true", help="run transformers' own code for every block")
     return parser
@@ -118,6 +124,13 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
 
+def _seed(text: str) -> int:
+    try:
+        return secrets.randbits(63) if text == "random" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor random") from None
+
+
 def _check(arguments: argparse.Namespace) -> None:
     if not 0 <= arguments.temperature < float("inf"):
         raise TiersError(f"--temperature {arguments.temperature} is not a number of 0 or more.")
@@ -150,7 +163,7 @@ def _load(
         clear = "torch-tiers cache clear"
         if arguments.offload_folder:
             clear += f" --offload-folder {shlex.quote(arguments.offload_folder)}"
-        print(f"Wrote {cache['path']}. Remove it with: {clear}", file=sys.stderr)
+        print(printable(f"Wrote {cache['path']}. Remove it with: {clear}"), file=sys.stderr)
     return model, draft
 
 

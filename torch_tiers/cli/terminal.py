@@ -1,12 +1,39 @@
-"""A chat's keyboard: typed lines, and Ctrl-C."""
+"""The terminal: typed lines, Ctrl-C, and output that it cannot mistake for commands."""
 
 from __future__ import annotations
 
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+    suppress,
+)
 from threading import Event
+from typing import Any
+
+from torch_tiers.errors import printable
+
+
+class _TextOnly:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(printable(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def text_only_stdout() -> AbstractContextManager[Any]:
+    """A model or a file's name may hold escapes. A pipe gets them as they are."""
+    is_terminal = sys.stdout is not None and sys.stdout.isatty()
+    return redirect_stdout(_TextOnly(sys.stdout)) if is_terminal else nullcontext()
 
 
 def typed_lines() -> Iterator[str]:
