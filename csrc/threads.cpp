@@ -3,6 +3,10 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <chrono>
+#include <new>
+
+#include "workers.h"
 
 namespace tt {
 namespace {
@@ -15,8 +19,44 @@ std::atomic<tt_thread_count> thread_count{nullptr};
 // GNU OpenMP keeps a team for each calling thread. In a forked child the team of the thread that
 // forked is gone, and waiting for it hangs. Threads started later get teams of their own.
 thread_local bool lost_its_team = false;
-[[maybe_unused]] const int fork_hook =
-    pthread_atfork(nullptr, nullptr, [] { lost_its_team = true; });
+// Never destroyed, as its threads outlive `main`. A forked child has none of them.
+Workers* workers = new Workers;
+[[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] {
+    lost_its_team = true;
+    workers = new (workers) Workers;
+});
+
+int64_t now_us() {
+    auto time = std::chrono::steady_clock::now().time_since_epoch();
+    return std::chrono::duration_cast<std::chrono::microseconds>(time).count();
+}
+
+// The borrowed threads spin for milliseconds after each of torch's ops, so any others would have
+// to fight them for the cores. But their calls end at a barrier, which waits a whole time slice
+// for a thread that has lost its core. This tells when such waits have become the greater evil.
+class Stalls {
+public:
+    bool rule_out_borrowing(int64_t time_us) const { return time_us < until_us_; }
+
+    void add(int64_t wait_us, int64_t time_us) {
+        if (wait_us < kLeastUs) return;
+        int64_t forgiven_us = (time_us - wait_us - last_us_) / kBearableShare;
+        // A single long wait, as when the process was stopped, proves nothing.
+        lost_us_ = most(lost_us_ - forgiven_us, 0) + least(wait_us, kMostLostUs / 2);
+        last_us_ = time_us;
+        if (lost_us_ <= kMostLostUs) return;
+        bool is_still_busy = time_us - until_us_ < pause_us_;
+        pause_us_ = is_still_busy ? least(2 * pause_us_, kLongestPauseUs) : kFirstPauseUs;
+        until_us_ = time_us + pause_us_;
+    }
+
+private:
+    static constexpr int64_t kLeastUs = 500, kMostLostUs = 10'000, kBearableShare = 4;
+    static constexpr int64_t kFirstPauseUs = 250'000, kLongestPauseUs = 4'000'000;
+    int64_t lost_us_ = 0, last_us_ = 0, until_us_ = 0, pause_us_ = 0;
+};
+
+thread_local Stalls stalls;
 
 // Each thread walks a stretch of its own, which keeps its reads sequential. It then helps with
 // the others, so that a slow or busy core does not hold up the call.
@@ -31,10 +71,13 @@ struct Job {
     void* context;
     int64_t stretch_count;
     Stretch* stretches;
+    // How long the first thread worked, and on how many steps.
+    int64_t worked_us = 0, steps_done = 0;
 };
 
 void walk(int64_t first, int64_t, void* context) {
-    const Job& job = *static_cast<Job*>(context);
+    Job& job = *static_cast<Job*>(context);
+    int64_t start_us = first ? 0 : now_us(), done = 0;
     for (int64_t i = 0; i < job.stretch_count; ++i) {
         Stretch& stretch = job.stretches[(first + i) % job.stretch_count];
         while (stretch.next.load(std::memory_order_relaxed) < stretch.end) {
@@ -42,8 +85,12 @@ void walk(int64_t first, int64_t, void* context) {
             if (taken >= stretch.end) break;
             int64_t begin = taken * job.step;
             job.work(begin, begin + least(job.step, job.count - begin), job.context);
+            ++done;
         }
     }
+    if (first) return;
+    job.worked_us = now_us() - start_us;
+    job.steps_done = done;
 }
 
 }  // namespace
@@ -72,8 +119,13 @@ void share_ranges(int64_t count, int64_t step, tt_range_function work, void* con
         stretches[i].next.store(begin, std::memory_order_relaxed);
         stretches[i].end = begin += each + (i < spare);
     }
+    int64_t start_us = now_us();
+    if (stalls.rule_out_borrowing(start_us)) return workers->run(threads, walk, &job, run);
     // If the pool fails, this thread does whatever is left.
     if (run(0, least(threads, steps), 1, walk, &job) != 0) walk(0, 1, &job);
+    // To wait for another thread's last step is no stall.
+    int64_t end_us = now_us(), step_us = job.worked_us / most(job.steps_done, 1);
+    stalls.add(end_us - start_us - job.worked_us - step_us, end_us);
 }
 
 }  // namespace tt

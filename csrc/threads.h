@@ -1,4 +1,4 @@
-// Shares work among the threads of a borrowed pool.
+// Shares work among the threads of a borrowed pool, or among our own while that one is held up.
 #pragma once
 
 #include "layout.h"
