@@ -26,10 +26,9 @@ bool valid(const tt_matrix& matrix) {
     int64_t weights = product(matrix.rows, matrix.cols), nbytes = -1;
     if (weights < 0) return false;
     if (is_plain(matrix.format)) nbytes = product(weights, 2);
-    with_grid(matrix.format, [&](auto grid) {
-        int64_t blocks = divide_up(matrix.cols, grid.kBlock);
-        nbytes = product(product(divide_up(matrix.rows, kPanel), blocks), grid.kTileBytes);
-    });
+    if (is_packed(matrix.format)) {
+        nbytes = product(divide_up(matrix.rows, kPanel), panel_bytes(matrix.format, matrix.cols));
+    }
     return nbytes >= 0 && nbytes == matrix.nbytes && (matrix.data || nbytes == 0);
 }
 

@@ -10,7 +10,7 @@ namespace tt {
 constexpr int32_t kFloatOrigin = 0x4B400000;
 constexpr float kFloatOriginValue = 12582912.0f;
 
-constexpr int kInputBlock = 32;  // Activations that share a scale.
+constexpr int kInputBlock = kTile;  // Activations that share a scale.
 
 // A block of one token's activations, rounded to int8. It serves every packed format.
 struct RoundedBlock {
@@ -19,6 +19,7 @@ struct RoundedBlock {
     float total;  // scale * sum(codes), which a block's minimum multiplies.
     // Where a dot product starts, if the weights' codes are their levels plus 8 or plus 128.
     int32_t origin_less_8, origin_less_128;
+    int32_t half_origins_less_32[2];  // The same for each half, and levels plus 32.
 };
 
 // Tokens are held in groups, each as [block][token], so that a register tile reads straight on.

@@ -18,16 +18,20 @@ TT_INLINE RoundedBlock round_block(const Floats (&x)[kInputVectors]) {
     bool usable = peak >= 0x1p-120f && peak < __builtin_inff();
 
     RoundedBlock block = {};
-    Ints sums = {};
+    Ints sums[2] = {};
     if (usable) {
         float inverse = 127 / peak;
         TT_UNROLL for (int v = 0; v < kInputVectors; ++v) {
             Ints codes = nearest_ints(x[v] * inverse);
             store_int8(block.codes + v * kLanes, codes);
-            sums += codes;
+            sums[2 * v / kInputVectors] += codes;
         }
     }
-    int32_t sum = sum_lanes<int32_t>(sums);
+    // One sum over the lanes serves both halves, as each fits in 16 bits.
+    int32_t both = sum_lanes<int32_t>(sums[0] + sums[1] * 65536);
+    int32_t first = int16_t(both), second = (both - first) / 65536, sum = first + second;
+    block.half_origins_less_32[0] = kFloatOrigin - 32 * first;
+    block.half_origins_less_32[1] = kFloatOrigin - 32 * second;
     // An infinite or NaN scale times a dot product of zero makes all the token's outputs NaN.
     block.scale = peak / 127;
     block.total = block.scale * float(sum);

@@ -10,15 +10,17 @@
 //   kTileTokens, kTilePanels           the register tile for more tokens than that
 //   lesser, greater, multiply_add      kFusedMultiplyAdd says whether the last rounds only once
 //   load_ and store_ fp16, uint16, int8    kLanes narrow values, at any alignment
-//   DotProduct<Bits>                   start(origin), add(sums, codes, inputs) for each of a
-//                                      block's words, then finish(sums, origin): origin plus the
-//                                      products of bytes in each lane. Inputs are signed.
+//   look_up(sixteen, indices)          the byte at each index below 16
+//   DotProduct<Bits>                   start(origin), add(sums, codes, inputs) for up to kMostWords
+//                                      words, then finish(sums, origin): origin plus the products
+//                                      of bytes in each lane. Inputs are signed.
 //   kUnsignedInt8                      whether DotProduct<8> wants its codes plus 128
 #pragma once
 
 // clang-format off
 #include "floats.h"
 #include "activations.h"
+#include "stored_tile.h"
 #include "packed_product.h"
 #include "plain_product.h"
 #include "unpack.h"

@@ -8,100 +8,144 @@
 namespace tt {
 namespace {
 
-constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kTileVectors = kTilePanels * kPanelVectors;
 // Unpacked weights take about 20 KiB at this depth, and stay in the L1 cache.
 constexpr int kStagedBlocks = 32 / kTilePanels;
 // How far ahead of a streaming read to ask for lines.
 constexpr int kAheadBytes = 6144;
 
-// What the codes handed to `DotProduct` exceed the levels by.
-template <class G>
-constexpr int kDotOffset = G::kCodes == Codes::kSignedBytes && kUnsignedInt8 ? 128 : G::kCodeOffset;
+// All that the arithmetic knows of a grid. Grids that agree on it share their code for many tokens.
+template <class DotType, int Offset, int Blocks, bool HasMinimum>
+struct Arithmetic {
+    using Dot = DotType;
+    static constexpr int kOffset = Offset;  // What the codes handed to `Dot` exceed the levels by.
+    static constexpr int kBlocks = Blocks;  // In a tile.
+    static constexpr bool kHasMinimum = HasMinimum;
 
-template <class G>
-TT_INLINE Ints dot_origin(const RoundedBlock& x) {
-    constexpr int offset = kDotOffset<G>;
-    static_assert(offset == 0 || offset == 8 || offset == 128);
-    return splat(offset == 0 ? kFloatOrigin : offset == 8 ? x.origin_less_8 : x.origin_less_128);
-}
-
-// A tile as it is stored. `v` counts vectors of rows.
-template <class G>
-struct StoredTile {
-    uint8_t bytes[G::kTileBytes];
-
-    TT_INLINE Ints codes(int v, int word) const {
-        const uint8_t* line = bytes + G::kLinesAt + word % G::kLines * G::kLineBytes;
-        Ints stored = load<Ints>(line + v * sizeof(Ints));
-        if constexpr (G::kCodes == Codes::kSignedBytes) {
-            return kUnsignedInt8 ? stored ^ int32_t(0x80808080) : stored;
-        } else if constexpr (G::kCodes == Codes::kNibbles) {
-            return (word < G::kLines ? stored : stored >> 4) & 0x0F0F0F0F;
-        } else {
-            static_assert(kUnhandled<G>, "the product cannot read these codes");
-        }
+    static TT_INLINE Ints origin(const RoundedBlock& x, int block) {
+        if constexpr (Offset == 0) return splat(kFloatOrigin);
+        constexpr int known = Blocks == 2 ? 32 : Offset == 128 ? 128 : 8;
+        Ints given = splat(known == 32  ? x.half_origins_less_32[block]
+                           : known == 8 ? x.origin_less_8
+                                        : x.origin_less_128);
+        if constexpr (Offset == known) return given;
+        static_assert(Offset == 0 || Offset == known || Offset == 2 * known || 8 * Offset == known);
+        Ints change = given - kFloatOrigin;
+        return kFloatOrigin + (Offset > known ? change * 2 : change >> 3);
     }
-    TT_INLINE Floats scale(int v) const { return load_fp16(bytes + v * kLanes * 2); }
-    TT_INLINE Floats scaled_origin(int v) const { return scale(v) * -kFloatOriginValue; }
-    TT_INLINE Floats minimum(int v) const {
-        return load_fp16(bytes + G::kMinimumsAt + v * kLanes * 2);
+};
+
+template <class G>
+constexpr int kDotBits = G::kCodes != Codes::kTable ? G::kBits : G::kHighest < 16 ? 5 : 8;
+
+// Where the dot product takes any unsigned byte, codes move to an offset whose origin is at hand.
+template <class G>
+constexpr int kDotOffset = G::kLowest == 0   ? 0
+                           : !kUnsignedInt8  ? (kDotBits<G> == 8 ? 0 : 1 << (kDotBits<G> - 1))
+                           : G::kBlock == 16 ? 32
+                           : G::kLowest == -8 ? 8
+                                              : 128;
+
+template <class G>
+using ArithmeticOf =
+    Arithmetic<DotProduct<kDotBits<G>>, kDotOffset<G>, G::kTileBlocks, G::kHasMinimum>;
+
+// A stored tile as the arithmetic reads it. `v` counts vectors of rows.
+template <class G>
+struct DirectTile : StoredTile<G> {
+    TT_INLINE Ints codes(int v, int word) const {
+        return this->template levels_plus<kDotOffset<G>>(v, word);
+    }
+    TT_INLINE Floats scaled_origin(int v, int block) const {
+        return this->scale(v, block) * -kFloatOriginValue;
     }
 };
 
 // The tiles of kTilePanels panels, unpacked once for many tokens.
-template <class G>
+template <class A>
 struct StagedTile {
-    Ints words[G::kWords][kTileVectors];
-    Floats numbers[2 + G::kHasMinimum][kTileVectors];
+    Ints words[kTileWords][kTileVectors];
+    Floats numbers[A::kBlocks][2 + A::kHasMinimum][kTileVectors];
 
-    TT_INLINE void fill(int panel, const StoredTile<G>& tile) {
+    template <class G>
+    TT_INLINE void fill(int panel, const DirectTile<G>& tile) {
         TT_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
             int to = panel * kPanelVectors + v;
-            TT_UNROLL for (int w = 0; w < G::kWords; ++w) words[w][to] = tile.codes(v, w);
-            numbers[0][to] = tile.scale(v);
-            numbers[1][to] = tile.scaled_origin(v);
-            if constexpr (G::kHasMinimum) numbers[2][to] = tile.minimum(v);
-        }
-    }
-    TT_INLINE Ints codes(int v, int word) const { return words[word][v]; }
-    TT_INLINE Floats scale(int v) const { return numbers[0][v]; }
-    TT_INLINE Floats scaled_origin(int v) const { return numbers[1][v]; }
-    TT_INLINE Floats minimum(int v) const { return numbers[2][v]; }
-};
-
-// Adds one block's products for T tokens and N vectors of rows.
-template <class G, int T, int N, class Tile>
-TT_INLINE void accumulate(const Tile& tile, const RoundedBlock* x, Floats (*sums)[N]) {
-    static_assert(G::kBlock == kInputBlock, "one block of weights meets one of activations");
-    using Dot = DotProduct<G::kBits>;
-    Ints dots[T][N];
-    TT_UNROLL for (int t = 0; t < T; ++t) {
-        TT_UNROLL for (int v = 0; v < N; ++v) dots[t][v] = Dot::start(dot_origin<G>(x[t]));
-    }
-    TT_UNROLL for (int i = 0; i < G::kWords; ++i) {
-        // Halves alternate, so that both nibbles of a line are taken while it is at hand.
-        int word = i / 2 + i % 2 * (G::kWords / 2);
-        Ints codes[N];
-        TT_UNROLL for (int v = 0; v < N; ++v) codes[v] = tile.codes(v, word);
-        TT_UNROLL for (int t = 0; t < T; ++t) {
-            Ints inputs = splat(load<int32_t>(x[t].codes + word * kWord));
-            TT_UNROLL for (int v = 0; v < N; ++v) {
-                dots[t][v] = Dot::add(dots[t][v], codes[v], inputs);
+            // All is read before any is written, or each store would have the rest read again.
+            Ints codes[kTileWords];
+            Floats scales[A::kBlocks], minimums[A::kBlocks];
+            TT_UNROLL for (int w = 0; w < kTileWords; ++w) codes[w] = tile.codes(v, w);
+            TT_UNROLL for (int b = 0; b < A::kBlocks; ++b) {
+                scales[b] = tile.scale(v, b), minimums[b] = tile.minimum(v, b);
+            }
+            TT_UNROLL for (int w = 0; w < kTileWords; ++w) words[w][to] = codes[w];
+            TT_UNROLL for (int b = 0; b < A::kBlocks; ++b) {
+                numbers[b][0][to] = scales[b];
+                numbers[b][1][to] = scales[b] * -kFloatOriginValue;
+                if constexpr (A::kHasMinimum) numbers[b][2][to] = minimums[b];
             }
         }
     }
-    TT_UNROLL for (int t = 0; t < T; ++t) {
-        TT_UNROLL for (int v = 0; v < N; ++v) {
-            Ints whole = Dot::finish(dots[t][v], dot_origin<G>(x[t]));
-            // Both round dot * scale once: the origin times an fp16 number is exact.
-            Floats shifted = bits<Floats>(whole);
-            Floats scaled = kFusedMultiplyAdd
-                                ? multiply_add(shifted, tile.scale(v), tile.scaled_origin(v))
-                                : (shifted - kFloatOriginValue) * tile.scale(v);
-            sums[t][v] = multiply_add(scaled, splat(x[t].scale), sums[t][v]);
-            if constexpr (G::kHasMinimum) {
-                sums[t][v] = multiply_add(tile.minimum(v), splat(x[t].total), sums[t][v]);
+    TT_INLINE Ints codes(int v, int word) const { return words[word][v]; }
+    TT_INLINE Floats scale(int v, int block) const { return numbers[block][0][v]; }
+    TT_INLINE Floats scaled_origin(int v, int block) const { return numbers[block][1][v]; }
+    TT_INLINE Floats minimum(int v, int block) const { return numbers[block][2][v]; }
+};
+
+// Each of T tokens' and N vectors' origin plus its dot product over one block.
+template <class A, int T, int N, class Tile>
+TT_INLINE void dot_block(const Tile& tile, int block, const RoundedBlock* x, Ints (&whole)[T][N]) {
+    using Dot = typename A::Dot;
+    constexpr int words = kTileWords / A::kBlocks;
+    constexpr int run = Dot::kMostWords < words ? Dot::kMostWords : words;
+    TT_UNROLL for (int first = 0; first < words; first += run) {
+        auto origin = [&](int t, int v) TT_INLINE_LAMBDA {
+            return first ? whole[t][v] : A::origin(x[t], block);
+        };
+        Ints dots[T][N];
+        TT_UNROLL for (int t = 0; t < T; ++t) {
+            TT_UNROLL for (int v = 0; v < N; ++v) dots[t][v] = Dot::start(origin(t, v));
+        }
+        TT_UNROLL for (int i = first; i < first + run; ++i) {
+            // Halves alternate, so that both nibbles of a line are taken while it is at hand.
+            int word = block * words + i / 2 + i % 2 * (words / 2);
+            Ints codes[N];
+            TT_UNROLL for (int v = 0; v < N; ++v) codes[v] = tile.codes(v, word);
+            TT_UNROLL for (int t = 0; t < T; ++t) {
+                Ints inputs = splat(load<int32_t>(x[t].codes + word * kWord));
+                TT_UNROLL for (int v = 0; v < N; ++v) {
+                    dots[t][v] = Dot::add(dots[t][v], codes[v], inputs);
+                }
+            }
+        }
+        TT_UNROLL for (int t = 0; t < T; ++t) {
+            TT_UNROLL for (int v = 0; v < N; ++v) whole[t][v] = Dot::finish(dots[t][v], origin(t, v));
+        }
+    }
+}
+
+// Adds one tile's products for T tokens and N vectors of rows.
+template <class A, int T, int N, class Tile>
+TT_INLINE void accumulate(const Tile& tile, const RoundedBlock* x, Floats (*sums)[N]) {
+    TT_UNROLL for (int block = 0; block < A::kBlocks; ++block) {
+        Ints whole[T][N];
+        dot_block<A>(tile, block, x, whole);
+        TT_UNROLL for (int t = 0; t < T; ++t) {
+            TT_UNROLL for (int v = 0; v < N; ++v) {
+                // Both round dot * scale once: the origin times a scale of 19 bits is exact.
+                Floats shifted = bits<Floats>(whole[t][v]), scale = tile.scale(v, block);
+                Floats scaled = kFusedMultiplyAdd
+                                    ? multiply_add(shifted, scale, tile.scaled_origin(v, block))
+                                    : (shifted - kFloatOriginValue) * scale;
+                if constexpr (A::kHasMinimum && A::kBlocks == 2) {
+                    Floats origin = bits<Floats>(splat(x[t].half_origins_less_32[block]));
+                    Floats minimum = tile.minimum(v, block) * (1.0f / 32);
+                    scaled = multiply_add(minimum, kFloatOriginValue - origin, scaled);
+                }
+                sums[t][v] = multiply_add(scaled, splat(x[t].scale), sums[t][v]);
+                if constexpr (A::kHasMinimum && A::kBlocks == 1) {
+                    sums[t][v] = multiply_add(tile.minimum(v, 0), splat(x[t].total), sums[t][v]);
+                }
             }
         }
     }
@@ -109,10 +153,10 @@ TT_INLINE void accumulate(const Tile& tile, const RoundedBlock* x, Floats (*sums
 
 // The same in passes of even size, where the registers cannot hold every token's dot products.
 template <class G, int T>
-TT_INLINE void accumulate_in_passes(const StoredTile<G>& tile, const RoundedBlock* x,
+TT_INLINE void accumulate_in_passes(const DirectTile<G>& tile, const RoundedBlock* x,
                                     Floats (*sums)[kPanelVectors]) {
     constexpr int passes = (T + kPassTokens - 1) / kPassTokens, first = (T + passes - 1) / passes;
-    accumulate<G, first>(tile, x, sums);
+    accumulate<ArithmeticOf<G>, first>(tile, x, sums);
     if constexpr (passes > 1) {
         // Unpacking again is cheaper than the spills of keeping the codes for the next pass.
         asm volatile("" ::: "memory");
@@ -120,14 +164,17 @@ TT_INLINE void accumulate_in_passes(const StoredTile<G>& tile, const RoundedBloc
     }
 }
 
-template <class G>
-TT_INLINE const StoredTile<G>* tiles_of(const tt_matrix& matrix, int64_t panel, int64_t blocks) {
-    return reinterpret_cast<const StoredTile<G>*>(matrix.data) + panel * blocks;
+template <int Level, class G>
+TT_INLINE void fetch_ahead(const uint8_t* tile) {
+    TT_UNROLL for (int at = 0; at < G::kHeaderBytes + G::kTileBytes; at += 64) {
+        prefetch<Level>(tile, at + kAheadBytes);
+    }
 }
 
-template <int Level, class G>
-TT_INLINE void fetch_ahead(const StoredTile<G>* tile) {
-    TT_UNROLL for (int at = 0; at < G::kTileBytes; at += 64) prefetch<Level>(tile, at + kAheadBytes);
+// One token's sums for some vectors of rows. It is out of line to keep the build short.
+[[gnu::noinline]] void emit_vectors(const Output& output, int64_t token, int64_t row, int64_t rows,
+                                    const Floats* sums, int64_t count) {
+    for (int64_t v = 0; v < count; ++v) emit(output, token, row + v * kLanes, rows, sums[v]);
 }
 
 // Few tokens: the weights stream through the registers once.
@@ -136,23 +183,39 @@ void multiply_directly(const tt_matrix& matrix, const Rounded& x, const Output& 
                        int64_t begin, int64_t end) {
     const bool spares_caches = x.spares_caches;
     for (int64_t panel = begin; panel < end; ++panel) {
-        const StoredTile<G>* tiles = tiles_of<G>(matrix, panel, x.blocks);
         Floats sums[T][kPanelVectors] = {};
-        for (int64_t b = 0; b < x.blocks; ++b) {
+        const RoundedBlock* inputs = x.data;
+        const uint8_t* start = matrix.data + panel * G::panel_bytes(x.blocks);
+        each_tile<G>(start, x.blocks, [&](const StoredTile<G>& tile) TT_INLINE_LAMBDA {
             if (spares_caches) {
-                fetch_ahead<kNoCache>(tiles + b);
+                fetch_ahead<kNoCache, G>(tile.bytes);
             } else {
-                fetch_ahead<2>(tiles + b);
+                fetch_ahead<2, G>(tile.bytes);
             }
-            accumulate_in_passes<G, T>(tiles[b], x.data + b * T, sums);
-        }
+            accumulate_in_passes<G, T>({tile}, inputs, sums);
+            inputs += T;
+        });
         TT_UNROLL for (int t = 0; t < T; ++t) {
-            TT_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-                emit(output, t, panel * kPanel + v * kLanes, matrix.rows, sums[t][v]);
-            }
+            Floats copy[kPanelVectors];  // Lending `sums` itself would keep it out of registers.
+            TT_UNROLL for (int v = 0; v < kPanelVectors; ++v) copy[v] = sums[t][v];
+            emit_vectors(output, t, panel * kPanel, matrix.rows, copy, kPanelVectors);
         }
     }
 }
+
+template <class G>
+void stage(const uint8_t* start, int64_t tiles, int panel, StagedTile<ArithmeticOf<G>>* staged) {
+    each_tile<G>(start, tiles, [&](const StoredTile<G>& tile) TT_INLINE_LAMBDA {
+        staged++->fill(panel, DirectTile<G>{tile});
+    });
+}
+
+// What the product of many tokens needs of a grid beside its arithmetic.
+template <class A>
+struct Stager {
+    void (*stage)(const uint8_t* start, int64_t tiles, int panel, StagedTile<A>*);
+    int64_t panel_bytes, run_bytes;  // The latter of kStagedBlocks tiles.
+};
 
 // The stored tiles that will be staged next, fetched a little at a time during the arithmetic.
 struct Upcoming {
@@ -160,9 +223,10 @@ struct Upcoming {
     int64_t offset, panel_bytes, step;
 };
 
-template <class G, int T>
-[[gnu::noinline]] void multiply_group(const StagedTile<G>* staged, int64_t blocks,
-                                      const RoundedBlock* x, int64_t next_group_bytes, bool fresh,
+template <class A, int T>
+[[gnu::noinline]] void multiply_group(const StagedTile<A>* staged, int64_t blocks,
+                                      const RoundedBlock* x, int64_t group,
+                                      int64_t next_group_bytes, bool fresh,
                                       Floats (*totals)[kTileVectors], const Upcoming& upcoming) {
     Floats sums[T][kTileVectors];
     TT_UNROLL for (int t = 0; t < T; ++t) {
@@ -170,7 +234,7 @@ template <class G, int T>
             sums[t][v] = fresh ? Floats{} : totals[t][v];
         }
     }
-    for (int64_t b = 0, fetched = 0; b < blocks; ++b, x += T) {
+    for (int64_t b = 0, fetched = 0; b < blocks; ++b, x += group) {
         TT_UNROLL for (int at = 0; at < T * int(sizeof *x); at += 64) {
             prefetch<1>(x, next_group_bytes + at);
         }
@@ -179,7 +243,7 @@ template <class G, int T>
                 prefetch<2>(upcoming.base, upcoming.offset + p * upcoming.panel_bytes + fetched);
             }
         }
-        accumulate<G, T>(staged[b], x, sums);
+        accumulate<A, T>(staged[b], x, sums);
     }
     TT_UNROLL for (int t = 0; t < T; ++t) {
         TT_UNROLL for (int v = 0; v < kTileVectors; ++v) totals[t][v] = sums[t][v];
@@ -187,30 +251,33 @@ template <class G, int T>
 }
 
 // Many tokens: a few panels and blocks are unpacked, then meet every group of tokens.
-template <class G>
-void multiply_staged(const tt_matrix& matrix, const Rounded& x, const Output& output,
-                     int64_t panel, int64_t end) {
-    StagedTile<G> staged[kStagedBlocks];
+template <class A>
+[[gnu::noinline]] void multiply_staged(const Stager<A>& stager, const tt_matrix& matrix,
+                                       const Rounded& x, const Output& output, int64_t panel,
+                                       int64_t end) {
+    StagedTile<A> staged[kStagedBlocks];
     Floats totals[kMostTokens][kTileVectors];
-    int64_t panels = least(kTilePanels, end - panel), panel_bytes = x.blocks * G::kTileBytes;
-    int64_t step = divide_up(G::kTileBytes, divide_up(x.tokens, kTileTokens));
+    const int64_t panels = least(kTilePanels, end - panel), panel_bytes = stager.panel_bytes;
+    int64_t step = divide_up(stager.run_bytes, kStagedBlocks * divide_up(x.tokens, kTileTokens));
     int64_t next_group_bytes = kTileTokens * x.blocks * int64_t(sizeof(RoundedBlock));
+    const bool is_one_group = x.group != kTileTokens;
 
-    int64_t first = 0;
+    int64_t first = 0, at = panel * panel_bytes;
     do {
         int64_t blocks = least(kStagedBlocks, x.blocks - first), last = first + blocks;
         for (int p = 0; p < kTilePanels; ++p) {
             // A missing panel repeats the last one; its sums are dropped.
-            const auto* tiles = tiles_of<G>(matrix, panel + least(p, panels - 1), x.blocks);
-            for (int64_t b = 0; b < blocks; ++b) staged[b].fill(p, tiles[first + b]);
+            stager.stage(matrix.data + at + least(p, panels - 1) * panel_bytes, blocks, p, staged);
         }
-        int64_t next = last < x.blocks ? last * G::kTileBytes : kTilePanels * panel_bytes;
-        Upcoming upcoming{matrix.data, panel * panel_bytes + next, panel_bytes, step};
+        at = last < x.blocks ? at + stager.run_bytes : (panel + kTilePanels) * panel_bytes;
+        Upcoming upcoming{matrix.data, at, panel_bytes, step};
         for (int64_t token = 0; token < x.tokens; token += kTileTokens) {
             with_count<kTileTokens>(x.tokens - token, [&](auto count) {
                 constexpr int T = decltype(count)::value;
-                multiply_group<G, T>(staged, blocks, x.data + token * x.blocks + first * T,
-                                     next_group_bytes, first == 0, totals + token, upcoming);
+                int64_t group = is_one_group ? x.group : T;
+                int64_t index = first * group + token * (is_one_group ? 1 : x.blocks);
+                multiply_group<A, T>(staged, blocks, x.data + index, group, next_group_bytes,
+                                     first == 0, totals + token, upcoming);
             });
             upcoming.offset += blocks * step;
         }
@@ -218,23 +285,32 @@ void multiply_staged(const tt_matrix& matrix, const Rounded& x, const Output& ou
     } while (first < x.blocks);
 
     for (int64_t token = 0; token < x.tokens; ++token) {
-        for (int v = 0; v < panels * kPanelVectors; ++v) {
-            emit(output, token, panel * kPanel + v * kLanes, matrix.rows, totals[token][v]);
-        }
+        emit_vectors(output, token, panel * kPanel, matrix.rows, totals[token],
+                     panels * kPanelVectors);
     }
 }
+
+// Each count of tokens is a kernel of its own. To keep the build short, only the grids whose codes
+// need no more than a mask get them all.
+template <class G>
+constexpr int kMostDirect = G::kSubBits || G::HighPlane::kBits || G::kCodes == Codes::kTable
+                                ? kDirectTokens / 3 + (kDirectTokens < 3)
+                                : kDirectTokens;
 
 void multiply_packed(const tt_matrix& matrix, const Rounded& x, const Output& output,
                      int64_t begin, int64_t end) {
     with_grid(matrix.format, [&](auto grid) {
         using G = decltype(grid);
-        if (x.tokens <= kDirectTokens) {
-            return with_count<kDirectTokens>(x.tokens, [&](auto count) {
+        if (x.tokens <= kMostDirect<G>) {
+            return with_count<kMostDirect<G>>(x.tokens, [&](auto count) {
                 multiply_directly<G, decltype(count)::value>(matrix, x, output, begin, end);
             });
         }
+        static_assert(kStagedBlocks % G::kSpanTiles == 0, "a run starts at a header");
+        Stager<ArithmeticOf<G>> stager{stage<G>, G::panel_bytes(x.blocks),
+                                       G::panel_bytes(kStagedBlocks)};
         for (int64_t panel = begin; panel < end; panel += kTilePanels) {
-            multiply_staged<G>(matrix, x, output, panel, end);
+            multiply_staged(stager, matrix, x, output, panel, end);
         }
     });
 }

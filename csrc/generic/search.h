@@ -78,26 +78,26 @@ public:
             }
             consider(measure(earlier.scale, earlier.minimum));
         }
-        Unsigneds lines[G::kLines] = {};
+        Unsigneds lines[G::LowPlane::kLines] = {};
         pack(best, lines);
         if (earlier_tile) {
-            Unsigneds earlier_lines[G::kLines];
-            for (int i = 0; i < G::kLines; ++i) {
+            Unsigneds earlier_lines[G::LowPlane::kLines];
+            for (int i = 0; i < G::LowPlane::kLines; ++i) {
                 earlier_lines[i] = load<Unsigneds>(earlier_tile + line_at(i, lane));
             }
             Ints keep = is_unchanged(earlier, earlier_lines);
             keep |= earlier.error <= best.error;
             best.take(keep, earlier);
-            for (int i = 0; i < G::kLines; ++i) lines[i] = keep ? earlier_lines[i] : lines[i];
+            for (int i = 0; i < G::LowPlane::kLines; ++i) lines[i] = keep ? earlier_lines[i] : lines[i];
         }
         store_fp16(tile + lane * 2, best.scale);
         if (G::kHasMinimum) store_fp16(tile + G::kMinimumsAt + lane * 2, best.minimum);
-        for (int i = 0; i < G::kLines; ++i) store(tile + line_at(i, lane), lines[i]);
+        for (int i = 0; i < G::LowPlane::kLines; ++i) store(tile + line_at(i, lane), lines[i]);
         return best.error;
     }
 
 private:
-    static_assert(G::kCodes == Codes::kSignedBytes || G::kCodes == Codes::kNibbles,
+    static_assert(G::kCodes == Codes::kSignedBytes || G::kBits == 4,
                   "`line_of` and `shift_of` do not place these codes");
 
     const int cols;
@@ -105,11 +105,11 @@ private:
     Floats x[G::kBlock], origin, extent, ggml_scale;
 
     static int line_at(int line, int lane) {
-        return G::kLinesAt + line * G::kLineBytes + lane * kWord;
+        return G::kHeaderBytes + line * G::kLineBytes + lane * kWord;
     }
-    static constexpr int line_of(int col) { return col / kWord % G::kLines; }
+    static constexpr int line_of(int col) { return col / kWord % G::LowPlane::kLines; }
     static constexpr int shift_of(int col) {
-        return col % kWord * 8 + col / kWord / G::kLines * G::kBits;
+        return col % kWord * 8 + col / kWord / G::LowPlane::kLines * G::kBits;
     }
 
     static TT_INLINE Floats level(Floats position) {
@@ -184,7 +184,7 @@ private:
         return measure(scale, minimum);
     }
 
-    TT_INLINE void pack(const Line& line, Unsigneds (&lines)[G::kLines]) const {
+    TT_INLINE void pack(const Line& line, Unsigneds (&lines)[G::LowPlane::kLines]) const {
         Floats inverse = reciprocal(line.scale);
         TT_UNROLL for (int c = 0; c < G::kBlock; ++c) {
             Floats position = clamp(above(x[c], line.minimum) * inverse, G::kLowest, G::kHighest);
@@ -194,7 +194,7 @@ private:
     }
 
     // Whether an earlier encoding unpacks to these very values in their dtype. Sets its error.
-    Ints is_unchanged(Line& line, const Unsigneds (&lines)[G::kLines]) const {
+    Ints is_unchanged(Line& line, const Unsigneds (&lines)[G::LowPlane::kLines]) const {
         Ints unchanged = splat(-1);
         for (int c = 0; c < cols; ++c) {
             Unsigneds top = lines[line_of(c)] << (32 - G::kBits - shift_of(c));
@@ -214,7 +214,7 @@ SquaredSums quantize_tiles(const tt_quantize_call& call, int64_t panel) {
     int64_t blocks = divide_up(call.matrix.cols, G::kBlock);
     double errors[kPanel] = {}, norms[kPanel] = {};
     for (int64_t b = 0; b < blocks; ++b) {
-        int64_t at = (panel * blocks + b) * G::kTileBytes;
+        int64_t at = (panel * blocks + b) * G::kSpanBytes;
         const uint8_t* earlier = call.previous ? call.previous + at : nullptr;
         for (int lane = 0; lane < kPanel; lane += kLanes) {
             Block<G> block(call, panel * kPanel + lane, b * G::kBlock);
@@ -235,10 +235,12 @@ SquaredSums quantize_tiles(const tt_quantize_call& call, int64_t panel) {
 }
 
 SquaredSums quantize_panel(const tt_quantize_call& call, int64_t panel) {
-    SquaredSums sums = {};
-    with_grid(call.matrix.format,
-              [&](auto grid) { sums = quantize_tiles<decltype(grid)>(call, panel); });
-    return sums;
+    switch (call.matrix.format) {
+        case TT_INT8: return quantize_tiles<Int8>(call, panel);
+        case TT_Q4: return quantize_tiles<Q4>(call, panel);
+        case TT_Q4_MIN: return quantize_tiles<Q4Min>(call, panel);
+    }
+    return {__builtin_nan(""), __builtin_nan("")};
 }
 
 }  // namespace

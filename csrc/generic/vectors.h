@@ -24,6 +24,8 @@ namespace {
 
 // The ends of a dot product whose sums are 32 bits wide all along.
 struct WideSums {
+    static constexpr int kMostWords = kTileWords;
+
     template <class Ints>
     static TT_INLINE Ints start(Ints origin) {
         return origin;

@@ -16,12 +16,11 @@ TT_INLINE Ints settle(Ints sums) {
     return sums;
 }
 
+// Sums of 16 bits, which take two products from each word.
 template <int Bits>
-struct DotProduct;
-
-template <>
-struct DotProduct<4> {
-    static_assert(kInputBlock / 2 * 15 * 127 < 1 << 15, "half a block's products fit in 16 bits");
+struct DotProduct {
+    static constexpr int kMostWords = Bits <= 4 ? 8 : Bits == 5 ? 4 : 2;
+    static_assert(2 * kMostWords * ((1 << Bits) - 1) * 127 < 1 << 15);
 
     static TT_INLINE Ints start(Ints) { return Ints{}; }
     static TT_INLINE Ints add(Ints sums, Ints codes, Ints inputs) {

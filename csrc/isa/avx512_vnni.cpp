@@ -32,14 +32,20 @@ TT_INLINE void store_fp16(void* to, Floats x) {
 TT_INLINE void store_uint16(void* to, Unsigneds x) { store(to, _mm512_cvtepi32_epi16(__m512i(x))); }
 TT_INLINE void store_int8(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
 
-template <int Bits>
-struct DotProduct : WideSums {
+TT_INLINE Ints look_up(const void* sixteen, Ints at) {
+    return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(sixteen)), __m512i(at)));
+}
+
+struct ByteProducts : WideSums {
     // Given the intrinsic, GCC copies the sums from register to register around each use.
     static TT_INLINE Ints add(Ints sums, Ints codes, Ints inputs) {
         asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
         return sums;
     }
 };
+
+template <int Bits>
+using DotProduct = ByteProducts;
 
 }  // namespace
 }  // namespace tt

@@ -6,14 +6,16 @@ namespace {
 
 constexpr bool kUnsignedInt8 = true;
 
-template <int Bits>
-struct DotProduct : WideSums {
+struct ByteProducts : WideSums {
     // Given the intrinsic, GCC copies the sums from register to register around each use.
     static TT_INLINE Ints add(Ints sums, Ints codes, Ints inputs) {
         asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(inputs));
         return sums;
     }
 };
+
+template <int Bits>
+using DotProduct = ByteProducts;
 
 }  // namespace
 }  // namespace tt

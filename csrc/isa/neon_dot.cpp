@@ -31,12 +31,18 @@ TT_INLINE void store_int8(void* to, Ints x) {
     store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
 
-template <int Bits>
-struct DotProduct : WideSums {
+TT_INLINE Ints look_up(const void* sixteen, Ints at) {
+    return vreinterpretq_s32_u8(vqtbl1q_u8(load<uint8x16_t>(sixteen), vreinterpretq_u8_s32(at)));
+}
+
+struct ByteProducts : WideSums {
     static TT_INLINE Ints add(Ints sums, Ints codes, Ints inputs) {
         return vdotq_s32(sums, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(inputs));
     }
 };
+
+template <int Bits>
+using DotProduct = ByteProducts;
 
 }  // namespace
 }  // namespace tt

@@ -51,8 +51,14 @@ TT_INLINE void store_fp16(void* to, Floats x) {
     store_uint16(to, Unsigneds(half) | (Unsigneds(x) >> 16 & 0x8000));
 }
 
-template <int Bits>
-struct DotProduct : WideSums {
+TT_INLINE Ints look_up(const void* sixteen, Ints at) {
+    uint8_t bytes[sizeof at];
+    store(bytes, at);
+    for (uint8_t& byte : bytes) byte = static_cast<const uint8_t*>(sixteen)[byte];
+    return load<Ints>(bytes);
+}
+
+struct ByteProducts : WideSums {
     using Shorts = Vector<int16_t, 2 * kLanes>;
     using UnsignedShorts = Vector<uint16_t, 2 * kLanes>;
 
@@ -65,6 +71,9 @@ struct DotProduct : WideSums {
         return sums + (Ints(Unsigneds(pairs) << 16) >> 16) + (pairs >> 16);
     }
 };
+
+template <int Bits>
+using DotProduct = ByteProducts;
 
 }  // namespace
 }  // namespace tt

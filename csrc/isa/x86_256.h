@@ -42,5 +42,10 @@ TT_INLINE void store_int8(void* to, Ints x) {
     store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 
+TT_INLINE Ints look_up(const void* sixteen, Ints at) {
+    __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(sixteen));
+    return Ints(_mm256_shuffle_epi8(table, __m256i(at)));
+}
+
 }  // namespace
 }  // namespace tt

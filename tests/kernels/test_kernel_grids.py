@@ -4,10 +4,19 @@ import dataclasses
 
 import pytest
 import torch
-from kernel_oracles import DTYPES, GGML_TYPES, random_blocks, random_matrix
+from kernel_oracles import (
+    DTYPES,
+    GGML_TYPES,
+    assert_product,
+    dense,
+    random_blocks,
+    random_matrix,
+    using,
+)
 
 from torch_tiers import kernels
 from torch_tiers.errors import FormatError
+from torch_tiers.kernels import tiles
 from torch_tiers.kernels.layout import GRIDS
 from torch_tiers.quant.codecs import FORMATS
 
@@ -86,3 +95,46 @@ def test_rows_that_are_not_whole_blocks_of_ggml_are_refused():
 def test_a_grid_that_the_kernels_cannot_store_is_refused(change):
     with pytest.raises(FormatError, match="codes"):
         dataclasses.replace(GRIDS["q4"], **change)
+
+
+@each_grid
+def test_products_of_any_width_match_plain_torch(kernel, format):
+    for rows, cols in SHAPES:
+        matrix, bias = random_matrix(format, rows, cols)[0], torch.randn(rows)
+        x = torch.randn(25, cols)
+        y = matrix.linear(x, bias)
+        assert_product(y, matrix, x, bias, rounds=kernel != "reference")
+        for tokens in range(1, 15) if kernel != "reference" else ():
+            assert torch.equal(matrix.linear(x[:tokens], bias), y[:tokens])
+
+
+@each_grid
+def test_no_code_saturates_a_dot_product(native_kernel, format):
+    grid = GRIDS[format]
+    levels = torch.tensor([grid.lowest, grid.highest]).float().repeat(8)[:, None].expand(16, 64)
+    ones = torch.ones(16, 64 // grid.block, 1)
+    scales = tiles.Scales.near(ones, 0 * ones, grid)
+    matrix = kernels.Matrix(tiles.pack(grid.codes_of(levels), scales, grid), format, 16, 64)
+    for tokens in 2, 20:
+        x = torch.tensor([1.0, -1.0]).repeat(tokens // 2)[:, None].expand(tokens, 64)
+        assert_product(matrix.linear(x), matrix, x, rounds=True)
+
+
+@each_grid
+def test_vector_instruction_sets_give_the_same_bits_at_any_alignment(format):
+    matrix, x = random_matrix(format, 50, 600)[0], torch.randn(20, 600)
+    shifted = torch.nn.functional.pad(matrix.data, (1, 0))[1:]
+    assert torch.equal(dense(kernels.Matrix(shifted, format, 50, 600)), dense(matrix))
+    for kernel in kernels.available_kernels()[2:]:
+        with using(kernel):
+            assert torch.equal(kernels.Matrix(shifted, format, 50, 600).linear(x), matrix.linear(x))
+
+
+@each_grid
+def test_nan_reaches_its_own_token_only(native_kernel, format):
+    matrix, x = random_matrix(format, 20, 70)[0], torch.randn(3, 70)
+    clean = matrix.linear(x)
+    x[0, 69], x[1, 5] = torch.nan, torch.inf
+    y = matrix.linear(x)
+    assert y[:2].isnan().all()
+    assert torch.equal(y[2], clean[2])

@@ -9,7 +9,6 @@ from torch_tiers.errors import TiersError
 from torch_tiers.kernels import gpu, library, reference
 from torch_tiers.kernels.layout import (
     DTYPE_NUMBERS,
-    FIRST_FORMATS,
     GRIDS,
     PLAIN_FORMATS,
     check_data,
@@ -40,8 +39,7 @@ class Matrix:
         self._data = data
         self._format = format
         self._shape = rows, cols
-        is_native = format in FIRST_FORMATS or format in PLAIN_FORMATS
-        self._native = library.load() if is_native and data.is_cpu and data.data_ptr() else None
+        self._native = library.load() if data.is_cpu and data.data_ptr() else None
 
     def __reduce__(self) -> tuple[object, ...]:
         return Matrix, (self._data, self._format, *self._shape)
