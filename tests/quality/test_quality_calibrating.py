@@ -57,14 +57,24 @@ def test_calibration_lowers_the_divergence_in_the_same_bytes(folder, data, used,
     assert note["weights"] == 14 and note["data"] == used
 
 
-def test_it_runs_once_for_the_same_data_and_any_mix(folder, runs):
+def test_it_runs_once_for_the_same_data_and_formats(folder, runs):
     first = load(folder, calibration=SEEN)
     assert torch.equal(weights(load(folder, calibration=SEEN.tolist())), weights(first))
-    load(folder, calibration=SEEN, format="auto", bits=6.5, dtype=torch.bfloat16)
+    load(folder, calibration=SEEN, dtype=torch.bfloat16)
     assert len(runs) == 1
     assert not torch.equal(weights(load(folder, calibration=SEEN[1:])), weights(first))
     assert not torch.equal(weights(load(folder)), weights(first))
     assert len(runs) == 2
+
+
+def test_a_mix_is_measured_and_rounded_in_one_run_and_another_size_gives_its_own_bits(
+    folder, runs, tmp_path
+):
+    options = {"format": "auto", "calibration": SEEN}
+    first = load(folder, bits=5, **options)
+    assert torch.equal(weights(load(folder, bits=5, **options)), weights(first)) and len(runs) == 1
+    later, direct = (load(folder, bits=4, offload_folder=x, **options) for x in (None, tmp_path))
+    assert torch.equal(weights(later), weights(direct)) and len(runs) == 3
 
 
 def test_a_damaged_calibration_is_made_again(folder, runs, own_cache):
@@ -173,7 +183,7 @@ def test_tokens_come_in_any_form_and_padding_is_dropped():
         ({"calibration": " \n"}, "holds no text"),
         ({"calibration": 3.5}, "takes texts"),
         ({"calibration": [[1, 999]]}, "Token 999"),
-        ({"calibration": True, "format": None}, "is for q4"),
+        ({"calibration": True, "format": None}, "is for q2_k"),
         ({"calibration": True, "model_class": transformers.AutoModel}, "continues a text"),
     ],
 )

@@ -177,12 +177,13 @@ def test_a_small_spool_takes_more_passes_to_the_same_bits(tmp_path):
             lambda slot, layout: MemoryBlob.empty(
                 layout.nbytes, layout.panel_bytes, slot.tensor.device
             ),
+            settle=lambda _: layouts,
         )
         data = torch.cat([weight.blob.resident for weight in result.weights.values()])
-        return len(passes), data, result.losses
+        return len(passes), data, result.sensitivities
 
     roomy, tight = run(None), run(200_000)
-    assert (roomy[0], tight[0]) == (1, 3)
+    assert (roomy[0], tight[0]) == (1, 6)  # Three to measure, and three to round.
     assert torch.equal(roomy[1], tight[1]) and roomy[2] == tight[2]
 
 
@@ -207,7 +208,8 @@ def test_the_loss_of_a_weight_is_its_effect_on_the_output(tmp_path):
         lambda slot, layout: MemoryBlob.empty(
             layout.nbytes, layout.panel_bytes, slot.tensor.device
         ),
-    ).losses
+        settle=lambda _: {},
+    ).sensitivities
     assert losses["loud.weight"] / losses["quiet.weight"] == pytest.approx(100, rel=0.05)
 
 
@@ -218,8 +220,8 @@ def test_the_loss_of_a_weight_is_its_effect_on_the_output(tmp_path):
         ({"calibration": True}, tt.TiersError, "example inputs"),
         ({"calibration": "a text"}, tt.TiersError, "example inputs"),
         ({"calibration": torch.ones(3, 5)}, tt.TiersError, "does not run on the calibration"),
-        ({"calibration": inputs(4), "format": "fp16"}, tt.FormatError, "is for q4"),
-        ({"calibration": inputs(4), "format": "nf4"}, tt.FormatError, "is for q4"),
+        ({"calibration": inputs(4), "format": "fp16"}, tt.FormatError, "is for q2_k"),
+        ({"calibration": inputs(4), "format": "nf4"}, tt.FormatError, "is for q2_k"),
     ],
 )
 def test_bad_data_is_refused_and_changes_nothing(options, error, words):

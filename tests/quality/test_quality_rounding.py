@@ -1,5 +1,6 @@
 """The Hessian, error feedback, the spool, mixing and the metrics, each against plain arithmetic."""
 
+import itertools
 import math
 
 import pytest
@@ -36,9 +37,9 @@ def dense(factor):
 
 def rounded(weight, format, factor):
     layout, loss = Layout.of(weight.shape, FORMATS[format]), Loss()
-    data, costs = gptq.encode(weight, layout, factor, loss)
+    data = gptq.encode(weight, layout, factor, loss)
     assert data.numel() == layout.nbytes
-    return kernels.Matrix(data, format, *weight.shape).dequantize(torch.float32), data, costs, loss
+    return kernels.Matrix(data, format, *weight.shape).dequantize(torch.float32), data, loss
 
 
 def plainly(weight, format):
@@ -58,7 +59,7 @@ def test_the_factor_is_the_hessian_with_a_little_more_on_its_diagonal(cols):
 def test_levels_are_those_of_the_published_algorithm():
     """Frantar et al. update the remaining weights through the inverse Hessian."""
     weight, factor = torch.randn(16, 96), factored(correlated(1000, 96))
-    ours, data, _, _ = rounded(weight, "q4", factor)
+    ours, data, _ = rounded(weight, "q4", factor)
     scales = reference.unpack(data, GRIDS["q4"], 96)[1].expand(-1, -1, 32).flatten(1).double()
     rest, inverse = weight.double(), dense(factor).inverse()
     expected = torch.empty_like(rest)
@@ -75,15 +76,12 @@ def test_levels_are_those_of_the_published_algorithm():
 def test_error_feedback_lowers_the_error_on_unseen_inputs(format, shape):
     seen, unseen = correlated(3000, shape[1]).split(2000)
     weight, factor = torch.randn(shape), factored(seen)
-    ours, _, costs, loss = rounded(weight, format, factor)
+    ours, _, loss = rounded(weight, format, factor)
     error = (weight - ours).double()
     assert (unseen @ (weight - ours).t()).norm() < 0.75 * (
         unseen @ (weight - plainly(weight, format)).t()
     ).norm()
     assert loss.relative == pytest.approx(float(error.norm() / weight.norm()), rel=1e-3)
-    torch.testing.assert_close(
-        costs.double(), (error @ dense(factor) * error).sum(1), rtol=0.01, atol=0
-    )
 
 
 @pytest.mark.parametrize("rows", [1, 3, 40])
@@ -128,13 +126,25 @@ def test_a_spool_gives_back_what_it_took_wherever_it_put_it(ram_bytes, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
-def test_bytes_go_where_they_save_most():
-    extra = {"small": 10, "large": 100, "dull": 10, "unmeasured": 10}
-    order = format_mix.ranked(extra, {"small": 5.0, "large": 20.0, "dull": 0.1})
-    assert order == ["small", "large", "unmeasured", "dull"]
-    assert format_mix.widened(order, extra, 115) == {"small", "large"}
-    assert format_mix.widened(order, extra, 25) == {"small", "unmeasured"}
-    assert format_mix.widened(order, extra, -1) == set()
+def ladder_of(rows, cols=256):
+    codecs = (codec for codec in FORMATS.values() if codec.noise)
+    return format_mix.ladder(Layout.of((rows, cols), codec) for codec in codecs)
+
+
+@pytest.mark.parametrize("bits", [2.7, 3.5, 4.4, 5.8, 7.5])
+def test_a_mix_loses_as_little_as_any_other_that_is_no_larger(bits):
+    sensitivities = {"small": 5.0, "large": 20.0, "dull": 0.1, "sharp": 90.0}
+    ladders = dict(zip(sensitivities, map(ladder_of, (16, 64, 16, 16)), strict=True))
+
+    def size_and_loss(layouts):
+        pairs = list(zip(layouts, sensitivities.values(), strict=True))
+        return sum(x.nbytes for x, _ in pairs), sum(x.format.noise * s for x, s in pairs)
+
+    allowed = int(bits * 112 * 256 / 8)
+    size, loss = size_and_loss(format_mix.allocate(ladders, sensitivities, allowed).values())
+    others = map(size_and_loss, itertools.product(*ladders.values()))
+    assert allowed - 1024 < size <= allowed
+    assert loss <= 1.2 * min(other for other_size, other in others if other_size <= allowed)
 
 
 def test_a_tally_agrees_with_torchs_own_losses():

@@ -1,14 +1,13 @@
 """Calibration: record a module at work, then round its weights one matrix at a time.
 
 Every matrix is fitted to the inputs that the original weights give it. No result depends on
-another, so one calibration serves any mix of formats.
+another, so formats can be chosen between the recording and the rounding.
 """
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +19,7 @@ from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import BudgetError, FormatError, StorageError, TiersError
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers.quality import gptq, hessian
+from torch_tiers.quality import gptq, hessian, sensitivity
 from torch_tiers.quality.recording import Recording, Trace, frozen
 from torch_tiers.quality.spool import Spool
 from torch_tiers.quant import parameters
@@ -28,26 +27,29 @@ from torch_tiers.quant.blob import Blob
 from torch_tiers.quant.codecs import Loss
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
+from torch_tiers.quant.selection import is_lookup_table
 from torch_tiers.quant.tensor import rows_of, whole_weight
 from torch_tiers.quant.weight import Record, Weight
 
-METHOD_VERSION = 2
+METHOD_VERSION = 3
 """Part of a cache entry's key. It rises when the same data would give other bytes."""
 
 _CHUNK_BYTES = 12 * MiB
 _UNSEEN = "no example was multiplied by it"
 _UNUSABLE = "its inputs were all zero, or not finite"
 
+Traces = dict[str, dict[tuple[int, int], Trace]]
+"""By a weight's name, and then by the rows that were used together."""
+Settle = Callable[[dict[str, float]], Mapping[str, Layout]]
+"""Says from the weights' sensitivities which of them are rounded, and to what."""
+
 
 @dataclass
 class Calibrated:
-    """By name: the weights, what each adds to the loss, and why others were left out.
-
-    For logits the loss is a second-order estimate of KL divergence. It serves to rank weights.
-    """
+    """By name: the weights, the sensitivities if they were asked for, and who was left out."""
 
     weights: dict[str, Weight] = field(default_factory=dict)
-    losses: dict[str, float] = field(default_factory=dict)
+    sensitivities: dict[str, float] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     unmeasured: str | None = None
     """Why no gradient could be sent back, if none could."""
@@ -71,17 +73,15 @@ class Calibrated:
 
 
 def worth_calibrating(slots: list[Slot], layouts: Mapping[str, Layout]) -> dict[str, Layout]:
-    """The weights of the narrowest format, since the others add next to nothing to its loss."""
-    tables = (nn.Embedding, nn.EmbeddingBag)
+    """The weights that are multiplied by. Beside narrower ones, 8 bits add next to no loss."""
     packed = {
         slot.name: layout
         for slot in slots
         if (layout := layouts.get(slot.name)) is not None
         and layout.format.can_calibrate
-        and not any(isinstance(holder, tables) for holder, _ in slot.holders)
+        and not (is_lookup_table(slot) or isinstance(slot.holders[0][0], nn.EmbeddingBag))
     }
-    least = min((layout.format.bits for layout in packed.values()), default=0)
-    return {name: layout for name, layout in packed.items() if layout.format.bits == least}
+    return {name: layout for name, layout in packed.items() if layout.format.bits < 8} or packed
 
 
 def rounding_bytes(layouts: Mapping[str, Layout]) -> int:
@@ -97,12 +97,47 @@ def calibrate(
     new_spool: Callable[[], Spool],
     new_blob: Callable[[Slot, Layout], Blob],
     *,
+    settle: Settle | None = None,
     values: Mapping[str, torch.Tensor] | None = None,
     progress: bool | None = None,
 ) -> Calibrated:
-    """Leaves the module as it was. `values` are the weights, if the module's own are a cast."""
+    """Leaves the module as it was. `values` are the weights, if the module's own are a cast.
+
+    With `settle`, the weights in `layouts` are measured before any is rounded.
+    """
     slots = {slot.name: slot for slot in parameters.slots(module)}
-    waiting, result = dict(layouts), Calibrated()
+    tensors = {name: slot.tensor for name, slot in slots.items()} | dict(values or {})
+    result = Calibrated()
+    record = functools.partial(_recordings, module, examples, new_spool, progress, result)
+    recordings: Iterable[Traces] = record(layouts)
+    if settle is not None:
+        whole = _measure(recordings, tensors, layouts, result, progress)
+        layouts = settle(result.sensitivities)
+        recordings = [{name: whole[name] for name in layouts}] if whole else record(layouts)
+        whole.clear()
+    for traces in recordings:
+        for name in _each(traces, layouts, "rounding", progress):
+            if by_rows := traces.pop(name):
+                blob = new_blob(slots[name], layouts[name])
+                with _exact():
+                    _round(name, tensors[name], layouts[name], by_rows, blob, result)
+            else:
+                result.left_out[name] = _UNSEEN
+            del by_rows
+    trim_heap()
+    return result
+
+
+def _recordings(
+    module: nn.Module,
+    examples: Sequence[Any],
+    new_spool: Callable[[], Spool],
+    progress: bool | None,
+    result: Calibrated,
+    layouts: Mapping[str, Layout],
+) -> Iterator[Traces]:
+    """The traces of as many weights at a time as a spool holds. The caller empties each."""
+    waiting = dict(layouts)
     while waiting:
         record = functools.partial(_record, module, examples, waiting, new_spool, progress)
         if result.unmeasured is None:
@@ -115,20 +150,40 @@ def calibrate(
                 result.unmeasured = str(error.__cause__ or error).partition("\n")[0]
         if result.unmeasured is not None:
             traces = record(with_gradients=False)
-        total = sum(layouts[name].nbytes for name in traces)
-        with progress_bar("Calibrating: rounding", total, progress) as advance, _exact():
-            for name in list(traces):
-                slot, layout = slots[name], waiting.pop(name)
-                trim_heap()
-                if by_rows := traces.pop(name):
-                    tensor = (values or {}).get(name, slot.tensor)
-                    _round(name, tensor, layout, by_rows, new_blob(slot, layout), result)
-                else:
-                    result.left_out[name] = _UNSEEN
-                del by_rows
-                advance(layout.nbytes)
-    trim_heap()
-    return result
+        waiting = {name: layout for name, layout in waiting.items() if name not in traces}
+        yield traces
+
+
+def _each(
+    traces: Traces, layouts: Mapping[str, Layout], stage: str, progress: bool | None
+) -> Iterator[str]:
+    total = sum(layouts[name].nbytes for name in traces)
+    with progress_bar(f"Calibrating: {stage}", total, progress) as advance:
+        for name in list(traces):
+            trim_heap()
+            yield name
+            advance(layouts[name].nbytes)
+
+
+def _measure(
+    recordings: Iterable[Traces],
+    tensors: Mapping[str, torch.Tensor],
+    layouts: Mapping[str, Layout],
+    result: Calibrated,
+    progress: bool | None,
+) -> Traces:
+    """Returns the traces if one recording held them all, and else none."""
+    for traces in recordings:
+        for name in _each(traces, layouts, "weighing", progress):
+            rows = rows_of(tensors[name], layouts[name])
+            with torch.no_grad(), _exact():
+                found = sensitivity.measured(rows, layouts[name], traces[name])
+            if found is not None:
+                result.sensitivities[name] = found
+        if len(traces) == len(layouts):
+            return traces
+        traces.clear()
+    return {}
 
 
 def _record(
@@ -138,7 +193,7 @@ def _record(
     new_spool: Callable[[], Spool],
     progress: bool | None,
     with_gradients: bool,
-) -> dict[str, dict[tuple[int, int], Trace]]:
+) -> Traces:
     recording = Recording(parameters.slots(module), layouts, new_spool())
     sizes = [example_size(example) for example in examples]
     seen, total = 0, sum(sizes)
@@ -176,22 +231,18 @@ def _round(
     result: Calibrated,
 ) -> None:
     """Rows that no usable input has reached, such as an idle expert's, are rounded plainly."""
-    rows, loss, costs, step = rows_of(tensor, layout), Loss(), [], gptq.tile_rows(layout.cols)
+    rows, loss, step = rows_of(tensor, layout), Loss(), gptq.tile_rows(layout.cols)
     is_calibrated = False
     for start, stop, trace in _spans(by_rows, layout.rows):
-        factor = hessian.factor(trace.inputs, layout.cols, trace.samples) if trace else None
+        factor = trace.factor() if trace else None
         is_calibrated |= factor is not None
         for first in range(start, stop, step):
             tile = rows(first, min(first + step, stop))
             try:
-                if trace is None or factor is None:
+                if factor is None:
                     data = layout.encode(tile, loss)
                 else:
-                    data, errors = gptq.encode(tile, layout, factor, loss)
-                    if trace.effects is not None and trace.is_measured:
-                        effects = trace.effects[first - start :][: len(errors)].double()
-                        weight = float(torch.cat(trace.weights).sum())
-                        costs.append(float(effects @ errors.double()) / weight / 2)
+                    data = gptq.encode(tile, layout, factor, loss)
             except FormatError as error:
                 format = layout.format.name
                 raise FormatError(f"{name} cannot be stored as {format}: {error}") from None
@@ -204,8 +255,6 @@ def _round(
     record = Record(name, tensor.numel() * tensor.element_size())
     record = record if old is None else replace(old.record, name=name)
     result.weights[name] = Weight(layout, blob, record.rounded(loss), fixed=True)
-    if costs and math.isfinite(sum(costs)):
-        result.losses[name] = sum(costs)
 
 
 def _spans(

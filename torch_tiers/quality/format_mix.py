@@ -1,40 +1,68 @@
-"""Which weights get the wider format, when there are bytes for only some. Pure arithmetic."""
+"""Which format each weight gets, when there are only so many bytes. Pure arithmetic.
+
+A weight is taken to lose its sensitivity times its format's noise, whatever the others do.
+"""
 
 from __future__ import annotations
 
-import math
-import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
 
 from torch_tiers.quant.layout import Layout
 
-
-def estimated_losses(layouts: Mapping[str, Layout]) -> dict[str, float]:
-    """A guess at each weight's loss in 4 bits, from its shape and its place in the model.
-
-    Each matrix of a block loses about as much, whatever its size. One that narrows its input
-    loses more, and so do the first and the last blocks.
-    """
-    losses = {}
-    for index, (name, layout) in enumerate(layouts.items()):
-        outputs = layout.shape[-2] if len(layout.shape) == 3 else layout.rows
-        from_middle = abs(2 * (index + 0.5) / len(layouts) - 1)
-        losses[name] = math.sqrt(layout.cols / outputs) * (1 + 3 * from_middle**6)
-    return losses
+Ladder = list[Layout]
+"""The layouts that a weight may have, from the smallest. Each rung buys less than the last."""
 
 
-def ranked(extra_bytes: Mapping[str, int], losses: Mapping[str, float]) -> list[str]:
-    """The names by the loss that a byte saves, best first. An unmeasured one is taken as usual."""
-    gains = {name: losses[name] / n for name, n in extra_bytes.items() if name in losses}
-    usual = statistics.median(gains.values()) if gains else 0.0
-    return sorted(extra_bytes, key=lambda name: -gains.get(name, usual))
+def noise(layout: Layout) -> float:
+    return layout.format.noise or 0.0
 
 
-def widened(order: list[str], extra_bytes: Mapping[str, int], spare_bytes: int) -> set[str]:
-    """Goes down the ranking, and takes each weight for which there are still bytes."""
-    chosen = set()
-    for name in order:
-        if extra_bytes[name] <= spare_bytes:
-            chosen.add(name)
-            spare_bytes -= extra_bytes[name]
-    return chosen
+def ladder(layouts: Iterable[Layout]) -> Ladder:
+    """Leaves out each layout that a mix of its neighbours would beat."""
+    rungs: Ladder = []
+    for layout in sorted(layouts, key=lambda x: (x.nbytes, noise(x))):
+        if rungs and noise(layout) >= noise(rungs[-1]):
+            continue
+        while len(rungs) > 1 and _gain(rungs[-2], rungs[-1]) <= _gain(rungs[-1], layout):
+            rungs.pop()
+        rungs.append(layout)
+    return rungs
+
+
+def allocate(
+    ladders: Mapping[str, Ladder], sensitivities: Mapping[str, float], nbytes: int
+) -> dict[str, Layout]:
+    """The mix within `nbytes` that loses least, as near as may be, or else the smallest."""
+    climbs = [(name, *pair) for name, rungs in ladders.items() for pair in pairwise(rungs)]
+    climbs.sort(key=lambda climb: -sensitivities[climb[0]] * _gain(*climb[1:]))
+    lowest = {name: rungs[0] for name, rungs in ladders.items()}
+    mix = _climb(lowest, climbs, nbytes)
+    # A weight as large as a head may be worth the bytes that others took before its turn.
+    missed = next(({name: high} for name, low, high in climbs if mix[name] is low), {})
+    rival = _climb(lowest | missed, climbs, nbytes)
+
+    def loss(layouts: dict[str, Layout]) -> float:
+        return sum(sensitivities[name] * noise(layout) for name, layout in layouts.items())
+
+    return rival if _bytes(rival) <= nbytes and loss(rival) < loss(mix) else mix
+
+
+def _climb(
+    start: dict[str, Layout], climbs: list[tuple[str, Layout, Layout]], nbytes: int
+) -> dict[str, Layout]:
+    """Takes each climb in turn for which there are still bytes."""
+    mix, spare_bytes = dict(start), nbytes - _bytes(start)
+    for name, low, high in climbs:
+        if mix[name] is low and high.nbytes - low.nbytes <= spare_bytes:
+            mix[name] = high
+            spare_bytes -= high.nbytes - low.nbytes
+    return mix
+
+
+def _bytes(layouts: Mapping[str, Layout]) -> int:
+    return sum(layout.nbytes for layout in layouts.values())
+
+
+def _gain(low: Layout, high: Layout) -> float:
+    return (noise(low) - noise(high)) / (high.nbytes - low.nbytes)

@@ -29,27 +29,26 @@ def workspace_bytes(layout: Layout) -> int:
     return _TILES_HELD * 4 * min(tile_rows(layout.cols), layout.rows) * layout.cols
 
 
-def encode(values: Tensor, layout: Layout, factor: Factor, loss: Loss) -> tuple[Tensor, Tensor]:
-    """The bytes of whole panels, and the squared error that each row adds to its outputs."""
+def encode(values: Tensor, layout: Layout, factor: Factor, loss: Loss) -> Tensor:
+    """The bytes of whole panels."""
     values, back = values.to("cpu", torch.float32), factor.order.argsort()
     # A column's pivot is the price of its squared error.
     fixed = layout.format.fix_scales(values, factor.pivots[back])
     weights = values.t()[factor.order]
-    levels, errors, cost = _feed_back(weights, fixed, layout.format.block, factor)
+    levels, errors = _feed_back(weights, fixed, layout.format.block, factor)
     loss.add(errors, weights)
     del weights, errors
     levels = levels[back]
-    return fixed.pack(levels.t()), cost * factor.unit
+    return fixed.pack(levels.t())
 
 
 def _feed_back(
     weights: Tensor, fixed: FixedScales, block: int, factor: Factor
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]:
     """Levels and errors, as `weights` is: a row for each column, in the factor's order."""
-    rows, round_ = weights.shape[1], fixed.round_
+    round_ = fixed.round_
     scales, minimums = fixed.scales.t().contiguous(), fixed.minimums.t().contiguous()
     levels, errors = torch.empty_like(weights), torch.empty_like(weights)
-    cost = weights.new_zeros(rows)
     for index, band in reversed(list(enumerate(factor.bands))):
         size = len(band)
         here = slice(index * BAND, index * BAND + size)
@@ -64,8 +63,7 @@ def _feed_back(
             round_(torch.mul(aim, inverse, out=level))
             torch.addcmul(value, level, step, value=-1, out=error)
             aims.addr_(shares, error)
-        cost += factor.pivots[here] @ aims.addcmul_(levels[here], scale, value=-1).square_()
-    return levels, errors, cost
+    return levels, errors
 
 
 def _reciprocal(scale: Tensor) -> Tensor:

@@ -37,11 +37,12 @@ def factor_bytes(cols: int) -> int:
     return 4 * sum(min(BAND, cols - start) * (cols - start) for start in range(0, cols, BAND))
 
 
-def factor(inputs: Inputs, cols: int, samples: float) -> Factor | None:
+def factor(inputs: Inputs, cols: int, samples: float, ridge: float = 0.0) -> Factor | None:
     """None if the inputs are all zero or not finite. `samples` is how many rows they are worth.
 
     The fewer the samples, the less the correlations between inputs can be trusted, and the more
     is added to the diagonal. With none to speak of, error feedback fades to plain rounding.
+    `ridge` is added too: it is the price of an error that no other column can make up for.
     """
     diagonal = torch.zeros(cols, dtype=torch.float64, device="cpu")
     for chunk in inputs():
@@ -52,7 +53,7 @@ def factor(inputs: Inputs, cols: int, samples: float) -> Factor | None:
     unit = float(diagonal[diagonal > 0].median())
     order = diagonal.argsort(stable=True)
     share = _LEAST_DAMPING + _DAMPING_AT_ONE_SAMPLE_A_COLUMN * cols / samples
-    damping = (share * (1 + diagonal[order] / unit)).float()
+    damping = (share * (1 + diagonal[order] / unit) + ridge / unit).float()
     for attempt in range(_ATTEMPTS):
         bands = _accumulate(inputs, order, unit)
         if (pivots := _decompose(bands, damping * 10**attempt)) is not None:

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from torch_tiers._base.torch_private import in_backward, view_base, write_count
 from torch_tiers.errors import TiersError
+from torch_tiers.quality import hessian
 from torch_tiers.quality.random_gradient import probes
 from torch_tiers.quality.spool import Kept, Spool
 from torch_tiers.quant.geometry import Geometry, as_run
@@ -49,6 +50,8 @@ class Trace:
 
     calls: list[Call] = field(default_factory=list)
     effects: Tensor | None = None
+    lookups: Tensor | None = None
+    """For a table: the squared gradient of each row, summed over its columns and its lookups."""
 
     @functools.cached_property
     def weights(self) -> list[Tensor]:
@@ -65,10 +68,20 @@ class Trace:
         return self.effects is not None and 0 < float(self.effects.sum()) < torch.inf
 
     @property
-    def samples(self) -> float:
-        """How many rows of equal weight the inputs are worth."""
-        weights = torch.cat(self.weights)
-        return float(weights.sum().square() / weights.square().sum())
+    def total_weight(self) -> float:
+        return float(torch.cat(self.weights).sum())
+
+    def factor(self) -> hessian.Factor | None:
+        """None if no usable input has reached these rows."""
+        if not self.calls:
+            return None
+        weights, cols, ridge = torch.cat(self.weights), self.calls[0].inputs.cols, 0.0
+        if self.lookups is not None and self.effects is not None and self.is_measured:
+            # A head that is also the table of embeddings pays for each error in its own right.
+            ridge = float(self.lookups.sum() / self.effects.sum()) * self.total_weight / cols
+        # How many rows of equal weight the inputs are worth.
+        samples = float(weights.sum().square() / weights.square().sum())
+        return hessian.factor(self.inputs, cols, samples, ridge)
 
     def inputs(self) -> Iterator[Tensor]:
         """The weighted rows in chunks of one size, however they were split among calls."""
@@ -141,13 +154,16 @@ class Recording(TorchFunctionMode):
         if in_backward() or (product is None and func not in _FIRST_LAYERS):
             return result
         noted = None if product is None else self._note(*product)
-        if torch.is_grad_enabled() and (noted or not result.requires_grad):
+        table = self._table(args[1]) if func is F.embedding else None
+        if torch.is_grad_enabled() and (noted or table or not result.requires_grad):
             # Every weight is frozen, so this starts the graph. It also gives a tensor that is no
             # view, whose hook survives an activation that works in place.
             result = result + self._anchor if result.is_floating_point() else result
             if noted:
                 trace, call = weakref.ref(noted[0]), weakref.ref(noted[1])
                 result.register_hook(functools.partial(_note_gradient, trace, call))
+            if table:
+                result.register_hook(functools.partial(_note_lookups, weakref.ref(table), args[0]))
         return result
 
     def _copy(self, value: Any, is_first: list[bool]) -> Any:
@@ -177,6 +193,18 @@ class Recording(TorchFunctionMode):
         trace = self.traces[slot.name].setdefault(run[:2], Trace())
         trace.calls.append(call := Call(kept))
         return trace, call
+
+    def _table(self, weight: Tensor) -> Trace | None:
+        slot = self._tensors.get(_identity(weight))
+        if slot is None or slot.name not in self.traces or not torch.is_grad_enabled():
+            return None
+        layout = self._layouts[slot.name]
+        if Geometry.of(weight) != Geometry.of(slot.tensor) or layout.transposed:
+            return None
+        trace = self.traces[slot.name].setdefault((0, layout.rows), Trace())
+        if trace.lookups is None:
+            trace.lookups = torch.zeros(layout.rows, dtype=torch.float32, device="cpu")
+        return trace
 
     def _keep(self, name: str, x: Tensor) -> Kept | None:
         """Matrices that follow one another often read the same input, which is kept once."""
@@ -224,6 +252,13 @@ def _operands(func: Any, args: Any, kwargs: Any) -> tuple[Tensor, Tensor, bool] 
     if func in (torch.addmm, Tensor.addmm) and len(args) == 3:
         return args[1], args[2], True
     return (args[0], args[1], True) if func in _PRODUCTS and len(args) == 2 else None
+
+
+def _note_lookups(of_trace: weakref.ref[Trace], indices: Tensor, grad: Tensor) -> None:
+    trace = of_trace()
+    if trace is not None and trace.lookups is not None and grad is not None:
+        squares = grad.float().square().sum(-1).flatten().cpu()
+        trace.lookups.index_add_(0, indices.flatten().cpu(), squares)
 
 
 def _note_gradient(of_trace: weakref.ref[Trace], of_call: weakref.ref[Call], grad: Tensor) -> None:

@@ -42,7 +42,7 @@ class Selection:
 def select(module: nn.Module, slots: list[Slot], format: Formats, skip: Skip = ()) -> Selection:
     skipped = dict.fromkeys(skipped_names(slots, skip), "named in skip")
     formats = _formats(slots, format)
-    head, layouts = _output_head(module), {}
+    head, layouts = output_head(module), {}
     probed: dict[object, bool] = {}
     stacks = [slot for slot in slots if _is_stack(slot)]
     for slot in slots:
@@ -168,7 +168,7 @@ def _is_router(slot: Slot, stacks: list[Slot]) -> bool:
     )
 
 
-def _output_head(module: nn.Module) -> nn.Module | None:
+def output_head(module: nn.Module) -> nn.Module | None:
     find = getattr(module, "get_output_embeddings", None)
     return find() if callable(find) else None
 

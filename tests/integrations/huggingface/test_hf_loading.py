@@ -98,7 +98,7 @@ def test_auto_says_what_it_chose(folder, capsys):
     assert tt.report(load(folder, format="auto")).format == "int8"
     assert "int8" in capsys.readouterr().err
     least = tt.plan(folder, format="q4", context=32).least_ram_bytes
-    assert tt.report(load(folder, format="auto", ram=least + (1 << 20))).format == "q4"
+    assert tt.report(load(folder, format="auto", ram=least + (1 << 20))).format == "iq4_xs"
 
 
 def test_embeddings_and_the_head_stay_int8_and_tied(folder):

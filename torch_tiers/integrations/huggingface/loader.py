@@ -80,11 +80,9 @@ def plan_model(name: PathLike, options: LoadOptions) -> Plan:
     model = request.outline()
     choice = request.choose_formats(model)
     calibrator = Calibrator.of(request, choice)
-    if calibrator is not None and (losses := calibrator.known_losses()) is not None:
-        choice, calibrator = request.choose_formats(model, losses), None
-    if calibrator is not None and choice.chosen and choice.format == "mixed":
-        chosen = f"{choice.chosen}; calibration will pick anew, in about as many bytes"
-        choice = dataclasses.replace(choice, chosen=chosen)
+    if calibrator is not None:
+        choice, is_done = calibrator.known(functools.partial(request.choose_formats, model))
+        calibrator = None if is_done else calibrator
     plan = request.plan(model, choice)
     problem = calibrator.problem(plan.split.least_ram_bytes) if calibrator else None
     shown = plan.forecast(model, request.stored_dtype)
@@ -96,9 +94,10 @@ def check_budget(request: LoadRequest) -> LoadPlan:
     model = request.outline()
     plan = request.plan(model, request.choose_formats(model))
     calibrator = Calibrator.of(request, plan.choice)
-    is_due = calibrator is not None and calibrator.known_losses() is None
-    if calibrator and is_due and (problem := calibrator.problem(plan.split.least_ram_bytes)):
-        raise problem
+    if calibrator is not None:
+        _, is_done = calibrator.known(functools.partial(request.choose_formats, model))
+        if not is_done and (problem := calibrator.problem(plan.split.least_ram_bytes)):
+            raise problem
     plan.split.check()
     return plan
 
@@ -109,8 +108,7 @@ def choose_and_calibrate(
     """The final formats of a built model, and those of its weights that are calibrated."""
     choice = request.choose_formats(model)
     if (calibrator := Calibrator.of(request, choice)) is not None:
-        weights = calibrator.run(request.options.progress)
-        return weights.used_by(request.choose_formats(model, weights.result.losses))
+        return calibrator.run(functools.partial(request.choose_formats, model))
     if request.options.calibration is not None:
         unused = {"data": "not used, since no weight would gain from it"}
         choice = dataclasses.replace(choice, calibration=unused)
@@ -127,8 +125,7 @@ def start_handover(model: Any, options: LoadOptions, files: Sequence[str]) -> Ha
         plan = plan_load(model, choose(), options, budget)
         calibrated: dict[str, torch.Tensor] = {}
         if (calibrator := _calibrator_for_files(model, options, budget, files)) is not None:
-            weights = calibrator.run(options.progress)
-            choice, calibrated = weights.used_by(choose(weights.result.losses))
+            choice, calibrated = calibrator.run(choose)
             plan = plan_load(model, choice, options, budget)
     return Handover(plan, calibrated, meter, files)
 

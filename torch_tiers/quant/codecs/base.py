@@ -82,6 +82,8 @@ class Codec(ABC):
     """The dtype of a float format's values. A packed format has none."""
     for_tables: str | None = None
     """The format that embeddings and the output head take instead, as they suffer most."""
+    noise: float | None = None
+    """The squared error over the squared norm, for normal weights. `auto` needs it to choose."""
     ggml_type: str | None = None
     """The GGUF type of the same values, if it has `from_ggml` and `to_ggml`."""
 

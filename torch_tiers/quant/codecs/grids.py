@@ -19,9 +19,9 @@ class GridCodec(Codec):
         return self.name in FIRST_FORMATS
 
     @classmethod
-    def of(cls, name: str, for_tables: str | None = None) -> GridCodec:
+    def of(cls, name: str, for_tables: str | None = None, noise: float | None = None) -> GridCodec:
         grid = GRIDS[name]
-        return cls(name, grid.bits, grid.block, for_tables=for_tables, ggml_type=grid.ggml_type)
+        return cls(name, grid.bits, grid.block, None, for_tables, noise, grid.ggml_type)
 
     @property
     def grid(self) -> Grid:

@@ -1,7 +1,8 @@
 """Calibrating a Hugging Face model within its budget, once, into a cache entry of its own.
 
 The model is loaded up to twice, and dropped again: in int8 to write a sample, and with its original
-weights to be measured. The entry holds only the calibrated weights, and the loss of each.
+weights to be measured. The entry holds only the calibrated weights. For `auto` a second entry holds
+each weight's sensitivity, from which the formats for any size follow.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import dataclasses
 import hashlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ from torch_tiers.quality.modules import too_small
 from torch_tiers.quality.spool import ScratchBlob, Spool
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import whole_weight, wrap
+from torch_tiers.quant.weight import Weight
 from torch_tiers.storage import Scratch
 from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite
 from torch_tiers.tiers.plan.placement import Tier
@@ -51,25 +53,17 @@ _OVERHEAD_BYTES = 80 * MiB
 _BYTES_PER_CALL = 2 * KiB
 
 
-@dataclasses.dataclass(frozen=True)
-class CalibratedWeights:
-    """Calibrated weights as tensors over their cache entry."""
-
-    tensors: dict[str, torch.Tensor]
-    result: Calibrated
-    data: str
-
-    def used_by(self, choice: FormatChoice) -> tuple[FormatChoice, dict[str, torch.Tensor]]:
-        """The choice with a note for the report, and the weights that it has use for."""
-        weights, layouts = self.result.weights, choice.layouts
-        used = {n: x for n, x in self.tensors.items() if layouts.get(n) == weights[n].layout}
-        return dataclasses.replace(choice, calibration=self.result.note(self.data, layouts)), used
+Choose = Callable[[dict[str, float]], FormatChoice]
+"""Gives the formats for measured sensitivities."""
 
 
 class Calibrator:
-    """Rounds `targets` on `data`, and tells first what that takes. Making one reads no weights."""
+    """Calibrates on `data`, and tells first what that takes. Making one reads no weights.
 
-    def __init__(self, request: LoadRequest, targets: dict[str, Layout], data: Corpus) -> None:
+    `choice` holds the formats that were named, or those that `auto` guesses without calibration.
+    """
+
+    def __init__(self, request: LoadRequest, choice: FormatChoice, data: Corpus) -> None:
         config = copy.deepcopy(request.source.config)
         # Only there does each expert make a product of its own.
         transformers_private.set_experts_implementation(config, "eager")
@@ -79,28 +73,33 @@ class Calibrator:
         dtype = activation_dtype(None, request.stored_dtype, None, budget.device)
         self._original = dataclasses.replace(request, source=source, dtype=dtype)
         self._writer = dataclasses.replace(request, dtype=dtype)
-        self._data = data
+        self._data, self._choice, self._is_auto = data, choice, request.options.format == "auto"
         self.tokenizer: Callable[[], Any] = lambda: tokenizer_of(source)
-        self._targets = targets
-        self._bytes = sum(layout.nbytes for layout in self._targets.values())
+        self._recorded = choice.to_calibrate if self._is_auto else _targets(choice)
+        self._bytes = sum(layout.nbytes for layout in self._recorded.values())
         method = calibration.METHOD_VERSION, data.identity, str(request.options.model_class)
-        text = json.dumps([method, cache_entries.plain(self._targets)])
-        self._key = hashlib.sha256(text.encode()).hexdigest()
+        self._key = hashlib.sha256(json.dumps([method, list(self._recorded)]).encode()).hexdigest()
 
     @classmethod
     def of(cls, request: LoadRequest, choice: FormatChoice) -> Calibrator | None:
         """None if no calibration was asked for, or if it would gain nothing."""
-        if (data := request.options.calibration) is None:
-            return None
-        targets = calibration.worth_calibrating(choice.slots, choice.to_calibrate)
-        return cls(request, targets, data) if targets else None
+        data = request.options.calibration
+        return cls(request, choice, data) if data is not None and _targets(choice) else None
 
-    def known_losses(self) -> dict[str, float] | None:
-        """Those of an earlier run, as far as can be metadata without the source's files."""
-        known = cache_entries.earlier(self._original.source, self._budget.folder)
-        return next(
-            (_losses(metadata) for metadata in known if metadata.get("key") == self._key), None
-        )
+    def known(self, choose: Choose) -> tuple[FormatChoice, bool]:
+        """The formats as far as earlier runs tell, and whether those weights are rounded already.
+
+        It goes by the source's name, and needs none of its files.
+        """
+        earlier = list(cache_entries.earlier(self._original.source, self._budget.folder))
+        found = (m for m in earlier if m.get("key") == self._key)
+        measured = next(filter(None, map(_sensitivities, found)), None)
+        choice = choose(measured) if measured else self._choice
+        if not measured and self._is_auto and choice.format == "mixed":
+            chosen = f"{choice.chosen}; calibration will pick anew, in about as many bytes"
+            choice = dataclasses.replace(choice, chosen=chosen)
+        key = self._key_of(_targets(choice))
+        return choice, any(metadata.get("key") == key for metadata in earlier)
 
     def problem(self, least_ram_bytes: int = 0) -> BudgetError | None:
         """Why the budget will not do. The model itself takes `least_ram_bytes` afterwards."""
@@ -128,19 +127,62 @@ class Calibrator:
                 return too_small(budget.spelled[tier], tier, needed_bytes, "calibrate")
         return None
 
-    def run(self, progress: bool | None) -> CalibratedWeights:
-        source = self._original.source
-        entry = cache_entries.entry_for(source, self._budget.folder, {}, calibration=self._key)
-        cached = cache_entries.fetch(entry, self._bytes, lambda path: self._write(path, progress))
+    def run(self, choose: Choose) -> tuple[FormatChoice, dict[str, torch.Tensor]]:
+        """The final formats with a note for the report, and the weights that are calibrated."""
+        choice, fresh = self._choice, None
+
+        def settle(measured: dict[str, float]) -> dict[str, Layout]:
+            nonlocal choice
+            choice = choose(measured)
+            return _targets(choice)
+
+        def write_sensitivities(path: Path) -> None:
+            nonlocal fresh
+            fresh = self._calibrate(self._recorded, settle)
+            metadata = {"format": "sensitivities", "sensitivities": fresh[0].sensitivities}
+            self._write(path, self._key, {}, metadata)
+
+        def write_weights(path: Path) -> None:
+            result, data = fresh or self._calibrate(_targets(choice))
+            metadata = {"data": data, "left_out": result.left_out, "unmeasured": result.unmeasured}
+            metadata["format"] = f"{choice.format}, calibrated"
+            self._write(path, key, result.weights, metadata)
+
+        found = self._fetch(self._key, 0, write_sensitivities).metadata if self._is_auto else {}
+        if fresh is None:
+            settle(_sensitivities(found))
+        key = self._key_of(_targets(choice))
+        cached = self._fetch(key, self._bytes, write_weights)
         weights = {name: whole_weight(tensor) for name, tensor in cached.tensors.items()}
         metadata, left_out = cached.metadata, cached.metadata.get("left_out")
         if not isinstance(left_out, dict):
             raise StorageError(f"{cached.path} is no calibration. Run torch-tiers cache clear.")
-        result = Calibrated({n: w for n, w in weights.items() if w}, _losses(metadata), left_out)
+        result = Calibrated({n: w for n, w in weights.items() if w}, left_out=left_out)
         result.unmeasured = metadata.get("unmeasured")
-        return CalibratedWeights(cached.tensors, result, str(metadata.get("data")))
+        note = result.note(str(metadata.get("data")), choice.layouts)
+        return dataclasses.replace(choice, calibration=note), cached.tensors
 
-    def _write(self, path: Path, progress: bool | None) -> None:
+    def _key_of(self, targets: dict[str, Layout]) -> str:
+        text = json.dumps([self._key, cache_entries.plain(targets)])
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def _fetch(self, key: str, nbytes: int, write: Callable[[Path], None]) -> cache_entries.Cached:
+        source, folder = self._original.source, self._budget.folder
+        entry = cache_entries.entry_for(source, folder, {}, calibration=key)
+        return cache_entries.fetch(entry, nbytes, write)
+
+    def _write(
+        self, path: Path, key: str, weights: dict[str, Weight], more: dict[str, Any]
+    ) -> None:
+        dtype = self._original.stored_dtype
+        tensors = {name: TensorToWrite(wrap(weight, dtype)) for name, weight in weights.items()}
+        metadata = {"source": self._original.source.name, "key": key, **more}
+        FileContents(tensors, {}, metadata).write(path)
+
+    def _calibrate(
+        self, layouts: dict[str, Layout], settle: calibration.Settle | None = None
+    ) -> tuple[Calibrated, str]:
+        """The result, and a description of the data."""
         if (error := self.problem()) is not None:
             raise error
         outline, device = self._original.outline(), self._budget.device
@@ -149,35 +191,28 @@ class Calibrator:
             # Before any weight is in memory, since a tokenizer is not small.
             given = self._data.examples(outline, self.tokenizer, device)
             with temporary_placement() as place:
-                written = self._sample(tokens, place, progress) if tokens else []
+                written = self._sample(tokens, place) if tokens else []
             with temporary_placement() as place:
-                result = self._measure(given + written, place, progress)
-        dtype = self._original.stored_dtype
-        tensors = {
-            name: TensorToWrite(wrap(weight, dtype)) for name, weight in result.weights.items()
-        }
-        metadata = {
-            "source": self._original.source.name,
-            "format": f"{next(iter(self._targets.values())).format.name}, calibrated",
-            "key": self._key,
-            "data": corpus.describe(given, written),
-            "losses": result.losses,
-            "left_out": result.left_out,
-            "unmeasured": result.unmeasured,
-        }
-        FileContents(tensors, {}, metadata).write(path)
+                result = self._measure(given + written, layouts, settle, place)
+        return result, corpus.describe(given, written)
 
-    def _sample(self, tokens: int, place: Place, progress: bool | None) -> list[Example]:
+    def _sample(self, tokens: int, place: Place) -> list[Example]:
         """In int8, whose products give each row the same bits in a batch of any size."""
         meter, model = Meter(self._budget.ram_bytes), self._writer.build()
-        batch = self_sample.shape(model, tokens)[0]
+        batch, progress = self_sample.shape(model, tokens)[0], self._writer.options.progress
         while (plan := self._plan_writing(model, batch)).split.problem() and batch > 1:
             batch = batch * 3 // 4
         place(model, plan, meter, progress)
         return self_sample.write_sample(model, tokens, batch, progress)
 
-    def _measure(self, examples: list[Example], place: Place, progress: bool | None) -> Calibrated:
-        budget = self._budget
+    def _measure(
+        self,
+        examples: list[Example],
+        layouts: dict[str, Layout],
+        settle: calibration.Settle | None,
+        place: Place,
+    ) -> Calibrated:
+        budget, progress = self._budget, self._original.options.progress
         meter = Meter(budget.ram_bytes)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # For a head that starts fresh.
@@ -200,9 +235,10 @@ class Calibrator:
         return calibration.calibrate(
             model,
             examples,
-            self._targets,
+            layouts,
             lambda: Spool(spare[1], budget.folder, disk_bytes),
             lambda slot, layout: ScratchBlob(scratch, layout),
+            settle=settle,
             values=values,
             progress=progress,
         )
@@ -233,9 +269,9 @@ class Calibrator:
         if (head := model.get_output_embeddings()) is not None:
             activation_bytes += 2 * length * head.weight.shape[0] * model.dtype.itemsize
         count, tokens = self._data.extent(model)
-        slices = sum(_slices(layout) for layout in self._targets.values())
-        notes_bytes = count * slices * _BYTES_PER_CALL + tokens * (len(self._targets) * 4 + slices)
-        rounding_bytes = calibration.rounding_bytes(self._targets)
+        slices = sum(_slices(layout) for layout in self._recorded.values())
+        notes_bytes = count * slices * _BYTES_PER_CALL + tokens * (len(self._recorded) * 4 + slices)
+        rounding_bytes = calibration.rounding_bytes(self._recorded)
         if not self._budget.gpu_bytes:
             # Backward leaves as much again idle in the heap, when no weight can give way to it.
             activation_bytes *= 2
@@ -248,7 +284,7 @@ class Calibrator:
 
     def _inputs_bytes(self, model: Any) -> int:
         """Twice the inputs of the widest weight: the least that a recording can do with."""
-        return 4 * self._data.extent(model)[1] * max(x.cols for x in self._targets.values())
+        return 4 * self._data.extent(model)[1] * max(x.cols for x in self._recorded.values())
 
     def _plan(self, model: Any, options: LoadOptions) -> LoadPlan:
         choice = choose_formats(model, options, self._budget, self._original.stored_dtype)
@@ -259,7 +295,11 @@ def _slices(layout: Layout) -> int:
     return layout.shape[0] if len(layout.shape) == 3 and layout.shape[-1] == layout.cols else 1
 
 
-def _losses(metadata: Any) -> dict[str, float]:
-    losses = metadata.get("losses")
-    pairs = losses.items() if isinstance(losses, dict) else ()
-    return {name: x for name, x in pairs if isinstance(x, float) and math.isfinite(x)}
+def _targets(choice: FormatChoice) -> dict[str, Layout]:
+    return calibration.worth_calibrating(choice.slots, choice.to_calibrate)
+
+
+def _sensitivities(metadata: Mapping[str, Any]) -> dict[str, float]:
+    found = metadata.get("sensitivities")
+    pairs = found.items() if isinstance(found, dict) else ()
+    return {name: x for name, x in pairs if isinstance(x, float) and 0 < x < math.inf}

@@ -1,9 +1,11 @@
-"""`format="auto"`: the mix of q4 and int8 that loses least, for a budget or for a mean size."""
+"""`format="auto"`: the mix of formats that loses least, for a budget or for a mean size."""
 
 from __future__ import annotations
 
 import bisect
 import dataclasses
+import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,10 +17,13 @@ from torch_tiers.integrations.huggingface.load.format_choice import (
     as_stored,
     in_formats,
 )
-from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_load
-from torch_tiers.integrations.huggingface.load.options import LoadOptions
-from torch_tiers.quality import format_mix
-from torch_tiers.quant.selection import Formats, is_lookup_table
+from torch_tiers.integrations.huggingface.load.load_plan import plan_load
+from torch_tiers.integrations.huggingface.load.options import LEAST_BITS, LoadOptions
+from torch_tiers.quality import format_mix, sensitivity
+from torch_tiers.quality.format_mix import noise
+from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS
+from torch_tiers.quant.layout import Layout
+from torch_tiers.tiers.module.needs import needs_of
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.budget_split import split_budget
 from torch_tiers.tiers.plan.placement import Tier
@@ -26,7 +31,9 @@ from torch_tiers.tiers.plan.placement import Tier
 History = Callable[[], Iterable[Mapping[str, Any]]]
 """Gives the metadata of the model's earlier conversions, latest first."""
 
-# Sizes from all q4 to all int8. Each that is ever chosen costs a file in the cache.
+# Below this a model loses so much that nobody should get it without asking.
+_LEAST_UNASKED_CODE_BITS = 4
+# Sizes from the least to all int8. Each that is ever chosen costs a file in the cache.
 _STEPS = 32
 _LEAST_WORTH_MIXING_BYTES = 4 * MiB
 # Of free memory: what a first choice may use, and below what an earlier one is given up.
@@ -39,138 +46,154 @@ def choose_formats(
     options: LoadOptions,
     budget: Budget,
     stored_dtype: torch.dtype,
-    losses: Mapping[str, float] | None = None,
+    measured: Mapping[str, float] | None = None,
     history: History = tuple,
 ) -> FormatChoice:
     """The formats that `options` name, or for `auto` the best of the mixes that it plans in trial.
 
-    `losses` are those that calibration measured. `model` is on `meta`, or has lazy weights.
+    `measured` are calibration's sensitivities. `model` is on `meta`, or has lazy weights.
     """
     if options.format is None:
         return as_stored(model, options.skip, stored_dtype)
+    named = "int8" if options.format == "auto" else options.format
+    choice = _allowed(in_formats(model, named, options.skip, stored_dtype), options, stored_dtype)
     if options.format != "auto":
-        return in_formats(model, options.format, options.skip, stored_dtype)
+        return choice
 
-    def trial(formats: Formats) -> LoadPlan:
-        choice = in_formats(model, formats, options.skip, stored_dtype)
-        return plan_load(model, choice, options, budget)
+    def fits(choice: FormatChoice, share: float) -> bool:
+        """Whether all weights stay on the device that computes, given that share of the RAM."""
+        split = plan_load(model, choice, options, budget).split
+        less = dataclasses.replace(budget, ram_bytes=int(budget.ram_bytes * share))
+        split = split_budget(split.needs, less)
+        away_bytes = split.totals[Tier.DISK] + split.totals[Tier.RAM] * bool(budget.gpu_bytes)
+        return split.problem() is None and not away_bytes
 
-    wide = trial("int8")
+    mixes = functools.partial(_Mixes, model, choice, options, measured)
     if options.bits is not None:
-        return _for_bits(options.bits, trial, wide, losses)
-    if _fits(wide, _OUTGROWN_SHARE if budget.ram_is_free else 1):
+        return mixes().for_bits(options.bits)
+    if fits(choice, _OUTGROWN_SHARE if budget.ram_is_free else 1):
         chosen = "int8, which fits the budget"
-        return dataclasses.replace(wide.choice, to_calibrate={}, chosen=chosen, step=_STEPS)
-    return _for_budget(_Mixes(trial, {}, wide, losses), history)
+        return dataclasses.replace(choice, to_calibrate={}, chosen=chosen, step=_STEPS)
+    choice = _for_budget(mixes(_LEAST_UNASKED_CODE_BITS), fits, budget.ram_is_free, history)
+    if not fits(choice, 1):
+        advice = _advice(mixes(), fits, _FIRST_SHARE if budget.ram_is_free else 1)
+        return dataclasses.replace(choice, chosen=f"{choice.chosen}; {advice}")
+    return choice
+
+
+def _candidates(name: str, layout: Layout, options: LoadOptions) -> list[Layout]:
+    known = (codec for codec in FORMATS.values() if codec.noise is not None)
+    layouts = (dataclasses.replace(layout, format=codec) for codec in known)
+    return [x for x in layouts if options.allows is None or options.allows(name, x)]
+
+
+def _allowed(choice: FormatChoice, options: LoadOptions, dtype: torch.dtype) -> FormatChoice:
+    """A packed layout that is not allowed gives way to the smallest that is no noisier."""
+    if options.allows is None:
+        return choice
+    layouts, skipped = dict(choice.layouts), dict(choice.skipped)
+    for name, layout in choice.layouts.items():
+        if not layout.format.packed or options.allows(name, layout):
+            continue
+        if others := [x for x in _candidates(name, layout, options) if noise(x) <= noise(layout)]:
+            layouts[name] = min(others, key=lambda x: (x.nbytes, noise(x)))
+        else:
+            layouts[name] = Layout.of(layout.shape, FLOAT_FORMATS[dtype])
+            skipped[name] = "the file to be written cannot hold it packed"
+    return dataclasses.replace(choice, layouts=layouts, skipped=skipped, to_calibrate=layouts)
 
 
 class _Mixes:
-    """All that lies between q4, with `tables` in the formats given, and int8."""
+    """All that lies between `wide` and the smallest formats with codes of `least_code_bits`."""
 
     def __init__(
         self,
-        trial: Callable[[Formats], LoadPlan],
-        tables: dict[str, str],
-        wide: LoadPlan,
-        losses: Mapping[str, float] | None,
+        model: Any,
+        wide: FormatChoice,
+        options: LoadOptions,
+        measured: Mapping[str, float] | None,
+        least_code_bits: int = 0,
     ) -> None:
-        self._trial, self._tables, self.wide = trial, tables, wide
-        self.narrow = trial({**tables, "*": "q4"} if tables else "q4")
-        layouts = {
-            n: x
-            for n, x in self.narrow.choice.layouts.items()
-            if x != wide.choice.layouts.get(n, x)
-        }
-        self._extra_bytes = {
-            n: wide.choice.layouts[n].nbytes - x.nbytes for n, x in layouts.items()
-        }
-        self.span_bytes = sum(self._extra_bytes.values())
-        self._how = "by measured sensitivity" if losses else "by their shapes and places"
-        order = format_mix.ranked(self._extra_bytes, losses or format_mix.estimated_losses(layouts))
-        # A head's errors reach the logits unsoftened.
-        heads = {s.name for s in wide.choice.slots if s.name in tables and not is_lookup_table(s)}
-        self._order = sorted(order, key=lambda name: name not in heads)
+        self._wide = wide
+        free = {n: x for n, x in wide.layouts.items() if x.format.packed and n not in wide.skipped}
+        self._ladders = {}
+        for name, layout in free.items():
+            rungs = format_mix.ladder(_candidates(name, layout, options))
+            self._ladders[name] = [x for x in rungs if x.format.bits >= least_code_bits] or [layout]
+        slots = [slot for slot in wide.slots if slot.name in free]
+        self._sensitivities = sensitivity.completed(measured or {}, model, slots)
+        self._how = "by measured sensitivity" if measured else "by their roles and places"
+        needs = needs_of(model, wide.slots, wide.layouts)
+        self.most_bytes = needs.small_bytes + sum(item.nbytes for item in needs.items)
+        self._fixed_bytes = self.most_bytes - sum(layout.nbytes for layout in free.values())
+        self.least_bytes = self._fixed_bytes + sum(x[0].nbytes for x in self._ladders.values())
+        self._count = sum(slot.tensor.numel() for slot in wide.slots)
 
-    def within(self, spare_bytes: int) -> tuple[LoadPlan, str]:
-        """The best mix that takes `spare_bytes` more than q4, and what to call it."""
-        names = format_mix.widened(self._order, self._extra_bytes, spare_bytes)
-        if len(names) == len(self._order):
-            return self.wide, "int8"
-        plan, text = self.narrow, "q4" + ", tables too" * bool(self._tables)
-        if names:
-            plan = self._trial({**self._tables, **dict.fromkeys(names, "int8"), "*": "q4"})
-            text = f"q4 with {len(names)} of {len(self._order)} weights in int8, picked {self._how}"
-        return plan, text
+    def within(self, nbytes: int) -> FormatChoice:
+        """The best mix in which the whole model takes `nbytes`, or else the smallest."""
+        mix = format_mix.allocate(self._ladders, self._sensitivities, nbytes - self._fixed_bytes)
+        counts = Counter(x.format.name for x in sorted(mix.values(), key=noise, reverse=True))
+        bits = 8 * (self._fixed_bytes + sum(x.nbytes for x in mix.values())) / self._count
+        text = format = next(iter(counts), "int8")
+        if len(counts) > 1:
+            listed = ", ".join(f"{count} in {name}" for name, count in counts.items())
+            format, text = "mixed", f"a mix of weights picked {self._how} ({listed})"
+        layouts = self._wide.layouts | mix
+        return dataclasses.replace(
+            self._wide,
+            format=format,
+            layouts=layouts,
+            # All in int8 gain nothing from calibration.
+            to_calibrate={} if layouts == self._wide.layouts else mix,
+            chosen=f"{text} at {bits:.2f} bits a weight",
+        )
 
-    def choice(self, plan: LoadPlan, chosen: str, step: int | None = None) -> FormatChoice:
-        """All mixes share one calibration, and int8 gains nothing from any."""
-        narrow = {} if plan is self.wide else self.narrow.choice.layouts
-        return dataclasses.replace(plan.choice, to_calibrate=narrow, chosen=chosen, step=step)
+    def for_bits(self, bits: float) -> FormatChoice:
+        nbytes = int(bits * self._count / 8)
+        choice = self.within(nbytes)
+        least = ", as it can be no smaller" * (nbytes < 0.99 * self.least_bytes)
+        return dataclasses.replace(choice, chosen=f"{choice.chosen}, for bits={bits:g}{least}")
 
 
-def _for_budget(mixes: _Mixes, history: History) -> FormatChoice:
-    is_small = mixes.span_bytes < _LEAST_WORTH_MIXING_BYTES
-    steps = range(0, _STEPS + 1, _STEPS if is_small else 1)
-    made: dict[int, tuple[LoadPlan, str]] = {}
+_Fits = Callable[[FormatChoice, float], bool]
 
-    def at(step: int) -> tuple[LoadPlan, str]:
-        if step not in made:
-            made[step] = mixes.within(mixes.span_bytes * step // _STEPS)
-        return made[step]
+
+def _for_budget(mixes: _Mixes, fits: _Fits, ram_is_free: bool, history: History) -> FormatChoice:
+    span_bytes = mixes.most_bytes - mixes.least_bytes
+    steps = range(0, _STEPS + 1, _STEPS if span_bytes < _LEAST_WORTH_MIXING_BYTES else 1)
+
+    @functools.cache
+    def at(step: int) -> FormatChoice:
+        return mixes.within(mixes.least_bytes + span_bytes * step // _STEPS)
 
     def highest(share: float) -> int:
-        count = bisect.bisect(steps, False, key=lambda step: not _fits(at(step)[0], share))
+        count = bisect.bisect(steps, False, key=lambda step: not fits(at(step), share))
         return steps[max(count - 1, 0)]
 
     step = highest(1)
-    if mixes.wide.split.budget.ram_is_free and step:
+    if ram_is_free and step:
         # Free memory moves, and the model should not move with it.
         band = range(highest(_OUTGROWN_SHARE), step + 1)
         kept = (s for s in map(_step_of, history()) if s in band and s in steps)
         step = next(kept, highest(_FIRST_SHARE))
-    plan, text = at(step)
     if step == _STEPS:
-        why = "which fits the budget" if _fits(plan, 1) else "as q4 would be no smaller"
+        why = "which fits the budget"
+    elif not fits(at(step), 1):
+        why = "the least that it takes unasked"
     else:
-        why = "since int8 does not fit the budget"
-        why += " with room to spare" * _fits(mixes.wide, 1)
-    return mixes.choice(plan, f"{text}, {why}", step)
+        why = "since int8 does not fit the budget" + " with room to spare" * fits(at(_STEPS), 1)
+    return dataclasses.replace(at(step), chosen=f"{at(step).chosen}, {why}", step=step)
 
 
-def _for_bits(
-    bits: float,
-    trial: Callable[[Formats], LoadPlan],
-    wide: LoadPlan,
-    losses: Mapping[str, float] | None,
-) -> FormatChoice:
-    count = sum(slot.tensor.numel() for slot in wide.choice.slots)
-    wanted_bytes = int(bits * count / 8)
-    mixes = _Mixes(trial, {}, wide, losses)
-    # The weights that are wide even in the narrowest mix.
-    narrow, widest = mixes.narrow.choice.layouts, wide.choice.layouts
-    tables = [name for name, x in narrow.items() if x.format.packed and x == widest.get(name)]
-    # Asking for about the size of q4 is no reason to give up its tables.
-    if tables and wanted_bytes < 0.99 * _weight_bytes(mixes.narrow):
-        mixes = _Mixes(trial, dict.fromkeys(tables, "q4"), wide, losses)
-    plan, text = mixes.within(wanted_bytes - _weight_bytes(mixes.narrow))
-    size = f"{8 * _weight_bytes(plan) / count:.2f} bits a weight"
-    return mixes.choice(plan, f"{text}, for bits={bits:g} ({size})")
+def _advice(mixes: _Mixes, fits: _Fits, share: float) -> str:
+    """For a model that is streamed even in 4 bits."""
+    sizes = [n / 20 for n in range(round(20 * LEAST_BITS), 20 * (_LEAST_UNASKED_CODE_BITS + 1))]
+    count = bisect.bisect(sizes, False, key=lambda bits: not fits(mixes.for_bits(bits), share))
+    if not count:
+        return "some weights are streamed, as they would be with any bits"
+    return f"some weights are streamed, but bits={sizes[count - 1]:g} would fit, at a higher loss"
 
 
 def _step_of(metadata: Mapping[str, Any]) -> int:
-    step = {"q4": 0, "int8": _STEPS}.get(str(metadata.get("format")), metadata.get("step"))
+    step = _STEPS if metadata.get("format") == "int8" else metadata.get("mix_step")
     return step if type(step) is int else -1
-
-
-def _weight_bytes(plan: LoadPlan) -> int:
-    needs = plan.split.needs
-    return needs.small_bytes + sum(item.nbytes for item in needs.items)
-
-
-def _fits(plan: LoadPlan, share: float) -> bool:
-    """Whether all weights stay on the device that computes, given that share of the RAM."""
-    budget = plan.split.budget
-    budget = dataclasses.replace(budget, ram_bytes=int(budget.ram_bytes * share))
-    split = split_budget(plan.split.needs, budget)
-    away_bytes = split.totals[Tier.DISK] + split.totals[Tier.RAM] * bool(budget.gpu_bytes)
-    return split.problem() is None and not away_bytes

@@ -30,5 +30,7 @@ def convert_to_cache(
             contents.write(path, advance)
 
     layouts = {name: layout for name, layout in choice.layouts.items() if name in contents.tensors}
-    entry = cache_entries.entry_for(source, request.budget.folder, layouts)
+    # Two calibrated mixes may leave the same weights over, and each is remembered by its own entry.
+    step = {"step": choice.step} if len(layouts) < len(choice.layouts) else {}
+    entry = cache_entries.entry_for(source, request.budget.folder, layouts, **step)
     return cache_entries.fetch(entry, contents.file_bytes(), write)

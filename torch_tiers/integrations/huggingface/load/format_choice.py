@@ -36,7 +36,7 @@ class FormatChoice:
     skipped: dict[str, str]
     """Why each of these weights is not converted."""
     to_calibrate: dict[str, Layout]
-    """The layouts that a calibration would round to. For `auto`, those before any is widened."""
+    """The layouts that a calibration would round to, where it is worth while."""
     chosen: str | None = None
     """What `auto` chose, and why."""
     step: int | None = None
@@ -57,7 +57,7 @@ class FormatChoice:
             for slot in self.slots
             if (layout := self.layouts.get(slot.name)) and slot.name not in without
         }
-        metadata = {"format": self.format, "skipped": self.skipped, "step": self.step}
+        metadata = {"format": self.format, "skipped": self.skipped, "mix_step": self.step}
         return FileContents(tensors, {}, {"source": source_name, **metadata})
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch_tiers.errors import FormatError
 from torch_tiers.integrations.huggingface.source.corpus import Corpus
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.selection import (
     Formats,
     Skip,
@@ -18,6 +19,9 @@ from torch_tiers.quant.selection import (
     check_formats,
 )
 from torch_tiers.tiers.machine import BudgetOptions
+
+LEAST_BITS = 2.6
+"""About the size of q2_k."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,16 @@ class LoadOptions:
     model_class: type | None = None
     limits: BudgetOptions = field(default_factory=BudgetOptions)
     hf_options: Mapping[str, Any] = field(default_factory=dict)
+    allows: Callable[[str, Layout], bool] | None = None
+    """Whether the weight of a name may have a packed layout, if a file to be written limits it."""
 
     @classmethod
     def of(cls, /, *, calibration: Any = None, **keywords: Any) -> LoadOptions:
         """From the keywords of `from_pretrained`. Those that are not ours are transformers'."""
 
         def take(kind: Any) -> dict[str, Any]:
-            names = {each.name for each in dataclasses.fields(kind)} - {"limits", "hf_options"}
+            names = {each.name for each in dataclasses.fields(kind)}
+            names -= {"limits", "hf_options", "allows"}
             return {name: keywords.pop(name) for name in names & keywords.keys()}
 
         limits, own = BudgetOptions(**take(BudgetOptions)), take(cls)
@@ -61,8 +68,8 @@ class LoadOptions:
             return
         if self.format != "auto":
             raise FormatError(f'bits= is for format="auto", not for {self.format!r}. Drop one.')
-        if not isinstance(self.bits, numbers.Real) or not 4.5 <= self.bits < math.inf:
+        if not isinstance(self.bits, numbers.Real) or not LEAST_BITS <= self.bits < math.inf:
             raise FormatError(
-                f"bits={self.bits!r} is out of reach. With their scales, q4 takes 4.5 bits a "
+                f"bits={self.bits!r} is out of reach. With their scales, q2_k takes 2.6 bits a "
                 "weight and int8 takes 8.5: ask for something in between."
             )

@@ -73,14 +73,16 @@ class LoadRequest:
         """The model with a `LazyTensor` for each stored tensor."""
         return skeleton.build(self.source, dtype=self.dtype, model_class=self.options.model_class)
 
-    def choose_formats(self, model: Any, losses: Mapping[str, float] | None = None) -> FormatChoice:
-        """`losses` are those that calibration measured."""
+    def choose_formats(
+        self, model: Any, measured: Mapping[str, float] | None = None
+    ) -> FormatChoice:
+        """`measured` are the sensitivities that calibration found."""
         if self.keeps_quantized:
             choice = as_stored(model, self.options.skip, self.stored_dtype)
             return dataclasses.replace(choice, **self.saved_note or {})
         history = functools.partial(cache_entries.earlier, self.source, self.budget.folder)
         return auto_format.choose_formats(
-            model, self.options, self.budget, self.stored_dtype, losses, history
+            model, self.options, self.budget, self.stored_dtype, measured, history
         )
 
     def plan(self, model: Any, choice: FormatChoice) -> LoadPlan:
