@@ -14,7 +14,7 @@ from torch_tiers._base.paths import PathLike
 from torch_tiers._base.units import Size
 from torch_tiers.decode.optimize import deoptimize_module, optimize_module
 from torch_tiers.errors import FormatError, TiersError
-from torch_tiers.integrations import bitsandbytes, distributed
+from torch_tiers.integrations import bitsandbytes, distributed, model_methods
 from torch_tiers.quality.metrics import Quality
 from torch_tiers.quality.modules import examples_for, quantize_calibrated
 from torch_tiers.quant import QuantizedTensor, parameters
@@ -231,6 +231,7 @@ def materialize(module: M) -> M:
     materialize_module(module)
     deoptimize_module(module)
     distributed.release(module)
+    model_methods.release(module)
     if _holds_transformers(module):
         from torch_tiers.integrations.huggingface import export
 
@@ -347,5 +348,7 @@ def _adapted(module: M) -> M:
         from torch_tiers.integrations.huggingface import export
 
         export.adapt(module)
+    else:
+        model_methods.adapt(module)
     distributed.adapt(module)
     return module

@@ -6,6 +6,7 @@ import enum
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ class Blob(ABC):
 
     computes_in_ram = False
     """Whether a GPU leaves the rows that it does not hold to the CPU, when there are few tokens."""
+    folder: Path | None = None
+    """Where what does not fit its budget may be put. None if it is under no budget."""
 
     def __init__(self, nbytes: int, granule_bytes: int, device: torch.device) -> None:
         self.nbytes = nbytes

@@ -13,7 +13,7 @@ from torch_tiers._base.units import MiB
 from torch_tiers.errors import FormatError
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant import products
-from torch_tiers.quant.tensor import WeightTensor, overrides, weight_of
+from torch_tiers.quant.tensor import QuantizedTensor, WeightTensor, overrides, thaw, weight_of
 
 _Tensor = torch.Tensor
 # From this size on, the C library maps new memory and leaves its heap's idle pages unused.
@@ -116,6 +116,10 @@ def _share(func: Any, tensor: WeightTensor) -> Any:
 def _ask_for_gradient(func: Any, tensor: WeightTensor, requires_grad: bool = True) -> Any:
     if not (requires_grad and tensor._fixed):
         return NotImplemented
+    if is_parameter(tensor) and tensor._weight.family.is_copy:
+        # peft's `modules_to_save` trains a deep copy, and leaves the original frozen.
+        thaw(tensor)
+        return NotImplemented
     refuse = functools.partial(_refuse_gradient, tensor._weight.record.name, tensor.format)
     if is_parameter(tensor):
         refuse()
@@ -123,6 +127,17 @@ def _ask_for_gradient(func: Any, tensor: WeightTensor, requires_grad: bool = Tru
     result = func(tensor, True)
     tensor.register_hook(refuse)
     return result
+
+
+@overrides(_Tensor.copy_)
+def _load(func: Any, target: _Tensor, source: Any, *args: Any, **kwargs: Any) -> Any:
+    """peft loads a trained module into a deep copy of the frozen one, which must not round it."""
+    weight = weight_of(target)
+    is_copy = weight is not None and weight.fixed and weight.family.is_copy_of_a_part
+    if is_copy and is_parameter(target) and not isinstance(source, QuantizedTensor):
+        assert isinstance(target, WeightTensor)
+        thaw(target)
+    return NotImplemented
 
 
 def _refuse_gradient(name: str, format: str, grad: object = None) -> None:

@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 
-from torch_tiers._base.torch_private import Op, in_backward, is_composite, without_modes
+from torch_tiers._base.torch_private import (
+    Op,
+    in_backward,
+    is_composite,
+    is_parameter,
+    without_modes,
+)
 from torch_tiers.errors import TiersError
 from torch_tiers.quant import compiled, products, writes
 from torch_tiers.quant.blob import MemoryBlob, Use
@@ -106,6 +112,8 @@ def _copy(op: Op, tensor: WeightTensor, **options: Any) -> Any:
         return _alias(tensor, tensor._geometry, dtype)
     weight = weight.copy()
     if device.type != tensor.device.type or device.index not in (None, tensor.device.index):
+        if device.type == "cpu" and not is_parameter(tensor) and weight.blob.folder is not None:
+            return NotImplemented  # A state dict is being saved, and gets the plain values.
         if not isinstance(weight.blob, MemoryBlob):
             raise TiersError(
                 f"{weight.record.name} is offloaded and computes on {tensor.device}, so it cannot "

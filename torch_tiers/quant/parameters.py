@@ -17,6 +17,7 @@ from torch_tiers._base.torch_private import (
     tensor_tables,
 )
 from torch_tiers.errors import TiersError
+from torch_tiers.quant.rounding import Family
 from torch_tiers.quant.tensor import QuantizedTensor, WeightTensor, attributes, weight_of
 
 
@@ -100,6 +101,22 @@ def replace(changes: Iterable[tuple[Slot, torch.Tensor]]) -> None:
         slot.tensor = new
         for holder, attribute in slot.holders:
             setattr(holder, attribute, new)
+    unite(slot.tensor for slot, _ in staged)
+
+
+def unite(tensors: Iterable[torch.Tensor]) -> None:
+    """Makes the packed weights among these one family."""
+    weights = {weight for weight in map(weight_of, tensors) if weight and weight.fixed}
+    family = Family(len(weights))
+    for weight in weights:
+        weight.family = family
+
+
+def held_by_optimizers() -> set[int]:
+    """The ids of the tensors that any living optimizer trains."""
+    optimizers = (x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer))
+    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+    return {id(tensor) for group in groups for tensor in group["params"]}
 
 
 @contextmanager
@@ -134,16 +151,10 @@ def _keeps_identity(old: torch.Tensor, new: torch.Tensor) -> bool:
 
 
 def _refuse_to_orphan(replaced: list[Slot]) -> None:
-    if not replaced:
-        return
-    names = {id(slot.tensor): slot.name for slot in replaced}
-    for holder in gc.get_objects():
-        if not issubclass(type(holder), torch.optim.Optimizer):
-            continue
-        for group in getattr(holder, "param_groups", ()):
-            if held := [names[id(tensor)] for tensor in group["params"] if id(tensor) in names]:
-                raise TiersError(
-                    f"{held[0]} is held by an optimizer and by an autograd graph or a view, so it "
-                    "cannot be moved without the optimizer losing it. Delete earlier losses and "
-                    "outputs first, or make the optimizer afterwards."
-                )
+    held = held_by_optimizers() if replaced else set()
+    if names := [slot.name for slot in replaced if id(slot.tensor) in held]:
+        raise TiersError(
+            f"{names[0]} is held by an optimizer and by an autograd graph or a view, so it "
+            "cannot be moved without the optimizer losing it. Delete earlier losses and "
+            "outputs first, or make the optimizer afterwards."
+        )

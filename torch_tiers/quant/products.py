@@ -39,7 +39,8 @@ def linear(
     is_shared = blob.computes_in_ram and tokens <= FEW_TOKENS and blob.resident is None
     product = _by_columns if flipped else _on_both_sides if is_shared else _by_rows
     out = product(flat, weight, start, stop, bias)
-    return out.view(*x.shape[:-1], features)
+    # Autograd refuses in-place ops on a view that a custom Function returns.
+    return out.view(*x.shape[:-1], features).detach()
 
 
 def grouped(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -16,7 +17,7 @@ from torch_tiers._base.torch_private import (
     without_subclass_functions,
     wrapper_tensor,
 )
-from torch_tiers.errors import FormatError, StorageError
+from torch_tiers.errors import FormatError, StorageError, TiersError
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.codecs import Loss
 from torch_tiers.quant.geometry import Geometry, Run, as_run, covering_rows
@@ -70,11 +71,18 @@ class WeightTensor(torch.Tensor):
     def __new__(
         cls: type[WeightTensor],
         key: torch.Tensor,
-        layout: Layout,
-        geometry: Geometry,
-        dtype: torch.dtype,
-        device: torch.device,
+        layout: Layout | None = None,
+        geometry: Geometry | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        **options: object,
     ) -> WeightTensor:
+        if layout is None or geometry is None or dtype is None or device is None:
+            # accelerate moves a parameter by calling its class on the moved values.
+            raise TiersError(
+                "This model's weights are placed by torch_tiers, so another library cannot "
+                "offload or rebuild them. Use tt.offload alone, or call tt.materialize first."
+            )
         if torch.is_inference_mode_enabled():
             # A view must share its base's version counter, and an inference tensor has none.
             with torch.inference_mode(False):
@@ -150,13 +158,19 @@ class WeightTensor(torch.Tensor):
             raise FormatError(f"{self._weight.record.name} can only be set to a float tensor.")
         if not isinstance(value, WeightTensor) or value._fixed != self._fixed:
             value = _stored_like(self, value)
+        self._become(value)
+
+    def _become(self, value: WeightTensor) -> None:
         with without_subclass_functions():
             torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.__dict__.update((name, value.__dict__[name]) for name in _STATE)
+        self.__class__ = type(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> WeightTensor:
         if id(self._weight) not in memo:
-            memo[id(self._weight)] = self._weight.copy()
+            weight = memo[id(self._weight)] = self._weight.copy()
+            weight.family = memo.setdefault(id(weight.family), weight.family.for_copies())
+            weight.family.size += weight.fixed
         twin = memo[id(self)] = wrap(memo[id(self._weight)], self._dtype, self._geometry)
         twin.requires_grad = self.requires_grad
         twin.__dict__.update(copy.deepcopy(attributes(self), memo))
@@ -311,9 +325,17 @@ def _stored_like(model: WeightTensor, value: torch.Tensor) -> WeightTensor:
         weight = old.copy()
         weight.write(0, old.layout.rows, rows_of(value, old.layout), value.dtype)
         return wrap(weight, value.dtype)
-    return wrap(
-        old.refilled(value.shape, value.dtype, lambda new: rows_of(value, new)), value.dtype
-    )
+    return _refilled(old, value, fixed=old.fixed)
+
+
+def _refilled(old: Weight, value: torch.Tensor, *, fixed: bool) -> WeightTensor:
+    rows = functools.partial(rows_of, value)
+    return wrap(old.refilled(value.shape, value.dtype, rows, fixed=fixed), value.dtype)
+
+
+def thaw(tensor: WeightTensor) -> None:
+    """Turns a packed tensor into a float one that can train, with its identity and in its place."""
+    tensor._become(_refilled(tensor._weight, tensor, fixed=False))
 
 
 def _unpickle(weight: Weight, dtype: torch.dtype, geometry: Any, as_parameter: bool) -> Any:

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import itertools
 import math
-import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from torch_tiers.errors import FormatError, StorageError, TiersWarning
+from torch_tiers.errors import FormatError, StorageError
 from torch_tiers.quant.blob import Blob, MemoryBlob, Use
 from torch_tiers.quant.codecs import FLOAT_FORMATS, STORED_FORMATS, Loss
 from torch_tiers.quant.layout import Layout, Rows
+from torch_tiers.quant.rounding import Drift, Family, Span, round_write
 from torch_tiers.storage.spawning import picklable
 
 NewBlob = Callable[[int, int], Blob]
 """Makes an unwritten blob from its size and its granule."""
 
-_LOST_SHARE_LIMIT = 0.5
 _serials = itertools.count()
 _by_serial: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
 
@@ -58,6 +57,8 @@ class Weight:
         self.blob = blob
         self.record = record
         self.fixed = fixed
+        self.family = Family()
+        self._drift: Drift | None = None
         blob.owners.add(self)
         serial = next(_serials)
         _by_serial[serial] = self
@@ -82,16 +83,25 @@ class Weight:
     def copy(self) -> Weight:
         """An independent weight, which costs nothing until one of the two is written."""
         record = replace(self.record, slow_ops=Counter())
-        return Weight(self.layout, self.blob, record, fixed=self.fixed)
+        twin = Weight(self.layout, self.blob, record, fixed=self.fixed)
+        twin.family, twin._drift = self.family, self._drift
+        return twin
 
     def refilled(
-        self, shape: Sequence[int], dtype: torch.dtype, rows: Callable[[Layout], Rows]
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        rows: Callable[[Layout], Rows],
+        *,
+        fixed: bool,
     ) -> Weight:
-        """A weight of this kind and in this place, with other values and another shape."""
-        format = self.layout.format if self.fixed else FLOAT_FORMATS[dtype]
+        """A weight in this place with other values. It is in this format too if it is `fixed`."""
+        format = self.layout.format if fixed else FLOAT_FORMATS[dtype]
         layout = Layout.of(shape, format, self.layout.transposed and len(shape) == 2)
         record = Record(self.record.name, math.prod(shape) * dtype.itemsize)
-        return Weight.encode(rows(layout), layout, self.blob.like, record, fixed=self.fixed)
+        weight = Weight.encode(rows(layout), layout, self.blob.like, record, fixed=fixed)
+        weight.family = self.family
+        return weight
 
     def move(self, blob: Blob) -> None:
         """Takes `blob`, which holds the same values, in place of the present one."""
@@ -165,53 +175,39 @@ class Weight:
         layout = self.layout
         spans = [(a, min(a + layout.tile_rows, stop)) for a in range(start, stop, layout.tile_rows)]
         if self.fixed:
-            # Every tile is encoded before any is written, since a value may be refused.
-            encoded = iter(self._round(spans, rows, edit))
+            self._write_rounded(spans, rows, edit)
         else:
-            encoded = (layout.encode(rows(*span), Loss()) for span in spans)
-        blob = self._own_blob()
-        for span, data in zip(spans, encoded, strict=True):
-            blob.write(layout.byte_range(*span)[0], data)
+            self._store(spans, (layout.encode(rows(*span), Loss()) for span in spans))
 
     def take(self, other: Weight) -> None:
         """Copies the bytes of a weight that has the same layout."""
         if other.blob is not self.blob:
             other.blob.copy_to(self._own_blob())
-        self.record.error = other.record.error
+        self.record.error, self._drift = other.record.error, other._drift
 
     def _own_blob(self) -> Blob:
         if len(self.blob.owners) > 1:
             self.move(self.blob.copy_to(self.blob.like(self.blob.nbytes, self.blob.granule_bytes)))
         return self.blob
 
-    def _round(self, spans: list[tuple[int, int]], rows: Rows, edit: bool) -> list[torch.Tensor]:
-        """Encodes new values, and warns if the format is too coarse to show the change."""
-        layout, loss, squared_change, encoded = self.layout, Loss(), 0.0, []
-        for span in spans:
-            values = rows(*span).to(self.blob.device)
-            previous = self.blob.read(*layout.byte_range(*span))
-            old = self._empty(tuple(values.shape), values.dtype)
-            layout.decode(previous, old)
-            change = float(torch.linalg.vector_norm(values.float() - old.float())) ** 2
-            squared_change += change
-            try:
-                kept = previous if edit or not change else None
-                encoded.append(layout.encode(values, loss, kept).clone())
-            except FormatError as error:
-                raise FormatError(f"{self.record.name} cannot take this write: {error}") from None
-        lost = min(math.sqrt(loss.squared_error / squared_change), 1.0) if squared_change else 0.0
-        # Writing the very values that the weight was made from changes nothing, and loses nothing.
-        is_reload = math.isclose(loss.relative, self.record.error, rel_tol=1e-5)
-        if lost > _LOST_SHARE_LIMIT and not is_reload:
-            warnings.warn(
-                f"{lost:.0%} of a write to {self.record.name} was lost in rounding to "
-                f"{layout.format.name}. To keep small changes, call materialize first.",
-                TiersWarning,
-                stacklevel=2,
-            )
-        if squared_change and spans[0][0] == 0 and spans[-1][1] == layout.rows:
-            self.record.error = loss.relative
-        return encoded
+    def _write_rounded(self, spans: list[Span], rows: Rows, edit: bool) -> None:
+        """Every tile is encoded before any is written, since a value may be refused."""
+        layout, record = self.layout, self.record
+        drift = self._drift or Drift.none(layout.rows, self.blob.source, record.error)
+        try:
+            rounded = round_write(layout, self.blob, drift, spans, rows, edit)
+        except FormatError as error:
+            raise FormatError(f"{record.name} cannot take this write: {error}") from None
+        if rounded is not None:
+            if rounded.harm is not None and self.family.speaks_through(record.name):
+                rounded.harm.warn(record.name, layout.format.name)
+            self._store(spans, rounded.tiles)
+            self._drift, record.error = rounded.drift, rounded.error
+
+    def _store(self, spans: list[Span], tiles: Iterable[torch.Tensor]) -> None:
+        blob = self._own_blob()
+        for span, data in zip(spans, tiles, strict=True):
+            blob.write(self.layout.byte_range(*span)[0], data)
 
     def _widen(self, dtype: torch.dtype) -> None:
         layout = replace(self.layout, format=FLOAT_FORMATS[dtype])

@@ -45,7 +45,7 @@ def convert(
     if adapter is not None:
         from torch_tiers.integrations.peft.merge import merge_adapter
 
-        merge_adapter(model, adapter, layout_of)
+        layout_of = merge_adapter(model, adapter, layout_of)
     else:
         request.source.warn_of_adapter()
 

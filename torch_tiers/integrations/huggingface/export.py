@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import json
 import os
 import shutil
 import warnings
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,10 @@ from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers._base.progress import progress_bar
 from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.errors import StorageError, TiersError, TiersWarning
+from torch_tiers.integrations import model_methods
 from torch_tiers.integrations.bitsandbytes import was_taken_over
 from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.peft import base_tag
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.layout import Layout
@@ -32,19 +34,38 @@ from torch_tiers.tiers.module.save import contents_of, named_tensors
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME, FileContents, TensorToWrite
 
 _CONFIG = "config.json"
+_INDEX = "model.safetensors.index.json"
+_TRAINED = "trained.safetensors"
 # transformers refuses a config whose weights have this name, and shows it in its error. Float
 # weights that were in the folder before therefore cannot be taken for the packed ones.
 _NOT_FOR_TRANSFORMERS = "packed by torch_tiers: open this folder with torch_tiers.from_pretrained"
 
 
-def save_model(model: Any, folder: PathLike, *, packed: bool) -> None:
+def save_model(model: Any, folder: PathLike, *, packed: bool, for_trainer: bool = False) -> None:
     """`packed` writes our own file, and otherwise one that plain transformers opens."""
     source_name = model.config.name_or_path or None
     if packed:
         contents = contents_of(named_tensors(model), model, source_name)
     else:
         contents = as_floats(model, contents_of(model.state_dict(keep_vars=True), model), {})
-    write_folder(model, contents, folder, _source_of(model), model.dtype, packed, False)
+    trained = _trained(model, as_path(folder)) if packed and for_trainer else None
+    write_folder(model, contents, folder, _source_of(model), model.dtype, packed, False, trained)
+
+
+def _trained(model: Any, folder: Path) -> FileContents | None:
+    """What an optimizer is changing, and the buffers, for transformers' `Trainer` to load back.
+
+    It reads no packed file. Without these it could not resume, and `load_best_model_at_end` would
+    keep the last weights.
+    """
+    held, buffers = parameters.held_by_optimizers(), set(map(id, model.buffers()))
+    own = model.state_dict(keep_vars=True)
+    names = {name for name, tensor in own.items() if tensor.requires_grad and id(tensor) in held}
+    has_other_index = (folder / _INDEX).exists() and not (folder / _TRAINED).exists()
+    if not names or has_other_index:
+        return None
+    changing = {name: t for name, t in own.items() if name in names or id(t) in buffers}
+    return as_floats(model, contents_of(changing, model), {})
 
 
 def as_floats(
@@ -82,15 +103,20 @@ def write_folder(
     dtype: torch.dtype,
     packed: bool,
     progress: bool | None,
+    trained: FileContents | None = None,
 ) -> None:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], dtype
     vars(config).pop("quantization_config", None)
     vars(config).pop("transformers_weights", None)
+    own = dict(model.named_parameters(remove_duplicate=False))
+    if any(own.get(a) is not own.get(b) for a, b in model.all_tied_weights_keys.items()):
+        # A merge has parted them. Whoever loads the folder would tie them, and drop one of the two.
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if packed:
         config.quantization_config = {"quant_method": QUANT_METHOD, "version": FORMAT_VERSION}
         config.transformers_weights = _NOT_FOR_TRANSFORMERS
-    supersedes_packed = not packed and _is_packed(as_path(folder))
+    was_packed = _is_packed(as_path(folder))
     with staged_folder(folder, last=_CONFIG) as staging:
         if source is not None:
             _copy_side_files(source, staging)
@@ -101,7 +127,14 @@ def write_folder(
         path = staging / (WEIGHTS_NAME if packed else "model.safetensors")
         with progress_bar("Writing", contents.data_bytes, progress) as advance:
             contents.write(path, advance, aligned=packed)
-    if supersedes_packed:
+        if trained is not None:
+            trained.write(staging / _TRAINED, aligned=False)
+            index = {"metadata": {}, "weight_map": dict.fromkeys(trained.tensors, _TRAINED)}
+            (staging / _INDEX).write_text(json.dumps(index), encoding="utf-8")
+    if trained is None and (as_path(folder) / _TRAINED).exists() and was_packed:
+        for name in _INDEX, _TRAINED:
+            (as_path(folder) / name).unlink(missing_ok=True)
+    if was_packed and not packed:
         # `tt.load` and a resumed `Trainer` would take the old weights for the new.
         (as_path(folder) / WEIGHTS_NAME).unlink(missing_ok=True)
 
@@ -142,18 +175,10 @@ def _bare(model: Any) -> Mapping[str, Any]:
     return {k: v for k, v in model.config.to_dict().items() if k != "quantization_config"}
 
 
-class _SavePretrained:
-    """Takes the place of one model's `save_pretrained`, which would read weights by address.
+class _SavePretrained(model_methods.ModelMethod):
+    """Writes a tile at a time, and keeps packed weights packed."""
 
-    It holds the model weakly, so that `del model` frees it at once. A shallow twin serves where
-    the model has died between the look-up and the call, as in `load().save_pretrained(folder)`.
-    """
-
-    def __init__(self, model: Any, twin: Any) -> None:
-        self._model, self._twin = weakref.ref(model), twin
-
-    def __reduce__(self) -> Any:
-        return _SavePretrained, (self._model() or self._twin, self._twin)
+    name = "save_pretrained"
 
     def __call__(
         self,
@@ -162,7 +187,7 @@ class _SavePretrained:
         state_dict: Any = None,
         **options: Any,
     ) -> None:
-        model = self._model() or self._twin
+        model = self.model
         is_ours = any(isinstance(tensor, WeightTensor) for tensor in model.parameters())
         if not is_ours or transformers_private.has_own_adapter(model):
             save = type(model).save_pretrained
@@ -178,24 +203,25 @@ class _SavePretrained:
             raise TiersError(f"save_pretrained takes no {refused[0]} here. Save to a folder first.")
         if is_main_process:
             weights = filter(None, map(weight_of, own.values()))
-            save_model(model, save_directory, packed=any(w.layout.format.packed for w in weights))
+            packed = any(weight.layout.format.packed for weight in weights)
+            save_model(model, save_directory, packed=packed, for_trainer=True)
 
 
 def adapt(module: torch.nn.Module) -> None:
-    """Has each transformers model in `module` save its weights our way."""
+    """Has each transformers model in `module` save its weights our way, and tag its adapters."""
     for model in module.modules():
         if isinstance(model, transformers.PreTrainedModel):
-            vars(model).pop("save_pretrained", None)
-            twin = object.__new__(type(model))
-            vars(twin).update(vars(model))
-            vars(model)["save_pretrained"] = _SavePretrained(model, twin)
+            base_tag.add_tag(model, module)
+            _SavePretrained.install(model)
+    model_methods.adapt(module)
 
 
 def release(module: Any) -> None:
     """Undoes `adapt`, and takes away the marks of a `TiersConfig`."""
+    model_methods.release(module)
     for model in module.modules():
-        if isinstance(vars(model).get("save_pretrained"), _SavePretrained):
-            del vars(model)["save_pretrained"]
+        if _SavePretrained.remove(model):
+            base_tag.remove_tag(model)
             method = getattr(model, "quantization_method", None)
             if method == QUANT_METHOD or (method and was_taken_over(model)):
                 model.hf_quantizer.remove_quantization_config(model)

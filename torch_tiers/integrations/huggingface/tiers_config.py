@@ -15,13 +15,17 @@ from torch_tiers._base.paths import PathLike
 from torch_tiers._base.transformers_private import QuantizerHooks
 from torch_tiers._base.units import Size
 from torch_tiers.checkpoints.packed import QUANT_METHOD
+from torch_tiers.decode.optimize import deoptimize_module
 from torch_tiers.errors import TiersError
-from torch_tiers.integrations.huggingface import loader
+from torch_tiers.integrations import distributed
+from torch_tiers.integrations.huggingface import export, loader
 from torch_tiers.integrations.huggingface.load.handover import Handover
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.source.corpus import Corpus
+from torch_tiers.quant import parameters
 from torch_tiers.quant.selection import Formats, Skip
 from torch_tiers.tiers.machine import DeviceLike
+from torch_tiers.tiers.module.offload import materialize_module
 from torch_tiers.tiers.plan.policies import Policy
 
 _KEYWORDS = (
@@ -117,6 +121,15 @@ class _Quantizer(QuantizerHooks, HfQuantizer):
     def after_weights(self, model: Any) -> None:
         load, self._load, self._files = self._started(model), None, None
         loader.finish_handover(model, load, self.quantization_config._options())
+        parameters.unite(model.parameters())
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """What `materialize` does."""
+        materialize_module(model)
+        deoptimize_module(model)
+        distributed.release(model)
+        export.release(model)
+        return model if dtype is None else model.to(dtype)
 
     def is_serializable(self) -> bool:
         return True

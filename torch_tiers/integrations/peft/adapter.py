@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.errors import FormatError, StorageError
+from torch_tiers.integrations.peft.base_tag import read_tag
 
 _PREFIX = "base_model.model."
 _PARTS = {
@@ -60,6 +61,8 @@ class Adapter:
     updates: dict[str, LowRank]
     whole: dict[str, torch.Tensor]
     copied_modules: tuple[str, ...]
+    base_format: str | None
+    """What the base was packed in while the adapter trained, if its folder says so."""
 
     @classmethod
     def open(cls, adapter_folder: PathLike) -> Adapter:
@@ -79,7 +82,8 @@ class Adapter:
             else:
                 parts.setdefault(holder, {})[part] = tensor.float()
         updates = {name: _low_rank(name, each, config, folder) for name, each in parts.items()}
-        return cls(folder, updates, whole, tuple(config.get("modules_to_save") or ()))
+        copied = tuple(config.get("modules_to_save") or ())
+        return cls(folder, updates, whole, copied, read_tag(folder))
 
     def is_copy(self, name: str) -> bool:
         """Whether the tensor belongs to one of peft's `modules_to_save`."""

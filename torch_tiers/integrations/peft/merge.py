@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -16,32 +15,36 @@ from torch_tiers._base.paths import PathLike
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values
 from torch_tiers.errors import FormatError, TiersWarning
 from torch_tiers.integrations.peft.adapter import Adapter, LowRank
+from torch_tiers.integrations.peft.trained_base import trained_base
 from torch_tiers.quant.codecs import Loss
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import plain_values, rows_of
 
 _TILE_ELEMENTS = 1 << 20
 _SAMPLE_ROWS = 64
-_LOST_SHARE_LIMIT = 0.5
+_LEAST_KEPT_SHARE = 0.75
 
 
 def merge_adapter(
     model: Any, adapter_folder: PathLike, layouts: Mapping[str, Layout | None] | None = None
-) -> None:
+) -> dict[str, Layout | None]:
     """Replaces each adapted weight by one that adds the adapter, in fp32, as its rows are read.
 
-    `layouts` says by name how the weights will be stored. If packing them would lose most of the
-    adapter, there is a warning. An adapter that does not fit the model changes nothing.
+    `layouts` says by name how the weights will be stored. Where that is fine enough, the base is
+    first rounded as it was in training. If packing would take much of the adapter's effect, there
+    is a warning. Returns the layouts to use, which differ if the adapter has resized the
+    vocabulary. An adapter that does not fit the model changes nothing.
 
         merge_adapter(request.build(), "./my-lora")
     """
     adapter = Adapter.open(adapter_folder)
     before = dict(model.named_parameters(remove_duplicate=False))
     before |= dict(model.named_buffers(remove_duplicate=False))
-    after = dict(before)
+    after = before | trained_base(model, adapter, layouts or {})
+    vocabulary = _vocabulary(model, adapter) if adapter.whole else {}
     for name, values in adapter.whole.items():
         old = _find(before, name, adapter)
-        _check_shape(name, values.shape, old.shape, adapter)
+        _check_shape(name, values.shape, vocabulary.get(name, old.shape), adapter)
         # A module that was saved whole is a copy, so what was tied to it keeps the old values.
         tied = [name] if adapter.is_copy(name) else [n for n in before if before[n] is old]
         after |= dict.fromkeys(tied, values.to(old.dtype))
@@ -56,8 +59,32 @@ def merge_adapter(
             after[f"{holder}.bias"] = (plain_values(bias) + update.scale * update.bias).to(
                 bias.dtype
             )
+    for name, shape in vocabulary.items():
+        _check_shape(name, shape, after[name].shape, adapter)
     _assign(model, before, after)
-    _warn_of_loss(changes, layouts or {})
+    if vocabulary:
+        model.config.get_text_config().vocab_size = next(iter(vocabulary.values()))[0]
+    layouts = dict(layouts or {})
+    for name, shape in vocabulary.items():
+        if (layout := layouts.get(name)) is not None:
+            layouts[name] = Layout.of(shape, layout.format)
+    _warn_of_loss(changes, layouts)
+    return layouts
+
+
+def _vocabulary(model: Any, adapter: Adapter) -> dict[str, tuple[int, ...]]:
+    """By name, the shapes of the embeddings and the head, if the adapter has resized them."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    tensors = {
+        f"{prefix}.{name}": tensor
+        for prefix, module in model.named_modules()
+        if module in ends
+        for name, tensor in module.named_parameters()
+    }
+    for name, tensor in tensors.items():
+        if (rows := len(adapter.whole.get(name, tensor))) != len(tensor):
+            return {name: (rows, *tensor.shape[1:]) for name, tensor in tensors.items()}
+    return {}
 
 
 def _find(tensors: Mapping[str, torch.Tensor], name: str, adapter: Adapter) -> torch.Tensor:
@@ -133,21 +160,30 @@ def _assign(
 def _warn_of_loss(
     changes: Mapping[str, tuple[torch.Tensor, torch.Tensor]], layouts: Mapping[str, Layout | None]
 ) -> None:
-    """Packs the first rows of each merged weight, and sets the rounding against the change."""
-    loss, squared_change, formats = Loss(), 0.0, set()
+    """Packs the first rows of each weight with and without the adapter, and compares the two.
+
+    What counts is how much of their difference lies along the adapter's change. The rest is noise
+    like any rounding's, however much larger than the change it may be.
+    """
+    kept, squared_change, formats = 0.0, 0.0, set()
     for name, pair in changes.items():
         if (layout := layouts.get(name)) is not None and layout.format.packed:
             stop = min(_SAMPLE_ROWS, layout.rows)
             old, new = (rows_of(original_values(t).float(), layout)(0, stop) for t in pair)
-            layout.encode(new, loss)
-            squared_change += float(torch.linalg.vector_norm(new - old)) ** 2
+            kept += float(((_rounded(new, layout) - _rounded(old, layout)) * (new - old)).sum())
+            squared_change += float((new - old).square().sum())
             formats.add(layout.format.name)
-    ratio = math.sqrt(loss.squared_error / squared_change) if squared_change else 0.0
-    if ratio > _LOST_SHARE_LIMIT:
+    if kept < _LEAST_KEPT_SHARE * squared_change:
         warnings.warn(
             f"Much of the adapter is lost in rounding to {' and '.join(sorted(formats))}, whose "
-            f"error is {ratio:.0%} of the change that the adapter makes. Merge into a float "
-            "format, or load the adapter on top of the packed model.",
+            f"error is {min(1 - kept / squared_change, 1):.0%} of the adapter's change, turned "
+            "against it. The merged model will answer more like the base than the tuned one does. "
+            "Merge into bf16, or load the adapter on top of the base.",
             TiersWarning,
             stacklevel=3,
         )
+
+
+def _rounded(rows: torch.Tensor, layout: Layout) -> torch.Tensor:
+    layout.decode(layout.encode(rows, Loss()), out := rows.new_empty(rows.shape))
+    return out

@@ -83,6 +83,7 @@ class Store:
             kind = GpuHandle if group.near is Tier.GPU else Handle
             handle = kind(self, group, item, position, disk)
             handle.computes_in_ram = self.split.budget.policy._computes_in_ram
+            handle.folder = self.scratch.folder
             group.by_serial[handle.serial] = handle
             return handle
 

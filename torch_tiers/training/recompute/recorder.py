@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from torch_tiers._base.torch_private import active_saved_hooks, in_backward
+from torch_tiers._base.torch_private import active_saved_hooks, in_backward, is_transformed
 from torch_tiers.training.recompute.activation_offload import Offloader
 from torch_tiers.training.recompute.call_state import own_storages
 from torch_tiers.training.recompute.saved_tensors import ActivationLedger, Hooks, SavedTensor
@@ -35,9 +35,12 @@ _thread = threading.local()
 
 
 def should_record() -> bool:
-    """False without gradients, and inside a region that is checkpointed already, by anyone."""
+    """False without gradients, and inside a region that is checkpointed already, by anyone.
+
+    `torch.func` allows neither hooks on saved tensors nor our autograd Functions.
+    """
     # A reentrant checkpoint runs first without gradients and then inside backward.
-    if not torch.is_grad_enabled() or is_taping() or in_backward():
+    if not torch.is_grad_enabled() or is_taping() or in_backward() or is_transformed():
         return False
     hooks = active_saved_hooks()
     return hooks is None or getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint"

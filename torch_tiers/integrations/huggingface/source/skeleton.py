@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import re
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from logging import getLogger
@@ -21,7 +22,7 @@ from transformers.utils import logging
 from torch_tiers._base import transformers_private
 from torch_tiers.checkpoints.containers import read_tensors
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, dropping_writes
-from torch_tiers.errors import FormatError, StorageError, TiersError
+from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
 from torch_tiers.integrations.huggingface.source.model_class import choose_class, named_class
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.huggingface.source.repository import one_line
@@ -70,7 +71,8 @@ def build(
 
     `tensors` takes the place of the checkpoint. Its names are the model's own, like those of a
     packed folder, so nothing in it is renamed or converted. A missing weight raises `StorageError`,
-    unless the model declares it optional, or it is part of a head that `model_class` adds.
+    unless the model declares it optional, it is part of a head that `model_class` adds, or it is a
+    vector outside the layers, which gives a warning.
 
     >>> model = build(Source.open("distilbert/distilgpt2"), dtype=torch.float16)  # doctest: +SKIP
     >>> model.lm_head.weight  # doctest: +SKIP
@@ -205,12 +207,26 @@ def _check_missing(source: Source, model: Any, info: Any, new_head: bool) -> Non
     missing = info.missing_keys
     if missing and new_head:
         missing = missing - _new_head(source, model, missing)
-    if missing:
+    if missing and all(_is_lone_vector(model, name) for name in missing):
+        warnings.warn(
+            f"{source.name} lacks {_some(missing)}, which starts afresh, as in transformers. "
+            "Outputs that depend on it mean nothing until it is trained.",
+            TiersWarning,
+            stacklevel=2,
+        )
+    elif missing:
         unused = f" It has {_some(info.unexpected_keys)}, unused." if info.unexpected_keys else ""
         raise StorageError(
             f"{source.name} lacks {_some(missing)}, which {type(model).__name__} needs.{unused} "
             "Fetch the checkpoint again, or pass the model_class that it was saved from."
         )
+
+
+def _is_lone_vector(model: Any, name: str) -> bool:
+    """Whether it belongs to no layer and no block, like the mask token that fine-tuning drops."""
+    path, tensor = name.split(".")[:-1], model.get_parameter_or_buffer(name)
+    is_in_layer = next(model.get_submodule(".".join(path)).children(), None) is None
+    return tensor.squeeze().ndim <= 1 and not is_in_layer and not any(map(str.isdigit, path))
 
 
 def _new_head(source: Source, model: Any, missing: set[str]) -> set[str]:

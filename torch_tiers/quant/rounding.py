@@ -1,0 +1,179 @@
+"""Rounding what is written to a packed weight, and keeping count of what that adds up to.
+
+A write that is made from the old values, such as a merge, is rounded a second time, and the errors
+of such writes add up. They are followed in a sketch: each row's sum under fixed random signs, whose
+norm estimates that of the rows. The sketch also shows when a write undoes the earlier ones, and
+then the first bytes come back, if a file still holds them.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from dataclasses import dataclass, replace
+
+import torch
+
+from torch_tiers.errors import TiersWarning
+from torch_tiers.quant.blob import Blob
+from torch_tiers.quant.codecs import Loss
+from torch_tiers.quant.layout import Layout, Rows
+from torch_tiers.storage import Extent
+
+Span = tuple[int, int]
+
+_LOST_SHARE_LIMIT = 0.5
+_DRIFT_LIMIT = 0.01  # The kernels' own tolerance.
+_UNRELATED_COSINE = 0.1
+# An undo that divides or rotates, as DoRA's does, bends the errors that it carries along.
+_UNDO_SLACK = 0.5
+
+
+@dataclass(eq=False)
+class Family:
+    """Weights that were packed or copied together. They give one warning between them."""
+
+    size: int = 0
+    original_size: int | None = None
+    """For a deep copy, the size of the family that it was taken from."""
+    _named: str | None = None
+
+    def for_copies(self) -> Family:
+        return Family(original_size=self.size)
+
+    @property
+    def is_copy(self) -> bool:
+        return self.original_size is not None
+
+    @property
+    def is_copy_of_a_part(self) -> bool:
+        return self.size < (self.original_size or 0)
+
+    def speaks_through(self, name: str) -> bool:
+        """Only the weight that gave the first warning gives more, so a merge warns once."""
+        self._named = self._named or name
+        return self._named == name
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far writes have taken a packed weight from its first values, in two sketches."""
+
+    source: Extent | None
+    """The first bytes, if a file holds them."""
+    first_error: float
+    first: torch.Tensor
+    """Of the first values. NaN for a row that has not been written."""
+    added: torch.Tensor
+    """Of all that rounding has added since."""
+
+    @classmethod
+    def none(cls, rows: int, source: Extent | None, error: float) -> Drift:
+        added = torch.zeros(rows, dtype=torch.float64, device="cpu")
+        return cls(source, error, torch.full_like(added, math.nan), added)
+
+
+@dataclass(frozen=True)
+class Harm:
+    lost: float
+    """The share of this write's change that rounding took."""
+    drifted: float
+    """The relative error that all writes have added."""
+
+    def warn(self, name: str, format: str) -> None:
+        warnings.warn(
+            f"{self.lost:.0%} of a write to {name} was lost in rounding to {format}, and writes "
+            f"have made that weight drift by {self.drifted:.1%} in all. This is said once for all "
+            "the weights of a model. To merge an adapter exactly, save it and run `torch-tiers "
+            "convert MODEL FOLDER --adapter ADAPTER --format bf16`. For other writes, such as "
+            "PiSSA's start, load a float format or call materialize first.",
+            TiersWarning,
+            stacklevel=2,
+        )
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A write that is ready to be stored."""
+
+    tiles: list[torch.Tensor]
+    drift: Drift
+    error: float
+    """The weight's relative error from its exact values."""
+    harm: Harm | None = None
+    """What the caller should hear of."""
+
+
+def round_write(
+    layout: Layout, blob: Blob, drift: Drift, spans: list[Span], rows: Rows, edit: bool
+) -> Rounded | None:
+    """The new bytes of `spans`, which follow each other. None if no value changes.
+
+    An `edit` keeps the blocks that still serve best. Other new values are rounded afresh.
+    """
+    loss, tiles, sketches = Loss(), [], []
+    squared_old = squared_new = squared_change = 0.0
+    for span in spans:
+        values = rows(*span).to(blob.device)
+        previous = blob.read(*layout.byte_range(*span))
+        held = torch.empty(values.shape, dtype=values.dtype, device=blob.device)
+        layout.decode(previous, held)
+        change, before = _squared(values.float() - held.float()), _sketch(held)
+        squared_old += _squared(held)
+        squared_new += _squared(values)
+        squared_change += change
+        tiles.append(layout.encode(values, loss, previous if edit or not change else None).clone())
+        layout.decode(tiles[-1], held)
+        sketches.append(torch.stack([before, _sketch(values), _sketch(held)]))
+    if not squared_change:
+        return None
+    (old, asked, stored), part = torch.cat(sketches, 1), slice(spans[0][0], spans[-1][1])
+    first, added = drift.first.clone(), drift.added.clone()
+    first[part] = torch.where(first[part].isnan(), old, first[part])
+    norm, is_whole = math.sqrt(squared_new), len(asked) == layout.rows
+
+    if is_whole and loss.relative and math.isclose(loss.relative, drift.first_error, rel_tol=1e-5):
+        # These are the very values that the weight was made from.
+        return Rounded(tiles, replace(drift, first=stored, added=added.zero_()), loss.relative)
+    overlap = (squared_old + squared_new - squared_change) / 2
+    if is_whole and abs(overlap) <= _UNRELATED_COSINE * math.sqrt(squared_old) * norm:
+        return Rounded(tiles, Drift.none(layout.rows, None, loss.relative), loss.relative)
+
+    carried, away = added[part], asked - first[part]
+    # The caller's own arithmetic has rounded too, to the dtype of the values.
+    slack = _UNDO_SLACK * float(carried.norm()) + torch.finfo(values.dtype).eps / 3 * norm
+    is_undone = bool(carried.any()) and min((away - carried).norm(), away.norm()) <= slack
+    if is_undone and drift.source is not None:
+        tiles = [drift.source.read(*layout.byte_range(*span)) for span in spans]
+        added[part], lost = 0.0, 0.0
+    else:
+        added[part] = stored - first[part] if is_undone else carried + stored - asked
+        lost = min(math.sqrt(loss.squared_error / squared_change), 1.0)
+    # The rows that were written stand for the others.
+    whole_norm = max(norm, math.sqrt(squared_old)) * math.sqrt(layout.rows / len(asked))
+    drifted = float(added.norm()) / whole_norm
+    error = math.hypot(drift.first_error, drifted)
+    # A change that outweighs the old values makes a new weight, and is rounded as any new one is.
+    is_new = squared_change >= 2 * squared_old
+    is_harmful = lost > _LOST_SHARE_LIMIT or (
+        drifted > _DRIFT_LIMIT and (not is_new or carried.any())
+    )
+    drift = replace(drift, first=first, added=added)
+    return Rounded(tiles, drift, error, Harm(lost, drifted) if is_harmful else None)
+
+
+def _squared(values: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(values.float())) ** 2
+
+
+def _sketch(values: torch.Tensor) -> torch.Tensor:
+    signs = _signs(values.shape[1]).to(values.device)
+    return (values * signs).sum(1).cpu().double()
+
+
+@functools.lru_cache(maxsize=8)
+def _signs(cols: int) -> torch.Tensor:
+    with torch.inference_mode(False):
+        bits = torch.randint(2, (cols,), generator=torch.Generator().manual_seed(0), device="cpu")
+        return bits.float() * 2 - 1
