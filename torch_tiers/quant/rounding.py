@@ -140,7 +140,7 @@ def round_write(
     if is_whole and abs(overlap) <= _UNRELATED_COSINE * math.sqrt(squared_old) * norm:
         return Rounded(tiles, Drift.none(layout.rows, None, loss.relative), loss.relative)
 
-    carried, away = added[part], asked - first[part]
+    carried, away = drift.added[part], asked - first[part]
     # The caller's own arithmetic has rounded too, to the dtype of the values.
     slack = _UNDO_SLACK * float(carried.norm()) + torch.finfo(values.dtype).eps / 3 * norm
     is_undone = bool(carried.any()) and min((away - carried).norm(), away.norm()) <= slack
