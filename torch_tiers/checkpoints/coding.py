@@ -31,13 +31,13 @@ class Coding:
     """What the checkpoint's makers call it, such as `FP8`."""
     format: Codec
     dim: int | None
-    """The dimension that the quantized rows run along. None once a reshape has merged it."""
+    """The dimension that the quantized rows run along. None where that is not known."""
     blocks: Expression | None
     """The tensor with each row replaced by its ggml blocks, if `format` holds those."""
 
     def layout(self, shape: Shape) -> Layout | None:
         """None for a tensor that is too small or narrow to be packed."""
-        is_transposed = len(shape) == 2 and self.dim == len(shape) - 2
+        is_transposed = len(shape) in (2, 3) and self.dim == len(shape) - 2
         layout = Layout.of(shape, self.format, is_transposed)
         return layout if len(shape) > 1 and layout.cols >= LEAST_COLS and layout.rows else None
 

@@ -74,13 +74,17 @@ class LazyTensor(torch.Tensor):
         payload = tensor if whole_weight(tensor) else None
         return cls.from_rows(tensor.shape, tensor.dtype, rows, payload)
 
-    def coded(self, kind: str, format: Codec, blocks: LazyTensor | None = None) -> LazyTensor:
+    def coded(
+        self, kind: str, format: Codec, blocks: LazyTensor | None = None, inputs_last: bool = True
+    ) -> LazyTensor:
         """The same values, marked as decoded from rows that were quantized to `kind`.
 
         Unless the caller asks for another, they are stored in `format`. If that holds them
         exactly, `blocks` is uint8 [..., bytes of a row], with each row as the format's ggml blocks.
+        `inputs_last` says that products are known to run along the rows.
         """
-        coding = Coding(kind, format, self.ndim - 1, None if blocks is None else blocks._expression)
+        dim = self.ndim - 1 if inputs_last else None
+        coding = Coding(kind, format, dim, None if blocks is None else blocks._expression)
         return LazyTensor(Coded(tuple(self.shape), self.stored_dtype, self._expression, coding))
 
     @property

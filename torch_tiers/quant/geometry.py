@@ -46,15 +46,18 @@ def as_run(geometry: Geometry, layout: Layout) -> Run | None:
     if len(geometry.size) != 2 or 0 in geometry.size:
         return None
     # Steps between rows and between columns of the matrix, in the tensor's own elements.
-    row_step, col_step = (1, layout.rows) if layout.transposed else (layout.cols, 1)
+    height = layout.shape[-1] if layout.transposed else layout.rows
+    row_step, col_step = (1, height) if layout.transposed else (layout.cols, 1)
     for flipped, (size, stride, offset) in enumerate((geometry, geometry.transposed())):
-        start, rest = divmod(offset, row_step)
+        matrix, within = divmod(offset, height * layout.cols)
+        row, rest = divmod(within, row_step)
+        start = matrix * height + row
         if (
             size[1] == layout.cols
             and (size[0] == 1 or stride[0] == row_step)
             and (size[1] == 1 or stride[1] == col_step)
             and rest == 0
-            and start + size[0] <= layout.rows
+            and row + size[0] <= height
         ):
             return Run(start, start + size[0], bool(flipped))
     return None
@@ -62,10 +65,10 @@ def as_run(geometry: Geometry, layout: Layout) -> Run | None:
 
 def covering_rows(geometry: Geometry, layout: Layout) -> tuple[int, int]:
     """The rows of the matrix that hold every element of a view."""
-    if layout.transposed:
-        return 0, layout.rows
     if 0 in geometry.size:
         return 0, 0
     size, stride, first = geometry
     last = first + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
-    return first // layout.cols, last // layout.cols + 1
+    height = layout.shape[-1] if layout.transposed else 1
+    count = height * layout.cols
+    return first // count * height, (last // count + 1) * height

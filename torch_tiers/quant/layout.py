@@ -28,7 +28,7 @@ def is_filter(shape: Sequence[int]) -> bool:
 def matrix_cols(shape: Sequence[int], transposed: bool) -> int:
     """The width of the matrix that a tensor of two or more dimensions is packed as."""
     if transposed:
-        return shape[0]
+        return shape[-2]
     return max(math.prod(shape[1:]) if is_filter(shape) else shape[-1], 1)
 
 
@@ -37,7 +37,7 @@ class Layout:
     """A tensor seen as one matrix of `cols` columns, stored in panels of whole rows.
 
     The matrix is the tensor reshaped, so that a slice of a stack is a run of rows. When
-    `transposed`, the tensor is 2-D and the matrix is its transpose.
+    `transposed`, the tensor is a matrix or a stack of them, and each is transposed first.
     """
 
     format: Codec
@@ -90,6 +90,20 @@ class Layout:
         """The rows in a run of whole panels."""
         start = start_byte // self.panel_bytes * self.panel_rows
         return start, min(start + nbytes // self.panel_bytes * self.panel_rows, self.rows)
+
+    def in_tensor_order(self, rows: torch.Tensor) -> torch.Tensor:
+        """Rows as contiguous values of the tensor. If transposed, they must be whole matrices."""
+        if not self.transposed:
+            return rows
+        return rows.view(-1, self.shape[-1], self.cols).mT.contiguous()
+
+    def transposed_rows(self, tensor: torch.Tensor, start: int, stop: int) -> list[torch.Tensor]:
+        """Views that hold rows `start:stop` of a run of the tensor's matrices, one for each."""
+        stack, height = tensor.reshape(-1, *self.shape[-2:]), self.shape[-1]
+        return [
+            stack[index].t()[max(start - index * height, 0) : stop - index * height]
+            for index in range(start // height, -(-stop // height))
+        ]
 
     def encode(
         self, values: torch.Tensor, loss: Loss, previous: torch.Tensor | None = None

@@ -274,7 +274,7 @@ def unpacked(tensor: torch.Tensor, use: Use = Use.COMPUTE) -> torch.Tensor:
         rows = weight.layout.as_floats(data)[start:stop]
     else:
         rows = weight.unpack(start, stop, tensor._dtype, use)
-    return view_in(rows.t().contiguous() if weight.layout.transposed else rows, start, tensor)
+    return view_in(weight.layout.in_tensor_order(rows), start, tensor)
 
 
 def view_in(rows: torch.Tensor, start: int, tensor: WeightTensor) -> torch.Tensor:
@@ -287,7 +287,10 @@ def view_in(rows: torch.Tensor, start: int, tensor: WeightTensor) -> torch.Tenso
 def rows_of(tensor: torch.Tensor, layout: Layout) -> Rows:
     """The rows that any tensor has in `layout`, fetched as they are asked for."""
     tensor = tensor.detach()
-    matrix = tensor.t() if layout.transposed else tensor.reshape(layout.rows, layout.cols)
+    if layout.transposed:
+        views = functools.partial(layout.transposed_rows, tensor)
+        return lambda start, stop: torch.cat([*map(plain_values, views(start, stop))])
+    matrix = tensor.reshape(layout.rows, layout.cols)
     return lambda start, stop: plain_values(matrix[start:stop])
 
 

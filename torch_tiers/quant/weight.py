@@ -97,7 +97,7 @@ class Weight:
     ) -> Weight:
         """A weight in this place with other values. It is in this format too if it is `fixed`."""
         format = self.layout.format if fixed else FLOAT_FORMATS[dtype]
-        layout = Layout.of(shape, format, self.layout.transposed and len(shape) == 2)
+        layout = Layout.of(shape, format, self.layout.transposed and len(shape) in (2, 3))
         record = Record(self.record.name, math.prod(shape) * dtype.itemsize)
         weight = Weight.encode(rows(layout), layout, self.blob.like, record, fixed=fixed)
         weight.family = self.family
@@ -263,7 +263,7 @@ def restore(name: str, description: Any, nbytes: int) -> tuple[Layout, Record, b
     if not (
         sized
         and math.prod(shape) % cols == 0
-        and (not transposed or (format.packed and len(shape) == 2 and cols == shape[0]))
+        and (not transposed or (format.packed and len(shape) in (2, 3) and cols == shape[-2]))
         and (fixed or not format.packed)
         and layout.nbytes == nbytes
     ):

@@ -102,9 +102,12 @@ class _Draft:
     def __init__(self, weight: Weight, views: list[WeightTensor]) -> None:
         self._weight, layout = weight, weight.layout
         starts, stops = zip(*(covering_rows(view._geometry, layout) for view in views), strict=True)
-        self._start, self._stop = layout.whole_panels(min(starts), max(stops))
+        # A panel of a transposed stack may hold rows of two matrices.
+        is_uneven = layout.transposed and layout.shape[-1] % layout.panel_rows
+        span = (0, layout.rows) if is_uneven else (min(starts), max(stops))
+        self._start, self._stop = layout.whole_panels(*span)
         rows = weight.unpack(self._start, self._stop, views[0]._dtype, Use.COPY)
-        self._values = rows.t().contiguous() if layout.transposed else rows
+        self._values = layout.in_tensor_order(rows)
 
     def view(self, target: WeightTensor) -> torch.Tensor:
         return view_in(self._values, self._start, target)
@@ -114,5 +117,7 @@ class _Draft:
             self._weight.write(self._start, self._stop, self._rows, self._values.dtype, edit=True)
 
     def _rows(self, start: int, stop: int) -> torch.Tensor:
-        rows = self._values.t() if self._weight.layout.transposed else self._values
-        return rows[start - self._start : stop - self._start]
+        if (layout := self._weight.layout).transposed:
+            views = layout.transposed_rows(self._values, start - self._start, stop - self._start)
+            return torch.cat(views)
+        return self._values[start - self._start : stop - self._start]

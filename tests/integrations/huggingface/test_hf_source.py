@@ -11,6 +11,7 @@ import huggingface_hub
 import pytest
 import transformers
 
+import torch_tiers as tt
 from torch_tiers.errors import FormatError, StorageError, TiersError
 from torch_tiers.integrations.huggingface.source.model_source import Source
 
@@ -240,12 +241,20 @@ def test_options_are_sorted_as_transformers_sorts_them(tmp_path):
     assert "ram=" in refusal(lambda: Source.open(tmp_path, device_map="auto"), TiersError)
 
 
-def test_our_quantization_is_noted_and_any_other_refused(tmp_path):
+def test_our_quantization_is_noted_and_an_unknown_one_refused(tmp_path):
     assert not Source.open(make(tmp_path, quantization_config=None)).packed
     source = Source.open(make(tmp_path, quantization_config={"quant_method": "torch_tiers"}))
     assert source.packed and "quantization_config" not in source.config.to_dict()
-    make(tmp_path, quantization_config={"quant_method": "gptq"})
-    assert "quantized, by gptq" in refusal(lambda: Source.open(tmp_path), FormatError)
+    make(tmp_path, quantization_config={"quant_method": "aqlm"})
+    assert "quantized, by aqlm" in refusal(lambda: Source.open(tmp_path), FormatError)
+
+
+def test_a_quantized_model_is_planned_before_its_weights_are_downloaded(hub):
+    config = transformers.LlamaConfig(num_hidden_layers=1, dtype="float16")
+    config.quantization_config = {"quant_method": "awq"}
+    config.to_json_file(hub.folder / "config.json")
+    assert tt.plan("us/model", dtype="float32").chosen == "7 AWQ weights kept as q4_min"
+    assert "model.safetensors" not in downloaded(hub)
 
 
 def test_side_files_are_everything_but_the_weights_that_a_loader_needs(tmp_path):

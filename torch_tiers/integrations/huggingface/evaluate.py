@@ -57,7 +57,7 @@ def evaluate_model(
     context = corpus.window(outline, options.context)
 
     def plan_original(model: Any) -> LoadPlan:
-        choice = as_stored(model, (), original.stored_dtype)
+        choice = as_stored(model, (), original.stored_dtype, is_reference=True)
         plan = plan_load(model, choice, LoadOptions(None, context=context), budget)
         return plan.with_reserve(ram_bytes=_OVERHEAD_BYTES)
 

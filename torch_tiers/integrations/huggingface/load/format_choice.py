@@ -70,14 +70,22 @@ def in_formats(model: Any, formats: Formats, skip: Skip, stored_dtype: torch.dty
     return FormatChoice(label(formats), slots, layouts, skipped, to_calibrate=layouts)
 
 
-def as_stored(model: Any, skip: Skip, stored_dtype: torch.dtype) -> FormatChoice:
-    """Each weight keeps its format. One whose format we lack takes one that adds little error."""
+def as_stored(
+    model: Any, skip: Skip, stored_dtype: torch.dtype, *, is_reference: bool = False
+) -> FormatChoice:
+    """Each weight keeps its format. One whose format we lack takes one that adds little error.
+
+    A model that `is_reference` for others has such weights as floats instead.
+    """
     slots = parameters.slots(model)
     skipped_names(slots, skip)  # Refuses a name that matches nothing.
     layouts: dict[str, Layout] = {}
     _add_unconverted(slots, layouts, {}, stored_dtype, keeps_packed=True)
-    coded = ((_coding(slot), layouts.get(slot.name)) for slot in slots)
-    chosen = describe((c, x) for c, x in coded if c and x and x.format.packed)
+    coded = {s.name: coding for s in slots if s.name in layouts and (coding := _coding(s))}
+    for name, coding in coded.items():
+        if is_reference and not coding.is_kept_by(layouts[name]):
+            layouts[name] = Layout.of(layouts[name].shape, FLOAT_FORMATS[stored_dtype])
+    chosen = describe((x, layouts[n]) for n, x in coded.items() if layouts[n].format.packed)
     return FormatChoice(None, slots, layouts, {}, to_calibrate=layouts, chosen=chosen)
 
 

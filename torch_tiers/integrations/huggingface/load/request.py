@@ -20,7 +20,7 @@ from torch_tiers.integrations.huggingface.load.format_choice import (
 )
 from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_load
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
-from torch_tiers.integrations.huggingface.source import skeleton
+from torch_tiers.integrations.huggingface.source import expected, skeleton
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.selection import (
@@ -64,10 +64,8 @@ class LoadRequest:
         return cls(source, options, budget, stored_dtype, dtype, keeps, note if keeps else None)
 
     def outline(self) -> Any:
-        """The model without weights. Quantized files are opened, as they say how each is stored."""
-        if self.source.importer.is_quantized:
-            return self.build()
-        return skeleton.outline(self.source, dtype=self.dtype, model_class=self.options.model_class)
+        """The model without weights, which says how each is stored if they are quantized."""
+        return expected.outline(self.source, dtype=self.dtype, model_class=self.options.model_class)
 
     def build(self) -> Any:
         """The model with a `LazyTensor` for each stored tensor."""

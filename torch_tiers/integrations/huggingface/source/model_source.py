@@ -8,7 +8,7 @@ import functools
 import hashlib
 import json
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +69,15 @@ _SIDE_FILES = (
     "*.py",
 )
 _SIDE_FOLDERS = ("additional_chat_templates/*.jinja", "custom_generate/*")
+_MODELOPT_CONFIG = "hf_quant_config.json"
 # Beside saved weights, these would make a loader look for files that are not there.
-_NOT_SIDE_FILES = ("adapter_config.json", "quantize_config.json", "quantization_config.json")
+_NOT_SIDE_FILES = (
+    "adapter_config.json",
+    "quantize_config.json",
+    "quantization_config.json",
+    "quant_config.json",
+    _MODELOPT_CONFIG,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +121,7 @@ class Source:
             experts = options.pop("experts_implementation")
             transformers_private.set_experts_implementation(config, experts)
         config.name_or_path = repository.name
-        quantization = _take_quantization(config, repository.label)
+        quantization = _take_quantization(config, repository.label) or _modelopt(repository)
         return cls(repository, config, quantization, load_options, options)
 
     @property
@@ -150,6 +157,13 @@ class Source:
     def weight_files(self) -> list[Path]:
         """The files of the one kind of weights that transformers would choose, downloaded."""
         return list(self._weight_files)
+
+    def has_weights_at_hand(self) -> bool:
+        """Whether `weight_files` would find them all without a download."""
+        try:
+            return bool(replace(self, repository=self.repository.offline()).weight_files())
+        except StorageError:
+            return False  # A load reports why, once it has tried to fetch them.
 
     def tensors(self) -> dict[str, LazyTensor]:
         """The checkpoint's weights by name, downloaded and not yet read."""
@@ -327,3 +341,14 @@ def _take_quantization(config: Any, label: str) -> Quantization | None:
         vars(part).pop("quantization_config")
         vars(part).pop("transformers_weights", None)
     return found
+
+
+def _modelopt(repository: Repository) -> Quantization | None:
+    """ModelOpt's older exports keep their settings in a file of their own."""
+    if (path := repository.file(_MODELOPT_CONFIG)) is None:
+        return None
+    if not isinstance(settings := _read_json(path).get("quantization"), dict):
+        raise StorageError(f'{path} has no "quantization" settings. Fetch it again.')
+    found = settings | {"quant_method": "modelopt"}
+    find_importer(found, repository.label)
+    return found if found.get("quant_algo") else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -65,6 +65,10 @@ class Repository:
         """What to do about a file that is not there."""
         return "Check that the folder is a whole copy of the model."
 
+    def offline(self) -> Repository:
+        """The same, with only the files that are on this machine."""
+        return self
+
     def file(self, name: str) -> Path | None:
         """The file, or None where there is none. It may be a link, but `name` stays inside."""
         relative = PurePosixPath(name)
@@ -101,6 +105,10 @@ class _HubRepository(Repository):
         if self.hub_options["local_files_only"]:
             return "Only the local cache was searched: load it once with the hub in reach."
         return "Check the name, revision, subfolder and variant."
+
+    def offline(self) -> Repository:
+        local = {"local_files_only": True, "force_download": False}
+        return replace(self, hub_options=self.hub_options | local)
 
     def names(self) -> list[str]:
         if self.listing is None:

@@ -17,6 +17,7 @@ from logging import getLogger
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from torch_tiers._base import transformers_private
@@ -84,6 +85,8 @@ def build(
     with _building():
         model = _construct(source, dtype, model_class)
         ties = _tied_groups(model)
+        if tensors is None and source.importer.inputs_last:
+            stored = _with_inputs_first(model, stored)
         key_mapping = source.load_options.get("key_mapping")
         conversions = (
             transformers_private.weight_conversions(model, key_mapping) if tensors is None else []
@@ -152,6 +155,17 @@ def _construct(source: Source, dtype: torch.dtype, model_class: Any) -> Any:
             ) from error
         transformers_private.patch_output_recorders(model)
     return model
+
+
+def _with_inputs_first(model: Any, stored: Mapping[str, LazyTensor]) -> dict[str, Any]:
+    """Transposes the quantized weights of GPT-2's kind of layer. A square one would load wrong."""
+    prefix = f"{model.base_model_prefix}."
+    layers = (name for name, module in model.named_modules() if isinstance(module, Conv1D))
+    names = {f"{name.removeprefix(prefix)}.weight" for name in layers}
+    return {
+        name: tensor.t() if name.removeprefix(prefix) in names and tensor.coding else tensor
+        for name, tensor in stored.items()
+    }
 
 
 def _tied_groups(model: Any) -> list[list[str]]:
