@@ -75,7 +75,10 @@ class _Blocks:
                 shim.trim(cached_bytes - short_bytes)
             if block._keep_cache:
                 key = id(block)
-                self._keepers[key] = weakref.ref(block, lambda _: self._forget(key))
+                if key not in self._keepers:
+                    self._keepers[key] = weakref.ref(block)
+                    # Unlike a weak reference's callback, it is not run while modules are torn down.
+                    weakref.finalize(block, self._forget, key).atexit = False
             self._open.append(block)
             self._configure()
 
