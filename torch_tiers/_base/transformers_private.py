@@ -32,7 +32,7 @@ def check_names() -> None:
     config, model = transformers.PreTrainedConfig(), transformers.PreTrainedModel
     _require(vars(config), ATTENTION_KEY, OUTPUT_ATTENTIONS_KEY)
     _require(dir(type(config)), "_attn_implementation", "_experts_implementation")
-    _require(dir(model), "_no_split_modules", "_hf_peft_config_loaded", "_initialize_weights")
+    _require(dir(model), "_hf_peft_config_loaded", "_initialize_weights")
     _require(inspect.unwrap(model._initialize_weights).__code__.co_names, "_is_hf_initialized")
     importlib.import_module(CAPTURING_HOOKS_MODULE)
 
@@ -51,9 +51,18 @@ def is_model(module: object) -> bool:
     return loaded is not None and isinstance(module, loaded.PreTrainedModel)
 
 
-def block_class_names(model: Any) -> set[str]:
-    """The classes that the model does not want split between devices."""
-    return set(getattr(model, "_no_split_modules", None) or ())
+def causal_loss_function() -> Callable[..., torch.Tensor]:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    return ForCausalLMLoss
+
+
+def has_causal_loss(model: Any) -> bool:
+    """Whether `model.loss_function` is the usual one. Reading that would log a warning."""
+    from transformers.loss.loss_utils import LOSS_MAPPING
+
+    usual = causal_loss_function()
+    return vars(model).get("_loss_function", LOSS_MAPPING.get(model.loss_type, usual)) is usual
 
 
 def has_own_adapter(model: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from torch_tiers._base.units import KiB
-from torch_tiers.checkpoints.expressions import Stored, contiguous_strides
+from torch_tiers.checkpoints.expressions import Stored, contiguous_strides, shared
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.checkpoints.torch_pickle import read_pickled
 from torch_tiers.errors import StorageError
@@ -38,6 +38,8 @@ def _refuse_pointer(path: Path) -> None:
 def _read_safetensors(path: Path) -> dict[str, Stored]:
     entries, _ = read_safetensors(path)
     return {
-        name: Stored(tuple(entry.shape), entry.dtype, entry.extent, contiguous_strides(entry.shape))
+        name: Stored(
+            shared(entry.shape), entry.dtype, entry.extent, contiguous_strides(entry.shape)
+        )
         for name, entry in entries.items()
     }

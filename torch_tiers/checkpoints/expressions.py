@@ -6,6 +6,7 @@ for boxes. So a slice of a transposed stack of experts costs that slice and a pi
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,8 +30,14 @@ def sizes(box: Box) -> Shape:
     return tuple(map(len, box))
 
 
+@functools.lru_cache(256)
+def shared(shape: Shape) -> Shape:
+    """One tuple for all equal ones. A checkpoint may have 100,000 tensors in a few shapes."""
+    return shape
+
+
 def contiguous_strides(shape: Sequence[int]) -> Shape:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return shared(tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))))
 
 
 def with_range(box: Box, dim: int, indices: range) -> Box:
@@ -62,7 +69,7 @@ def _empty(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
     return pages(nbytes).view(dtype).view(shape)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Expression:
     """`dtype` is that of the stored values. No box given to `fill` or `direct` is empty."""
 
@@ -88,7 +95,7 @@ class Expression:
         return out
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Stored(Expression):
     """A strided tensor in a file. `strides` and `offset` count elements."""
 
@@ -125,7 +132,7 @@ class Stored(Expression):
         return self.extent.read(first * itemsize, (first + count) * itemsize).view(self.dtype)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Computed(Expression):
     """A tensor whose rows come from a function."""
 
@@ -148,7 +155,7 @@ class Computed(Expression):
             target.copy_(rows[(slice(None, None, indices.step), *within)])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Sliced(Expression):
     source: Expression
     kept: Box
@@ -163,7 +170,7 @@ class Sliced(Expression):
         return tuple(k[r.start : r.stop : r.step] for k, r in zip(self.kept, box, strict=True))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Permuted(Expression):
     source: Expression
     dims: Shape
@@ -173,7 +180,7 @@ class Permuted(Expression):
         self.source.fill(tuple(box[dim] for dim in inverse), out.permute(inverse))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Expanded(Expression):
     """Repeats the dimensions of size 1 in a source of the same rank."""
 
@@ -190,7 +197,7 @@ class Expanded(Expression):
         self.source.fill(box, out)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Joined(Expression):
     parts: tuple[Expression, ...]
     dim: int
@@ -214,7 +221,7 @@ class Joined(Expression):
             left = range(left.start + len(inside) * left.step - size, left.stop - size, left.step)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Reshaped(Expression):
     """The source's elements, in row-major order, under another shape."""
 
@@ -294,4 +301,5 @@ def permuted(source: Expression, dims: Sequence[int]) -> Expression:
 def reshaped(source: Expression, shape: Sequence[int]) -> Expression:
     if isinstance(source, Reshaped):
         source = source.source
-    return source if source.shape == tuple(shape) else Reshaped(tuple(shape), source.dtype, source)
+    wanted = shared(tuple(shape))
+    return source if source.shape == wanted else Reshaped(wanted, source.dtype, source)

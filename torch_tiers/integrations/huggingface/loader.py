@@ -37,6 +37,7 @@ from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.load.placement import place
 from torch_tiers.integrations.huggingface.load.request import LoadRequest
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
+from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
 from torch_tiers.integrations.huggingface.source.tokenizer import load_tokenizer
 from torch_tiers.quant import parameters
 from torch_tiers.tiers.module.needs import measure_activations
@@ -175,11 +176,10 @@ def _finish(
     notes(model).update(plan.choice.note)
     if options.training:
         _prepare_training(model, plan)
-    elif options.example is not None:
-        needs = plan.split.needs
-        nbytes = measure_activations(model, options.example) - needs.kv_bytes
-        if nbytes > (needs.activation_bytes or 0):
-            store.replan(plan.with_needs(activation_bytes=nbytes).split)
+    elif options.example is not None and plan.footprint.is_bound:
+        # This tells an example that needs its data from one that is wrong.
+        measure_activations(model, options.example)
+    use_chunked_scoring(model)
     notes(model).update(origin)
     if options.optimize and not options.training:
         optimize_module(model, compile=False)

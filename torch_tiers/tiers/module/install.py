@@ -12,7 +12,7 @@ from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers._base.progress import Advance
 from torch_tiers._base.torch_private import owns_its_memory
 from torch_tiers.errors import FormatError
-from torch_tiers.memory.heap import trim_heap
+from torch_tiers.memory.heap import keep_heap_tight, trim_heap
 from torch_tiers.quant import parameters
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
@@ -95,6 +95,8 @@ def attach_store(module: nn.Module, store: Store, meter: Meter | None) -> None:
         drop_notes(part, "budget")
     budget = store.split.budget
     notes(module)["budget"] = {"ram": budget.ram_bytes, "gpu": budget.gpu_bytes}
+    if store.split.is_tight:
+        keep_heap_tight(store)
     trim_heap()
     store.start(meter)
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from torch_tiers._base.torch_private import DispatchMode, tensors_in
 from torch_tiers.errors import TiersError
 from torch_tiers.hardware.nested import move
 from torch_tiers.kernels import gpu
@@ -19,12 +17,11 @@ from torch_tiers.quant.layout import Layout, is_filter
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import is_lookup_table
 from torch_tiers.quant.tensor import whole_weight
+from torch_tiers.tiers.module.dry_run import dry_run, hollow_copy, hollow_example
+from torch_tiers.tiers.module.live_bytes import LiveBytes, with_heap_slack
 from torch_tiers.tiers.module.weights_file import is_worth_moving
 from torch_tiers.tiers.plan.budget_split import MemoryNeeds
 from torch_tiers.tiers.plan.placement import Item, Kind
-
-# The ops' own temporaries and the heap's idle pages are not seen by counting tensors.
-_UNSEEN_SHARE = 0.5
 
 
 def layout_in_place(tensor: torch.Tensor) -> Layout | None:
@@ -82,15 +79,16 @@ def call_with(module: nn.Module, example: Any) -> Any:
 
 
 def measure_activations(module: nn.Module, example: Any) -> int:
-    """The memory that a forward pass without gradients takes. The module is left as it was."""
-    modes = [(part, part.training) for part in module.modules()]
-    devices = {parameter.device for parameter in module.parameters()}
-    if len(devices) == 1 and (device := devices.pop()).type != "meta":
-        example = move(example, device)
-    watcher = _LiveBytes(module)
+    """The memory that a forward pass without gradients takes. The module is left as it was.
+
+    A module on `meta` has a dry run.
+    """
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), watcher:
-            call_with(module.eval(), example)
+        if {parameter.is_meta for parameter in module.parameters()} == {True}:
+            with dry_run(twin := hollow_copy(module)) as counter:
+                call_with(twin, hollow_example(example))
+        else:
+            counter = _run_counted(module, example)
     except TiersError:
         raise
     except Exception as error:
@@ -98,38 +96,19 @@ def measure_activations(module: nn.Module, example: Any) -> int:
             f"{type(module).__name__} does not run on the example ({type(error).__name__}: "
             f"{error}). Pass a tensor, a tuple of arguments, or a dict of keyword arguments."
         ) from error
+    return with_heap_slack(counter.peak_bytes)
+
+
+def _run_counted(module: nn.Module, example: Any) -> LiveBytes:
+    modes = [(part, part.training) for part in module.modules()]
+    devices = {parameter.device for parameter in module.parameters()}
+    if len(devices) == 1:
+        example = move(example, devices.pop())
+    counter = LiveBytes([*module.parameters(), *module.buffers()])
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), counter:
+            call_with(module.eval(), example)
     finally:
         for part, training in modes:
             part.training = training
-    return int(watcher.peak_bytes * (1 + _UNSEEN_SHARE))
-
-
-class _LiveBytes(DispatchMode):
-    """Follows the storages that ops return, apart from the module's own."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.live_bytes = self.peak_bytes = 0
-        own = (*module.parameters(), *module.buffers())
-        self._own = [t.untyped_storage() for t in own if _has_storage(t)]
-        self._seen = set(map(id, self._own))
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        for tensor in filter(_has_storage, tensors_in(result)):
-            storage = tensor.untyped_storage()
-            # Our staging and workspace buffers cannot be resized, and are planned for apart.
-            if id(storage) not in self._seen and storage.resizable():
-                self._seen.add(id(storage))
-                self.live_bytes += storage.nbytes()
-                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
-        return result
-
-    def _free(self, key: int, nbytes: int) -> None:
-        self._seen.discard(key)
-        self.live_bytes -= nbytes
-
-
-def _has_storage(value: Any) -> bool:
-    return type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
+    return counter

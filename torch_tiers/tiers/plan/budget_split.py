@@ -23,6 +23,7 @@ _BUSY_SLOTS = 2
 _MOST_SLOTS = 8
 _MOST_GPU_SLOTS = 16
 _LARGEST_MARGIN_BYTES = 512 * MiB
+MEASURED = "measured"
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class MemoryNeeds:
     """What the activations were sized for, such as `context=512`."""
     remedy: str = ""
     """How to need less, such as `lower context`."""
+    basis: str = MEASURED
+    """How the activations were found."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,12 @@ class BudgetSplit:
     def staging_bytes(self) -> int:
         return self.slots * self.slot_bytes
 
+    @property
+    def is_tight(self) -> bool:
+        """Whether RAM has no room for the heap to hold as much again as the activations, idle."""
+        spare_bytes = self.budget.ram_bytes - self.least_ram_bytes
+        return not self.budget.gpu_bytes and 0 <= spare_bytes < (self.needs.activation_bytes or 0)
+
     def cuts(self, item: Item) -> list[int]:
         return self.budget.policy._cuts(item, self.slot_bytes - READ_SLACK_BYTES)
 
@@ -107,6 +116,7 @@ class BudgetSplit:
         """Why the budget will not do, if it will not."""
         budget, occasion = self.budget, self.needs.occasion
         at = f" at {occasion}" if occasion else ""
+        at += f" ({self.needs.basis})" if self.needs.basis != MEASURED else ""
         lower = f" or {self.needs.remedy}" if self.needs.remedy else ""
         if budget.gpu_bytes < self.least_gpu_bytes:
             return _too_small(budget, "gpu", self.least_gpu_bytes, at, lower)

@@ -71,6 +71,8 @@ class Plan(Tabular):
     tokens_per_s: float | None
     chosen: str | None = None
     """What `auto` chose, and why."""
+    activation_basis: str | None = None
+    """`measured`, with any input that was assumed, or why the activations are only a bound."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
@@ -84,7 +86,9 @@ class Plan(Tabular):
 
         kinds = sorted(set(self.formats.values()))
         mix = [f"{list(self.formats.values()).count(name)} in {name}" for name in kinds]
-        activations = self.activation_bytes
+        activations = "unknown: pass example"
+        if self.activation_bytes is not None:
+            activations = f"{format_size(self.activation_bytes)}, {self.activation_basis}"
         speed = (
             "not estimated for a GPU"
             if self.gpu_budget_bytes
@@ -104,10 +108,7 @@ class Plan(Tabular):
             ("RAM", tier(self.ram_bytes, self.ram_budget_bytes, self.ram_bytes_per_s)),
             ("Disk", tier(self.disk_bytes, self.disk_budget_bytes, self.disk_bytes_per_s)),
             ("KV cache", format_size(self.kv_cache_bytes)),
-            (
-                "Activations",
-                "unknown: pass example" if activations is None else format_size(activations),
-            ),
+            ("Activations", activations),
             ("Staging", format_size(self.staging_bytes)),
             ("Disk needed", format_size(self.file_bytes)),
             ("Least RAM", format_size(self.least_ram_bytes)),
@@ -163,6 +164,7 @@ def forecast(
         ram_bytes_per_s=rates.ram_bytes_per_s if rates else None,
         disk_bytes_per_s=rates.disk_bytes_per_s if rates else None,
         tokens_per_s=_decode_rate(split, rates, workload or TokenCost()),
+        activation_basis=None if needs.activation_bytes is None else needs.basis,
     )
 
 

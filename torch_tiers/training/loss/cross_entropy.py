@@ -105,7 +105,7 @@ def _chunk_loss(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     with torch.set_grad_enabled(scale is not None), nullcontext() if scale is None else sums:
         logits = head.project(chunk)
-    with torch.autocast(chunk.device.type, enabled=False):
+    with torch.autocast("cpu" if chunk.is_meta else chunk.device.type, enabled=False):
         scores = torch.log_softmax(logits.detach(), -1, dtype=_wide(logits.dtype))
         losses = F.nll_loss(scores, targets, reduction="none", ignore_index=-1)
         if scale is None:

@@ -329,4 +329,5 @@ def _cross_entropy(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor
     if given["reduction"] == "mean":
         # As in torch, the mean of no tokens is NaN and its gradients are zero.
         loss = loss / len(targets) if len(targets) else loss + torch.nan
-    return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)
+    is_autocast = not loss.is_meta and torch.is_autocast_enabled(loss.device.type)
+    return loss if is_autocast else loss.to(logits.dtype)

@@ -26,7 +26,7 @@ from torch_tiers.errors import BudgetError, StorageError
 from torch_tiers.integrations.huggingface.calibrate import self_sample
 from torch_tiers.integrations.huggingface.load import cache_entries
 from torch_tiers.integrations.huggingface.load.auto_format import choose_formats
-from torch_tiers.integrations.huggingface.load.footprint import footprint
+from torch_tiers.integrations.huggingface.load.footprint import Workload, footprint
 from torch_tiers.integrations.huggingface.load.format_choice import FormatChoice
 from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_load
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
@@ -247,7 +247,7 @@ class Calibrator:
         length = self_sample.shape(model, self._data.own_tokens(model))[1]
         plan = self._plan(model, LoadOptions("int8", batch=batch, context=length))
         # One token is computed at a time, but a growing cache leaves its old copies in the heap.
-        step = footprint(model, batch=batch, context=1, dtype=model.dtype)
+        step = footprint(model, Workload(batch, 1))
         more_bytes = step.activation_bytes + plan.footprint.kv_bytes // 2
         return plan.with_reserve(
             activation_bytes=more_bytes - plan.footprint.activation_bytes,
@@ -262,9 +262,7 @@ class Calibrator:
         planned_bytes = activation_bytes = plan.footprint.activation_bytes
         if corpus.is_causal(model) and model.base_model is not model and example is None:
             # There is no loss to compute, only the logits and their gradient to hold.
-            body = footprint(
-                model.base_model, batch=1, context=length, dtype=model.dtype, training=True
-            )
+            body = footprint(model.base_model, Workload(1, length, training=True))
             activation_bytes = body.activation_bytes
         if (head := model.get_output_embeddings()) is not None:
             activation_bytes += 2 * length * head.weight.shape[0] * model.dtype.itemsize

@@ -1,275 +1,315 @@
-"""The memory that a model needs beside its weights, estimated from its shapes.
-
-Each count below is of the tensors that transformers' eager code keeps alive at once. Stages that
-follow one another (attention, the MLP, the head) count by their maximum, not their sum.
-"""
+"""The memory that a model needs beside its weights, measured in a dry run of its own code."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
 import inspect
-import math
+import mmap
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging
 
-from torch_tiers._base import transformers_private
-from torch_tiers._base.units import MiB
+from torch_tiers import training
+from torch_tiers._base.torch_private import tensors_in
+from torch_tiers._base.units import MiB, round_up
 from torch_tiers.errors import TiersError
-from torch_tiers.integrations.huggingface.source.architecture import (
-    Tower,
-    projections,
-    setting,
-    towers,
-)
+from torch_tiers.integrations.huggingface.load.block_replay import BlockReplay
+from torch_tiers.integrations.huggingface.load.footprint_bound import bound_bytes
+from torch_tiers.integrations.huggingface.load.sample_inputs import sample_inputs, sample_pictures
+from torch_tiers.integrations.huggingface.loss import use_chunked_loss
+from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
+from torch_tiers.integrations.huggingface.source.architecture import setting
+from torch_tiers.integrations.huggingface.source.repository import one_line
+from torch_tiers.tiers.module.dry_run import NeedsData, dry_run, hollow_copy, hollow_example
+from torch_tiers.tiers.module.live_bytes import LiveBytes, with_heap_slack
+from torch_tiers.tiers.module.needs import call_with
+from torch_tiers.tiers.plan.budget_split import MEASURED
+from torch_tiers.training.recompute.blocks import find_blocks
 
-_FP32 = 4
-_LOSS_CHUNK_BYTES = 32 * MiB
 # Top-p sampling holds the last logits, their sorted copy, int64 indices, a softmax and a sum.
-_SAMPLING_BYTES_PER_TOKEN = 10 * _FP32
+_SAMPLING_BYTES_PER_LOGIT = 40
 # Tiles of fused attention and packed panels of a matrix product, for each thread.
 _KERNEL_BYTES = MiB
-_ONE_STEP_ACTIVATIONS = ("silu", "swish", "relu", "gelu", "gelu_pytorch_tanh")
+# Tokens are real in a dry run, so this caps what it allocates.
+_MOST_TOKENS = 1 << 22
+# A picture that is cut into tiles usually makes up to four by four, and an overview.
+_MOST_TILES = 17
+_CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
+_LORA_RANK = 8
+# peft's default adapts two projections a block. A value, its gradient and two moments are fp32.
+_LORA_BYTES_PER_WIDTH = 2 * 2 * _LORA_RANK * 16
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One pass over `tokens` in each of `batch` samples, after `cached` earlier ones.
+
+    Tokens may be frames of speech after the convolutions, and they stop at the end of a model's
+    table of positions. Beams count as batch. In `training`, backward follows, every block is
+    recomputed, every linear layer has an adapter, and the loss is taken in chunks.
+    """
+
+    batch: int
+    tokens: int
+    cached: int = 0
+    training: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in (("batch", self.batch), ("context", self.tokens)):
+            if not isinstance(value, int) or value < 1:
+                raise TiersError(f"{name}={value!r} is not a whole number of 1 or more.")
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """`kv_bytes + activation_bytes` is the peak. The last two fields are for training only.
-
-    `block_bytes` is what the largest block saves for backward when it is not checkpointed, and
-    `blocks` is how many there are.
-    """
+    """`kv_bytes + activation_bytes` is the peak, and `basis` says how it was found."""
 
     kv_bytes: int
     activation_bytes: int
     block_bytes: int = 0
+    """The most that one block adds. In training that is what it saves if it is not recomputed."""
     blocks: int = 0
+    basis: str = MEASURED
+    pictures: int = 0
+    """For each sample, how many pictures or tiles were assumed for want of an example."""
+
+    @property
+    def is_bound(self) -> bool:
+        return not self.basis.startswith(MEASURED)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.kv_bytes + self.activation_bytes
+
+    def covering(self, other: Footprint) -> Footprint:
+        """Enough for this work or for the other."""
+        kv_bytes = max(self.kv_bytes, other.kv_bytes)
+        return dataclasses.replace(
+            self,
+            kv_bytes=kv_bytes,
+            activation_bytes=max(self.peak_bytes, other.peak_bytes) - kv_bytes,
+            block_bytes=max(self.block_bytes, other.block_bytes),
+            blocks=max(self.blocks, other.blocks),
+        )
 
 
-@dataclass(frozen=True)
-class _Block:
-    """Bytes for one sample: its input, its cache, its peak in inference, and what it saves."""
+_Pass = Callable[[Any, LiveBytes], Any]
+"""Runs a model's hollow copy, and returns its output."""
 
-    input_bytes: int
-    kv_bytes: int
-    peak_bytes: int
-    saved_bytes: int
+# Choosing formats plans one model many times.
+_known: weakref.WeakKeyDictionary[Any, dict[Hashable, Footprint]] = weakref.WeakKeyDictionary()
 
 
-def footprint(
-    model: Any, *, batch: int, context: int, dtype: torch.dtype, training: bool = False
-) -> Footprint:
-    """The peak, weights aside, of a forward pass with every logit, or of `generate`.
+def footprint(model: Any, work: Workload, example: Any = None) -> Footprint:
+    """The peak, weights aside, of a forward pass with every logit and its loss, or of `generate`.
 
-    `context` counts tokens, or frames of speech after the convolutions, and stops at the end of a
-    model's table of positions. An image is of the config's size, one a sample. Beams count as
-    batch. With `training`, every block is checkpointed, and the loss is taken in chunks.
+    It also covers `example`. Without one, a model that takes pictures gets one for each sample.
 
-    >>> footprint(outline, batch=1, context=256, dtype=torch.float32).kv_bytes  # doctest: +SKIP
+    >>> footprint(outline, Workload(batch=1, tokens=256)).kv_bytes  # doctest: +SKIP
     100663296
     """
-    for name, value in (("batch", batch), ("context", context)):
-        if not isinstance(value, int) or value < 1:
-            raise TiersError(f"{name}={value!r} is not a whole number of 1 or more.")
-    parts = towers(model, context)
-    size = dtype.itemsize
-    longest = max(tower.positions for tower in parts)
-    caches = model.can_generate() or bool(getattr(model.config, "use_cache", False))
-    kv_bytes = kept_bytes = peak_bytes = block_bytes = count = 0
-    for tower in parts:
-        blocks = [_block(tower, block, longest, size, training, batch) for block in tower.blocks]
-        # Some models run one block many times.
-        repeats = max(1, setting(tower.config, "num_hidden_layers") if len(blocks) == 1 else 1)
-        count += len(blocks) * repeats
-        inputs = [block.input_bytes for block in blocks]
-        loose = _loose_maps(tower)
-        if caches and tower.is_text:
-            kv_bytes += sum(block.kv_bytes for block in blocks)
-        # The embeddings and the result outlive the blocks, and an encoder's outlive the encoder.
-        kept_bytes += 2 * max(inputs)
-        if training:
-            kept_bytes += repeats * sum(inputs) + 6 * max(inputs) + 4 * size * sum(loose)
-        elif len(parts) > 1 or getattr(tower.config, "use_weighted_layer_sum", False):
-            kept_bytes += 0 if tower.is_text else sum(inputs)
-        peak_bytes = max(peak_bytes, 4 * size * max(loose, default=0))
-        peak_bytes = max(peak_bytes, *(block.peak_bytes for block in blocks))
-        block_bytes = max(block_bytes, *(block.saved_bytes for block in blocks))
-    head_bytes = _head_bytes(model, parts, batch, size, training)
-    fixed_bytes = _KERNEL_BYTES * torch.get_num_threads() + _largest_kernel_bytes(parts, size)
-    if training:
-        peak_bytes = max(batch * (block_bytes + peak_bytes), head_bytes)
-        total_bytes = batch * kept_bytes + peak_bytes + fixed_bytes
-        return Footprint(0, total_bytes, batch * block_bytes, count)
-    peak_bytes = max(batch * peak_bytes + fixed_bytes, head_bytes)
-    return Footprint(batch * kv_bytes, batch * kept_bytes + peak_bytes)
+    known, key = _known.setdefault(model, {}), (work, id(example))
+    if key not in known:
+        with _unlogged():
+            known[key] = _with_fixed_parts(model, work, _measure_all(model, work, example))
+    return known[key]
 
 
-def _loose_maps(tower: Tower) -> list[int]:
-    """The sizes of the feature maps outside any block."""
-    inside = {part for block in tower.blocks for part in block.modules()}
-    return [max(sizes) for conv, sizes in tower.maps.items() if conv not in inside]
+def _measure_all(model: Any, work: Workload, example: Any) -> Footprint:
+    def run_example(twin: Any, counter: LiveBytes) -> Any:
+        return call_with(twin, hollow_example(example))
+
+    own = _measure(model, work, functools.partial(_run_sample, work, True))
+    if isinstance(own, Footprint) and model.can_generate() and not (own.kv_bytes or work.training):
+        # Some models keep no cache when they are given labels.
+        cached = _measure(model, work, functools.partial(_run_sample, work, False))
+        own = cached if isinstance(cached, str) else own.covering(cached)
+    given = None if example is None else _measure(model, work, run_example)
+    if isinstance(given, str):
+        return _bound(model, work, f"the example does not run without data ({given})", example)
+    if isinstance(own, str):
+        # The example is all that is known of inputs whose shape the config does not give.
+        if given is not None and not model.can_generate():
+            return given
+        own = _bound(model, work, f"the model does not run without data ({own})", None)
+    if given is not None:
+        return own.covering(given)
+    is_paired = getattr(model.config, "is_encoder_decoder", False)
+    if model.can_generate() and not is_paired and hasattr(model.config, "vision_config"):
+        return _with_pictures(model, work, own)
+    return own
 
 
-def _largest_kernel_bytes(parts: list[Tower], size: int) -> int:
-    """oneDNN reorders a convolution's weight into a copy."""
-    convs: list[Any] = [conv for tower in parts for conv in tower.maps]
-    counts = (c.in_channels // c.groups * c.out_channels * math.prod(c.kernel_size) for c in convs)
-    return size * max(counts, default=0)
+def _with_pictures(model: Any, work: Workload, text: Footprint) -> Footprint:
+    """Adds the encoder's work on one picture a sample, in tiles if the model takes tiles."""
+    lengths = []
+
+    def encode(*counts: int) -> Footprint | str:
+        def run(twin: Any, counter: LiveBytes) -> Any:
+            encoder = twin if hasattr(twin, "get_image_features") else twin.base_model
+            output = encoder.get_image_features(sample_pictures(twin, *counts), return_dict=True)
+            features = tensors_in(output.pooler_output)
+            lengths.append(sum(each.numel() // each.shape[-1] for each in features))
+            return output.pooler_output
+
+        return _measure(model, work, run)
+
+    count, found = 1, encode(work.batch)
+    if isinstance(found, str) and not isinstance(encode(1, 1), str):
+        count = min(max(work.tokens // max(lengths[-1], 1), 1), _MOST_TILES)
+        found = encode(work.batch, count)
+    if isinstance(found, str):
+        return dataclasses.replace(text, basis="measured for text alone: pass example for pictures")
+    # The pictures stay while the text runs. In training, so does what their encoder has saved.
+    held_bytes = found.peak_bytes if work.training else sample_pictures(model, count).nbytes
+    held_bytes *= 1 if work.training else work.batch
+    text = dataclasses.replace(text, activation_bytes=text.activation_bytes + held_bytes)
+    basis = "measured with a picture" + f" of {count} tiles" * (count > 1)
+    return dataclasses.replace(text.covering(found), basis=basis, pictures=count)
 
 
-def _block(
-    tower: Tower, block: nn.Module, longest: int, size: int, training: bool, batch: int
-) -> _Block:
-    config = tower.config
-    layers = list(projections(block))
-    maps = [max(tower.maps[part]) for part in block.modules() if part in tower.maps]
-    map_peak, map_saved = 5 * size * max(maps, default=0), 3 * size * sum(maps)
-    if maps and not layers:
-        return _Block(size * max(maps), 0, map_peak, map_saved)
-    hidden = setting(config, "hidden_size", default=max((n for _, n, _ in layers), default=1))
-    tokens = tower.positions
-    if tower.maps and hasattr(config, "depths"):
-        # Each stage of a pyramid is wider and has fewer positions; the first holds the most.
-        stem: Any = next(iter(tower.maps))
-        first = stem.out_channels
-        hidden = max(first, min((n for _, n, _ in layers), default=first))
-        tokens = math.ceil(tokens * first / hidden)
-    stream = hidden * size
-    norm = 3 * hidden * _FP32
-    mlp, mlp_saved = _mlp_bytes(config, block, layers, hidden, size)
-    state, scan = _recurrent_bytes(config, block, tokens)
-    kv = mixing = scores = shared = 0
-    if not state:
-        crosses = any("cross" in n or "encoder_attn" in n or "EncDec" in n for n, _, _ in layers)
-        keys = max(tokens, longest) if crosses else tokens
-        kv, mixing = _attention_widths(config, hidden)
-        scores, shared = _score_bytes(tower, block, tokens, keys, size, training, batch)
-        kv *= size * (tokens + keys * crosses)
-        if getattr(config, "is_encoder_decoder", False) and not crosses and tower.is_text:
-            kv *= not any("Attention" in type(part).__name__ for part in block.modules())
-        mixing = mixing * size * keys
-        scores *= 1 + (crosses and training)
-    peak = (
-        tokens * 2 * stream
-        + max(tokens * max(mlp, norm), mixing + scores, scan + tokens * mlp * bool(state))
-        + shared
-    )
-    norms = sum("Norm" in type(part).__name__ for part in block.modules())
-    linear = size * sum(n for name, n, _ in layers if "expert" not in name and n <= hidden)
-    saved = tokens * (norms * hidden * (_FP32 + size) + linear + mlp_saved) + mixing + scores + scan
-    return _Block(tokens * stream, kv + state, max(peak, map_peak), saved + map_saved)
+def _bound(model: Any, work: Workload, reason: str, example: Any) -> Footprint:
+    tokens = work.cached + work.tokens
+    kv_bytes, block_bytes, other_bytes = bound_bytes(model, work.batch, tokens, example)
+    blocks = len(find_blocks(model))
+    if work.training:
+        kv_bytes, other_bytes = 0, other_bytes + kv_bytes + block_bytes
+    basis = f"a generous bound, since {reason}"
+    return Footprint(kv_bytes, block_bytes + other_bytes, block_bytes, blocks, basis)
 
 
-def _mlp_bytes(
-    config: Any, block: nn.Module, layers: list[tuple[str, int, int]], hidden: int, size: int
-) -> tuple[int, int]:
-    """For one token: the peak of the feed-forward part, and what it saves for backward."""
-    inner = max((n for _, n, _ in layers), default=hidden)
-    widest = max((n for _, _, n in layers), default=hidden)
-    names = ("hidden_act", "hidden_activation", "activation_function", "dense_act_fn")
-    activation = next(filter(None, (getattr(config, name, None) for name in names)), None)
-    # An activation written in Python, such as GPT-2's, has temporaries of its own.
-    simple = activation in _ONE_STEP_ACTIVATIONS
-    peak = max((3 if simple else 5) * inner, widest + 2 * inner * (widest > inner)) + hidden
-    saved = (4 if simple else 8) * inner
-    stacks = [
-        p.shape
-        for m in block.modules()
-        for p in m.parameters(recurse=False)
-        if p.ndim == 3 and not hasattr(m, "kernel_size")
-    ]
-    if stacks:
-        routes = setting(config, "num_experts_per_tok", "moe_topk", "top_k", default=2)
-        wide = max(shape[1] * shape[2] // hidden for shape in stacks)
-        routed = routes * (3 * wide * size + 4 * hidden * _FP32)
-        return peak * size + routed, saved * size + routed
-    return peak * size, saved * size
+def _with_fixed_parts(model: Any, work: Workload, use: Footprint) -> Footprint:
+    """Adds what no op shows: the heap's holes, kernels' scratch, and what follows the pass."""
+    text = model.config.get_text_config(decoder=True)
+    nbytes = with_heap_slack(use.activation_bytes) + _KERNEL_BYTES * torch.get_num_threads()
+    if work.training:
+        nbytes += use.blocks * setting(text, "hidden_size") * _LORA_BYTES_PER_WIDTH
+    elif model.can_generate():
+        logits = work.batch * setting(text, "vocab_size")
+        nbytes = max(nbytes, logits * _SAMPLING_BYTES_PER_LOGIT)
+    return dataclasses.replace(use, activation_bytes=nbytes)
 
 
-def _recurrent_bytes(config: Any, block: nn.Module, tokens: int) -> tuple[int, int]:
-    """The state of a state-space block, and the peak of its scan, which runs in fp32."""
-    decay = next((p for name, p in block.named_parameters() if name.endswith("A_log")), None)
-    if decay is None:
-        return 0, 0
-    conv = sum(p.numel() for p in block.parameters() if p.ndim == 3 and p.shape[1] == 1)
-    if decay.ndim == 2:
-        return _FP32 * (decay.numel() + conv), 4 * _FP32 * tokens * decay.numel()
-    heads = decay.numel()
-    width = setting(config, "mamba_d_head", "mamba_head_dim", "linear_value_head_dim", "head_dim")
-    state = setting(config, "mamba_d_state", "ssm_state_size", "linear_key_head_dim", "state_size")
-    chunk = setting(config, "mamba_chunk_size", "chunk_size", default=64)
-    padded = math.ceil(tokens / chunk) * chunk
-    scan = padded * heads * (chunk * (max(width, state) + 5) + 2 * width * state)
-    return _FP32 * (heads * width * state + conv), _FP32 * scan
+def _run_sample(work: Workload, has_labels: bool, twin: Any, counter: LiveBytes) -> Any:
+    if work.batch * (work.cached + work.tokens) > _MOST_TOKENS:
+        raise NeedsData(f"it has more than {_MOST_TOKENS:,} tokens")
+    state: dict[str, Any] = {}
+    takes = inspect.signature(twin.forward).parameters
+    if "use_cache" in takes and twin.can_generate():
+        state["use_cache"] = not work.training
+    if work.cached:
+        state |= _caches(twin(**sample_inputs(twin, work.batch, work.cached), **state))
+        counter.peak_bytes = counter.live_bytes
+    inputs = sample_inputs(twin, work.batch, work.tokens, work.cached, has_labels=has_labels)
+    return twin(**inputs, **state)
 
 
-def _heads(config: Any) -> int:
-    names = ("num_attention_heads", "num_heads", "decoder_attention_heads", "attention_heads")
-    return setting(config, *names, default=1)
+def _measure(model: Any, work: Workload, run: _Pass) -> Footprint | str:
+    """The footprint of `run`, or why it cannot be had."""
+    reason = ""
+    # A block that is skipped leaves nothing in the cache, which a later block or pass may read.
+    for skips in (False,) if work.cached else (True, False):
+        try:
+            return _dry_pass(model, work, run, skips)
+        except NeedsData as error:
+            return str(error)
+        # The model's code is foreign, and fails in its own way where it wants data.
+        except Exception as error:
+            reason = f"{type(error).__name__}: {one_line(error)}"
+    return reason
 
 
-def _attention_widths(config: Any, hidden: int) -> tuple[int, int]:
-    """For one token: the elements cached, and those alive while attention runs."""
-    heads = _heads(config)
-    key = setting(config, "qk_head_dim", "head_dim", "d_kv", default=math.ceil(hidden / heads))
-    value = setting(config, "v_head_dim", default=key)
-    groups = setting(config, "num_key_value_heads", default=heads)
-    if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", 0):
-        groups = 1
-    # Queries, keys and values, before and after rotation, repeated for each head, and the result.
-    return groups * (key + value), heads * (5 * key + 3 * value)
+def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
+    twin = hollow_copy(model)
+    use_chunked_scoring(twin)
+    if work.training:
+        _prepare_training(twin)
+    blocks = [block.module for block in find_blocks(twin) if block.start is None]
+    token_bytes = min(work.batch * (work.cached + work.tokens), _MOST_TOKENS) * 8
+    with dry_run(twin, max(token_bytes, MiB)) as counter, torch.set_grad_enabled(work.training):
+        replay = BlockReplay(blocks, counter, skips=skips)
+        output = run(twin, counter)
+        if work.training:
+            _backward(output)
+            return Footprint(0, counter.peak_bytes, replay.largest_bytes, replay.calls)
+        caches = _caches(output)
+        del output
+        kv_bytes = counter.live_bytes if caches else 0
+        activation_bytes = counter.peak_bytes - kv_bytes
+        activation_bytes += int(kv_bytes * max(map(_page_slack, caches.values()), default=0))
+    return Footprint(kv_bytes, activation_bytes, replay.largest_bytes, replay.calls)
 
 
-def _score_bytes(
-    tower: Tower, block: nn.Module, queries: int, keys: int, size: int, training: bool, batch: int
-) -> tuple[int, int]:
-    """The score matrices of one attention, and the masks and biases that all blocks share."""
-    config = tower.config
-    if not any("Att" in type(part).__name__ for part in block.modules()):
-        return 0, 0
-    if tower.maps and (window := setting(config, "window_size")):
-        keys = min(keys, window**2)
-    pairs, heads = queries * keys, _heads(config)
-    settings = config.to_dict()
-    biased = any("relative" in name and value for name, value in settings.items())
-    drops = training and any(
-        "drop" in name and ("att" in name or name == "dropout_rate") and value
-        for name, value in settings.items()
-    )
-    uneven = setting(config, "v_head_dim") != setting(config, "qk_head_dim")
-    # torch's fused CPU kernel has no dropout, and wants keys as wide as values.
-    attention = transformers_private.attention_implementation(config)
-    fused = attention not in (None, "eager") and not (drops or uneven)
-    windowed = setting(config, "sliding_window", "attention_chunk_size", default=keys + 1) <= keys
-    causal = any(getattr(part, "is_causal", False) for part in block.modules())
-    masked = tower.is_text and (batch > 1 or windowed or not fused or not causal)
-    shared = pairs * masked * (size + 1) * (1 + windowed)
-    if biased:
-        shared += pairs * (2 * heads * size + 4 * torch.int64.itemsize)
-    if fused and not (biased and training):
-        return 0, shared
-    copies = 3 + 2 * drops + biased + bool(getattr(config, "attn_logit_softcapping", None))
-    return pairs * heads * copies * _FP32, shared
+def _caches(output: Any) -> dict[str, Any]:
+    fields = output if isinstance(output, Mapping) else {}
+    return {name: value for name, value in fields.items() if name in _CACHES and value is not None}
 
 
-def _head_bytes(model: Any, parts: list[Tower], batch: int, size: int, training: bool) -> int:
-    """The peak of what follows the blocks: mostly the logits."""
-    inside = {part for tower in parts for block in tower.blocks for part in block.modules()}
-    heads = [m for m in model.modules() if isinstance(m, nn.Linear) and m not in inside]
-    if not heads:
-        return 0
-    head = max(heads, key=lambda layer: layer.out_features)
-    tower = next((tower for tower in reversed(parts) if tower.is_text), parts[-1])
-    pooled = "ImageClassification" in type(model).__name__
-    rows = batch * (1 if pooled else tower.positions)
-    logits = rows * head.out_features
-    hidden_bytes = 2 * rows * head.in_features * size
-    if training:
-        return hidden_bytes + 4 * min(logits * _FP32, _LOSS_CHUNK_BYTES)
-    names = [name for name, value in tower.config.to_dict().items() if value]
-    names += [name for name, _ in model.named_buffers(recurse=False)]
-    copies = 1 + any("logit" in name or "lm_head_mult" in name for name in names)
-    upcast = size < _FP32 and "float" in inspect.unwrap(type(model).forward).__code__.co_names
-    sampling_bytes = batch * head.out_features * _SAMPLING_BYTES_PER_TOKEN * model.can_generate()
-    return hidden_bytes + logits * (copies * size + upcast * _FP32) + sampling_bytes
+def _page_slack(cache: Any) -> float:
+    """A fused block keeps each head of its cache in whole pages, which adds this share."""
+    keys = (getattr(layer, "keys", None) for layer in getattr(cache, "layers", ()))
+    keys = (k for k in keys if isinstance(k, Tensor) and k.ndim == 4 and k.numel())
+    sizes = [k.untyped_storage().nbytes() // (k.shape[0] * k.shape[1]) for k in keys]
+    return sum(round_up(size, mmap.PAGESIZE) for size in sizes) / sum(sizes) - 1 if sizes else 0
+
+
+def _prepare_training(twin: Any) -> None:
+    """As the loader prepares a model, and with all that peft or a full fine-tuning would save."""
+    head = twin.get_output_embeddings()
+    for weight in twin.parameters():
+        weight.requires_grad_(weight.ndim == 1 and weight.is_floating_point())
+    for layer in twin.modules():
+        if isinstance(layer, (nn.Linear, Conv1D)) and layer is not head:
+            layer.register_forward_hook(_add_adapter)
+    training.checkpoint(twin, training.RecomputeAll())
+    if head is not None:
+        use_chunked_loss(twin)
+    twin.train()
+
+
+def _add_adapter(layer: nn.Module, inputs: tuple[Tensor, ...], result: Tensor) -> Tensor:
+    """LoRA's ops, which peft runs in fp32."""
+    x = inputs[0].float()
+    down = torch.empty(x.shape[-1], _LORA_RANK, device="meta", requires_grad=True)
+    up = torch.empty(_LORA_RANK, result.shape[-1], device="meta", requires_grad=True)
+    return (result + x @ down @ up * 2).to(result.dtype)
+
+
+def _backward(output: Any) -> None:
+    """From the loss, or without one from the first output that has a gradient."""
+    fields = dict(output) if isinstance(output, Mapping) else output
+    roots = (each for each in tensors_in(fields) if getattr(each, "requires_grad", False))
+    if (root := next(roots, None)) is not None:
+        loss = root.float().log_softmax(-1).sum() if root.ndim else root
+        # Given the tensor itself, torch would hide the recomputation from the dry run's functions.
+        edge = torch.autograd.graph.get_gradient_edge(loss)
+        torch.autograd.backward([edge], [torch.ones_like(loss)])
+
+
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    """transformers logs nothing from this thread, and what it says once is still to be said."""
+    thread, handlers = threading.get_ident(), list(logging.get_logger().handlers)
+    count = logging.warning_once.cache_info().currsize
+
+    def is_of_another_thread(record: Any) -> bool:
+        return bool(record.thread != thread)
+
+    for handler in handlers:
+        handler.addFilter(is_of_another_thread)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_of_another_thread)
+        if logging.warning_once.cache_info().currsize != count:
+            logging.warning_once.cache_clear()

@@ -11,7 +11,7 @@ import torch
 
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import KiB, MiB
-from torch_tiers.integrations.huggingface.load.footprint import Footprint, footprint
+from torch_tiers.integrations.huggingface.load.footprint import Footprint, Workload, footprint
 from torch_tiers.integrations.huggingface.load.format_choice import (
     FormatChoice,
 )
@@ -51,6 +51,22 @@ class LoadPlan:
             overhead_bytes=needs.overhead_bytes + ram_bytes,
         )
 
+    def as_promised(self) -> LoadPlan:
+        """The same, for a budget that the plan from the config alone has accepted.
+
+        A checkpoint can hold a little more than its config tells, such as a head of its own where
+        the config ties it. What is kept spare beside the weights takes up the difference.
+        """
+        needs, budget = self.split.needs, self.split.budget
+        ram_bytes = min(self.split.least_ram_bytes - budget.ram_bytes, needs.overhead_bytes)
+        gpu_bytes = min(self.split.least_gpu_bytes - budget.gpu_bytes, needs.workspace_bytes)
+        if max(ram_bytes, gpu_bytes) <= 0:
+            return self
+        return self.with_needs(
+            overhead_bytes=needs.overhead_bytes - max(ram_bytes, 0),
+            workspace_bytes=needs.workspace_bytes - max(gpu_bytes, 0),
+        )
+
     def with_cache_file(self, file_bytes: int) -> LoadPlan:
         """The same with the weights in a stored file, if the cap on the disk allows one."""
         disk_bytes = self.split.budget.disk_bytes
@@ -76,9 +92,8 @@ def plan_load(model: Any, choice: FormatChoice, options: LoadOptions, budget: Bu
     """`model` is on `meta`, or has lazy weights."""
     slots, layouts = choice.slots, choice.layouts
     batch, context = _extent(options)
-    use = footprint(
-        model, batch=batch, context=context, dtype=model.dtype, training=options.training
-    )
+    use = footprint(model, Workload(batch, context, training=options.training), options.example)
+    remedy = "lower batch or context" if batch > 1 else "lower context"
     needs = needs_of(model, slots, layouts)
     tiles = (min(layout.tile_rows, layout.rows) * layout.cols * 4 for layout in layouts.values())
     needs = dataclasses.replace(
@@ -88,7 +103,8 @@ def plan_load(model: Any, choice: FormatChoice, options: LoadOptions, budget: Bu
         workspace_bytes=max(needs.workspace_bytes, *tiles, 0),
         overhead_bytes=_OVERHEAD_BYTES + len(slots) * _OBJECT_BYTES_PER_PARAMETER,
         occasion=f"batch={batch}, context={context}" if batch > 1 else f"context={context}",
-        remedy="lower batch or context" if batch > 1 else "lower context",
+        remedy=remedy + ", or pass an example with the pictures to expect" * bool(use.pictures),
+        basis=use.basis,
     )
     return LoadPlan(choice, use, split_budget(needs, budget))
 
@@ -97,8 +113,11 @@ def _extent(options: LoadOptions) -> tuple[int, int]:
     """The batch and context, raised to those of the example."""
     example = dict(options.example) if isinstance(options.example, Mapping) else options.example
     batch, context = options.batch, options.context
-    for tensor in tensors_in(example):
-        if isinstance(tensor, torch.Tensor) and tensor.ndim > 1:
-            batch = max(batch, len(tensor))
-            context = context if tensor.is_floating_point() else max(context, tensor.shape[1])
+    tensors = [t for t in tensors_in(example) if isinstance(t, torch.Tensor) and t.ndim > 1]
+    # Beside tokens, the rows of other tensors may be patches or tiles, and a mask one of samples.
+    tokens = [t for t in tensors if t.ndim == 2 and not t.is_floating_point()]
+    if first := (tokens or tensors)[:1]:
+        batch = max(batch, len(first[0]))
+    if tokens and not (isinstance(example, dict) and "input_values" in example):
+        context = max(context, tokens[0].shape[1])
     return batch, context

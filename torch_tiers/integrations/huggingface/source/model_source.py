@@ -19,6 +19,7 @@ from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.checkpoints.importers import PACKED, Importer, Quantization, find_importer
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import StorageError, TiersError, TiersWarning
+from torch_tiers.integrations.huggingface.source.architecture import check_sizes
 from torch_tiers.integrations.huggingface.source.repository import (
     HUB_OPTIONS,
     Repository,
@@ -295,6 +296,7 @@ def _read_config(
     else:
         raise StorageError(f"{holder.label} has no config.json. {holder.remedy}")
     content = _read_json(path)
+    check_sizes(content | overrides, name)
     trusted = bool(load_options.get("trust_remote_code"))
     model_type = overrides.get("model_type", content.get("model_type"))
     unknown = isinstance(model_type, str) and model_type not in transformers.CONFIG_MAPPING

@@ -24,6 +24,7 @@ from torch_tiers._base import transformers_private
 from torch_tiers.checkpoints.containers import read_tensors
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, dropping_writes
 from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
+from torch_tiers.integrations.huggingface.source.architecture import check_sizes, check_weight_count
 from torch_tiers.integrations.huggingface.source.model_class import choose_class, named_class
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.huggingface.source.repository import one_line
@@ -137,6 +138,7 @@ def _construct(source: Source, dtype: torch.dtype, model_class: Any) -> Any:
         raise FormatError(f"dtype={dtype!r} is not torch.float32, torch.bfloat16 or torch.float16.")
     transformers_private.check_names()
     chosen, config = choose_class(source, model_class)
+    check_sizes(config.to_dict(), source.name)
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype
@@ -154,6 +156,7 @@ def _construct(source: Source, dtype: torch.dtype, model_class: Any) -> Any:
                 f"{one_line(error)}."
             ) from error
         transformers_private.patch_output_recorders(model)
+    check_weight_count(model, source.name)
     return model
 
 

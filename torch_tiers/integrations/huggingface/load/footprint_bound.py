@@ -1,0 +1,36 @@
+"""A generous bound on activations, from shapes alone, for a model that cannot run without data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from torch_tiers._base.torch_private import tensors_in
+from torch_tiers.integrations.huggingface.source.architecture import setting
+from torch_tiers.training.recompute.blocks import find_blocks
+
+_FP32 = 4
+# How many of each kind of tensor are taken to be alive at once.
+_WIDE_COPIES, _SCORE_COPIES, _LOGIT_COPIES, _SIGNAL_COPIES = 8, 3, 3, 64
+
+
+def bound_bytes(model: Any, batch: int, tokens: int, example: Any) -> tuple[int, int, int]:
+    """The cache, the peak of one block, and all else. Everything is counted as fp32."""
+    config = model.config.get_text_config(decoder=True)
+    head, table = model.get_output_embeddings(), setting(config, "vocab_size")
+    shapes = [weight.shape for weight in model.parameters() if weight.ndim > 1]
+    widest = max((size for shape in shapes for size in shape[-2:] if size != table), default=1)
+    hidden = setting(config, "hidden_size", "d_model", default=widest)
+    routes = setting(config, "num_experts_per_tok", "moe_topk", default=1)
+    # A recurrent layer may write out its state for every token, and attention all of its scores.
+    state = setting(config, "state_size", "ssm_state_size", "mamba_d_state", default=1)
+    heads = setting(config, "num_attention_heads", "num_heads", default=0)
+    per_token = _WIDE_COPIES * widest * max(routes, state // 2) + _SCORE_COPIES * heads * tokens
+    logits = _LOGIT_COPIES * table * isinstance(head, nn.Module)
+    kv = 2 * hidden * len(find_blocks(model)) * model.can_generate()
+    given = tensors_in(dict(example) if isinstance(example, Mapping) else example)
+    signals = sum(t.numel() for t in given if isinstance(t, Tensor) and t.is_floating_point())
+    size = batch * tokens * _FP32
+    return size * kv, size * per_token, size * logits + _SIGNAL_COPIES * signals * _FP32

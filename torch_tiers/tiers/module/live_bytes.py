@@ -1,0 +1,114 @@
+"""Counts the bytes of the tensors that are alive while some work runs."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_tiers._base.torch_private import DispatchMode, in_backward
+
+aten = torch.ops.aten
+
+# Freed tensors leave holes in the heap, which stay resident until the next trim. Measured.
+_HEAP_SLACK = 1 / 8
+_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+_CONVOLUTIONS = {aten.convolution.default, aten.convolution_backward.default}
+_WANT_CONTIGUOUS = {
+    aten._softmax.default,
+    aten._safe_softmax.default,
+    aten._log_softmax.default,
+    aten.native_layer_norm.default,
+    aten.native_layer_norm_backward.default,
+}
+
+
+def with_heap_slack(nbytes: int) -> int:
+    """The resident memory that it takes to make and free tensors of `nbytes` at their peak."""
+    return int(nbytes * (1 + _HEAP_SLACK))
+
+
+class LiveBytes(DispatchMode):
+    """Follows the storages that ops return, and adds the copies that kernels make inside.
+
+    The storages of `given` tensors are someone else's, and so are not counted.
+    """
+
+    def __init__(self, given: Iterable[Tensor] = ()) -> None:
+        super().__init__()
+        self.live_bytes = self.peak_bytes = 0
+        self._given = {id(s): s for s in (t.untyped_storage() for t in filter(has_storage, given))}
+        self._watched: dict[int, weakref.ref[Any]] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self.run(op, args, kwargs or {})
+        outputs = tensors_among((result,))
+        for tensor in outputs:
+            self.count(tensor)
+        inner_bytes = 0 if op.is_view else self._inner_bytes(op, tensors_among(args), outputs)
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes + inner_bytes)
+        return result
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The op's result."""
+        return op(*args, **kwargs)
+
+    def count(self, tensor: Tensor) -> None:
+        """Counts the tensor's storage until it is freed, once however often it is shown."""
+        if not has_storage(tensor):
+            return
+        storage = tensor.untyped_storage()
+        key, nbytes = id(storage), storage.nbytes()
+        # Our staging and workspace buffers cannot be resized, and are planned for apart.
+        if key in self._watched or key in self._given or not storage.resizable():
+            return
+
+        def free(_: object) -> None:
+            del self._watched[key]
+            self.live_bytes -= nbytes
+
+        self._watched[key] = weakref.ref(storage, free)
+        self.live_bytes += nbytes
+
+    def _inner_bytes(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+        """What a CPU kernel holds only while it runs."""
+        if not inputs or not outputs:
+            return 0
+        result = outputs[0]
+        if op in _CONVOLUTIONS:
+            # oneDNN reorders the input, the filters and the result.
+            return sum(map(_dense_bytes, (*inputs, *outputs)))
+        if op in _PRODUCTS:
+            loose = (t for t in inputs if t.ndim > 1 and 1 not in t.stride()[-2:])
+            # Backward sums a half-precision product with a stored weight in fp32.
+            is_widened = result.element_size() == 2 and op is aten.mm.default and in_backward()
+            return sum(map(_dense_bytes, loose)) + 4 * result.numel() * is_widened
+        if op in _WANT_CONTIGUOUS:
+            return sum(_dense_bytes(t) for t in inputs if not t.is_contiguous())
+        if torch.Tag.pointwise in op.tags and result.is_floating_point():
+            # An input of another dtype is cast into a copy first.
+            others = (t.numel() for t in inputs if t.dtype not in (result.dtype, torch.bool))
+            return sum(others) * result.element_size()
+        return 0
+
+
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors in an op's arguments or results, which nest only as lists and tuples."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_among(value)
+    return found
+
+
+def has_storage(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+
+
+def _dense_bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
