@@ -86,6 +86,23 @@ def set_experts_implementation(config: Any, name: Any) -> None:
     config._experts_implementation = name
 
 
+def is_experts(module: object) -> bool:
+    """Whether it takes its forward from the registry of experts, and holds all of them."""
+    is_registered = all(hasattr(module, name) for name in ("_apply_gate", "has_gate", "config"))
+    return is_registered and not getattr(module, "_is_expert_parallel", False)
+
+
+def activate_experts(module: Any, projected: Any) -> Any:
+    """What experts do between their two products."""
+    return module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
+
+
+def finish_experts(module: Any, out: Any, experts: Any) -> Any:
+    """What they do after the second, given the expert of each row."""
+    is_normed = getattr(module, "has_post_expert_norm", False)
+    return module._apply_post_expert_norm(out, experts) if is_normed else out
+
+
 def auto_classes() -> list[Any]:
     """`AutoModel` and each of its kin with a head."""
     from transformers.models.auto import modeling_auto

@@ -23,6 +23,7 @@ from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.errors import StorageError, TiersError, TiersWarning
 from torch_tiers.integrations import model_methods
 from torch_tiers.integrations.bitsandbytes import was_taken_over
+from torch_tiers.integrations.huggingface import experts
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.peft import base_tag
 from torch_tiers.quant import parameters
@@ -208,17 +209,19 @@ class _SavePretrained(model_methods.ModelMethod):
 
 
 def adapt(module: torch.nn.Module) -> None:
-    """Has each transformers model in `module` save its weights our way, and tag its adapters."""
+    """Has each transformers model in `module` save, tag adapters and run experts our way."""
     for model in module.modules():
         if isinstance(model, transformers.PreTrainedModel):
             base_tag.add_tag(model, module)
             _SavePretrained.install(model)
+    experts.adopt(module)
     model_methods.adapt(module)
 
 
 def release(module: Any) -> None:
     """Undoes `adapt`, and takes away the marks of a `TiersConfig`."""
     model_methods.release(module)
+    experts.release(module)
     for model in module.modules():
         if _SavePretrained.remove(model):
             base_tag.remove_tag(model)
