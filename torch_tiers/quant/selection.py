@@ -176,6 +176,8 @@ def output_head(module: nn.Module) -> nn.Module | None:
 def _multiplies_from_the_right(slot: Slot, probed: dict[object, bool]) -> bool:
     """Whether a leaf module computes `x @ weight`, as GPT-2's layers do, and not `x @ weight.T`."""
     (holder, attribute), shape = slot.holders[0], slot.tensor.shape
+    if _is_stack(slot):
+        return getattr(holder, "is_transposed", False) is True  # As transformers' experts say.
     if len(shape) != 2 or len(slot.holders) > 1 or next(holder.children(), None) is not None:
         return False
     if isinstance(holder, (nn.Linear, nn.RNNBase, *_TABLES)):

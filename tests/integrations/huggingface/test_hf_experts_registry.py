@@ -106,3 +106,15 @@ def test_a_pickled_mixture_runs_in_a_fresh_process():
         "assert model(**inputs).logits.equal(logits)"
     )
     subprocess.run([sys.executable, "-c", code], input=given, check=True)
+
+
+@pytest.mark.parametrize("calibration", [None, [torch.arange(3, 150).repeat(2, 1)]])
+@torch.no_grad()
+def test_experts_stored_inputs_first_load_into_the_kernels_order(tmp_path, calibration):
+    plain, inputs = build_tiny("gpt_oss")
+    plain.save_pretrained(tmp_path)
+    model = tt.from_pretrained(tmp_path, format="q4", context=32, calibration=calibration)
+    ours, theirs = (each.model.layers[0].mlp.experts.down_proj for each in (model, plain))
+    assert relative_error(ours.dequantize(), theirs) < 0.2
+    model(**inputs)
+    assert not tt.report(model).fallbacks
