@@ -108,7 +108,8 @@ int32_t tt_quantize(const tt_quantize_call* call, double* sums) {
     const KernelSet* kernels = find_kernels(call->kernel);
     const tt_matrix& matrix = call->matrix;
     if (!kernels || !valid(matrix) || is_plain(matrix.format) ||
-        !valid_input(call->values, matrix.rows, matrix.cols)) {
+        !valid_input(call->values, matrix.rows, matrix.cols) || call->trial_count < 0 ||
+        (call->trial_count && !call->trials) || call->reach < 0 || call->reach > UINT8_MAX) {
         return TT_BAD_CALL;
     }
     sums[0] = sums[1] = 0;

@@ -45,11 +45,6 @@ struct Plane {
     static constexpr int shift_of(int word) { return word / kLines * Bits; }  // In each byte.
 };
 
-// The quantizer tries level = round(x / extent * steps - shift).
-struct Trial {
-    float steps, shift;
-};
-
 // A panel is spans, each a header and then tiles; the last span may have fewer tiles.
 //   header   16 scales, then 16 minimums if any
 //   tile     a field of 16 sub-scales for each block, the same for sub-minimums, then the lines of
@@ -90,17 +85,9 @@ struct Grid : S {
     static_assert(S::kBlock == kTile || (S::kBlock == kTile / 2 && S::kSubBits));
 };
 
-struct Int8 : Grid<8, Codes::kSignedBytes, -127, 127, false> {
-    static constexpr Trial kTrials[] = {{127, 0}, {126, 0}, {125, 0}, {124, 0}, {123, 0}, {122, 0}};
-};
-struct Q4 : Grid<4, Codes::kCounted, -8, 7, false> {
-    static constexpr Trial kTrials[] = {{-7, 0},    {-7.4f, 0}, {-7.8f, 0},
-                                        {-8.2f, 0}, {-8.6f, 0}, {-9, 0}};
-};
-struct Q4Min : Grid<4, Codes::kCounted, 0, 15, true> {
-    static constexpr Trial kTrials[] = {{15, 0},    {14.5f, -0.5f}, {14.5f, 0},
-                                        {15.5f, 0}, {15.5f, 0.5f},  {16, 0.5f}};
-};
+struct Int8 : Grid<8, Codes::kSignedBytes, -127, 127, false> {};
+struct Q4 : Grid<4, Codes::kCounted, -8, 7, false> {};
+struct Q4Min : Grid<4, Codes::kCounted, 0, 15, true> {};
 struct Q5 : Grid<5, Codes::kCounted, -16, 15, false> {};
 struct Q5Min : Grid<5, Codes::kCounted, 0, 31, true> {};
 struct Q2K : Grid<2, Codes::kCounted, 0, 3, true, Scales<16, 4, 0>> {};

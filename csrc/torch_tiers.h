@@ -29,11 +29,20 @@ typedef struct {
     int64_t dtype, row_stride, col_stride;
 } tt_floats;
 
+// The quantizer tries level = round(x / extent * steps - shift).
+typedef struct {
+    float steps, shift;
+} tt_trial;
+
 typedef struct {
     int64_t kernel;
     tt_matrix matrix;
     tt_floats values;
     const uint8_t* previous;  // Null, or as many bytes as `matrix`.
+    const uint8_t* prices;    // Null, or a float for each column: what its squared error counts.
+    const uint8_t* trials;    // This and the rest are an `Effort` of kernels/block_search.py.
+    int64_t trial_count, reach;
+    double emphasis;
 } tt_quantize_call;
 
 typedef struct {

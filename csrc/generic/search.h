@@ -1,228 +1,232 @@
-// The quantizer: the search for each block's scale. torch_tiers/kernels/search.py is its twin.
-//
-// A lane is a row, nothing is summed across lanes and no multiply is fused with an add. So every
-// instruction set gives the same bytes.
+// The quantizer: from each block's best line to numbers that the grid can store, and to its bytes.
+// torch_tiers/kernels/search.py is its twin.
 #pragma once
+
+#include "block_search.h"
 
 namespace tt {
 namespace {
 
-constexpr float kFp16Overflow = 65520;  // The least value that rounds to infinity.
-constexpr float kHalfOfLeastScale = 0x1p-25f;
-// Anything smaller is far below the least fp16 scale, and its reciprocal could overflow.
-constexpr float kNegligible = 1e-30f;
+constexpr float kHalfOfLeastScale = 0x1p-25f, kLeastPower = 0x1p-126f;
 
-TT_INLINE Floats reciprocal(Floats x) { return magnitude(x) > kNegligible ? 1.0f / x : Floats{}; }
-
-TT_INLINE Floats as_stored(Floats x, int64_t dtype) {
+TT_INLINE Floats as_stored(Floats x, int64_t dtype = TT_FP16) {
     uint8_t stored[sizeof x];
     store_floats(stored, dtype, saturate(x, dtype));
     return load_floats(stored, dtype);
 }
 
-// weight = scale * level + minimum
-struct Line {
-    Floats scale, minimum, error;
+// Among fp16's subnormals, rounding a scale down clips the block or flushes it to zero.
+TT_INLINE Floats nudged(Floats x) {
+    Floats nudge = splat(kHalfOfLeastScale);
+    return x + (x > 0 ? nudge : x < 0 ? -nudge : Floats{});
+}
 
-    TT_INLINE void take(Ints where, const Line& other) {
-        scale = where ? other.scale : scale;
-        minimum = where ? other.minimum : minimum;
-        error = where ? other.error : error;
-    }
-};
-
-// One block of kLanes rows. Only its first `cols` columns count; the rest is padding.
+// The columns of kLanes rows that share a header.
 template <class G>
-class Block {
+class Span {
 public:
-    Floats norm = {};
+    Floats error = {}, norm = {};
 
-    Block(const tt_quantize_call& call, int64_t row, int64_t col)
-        : cols(int(least(G::kBlock, call.matrix.cols - col))), dtype(call.values.dtype) {
-        read(call, row, col);
-        Floats low = x[0], high = x[0];
-        for (int c = 0; c < cols; ++c) {
-            low = lesser(low, x[c]);
-            high = greater(high, x[c]);
-            norm += x[c] * x[c];
+    // `earlier` is null, or the same span of an earlier encoding.
+    Span(const tt_quantize_call& call, int lane, int tiles, const uint8_t* earlier)
+        : call(call), lane(lane), count(tiles * G::kTileBlocks), earlier(earlier) {}
+
+    // False if the format cannot hold the values.
+    bool read(int64_t row, int64_t col) {
+        for (int b = 0; b < count; ++b) {
+            blocks[b].start(call, row, col + b * G::kBlock);
+            if (!blocks[b].fits_the_format()) return false;
+            norm += blocks[b].norm;
         }
-        // Adding zero turns -0 into 0: which of the two a minimum picks differs between CPUs.
-        Floats peak = (high > -low ? high : low) + 0.0f;
-        origin = G::kHasMinimum ? low + 0.0f : Floats{};
-        extent = G::kHasMinimum ? (high - low) + 0.0f : G::kSteps < 0 ? peak : magnitude(peak);
-        ggml_scale = extent / float(G::kSteps);
+        return true;
     }
 
-    bool fits_the_format() const {
-        // The norm is not finite if any value is not.
-        Ints fits = (norm < __builtin_inff()) & (magnitude(ggml_scale) < kFp16Overflow) &
-                    (magnitude(origin) < kFp16Overflow);
-        return greatest_lane(fits + 1) == 0;
-    }
-
-    // Writes its lanes of `tile`, and returns their squared errors.
-    Floats encode(uint8_t* tile, const uint8_t* earlier_tile, int lane) const {
-        Line best = measure(ggml_scale, origin);
-        auto consider = [&](const Line& rival) { best.take(rival.error < best.error, rival); };
-        // Among fp16's subnormals, rounding a scale down clips the block or flushes it to zero.
-        Floats nudge = splat(kHalfOfLeastScale);
-        nudge = ggml_scale > 0 ? nudge : ggml_scale < 0 ? -nudge : Floats{};
-        consider(measure(ggml_scale + nudge, origin));
-        consider(least_squares());
-
-        Line earlier = {};
-        if (earlier_tile) {
-            earlier.scale = load_fp16(earlier_tile + lane * 2);
-            if (G::kHasMinimum) {
-                earlier.minimum = load_fp16(earlier_tile + G::kMinimumsAt + lane * 2);
-            }
-            consider(measure(earlier.scale, earlier.minimum));
+    void encode(uint8_t* to) {
+        if constexpr (G::kSubBits > 0) {
+            choose_multiples();
+        } else {
+            lines[0] = G::kExponentScales ? best_power(blocks[0]) : best_fp16(blocks[0]);
+            scale = lines[0].scale, minimum = lines[0].minimum;
         }
-        Unsigneds lines[G::LowPlane::kLines] = {};
-        pack(best, lines);
-        if (earlier_tile) {
-            Unsigneds earlier_lines[G::LowPlane::kLines];
-            for (int i = 0; i < G::LowPlane::kLines; ++i) {
-                earlier_lines[i] = load<Unsigneds>(earlier_tile + line_at(i, lane));
-            }
-            Ints keep = is_unchanged(earlier, earlier_lines);
-            keep |= earlier.error <= best.error;
-            best.take(keep, earlier);
-            for (int i = 0; i < G::LowPlane::kLines; ++i) lines[i] = keep ? earlier_lines[i] : lines[i];
-        }
-        store_fp16(tile + lane * 2, best.scale);
-        if (G::kHasMinimum) store_fp16(tile + G::kMinimumsAt + lane * 2, best.minimum);
-        for (int i = 0; i < G::LowPlane::kLines; ++i) store(tile + line_at(i, lane), lines[i]);
-        return best.error;
+        for (int b = 0; b < count; ++b) round(b);
+        if (earlier) compare_with_earlier();
+        write(to);
     }
 
 private:
-    static_assert(G::kCodes == Codes::kSignedBytes || G::kBits == 4,
-                  "`line_of` and `shift_of` do not place these codes");
+    static constexpr int kBlocks = G::kSpanTiles * G::kTileBlocks;
+    using Low = typename G::LowPlane;
+    using High = typename G::HighPlane;
 
-    const int cols;
-    const int64_t dtype;
-    Floats x[G::kBlock], origin, extent, ggml_scale;
+    const tt_quantize_call& call;
+    const int lane, count;
+    const uint8_t* const earlier;
+    Block<G> blocks[kBlocks];
+    Line lines[kBlocks];  // As decoding will see them.
+    Floats scale, minimum, sub_scales[kBlocks], sub_minimums[kBlocks];
+    Unsigneds words[G::kSpanTiles][G::kBits] = {};
+    Ints keeps_earlier = {};
 
-    static int line_at(int line, int lane) {
-        return G::kHeaderBytes + line * G::kLineBytes + lane * kWord;
-    }
-    static constexpr int line_of(int col) { return col / kWord % G::LowPlane::kLines; }
-    static constexpr int shift_of(int col) {
-        return col % kWord * 8 + col / kWord / G::LowPlane::kLines * G::kBits;
-    }
-
-    static TT_INLINE Floats level(Floats position) {
-        return nearest(clamp(position, G::kLowest, G::kHighest));
-    }
-    static TT_INLINE Floats above(Floats value, Floats minimum) {
-        return G::kHasMinimum ? value - minimum : value;
-    }
-    static TT_INLINE Floats value_of(Floats level, const Line& line) {
-        return G::kHasMinimum ? level * line.scale + line.minimum : level * line.scale;
-    }
-
-    TT_INLINE void read(const tt_quantize_call& call, int64_t row, int64_t col) {
-        float rows[kLanes][G::kBlock];
-        for (int r = 0; r < kLanes; ++r) {
-            bool real = row + r < call.matrix.rows;
-            const uint8_t* from = element(call.values, real ? row + r : 0, col);
-            prefetch<1>(from, 256);
-            TT_UNROLL for (int at = 0; at < G::kBlock; at += kLanes) {
-                store(rows[r] + at,
-                      load_part(from, dtype, call.values.col_stride, at, real ? cols : 0));
-            }
+    Line best_fp16(const Block<G>& block) const {
+        auto measure = [&](Floats scale, Floats minimum) {
+            return block.measure(as_stored(scale), as_stored(minimum));
+        };
+        Line best = measure(block.ggml_scale, block.origin), fit = block.least_squares(call);
+        best.consider(measure(nudged(block.ggml_scale), block.origin));
+        best.consider(measure(fit.scale, fit.minimum));
+        if (earlier) {
+            Floats old = G::kHasMinimum ? load_fp16(earlier + G::kMinimumsAt + lane * 2) : Floats{};
+            best.consider(measure(load_fp16(earlier + lane * 2), old));
         }
-        for (int c = 0; c < G::kBlock; c += 4) {
-            TT_UNROLL for (int r = 0; r < kLanes; r += 4) {
-                Quad square[4];
-                TT_UNROLL for (int i = 0; i < 4; ++i) square[i] = load<Quad>(rows[r + i] + c);
-                transpose(square);
-                TT_UNROLL for (int i = 0; i < 4; ++i) {
-                    store(reinterpret_cast<uint8_t*>(x + c + i) + r * sizeof(float), square[i]);
+        return best;
+    }
+
+    // The powers of two on both sides of the scale that just reaches the block's extreme.
+    Line best_power(const Block<G>& block) const {
+        Floats below = bits<Floats>(bits<Ints>(block.ggml_scale) & 0x7F800000);
+        below = greater(below, splat(kLeastPower));
+        Line best = block.measure(below, Floats{});
+        best.consider(block.measure(below * 2.0f, Floats{}));
+        return best;
+    }
+
+    // The largest of the blocks' numbers sets the shared one. Each block then tries the multiples
+    // of that around its own best line.
+    void choose_multiples() {
+        Floats peak = {}, lowest = {};
+        for (int b = 0; b < count; ++b) {
+            lines[b] = blocks[b].least_squares(call);
+            peak = magnitude(lines[b].scale) > magnitude(peak) ? lines[b].scale : peak;
+            lowest = lines[b].minimum < lowest ? lines[b].minimum : lowest;
+        }
+        constexpr float reach = G::kSubLowest ? G::kSubLowest : G::kSubHighest;
+        scale = as_stored(nudged(peak / reach)), minimum = as_stored(nudged(lowest / reach));
+        const int far = int(call.reach), wide = G::kHasMinimum ? far : 0;
+        for (int b = 0; b < count; ++b) {
+            Floats own_scale = lines[b].scale * reciprocal(scale);
+            Floats own_minimum = lines[b].minimum * reciprocal(minimum);
+            lines[b].error = splat(__builtin_inff());
+            sub_scales[b] = sub_minimums[b] = lines[b].scale = lines[b].minimum = Floats{};
+            for (int i = -far; i <= far; ++i) {
+                for (int j = -wide; j <= wide; ++j) {
+                    Floats s = multiple(own_scale + float(i)), m = multiple(own_minimum + float(j));
+                    Ints better = lines[b].consider(blocks[b].measure(scale * s, minimum * m));
+                    sub_scales[b] = better ? s : sub_scales[b];
+                    sub_minimums[b] = better ? m : sub_minimums[b];
                 }
             }
         }
     }
 
-    // The line as fp16 holds it, and its error with each value at the nearest level.
-    Line measure(Floats scale, Floats minimum) const {
-        Line line = {as_stored(scale, TT_FP16), as_stored(minimum, TT_FP16), {}};
-        Floats inverse = reciprocal(line.scale);
-        for (int c = 0; c < cols; ++c) {
-            Floats miss = value_of(level(above(x[c], line.minimum) * inverse), line) - x[c];
-            line.error += miss * miss;
-        }
-        return line;
+    static TT_INLINE Floats multiple(Floats x) {
+        return nearest(clamp(x, G::kSubLowest, G::kSubHighest));
     }
 
-    // The best line through the levels of the best trial.
-    Line least_squares() const {
-        // With no minimum the line passes through zero, so nothing is centred.
-        float share = G::kHasMinimum ? 1.0f / float(cols) : 0;
-        Floats total = {}, best = {}, scale = ggml_scale, minimum = origin;
-        for (int c = 0; G::kHasMinimum && c < cols; ++c) total += x[c] - origin;
-        Floats inverse = reciprocal(extent);
-        for (const Trial& trial : G::kTrials) {
-            Floats stretch = inverse * trial.steps, levels = {}, squares = {}, products = {};
-            for (int c = 0; c < cols; ++c) {
-                Floats y = above(x[c], origin);
-                Floats q = level(above(y * stretch, splat(trial.shift)));
-                if (G::kHasMinimum) levels += q;
-                squares += q * q;
-                products += y * q;
+    // Puts a block's codes into `words`, and adds to the plain error.
+    void round(int b) {
+        const Block<G>& block = blocks[b];
+        Floats inverse = reciprocal(lines[b].scale);
+        Unsigneds* tile = words[b / G::kTileBlocks];
+        for (int c = 0; c < G::kBlock; ++c) {
+            Unsigneds code = Unsigneds(splat(int32_t(G::kCodeOffset)));
+            if (c < block.cols) {
+                Floats level = block.level(block.above(block.x[c], lines[b].minimum) * inverse);
+                Floats miss = block.value_of(level, lines[b]) - block.x[c];
+                error += miss * miss;
+                code = Unsigneds(block.code(level));
             }
-            Floats mean = levels * share, covariance = products - mean * total;
-            Floats slope = covariance * reciprocal(squares - mean * levels);
-            Ints better = slope * covariance > best;
-            best = better ? slope * covariance : best;
-            scale = better ? slope : scale;
-            if (G::kHasMinimum) {
-                minimum = better ? origin + (total * share - slope * mean) : minimum;
+            int col = b % G::kTileBlocks * G::kBlock + c, word = col / kWord, at = col % kWord * 8;
+            tile[Low::line_of(word)] |= (code & ((1 << Low::kBits) - 1))
+                                        << (at + Low::shift_of(word));
+            if constexpr (High::kBits > 0) {
+                tile[Low::kLines + High::line_of(word)] |= code >> Low::kBits
+                                                                       << (at + High::shift_of(word));
             }
         }
-        return measure(scale, minimum);
     }
 
-    TT_INLINE void pack(const Line& line, Unsigneds (&lines)[G::LowPlane::kLines]) const {
-        Floats inverse = reciprocal(line.scale);
-        TT_UNROLL for (int c = 0; c < G::kBlock; ++c) {
-            Floats position = clamp(above(x[c], line.minimum) * inverse, G::kLowest, G::kHighest);
-            Ints code = (c < cols ? nearest_ints(position) : Ints{}) + G::kCodeOffset;
-            lines[line_of(c)] |= Unsigneds(code & 0xFF) << shift_of(c);
-        }
-    }
-
-    // Whether an earlier encoding unpacks to these very values in their dtype. Sets its error.
-    Ints is_unchanged(Line& line, const Unsigneds (&lines)[G::LowPlane::kLines]) const {
+    // A row keeps what it had if that is no worse, or unpacks to these very values in their dtype.
+    void compare_with_earlier() {
         Ints unchanged = splat(-1);
-        for (int c = 0; c < cols; ++c) {
-            Unsigneds top = lines[line_of(c)] << (32 - G::kBits - shift_of(c));
-            Ints levels = G::kCodes == Codes::kSignedBytes
-                              ? Ints(top) >> (32 - G::kBits)
-                              : Ints(top >> (32 - G::kBits)) - G::kCodeOffset;
-            Floats value = value_of(to_floats(levels), line);
-            line.error += (value - x[c]) * (value - x[c]);
-            unchanged &= as_stored(value, dtype) == x[c];
+        Floats earlier_error = {};
+        const Block<G>* block = blocks;
+        const int v = lane / kLanes;
+        each_tile<G>(earlier, count / G::kTileBlocks, [&](const StoredTile<G>& tile) {
+            for (int b = 0; b < G::kTileBlocks; ++b, ++block) {
+                Line line = {tile.scale(v, b), tile.minimum(v, b), {}};
+                for (int c = 0; c < block->cols; ++c) {
+                    auto word = Unsigneds(tile.template levels_plus<0>(v, (b * G::kBlock + c) / kWord));
+                    Ints level = Ints(word << (24 - c % kWord * 8)) >> 24;
+                    Floats value = block->value_of(to_floats(level), line), x = block->x[c];
+                    earlier_error += (value - x) * (value - x);
+                    unchanged &= as_stored(value, call.values.dtype) == x;
+                }
+            }
+        });
+        keeps_earlier = unchanged | (earlier_error <= error);
+        error = keeps_earlier ? earlier_error : error;
+    }
+
+    void write(uint8_t* to) const {
+        auto put_fp16 = [&](int at, Floats x) {
+            store_fp16(to + at, earlier ? keeps_earlier ? load_fp16(earlier + at) : x : x);
+        };
+        if constexpr (G::kExponentScales) {
+            Ints exponent = (bits<Ints>(scale) >> 23) + 1;
+            for (int i = 0; i < kLanes; ++i) {
+                to[lane + i] = keeps_earlier[i] ? earlier[lane + i] : uint8_t(exponent[i]);
+            }
+        } else {
+            put_fp16(lane * 2, scale);
+            if (G::kHasMinimum) put_fp16(G::kMinimumsAt + lane * 2, minimum);
         }
-        return unchanged;
+        for (int t = 0; t < count / G::kTileBlocks; ++t) {
+            int tile = G::kHeaderBytes + t * G::kTileBytes;
+            for (int b = 0; G::kSubBits && b < G::kTileBlocks; ++b) {
+                int at = tile + b * G::kFieldBytes, block = t * G::kTileBlocks + b;
+                write_field(to, at, sub_scales[block]);
+                if (G::kHasMinimum) write_field(to, at + G::kSubMinimumsAt, sub_minimums[block]);
+            }
+            for (int i = 0; i < G::kBits; ++i) {
+                int at = tile + G::kLinesAt + i * G::kLineBytes + lane * kWord;
+                Unsigneds old = earlier ? load<Unsigneds>(earlier + at) : Unsigneds{};
+                store(to + at, keeps_earlier ? old : words[t][i]);
+            }
+        }
+    }
+
+    // Four rows fill whole bytes of a field.
+    void write_field(uint8_t* to, int at, Floats multiples) const {
+        constexpr uint32_t ones = (1u << G::kSubBits) - 1;
+        Unsigneds counts = Unsigneds(nearest_ints(multiples) - G::kSubLowest);
+        for (int first = 0; first < kLanes; first += 4) {
+            int start = at + (lane + first) * G::kSubBits / 8;
+            uint32_t four = 0, old = 0;
+            if (earlier) std::memcpy(&old, earlier + start, G::kSubBits / 2);
+            for (int i = 0; i < 4; ++i) {
+                int shift = i * G::kSubBits;
+                four |= keeps_earlier[first + i] ? old & ones << shift : counts[first + i] << shift;
+            }
+            std::memcpy(to + start, &four, G::kSubBits / 2);
+        }
     }
 };
 
 template <class G>
-SquaredSums quantize_tiles(const tt_quantize_call& call, int64_t panel) {
-    int64_t blocks = divide_up(call.matrix.cols, G::kBlock);
+SquaredSums quantize_spans(const tt_quantize_call& call, int64_t panel) {
+    int64_t tiles = divide_up(call.matrix.cols, kTile), at = panel * G::panel_bytes(tiles);
     double errors[kPanel] = {}, norms[kPanel] = {};
-    for (int64_t b = 0; b < blocks; ++b) {
-        int64_t at = (panel * blocks + b) * G::kSpanBytes;
+    for (int64_t t = 0; t < tiles; t += G::kSpanTiles, at += G::kSpanBytes) {
         const uint8_t* earlier = call.previous ? call.previous + at : nullptr;
         for (int lane = 0; lane < kPanel; lane += kLanes) {
-            Block<G> block(call, panel * kPanel + lane, b * G::kBlock);
-            if (!block.fits_the_format()) return {__builtin_nan(""), __builtin_nan("")};
-            Floats error = block.encode(call.matrix.data + at, earlier, lane);
+            Span<G> span(call, lane, int(least(G::kSpanTiles, tiles - t)), earlier);
+            if (!span.read(panel * kPanel + lane, t * kTile)) {
+                return {__builtin_nan(""), __builtin_nan("")};
+            }
+            span.encode(call.matrix.data + at);
             for (int i = 0; i < kLanes; ++i) {
-                errors[lane + i] += double(error[i]);
-                norms[lane + i] += double(block.norm[i]);
+                errors[lane + i] += double(span.error[i]);
+                norms[lane + i] += double(span.norm[i]);
             }
         }
     }
@@ -235,12 +239,10 @@ SquaredSums quantize_tiles(const tt_quantize_call& call, int64_t panel) {
 }
 
 SquaredSums quantize_panel(const tt_quantize_call& call, int64_t panel) {
-    switch (call.matrix.format) {
-        case TT_INT8: return quantize_tiles<Int8>(call, panel);
-        case TT_Q4: return quantize_tiles<Q4>(call, panel);
-        case TT_Q4_MIN: return quantize_tiles<Q4Min>(call, panel);
-    }
-    return {__builtin_nan(""), __builtin_nan("")};
+    SquaredSums sums = {};
+    with_grid(call.matrix.format,
+              [&](auto grid) { sums = quantize_spans<decltype(grid)>(call, panel); });
+    return sums;
 }
 
 }  // namespace

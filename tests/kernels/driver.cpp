@@ -17,7 +17,8 @@
 namespace {
 
 struct Case {
-    int64_t format, rows, cols, nbytes, dtype, tokens;
+    int64_t format, rows, cols, nbytes, dtype, tokens, trial_count, reach;
+    double emphasis;
 };
 
 class Buffer {
@@ -53,10 +54,13 @@ int32_t thread_count(uint32_t* count) {
 
 void pack_and_unpack(int64_t kernel, const Case& c, const tt_matrix& matrix, int64_t width) {
     Buffer weight(c.rows * c.cols * width), repacked(c.nbytes), row(c.cols * width);
+    Buffer trials(c.trial_count * int64_t(sizeof(tt_trial)));
+    trials.read();
     weight.read();
     tt_floats values{weight.data(), c.dtype, c.cols, 1};
     double sums[2];
-    tt_quantize_call pack{kernel, matrix, values, nullptr};
+    tt_quantize_call pack{kernel,        matrix,        values,  nullptr,   nullptr,
+                          trials.data(), c.trial_count, c.reach, c.emphasis};
     expect(tt_quantize(&pack, sums));
 
     tt_unpack_call unpack{kernel, matrix, values, nullptr, c.rows};

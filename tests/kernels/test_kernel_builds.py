@@ -25,12 +25,13 @@ from kernel_oracles import (
 )
 
 from torch_tiers import kernels
-from torch_tiers.kernels.layout import DTYPE_NUMBERS
+from torch_tiers.kernels.block_search import Effort, effort_for
+from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-NUMBERS = {"fp16": 1, "bf16": 2, "int8": 3, "q4": 4, "q4_min": 5}
+NUMBERS = {"fp16": 1, "bf16": 2} | {name: grid.number for name, grid in GRIDS.items()}
 
 
 def run(*command, **options):
@@ -93,6 +94,9 @@ def check_driver(*command):
     for weight, matrix, x, bias in cases:
         sizes = *weight.shape, len(matrix.data)
         script += struct.pack("6q", NUMBERS[matrix.format], *sizes, DTYPE_NUMBERS[x.dtype], len(x))
+        effort = Effort(()) if matrix.format in PLAIN else effort_for(matrix.format, False)
+        script += struct.pack("2qd", len(effort.trials), effort.reach, effort.emphasis)
+        script += b"".join(struct.pack("2f", *trial) for trial in effort.trials)
         script += raw(matrix.data if matrix.format in PLAIN else weight) + raw(x) + raw(bias)
     names = run(*command).decode().split()
     for number, name in enumerate(names):

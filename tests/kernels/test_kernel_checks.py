@@ -112,6 +112,8 @@ WRONG_FIELDS = {
     "out_col_stride": (2,),
     "bias_dtype": (3,),
     "count": (-1, 21),
+    "trial_count": (-1, 1),
+    "reach": (-1, 1 << 40),
 }
 
 
@@ -130,8 +132,9 @@ def test_the_c_interface_checks_every_field_itself(function):
     values = {"floats": floats.data_ptr(), "dtype": 0, "row_stride": 40, "col_stride": 1}
     result = {"out": out.data_ptr(), "out_dtype": 0, "out_row_stride": 20, "out_col_stride": 1}
     bias = {"bias": floats.data_ptr(), "bias_dtype": 0}
+    search = dict.fromkeys(["prices", "trials", "trial_count", "reach", "emphasis"], 0)
     fields = {
-        "tt_quantize": {**matrix, **values, "previous": 0},
+        "tt_quantize": {**matrix, **values, "previous": 0, **search},
         "tt_unpack": {**matrix, **values, "indices": 0, "count": 20},
         "tt_linear": {**matrix, "tokens": 20, **values, **result, **bias},
     }[function]

@@ -112,8 +112,8 @@ def test_products_of_any_width_match_plain_torch(kernel, format):
 def test_no_code_saturates_a_dot_product(native_kernel, format):
     grid = GRIDS[format]
     levels = torch.tensor([grid.lowest, grid.highest]).float().repeat(8)[:, None].expand(16, 64)
-    ones = torch.ones(16, 64 // grid.block, 1)
-    scales = tiles.Scales.near(ones, 0 * ones, grid)
+    ones, subs = torch.ones(16, -(-64 // grid.span)), torch.ones(16, 64 // grid.block)
+    scales = tiles.Scales(ones, 0 * ones, *([subs, 0 * subs] if grid.sub_bits else []))
     matrix = kernels.Matrix(tiles.pack(grid.codes_of(levels), scales, grid), format, 16, 64)
     for tokens in 2, 20:
         x = torch.tensor([1.0, -1.0]).repeat(tokens // 2)[:, None].expand(tokens, 64)

@@ -8,7 +8,6 @@ from huggingface_hub import hf_hub_download
 from kernel_oracles import DTYPES, SHAPES, dense, matrix_of, using
 from safetensors import safe_open
 
-from torch_tiers.errors import FormatError
 from torch_tiers.kernels import Matrix, quantize
 from torch_tiers.kernels.layout import FIRST_FORMATS
 
@@ -65,16 +64,6 @@ def test_packing_is_as_good_as_the_reference_and_reports_its_error(native_kernel
         assert packed.squared_norm == pytest.approx(float(weight.double().square().sum()))
 
 
-def test_every_instruction_set_packs_the_same_bytes(native_kernel, format):
-    weight = torch.randn(70, 333) * torch.logspace(-9, 4, 70)[:, None]
-    weight[3], weight[4] = 0, -0.0
-    with using("scalar"):
-        expected = quantize(weight, format)
-    packed = quantize(weight, format)
-    assert torch.equal(packed.data, expected.data)
-    assert packed[1:] == expected[1:]
-
-
 def test_strides_and_row_cuts_do_not_change_the_bytes(kernel, format):
     weight = torch.randn(140, 100)[::2, 1::2].T
     expected = quantize(weight.contiguous(), format).data
@@ -117,37 +106,6 @@ def test_the_largest_fp16_weights_stay_finite(kernel, format):
     weight = (torch.rand(16, 64) * 65504).half()
     weight[:, 0], weight[:, 33] = 65504, -65504
     assert matrix_of(weight, format).dequantize(torch.float16).isfinite().all()
-
-
-@pytest.mark.parametrize(
-    "value, message",
-    [
-        (math.nan, r"nan at \[20, 69\]"),
-        (math.inf, r"inf at \[20, 69\]"),
-        (-math.inf, r"-inf at \[20, 69\]"),
-        (1e8, r"size 1e\+08"),
-        (-3e38, r"size 3e\+38"),
-    ],
-)
-def test_a_value_that_the_format_cannot_hold_is_named(kernel, format, value, message):
-    weight = torch.randn(21, 70)
-    weight[20, 69] = value
-    with pytest.raises(FormatError, match=message):
-        quantize(weight, format)
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_packing_again_keeps_the_blocks_that_did_not_change(kernel, format, dtype):
-    matrix = matrix_of(torch.randn(35, 100), format)
-    values = matrix.dequantize(dtype)
-    assert torch.equal(quantize(values, format, previous=matrix.data).data, matrix.data)
-    edited = values.clone()
-    edited[17, 32:64] = 5
-    data = quantize(edited, format, previous=matrix.data).data
-    after = Matrix(data, format, 35, 100).dequantize(dtype)
-    assert after[17, 32:64].tolist() == pytest.approx([5] * 32, rel=0.01)
-    after[17, 32:64] = values[17, 32:64]
-    assert torch.equal(after, values)
 
 
 def test_no_block_is_worse_than_in_gguf(kernel, format):

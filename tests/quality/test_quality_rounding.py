@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from torch_tiers import kernels
 from torch_tiers.kernels import reference
-from torch_tiers.kernels.layout import FIRST_FORMATS, GRIDS
+from torch_tiers.kernels.layout import GRIDS
 from torch_tiers.quality import format_mix, gptq, hessian
 from torch_tiers.quality.metrics import Tally
 from torch_tiers.quality.random_gradient import draw
@@ -71,7 +71,7 @@ def test_levels_are_those_of_the_published_algorithm():
     assert torch.equal(ours.double(), expected)
 
 
-@pytest.mark.parametrize("format", FIRST_FORMATS)
+@pytest.mark.parametrize("format", GRIDS)
 @pytest.mark.parametrize("shape", [(64, 128), (19, 77)])
 def test_error_feedback_lowers_the_error_on_unseen_inputs(format, shape):
     seen, unseen = correlated(3000, shape[1]).split(2000)
@@ -107,13 +107,16 @@ def test_inputs_that_say_nothing_give_no_factor(value):
     assert factored(torch.full((50, 32), value)) is None
 
 
-@pytest.mark.parametrize("format", FIRST_FORMATS)
+@pytest.mark.parametrize("format", GRIDS)
 def test_odd_blocks_stay_finite_and_close(format):
     weight = torch.randn(16, 128)
     weight[0], weight[1], weight[2], weight[3, 5], weight[4] = 0, 1e-6, 0.37, 1e4, 6e4
     ours = rounded(weight, format, factored(correlated(500, 128)))[0]
     assert not ours[0].any()
-    assert ((ours - weight).norm(dim=1) <= 0.25 * weight.norm(dim=1)).all()
+    share = max(0.25, 2 * math.sqrt(FORMATS[format].noise))
+    # The levels of IQ4 are twelve apart, so it is that much coarser at the least fp16 scale.
+    floor = 12 * 2**-24 * math.sqrt(128) if format.startswith("iq4") else 0
+    assert ((ours - weight).norm(dim=1) <= share * weight.norm(dim=1) + floor).all()
 
 
 @pytest.mark.parametrize("ram_bytes", [0, 20_000, 1 << 24])

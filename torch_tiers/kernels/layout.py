@@ -18,8 +18,6 @@ TILE = 32
 SUPER_BLOCK = 256
 """Columns that share an fp16 scale where blocks have sub-scales. A row's last may be shorter."""
 
-Trials = tuple[tuple[float, float], ...]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Grid:
@@ -47,10 +45,6 @@ class Grid:
     sub_bits: int = 0
     sub_lowest: int = 0
     """Sub-scales and sub-minimums count up from here."""
-    trials: Trials = ()
-    """The quantizer tries `level = round(x / extent * steps - shift)` for each (steps, shift)."""
-    priced_trials: Trials = ()
-    """The same for calibration. They reach further: a quiet column's outlier is worth clipping."""
 
     def __post_init__(self) -> None:
         if self.bits not in _PLANES or (self.signed_codes and self.bits != 8):
@@ -131,20 +125,9 @@ _E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 # fmt: off
 GRIDS = {
-    "int8": Grid(
-        number=3, ggml_type="Q8_0", bits=8, lowest=-127, highest=127, signed_codes=True,
-        trials=tuple((127 - i, 0) for i in range(6)),
-    ),
-    "q4": Grid(
-        number=4, ggml_type="Q4_0", bits=4, lowest=-8, highest=7,
-        trials=tuple((-7 - 0.4 * i, 0) for i in range(6)),
-        priced_trials=tuple((-6.8 - 0.4 * i, 0) for i in range(9)),
-    ),
-    "q4_min": Grid(
-        number=5, ggml_type="Q4_1", bits=4, lowest=0, highest=15, has_minimum=True,
-        trials=((15, 0), (14.5, -0.5), (14.5, 0), (15.5, 0), (15.5, 0.5), (16, 0.5)),
-        priced_trials=tuple((n, (n - 15) * s) for n in (14.5, 16, 17.5) for s in (0, 0.5, 1)),
-    ),
+    "int8": Grid(number=3, ggml_type="Q8_0", bits=8, lowest=-127, highest=127, signed_codes=True),
+    "q4": Grid(number=4, ggml_type="Q4_0", bits=4, lowest=-8, highest=7),
+    "q4_min": Grid(number=5, ggml_type="Q4_1", bits=4, lowest=0, highest=15, has_minimum=True),
     "q5": Grid(number=6, ggml_type="Q5_0", bits=5, lowest=-16, highest=15),
     "q5_min": Grid(number=7, ggml_type="Q5_1", bits=5, lowest=0, highest=31, has_minimum=True),
     "q2_k": Grid(

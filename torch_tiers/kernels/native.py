@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import itertools
 import struct
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torch_tiers.errors import TiersError
+from torch_tiers.kernels.block_search import Effort
 from torch_tiers.kernels.layout import DTYPE_NUMBERS
 
 ABI_VERSION = 1
@@ -21,7 +23,7 @@ MatrixFields = tuple[int, int, int, int, int]
 """A `tt_matrix`: address, bytes, format number, rows, columns."""
 
 # One packed argument is several times cheaper than having ctypes convert each field.
-_QUANTIZE_CALL = struct.Struct("11q").pack
+_QUANTIZE_CALL = struct.Struct("15qd").pack
 _UNPACK_CALL = struct.Struct("12q").pack
 _LINEAR_CALL = struct.Struct("17q").pack
 
@@ -73,14 +75,23 @@ class Native:
         self.workspace_bytes: Callable[[bytes, int, int], int] = library.tt_workspace_bytes
 
     def quantize(
-        self, values: Tensor, format_number: int, previous: Tensor | None, data: Tensor
+        self,
+        values: Tensor,
+        format_number: int,
+        effort: Effort,
+        prices: Tensor | None,
+        previous: Tensor | None,
+        data: Tensor,
     ) -> tuple[float, float]:
         """Fills `data`. Returns the squared error and norm: NaN if the values do not fit."""
+        trials = array.array("f", itertools.chain(*effort.trials))
         call = _QUANTIZE_CALL(
             self.number,
             *(data.data_ptr(), data.numel(), format_number, *values.shape),
             *(values.data_ptr(), DTYPE_NUMBERS[values.dtype], *values.stride()),
             0 if previous is None else previous.data_ptr(),
+            0 if prices is None else prices.data_ptr(),
+            *(trials.buffer_info()[0], len(effort.trials), effort.reach, effort.emphasis),
         )
         sums = (ctypes.c_double * 2)()
         if status := self._quantize(call, sums):

@@ -9,9 +9,9 @@ import torch
 
 from torch_tiers.errors import FormatError
 from torch_tiers.kernels import library, reference, search
+from torch_tiers.kernels.block_search import effort_for
 from torch_tiers.kernels.layout import (
     DTYPE_NUMBERS,
-    FIRST_FORMATS,
     GRIDS,
     PANEL,
     check_data,
@@ -29,11 +29,19 @@ class Packed(NamedTuple):
     squared_norm: float
 
 
-def quantize(values: torch.Tensor, format: str, *, previous: torch.Tensor | None = None) -> Packed:
+def quantize(
+    values: torch.Tensor,
+    format: str,
+    *,
+    previous: torch.Tensor | None = None,
+    prices: torch.Tensor | None = None,
+) -> Packed:
     """Packs a 2-D float tensor of any strides, on its own device.
 
-    `previous` is the data of an earlier packing of this shape and format. A row's block keeps
-    that encoding where it is no worse, or where it unpacks to these very values in their dtype.
+    `previous` is the data of an earlier packing of this shape and format. A row's block, or
+    super-block, keeps that encoding where it is no worse, or where it unpacks to these very values
+    in their dtype. With `prices`, the scales are chosen as if each column's squared error counted
+    so many times.
     Raises FormatError for a NaN, an infinity or a value too large for an fp16 scale.
 
     >>> quantize(torch.ones(16, 32), "q4").data.numel()
@@ -49,15 +57,18 @@ def quantize(values: torch.Tensor, format: str, *, previous: torch.Tensor | None
     if previous is not None:
         check_data(previous, format, rows, cols)
         previous = previous.to(values.device)
+    if prices is not None:
+        prices = prices.to(values.device, torch.float32).reshape(cols).contiguous()
+    effort = effort_for(format, prices is not None)
     nbytes = -(-rows // PANEL) * panel_bytes(format, cols)
     data = torch.empty(nbytes, dtype=torch.uint8, device=values.device)
     if nbytes == 0:
         return Packed(data, 0.0, 0.0)
-    native = library.load() if can_address(values) and format in FIRST_FORMATS else None
+    native = library.load() if can_address(values) else None
     if native is None:
-        error, norm = search.quantize(values, format, previous, data)
+        error, norm = search.quantize(values, format, effort, prices, previous, data)
     else:
-        error, norm = native.quantize(values, grid.number, previous, data)
+        error, norm = native.quantize(values, grid.number, effort, prices, previous, data)
     if math.isnan(error):
         raise FormatError(_explain_refusal(values.detach(), format))
     return Packed(data, error, norm)
@@ -77,6 +88,6 @@ def _explain_refusal(values: torch.Tensor, format: str) -> str:
     grid = GRIDS[format]
     limit = reference.FP16_MAX * (1 if grid.has_minimum else abs(grid.steps))
     return (
-        f"{format} cannot hold a value of size {largest:.4g}: its fp16 scales reach to "
+        f"{format} cannot hold a value of size {largest:.4g}: its scales reach to "
         f"{limit:.0f}. Leave the weight in a float format."
     )

@@ -26,18 +26,6 @@ class Scales(NamedTuple):
     sub_scales: Tensor | None = None
     sub_minimums: Tensor | None = None
 
-    @classmethod
-    def near(cls, scales: Tensor, minimums: Tensor, grid: Grid) -> Scales:
-        """What the grid can store of a scale and a minimum for each block, [rows, blocks, 1]."""
-        scales, minimums = scales[..., 0], minimums[..., 0]
-        if grid.exponent_scales:
-            return cls(powers_of(exponents_of(scales.abs() * 2**0.5)), minimums)
-        if not grid.sub_bits:
-            return cls(scales.half().float(), minimums.half().float())
-        scales, sub_scales = _factors(scales, grid)
-        minimums, sub_minimums = _factors(minimums, grid)
-        return cls(scales, minimums, sub_scales, sub_minimums)
-
     def of_blocks(self, grid: Grid) -> tuple[Tensor, Tensor]:
         """Each block's scale and minimum as decoding sees them, [rows, blocks, 1]."""
         scales, minimums = self.scales, self.minimums
@@ -186,16 +174,6 @@ def _joined(whole: Tensor, short: Tensor) -> Tensor:
 
 def _repeated(numbers: Tensor, blocks: Tensor, grid: Grid) -> Tensor:
     return numbers.repeat_interleave(grid.span // grid.block, 1)[:, : blocks.shape[1]]
-
-
-def _factors(numbers: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-    """An fp16 number for each super-block, and its nearest multiple for each block."""
-    count = grid.span // grid.block
-    spans = F.pad(numbers, (0, -numbers.shape[1] % count)).unflatten(1, (-1, count))
-    peaks = spans.gather(-1, spans.abs().argmax(-1, keepdim=True))[..., 0]
-    shared = (peaks / (grid.sub_lowest or grid.sub_highest)).half().float()
-    multiples = (numbers / _repeated(shared, numbers, grid)).nan_to_num(0, 0, 0)
-    return shared, multiples.round().clamp(grid.sub_lowest, grid.sub_highest)
 
 
 def _check(codes: Tensor, numbers: Scales, grid: Grid) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_tiers import kernels
-from torch_tiers.kernels import ggml, reference, search, tiles
+from torch_tiers.kernels import ggml, tiles
 from torch_tiers.kernels.layout import FIRST_FORMATS, GRIDS, Grid, check_data
 from torch_tiers.quant.codecs.base import Codec, FixedScales, Loss
 
@@ -71,14 +71,9 @@ class GridCodec(Codec):
 
     def fix_scales(self, values: Tensor, prices: Tensor) -> FixedScales:
         grid, (rows, cols) = self.grid, values.shape
-        chosen = []
-        for start, stop in reference.runs(rows, cols, values.device):
-            part = values[start:stop]
-            # Plain rounding refuses what the format cannot hold, and is the candidate to beat.
-            _, scale, minimum = reference.unpack(self.encode(part, Loss()), grid, cols)
-            chosen.append(search.priced_scales(part, prices, scale, minimum, grid))
-        scale, minimum = (torch.cat(parts)[:rows] for parts in zip(*chosen, strict=True))
-        stored = tiles.Scales.near(scale, minimum, grid)
+        data = kernels.quantize(values, self.name, prices=prices).data
+        numbers = tiles.unpack(data, grid, cols)[1]
+        stored = tiles.Scales(*(x[:rows] for x in numbers if x is not None))
         scale, minimum = stored.of_blocks(grid)
 
         def pack(levels: Tensor) -> Tensor:
