@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: a Hugging Face Llama checkpoint, quantized by llama.cpp's own quantizer.
+"""llama.cpp as a peer: a Llama or Granite MoE checkpoint, quantized by llama.cpp's own quantizer.
 
     python benchmarks/llama_peer.py HuggingFaceTB/SmolLM2-135M-Instruct Q4_0
 
@@ -11,30 +11,110 @@ import hashlib
 import json
 import logging
 import os
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import gguf
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 from torch_tiers._base.paths import cache_folder
 from torch_tiers.integrations.huggingface.source import skeleton
 from torch_tiers.integrations.huggingface.source.model_source import Source
 
+ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
+EXPERTS = {
+    "router.weight": ["ffn_gate_inp"],
+    "experts.gate_up_proj": ["ffn_gate_exps", "ffn_up_exps"],
+    "experts.down_proj": ["ffn_down_exps"],
+}
 
-def gguf_file(model_name: str, kind: str) -> Path:
-    """The model as `F16`, `Q8_0`, `Q4_0`, `Q4_K_M` or the like, made once in the cache folder."""
-    source, kind = Source.open(model_name), kind.upper()
-    digest = hashlib.sha256(json.dumps(source.identity(), sort_keys=True).encode()).hexdigest()
-    path = cache_folder() / "gguf" / f"{Path(model_name).name}-{digest[:8]}-{kind}.gguf"
+
+def gguf_file(model_name: str, kind: str, windows=None) -> Path:
+    """The model as `F16`, `Q8_0`, `Q4_0`, `Q4_K_M` or the like, made once in the cache folder.
+
+    With `windows` of token ids, the quantizer gets an importance matrix from them.
+    """
+    kind = kind.upper()
+    path = kept_file(model_name, f"{kind}.gguf", windows)
     if not path.exists():
-        with _whole_or_not_at_all(path) as partial:
+        with whole_or_not_at_all(path) as partial:
             if kind == "F16":
-                _write_fp16(model_name, source, partial)
+                _write_fp16(model_name, partial)
             else:
-                _quantize(gguf_file(model_name, "F16"), partial, kind)
+                importance = {} if windows is None else importance_matrix(model_name, windows)
+                _quantize(gguf_file(model_name, "F16"), partial, kind, importance)
     return path
+
+
+def kept_file(model_name: str, ending: str, windows=None) -> Path:
+    """Where something is kept that depends only on the model and on these token ids."""
+    identity = Source.open(model_name).identity()
+    identity = identity if windows is None else [identity, windows.tolist()]
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    return cache_folder() / "gguf" / f"{Path(model_name).name}-{digest[:8]}-{ending}"
+
+
+def float_model(model_name: str):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        model_name, dtype=torch.float32, experts_implementation="eager"
+    )
+
+
+def importance_matrix(model_name: str, windows) -> dict:
+    """As llama-imatrix has it: each input's mean square, for each expert, and none for the head."""
+    path = kept_file(model_name, "importance.pt", windows)
+    if not path.exists():
+        model = float_model(model_name)
+        with torch.no_grad(), _InputSquares() as seen:
+            for ids in windows:
+                model.base_model(ids[None], use_cache=False)
+        importance = {}
+        for name, weight in model.named_parameters():
+            matrices = weight if weight.ndim == 3 else [weight]
+            if any(matrix.data_ptr() in seen.sums for matrix in matrices):
+                means = torch.cat([seen.mean(matrix) for matrix in matrices])
+                importance |= dict.fromkeys(_names(name, model.config), means)
+        with whole_or_not_at_all(path) as partial:
+            torch.save(importance, partial)
+    return torch.load(path)
+
+
+class _InputSquares(TorchFunctionMode):
+    """Sums the squared inputs of every matrix, by its address."""
+
+    def __init__(self):
+        super().__init__()
+        self.sums = {}
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.nn.functional.linear:
+            rows, address = args[0].flatten(0, -2), args[1].data_ptr()
+            squares, count = self.sums.get(address, (0, 0))
+            self.sums[address] = squares + rows.square().sum(0), count + len(rows)
+        return func(*args, **(kwargs or {}))
+
+    def mean(self, matrix):
+        squares, count = self.sums.get(matrix.data_ptr(), (torch.ones(matrix.shape[1]), 1))
+        return squares / count
+
+
+@contextmanager
+def running(path: Path, context: int):
+    """Gives a function from token ids to the logits that llama.cpp computes for them."""
+    import llama_cpp
+
+    threads = dict.fromkeys(["n_threads", "n_threads_batch"], torch.get_num_threads())
+    model = llama_cpp.Llama(str(path), n_ctx=context, logits_all=True, verbose=False, **threads)
+
+    def logits(ids):
+        model.reset()
+        model.eval(ids.tolist())
+        return torch.from_numpy(model.scores[: len(ids)].copy())
+
+    with closing(model):
+        yield logits
 
 
 def weight_bytes(path: Path) -> int:
@@ -44,19 +124,18 @@ def weight_bytes(path: Path) -> int:
 
 def dequantized_model(model_name: str, path: Path):
     """The transformers model in fp32, holding the values that the file's weights stand for."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    model = float_model(model_name)
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    names = _names(model.config)
     for name, parameter in model.named_parameters():
-        tensor = stored[names(name)]
-        values = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type).copy())
         order = _row_order(name, len(parameter), model.config)
-        parameter.detach()[order] = values.view(parameter.shape)
+        for key, part in _parts(name, parameter.detach(), model.config):
+            values = gguf.dequantize(stored[key].data, stored[key].tensor_type)
+            part[order] = torch.from_numpy(values.copy()).view(part.shape)
     return model
 
 
 @contextmanager
-def _whole_or_not_at_all(path):
+def whole_or_not_at_all(path):
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{os.getpid()}.partial")
     try:
@@ -66,9 +145,22 @@ def _whole_or_not_at_all(path):
         partial.unlink(missing_ok=True)
 
 
-def _names(config):
-    table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    return lambda name: table.get_name(name, try_suffixes=(".weight", ".bias"))
+def _names(name, config):
+    """What llama.cpp calls the parts of a parameter."""
+    block, _, rest = name.partition(".block_sparse_moe.")
+    if rest:
+        return [f"blk.{block.rpartition('.')[2]}.{part}.weight" for part in EXPERTS[rest]]
+    table = gguf.get_tensor_name_map(ARCHITECTURES[config.model_type], config.num_hidden_layers)
+    return [table.get_name(name, try_suffixes=(".weight", ".bias"))]
+
+
+def _parts(name, values, config):
+    names = _names(name, config)
+    return zip(names, values.chunk(len(names), -2) if len(names) > 1 else [values], strict=True)
+
+
+def _head_size(config):
+    return getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
 
 
 def _row_order(name, rows, config):
@@ -76,15 +168,15 @@ def _row_order(name, rows, config):
     order = torch.arange(rows)
     if ".q_proj." not in name and ".k_proj." not in name:
         return order
-    return order.view(-1, 2, config.head_dim // 2).transpose(1, 2).flatten()
+    return order.view(-1, 2, _head_size(config) // 2).transpose(1, 2).flatten()
 
 
-def _write_fp16(model_name, source, path):
-    model = skeleton.build(source, dtype=torch.float32)
+def _write_fp16(model_name, path):
+    model = skeleton.build(Source.open(model_name), dtype=torch.float32)
     config = model.config
-    if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
-        raise SystemExit(f"{model_name} is not a Llama model with plain rotary embeddings.")
-    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    if config.model_type not in ARCHITECTURES or config.rope_parameters["rope_type"] != "default":
+        raise SystemExit(f"{model_name} is no Llama or Granite MoE with plain rotary embeddings.")
+    writer = gguf.GGUFWriter(path, config.model_type, use_temp_file=True)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
@@ -93,16 +185,24 @@ def _write_fp16(model_name, source, path):
     writer.add_block_count(config.num_hidden_layers)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_key_length(_head_size(config))
+    writer.add_value_length(_head_size(config))
+    writer.add_rope_dimension_count(_head_size(config))
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if config.model_type == "granitemoe":
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
     _add_vocabulary(writer, transformers.AutoTokenizer.from_pretrained(model_name), config)
-    names = _names(config)
     for name, parameter in model.named_parameters():
         values = parameter.read()[_row_order(name, len(parameter), config)]
-        writer.add_tensor(names(name), (values.half() if values.ndim > 1 else values).numpy())
+        for key, part in _parts(name, values, config):
+            is_half = part.ndim > 1 and "ffn_gate_inp" not in key
+            writer.add_tensor(key, (part.half() if is_half else part).contiguous().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -126,7 +226,7 @@ def _add_vocabulary(writer, tokenizer, config):
     writer.add_eos_token_id(tokenizer.eos_token_id)
 
 
-def _quantize(fp16_path, path, kind):
+def _quantize(fp16_path, path, kind, importance):
     import llama_cpp
 
     # llama.cpp would print a line for each tensor.
@@ -134,6 +234,14 @@ def _quantize(fp16_path, path, kind):
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = gguf.LlamaFileType[f"MOSTLY_{kind}"].value
     options.nthread = torch.get_num_threads()
+    if importance:
+        floats = ctypes.POINTER(ctypes.c_float)
+        entries = [
+            (name.encode(), ctypes.cast(means.data_ptr(), floats), len(means))
+            for name, means in importance.items()
+        ]
+        # An empty entry ends the array.
+        options.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
     files = os.fsencode(fp16_path), os.fsencode(path)
     if llama_cpp.llama_model_quantize(*files, ctypes.byref(options)):
         raise SystemExit(f"llama.cpp could not quantize {fp16_path} to {kind}.")
