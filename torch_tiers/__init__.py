@@ -53,6 +53,7 @@ __all__ = [
     "evaluate",
     "from_pretrained",
     "load",
+    "load_tokenizer",
     "materialize",
     "offload",
     "optimize",

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from torch_tiers._base import transformers_private
-from torch_tiers._base.paths import PathLike
+from torch_tiers._base.paths import PathLike, names_gguf
 from torch_tiers._base.units import Size
 from torch_tiers.decode.optimize import deoptimize_module, optimize_module
 from torch_tiers.errors import FormatError, TiersError
@@ -54,7 +54,7 @@ def from_pretrained(
     progress: bool | None = None,
     **hf_options: Any,
 ) -> Any:
-    """Loads a hub name or a folder within a budget, and returns the class that its config names.
+    """Loads a hub name, a folder or a GGUF file within a budget, as the class its config names.
 
     `ram` is the most that the model adds to the process's peak memory, from this call on, at
     `batch` and `context`. The weights are converted piece by piece, once, into the cache or
@@ -93,6 +93,18 @@ def from_pretrained(
         **hf_options,
     )
     return loader.load_model(source, options)
+
+
+def load_tokenizer(source: PathLike, **hf_options: Any) -> Any:
+    """The tokenizer of what `from_pretrained` takes. That of a GGUF file comes from the file.
+
+    tokenizer = tt.load_tokenizer("smol.gguf")
+    """
+    require_transformers("load_tokenizer")
+    from torch_tiers.integrations.huggingface.source.model_source import Source
+    from torch_tiers.integrations.huggingface.source.tokenizer import tokenizer_of
+
+    return tokenizer_of(Source.open(source, **hf_options))
 
 
 def plan(
@@ -252,7 +264,8 @@ def optimize(module: M, *, compile: bool = False) -> M:
 def save(module: M, folder: PathLike) -> M:
     """Stores the weights as they are, packed or float, all or nothing and within the budget.
 
-    A Hugging Face model also gets its config and tokenizer, and `from_pretrained` opens it.
+    A Hugging Face model also gets its config and tokenizer, and `from_pretrained` opens it. A
+    name that ends in `.gguf` gives one file for llama.cpp.
 
         tt.save(net, "packed")
     """
@@ -260,7 +273,15 @@ def save(module: M, folder: PathLike) -> M:
     if transformers_private.is_model(module):
         from torch_tiers.integrations.huggingface import export
 
-        export.save_model(module, folder, packed=True)
+        if names_gguf(folder):
+            export.save_gguf(module, folder)
+        else:
+            export.save_model(module, folder, packed=True)
+    elif names_gguf(folder):
+        raise FormatError(
+            f"GGUF holds a language model of transformers, not {type(module).__name__}. To add "
+            "an adapter, save it and run `torch-tiers convert MODEL out.gguf --adapter FOLDER`."
+        )
     else:
         contents = contents_of(named_tensors(module), module)
         with staged_folder(folder, last=WEIGHTS_NAME) as staging:

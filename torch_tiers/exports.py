@@ -6,6 +6,7 @@ from torch_tiers.api import (
     evaluate,
     from_pretrained,
     load,
+    load_tokenizer,
     materialize,
     offload,
     optimize,

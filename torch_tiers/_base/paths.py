@@ -13,6 +13,10 @@ def as_path(path: PathLike) -> Path:
     return Path(path).expanduser().absolute()
 
 
+def names_gguf(path: PathLike) -> bool:
+    return os.fspath(path).lower().endswith(".gguf")
+
+
 def cache_folder() -> Path:
     """`TORCH_TIERS_CACHE`, else `torch_tiers` in the user's cache folder. It may not exist yet."""
     if chosen := os.environ.get("TORCH_TIERS_CACHE"):

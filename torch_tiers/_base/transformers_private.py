@@ -141,6 +141,13 @@ def with_generation(remote_class: Any) -> Any:
     return auto_factory.add_generation_mixin_to_remote_model(remote_class)
 
 
+def gguf_split_patterns() -> Mapping[str, str]:
+    """The pattern with which each of llama.cpp's named tokenizers cuts a text."""
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+    return dict(GGUF_PRE_TOKENIZER_SPLITS)
+
+
 def patch_output_recorders(model: Any) -> None:
     """What `from_pretrained` does right after it has constructed a model."""
     from transformers import monkey_patching

@@ -6,7 +6,7 @@ import argparse
 import json
 import os
 
-from torch_tiers._base.paths import as_path
+from torch_tiers._base.paths import as_path, names_gguf
 from torch_tiers._base.units import format_size
 from torch_tiers.cli import options
 from torch_tiers.errors import StorageError
@@ -16,13 +16,14 @@ def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
     parser = options.add_command(
         commands,
         "convert",
-        "write a model to a folder, packed or as floats that plain transformers opens",
+        "write a model to a folder, packed or as floats, or to a GGUF file",
         "HuggingFaceTB/SmolLM2-1.7B-Instruct ./smol-q4 --format q4",
         "./smol-q4 ./smol-bf16 --format bf16",
         "HuggingFaceTB/SmolLM2-1.7B-Instruct ./tuned --adapter ./my-lora --format bf16",
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct smol.gguf --bits 4.8 --calibration",
     )
     options.add_model(parser)
-    parser.add_argument("folder", metavar="FOLDER", help="where to write it")
+    parser.add_argument("folder", metavar="FOLDER", help="where to write it, or FILE.gguf")
     parser.add_argument("--adapter", metavar="FOLDER", help="a LoRA or DoRA adapter to merge in")
     parser.add_argument("--overwrite", action="store_true", help="replace a model in FOLDER")
     return parser
@@ -30,9 +31,10 @@ def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> None:
     folder = as_path(arguments.folder)
-    if os.access(folder / "config.json", os.F_OK) and not arguments.overwrite:
+    kind, model = ("name", folder) if names_gguf(folder) else ("folder", folder / "config.json")
+    if os.access(model, os.F_OK) and not arguments.overwrite:
         raise StorageError(
-            f"{folder} already holds a model. Choose another folder, or pass --overwrite."
+            f"{folder} already holds a model. Choose another {kind}, or pass --overwrite."
         )
     options.start_transformers(arguments)
     from torch_tiers.integrations.huggingface.convert import convert

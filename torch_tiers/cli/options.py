@@ -8,9 +8,8 @@ import os
 import sys
 from typing import Any
 
+from torch_tiers import api
 from torch_tiers._base.text import decode_text, read_text
-from torch_tiers.api import require_transformers
-from torch_tiers.errors import TiersError
 from torch_tiers.quant.codecs import FORMATS
 
 Commands = Any
@@ -37,7 +36,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 def add_model(parser: argparse.ArgumentParser) -> None:
     """The model, its format and its budget."""
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    add("model", metavar="MODEL", help="a hub name, a folder, a GGUF file or org/repo:Q4_K_M")
     add("-q", "--quiet", action="store_true", help="no progress bars or notes")
     add_json(parser)
 
@@ -89,7 +88,7 @@ def progress_of(arguments: argparse.Namespace) -> bool | None:
 
 def start_transformers(arguments: argparse.Namespace) -> Any:
     """Imports transformers, with its bars off where ours are."""
-    require_transformers("This command")
+    api.require_transformers("This command")
     if arguments.quiet or not os.isatty(2):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     import transformers
@@ -98,21 +97,8 @@ def start_transformers(arguments: argparse.Namespace) -> Any:
 
 
 def load_tokenizer(name: str, arguments: argparse.Namespace) -> Any:
-    transformers = start_transformers(arguments)
-    from torch_tiers.integrations.huggingface.source.model_source import Source
-    from torch_tiers.integrations.huggingface.source.repository import one_line
-
-    source = Source.open(name, **hub_options(arguments))
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source.name, **hub_options(arguments)
-        )
-    # Each kind of tokenizer fails in its own way without its files.
-    except Exception as error:
-        raise TiersError(f"Cannot load the tokenizer of {name}: {one_line(error)}.") from error
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise TiersError(f"{name} has no tokenizer. Save one in its folder.")
-    return tokenizer
+    start_transformers(arguments)
+    return api.load_tokenizer(name, **hub_options(arguments))
 
 
 def read_input(path: str) -> str:

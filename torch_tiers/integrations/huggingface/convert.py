@@ -1,11 +1,11 @@
-"""From one folder to another, a tile at a time, without loading the model."""
+"""From a checkpoint to a folder or a GGUF file, a tile at a time, without loading the model."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Any
 
-from torch_tiers._base.paths import PathLike
+from torch_tiers._base.paths import PathLike, names_gguf
 from torch_tiers.checkpoints.lazy_tensor import values_for
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface import loader
@@ -23,7 +23,8 @@ def convert(
 ) -> FileContents:
     """Takes the keywords of `from_pretrained`. `auto` suits the budget.
 
-    A float format gives a folder that plain transformers opens.
+    A float format gives a folder that plain transformers opens. A `folder` that ends in
+    `.gguf` gives that file instead.
     """
     options = LoadOptions.of(**keywords)
     budget, format = options.limits.resolve(described=True), options.format
@@ -35,6 +36,13 @@ def convert(
     request = LoadRequest.open(source, options, budget)
     dtype = find_format(format).dtype if isinstance(format, str) and format != "auto" else None
     model = dataclasses.replace(request, dtype=request.stored_dtype).build()
+    file = None
+    if names_gguf(folder):
+        from torch_tiers.integrations.huggingface.gguf_export import GgufExport
+
+        file = GgufExport.of(model, folder, request.source)
+        options = dataclasses.replace(options, allows=file.allows)
+        request = dataclasses.replace(request, options=options)
     # What fits is decided by the dtype in which the model will run.
     is_fitted = format == "auto" and not request.keeps_quantized
     running = request.build() if is_fitted or options.calibration is not None else model
@@ -59,6 +67,8 @@ def convert(
         else:
             aliases[name] = first[id(tensor)]
     contents = FileContents(tensors, aliases, {"source": request.source.name, **choice.note})
+    if file is not None:
+        return file.write(contents, options.progress)
     is_packed = any(layout.format.packed for layout in layouts.values()) and dtype is None
     if not is_packed:
         kept = skipped_names(slots, options.skip)

@@ -20,7 +20,7 @@ from torch_tiers._base.notes import read_notes
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers._base.progress import progress_bar
 from torch_tiers.checkpoints.packed import QUANT_METHOD
-from torch_tiers.errors import StorageError, TiersError, TiersWarning
+from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
 from torch_tiers.integrations import model_methods
 from torch_tiers.integrations.bitsandbytes import was_taken_over
 from torch_tiers.integrations.huggingface import experts
@@ -35,6 +35,7 @@ from torch_tiers.tiers.module.save import contents_of, named_tensors
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME, FileContents, TensorToWrite
 
 _CONFIG = "config.json"
+_NO_TOKENIZER = "The tokenizer is not saved beside the weights; save it yourself."
 _INDEX = "model.safetensors.index.json"
 _TRAINED = "trained.safetensors"
 # transformers refuses a config whose weights have this name, and shows it in its error. Float
@@ -67,6 +68,13 @@ def _trained(model: Any, folder: Path) -> FileContents | None:
         return None
     changing = {name: t for name, t in own.items() if name in names or id(t) in buffers}
     return as_floats(model, contents_of(changing, model), {})
+
+
+def save_gguf(model: Any, path: PathLike) -> None:
+    from torch_tiers.integrations.huggingface.gguf_export import GgufExport
+
+    file = GgufExport.of(model, path, _source_of(model))
+    file.write(contents_of(model.state_dict(keep_vars=True), model), False)
 
 
 def as_floats(
@@ -146,6 +154,12 @@ def _is_packed(folder: Path) -> bool:
 
 
 def _copy_side_files(source: Source, target: Path) -> None:
+    if source.gguf is not None:
+        try:
+            if (tokenizer := source.gguf.tokenizer()) is not None:
+                tokenizer.save_pretrained(target)
+        except FormatError as error:
+            warnings.warn(f"{_NO_TOKENIZER} {error}", TiersWarning, stacklevel=2)
     config = source.file(_CONFIG)
     for path in source.side_files():
         name = path.relative_to(config.parent) if config else Path(path.name)
@@ -167,8 +181,7 @@ def _source_of(model: Any) -> Source | None:
         source.side_files()
         return source
     except StorageError as error:
-        message = f"The tokenizer is not saved beside the weights; save it yourself. {error}"
-        warnings.warn(message, TiersWarning, stacklevel=2)
+        warnings.warn(f"{_NO_TOKENIZER} {error}", TiersWarning, stacklevel=2)
         return None
 
 

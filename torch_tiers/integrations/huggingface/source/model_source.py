@@ -10,7 +10,7 @@ import json
 import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 
@@ -20,6 +20,7 @@ from torch_tiers.checkpoints.importers import PACKED, Importer, Quantization, fi
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import StorageError, TiersError, TiersWarning
 from torch_tiers.integrations.huggingface.source.architecture import check_sizes
+from torch_tiers.integrations.huggingface.source.gguf_file import GgufRepository, open_model
 from torch_tiers.integrations.huggingface.source.repository import (
     HUB_OPTIONS,
     Repository,
@@ -27,6 +28,9 @@ from torch_tiers.integrations.huggingface.source.repository import (
     open_repository,
 )
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
+
+if TYPE_CHECKING:
+    from torch_tiers.integrations.huggingface.gguf.model import GgufModel
 
 _LOAD_OPTIONS = (
     "variant",
@@ -46,7 +50,6 @@ _REFUSED_OPTIONS = {
     "quantization_config": "Use format=",
     "load_in_4bit": 'Use format="q4"',
     "load_in_8bit": 'Use format="int8"',
-    "gguf_file": "Load the model that the GGUF file was made from",
     "state_dict": "Save the model to a folder, or use `offload` on it",
     "proxies": "Set HTTPS_PROXY",
     "output_loading_info": "A missing weight is an error",
@@ -101,17 +104,19 @@ class Source:
 
     @classmethod
     def open(cls, source: PathLike, **options: Any) -> Source:
-        """Opens a hub name or a folder, with the options of transformers' `from_pretrained`."""
+        """Opens a hub name, a folder or a GGUF file, with the options of transformers."""
         for name, remedy in _REFUSED_OPTIONS.items():
             if options.pop(name, None) not in (None, False):
                 raise TiersError(f"{name}= is not an option of torch_tiers. {remedy}.")
         _take(options, _IDLE_OPTIONS)
         hub_options, load_options = _take(options, HUB_OPTIONS), _take(options, _LOAD_OPTIONS)
         subfolder = str(options.pop("subfolder", None) or "")
-        repository = open_repository(source, subfolder, **hub_options)
+        repository = open_model(source, subfolder, options.pop("gguf_file", None), **hub_options)
         config = options.pop("config", None)
         if isinstance(config, transformers.PreTrainedConfig):
             config = copy.deepcopy(config)
+        elif config is None and isinstance(repository, GgufRepository):
+            config, options = _gguf_config(repository, options)
         else:
             holder = repository if config is None else _config_holder(config, hub_options)
             config, options = _read_config(holder, load_options, options)
@@ -122,12 +127,18 @@ class Source:
             experts = options.pop("experts_implementation")
             transformers_private.set_experts_implementation(config, experts)
         config.name_or_path = repository.name
+        if isinstance(repository, GgufRepository) and not load_options.get("generation_config"):
+            load_options["generation_config"] = repository.model.generation_config()
         quantization = _take_quantization(config, repository.label) or _modelopt(repository)
         return cls(repository, config, quantization, load_options, options)
 
     @property
+    def gguf(self) -> GgufModel | None:
+        return self.repository.model if isinstance(self.repository, GgufRepository) else None
+
+    @property
     def importer(self) -> Importer:
-        return find_importer(self.quantization)
+        return self.gguf.importer if self.gguf else find_importer(self.quantization)
 
     @property
     def packed(self) -> bool:
@@ -136,7 +147,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        """The hub name, or the folder as an absolute path."""
+        """The hub name, or the folder or file as an absolute path."""
         return self.repository.name
 
     @functools.cached_property
@@ -209,6 +220,8 @@ class Source:
 
     @functools.cached_property
     def _weight_files(self) -> list[Path]:
+        if self.gguf is not None:
+            return self.gguf.checkpoint.paths
         names = self._weight_names()
         for name in names:
             if (path := self.file(name)) is not None:
@@ -321,6 +334,15 @@ def _read_config(
         given = f" with {', '.join(overrides)} as given" if overrides else ""
         raise StorageError(f"{path} is not a valid config{given}: {one_line(error)}.") from error
     return config, {key: value for key, value in unused.items() if key in overrides}
+
+
+def _gguf_config(file: GgufRepository, overrides: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    try:
+        return file.model.config(**overrides)
+    # A config class checks its fields as it likes.
+    except Exception as error:
+        given = f" with {', '.join(overrides)} as given" if overrides else ""
+        raise StorageError(f"{file.name} has no valid config{given}: {one_line(error)}.") from error
 
 
 def untrusted(name: str) -> StorageError:

@@ -83,6 +83,10 @@ class Repository:
         """The files at the top and one folder down, relative to `subfolder`."""
         return _list(Path(self.name, self.subfolder))
 
+    def known_names(self) -> list[str]:
+        """As `names`, as far as they are known without a request."""
+        return self.names()
+
     def _find(self, name: str) -> Path | None:
         path = Path(self.name, name)
         return path if path.is_file() else None
@@ -116,6 +120,14 @@ class _HubRepository(Repository):
             return _list(files[0].parent) if files else []
         prefix = f"{PurePosixPath(self.subfolder)}/" if self.subfolder else ""
         return sorted(name.removeprefix(prefix) for name in self.listing if name.startswith(prefix))
+
+    def known_names(self) -> list[str]:
+        if self.listing is not None:
+            return self.names()
+        cache = self.hub_options.get("cache_dir", hub.constants.HF_HUB_CACHE)
+        folder = hub.file_download.repo_folder_name(repo_id=self.name, repo_type="model")
+        commit = getattr(self.hub_options["revision"], "resolved", None)
+        return _list(Path(cache, folder, "snapshots", commit, self.subfolder)) if commit else []
 
     def _find(self, name: str) -> Path | None:
         if self.listing is not None and name not in self.listing:
@@ -155,7 +167,7 @@ def open_repository(source: PathLike, subfolder: str = "", **hub_options: Any) -
         if path.is_dir():
             return Repository(str(path), subfolder)
         if path.exists():
-            raise StorageError(f"{path} is a file. Give the folder that holds config.json.")
+            raise StorageError(f"{path} is a file, and not GGUF. Give the folder with config.json.")
     except (OSError, RuntimeError) as error:
         raise StorageError(f"Cannot open {name}: {one_line(error)}.") from error
     try:

@@ -1,0 +1,144 @@
+"""llama.cpp and we run the same files. This needs `llama-cpp-python`, which CI does not have."""
+
+import contextlib
+import ctypes
+import os
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+from gguf_subjects import SUBJECTS, TEXTS, distance, exported, logits, token_ids
+
+import torch_tiers as tt
+from torch_tiers.integrations.huggingface.convert import convert
+
+llama_cpp = pytest.importorskip("llama_cpp")
+pytestmark = pytest.mark.slow
+
+REAL = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "openai-community/gpt2",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
+PROSE = (
+    "The lighthouse stood on a rock, 1,200 metres from the shore. Its keeper rowed out each "
+    "Monday with oil, bread and the week's letters.\n\ndef area(r):\n    return 3.14159 * r**2\n"
+)
+
+
+def peer(path):
+    """Its cache is float32, so that a float file leaves nothing but rounding between the two."""
+    options = {"type_k": 0, "type_v": 0, "n_threads": 1, "n_threads_batch": 1}
+    model = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False, **options)
+    return contextlib.closing(model)
+
+
+def peer_logits(model, ids):
+    model.eval(ids[0].tolist())
+    return torch.from_numpy(model.scores[: ids.shape[1]].copy())
+
+
+def peer_ids(model, text):
+    return model.tokenize(text.encode(), add_bos=True, special=True)
+
+
+def quantized(path, kind, pure=False):
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype, options.pure = gguf.LlamaFileType[f"MOSTLY_{kind}"].value, pure
+    options.nthread, target = 1, path.with_stem(kind)
+    files = os.fsencode(path), os.fsencode(target)
+    assert llama_cpp.llama_model_quantize(*files, ctypes.byref(options)) == 0
+    return target
+
+
+def divergence(found, expected):
+    found, expected = found.log_softmax(-1), expected.log_softmax(-1)
+    return float((expected.exp() * (expected - found)).sum(-1).mean())
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_llama_cpp_runs_a_written_model_as_transformers_does(name, tmp_path):
+    model, path = exported(tmp_path, name)
+    original, ours = (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / name),
+        tt.load_tokenizer(path),
+    )
+    with peer(path) as theirs:
+        # llama.cpp takes GELU from a table of halves, and rounds gpt-oss's ramp to whole features.
+        limit = 3e-3 if name in ("gemma3", "gpt2", "gpt_oss") else 1e-4
+        assert distance(peer_logits(theirs, token_ids()), logits(model)) < limit
+        for text in TEXTS:
+            assert ours(text).input_ids == peer_ids(theirs, text) == original(text).input_ids
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_both_engines_agree_on_a_file_from_llama_cpps_quantizer(name, tmp_path):
+    model, path = exported(tmp_path, name, width=256)
+    path = quantized(path, "Q4_K_M")
+    ours = logits(tt.from_pretrained(path))
+    with peer(path) as theirs:
+        assert_closer_than_the_original(ours, peer_logits(theirs, token_ids()), logits(model))
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_both_engines_agree_on_a_file_that_we_packed(name, tmp_path):
+    model, path = exported(tmp_path, name, "q4_k", width=256)
+    ours = logits(tt.from_pretrained(path))
+    with peer(path) as theirs:
+        assert_closer_than_the_original(ours, peer_logits(theirs, token_ids()), logits(model))
+
+
+def assert_closer_than_the_original(ours, theirs, original):
+    """Both round their activations, which flips a few routes, so the median position counts."""
+    apart, lost = ((ours - other).norm(dim=1).median() for other in (theirs, original))
+    assert apart < 0.35 * lost and lost < 0.6 * original.norm(dim=1).median()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "Q2_K",
+        "Q3_K_M",
+        "Q4_K_M",
+        "Q5_K_M",
+        "Q6_K",
+        "Q4_0",
+        "Q4_1",
+        "Q5_0",
+        "Q5_1",
+        "Q8_0",
+        "IQ4_NL",
+        "IQ4_XS",
+        "MXFP4_MOE",
+    ],
+)
+def test_llama_cpps_own_quantization_is_kept_value_for_value(kind, tmp_path):
+    path = quantized(exported(tmp_path, "qwen3_moe", width=256)[1], kind, pure=kind[0] != "M")
+    model, stored = tt.from_pretrained(path), gguf.GGUFReader(path).tensors
+    assert any(tensor.tensor_type.name in kind for tensor in stored)
+    theirs = [gguf.dequantize(tensor.data, tensor.tensor_type).ravel() for tensor in stored]
+    assert tt.report(model).weight_bytes <= 1.05 * sum(tensor.n_bytes for tensor in stored)
+    ours = torch.cat([weight.flatten() for weight in tt.materialize(model).parameters()])
+    assert np.array_equal(np.sort(ours.detach().numpy()), np.sort(np.concatenate(theirs)))
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_a_real_model_goes_out_and_comes_in(name, tmp_path):
+    convert(name, path := tmp_path / "half.gguf", format="fp16", progress=False)
+    original, ours = transformers.AutoTokenizer.from_pretrained(name), tt.load_tokenizer(path)
+    ids = torch.tensor([original(PROSE).input_ids])
+    expected = logits(tt.from_pretrained(name, format=None, dtype=torch.float32, ram="1GiB"), ids)
+    with peer(path) as theirs:
+        assert divergence(peer_logits(theirs, ids), expected) < 1e-4
+        for text in (*TEXTS, PROSE):
+            assert ours(text).input_ids == peer_ids(theirs, text) == original(text).input_ids
+    assert ours.chat_template == original.chat_template
+    small = quantized(path, "Q4_K_M")
+    path.unlink()
+    found = logits(tt.from_pretrained(small), ids)
+    with peer(small) as theirs:
+        apart, lost = divergence(found, peer_logits(theirs, ids)), divergence(found, expected)
+    print(f"{name}: KL between the engines {apart:.5f}, and from the original {lost:.5f}")
+    assert apart < 0.2 * lost

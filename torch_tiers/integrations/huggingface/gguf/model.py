@@ -1,0 +1,130 @@
+"""A GGUF checkpoint as a model of transformers."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from torch_tiers.checkpoints.gguf.header import StoredTensor
+from torch_tiers.checkpoints.gguf.reader import GgufCheckpoint
+from torch_tiers.checkpoints.importers import Importer
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor
+from torch_tiers.errors import FormatError
+from torch_tiers.integrations.huggingface.gguf import rope
+from torch_tiers.integrations.huggingface.gguf.architectures import Architecture, Fields
+from torch_tiers.integrations.huggingface.gguf.config import architecture_in, read_fields
+from torch_tiers.integrations.huggingface.gguf.links import Link
+from torch_tiers.integrations.huggingface.gguf.tensor_names import GATE_AND_UP
+from torch_tiers.integrations.huggingface.gguf.vocabulary import read_tokenizer, stop_ids
+from torch_tiers.storage.failures import damaged, quoted
+
+_BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
+
+
+@dataclass(frozen=True, eq=False)
+class GgufModel:
+    """`fields` are the settings of its config."""
+
+    checkpoint: GgufCheckpoint
+    architecture: Architecture
+    fields: Fields
+
+    @classmethod
+    def open(cls, path: Path, find_part: Callable[[str], Path | None]) -> GgufModel:
+        checkpoint = GgufCheckpoint.open(path, find_part)
+        architecture = architecture_in(checkpoint.metadata)
+        return cls(checkpoint, architecture, read_fields(checkpoint, architecture))
+
+    @property
+    def importer(self) -> Importer:
+        """A file of floats is converted as any other float checkpoint is."""
+        is_quantized = self.checkpoint.is_quantized
+        return Importer("GGUF", lambda _: False, lambda *_: self.tensors(), is_quantized)
+
+    def config(self, **overrides: Any) -> tuple[Any, dict[str, Any]]:
+        """The config with its overrides applied, and the options that were not overrides."""
+        config_class = transformers.CONFIG_MAPPING[self.architecture.model_type]
+        config, unused = config_class.from_dict(
+            dict(self.fields), return_unused_kwargs=True, **overrides
+        )
+        return config, unused
+
+    def generation_config(self) -> Any:
+        ids = {name: self.fields[name] for name in ("bos_token_id", "pad_token_id")}
+        stops = stop_ids(self.checkpoint.metadata, self.fields["vocab_size"])
+        return transformers.GenerationConfig(**ids, eos_token_id=stops or None)
+
+    def tokenizer(self) -> Any:
+        """None if the file has no vocabulary."""
+        return read_tokenizer(self.checkpoint.metadata)
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        """By the model's own names. A tensor that has no place is refused, never left out."""
+        config, _ = self.config()
+        checkpoint = replace(self.checkpoint, tensors=self._separate(config))
+        left, found = set(checkpoint.tensors) - set(rope.TENSORS), {}
+        for name, link in self.architecture.links(config).items():
+            joined = tuple(n.replace("ffn_gate_", "ffn_gate_up_") for n in link.names[:1])
+            if link.names[0].endswith(GATE_AND_UP[0]) and joined[0] in left:
+                link = replace(link, names=joined)
+            if left.issuperset(link.names):
+                found[name] = self._read(link, checkpoint)
+                left.difference_update(link.names)
+        if left:
+            raise FormatError(
+                f"{checkpoint.paths[0]} has {quoted(min(left))}, for which a "
+                f"{self.architecture.model_type} model has no place. Load the model that it was "
+                "made from."
+            )
+        return found
+
+    def _read(self, link: Link, checkpoint: GgufCheckpoint) -> LazyTensor:
+        try:
+            return link.read(checkpoint)
+        except (RuntimeError, IndexError) as error:
+            shape = checkpoint.tensors[link.names[0]].shape
+            reason = f"{link.names[0]} has the shape {shape}, which its keys do not allow"
+            raise damaged(checkpoint.paths[0], reason) from error
+
+    def _separate(self, config: Any) -> dict[str, StoredTensor]:
+        """The tensors of the model's blocks, with those cut apart that only llama.cpp joins."""
+        own = {name for link in self.architecture.block(config).values() for name in link.names}
+        blocks = self.checkpoint.metadata.count(f"{self.architecture.name}.block_count")
+        found = {}
+        for name, stored in self.checkpoint.tensors.items():
+            index, rest = match.groups() if (match := _BLOCK.fullmatch(name)) else ("-1", "")
+            if config.num_hidden_layers <= int(index) < blocks:
+                continue
+            module, _, kind = rest.partition(".")
+            shares = {} if rest in own else _shares(module, config)
+            if not shares or stored.shape[0] != sum(shares.values()):
+                found[name] = stored
+                continue
+            start = 0
+            for part, rows in shares.items():
+                found[f"blk.{index}.{part}.{kind}"] = stored.rows(start, start + rows)
+                start += rows
+        return found
+
+
+def _shares(module: str, config: Any) -> dict[str, int]:
+    """The rows of each tensor that llama.cpp's converter may have joined into this one."""
+
+    def size(*names: str) -> int:
+        return math.prod(getattr(config, name, 0) for name in names)
+
+    keys, heads = size("num_key_value_heads", "head_dim"), size("linear_num_value_heads")
+    values = heads * size("linear_value_head_dim")
+    mixed = 2 * size("linear_num_key_heads", "linear_key_head_dim") + values
+    queries = size("num_attention_heads", "head_dim")
+    return {
+        "attn_qkv": {"attn_q": queries, "attn_k": keys, "attn_v": keys},
+        "attn_qkv_gate": {"attn_qkv": mixed, "attn_gate": values},
+        "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
+    }.get(module, {})

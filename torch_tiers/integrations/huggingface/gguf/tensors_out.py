@@ -1,0 +1,128 @@
+"""A model's parameter as tensors of a GGUF file, a tile at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, LlamaFileType
+
+from torch_tiers.checkpoints.gguf.header import tensor_bytes
+from torch_tiers.checkpoints.gguf.reader import FLOAT_TYPES
+from torch_tiers.checkpoints.gguf.writer import Declared, Write
+from torch_tiers.integrations.huggingface.gguf.links import Link
+from torch_tiers.quant.blob import Use
+from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS, Codec, Loss
+from torch_tiers.quant.codecs.grids import GridCodec
+from torch_tiers.quant.layout import Layout
+from torch_tiers.quant.tensor import plain_values, rows_of, whole_weight
+
+_TYPE_OF_DTYPE = {dtype: type for type, dtype in FLOAT_TYPES.items()}
+
+
+def can_hold(link: Link, layout: Layout) -> bool:
+    """Whether ggml has this packed layout's type, and every row is whole blocks of it."""
+    if layout.format.ggml_type is None or not link.is_packable:
+        return False
+    cols = link.file_shape(layout.shape)[-1]
+    run = cols if link.cols is None else link.cols.run(cols)
+    block, _ = GGML_QUANT_SIZES[GGMLQuantizationType[layout.format.ggml_type]]
+    return (layout.cols, layout.transposed) == (cols, link.transposed) and run % block == 0
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """A parameter, and the layout whose rows are those of the file."""
+
+    name: str
+    link: Link
+    tensor: torch.Tensor
+    layout: Layout
+    is_widened: bool
+    """Whether its packed format has no place in the file, so that it takes a wider one."""
+
+    @classmethod
+    def of(cls, name: str, link: Link, tensor: torch.Tensor, layout: Layout | None) -> Outgoing:
+        """Without a `layout`, the tensor is written as it is stored."""
+        shape, weight = tuple(tensor.shape), whole_weight(tensor)
+        cols = link.file_shape(shape)[-1] if link.is_matrix else 1
+        layout = layout or (weight.layout if weight else None)
+
+        def stored_as(format: Codec) -> Layout:
+            return Layout(format, shape, cols, link.transposed)
+
+        floats = stored_as(FLOAT_FORMATS[torch.float32])
+        if not link.is_packable:
+            return cls(name, link, tensor, floats, False)
+        if layout is None or not layout.format.packed:
+            dtype = layout.format.dtype if layout else tensor.dtype
+            own = stored_as(FLOAT_FORMATS[dtype]) if dtype in _TYPE_OF_DTYPE else floats
+            return cls(name, link, tensor, own, False)
+        options = (x for x in (layout, stored_as(FORMATS["int8"])) if can_hold(link, x))
+        chosen = next(options, floats)
+        return cls(name, link, tensor, chosen, chosen is not layout)
+
+    @property
+    def type(self) -> GGMLQuantizationType:
+        format = self.layout.format
+        if format.dtype is not None:
+            return _TYPE_OF_DTYPE[format.dtype]
+        return GGMLQuantizationType[str(format.ggml_type)]
+
+    @property
+    def declared(self) -> Declared:
+        return dict.fromkeys(self.link.names, (self.link.file_shape(self.layout.shape), self.type))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor_bytes(*each) for each in self.declared.values())
+
+    def write(self, write: Write) -> Iterator[int]:
+        """Yields the bytes of each tile once they are written."""
+        link, layout = self.link, self.layout
+        places, each = link.file_rows(layout.shape), layout.rows // len(link.names)
+        start = 0
+        for data in self._panels():
+            count = min(data.numel() // layout.panel_bytes * layout.panel_rows, len(places) - start)
+            blocks = self._as_blocks(data.cpu(), count)
+            rows, order = places[start : start + count].sort()
+            start += count
+            blocks = blocks[order]
+            is_jump = (rows.diff() != 1) | (rows[1:] % each == 0)
+            for first, stop in itertools.pairwise([0, *(is_jump.nonzero()[:, 0] + 1), count]):
+                part, row = divmod(int(rows[first]), each)
+                write(link.names[part], row * blocks.shape[1], blocks[first:stop].flatten())
+            yield blocks.numel()
+
+    def _panels(self) -> Iterator[torch.Tensor]:
+        layout, weight, tensor = self.layout, whole_weight(self.tensor), self.tensor
+        if weight is not None and weight.layout == layout and self.link.to_file is None:
+            tile_bytes = layout.byte_range(0, layout.tile_rows)[1]
+            for _, _, data in weight.pieces(0, layout.rows, Use.COPY):
+                yield from data.split(tile_bytes)
+            return
+        if self.link.to_file is not None:
+            tensor = self.link.to_file(plain_values(tensor).float())
+        yield from layout.encode_tiles(rows_of(tensor, layout), Loss(), self.name)
+
+    def _as_blocks(self, panels: torch.Tensor, rows: int) -> torch.Tensor:
+        """uint8 [rows, bytes of a row], with the columns in the file's order."""
+        format, swap = self.layout.format, self.link.cols
+        if isinstance(format, GridCodec):
+            panels = format.to_ggml(panels, rows, self.layout.cols)
+        return panels.view(rows, -1) if swap is None else swap.inverse(panels.view(rows, -1))
+
+
+def type_keys(weights: list[Outgoing]) -> dict[str, int]:
+    """The file's type is llama.cpp's name for one that is mostly of one type. It is a label."""
+    counts: Counter[str] = Counter()
+    for weight in weights:
+        counts[weight.type.name] += weight.tensor.numel()
+    ((usual, _),) = counts.most_common(1)
+    names = (f"MOSTLY_{usual}{ending}" for ending in ("", "_M", "_MOE"))
+    known = LlamaFileType.__members__
+    label = next((known[name] for name in names if name in known), LlamaFileType.ALL_F32)
+    return {"general.quantization_version": GGML_QUANT_VERSION, "general.file_type": int(label)}

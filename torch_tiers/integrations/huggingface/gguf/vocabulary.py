@@ -1,0 +1,180 @@
+"""The tokenizer in a GGUF file, built so that it gives the ids that llama.cpp gives."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import tokenizers
+import transformers
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
+
+from torch_tiers._base import transformers_private
+from torch_tiers.checkpoints.gguf.metadata import Metadata
+from torch_tiers.errors import FormatError
+from torch_tiers.storage.failures import damaged, quoted
+
+SPACE = "\u2581"
+"""How SentencePiece spells a space."""
+SPECIAL_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token"}
+SPECIAL_TOKENS |= {"padding": "pad_token"}
+STRIPPING_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
+"""No key says that special tokens swallow the spaces after them: llama.cpp goes by this name."""
+NEVER_STRIPPING = "<unk>", "<s>", "<|endoftext|>"
+
+_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# A file names one end of text. As in llama.cpp, the ends of a turn are known by their spelling.
+_ENDS = frozenset(
+    {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end|>", "<|return|>", "<|call|>"}
+    | {"<|endoftext|>", "<|end_of_text|>"}
+)
+_WHOLE = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED
+_LONGEST_MERGED = 256
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """How byte-level BPE cuts a text before it merges. A file gives only a name for this."""
+
+    patterns: tuple[str, ...]
+    takes_whole_words: bool = False
+    """Whether a piece that is a token skips the merges. Those models also start with BOS."""
+
+    def pre_tokenizer(self) -> Any:
+        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        return pre_tokenizers.Sequence([*cuts, to_bytes])
+
+
+def splittings() -> dict[str, Splitting]:
+    """By `tokenizer.ggml.pre`. Of names that mean the same, the first is the best known."""
+    known = transformers_private.gguf_split_patterns()
+    groups = {
+        "gpt-2 phi-2 olmo mpt granite-docling": Splitting((_WORDS,)),
+        "smollm starcoder refact command-r": Splitting((r"\p{N}", _WORDS)),
+        "llama-bpe llama3 llama-v3 falcon3": Splitting((known["llama3"],), True),
+        "dbrx smaug-bpe": Splitting((known["llama3"],)),
+        "tekken pixtral": Splitting((known["tekken"],), True),
+        "qwen2 deepseek-r1-qwen stablelm2 megrez": Splitting((known["qwen2"],)),
+        "qwen35": Splitting((known["qwen35"],)),
+        "gpt-4o llama4": Splitting((known["gpt-4o"],)),
+        "default": Splitting((r"[\p{P}$+<=>^~|]+", _WORDS, r"\p{N}+", "[0-9]{3}")),
+    }
+    return {name: splitting for names, splitting in groups.items() for name in names.split()}
+
+
+def stop_ids(metadata: Metadata, vocab_size: int) -> list[int]:
+    """The tokens that end an answer."""
+    keys = metadata.under("tokenizer.ggml")
+    ids = [_token_id(keys, name) for name in ("eos", "eot", "eom")]
+    if "tokens" in keys:
+        ends = {text: index for index, text in enumerate(keys.texts("tokens")) if text in _ENDS}
+        if "<|return|>" in ends:
+            # There it ends only a part of the answer, such as the reasoning.
+            ends.pop("<|end|>", None)
+        ids += ends.values()
+    return [index for index in dict.fromkeys(ids) if 0 <= index < vocab_size]
+
+
+def read_tokenizer(metadata: Metadata) -> Any:
+    """None without a vocabulary. Chat templates stay text, for transformers' sandbox to render."""
+    keys = metadata.under("tokenizer.ggml")
+    if "tokens" not in keys:
+        return None
+    if (kind := keys.text("model", "none")) not in ("gpt2", "llama"):
+        raise FormatError(
+            f"{metadata.path} has a tokenizer of the kind {quoted(kind)}, and torch_tiers reads "
+            "only gpt2 and llama. Use the tokenizer of the model that it was made from."
+        )
+    tokens = list(keys.texts("tokens"))
+    types = keys.numbers("token_type", len(tokens), [TokenType.NORMAL] * len(tokens))
+    vocab = {token: index for index, token in enumerate(tokens)}
+    if len(vocab) < len(tokens):
+        raise damaged(metadata.path, "its vocabulary has a token twice")
+    if kind == "gpt2":
+        backend, starts_with_bos = _byte_level(keys, vocab)
+    else:
+        backend, starts_with_bos = _sentencepiece(keys, vocab, types), True
+    name = metadata.text("general.name", "")
+    whole = zip(tokens, types, strict=True)
+    backend.add_tokens([_added(text, type, name) for text, type in whole if type in _WHOLE])
+    usual = {"unknown": 0, "bos": 1, "eos": 2} if kind == "llama" else {}
+    ids = {role: _token_id(keys, role, usual.get(role, -1)) for role in SPECIAL_TOKENS}
+    special = {role: tokens[index] for role, index in ids.items() if 0 <= index < len(tokens)}
+    wanted = {"bos": starts_with_bos, "eos": False}
+    ends = [x for x in wanted if keys.flag(f"add_{x}_token", wanted[x]) and x in special]
+    backend.post_processor = _adding({role: (special[role], ids[role]) for role in ends})
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        chat_template=_chat_template(metadata),
+        **{SPECIAL_TOKENS[role]: text for role, text in special.items()},
+    )
+
+
+def _token_id(keys: Metadata, role: str, default: int = -1) -> int:
+    return int(keys.count(f"{role}_token_id", default, least=-1, most=2**32))
+
+
+def _byte_level(keys: Metadata, vocab: dict[str, int]) -> tuple[Any, bool]:
+    if (splitting := splittings().get(name := keys.text("pre", "default"))) is None:
+        raise FormatError(
+            f"{keys.path} splits text in the way of {quoted(name)}, which torch_tiers does not "
+            "know. Use the tokenizer of the model that it was made from."
+        )
+    pairs = (merge.partition(" ")[::2] for merge in keys.texts("merges"))
+    # A merge that names no token could never give one.
+    merges = [(a, b) for a, b in pairs if a in vocab and b in vocab and a + b in vocab]
+    model = tokenizers.models.BPE(vocab, merges, ignore_merges=splitting.takes_whole_words)
+    backend = tokenizers.Tokenizer(model)
+    if keys.flag("normalizer.nfc", False):
+        backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer, backend.decoder = splitting.pre_tokenizer(), decoders.ByteLevel()
+    return backend, splitting.takes_whole_words
+
+
+def _sentencepiece(keys: Metadata, vocab: dict[str, int], types: list[int]) -> Any:
+    """SentencePiece joins the two neighbours that make the token of the highest score."""
+    scores = keys.numbers("scores", len(vocab), [0.0] * len(vocab))
+    made = (
+        t for t, i in vocab.items() if types[i] == TokenType.NORMAL and len(t) <= _LONGEST_MERGED
+    )
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(made, key=lambda token: -scores[vocab[token]])
+        for cut in range(len(token) - 1, 0, -1)
+        if token[:cut] in vocab and token[cut:] in vocab
+    ]
+    unknown = next((text for text, i in vocab.items() if types[i] == TokenType.UNKNOWN), None)
+    model = tokenizers.models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    spelling = [normalizers.Replace(" ", SPACE)]
+    reading = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if keys.flag("add_space_prefix", True):
+        spelling.append(normalizers.Prepend(SPACE))
+        reading.append(decoders.Strip(" ", left=1))
+    backend.normalizer, backend.decoder = normalizers.Sequence(spelling), decoders.Sequence(reading)
+    return backend
+
+
+def _added(text: str, type: int, model_name: str) -> AddedToken:
+    strips = STRIPPING_NAME.search(model_name) is not None and text not in NEVER_STRIPPING
+    return AddedToken(text, normalized=False, special=type != TokenType.USER_DEFINED, rstrip=strips)
+
+
+def _adding(ends: dict[str, tuple[str, int]]) -> Any:
+    first, last = (["bos"] * ("bos" in ends), ["eos"] * ("eos" in ends))
+    return processors.TemplateProcessing(
+        single=[*first, "$A", *last],
+        pair=[*first, "$A", *last, *first, "$B", *last],
+        special_tokens=[{"id": k, "tokens": [text], "ids": [i]} for k, (text, i) in ends.items()],
+    )
+
+
+def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
+    keys = metadata.under("tokenizer.chat_template")
+    # A saved tokenizer has a file of each name.
+    named = {name: keys.text(name) for name in keys if re.fullmatch(r"\w{1,64}", name, re.ASCII)}
+    default: str | None = metadata.text("tokenizer.chat_template", None)
+    return named | ({"default": default} if default else {}) if named else default

@@ -1,0 +1,134 @@
+"""The keys that describe a tokenizer to llama.cpp."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from gguf import TokenType
+
+from torch_tiers.checkpoints.gguf.metadata import Metadata
+from torch_tiers.errors import FormatError
+from torch_tiers.integrations.huggingface.gguf.vocabulary import (
+    NEVER_STRIPPING,
+    SPACE,
+    SPECIAL_TOKENS,
+    STRIPPING_NAME,
+    splittings,
+)
+
+NO_VOCABULARY = {"tokenizer.ggml.model": "none"}
+
+# Each known way of splitting cuts this text differently.
+_PROBE = (
+    "I'LL see 1234567 camelCase\t  x,y+=(a/b)/\n\n  Don't re\u0301sume\u0301 \u4e2d\u6587 42\r\n  "
+)
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_NEVER_MERGED = -1e9
+
+
+def copied_keys(metadata: Metadata, vocab_size: int) -> dict[str, Any]:
+    """The tokenizer of another GGUF file, for a model that may have been resized since."""
+    own = metadata.under("tokenizer")
+    keys = {key: own.get(key) for key in own}
+    for key, value in keys.items():
+        if key.endswith("_token_id") and type(value) is int:
+            keys[key] = value % 2**32
+    fillers = {"ggml.tokens": None, "ggml.token_type": int(TokenType.UNUSED), "ggml.scores": 0.0}
+    for key, filler in fillers.items():
+        if isinstance(values := keys.get(key), list):
+            more = range(len(values), vocab_size)
+            keys[key] = values[:vocab_size] + [
+                _unused(i) if filler is None else filler for i in more
+            ]
+    return {f"tokenizer.{key}": value for key, value in keys.items()}
+
+
+def tokenizer_keys(tokenizer: Any, vocab_size: int, stops: Sequence[int]) -> dict[str, Any]:
+    """`vocab_size` is the model's, and `stops` are the tokens that end its answers."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    model = json.loads(backend.to_str())["model"] if backend else {}
+    if model.get("type") != "BPE":
+        raise _unknown(tokenizer, "is not BPE")
+    tokens = [tokenizer.backend_tokenizer.id_to_token(index) for index in range(vocab_size)]
+    types = [TokenType.UNUSED if text is None else TokenType.NORMAL for text in tokens]
+    tokens = [_unused(index) if text is None else text for index, text in enumerate(tokens)]
+    added = {i: x for i, x in tokenizer.added_tokens_decoder.items() if i < vocab_size}
+    for index, token in added.items():
+        types[index] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+    describe = _sentencepiece if model.get("byte_fallback") else _byte_level
+    keys = describe(tokenizer, model, tokens, types)
+    keys |= {"tokens": tokens, "token_type": list(map(int, types))}
+    for role, name in SPECIAL_TOKENS.items():
+        if (index := getattr(tokenizer, f"{name}_id")) is not None and index < vocab_size:
+            keys[f"{role}_token_id"] = index
+    others = [index for index in stops if index != keys.get("eos_token_id")]
+    keys |= dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
+    ids, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
+    keys |= {"add_bos_token": ids[:1] != bare[:1], "add_eos_token": ids[-1:] != bare[-1:]}
+    keys |= {"bos_token_id": ids[0]} if keys["add_bos_token"] else {}
+    return {f"tokenizer.ggml.{key}": x for key, x in keys.items()} | _templates(tokenizer)
+
+
+def model_name(name: str, tokenizer: Any) -> str:
+    """The name, changed if llama.cpp would draw the wrong conclusion about spaces from it."""
+    added = {x.content: x for x in tokenizer.added_tokens_decoder.values()} if tokenizer else {}
+    if added.keys() >= {*NEVER_STRIPPING, "</s>"} and any(x.rstrip for x in added.values()):
+        return name if STRIPPING_NAME.search(name) else f"{name} (Phi-3 tokens)"
+    return STRIPPING_NAME.sub(r"\1 \2", name)
+
+
+def _unused(index: int) -> str:
+    return f"[PAD{index}]"
+
+
+def _unknown(tokenizer: Any, reason: str) -> FormatError:
+    return FormatError(
+        f"The tokenizer of {tokenizer.name_or_path} {reason}, so llama.cpp would read text "
+        "wrongly. Write a folder instead."
+    )
+
+
+def _byte_level(tokenizer: Any, model: Any, tokens: list[str], types: list[Any]) -> dict[str, Any]:
+    backend = tokenizer.backend_tokenizer
+
+    def pieces(cutter: Any) -> list[str]:
+        return [piece for piece, _ in cutter.pre_tokenize_str(_PROBE)] if cutter else []
+
+    own, known = pieces(backend.pre_tokenizer), splittings()
+    names = [name for name in known if pieces(known[name].pre_tokenizer()) == own]
+    if not names:
+        raise _unknown(tokenizer, "splits text in a way that has no name in GGUF")
+    whole = bool(model.get("ignore_merges"))
+    name = min(names, key=lambda name: known[name].takes_whole_words != whole)
+    keys = {"model": "gpt2", "pre": name, "merges": list(map(" ".join, model["merges"]))}
+    composes = backend.normalizer and backend.normalizer.normalize_str("e\u0301") == "\u00e9"
+    return keys | ({"normalizer.nfc": True} if composes else {})
+
+
+def _sentencepiece(
+    tokenizer: Any, model: Any, tokens: list[str], types: list[Any]
+) -> dict[str, Any]:
+    """A token's score is the higher, the earlier a merge makes it."""
+    scores = [_NEVER_MERGED] * len(tokens)
+    for rank, pair in reversed(list(enumerate(model["merges"]))):
+        if (index := model["vocab"]["".join(pair)]) < len(tokens):
+            scores[index] = -float(rank)
+    for index, text in enumerate(tokens):
+        if text == model.get("unk_token"):
+            types[index] = TokenType.UNKNOWN
+        elif _BYTE.fullmatch(text):
+            types[index] = TokenType.BYTE
+    has_prefix = tokenizer.tokenize("a")[0].startswith(SPACE)
+    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": has_prefix}
+
+
+def _templates(tokenizer: Any) -> dict[str, Any]:
+    templates = tokenizer.chat_template or {}
+    named = dict(templates) if isinstance(templates, dict) else {"default": templates}
+    keys: dict[str, Any] = {"chat_template": named.pop("default")} if "default" in named else {}
+    keys |= {f"chat_template.{name}": text for name, text in named.items()}
+    keys |= {"chat_templates": list(named)} if named else {}
+    return {f"tokenizer.{key}": value for key, value in keys.items()}
