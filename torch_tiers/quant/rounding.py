@@ -28,6 +28,7 @@ _DRIFT_LIMIT = 0.01  # The kernels' own tolerance.
 _UNRELATED_COSINE = 0.1
 # An undo that divides or rotates, as DoRA's does, bends the errors that it carries along.
 _UNDO_SLACK = 0.5
+_FAR = 4
 
 
 @dataclass(eq=False)
@@ -67,11 +68,23 @@ class Drift:
     """Of the first values. NaN for a row that has not been written."""
     added: torch.Tensor
     """Of all that rounding has added since."""
+    replaced: Drift | None = None
+    """That of earlier values, which these seem unrelated to. A rotation can still be undone."""
 
     @classmethod
     def none(cls, rows: int, source: Extent | None, error: float) -> Drift:
         added = torch.zeros(rows, dtype=torch.float64, device="cpu")
         return cls(source, error, torch.full_like(added, math.nan), added)
+
+    def is_undone(self, part: slice, old: torch.Tensor, asked: torch.Tensor, noise: float) -> bool:
+        """Whether the rows would be back at their first values, if nothing had been rounded."""
+        first, carried = self.first[part], self.added[part]
+        away, size = asked - first, float(carried.norm())
+        if (old - first).norm() > _FAR * size:
+            # What undoes so large a change may turn the errors, and keeps only their size.
+            return bool(away.norm() <= (1 + _UNDO_SLACK) * size + noise)
+        nearest = min((away - carried).norm(), away.norm())
+        return size > 0 and bool(nearest <= _UNDO_SLACK * size + noise)
 
 
 @dataclass(frozen=True)
@@ -105,6 +118,26 @@ class Rounded:
     """What the caller should hear of."""
 
 
+@dataclass(frozen=True)
+class _Write:
+    """New bytes, and the sketches and squared norms of the rows before, as asked and as stored."""
+
+    tiles: list[torch.Tensor]
+    loss: Loss
+    dtype: torch.dtype
+    old: torch.Tensor
+    asked: torch.Tensor
+    stored: torch.Tensor
+    squared_old: float
+    squared_new: float
+    squared_change: float
+
+    @property
+    def is_unrelated(self) -> bool:
+        overlap = (self.squared_old + self.squared_new - self.squared_change) / 2
+        return abs(overlap) <= _UNRELATED_COSINE * math.sqrt(self.squared_old * self.squared_new)
+
+
 def round_write(
     layout: Layout, blob: Blob, drift: Drift, spans: list[Span], rows: Rows, edit: bool
 ) -> Rounded | None:
@@ -112,6 +145,50 @@ def round_write(
 
     An `edit` keeps the blocks that still serve best. Other new values are rounded afresh.
     """
+    write, part = _encode(layout, blob, spans, rows, edit), slice(spans[0][0], spans[-1][1])
+    if not write.squared_change:
+        return None
+    tiles, error, norm = write.tiles, write.loss.relative, math.sqrt(write.squared_new)
+    is_whole = len(write.asked) == layout.rows
+    if is_whole and error and math.isclose(error, drift.first_error, rel_tol=1e-5):
+        # These are the very values that the weight was made from.
+        return Rounded(tiles, Drift.none(layout.rows, drift.source, error), error)
+
+    first = drift.first.clone()
+    first[part] = torch.where(first[part].isnan(), write.old, first[part])
+    drift = replace(drift, first=first)
+    # The caller's own arithmetic has rounded too, to the dtype of the values.
+    noise = torch.finfo(write.dtype).eps / 3 * math.sqrt(max(write.squared_old, write.squared_new))
+    known = [drift, drift.replaced if is_whole else None]
+    undone = next(
+        (d for d in known if d and d.is_undone(part, write.old, write.asked, noise)), None
+    )
+    drift = undone or drift
+    added = drift.added.clone()
+    lost = min(math.sqrt(write.loss.squared_error / write.squared_change), 1.0)
+    if undone is None:
+        added[part] += write.stored - write.asked
+    elif undone.source is None:
+        added[part] = write.stored - undone.first[part]
+    else:
+        tiles = [undone.source.read(*layout.byte_range(*span)) for span in spans]
+        added[part], lost = 0.0, 0.0
+    had_drifted, drift = bool(drift.added.any()), replace(drift, added=added)
+    if undone is None and is_whole and write.is_unrelated:
+        fresh = Drift.none(layout.rows, None, error)
+        return Rounded(tiles, replace(fresh, replaced=replace(drift, replaced=None)), error)
+
+    # The rows that were written stand for the others.
+    whole_norm = (norm or math.sqrt(write.squared_old)) * math.sqrt(layout.rows / len(write.asked))
+    drifted = float(added.norm()) / whole_norm
+    # A change that outweighs the old values makes a new weight, and is rounded as any new one is.
+    is_new = write.squared_change >= 2 * write.squared_old and not had_drifted
+    is_harmful = lost > _LOST_SHARE_LIMIT or (drifted > _DRIFT_LIMIT and not is_new)
+    harm = Harm(lost, drifted) if is_harmful else None
+    return Rounded(tiles, drift, math.hypot(drift.first_error, drifted), harm)
+
+
+def _encode(layout: Layout, blob: Blob, spans: list[Span], rows: Rows, edit: bool) -> _Write:
     loss, tiles, sketches = Loss(), [], []
     squared_old = squared_new = squared_change = 0.0
     for span in spans:
@@ -126,41 +203,9 @@ def round_write(
         tiles.append(layout.encode(values, loss, previous if edit or not change else None).clone())
         layout.decode(tiles[-1], held)
         sketches.append(torch.stack([before, _sketch(values), _sketch(held)]))
-    if not squared_change:
-        return None
-    (old, asked, stored), part = torch.cat(sketches, 1), slice(spans[0][0], spans[-1][1])
-    first, added = drift.first.clone(), drift.added.clone()
-    first[part] = torch.where(first[part].isnan(), old, first[part])
-    norm, is_whole = math.sqrt(squared_new), len(asked) == layout.rows
-
-    if is_whole and loss.relative and math.isclose(loss.relative, drift.first_error, rel_tol=1e-5):
-        # These are the very values that the weight was made from.
-        return Rounded(tiles, replace(drift, first=stored, added=added.zero_()), loss.relative)
-    overlap = (squared_old + squared_new - squared_change) / 2
-    if is_whole and abs(overlap) <= _UNRELATED_COSINE * math.sqrt(squared_old) * norm:
-        return Rounded(tiles, Drift.none(layout.rows, None, loss.relative), loss.relative)
-
-    carried, away = drift.added[part], asked - first[part]
-    # The caller's own arithmetic has rounded too, to the dtype of the values.
-    slack = _UNDO_SLACK * float(carried.norm()) + torch.finfo(values.dtype).eps / 3 * norm
-    is_undone = bool(carried.any()) and min((away - carried).norm(), away.norm()) <= slack
-    if is_undone and drift.source is not None:
-        tiles = [drift.source.read(*layout.byte_range(*span)) for span in spans]
-        added[part], lost = 0.0, 0.0
-    else:
-        added[part] = stored - first[part] if is_undone else carried + stored - asked
-        lost = min(math.sqrt(loss.squared_error / squared_change), 1.0)
-    # The rows that were written stand for the others.
-    whole_norm = max(norm, math.sqrt(squared_old)) * math.sqrt(layout.rows / len(asked))
-    drifted = float(added.norm()) / whole_norm
-    error = math.hypot(drift.first_error, drifted)
-    # A change that outweighs the old values makes a new weight, and is rounded as any new one is.
-    is_new = squared_change >= 2 * squared_old
-    is_harmful = lost > _LOST_SHARE_LIMIT or (
-        drifted > _DRIFT_LIMIT and (not is_new or carried.any())
-    )
-    drift = replace(drift, first=first, added=added)
-    return Rounded(tiles, drift, error, Harm(lost, drifted) if is_harmful else None)
+    old, asked, stored = torch.cat(sketches, 1)
+    squares = squared_old, squared_new, squared_change
+    return _Write(tiles, loss, values.dtype, old, asked, stored, *squares)
 
 
 def _squared(values: torch.Tensor) -> float:
