@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -114,6 +115,11 @@ class WeightTensor(torch.Tensor):
         cls, func: Op, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if (onnx := sys.modules.get("torch.onnx")) is not None and onnx.is_in_onnx_export():
+            raise TiersError(
+                "ONNX cannot hold weights that torch_tiers has packed or offloaded. Export "
+                "tt.materialize(model) instead."
+            )
         with without_subclass_functions():
             if func in _OPS:
                 result = _OPS[func](func, *args, **kwargs)
