@@ -18,6 +18,7 @@ from torch_tiers._base.mixins import add_mixin, can_remove_mixin, remove_mixin
 from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers._base.units import MiB, Size, parse_size
 from torch_tiers.errors import TiersError
+from torch_tiers.integrations.huggingface import trl_loss
 from torch_tiers.training.loss.lazy_logits import lazy_logits
 from torch_tiers.training.recompute.recorder import should_record
 
@@ -84,6 +85,13 @@ _thread = threading.local()
 
 
 class _ChunkedLoss(nn.Module):
+    def get_output_embeddings(self) -> Any:
+        """TRL asks for the head just before it takes a loss of its own over the head's weight."""
+        head = super().get_output_embeddings()  # type: ignore[misc]
+        if _KEY in vars(self) and (weight := getattr(head, "weight", None)) is not None:
+            trl_loss.limit_tiles(weight, vars(self)[_KEY])
+        return head
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         run = super().forward
         if not torch.is_grad_enabled() or torch.compiler.is_compiling() or _KEY not in vars(self):
