@@ -17,6 +17,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def after_backward(call: Callable[[], None]) -> None:
+    """Has `call` run when the backward pass that this thread is in has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(call)
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """Rises with each in-place change to the tensor or its views. 0 for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version

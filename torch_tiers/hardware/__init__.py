@@ -7,11 +7,11 @@ from torch_tiers.hardware.machine import Hardware, detect
 from torch_tiers.hardware.measurements import Bandwidth, measure, remembered
 from torch_tiers.hardware.memory import (
     peak_resident_bytes,
-    quick_peak_bytes,
     read_memory,
     resident_bytes,
     resident_parts,
     restart_peak,
+    thread_faulted_bytes,
 )
 
 __all__ = [
@@ -24,10 +24,10 @@ __all__ = [
     "measure_disk",
     "measure_ram",
     "peak_resident_bytes",
-    "quick_peak_bytes",
     "read_memory",
     "remembered",
     "resident_bytes",
     "resident_parts",
     "restart_peak",
+    "thread_faulted_bytes",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from torch_tiers._base.units import KiB
 from torch_tiers.hardware.cgroup import Group, find_groups
 from torch_tiers.hardware.sysfiles import LIVE_ROOT, read_fields, read_number
 
+_HIGH_WATER = re.compile(rb"\nVmHWM:\s*(\d+)")
 # cgroup v1 spells "no limit" as 2**63 less a page, and pages differ in size.
 _NO_LIMIT = 1 << 62
 # Past `memory.high` a process is not killed, but it is throttled to a crawl.
@@ -55,26 +57,26 @@ def resident_bytes() -> int:
 
 def resident_parts() -> tuple[int, int]:
     """This process's resident memory, and the part of it that is mapped from files, if known."""
-    # Opened anew each time: a kept descriptor would describe the parent after a fork.
-    try:
-        descriptor = os.open("/proc/self/statm", os.O_RDONLY)
-    except OSError:
-        import psutil
+    if counts := _read_own("statm").split():
+        return int(counts[1]) * mmap.PAGESIZE, int(counts[2]) * mmap.PAGESIZE
+    import psutil
 
-        return psutil.Process().memory_info().rss, 0
-    try:
-        _, total, shared, *_ = os.read(descriptor, 128).split()
-        return int(total) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE
-    finally:
-        os.close(descriptor)
+    return psutil.Process().memory_info().rss, 0
 
 
 def peak_resident_bytes() -> int:
-    """The most resident memory that this process has had."""
+    """The most resident memory that this process has had. It takes about 15 microseconds."""
     # Linux carries `ru_maxrss` over an exec, so there it may be the launcher's peak.
-    if peak := read_fields(LIVE_ROOT / "proc/self/status").get("VmHWM"):
-        return peak * KiB
-    return quick_peak_bytes()
+    if found := _HIGH_WATER.search(_read_own("status")):
+        return int(found[1]) * KiB
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    unit_bytes = 1 if sys.platform == "darwin" else KiB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
 
 
 def restart_peak() -> int:
@@ -84,16 +86,27 @@ def restart_peak() -> int:
     return resident_bytes()
 
 
-def quick_peak_bytes() -> int:
-    """A peak that costs a microsecond to read. When it rises, it is this process's own."""
-    if sys.platform == "win32":
-        import psutil
-
-        return psutil.Process().memory_info().peak_wset
+def thread_faulted_bytes() -> int | None:
+    """The pages that this thread has faulted in, each taken as a small one. Only Linux tells."""
+    if sys.platform != "linux":
+        return None
     import resource
 
-    unit_bytes = 1 if sys.platform == "darwin" else KiB
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return (usage.ru_minflt + usage.ru_majflt) * mmap.PAGESIZE
+
+
+def _read_own(name: str) -> bytes:
+    """A file of `/proc/self`, or nothing on a system that has none."""
+    # Opened anew each time: a kept descriptor would describe the parent after a fork.
+    try:
+        descriptor = os.open(f"/proc/self/{name}", os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        return os.read(descriptor, 64 * KiB)
+    finally:
+        os.close(descriptor)
 
 
 def _read_meminfo(root: Path) -> Memory | None:

@@ -5,28 +5,33 @@ The class is left alone, so that it stays the one that the model's config names.
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from typing import Any, ClassVar
 
 from torch import nn
 
 from torch_tiers.quant import parameters
+from torch_tiers.tiers.module import hooks
 
 
 class ModelMethod:
     """Takes the place of one model's method `name`.
 
-    It holds the model weakly, so that `del model` frees it at once. A shallow twin serves where
-    the model has died between the look-up and the call, as in `load().save_pretrained(folder)`.
+    It holds the model weakly, so that `del model` frees it at once. A twin with the same `__dict__`
+    serves where the model has died between the look-up and the call, as in `load().generate(ids)`.
     """
 
     name: ClassVar[str]
 
-    def __init__(self, model: Any, twin: Any) -> None:
-        self._model, self._twin = weakref.ref(model), twin
+    def __init__(self, model: Any, _pickled_twin: Any = None) -> None:
+        self._twin, name = object.__new__(type(model)), self.name
+        object.__setattr__(self._twin, "__dict__", state := vars(model))
+        # The dict holds this method, which holds the dict. The model's death ends that cycle.
+        self._model = weakref.ref(model, lambda _: state.pop(name, None))
 
     def __reduce__(self) -> Any:
-        return type(self), (self.model, self._twin)
+        return type(self), (self.model,)
 
     @property
     def model(self) -> Any:
@@ -34,9 +39,7 @@ class ModelMethod:
 
     @classmethod
     def install(cls, model: nn.Module) -> None:
-        twin = object.__new__(type(model))
-        vars(twin).update({k: v for k, v in vars(model).items() if not isinstance(v, ModelMethod)})
-        vars(model)[cls.name] = cls(model, twin)
+        vars(model)[cls.name] = cls(model)
 
     @classmethod
     def remove(cls, model: nn.Module) -> bool:
@@ -57,14 +60,36 @@ class _MemoryFootprint(ModelMethod):
         return sum(map(parameters.stored_bytes, tensors))
 
 
+class _Generate(ModelMethod):
+    """One job for the governor. A warning at the first token too many would name too little."""
+
+    name = "generate"
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._original(self.model))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with hooks.job(model := self.model):
+            return self._original(model)(*args, **kwargs)
+
+    @staticmethod
+    def _original(model: Any) -> Any:
+        return type(model).generate.__get__(model)
+
+
 def adapt(module: nn.Module) -> None:
-    """Has each model in `module` tell its true size."""
+    """Has each model in `module` tell its true size, and generate as one job."""
     for model in module.modules():
         if hasattr(type(model), _MemoryFootprint.name):
             _MemoryFootprint.install(model)
+            # A repository's own way to generate is set on the instance too, and stays.
+            if hasattr(type(model), _Generate.name) and _Generate.name not in vars(model):
+                _Generate.install(model)
 
 
 def release(module: nn.Module) -> None:
     """Undoes `adapt`."""
     for model in module.modules():
         _MemoryFootprint.remove(model)
+        _Generate.remove(model)

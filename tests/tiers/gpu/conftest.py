@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import torch_tiers as tt
-from torch_tiers import hardware
 from torch_tiers.hardware.accelerators import Gpu
 from torch_tiers.memory.device import open_device
 from torch_tiers.tiers import machine as this_machine
@@ -79,8 +78,8 @@ def pytest_sessionfinish():
 @pytest.fixture
 def rig(request, monkeypatch):
     # A few MiB of RAM mean nothing beside the heap's noise, and the simulated GPU is RAM itself.
-    monkeypatch.setattr(Meter, "read", lambda self, known_bytes, working: known_bytes)
-    monkeypatch.setattr(hardware, "quick_peak_bytes", lambda: 0)
+    monkeypatch.setattr(Meter, "read", lambda self, known_bytes, *_: known_bytes)
+    monkeypatch.setattr(Meter, "take_peak", lambda self: 0)
     if request.param == "cuda":
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")

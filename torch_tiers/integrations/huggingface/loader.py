@@ -51,11 +51,13 @@ from torch_tiers.training import Adaptive, RecomputeAll
 
 def load_model(name: PathLike, options: LoadOptions) -> Any:
     """The model with its weights on the tiers, loaded within the budget."""
-    request = LoadRequest.open(name, options, options.limits.resolve())
+    budget = options.limits.resolve()
+    meter = Meter(budget.ram_bytes)
+    request = LoadRequest.open(name, options, budget)
     check_budget(request)
-    request.source.weight_files()
+    with meter.paused():
+        request.source.weight_files()
     request.source.warn_of_adapter()
-    meter = Meter(request.budget.ram_bytes)
     model = request.build()
 
     choice, calibrated = choose_and_calibrate(request, model)
@@ -175,6 +177,7 @@ def _finish(
     """What follows once the weights are in place."""
     notes(model).update(plan.choice.note)
     if options.training:
+        store.plan_for_training()
         _prepare_training(model, plan)
     elif options.example is not None and plan.footprint.is_bound:
         # This tells an example that needs its data from one that is wrong.

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
+from torch_tiers._base.torch_private import view_base, without_subclass_functions
 from torch_tiers.tiers.runtime.store import Store
 
 _KEY = "_tiers_hooks"
+_WATCH = "_tiers_watch"
 
 
 class _Watch:
@@ -21,15 +26,22 @@ class _Watch:
         self._is_outermost = is_outermost
         self._plain_bytes = plain_bytes
 
-    def enter(self, module: nn.Module, args: object) -> None:
-        if not torch.compiler.is_compiling() and self._store and (store := self._store()):
-            if module.training and torch.is_grad_enabled():
-                store.expect_backward(_plain_bytes(module, store.device) - self._plain_bytes)
-            store.enter_pass(self, self._is_outermost)
+    def store(self) -> Store | None:
+        if self._store is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return None
+        return self._store()
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
+        if store := self.store():
+            if torch.is_grad_enabled():
+                store.expect_gradients(_trainable_bytes(module))
+                if module.training:
+                    store.expect_backward(_plain_bytes(module, store.device) - self._plain_bytes)
+            store.enter_pass(self, self._is_outermost, lambda: _input_size(args, kwargs or {}))
 
     def leave(self, module: nn.Module, args: object, output: object) -> None:
-        if not torch.compiler.is_compiling() and self._store and (store := self._store()):
-            store.leave_pass(self)
+        if store := self.store():
+            store.leave_pass(self, lambda: _kept_bytes(output))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Watch:
         return self
@@ -43,6 +55,40 @@ def _plain_bytes(module: nn.Module, device: torch.device) -> int:
     return sum(p.nbytes for p in own if p.device == device and not p.is_sparse)
 
 
+def _trainable_bytes(module: nn.Module) -> int:
+    """In fp32, as an optimizer may hold them."""
+    with without_subclass_functions():
+        return 4 * sum(p.numel() for p in module.parameters() if p.requires_grad)
+
+
+def _input_size(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """The elements that a call is given. A mask is left out, since it covers past tokens too."""
+    inputs = (*args, *(value for name, value in kwargs.items() if "mask" not in name))
+    return sum(each.numel() for each in inputs if isinstance(each, torch.Tensor))
+
+
+def _kept_bytes(output: object) -> int | None:
+    """The tensors in an output and in the objects that it holds, or None if they have a graph."""
+    tensors, seen, waiting = [], set(), [output]
+    while waiting:
+        if id(each := waiting.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, torch.Tensor):
+            if each.grad_fn is not None:
+                return None
+            tensors.append(each)
+        elif isinstance(each, (list, tuple)):
+            waiting += each
+        elif isinstance(each, Mapping):
+            waiting += each.values()
+        elif not callable(each) and not isinstance(each, ModuleType):
+            waiting += getattr(each, "__dict__", {}).values()
+    # Of a buffer such as a cache's, only the parts that are viewed need have been written.
+    viewed = {id(base) for each in tensors if (base := view_base(each)) is not each}
+    return sum(each.numel() * each.element_size() for each in tensors if id(each) not in viewed)
+
+
 def watch(module: nn.Module, store: Store) -> None:
     """Hooks the module, and the parts that are called by themselves, such as an encoder."""
     unwatch(module)
@@ -51,8 +97,9 @@ def watch(module: nn.Module, store: Store) -> None:
         if isinstance(part, (torch.jit.ScriptModule, nn.ModuleList, nn.ModuleDict)):
             continue
         watcher = _Watch(store, part is module, _plain_bytes(part, store.device))
+        part.__dict__[_WATCH] = watcher
         part.__dict__[_KEY] = (
-            part.register_forward_pre_hook(watcher.enter, prepend=True),
+            part.register_forward_pre_hook(watcher.enter, prepend=True, with_kwargs=True),
             part.register_forward_hook(watcher.leave, always_call=True),
         )
 
@@ -60,5 +107,20 @@ def watch(module: nn.Module, store: Store) -> None:
 def unwatch(module: nn.Module) -> None:
     """Removes our hooks from the module and everything in it."""
     for part in module.modules():
+        part.__dict__.pop(_WATCH, None)
         for hook in part.__dict__.pop(_KEY, ()):
             hook.remove()
+
+
+@contextmanager
+def job(module: nn.Module) -> Iterator[None]:
+    """This thread's passes in the block get one warning, at its end, for their highest peak."""
+    watcher = module.__dict__.get(_WATCH)
+    if watcher is None or (store := watcher.store()) is None:
+        yield
+        return
+    store.mark_job(True)
+    try:
+        yield
+    finally:
+        store.mark_job(False)

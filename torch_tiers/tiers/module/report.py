@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections import Counter
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ _OWN_NOTES = ("format", "skipped", "budget", "source", "activation_bytes")
 
 @dataclass(frozen=True, repr=False)
 class Report(Tabular):
-    """A module's weights as they are now. The three tiers' bytes add up to `weight_bytes`."""
+    """A module's weights at one moment. The three tiers' bytes add up to `weight_bytes`."""
 
     format: str | None
     original_bytes: int
@@ -44,7 +45,7 @@ class Report(Tabular):
     ram_budget_bytes: int | None
     gpu_budget_bytes: int | None
     peak_bytes: int | None
-    """The most RAM that the module has been seen to use."""
+    """The most RAM that the module has used, while it was loaded and since."""
     gpu_peak_bytes: int | None
     hit_rate: float | None
     """The share of experts' bytes that were found in memory."""
@@ -149,7 +150,7 @@ def report(module: nn.Module) -> Report:
             if name not in weights or not weights[name].fixed
         },
         fallbacks=dict(sum((w.record.slow_ops for w in weights.values()), Counter()).most_common()),
-        notes={topic: note for topic, note in told.items() if topic not in _OWN_NOTES},
+        notes={topic: copy.deepcopy(told[topic]) for topic in told if topic not in _OWN_NOTES},
     )
 
 

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import os
 import threading
-import warnings
+import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
 
-from torch_tiers._base.torch_private import in_backward
-from torch_tiers._base.units import MiB, format_size
-from torch_tiers.errors import BudgetError, TiersWarning
+import torch
+
+from torch_tiers._base.torch_private import after_backward, in_backward
+from torch_tiers._base.units import KiB, MiB
+from torch_tiers.errors import BudgetError, StorageError
 from torch_tiers.tiers.plan.placement import Tier
-from torch_tiers.tiers.runtime.meter import Meter
+from torch_tiers.tiers.runtime.excess import Cause, ExcessWarner
+from torch_tiers.tiers.runtime.meter import Meter, TierMeter
 from torch_tiers.tiers.runtime.mover import Mover
+from torch_tiers.tiers.runtime.usage import Surprises, Usage
 
-# Thread stacks and a math library's first buffers are no reason to warn about a tiny budget.
-_TOLERATED_BYTES = 16 * MiB
 _PASSES_PER_REVIEW = 16
+# A pass whose results are all smaller is a token's, which sampling for peaks would slow.
+_SAMPLED_RESULT_BYTES = 64 * KiB
+# A trainable weight may come to have a gradient and two moments.
+_TRAINING_COPIES = 3
 
-
-class Measuring(Protocol):
-    total_bytes: int
-
-    def read(self, known_bytes: int, working: bool) -> int: ...
+Kept = Callable[[], int | None]
+"""The bytes of the tensors that outlive a pass, or None if it has left a graph."""
 
 
 class Governor(ABC):
@@ -36,30 +40,49 @@ class Governor(ABC):
     def __init__(self, tier: Tier, mover: Mover) -> None:
         self.tier = tier
         self._mover, self._group, self._ledger = mover, mover.group, mover.group.ledger
-        self._budget = budget = mover.split.budget
+        budget = mover.split.budget
         self._limit_bytes = (budget.gpu_bytes, budget.ram_bytes)[self.tier]
         self._margin_bytes = min(self._limit_bytes // 32, 256 * MiB)
-        self._meter: Measuring | None = None
+        self._warner, self._surprises = ExcessWarner(tier, budget), Surprises()
+        self._usage: Usage | None = None
         self._passes: dict[int, object] = {}
         """By thread, whatever began the pass that it is in."""
-        self._count = 0
-        self._has_trained = self._has_warned = False
-        self._adapter_bytes = 0
-        """Plain parameters that the module has gained since it was put under the budget."""
-        self._last_result_bytes = 0
-        self._need_bytes = 0
-        """The most that this pass has wanted beside weights."""
-        self._unseen_bytes = 0
-        """How far a peak between two measurements has passed what was expected."""
-        self._expected_total_bytes = self._process_peak_bytes = 0
-        self.peak_bytes = 0
-        """The most that the model has been seen to use."""
+        self._jobs: set[int] = set()
+        """The threads whose passes are one job, which gets one warning at its end."""
+        self.trains = False
+        """Whether a pass that leaves a graph is expected to have its backward."""
+        self._is_stepping = self._sees_backward_end = False
+        """From such a pass to the end of backward, all growth is the model's."""
+        self._loose_bytes = self._optimizer_bytes = 0
+        """What is the model's outside passes: a result that was announced, an optimizer's state."""
+        self._adapter_bytes = self._trainable_bytes = 0
+        self._stuck_bytes = 0
+        """Weights that `_obstacle` has kept from giving way."""
+        self._obstacle, self._pid = Cause.DISK_CAP, os.getpid()
+        self._count = self._last_result_bytes = self._unseen_bytes = 0
+        self._input_size = 1
+        self._need_bytes = self._foreseen_bytes = 0
+        """The most that this pass has wanted beside weights, and the part that results foretold."""
 
     def start(self, ram_meter: Meter | None) -> None:
         """Begins to measure from now, or in RAM from when `ram_meter` was made."""
+        own = weakref.proxy(self)  # A cycle would keep the store's memory from dying with it.
         with self._group.lock:
-            self._meter = self._new_meter(ram_meter)
-            self._used(working=True)
+            self._usage = Usage(self._new_meter(ram_meter), lambda: own._held())
+            self._warner.add(self._usage.close(), Cause.LOADING)
+            self._warner.tell()
+
+    def peak_bytes(self) -> int:
+        """The most that the model has used, up to now."""
+        if (usage := self._usage) is None:
+            return 0
+        with self._group.lock:
+            if self._is_stepping or self._loose_bytes or self._optimizer_bytes:
+                self._look(usage)
+            return usage.peak_bytes
+
+    def expect_gradients(self, trainable_bytes: int) -> None:
+        self._trainable_bytes = max(self._trainable_bytes, trainable_bytes)
 
     def expect_backward(self, adapter_bytes: int) -> None:
         """Widens the margin. Backward peaks between measurements, and hides the reads it costs.
@@ -69,89 +92,150 @@ class Governor(ABC):
         self._adapter_bytes = max(self._adapter_bytes, adapter_bytes)
         self._margin_bytes = min(self._limit_bytes // 9, 512 * MiB) + 2 * self._adapter_bytes
 
-    def enter(self, token: object, is_outermost: bool) -> None:
+    def mark_job(self, is_running: bool) -> None:
+        """This thread begins or ends a job. What it takes between passes is the model's too."""
+        if (usage := self._usage) is None:
+            return
+        with self._group.lock:
+            self._look(usage)
+            (self._jobs.add if is_running else self._jobs.discard)(threading.get_ident())
+            self._conclude(usage)
+
+    def enter(self, token: object, is_outermost: bool, input_size: Callable[[], int]) -> None:
         """A pass begins. The outermost module also ends one that Ctrl-C left open."""
-        thread = threading.get_ident()
-        if self._meter is None or (thread in self._passes and not is_outermost):
+        thread, usage = threading.get_ident(), self._usage
+        if usage is None or (thread in self._passes and not is_outermost):
             return
         with self._group.lock:
             self._passes.pop(thread, None)
-            self._has_trained |= in_backward()
-            used_bytes = self._used()
-            self._passes[thread] = token
-            if len(self._passes) > 1 or in_backward():
+            self._notice_backward()
+            used_bytes = self._read(usage) if thread in self._jobs else self._look(usage)
+            if self._passes or in_backward():
+                self._passes[thread] = token
                 return
-            last_need_bytes, self._need_bytes, self._has_trained = self._need_bytes, 0, False
-            self._expected_total_bytes = 0
-            self._process_peak_bytes = self._peak_so_far()
+            if self._is_stepping or thread not in self._jobs:
+                self._conclude(usage)
+            self._passes[thread] = token
+            last_need_bytes, self._need_bytes, self._foreseen_bytes = self._need_bytes, 0, 0
+            self._is_stepping = self._sees_backward_end = False
+            self._optimizer_bytes, self._input_size = 0, max(input_size(), 1)
+            self._unseen_bytes = self._surprises.expected_bytes(self._input_size)
             self._count += 1
-            if not self._give_way(used_bytes, 0, 0):
+            if not self._give_way(usage, used_bytes, 0, 0):
                 # These moves only save time, so a cap on the disk that stops one fails no pass.
                 with suppress(BudgetError):
                     self._regain(max(last_need_bytes, self._need_bytes))
 
-    def leave(self, token: object) -> None:
-        thread = threading.get_ident()
-        if self._meter is None or self._passes.get(thread) is not token:
+    def leave(self, token: object, kept: Kept) -> None:
+        thread, usage = threading.get_ident(), self._usage
+        if usage is None or self._passes.get(thread) is not token:
             return
         with self._group.lock:
-            used_bytes = self._used()
+            self._look(usage)
             del self._passes[thread]
-            if (peak_bytes := self._peak_so_far()) > self._process_peak_bytes:
-                self._process_peak_bytes = peak_bytes
-                expected_bytes = max(self._expected_total_bytes, self._meter.total_bytes)
-                self._unseen_bytes = max(self._unseen_bytes, peak_bytes - expected_bytes)
-                own_bytes = used_bytes + peak_bytes - self._meter.total_bytes
-                self.peak_bytes = max(self.peak_bytes, own_bytes)
-                self._warn(own_bytes - self._ledger[self.tier])
+            if in_backward():
+                return
+            has_graph = torch.is_grad_enabled() and kept() is None
+            if has_graph and self.trains:
+                self._is_stepping = True
+                return
+            if not self._passes:
+                self._need_bytes -= usage.audit(kept, self._trim)
+            self._conclude(usage, Cause.GRAPH if has_graph else Cause.PASS)
 
     def make_room(self, nbytes: int) -> None:
         """A result of `nbytes` is about to be allocated, and a few like it will follow."""
-        if self._meter is None:
+        if (usage := self._usage) is None:
             return
         with self._group.lock:
-            self._has_trained |= in_backward()
+            self._notice_backward()
+            is_working = self._is_working()
+            used_bytes = self._read(usage) if is_working else self._look(usage)
+            if is_working and nbytes >= _SAMPLED_RESULT_BYTES:
+                usage.watch()
             # Within the plan, a result that dwarfs the last is the logits, which nothing follows.
             is_planned = nbytes <= (self._mover.split.needs.activation_bytes or 0)
             like_bytes = min(nbytes, self._last_result_bytes) if is_planned else nbytes
             self._last_result_bytes = nbytes
             expected_bytes = nbytes + max(2 * like_bytes, self._unpacking_bytes())
-            self._give_way(self._used(), nbytes, expected_bytes)
+            self._give_way(usage, used_bytes, nbytes, expected_bytes)
+            if not is_working:
+                self._loose_bytes = nbytes
+                self._conclude(usage)
 
-    def _used(self, working: bool = False) -> int:
-        assert self._meter is not None
-        working = working or self._has_trained or bool(self._passes)
-        used_bytes = self._meter.read(self._known_bytes(), working)
-        self.peak_bytes = max(self.peak_bytes, used_bytes)
-        return used_bytes
+    def _notice_backward(self) -> None:
+        if in_backward() and not self._sees_backward_end:
+            self.trains = self._is_stepping = self._sees_backward_end = True
+            after_backward(self._end_backward)
 
-    def _give_way(self, used_bytes: int, nbytes: int, expected_bytes: int) -> bool:
-        assert self._meter is not None
-        total_bytes = self._meter.total_bytes + expected_bytes
-        self._expected_total_bytes = max(self._expected_total_bytes, total_bytes)
+    def _end_backward(self) -> None:
+        usage = self._usage
+        assert usage is not None
+        with self._group.lock:
+            self._look(usage)
+            self._is_stepping = self._sees_backward_end = False
+            self._optimizer_bytes = _TRAINING_COPIES * self._trainable_bytes
+            if not self._passes:
+                self._need_bytes -= usage.audit(lambda: self._optimizer_bytes, self._trim)
+            self._conclude(usage)
+
+    def _is_working(self) -> bool:
+        return self._is_stepping or bool(self._passes or self._jobs)
+
+    def _read(self, usage: Usage) -> int:
+        loose_bytes, self._loose_bytes = self._loose_bytes, 0
+        return usage.read(self._is_working(), loose_bytes + self._optimizer_bytes)
+
+    def _look(self, usage: Usage) -> int:
+        claimed_bytes, self._loose_bytes = self._loose_bytes + self._optimizer_bytes, 0
+        return usage.look(self._is_working(), claimed_bytes)
+
+    def _conclude(self, usage: Usage, cause: Cause = Cause.PASS) -> None:
+        """Learns from the work since the last call, and warns of it unless its job goes on."""
+        peak = usage.close()
+        if self._foreseen_bytes:
+            self._surprises.learn(self._input_size, peak.need_bytes - self._foreseen_bytes)
+        if self._is_stepping or self._optimizer_bytes:
+            cause = Cause.TRAINING
+        self._warner.add(peak, self._obstacle if self._stuck_bytes else cause)
+        if threading.get_ident() not in self._jobs:
+            self._warner.tell()
+
+    def _give_way(self, usage: Usage, used_bytes: int, nbytes: int, expected_bytes: int) -> bool:
         held_bytes = self._ledger[self.tier]
-        wanted_bytes = used_bytes + expected_bytes + (self._unseen_bytes if nbytes else 0)
+        foreseen_bytes = used_bytes + expected_bytes - held_bytes + self._stuck_bytes
+        self._foreseen_bytes = max(self._foreseen_bytes, foreseen_bytes)
+        wanted_bytes = used_bytes + expected_bytes + self._unseen_bytes
         unclaimed_bytes = self._unclaimed_bytes()
         self._need_bytes = max(self._need_bytes, wanted_bytes + unclaimed_bytes - held_bytes)
         excess_bytes = wanted_bytes + self._margin_bytes - self._limit_bytes
         if excess_bytes + (unclaimed_bytes if self._spilled_bytes() else 0) <= 0:
             return False
         # Weights also give way to the heap's idle pages, or every product would trim them.
-        kept_bytes = 0
         if held_bytes:
-            limit_bytes = held_bytes - excess_bytes - unclaimed_bytes
-            try:
-                self._mover.settle(limit_bytes, self.tier, fill=False)
-            except BudgetError:
-                kept_bytes = self._ledger[self.tier]  # The cap on the disk holds them in memory.
+            usage.look(working=True)
+            self._evict(held_bytes - excess_bytes - unclaimed_bytes)
+            usage.look_back(held_bytes - self._stuck_bytes)
         self._trim()
-        self._warn(self._used(working=True) + nbytes - self._ledger[self.tier] + kept_bytes)
+        usage.read(working=True, coming_bytes=nbytes)
         return True
+
+    def _evict(self, limit_bytes: int) -> None:
+        self._stuck_bytes = 0
+        try:
+            self._mover.settle(limit_bytes, self.tier, fill=False)
+        except BudgetError:
+            self._stuck_bytes, self._obstacle = self._ledger[self.tier], Cause.DISK_CAP
+        except StorageError:
+            if os.getpid() == self._pid:
+                raise
+            self._stuck_bytes, self._obstacle = self._ledger[self.tier], Cause.FORK
 
     def _regain(self, need_bytes: int) -> None:
         planned_bytes = self._mover.split.weight_limits[self.tier]
         held_bytes = self._ledger[self.tier]
         is_review = self._count % _PASSES_PER_REVIEW == 0
+        self._stuck_bytes = 0
         if self._mover.weight_limits[self.tier] < planned_bytes and self._spilled_bytes():
             free_bytes = self._limit_bytes - need_bytes - 3 * self._margin_bytes // 2
             if free_bytes >= min(held_bytes + 2 * self._margin_bytes, planned_bytes):
@@ -161,18 +245,8 @@ class Governor(ABC):
         if is_review:
             self._review()
 
-    def _warn(self, needed_bytes: int) -> None:
-        excess_bytes = needed_bytes - self._limit_bytes
-        if excess_bytes > 0 and needed_bytes > _TOLERATED_BYTES and not self._has_warned:
-            self._has_warned = True
-            name, place = str(self.tier), "on disk" if self.tier is Tier.RAM else "elsewhere"
-            warnings.warn(
-                f"{self._budget.spelled[name]} is passed by {format_size(excess_bytes)}: this "
-                f"work does not fit even with the weights {place}. Raise {name}, or use a smaller "
-                "batch or context.",
-                TiersWarning,
-                stacklevel=2,
-            )
+    def _held(self) -> tuple[int, int]:
+        return self._known_bytes(), self._ledger[self.tier] - self._stuck_bytes
 
     def _fixed_bytes(self) -> int:
         """What the near tier holds that never moves."""
@@ -183,7 +257,7 @@ class Governor(ABC):
         return sum(self._ledger[tier] for tier in Tier if tier > self.tier)
 
     @abstractmethod
-    def _new_meter(self, ram_meter: Meter | None) -> Measuring: ...
+    def _new_meter(self, ram_meter: Meter | None) -> TierMeter: ...
 
     @abstractmethod
     def _known_bytes(self) -> int:
@@ -196,10 +270,6 @@ class Governor(ABC):
     @abstractmethod
     def _unpacking_bytes(self) -> int:
         """What a product holds beside its result, and no measurement sees."""
-
-    @abstractmethod
-    def _peak_so_far(self) -> int:
-        """The most that the whole process has had on this tier."""
 
     @abstractmethod
     def _trim(self) -> None:

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch_tiers.memory.device import open_device
 from torch_tiers.memory.device_link import Link, PinnedPool
@@ -17,7 +17,7 @@ from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.plan.placement import Item, Tier, TierBytes
 from torch_tiers.tiers.runtime.access_order import Request
 from torch_tiers.tiers.runtime.disk_copy import DiskCopy
-from torch_tiers.tiers.runtime.governor import Governor
+from torch_tiers.tiers.runtime.governor import Governor, Kept
 from torch_tiers.tiers.runtime.gpu_copy_queue import GpuCopyQueue
 from torch_tiers.tiers.runtime.gpu_handle import GpuHandle
 from torch_tiers.tiers.runtime.handle import Handle, HandleGroup
@@ -72,8 +72,8 @@ class Store:
 
     @property
     def peak_bytes(self) -> dict[Tier, int]:
-        """By tier, the most that the model has been seen to use."""
-        return {governor.tier: governor.peak_bytes for governor in self._governors}
+        """By tier, the most that the model has used."""
+        return {governor.tier: governor.peak_bytes() for governor in self._governors}
 
     def add(self, name: str, item: Item, position: int, source: Extent | None = None) -> Handle:
         """A handle that has no memory until the next `settle`."""
@@ -114,17 +114,30 @@ class Store:
         for governor in reversed(self._governors):
             governor.start(meter)
 
+    def plan_for_training(self) -> None:
+        """Says that a pass which leaves a graph will have its backward."""
+        for governor in self._governors:
+            governor.trains = True
+
+    def expect_gradients(self, trainable_bytes: int) -> None:
+        self._governors[0].expect_gradients(trainable_bytes)
+
     def expect_backward(self, adapter_bytes: int) -> None:
         """Says that the module trains, with plain parameters that it has gained since `start`."""
         self._governors[0].expect_backward(adapter_bytes)
 
-    def enter_pass(self, token: object, is_outermost: bool) -> None:
+    def mark_job(self, is_running: bool) -> None:
+        """This thread begins or ends a run of passes that gets one warning, at its end."""
         for governor in self._governors:
-            governor.enter(token, is_outermost)
+            governor.mark_job(is_running)
 
-    def leave_pass(self, token: object) -> None:
+    def enter_pass(self, token: object, is_outermost: bool, input_size: Callable[[], int]) -> None:
         for governor in self._governors:
-            governor.leave(token)
+            governor.enter(token, is_outermost, input_size)
+
+    def leave_pass(self, token: object, kept: Kept) -> None:
+        for governor in self._governors:
+            governor.leave(token, kept)
 
     def make_room(self, nbytes: int) -> None:
         """A result of `nbytes` is about to be allocated on the near tier."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from torch_tiers import hardware
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.governor import Governor
@@ -18,7 +17,9 @@ class RamGovernor(Governor):
         super().__init__(Tier.RAM, mover)
 
     def _new_meter(self, ram_meter: Meter | None) -> Meter:
-        return ram_meter or Meter(self._limit_bytes, self._known_bytes())
+        meter = ram_meter or Meter(self._limit_bytes, self._known_bytes())
+        meter.most_code_bytes = max(meter.most_code_bytes, self._mover.split.needs.overhead_bytes)
+        return meter
 
     def _known_bytes(self) -> int:
         pool = self._group.pool.stats()
@@ -31,9 +32,6 @@ class RamGovernor(Governor):
 
     def _unpacking_bytes(self) -> int:
         return 0
-
-    def _peak_so_far(self) -> int:
-        return hardware.quick_peak_bytes()
 
     def _trim(self) -> None:
         trim_heap()
@@ -60,9 +58,6 @@ class GpuGovernor(Governor):
 
     def _unpacking_bytes(self) -> int:
         return self._mover.split.needs.gpu_workspace_bytes
-
-    def _peak_so_far(self) -> int:
-        return self._device.peak_bytes()
 
     def _trim(self) -> None:
         """Freed blocks serve the next request as they are, and giving them back would block."""
