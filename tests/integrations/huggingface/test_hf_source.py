@@ -1,22 +1,19 @@
 """Finding a model's files, in folders and on a stand-in for the hub."""
 
-import hashlib
-import http.server
 import json
 import os
-import threading
 import time
 
 import huggingface_hub
 import pytest
 import transformers
+from mock_hub import serving
 
 import torch_tiers as tt
 from torch_tiers.errors import FormatError, StorageError, TiersError
 from torch_tiers.integrations.huggingface.source.model_source import Source
 
 CONFIG = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4}
-COMMIT = "c" * 40
 
 
 def make(folder, *names, **config):
@@ -44,63 +41,11 @@ def refusal(call, kind=StorageError):
     return str(caught.value)
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves the server's `folder` as us/model and, behind a gate, as us/gated."""
-
-    def do_GET(self):
-        path, folder = self.path.partition("?")[0], self.server.folder
-        self.server.requests.append(path)
-        if "us/model" not in path and "us/gated" not in path:
-            self.reply(404, code="RepoNotFound")
-        elif path.endswith("/revision/nowhere"):
-            self.reply(404, code="RevisionNotFound")
-        elif path.startswith("/api/") and (status := next(self.server.api_faults, None)):
-            self.reply(status)
-        elif path.startswith("/api/"):
-            files = [{"rfilename": file.name} for file in folder.iterdir()]
-            self.reply(
-                200, json.dumps({"id": "us/model", "sha": COMMIT, "siblings": files}).encode()
-            )
-        elif "gated" in path:
-            self.reply(403, code="GatedRepo")
-        elif (file := folder / path.rpartition("/")[2]).exists():
-            self.reply(200, file.read_bytes())
-        else:
-            self.reply(404, code="EntryNotFound")
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"", code=""):
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha1(self.path.encode() + body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
-    server.requests, server.api_faults = [], iter(())
-    server.folder = make(tmp_path / "served", "model.safetensors", "pytorch_model.bin")
-    (server.folder / "tokenizer.json").write_text("{}")
-    address = f"http://127.0.0.1:{server.server_port}"
-    template = address + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
-    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    folder = make(tmp_path / "served", "model.safetensors", "pytorch_model.bin", "tokenizer.json")
+    with serving(folder, tmp_path / "cache", monkeypatch) as server:
+        yield server
 
 
 def downloaded(hub):

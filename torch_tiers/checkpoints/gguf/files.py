@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import re
-
-from torch_tiers.storage import DiskFile
+from pathlib import Path
+from typing import Any, Protocol
 
 MAGIC = b"GGUF"
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
-def is_gguf(file: DiskFile) -> bool:
+class File(Protocol):
+    """A `DiskFile`, or one that is elsewhere and is read in the same way."""
+
+    path: Path
+    size: int
+
+    def extent(self, offset: int, nbytes: int) -> Any: ...
+
+
+def is_gguf(file: File) -> bool:
     nbytes = min(file.size, len(MAGIC))
     return file.extent(0, nbytes).read(0, nbytes).numpy().tobytes() == MAGIC
 

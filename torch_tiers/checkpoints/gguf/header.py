@@ -17,10 +17,10 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from torch_tiers._base.units import KiB, MiB, format_size, round_up
-from torch_tiers.checkpoints.gguf.files import is_gguf
+from torch_tiers.checkpoints.gguf.files import File, is_gguf
 from torch_tiers.checkpoints.gguf.metadata import NUMBER_CODES, Metadata, Unread, read_bytes
 from torch_tiers.errors import FormatError, StorageError
-from torch_tiers.storage import DiskFile, Extent
+from torch_tiers.storage import Extent
 from torch_tiers.storage.failures import damaged, quoted
 
 VERSION = 3
@@ -43,12 +43,13 @@ class StoredTensor:
 
     shape: tuple[int, ...]
     type: GGMLQuantizationType
-    file: DiskFile
+    file: File
     offset: int
 
     @property
     def extent(self) -> Extent:
-        return self.file.extent(self.offset, tensor_bytes(self.shape, self.type))
+        extent: Extent = self.file.extent(self.offset, tensor_bytes(self.shape, self.type))
+        return extent
 
     def rows(self, start: int, stop: int) -> StoredTensor:
         """A slice of the first dimension."""
@@ -62,7 +63,7 @@ def tensor_bytes(shape: Sequence[int], type: GGMLQuantizationType) -> int:
     return math.prod(shape) // block * block_bytes
 
 
-def read_header(file: DiskFile) -> tuple[Metadata, dict[str, StoredTensor]]:
+def read_header(file: File) -> tuple[Metadata, dict[str, StoredTensor]]:
     """Checks all that can be checked without reading a tensor."""
     if not is_gguf(file):
         raise StorageError(
@@ -92,7 +93,7 @@ def read_header(file: DiskFile) -> tuple[Metadata, dict[str, StoredTensor]]:
 
 
 def _placed(
-    file: DiskFile, listed: dict[str, tuple[tuple[int, ...], GGMLQuantizationType, int]], base: int
+    file: File, listed: dict[str, tuple[tuple[int, ...], GGMLQuantizationType, int]], base: int
 ) -> dict[str, StoredTensor]:
     spans = {
         name: (base + offset, tensor_bytes(shape, type))
@@ -113,7 +114,7 @@ def _placed(
 class _Cursor:
     """Walks through a header, holding one window of it."""
 
-    def __init__(self, file: DiskFile) -> None:
+    def __init__(self, file: File) -> None:
         self.position = 0
         self._file = file
         self._window, self._window_start = b"", 0

@@ -13,13 +13,12 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from torch_tiers.checkpoints.expressions import Stored, contiguous_strides
-from torch_tiers.checkpoints.gguf.files import part_names
+from torch_tiers.checkpoints.gguf.files import File, part_names
 from torch_tiers.checkpoints.gguf.header import StoredTensor, read_header, tensor_bytes
 from torch_tiers.checkpoints.gguf.metadata import Metadata
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import FormatError, StorageError
 from torch_tiers.quant.codecs import FORMATS
-from torch_tiers.storage import DiskFile
 from torch_tiers.storage.failures import damaged, quoted
 
 FLOAT_TYPES = {
@@ -43,19 +42,19 @@ class GgufCheckpoint:
     tensors: dict[str, StoredTensor]
 
     @classmethod
-    def open(cls, path: Path, find_part: Callable[[str], Path | None]) -> GgufCheckpoint:
+    def open(cls, file: File, find_part: Callable[[str], File | None]) -> GgufCheckpoint:
         """`find_part` gives the file of that name beside the first, or None."""
-        metadata, tensors = read_header(DiskFile(path))
+        (metadata, tensors), path = read_header(file), file.path
         paths = [path]
         for index, name in enumerate(_other_parts(path, metadata), start=1):
             if (part := find_part(name)) is None:
                 raise StorageError(
                     f"{path} is split, and its part {name} is missing. Fetch it too."
                 )
-            own, more = read_header(DiskFile(part))
+            own, more = read_header(part)
             if own.get("split.no", None) != index or more.keys() & tensors.keys():
-                raise damaged(part, f"it is not part {index + 1} of {path.name}")
-            paths.append(part)
+                raise damaged(part.path, f"it is not part {index + 1} of {path.name}")
+            paths.append(part.path)
             tensors |= more
         if (count := metadata.count("split.tensors.count", len(tensors), least=0)) != len(tensors):
             raise damaged(path, f"its parts hold {len(tensors):,} tensors, and not {count:,}")

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from torch_tiers._base.paths import PathLike, names_gguf
 from torch_tiers.checkpoints.lazy_tensor import values_for
-from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface import loader
 from torch_tiers.integrations.huggingface.export import as_floats, write_folder
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.load.request import LoadRequest
+from torch_tiers.quality.modules import too_small
 from torch_tiers.quant import parameters
-from torch_tiers.quant.codecs import find_format
+from torch_tiers.quant.codecs import FLOAT_FORMATS, find_format
 from torch_tiers.quant.selection import skipped_names
+from torch_tiers.storage import check_folder
+from torch_tiers.storage.temporary import temporary
 from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite
+
+if TYPE_CHECKING:
+    from torch_tiers.integrations.huggingface.gguf_export import GgufExport
 
 
 def convert(
@@ -27,22 +34,54 @@ def convert(
     `.gguf` gives that file instead.
     """
     options = LoadOptions.of(**keywords)
-    budget, format = options.limits.resolve(described=True), options.format
-    if adapter is not None and options.calibration is not None:
-        raise TiersError(
-            "calibration would not see the adapter. Merge it into a float format first, and "
-            "calibrate the folder that this writes."
-        )
-    request = LoadRequest.open(source, options, budget)
+    request = LoadRequest.open(source, options, options.limits.resolve(described=True))
+    file = _gguf_file(request, folder, adapter) if names_gguf(folder) else None
+    if adapter is None or options.calibration is None:
+        return _convert(request, folder, file, adapter)
+    with _merged(request, source, adapter) as merged:
+        return _convert(merged, folder, file, None)
+
+
+def _gguf_file(request: LoadRequest, path: PathLike, adapter: PathLike | None) -> GgufExport:
+    """Refuses what cannot be written, before any download."""
+    from torch_tiers.integrations.huggingface.gguf_export import GgufExport
+
+    model, budget = request.outline(), request.budget
+    file = GgufExport.of(model, path, request.source, adapter)
+    if budget.ram_bytes < file.vocabulary_bytes:
+        work = "write the tokenizer of"
+        raise too_small(budget.spelled["ram"], "ram", file.vocabulary_bytes, work)
+    if request.options.calibration is not None:
+        file.check_vocabulary(model)
+    return file
+
+
+@contextlib.contextmanager
+def _merged(request: LoadRequest, source: PathLike, adapter: PathLike) -> Iterator[LoadRequest]:
+    """The tuned model as floats, for a calibration to run. All that it stores is then removed."""
+    options, budget, dtype = request.options, request.budget, request.stored_dtype
+    nbytes = dtype.itemsize * sum(x.numel() for x in request.outline().parameters())
+    if budget.disk_bytes is not None and budget.disk_bytes <= nbytes:
+        raise too_small(budget.spelled["disk"], "disk", nbytes + 1, "merge an adapter into")
+    check_folder(budget.folder, nbytes)
+    with temporary(budget.folder) as scratch:
+        format = FLOAT_FORMATS[dtype].name
+        floats = dataclasses.replace(options, format=format, bits=None, calibration=None)
+        _convert(LoadRequest.open(source, floats, budget), scratch / "merged", None, adapter)
+        left_bytes = budget.disk_bytes and budget.disk_bytes - nbytes
+        budget = dataclasses.replace(budget, folder=scratch, disk_bytes=left_bytes)
+        trust = {"trust_remote_code": options.hf_options.get("trust_remote_code")}
+        options = dataclasses.replace(options, hf_options=trust)
+        yield LoadRequest.open(scratch / "merged", options, budget)
+
+
+def _convert(
+    request: LoadRequest, folder: PathLike, file: GgufExport | None, adapter: PathLike | None
+) -> FileContents:
+    options = dataclasses.replace(request.options, allows=file.allows if file else None)
+    request, format = dataclasses.replace(request, options=options), options.format
     dtype = find_format(format).dtype if isinstance(format, str) and format != "auto" else None
     model = dataclasses.replace(request, dtype=request.stored_dtype).build()
-    file = None
-    if names_gguf(folder):
-        from torch_tiers.integrations.huggingface.gguf_export import GgufExport
-
-        file = GgufExport.of(model, folder, request.source)
-        options = dataclasses.replace(options, allows=file.allows)
-        request = dataclasses.replace(request, options=options)
     # What fits is decided by the dtype in which the model will run.
     is_fitted = format == "auto" and not request.keeps_quantized
     running = request.build() if is_fitted or options.calibration is not None else model
@@ -68,7 +107,7 @@ def convert(
             aliases[name] = first[id(tensor)]
     contents = FileContents(tensors, aliases, {"source": request.source.name, **choice.note})
     if file is not None:
-        return file.write(contents, options.progress)
+        return file.write(model, contents, options.progress)
     is_packed = any(layout.format.packed for layout in layouts.values()) and dtype is None
     if not is_packed:
         kept = skipped_names(slots, options.skip)

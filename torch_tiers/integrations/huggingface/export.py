@@ -74,7 +74,10 @@ def save_gguf(model: Any, path: PathLike) -> None:
     from torch_tiers.integrations.huggingface.gguf_export import GgufExport
 
     file = GgufExport.of(model, path, _source_of(model))
-    file.write(contents_of(model.state_dict(keep_vars=True), model), False)
+    weight = next(filter(None, map(weight_of, model.parameters())), None)
+    if weight is not None and model.device.type == "cpu":
+        weight.blob.make_room(file.vocabulary_bytes)
+    file.write(model, contents_of(model.state_dict(keep_vars=True), model), False)
 
 
 def as_floats(

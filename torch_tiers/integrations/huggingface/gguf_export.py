@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,46 +27,68 @@ from torch_tiers.integrations.huggingface.gguf.vocabulary_keys import (
     tokenizer_keys,
 )
 from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.source.repository import Repository
 from torch_tiers.integrations.huggingface.source.tokenizer import NoTokenizer, tokenizer_of
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant.layout import Layout
 from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite
 
+# Measured: what a tokenizer takes while it is loaded and described.
+_BYTES_PER_TOKEN = 1600
+
 
 @dataclass(frozen=True)
 class GgufExport:
-    """All of a file but its weights. Making one refuses a model that cannot be written."""
+    """A file that is to be written. Making one refuses a model that GGUF cannot hold."""
 
     path: Path
     architecture: Architecture
     links: Links
     """By the names that the parameters have in this model."""
-    keys: Mapping[str, Any]
-    settings: Mapping[str, torch.Tensor]
-    """The tensors that stand for parts of the config."""
+    source: Source | None
+    """Has the tokenizer."""
+    name: str
+    vocabulary_bytes: int
+    """The memory that it takes to write the tokenizer."""
 
     @classmethod
-    def of(cls, model: Any, path: PathLike, source: Source | None) -> GgufExport:
-        """`source` has the tokenizer. The model's weights are not read."""
+    def of(
+        cls, model: Any, path: PathLike, source: Source | None, adapter: PathLike | None = None
+    ) -> GgufExport:
+        """A tokenizer beside the `adapter` goes before that of `source`. No weight is read."""
         if (path := as_path(path)).is_dir():
             raise StorageError(f"{path} is a folder. Choose another name for the file.")
         config = model.config.get_text_config()
         architecture = architecture_of(config)
-        links = _links_of(model, architecture)
-        keys, settings = write_keys(config, architecture)
-        keys |= {"general.type": "model", **_name_and_vocabulary(model, source, path.stem)}
-        trim_heap()
-        return cls(path, architecture, links, keys, settings)
+        links, name = _links_of(model, architecture), Path(source.name if source else path).name
+        if source and adapter and (as_path(adapter) / "tokenizer_config.json").is_file():
+            source = replace(source, repository=Repository(str(as_path(adapter)), ""))
+        nbytes = config.vocab_size * _BYTES_PER_TOKEN // (4 if source and source.gguf else 1)
+        return cls(path, architecture, links, source, name.removesuffix(".gguf"), nbytes)
 
     def allows(self, name: str, layout: Layout) -> bool:
         """Whether the file can hold this weight in this packed layout."""
         return name not in self.links or can_hold(self.links[name], layout)
 
-    def write(self, contents: FileContents, progress: bool | None) -> FileContents:
+    def check_vocabulary(self, model: Any) -> None:
+        """Raises what `write` would, for a caller who has long work to do before that."""
+        with contextlib.suppress(NoTokenizer):
+            self._vocabulary(model)
+        trim_heap()
+
+    def write(self, model: Any, contents: FileContents, progress: bool | None) -> FileContents:
         """Returns the weights as the file has them."""
-        weights = self._outgoing(contents)
+        keys, settings = write_keys(model.config.get_text_config(), self.architecture)
+        weights = self._outgoing(contents, settings)
         total_bytes = sum(weight.nbytes for weight in weights)
-        keys = {**self.keys, **type_keys(weights)}
+        keys |= {"general.type": "model", **type_keys(weights)}
+        try:
+            keys |= self._vocabulary(model)
+        except NoTokenizer as error:
+            message = f"The GGUF file has no tokenizer, so llama.cpp can give it only ids. {error}"
+            warnings.warn(message, TiersWarning, stacklevel=4)
+            keys |= {"general.name": model_name(self.name, None), **NO_VOCABULARY}
+        trim_heap()
         declared = {name: each for weight in weights for name, each in weight.declared.items()}
         with (
             writing(self.path, keys, declared) as write,
@@ -85,15 +108,33 @@ class GgufExport:
         written = {x.name: TensorToWrite(x.tensor, x.layout) for x in weights}
         return FileContents(written, {}, contents.metadata)
 
-    def _outgoing(self, contents: FileContents) -> list[Outgoing]:
+    def _vocabulary(self, model: Any) -> dict[str, Any]:
+        """With the file's name, from which llama.cpp tells one thing about tokens."""
+        source, vocab_size = self.source, model.config.get_text_config().vocab_size
+        if source is None:
+            raise NoTokenizer("This model has no name to find a tokenizer by.")
+        if source.gguf is not None:
+            metadata = source.gguf.checkpoint.metadata
+            name = metadata.text("general.name", model_name(self.name, None))
+            return {"general.name": name, **copied_keys(metadata, vocab_size)}
+        stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        stops = [stops] if isinstance(stops, int) else list(stops or ())
+        tokenizer = tokenizer_of(source)
+        name = model_name(self.name, tokenizer)
+        return {"general.name": name, **tokenizer_keys(tokenizer, vocab_size, stops)}
+
+    def _outgoing(
+        self, contents: FileContents, settings: Mapping[str, torch.Tensor]
+    ) -> list[Outgoing]:
+        """`settings` are the tensors that stand for parts of the config."""
         entries = dict(contents.tensors)
         for alias, name in contents.aliases.items():
             is_head = alias in self.links and self.links[alias].names == ("output.weight",)
             if not (is_head and self.architecture.can_tie):
                 entries[alias] = entries[name]
-        vectors = (Link((name,), is_matrix=False, is_packable=False) for name in self.settings)
+        vectors = (Link((name,), is_matrix=False, is_packable=False) for name in settings)
         links = {**{link.names[0]: link for link in vectors}, **self.links}
-        entries |= {name: TensorToWrite(tensor) for name, tensor in self.settings.items()}
+        entries |= {name: TensorToWrite(tensor) for name, tensor in settings.items()}
         return [
             Outgoing.of(name, link, entries[name].tensor, entries[name].layout)
             for name, link in links.items()
@@ -123,23 +164,3 @@ def _links_of(model: Any, architecture: Architecture) -> Links:
         message = f"The GGUF file has only the language model, and not {left[0]} or its like."
         warnings.warn(message, TiersWarning, stacklevel=5)
     return {name: known[usual] for usual, name in names.items()}
-
-
-def _name_and_vocabulary(model: Any, source: Source | None, stem: str) -> dict[str, Any]:
-    vocab_size = model.config.get_text_config().vocab_size
-    if source is not None and source.gguf is not None:
-        metadata = source.gguf.checkpoint.metadata
-        name = metadata.text("general.name", model_name(stem, None))
-        return {"general.name": name, **copied_keys(metadata, vocab_size)}
-    stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    stops = [stops] if isinstance(stops, int) else list(stops or ())
-    try:
-        if source is None:
-            raise NoTokenizer("This model has no name to find a tokenizer by.")
-        tokenizer = tokenizer_of(source)
-    except NoTokenizer as error:
-        message = f"The GGUF file has no tokenizer, so llama.cpp can give it only ids. {error}"
-        warnings.warn(message, TiersWarning, stacklevel=5)
-        return {"general.name": model_name(stem, None), **NO_VOCABULARY}
-    name = model_name(Path(source.name).name, tokenizer)
-    return {"general.name": name, **tokenizer_keys(tokenizer, vocab_size, stops)}

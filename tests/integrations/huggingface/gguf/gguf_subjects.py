@@ -4,10 +4,13 @@ import functools
 import json
 from pathlib import Path
 
+import gguf
+import numpy as np
 import tokenizers
 import torch
 import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors, trainers
+from twins import values
 
 from torch_tiers.integrations.huggingface.convert import convert
 
@@ -156,3 +159,47 @@ def logits(model, ids=None):
 
 def distance(found, expected):
     return float((found - expected).norm() / expected.norm())
+
+
+def rewritten(path, target, keys=None, change=lambda name, data: data, type=None, **options):
+    """A copy by the `gguf` package, with its matrices in `type`. None drops a key or tensor."""
+    reader = gguf.GGUFReader(path)
+    fields = {key: x for key, x in reader.fields.items() if not key.startswith("GGUF.")}
+    given = {key: field.contents() for key, field in fields.items()} | (keys or {})
+    writer = gguf.GGUFWriter(target, given.pop("general.architecture"), **options)
+    for key, value in given.items():
+        if value is not None:
+            is_same = key in fields and key not in (keys or {})
+            kinds = fields[key].types if is_same else [gguf.GGUFValueType.get_type(value)]
+            writer.add_key_value(key, value, *kinds)
+    for tensor in reader.tensors:
+        if (data := change(tensor.name, np.array(tensor.data))) is None:
+            continue
+        if type is not None and data.ndim > 1 and "_inp" not in tensor.name:
+            writer.add_tensor(tensor.name, gguf.quantize(data, type), raw_dtype=type)
+        else:
+            writer.add_tensor(tensor.name, data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return min(target.parent.glob(f"{target.stem}*.gguf"))
+
+
+def stored_values(path):
+    """By llama.cpp's names, as the `gguf` package decodes them."""
+    tensors = gguf.GGUFReader(path).tensors
+    return {x.name: torch.tensor(gguf.dequantize(x.data, x.tensor_type)) for x in tensors}
+
+
+def stored_types(path):
+    return {x.name: x.tensor_type.name for x in gguf.GGUFReader(path).tensors}
+
+
+def assert_holds_values_of(model, path):
+    """For a Qwen3, whose rows llama.cpp leaves in their order. `gguf` gives the names."""
+    names, theirs = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2), stored_values(path)
+    ours = {names.get_name(name, [".weight"]): x for name, x in model.named_parameters()}
+    assert ours.keys() == theirs.keys()
+    for name, weight in ours.items():
+        assert torch.equal(values(weight), theirs[name]), name

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,9 +85,11 @@ class Link:
         numbers = torch.arange(len(self.names) * math.prod(each), dtype=torch.int32, device="cpu")
         return self._joined(numbers.view(-1, *each).unbind(), -1).flatten()
 
-    def _part(self, checkpoint: GgufCheckpoint, name: str) -> LazyTensor:
+    def _part(self, checkpoint: GgufCheckpoint, name: str) -> Tensor:
         if self.cols is None:
-            return checkpoint.tensor(name)
+            tensor: Any = checkpoint.tensor(name)
+            # llama.cpp's converter keeps the dimension of size 1, and its quantizer drops it.
+            return tensor if self.unit_dim is None else tensor.squeeze(self.unit_dim)
         run = self.cols.run(checkpoint.tensors[name].shape[-1])
         return checkpoint.tensor(name, run, self.cols)
 

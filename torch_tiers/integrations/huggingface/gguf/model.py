@@ -6,14 +6,13 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import transformers
 
+from torch_tiers.checkpoints.gguf.files import File
 from torch_tiers.checkpoints.gguf.header import StoredTensor
 from torch_tiers.checkpoints.gguf.reader import GgufCheckpoint
-from torch_tiers.checkpoints.importers import Importer
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import FormatError
 from torch_tiers.integrations.huggingface.gguf import rope
@@ -36,16 +35,10 @@ class GgufModel:
     fields: Fields
 
     @classmethod
-    def open(cls, path: Path, find_part: Callable[[str], Path | None]) -> GgufModel:
-        checkpoint = GgufCheckpoint.open(path, find_part)
+    def open(cls, file: File, find_part: Callable[[str], File | None]) -> GgufModel:
+        checkpoint = GgufCheckpoint.open(file, find_part)
         architecture = architecture_in(checkpoint.metadata)
         return cls(checkpoint, architecture, read_fields(checkpoint, architecture))
-
-    @property
-    def importer(self) -> Importer:
-        """A file of floats is converted as any other float checkpoint is."""
-        is_quantized = self.checkpoint.is_quantized
-        return Importer("GGUF", lambda _: False, lambda *_: self.tensors(), is_quantized)
 
     def config(self, **overrides: Any) -> tuple[Any, dict[str, Any]]:
         """The config with its overrides applied, and the options that were not overrides."""

@@ -18,6 +18,7 @@ from torch_tiers.integrations.huggingface.gguf.vocabulary import (
     STRIPPING_NAME,
     splittings,
 )
+from torch_tiers.memory.heap import trim_heap
 
 NO_VOCABULARY = {"tokenizer.ggml.model": "none"}
 
@@ -49,6 +50,7 @@ def copied_keys(metadata: Metadata, vocab_size: int) -> dict[str, Any]:
 def tokenizer_keys(tokenizer: Any, vocab_size: int, stops: Sequence[int]) -> dict[str, Any]:
     """`vocab_size` is the model's, and `stops` are the tokens that end its answers."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
+    trim_heap()
     model = json.loads(backend.to_str())["model"] if backend else {}
     if model.get("type") != "BPE":
         raise _unknown(tokenizer, "is not BPE")
@@ -121,6 +123,9 @@ def _sentencepiece(
             types[index] = TokenType.UNKNOWN
         elif _BYTE.fullmatch(text):
             types[index] = TokenType.BYTE
+        elif SPACE in text and types[index] == TokenType.USER_DEFINED:
+            # Gemma's runs of spaces. llama.cpp prints a user-defined token as it is spelled.
+            types[index] = TokenType.NORMAL
     has_prefix = tokenizer.tokenize("a")[0].startswith(SPACE)
     return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": has_prefix}
 

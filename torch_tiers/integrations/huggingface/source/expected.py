@@ -23,6 +23,9 @@ def outline(source: Source, *, dtype: torch.dtype, model_class: Any = None) -> A
 
     Quantizers take the linear layers and experts, but for the output head and what they list.
     """
+    if source.gguf is not None:
+        tensors = source.gguf.tensors()
+        return skeleton.build(source, dtype=dtype, model_class=model_class, tensors=tensors)
     expect = source.importer.expect
     if source.importer.is_quantized and (expect is None or source.has_weights_at_hand()):
         return skeleton.build(source, dtype=dtype, model_class=model_class)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from torch_tiers._base.paths import PathLike, as_path, names_gguf
-from torch_tiers.checkpoints.gguf.files import is_gguf, is_later_part
+from torch_tiers.checkpoints.gguf.files import File, is_gguf, is_later_part
+from torch_tiers.checkpoints.importers import Importer
 from torch_tiers.errors import StorageError
 from torch_tiers.integrations.huggingface.source.repository import Repository, open_repository
 from torch_tiers.storage import DiskFile
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
     from torch_tiers.integrations.huggingface.gguf.model import GgufModel
 
 _USUAL_TYPE = "Q4_K_M"
-_OTHER_WEIGHTS = ".safetensors", ".bin"
+_OTHER_WEIGHTS = re.compile(r"[^/]*\.(safetensors|bin)|model_index\.json")
 _TAGGED = re.compile(r"(?:hf\.co/|huggingface\.co/)?(.{2,}):([^:]+)")
 
 
@@ -27,7 +30,17 @@ class GgufRepository(Repository):
     """A GGUF file holds all of a model, so no file beside it counts. `name` opens it again."""
 
     model: GgufModel = field(repr=False)
+    """Its files may still be on the hub, so it is for all but the values of its weights."""
     hub_options: dict[str, Any] = field(repr=False)
+    downloaded: Callable[[], GgufModel] = field(repr=False)
+
+    @property
+    def importer(self) -> Importer:
+        """A file of floats is converted as any other float checkpoint is."""
+        is_quantized = self.model.checkpoint.is_quantized
+        return Importer(
+            "GGUF", lambda _: False, lambda *_: self.downloaded().tensors(), is_quantized
+        )
 
     @property
     def options(self) -> dict[str, Any]:
@@ -57,7 +70,7 @@ def open_model(
     if gguf_file:
         return _open(repository, Path(gguf_file).as_posix())
     names = repository.known_names()
-    if not (models := _models(names)) or any(name.endswith(_OTHER_WEIGHTS) for name in names):
+    if not (models := _models(names)) or any(map(_OTHER_WEIGHTS.fullmatch, names)):
         return repository
     return _open(repository, models[0] if len(models) == 1 else _tagged(repository, _USUAL_TYPE))
 
@@ -75,7 +88,8 @@ def open_named(source: PathLike, subfolder: str = "", **hub_options: Any) -> Ggu
         return None
     if match := _TAGGED.fullmatch(name):
         repository, tag = open_repository(match[1], subfolder, **hub_options), match[2]
-        return _open(repository, tag if has_suffix else _tagged(repository, tag))
+        name = tag.removeprefix(f"{subfolder}/") if has_suffix else _tagged(repository, tag)
+        return _open(repository, name)
     if has_suffix:
         raise StorageError(f"There is no file {name}. One on the hub is named org/repo:file.gguf.")
     return None
@@ -106,13 +120,22 @@ def _open_path(path: Path) -> GgufRepository:
 
 
 def _open(repository: Repository, name: str) -> GgufRepository:
+    model = _read(repository, name, repository.peek)
+    fetch = functools.partial(_read, repository, name, lambda part: _fetched(repository, part))
+    if Path(repository.name).is_absolute():
+        return GgufRepository(str(model.checkpoint.paths[0]), "", model, {}, lambda: model)
+    whole_name = f"{repository.name}:{PurePosixPath(repository.subfolder, name)}"
+    return GgufRepository(whole_name, "", model, repository.options, functools.cache(fetch))
+
+
+def _fetched(repository: Repository, name: str) -> DiskFile | None:
+    return None if (path := repository.file(name)) is None else DiskFile(path)
+
+
+def _read(repository: Repository, name: str, find: Callable[[str], File | None]) -> GgufModel:
     from torch_tiers.integrations.huggingface.gguf.model import GgufModel
 
-    if (path := repository.file(name)) is None:
+    if (file := find(name)) is None:
         raise StorageError(f"{repository.label} has no {name}. {repository.remedy}")
     folder = PurePosixPath(name).parent
-    model = GgufModel.open(path, lambda part: repository.file(str(folder / part)))
-    if Path(repository.name).is_absolute():
-        return GgufRepository(str(path), "", model, {})
-    whole_name = PurePosixPath(repository.subfolder, name)
-    return GgufRepository(f"{repository.name}:{whole_name}", "", model, repository.options)
+    return GgufModel.open(file, lambda part: find(str(folder / part)))

@@ -138,7 +138,9 @@ class Source:
 
     @property
     def importer(self) -> Importer:
-        return self.gguf.importer if self.gguf else find_importer(self.quantization)
+        if isinstance(self.repository, GgufRepository):
+            return self.repository.importer
+        return find_importer(self.quantization)
 
     @property
     def packed(self) -> bool:
@@ -220,8 +222,8 @@ class Source:
 
     @functools.cached_property
     def _weight_files(self) -> list[Path]:
-        if self.gguf is not None:
-            return self.gguf.checkpoint.paths
+        if isinstance(self.repository, GgufRepository):
+            return self.repository.downloaded().checkpoint.paths
         names = self._weight_names()
         for name in names:
             if (path := self.file(name)) is not None:

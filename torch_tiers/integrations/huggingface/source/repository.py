@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,6 +15,8 @@ from huggingface_hub import errors as hub_errors
 
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.errors import StorageError
+from torch_tiers.integrations.huggingface.source.hub_file import HubFile
+from torch_tiers.storage import DiskFile
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 # What is asked for by name where the hub gives no listing.
@@ -79,6 +84,10 @@ class Repository:
         except OSError as error:
             raise StorageError(f"Cannot get {name} of {self.label}: {one_line(error)}.") from error
 
+    def peek(self, name: str) -> DiskFile | HubFile | None:
+        """As `file`, but open, and without a download."""
+        return None if (path := self.file(name)) is None else DiskFile(path)
+
     def names(self) -> list[str]:
         """The files at the top and one folder down, relative to `subfolder`."""
         return _list(Path(self.name, self.subfolder))
@@ -90,6 +99,10 @@ class Repository:
     def _find(self, name: str) -> Path | None:
         path = Path(self.name, name)
         return path if path.is_file() else None
+
+
+class _Absent(StorageError):
+    """The hub has no such file."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +127,20 @@ class _HubRepository(Repository):
         local = {"local_files_only": True, "force_download": False}
         return replace(self, hub_options=self.hub_options | local)
 
+    def peek(self, name: str) -> DiskFile | HubFile | None:
+        if (path := self.offline().file(name)) is not None:
+            return DiskFile(path)
+        name, options = str(PurePosixPath(self.subfolder, name)), self.hub_options
+        if options["local_files_only"] or (self.listing is not None and name not in self.listing):
+            return None
+        revision = getattr(options["revision"], "resolved", options["revision"])
+        url = hub.hf_hub_url(self.name, name, revision=revision)
+        guard = functools.partial(self._downloading, name)
+        try:
+            return HubFile(f"{self.name}/{name}", url, options.get("token"), guard)
+        except _Absent:
+            return None
+
     def names(self) -> list[str]:
         if self.listing is None:
             files = [path for name in _USUAL_FILES if (path := self.file(name))]
@@ -133,7 +160,15 @@ class _HubRepository(Repository):
         if self.listing is not None and name not in self.listing:
             return None
         try:
-            return Path(hub.hf_hub_download(self.name, name, **self.hub_options))
+            with self._downloading(name):
+                return Path(hub.hf_hub_download(self.name, name, **self.hub_options))
+        except _Absent:
+            return None
+
+    @contextmanager
+    def _downloading(self, name: str) -> Iterator[None]:
+        try:
+            yield
         except hub_errors.GatedRepoError as error:
             raise _gated(self.name) from error
         except Exception as error:
@@ -141,9 +176,7 @@ class _HubRepository(Repository):
             absent = (
                 hub_errors.EntryNotFoundError if offline else hub_errors.RemoteEntryNotFoundError
             )
-            if isinstance(error, absent):
-                return None
-            raise StorageError(
+            raise (_Absent if isinstance(error, absent) else StorageError)(
                 f"Cannot download {name} of {self.name}: {one_line(error)}. Try again."
             ) from error
 

@@ -80,7 +80,7 @@ def build(
     >>> model.lm_head.weight  # doctest: +SKIP
     LazyTensor(shape=(50257, 768), dtype=torch.float16)
     """
-    if tensors is None and source.packed:
+    if tensors is None and (source.packed or source.gguf):
         tensors = source.tensors()
     stored = source.tensors() if tensors is None else tensors
     with _building():
