@@ -162,6 +162,18 @@ def weight_conversions(model: Any, key_mapping: Any) -> list[Any]:
     return get_model_conversion_mapping(model, key_mapping)
 
 
+def merged_stacks(model: Any) -> dict[str, int]:
+    """The last names of parameters that loading stacks, and how many matrices make each slice."""
+    from transformers.core_model_loading import MergeModulelist
+
+    return {
+        target.rpartition(".")[2]: len(each.source_patterns)
+        for each in weight_conversions(model, None)
+        if any(isinstance(op, MergeModulelist) for op in getattr(each, "operations", ()))
+        for target in each.target_patterns
+    }
+
+
 def load_tensors(
     model: Any, stored: Mapping[str, Any], dtype: torch.dtype, conversions: list[Any], device: str
 ) -> Any:
@@ -173,7 +185,9 @@ def load_tensors(
         dtype=dtype,
         dtype_plan=model._get_dtype_plan(dtype),
         weight_mapping=conversions,
-        device_map={"": device},
+        # Any entry for the disk has tensors taken in turn. Otherwise each is handed to a thread at
+        # once, which costs 3 KiB a tensor and a heap for each thread.
+        device_map={"": device, "no such module": "disk"},
     )
     return convert_and_load_state_dict_in_model(model, dict(stored), settings)[0]
 

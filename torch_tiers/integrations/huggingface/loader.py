@@ -62,7 +62,7 @@ def load_model(name: PathLike, options: LoadOptions) -> Any:
 
     choice, calibrated = choose_and_calibrate(request, model)
 
-    plan = request.plan(model, choice)
+    plan = request.plan(model, choice).as_promised()
     plan.split.check()
     if choice.chosen and not request.keeps_quantized and options.progress is not False:
         print(f"torch_tiers: format auto chose {choice.chosen}.", file=sys.stderr)

@@ -45,10 +45,12 @@ class LiveBytes(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.run(op, args, kwargs or {})
+        if op.is_view:
+            return result
         outputs = tensors_among((result,))
         for tensor in outputs:
             self.count(tensor)
-        inner_bytes = 0 if op.is_view else self._inner_bytes(op, tensors_among(args), outputs)
+        inner_bytes = self._inner_bytes(op, tensors_among(args), outputs)
         self.peak_bytes = max(self.peak_bytes, self.live_bytes + inner_bytes)
         return result
 

@@ -15,7 +15,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torch_tiers._base.torch_private import without_subclass_functions, wrapper_tensor, write_count
+from torch_tiers._base.torch_private import (
+    without_modes,
+    without_subclass_functions,
+    wrapper_tensor,
+    write_count,
+)
 from torch_tiers.errors import TiersError
 from torch_tiers.training.loss.cross_entropy import Head, summed_cross_entropy
 from torch_tiers.training.recompute.call_state import Modes
@@ -192,8 +197,14 @@ def lazy_logits(
     source = _Source(project, weights, hidden, chunk_bytes, note)
     lead, probe = hidden.shape[:-1], source.probe
     rows = torch.arange(lead.numel(), device=hidden.device).view(lead)
-    like = torch.empty((*lead, probe.shape[-1]), dtype=probe.dtype, device="meta")
+    like = _shape_only(torch.empty, (*lead, probe.shape[-1]), dtype=probe.dtype, device="meta")
     return _lazy(_LogitsPlan(source, rows, (), like, source.whole))
+
+
+def _shape_only(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A tensor on `meta` that never gets memory, so a dry run must not count it."""
+    with without_modes():
+        return op(*args, **kwargs)
 
 
 def _lazy(recipe: _LogitsPlan) -> torch.Tensor:
@@ -263,9 +274,9 @@ def _postpone(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | No
             return logits
         if not result.is_floating_point() or result.device != sample.device:
             return None
-        return recipe.derived(op, torch.empty_like(recipe.like, dtype=result.dtype))
+        return recipe.derived(op, _shape_only(torch.empty_like, recipe.like, dtype=result.dtype))
     if func is torch.Tensor.contiguous:
-        like = op(recipe.like)
+        like = _shape_only(op, recipe.like)
         return logits if like is recipe.like else recipe.derived(op, like, recipe.rows)
     if func in _IN_PLACE and [ref for ref in recipe.source.recipes if ref()][-1]() is recipe:
         return _postpone_in_place(logits, op)
@@ -285,7 +296,7 @@ def _postpone_in_place(logits: Any, op: _Op) -> torch.Tensor | None:
 
 
 def _postpone_reshape(recipe: _LogitsPlan, op: _Op, is_index: bool) -> torch.Tensor | None:
-    like, width = op(recipe.like), recipe.like.shape[-1]
+    like, width = _shape_only(op, recipe.like), recipe.like.shape[-1]
     if like.dim() < 2 or like.shape[-1] != width or like.dtype is not recipe.like.dtype:
         return None
     if not is_index:

@@ -11,6 +11,7 @@ import torch
 
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import KiB, MiB
+from torch_tiers.integrations.huggingface.load.expert_tensors import listing_bytes
 from torch_tiers.integrations.huggingface.load.footprint import Footprint, Workload, footprint
 from torch_tiers.integrations.huggingface.load.format_choice import (
     FormatChoice,
@@ -96,12 +97,13 @@ def plan_load(model: Any, choice: FormatChoice, options: LoadOptions, budget: Bu
     remedy = "lower batch or context" if batch > 1 else "lower context"
     needs = needs_of(model, slots, layouts)
     tiles = (min(layout.tile_rows, layout.rows) * layout.cols * 4 for layout in layouts.values())
+    object_bytes = len(slots) * _OBJECT_BYTES_PER_PARAMETER + listing_bytes(model, slots)
     needs = dataclasses.replace(
         needs,
         kv_bytes=use.kv_bytes,
         activation_bytes=use.activation_bytes,
         workspace_bytes=max(needs.workspace_bytes, *tiles, 0),
-        overhead_bytes=_OVERHEAD_BYTES + len(slots) * _OBJECT_BYTES_PER_PARAMETER,
+        overhead_bytes=_OVERHEAD_BYTES + object_bytes,
         occasion=f"batch={batch}, context={context}" if batch > 1 else f"context={context}",
         remedy=remedy + ", or pass an example with the pictures to expect" * bool(use.pictures),
         basis=use.basis,

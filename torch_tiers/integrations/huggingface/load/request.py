@@ -14,6 +14,7 @@ from torch_tiers import hardware
 from torch_tiers._base.paths import PathLike
 from torch_tiers.errors import FormatError
 from torch_tiers.integrations.huggingface.load import auto_format, cache_entries
+from torch_tiers.integrations.huggingface.load.expert_tensors import note_importer
 from torch_tiers.integrations.huggingface.load.format_choice import (
     FormatChoice,
     as_stored,
@@ -65,11 +66,14 @@ class LoadRequest:
 
     def outline(self) -> Any:
         """The model without weights, which says how each is stored if they are quantized."""
-        return expected.outline(self.source, dtype=self.dtype, model_class=self.options.model_class)
+        kind = self.options.model_class
+        model = expected.outline(self.source, dtype=self.dtype, model_class=kind)
+        return note_importer(model, self.source.importer)
 
     def build(self) -> Any:
         """The model with a `LazyTensor` for each stored tensor."""
-        return skeleton.build(self.source, dtype=self.dtype, model_class=self.options.model_class)
+        model = skeleton.build(self.source, dtype=self.dtype, model_class=self.options.model_class)
+        return note_importer(model, self.source.importer)
 
     def choose_formats(
         self, model: Any, measured: Mapping[str, float] | None = None
