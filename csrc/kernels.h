@@ -47,21 +47,7 @@ struct SquaredSums {
     double error, norm;
 };
 
-struct Norm {
-    tt_vector weight;
-    float epsilon;
-};
-
-// One pass's attention. A token's row of `projected` holds its queries, keys and values, and its
-// queries are replaced by the result.
-struct Attention {
-    const tt_block& block;
-    const tt_pass& pass;
-    tt_floats projected;
-};
-
-// The queries that share a key head count token by token, and within a token head by head.
-constexpr int64_t kMostQueries = 96;  // In one call of `attend`.
+struct OpKernels;
 
 struct KernelSet {
     const char* name;
@@ -81,16 +67,7 @@ struct KernelSet {
     void (*multiply_plain)(const tt_matrix&, const Widened&, const Output&, int64_t begin,
                            int64_t end);
 
-    // The rest work on rows of floats of one `dtype`.
-    void (*add_scaled)(const uint8_t* x, const uint8_t* change, float scale, uint8_t* out,
-                       int64_t dtype, int64_t cols);
-    void (*round_normalized)(const uint8_t* x, int64_t dtype, int64_t cols, const Norm&,
-                             int64_t token, const Rounded&);
-    void (*round_gated)(const uint8_t* gate, const uint8_t* up, int64_t dtype, int64_t cols,
-                        int64_t token, const Rounded&);
-    // `head` counts the key heads of the whole batch.
-    void (*append_to_cache)(const Attention&, int64_t head);
-    void (*attend)(const Attention&, int64_t head, int64_t first_query, int64_t queries);
+    const OpKernels* ops;
 };
 
 // The sets that this CPU runs, slowest first. Null for any other number.

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define TT_ABI_VERSION 1
+#define TT_ABI_VERSION 2
 #define TT_EXPORT __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -63,56 +63,6 @@ typedef struct {
     int64_t bias_dtype;
 } tt_linear_call;
 
-// A decoder block is these steps in order. A product's step names its matrix.
-enum {
-    TT_NORMALIZE, TT_QUERY, TT_KEY, TT_VALUE, TT_ATTEND, TT_OUTPUT,
-    TT_ADD_AND_NORMALIZE, TT_GATE, TT_UP, TT_ACTIVATE, TT_DOWN, TT_ADD, TT_STEPS
-};
-enum { TT_PRODUCTS = 7, TT_NORMS = 4, TT_MOST_HEAD_WIDTH = 256 };
-enum { TT_SEE_ALL, TT_SEE_EARLIER, TT_SEE_WHERE_TRUE, TT_ADD_TO_SCORES };
-
-// Contiguous floats, or null.
-typedef struct {
-    const uint8_t* data;
-    int64_t dtype;
-} tt_vector;
-
-// torch_tiers/kernels/decoder.py packs this and the next two.
-typedef struct {
-    int64_t kernel;
-    int64_t width, inner_width, heads, kv_heads, head_width;
-    int64_t formats[TT_PRODUCTS];  // All packed.
-    double score_scale, residual_scale;
-    double epsilons[TT_NORMS];
-    // Before attention, before the MLP, and optionally of each query and each key.
-    tt_vector norms[TT_NORMS];
-    tt_vector biases[TT_PRODUCTS];
-    uint8_t* matrices[TT_PRODUCTS];  // Null for one that comes in pieces.
-} tt_block;
-
-// What one run of a block works on. Floats are of `dtype`, and strides count elements.
-typedef struct {
-    int64_t dtype, batch, tokens;
-    uint8_t *x, *out;    // [batch, tokens, width]; they may be the same.
-    uint8_t *cos, *sin;  // [batch, tokens, head_width]; null for no rotation.
-    int64_t angle_batch_stride;
-    // [batch, kv_heads, capacity, head_width]. The new tokens are written after `past`.
-    uint8_t *keys, *values;
-    int64_t capacity, past;
-    int64_t mask_kind;
-    uint8_t* mask;  // [batch, heads, tokens, past + tokens], of bytes or floats.
-    int64_t mask_batch_stride, mask_head_stride, mask_token_stride;
-    uint8_t* workspace;  // Carries each step's results to the next.
-    int64_t workspace_bytes;
-} tt_pass;
-
-typedef struct {
-    int64_t first, end;
-    // Unless null, whole panels from `first_row` on of the matrix of the one step to run.
-    uint8_t* piece;
-    int64_t piece_bytes, first_row, rows;
-} tt_steps;
-
 typedef void (*tt_range_function)(int64_t begin, int64_t end, void* context);
 typedef int32_t (*tt_parallel_for)(int64_t begin, int64_t end, int64_t grain, tt_range_function,
                                    void* context);
@@ -130,10 +80,6 @@ TT_EXPORT void tt_use_threads(tt_parallel_for, tt_thread_count);
 TT_EXPORT int32_t tt_quantize(const tt_quantize_call*, double* sums);
 TT_EXPORT int32_t tt_unpack(const tt_unpack_call*);
 TT_EXPORT int32_t tt_linear(const tt_linear_call*);
-
-// The workspace for `tokens` in all; negative if the sizes are not valid.
-TT_EXPORT int64_t tt_workspace_bytes(const tt_block*, int64_t dtype, int64_t tokens);
-TT_EXPORT int32_t tt_run_block(const tt_block*, const tt_pass*, const tt_steps*);
 
 #ifdef __cplusplus
 }

@@ -1,4 +1,4 @@
-// Rotary embedding, the KV cache, and attention with a running softmax.
+// Attention over the KV cache, with a running softmax.
 //
 // Keys and values are widened a tile at a time, the keys transposed. In a score a lane is then a
 // key, and in an output a feature, so each is one chain of multiply-adds. A tile that a query
@@ -12,82 +12,18 @@ constexpr int kTileKeys = 64, kKeyVectors = kTileKeys / kLanes;
 // The register tile: so many queries by so many vectors.
 constexpr int kGroupQueries = 6, kSpanVectors = kRegisters / 8, kSpan = kSpanVectors * kLanes;
 constexpr int kMostWidth = TT_MOST_HEAD_WIDTH;
+// What `most_queries` allows, and their features in all.
+constexpr int kMostQueries = 96, kQueryFloats = kMostQueries * 256;
 constexpr float kInfinity = __builtin_inff();
-
-// The lanes of `a` and `b` in turn, from lane `From` of each.
-template <int From, int... I>
-TT_INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, I...>) {
-#ifdef __clang__
-    return __builtin_shufflevector(a, b, (From + I / 2 + I % 2 * kLanes)...);
-#else
-    return __builtin_shuffle(a, b, Ints{(From + I / 2 + I % 2 * kLanes)...});
-#endif
-}
-
-TT_INLINE void transpose(Floats (&square)[kLanes]) {
-    constexpr int half = kLanes / 2;
-    constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-    TT_UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
-        Floats mixed[kLanes];
-        TT_UNROLL for (int i = 0; i < half; ++i) {
-            mixed[2 * i] = interleave<0>(square[i], square[i + half], lanes);
-            mixed[2 * i + 1] = interleave<half>(square[i], square[i + half], lanes);
-        }
-        TT_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
-    }
-}
-
-// Normalizes and rotates one query (`which` is 2) or key (3). Writes whole vectors to `out`.
-void position_head(const Attention& a, int64_t sample, int64_t token, int64_t col, int which,
-                   float* out) {
-    const tt_pass& pass = a.pass;
-    int64_t width = a.block.head_width, half = width / 2;
-    Row x{element(a.projected, sample * pass.tokens + token, col), pass.dtype, width};
-    Row weight{a.block.norms[which].data, a.block.norms[which].dtype, width};
-    float scale = weight.data ? inverse_rms(x, float(a.block.epsilons[which])) : 1;
-    for (int64_t at = 0; at < width; at += kLanes) {
-        store(out + at, weight.data ? x[at] * scale * weight[at] : x[at]);
-    }
-    if (!pass.cos) return;
-    float turned[kMostWidth + 2 * kLanes];
-    store(turned + width, Floats{});
-    for (int64_t i = 0; i < half; ++i) turned[i] = -out[half + i];
-    std::memcpy(turned + half, out, size_t(half) * sizeof(float));
-    int64_t offset = (sample * pass.angle_batch_stride + token * width) * element_bytes(pass.dtype);
-    Row cos{pass.cos + offset, pass.dtype, width}, sin{pass.sin + offset, pass.dtype, width};
-    for (int64_t at = 0; at < width; at += kLanes) {
-        store(out + at, load<Floats>(out + at) * cos[at] + load<Floats>(turned + at) * sin[at]);
-    }
-}
-
-TT_INLINE int64_t cache_offset(const Attention& a, int64_t head, int64_t position) {
-    return (head * a.pass.capacity + position) * a.block.head_width * element_bytes(a.pass.dtype);
-}
-
-void append_to_cache(const Attention& a, int64_t head) {
-    const tt_pass& pass = a.pass;
-    int64_t width = a.block.head_width, sample = head / a.block.kv_heads;
-    int64_t key_col = (a.block.heads + head % a.block.kv_heads) * width;
-    int64_t value_col = key_col + a.block.kv_heads * width;
-    for (int64_t token = 0; token < pass.tokens; ++token) {
-        int64_t offset = cache_offset(a, head, pass.past + token);
-        float key[kMostWidth];
-        position_head(a, sample, token, key_col, 3, key);
-        for (int64_t at = 0; at < width; at += kLanes) {
-            store_part(pass.keys + offset, pass.dtype, at, width, load<Floats>(key + at));
-        }
-        const uint8_t* value = element(a.projected, sample * pass.tokens + token, value_col);
-        std::memcpy(pass.values + offset, value, size_t(width * element_bytes(pass.dtype)));
-    }
-}
 
 // sums[q][:] += left[q][i] * right[i][:] for each i below `depth`, over kSpan columns.
 template <int Q>
 TT_INLINE void add_products(Floats (&sums)[Q][kSpanVectors], const float* left, int64_t left_stride,
-                            const float* right, int64_t right_stride, int64_t depth) {
-    for (int64_t i = 0; i < depth; ++i, right += right_stride) {
+                            const void* lines, int64_t right_stride, int64_t depth) {
+    auto* right = static_cast<const uint8_t*>(lines);
+    for (int64_t i = 0; i < depth; ++i, right += right_stride * 4) {
         Floats line[kSpanVectors];
-        TT_UNROLL for (int v = 0; v < kSpanVectors; ++v) line[v] = load<Floats>(right + v * kLanes);
+        TT_UNROLL for (int v = 0; v < kSpanVectors; ++v) line[v] = load<Floats>(right + v * kLanes * 4);
         TT_UNROLL for (int q = 0; q < Q; ++q) {
             Floats factor = splat(left[q * left_stride + i]);
             TT_UNROLL for (int v = 0; v < kSpanVectors; ++v) {
@@ -100,22 +36,27 @@ TT_INLINE void add_products(Floats (&sums)[Q][kSpanVectors], const float* left, 
 // Some queries of one key head, on their way along its keys.
 class Attending {
   public:
-    Attending(const Attention& a, int64_t head, int64_t first_query, int64_t count)
-        : a(a), pass(a.pass), head(head), count(count), width(a.block.head_width),
-          stride(divide_up(width, kSpan) * kSpan) {
-        int64_t sharing = a.block.heads / a.block.kv_heads, sample = head / a.block.kv_heads;
+    Attending(const Frame& frame, const tt_op& op, int64_t head, int64_t first_query, int64_t count)
+        : op(op), pass(frame.pass), dtype(pass.tokens.dtype), head(head), count(count),
+          width(op.in.cols), stride(divide_up(width, kSpan) * kSpan),
+          reads_in_place(dtype == TT_FP32 && width == stride) {
+        const int64_t sharing = op.in.groups / op.count, sample = head / op.count;
+        const tt_mask& mask = pass.mask;
+        const Row sinks = vector_of(frame, op.weight);
         std::memset(outputs, 0, size_t(count * stride) * sizeof(float));
         for (int64_t q = 0; q < count; ++q) {
-            int64_t token = (first_query + q) / sharing;
-            int64_t own = head % a.block.kv_heads * sharing + (first_query + q) % sharing;
-            position_head(a, sample, token, own * width, 2, queries + q * stride);
+            int64_t token = (first_query + q) / sharing, row = sample * pass.tokens.tokens + token;
+            int64_t own = head % op.count * sharing + (first_query + q) % sharing;
+            const Row x = row_of(frame, op.in, row, own);
+            for (int64_t at = 0; at < width; at += kLanes) store(queries + q * stride + at, x[at]);
             Query& query = states[q];
-            query.total = Floats{};
-            query.peak = -__FLT_MAX__;
-            query.end = pass.past + (pass.mask_kind == TT_SEE_EARLIER ? token + 1 : pass.tokens);
-            query.mask_at = sample * pass.mask_batch_stride + own * pass.mask_head_stride +
-                            token * pass.mask_token_stride;
-            query.result = element(a.projected, sample * pass.tokens + token, own * width);
+            // A sink is a key whose value is zero.
+            query.total = Floats{sinks.data ? 1.0f : 0.0f};
+            query.peak = sinks.data ? sinks.number(own) : -__FLT_MAX__;
+            query.end = pass.cache.length;
+            if (mask.kind == TT_SEE_EARLIER) query.end = least(query.end, pass.cache.past + token + 1);
+            query.mask_at = !mask.data ? 0 : sample * mask.batch_stride + own * mask.head_stride + token * mask.token_stride;
+            query.result = row_of(frame, op.out, row, own);
         }
     }
 
@@ -137,7 +78,7 @@ class Attending {
             float total = sum_lanes<float>(states[q].total), scale = total == 0 ? 0 : 1 / total;
             for (int64_t at = 0; at < width; at += kLanes) {
                 Floats mean = load<Floats>(outputs + q * stride + at) * scale;
-                store_part(states[q].result, pass.dtype, at, width, mean);
+                states[q].result.set(Place<false>{at}, mean);
             }
         }
     }
@@ -147,22 +88,23 @@ class Attending {
         Floats total;  // Of exp(score - peak), lane by lane.
         float peak;
         int64_t end, mask_at;
-        uint8_t* result;
+        Row result;
     };
 
-    const Attention& a;
+    const tt_op& op;
     const tt_pass& pass;
-    const int64_t head, count, width, stride;
+    const int64_t dtype, head, count, width, stride;
+    const bool reads_in_place;  // Whether the cache's values already are what a tile would hold.
     Query states[kMostQueries];
-    alignas(64) float queries[kMostQueries * kMostWidth];
-    alignas(64) float outputs[kMostQueries * kMostWidth];
+    alignas(64) float queries[kQueryFloats];
+    alignas(64) float outputs[kQueryFloats];
     alignas(64) float tile_keys[kMostWidth * kTileKeys];    // [feature][key]
     alignas(64) float tile_values[kTileKeys * kMostWidth];  // [key][feature]
 
     bool any_sees(int64_t first, int64_t end, int64_t key, int64_t keys) const {
-        if (pass.mask_kind != TT_SEE_WHERE_TRUE) return key < states[end - 1].end;
+        if (pass.mask.kind != TT_SEE_WHERE_TRUE) return key < states[end - 1].end;
         for (int64_t q = first; q < end; ++q) {
-            const uint8_t* mask = pass.mask + states[q].mask_at + key;
+            const uint8_t* mask = pass.mask.data + states[q].mask_at + key;
             uint8_t any = 0;
             for (int64_t i = 0; i < keys; ++i) any |= mask[i];
             if (any) return true;
@@ -171,38 +113,46 @@ class Attending {
     }
 
     void stage(int64_t key, int64_t keys) {
-        bool is_whole = keys == kTileKeys && width % kLanes == 0;
-        if (is_whole && pass.dtype == TT_BF16) return stage_as<TT_BF16, true>(key, keys);
-        if (is_whole && pass.dtype == TT_FP16) return stage_as<TT_FP16, true>(key, keys);
-        if (is_whole) return stage_as<TT_FP32, true>(key, keys);
-        stage_as<TT_FP32, false>(key, keys);
+        if (width % kLanes) return stage_as<TT_FP32, false>(key, keys);
+        if (dtype == TT_BF16) return stage_as<TT_BF16, true>(key, keys);
+        if (dtype == TT_FP16) return stage_as<TT_FP16, true>(key, keys);
+        stage_as<TT_FP32, true>(key, keys);
     }
 
-    // A tile that is not whole is padded with zeros, and takes its dtype from the pass.
+    // Rows of whole vectors have a constant dtype. Keys past the last are masked, whatever they are.
     template <int Dtype, bool IsWhole>
     [[gnu::noinline]] void stage_as(int64_t key, int64_t keys) {
         const int64_t width = this->width, stride = this->stride;
-        const int64_t dtype = IsWhole ? Dtype : pass.dtype, size = element_bytes(dtype);
-        const int64_t row_bytes = width * size, offset = cache_offset(a, head, key);
-        const uint8_t *from_keys = pass.keys + offset, *from_values = pass.values + offset;
-        auto read = [&](const uint8_t* from, int64_t row, int64_t at) TT_INLINE_LAMBDA {
-            if constexpr (IsWhole) return load_floats(from + row * row_bytes + at * size, dtype);
-            return row < keys ? load_part(from + row * row_bytes, dtype, 1, at, width) : Floats{};
+        const int64_t dtype = IsWhole ? Dtype : this->dtype, size = element_bytes(dtype);
+        const int64_t row_bytes = width * size, offset = cache_offset(pass, width, head, key);
+        uint8_t *from_keys = pass.cache.keys + offset, *from_values = pass.cache.values + offset;
+        auto read = [&](uint8_t* from, int64_t row, int64_t at) TT_INLINE_LAMBDA {
+            return Row{from + row * row_bytes, dtype, width}[Place<IsWhole>{at}];
         };
-        int64_t ahead = kTileKeys * row_bytes;
+        // The next keys come in while these are transposed, and these values before they are used.
+        int64_t ahead = 0, end = (pass.cache.length - key) * row_bytes, lead = 2 * kLanes * row_bytes;
         for (int64_t first = 0; first < kTileKeys; first += kLanes) {
             for (int64_t at = 0; at < width; at += kLanes) {
-                for (int64_t i = 0; IsWhole && i < kLanes * kLanes * size; i += 64, ahead += 64) {
-                    prefetch<2>(from_keys, ahead);
-                    prefetch<2>(from_values, ahead);
+                Floats square[kLanes] = {};
+                if (first < keys) {
+                    for (int64_t i = 0; i < kLanes * kLanes * size && ahead < end; i += 64, ahead += 64) {
+                        if (ahead + lead < end) prefetch<2>(from_keys, ahead + lead);
+                        prefetch<2>(from_values, ahead);
+                    }
+                    TT_UNROLL for (int i = 0; i < kLanes; ++i) {
+                        square[i] = read(from_keys, least(first + i, keys - 1), at);
+                    }
+                    transpose(square);
                 }
-                Floats square[kLanes];
-                TT_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read(from_keys, first + i, at);
-                transpose(square);
                 TT_UNROLL for (int i = 0; i < kLanes; ++i) {
                     store(tile_keys + (at + i) * kTileKeys + first, square[i]);
-                    store(tile_values + (first + i) * stride + at, read(from_values, first + i, at));
                 }
+            }
+        }
+        if (reads_in_place) return;
+        for (int64_t i = 0; i < keys; ++i) {
+            for (int64_t at = 0; at < width; at += kLanes) {
+                store(tile_values + i * stride + at, read(from_values, i, at));
             }
         }
         for (int64_t at = divide_up(width, kLanes) * kLanes; at < stride; at += kLanes) {
@@ -213,20 +163,25 @@ class Attending {
     // Scales and masks one query's scores.
     TT_INLINE void mask(const Query& query, int64_t key, Floats (&scores)[kKeyVectors]) const {
         int64_t keys = least(query.end - key, kTileKeys);
-        TT_UNROLL for (Floats& score : scores) score *= float(a.block.score_scale);
-        if (pass.mask_kind == TT_ADD_TO_SCORES) {
-            Row row{pass.mask + (query.mask_at + key) * element_bytes(pass.dtype), pass.dtype, keys};
+        TT_UNROLL for (Floats& score : scores) score *= float(op.scale);
+        if (const float cap = float(op.limit); cap != 0) {
+            for (Floats& score : scores) {
+                score = cap - 2 * cap / (1.0f + exponential(score * (2 / cap)));
+            }
+        }
+        if (pass.mask.kind == TT_ADD_TO_SCORES) {
+            Row row = Row{const_cast<uint8_t*>(pass.mask.data), dtype, 0}.part(query.mask_at + key, keys);
             for (int v = 0; v < kKeyVectors; ++v) scores[v] += row[v * kLanes];
         }
-        if (pass.mask_kind != TT_SEE_WHERE_TRUE && keys == kTileKeys) return;
+        if (pass.mask.kind != TT_SEE_WHERE_TRUE && keys == kTileKeys) return;
         uint8_t copy[kTileKeys] = {};
         const uint8_t* seen = copy;
-        if (pass.mask_kind != TT_SEE_WHERE_TRUE) {
+        if (pass.mask.kind != TT_SEE_WHERE_TRUE) {
             std::memset(copy, 1, size_t(most(keys, 0)));
         } else if (keys < kTileKeys) {
-            std::memcpy(copy, pass.mask + query.mask_at + key, size_t(keys));
+            std::memcpy(copy, pass.mask.data + query.mask_at + key, size_t(keys));
         } else {
-            seen = pass.mask + query.mask_at + key;
+            seen = pass.mask.data + query.mask_at + key;
         }
         TT_UNROLL for (int v = 0; v < kKeyVectors; ++v) {
             scores[v] = load_int8(seen + v * kLanes) != 0 ? scores[v] : splat(-kInfinity);
@@ -261,6 +216,8 @@ class Attending {
             mask(states[first + q], key, scores[q]);
             shrink[q] = weigh(states[first + q], scores[q]);
         }
+        const uint8_t* values = reads_in_place ? pass.cache.values + cache_offset(pass, width, head, key)
+ : reinterpret_cast<const uint8_t*>(tile_values);
         for (int64_t at = 0; at < width; at += kSpan) {
             float* output = outputs + first * stride + at;
             Floats sums[Q][kSpanVectors];
@@ -269,7 +226,7 @@ class Attending {
                     sums[q][v] = load<Floats>(output + q * stride + v * kLanes) * shrink[q];
                 }
             }
-            add_products(sums, reinterpret_cast<const float*>(scores), kTileKeys, tile_values + at,
+            add_products(sums, reinterpret_cast<const float*>(scores), kTileKeys, values + at * 4,
                          stride, keys);
             TT_UNROLL for (int q = 0; q < Q; ++q) {
                 TT_UNROLL for (int v = 0; v < kSpanVectors; ++v) {
@@ -280,8 +237,8 @@ class Attending {
     }
 };
 
-void attend(const Attention& a, int64_t head, int64_t first_query, int64_t queries) {
-    Attending(a, head, first_query, queries).run();
+void attend(const Frame& frame, const tt_op& op, int64_t head, int64_t first_query, int64_t queries) {
+    Attending(frame, op, head, first_query, queries).run();
 }
 
 }  // namespace

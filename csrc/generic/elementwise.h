@@ -1,4 +1,4 @@
-// What a decoder block does to a token between its products. The arithmetic is in fp32.
+// The ops that work on one token's row. The arithmetic is in fp32.
 #pragma once
 
 namespace tt {
@@ -19,44 +19,202 @@ TT_INLINE Floats exponential(Floats x) {
     return x < -87.0f ? Floats{} : sum * scale;
 }
 
-// Contiguous floats, with zeros beyond their end.
-struct Row {
-    const uint8_t* data;
-    int64_t dtype, cols;
+TT_INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-x)); }
 
-    TT_INLINE Floats operator[](int64_t at) const { return load_part(data, dtype, 1, at, cols); }
-};
-
-TT_INLINE float inverse_rms(const Row& x, float epsilon) {
-    Floats sums = {};
-    for (int64_t at = 0; at < x.cols; at += kLanes) sums = multiply_add(x[at], x[at], sums);
-    return 1 / __builtin_sqrtf(sum_lanes<float>(sums) / float(x.cols) + epsilon);
+// The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun.
+TT_INLINE Floats normal_share(Floats x) {
+    constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    Floats z = magnitude(x) * 0.70710678f, t = 1.0f / (1.0f + z * 0.3275911f);
+    Floats sum = splat(1.061405429f);
+    TT_UNROLL for (float term : kTerms) sum = multiply_add(sum, t, splat(term));
+    Floats tail = sum * t * exponential(-z * z) * 0.5f;
+    return x < 0.0f ? tail : 1.0f - tail;
 }
 
-void add_scaled(const uint8_t* x, const uint8_t* change, float scale, uint8_t* out, int64_t dtype,
-                int64_t cols) {
-    Row first{x, dtype, cols}, second{change, dtype, cols};
-    for (int64_t at = 0; at < cols; at += kLanes) {
-        store_part(out, dtype, at, cols, first[at] + second[at] * scale);
+TT_INLINE Floats activated(int64_t function, Floats x) {
+    switch (function) {
+        case TT_SILU: return silu(x);
+        case TT_SIGMOID: return 1.0f / (1.0f + exponential(-x));
+        case TT_GELU: return x * normal_share(x);
+        case TT_GELU_TANH: return x / (1.0f + exponential(x * (x * x * -0.0713548163f - 1.59576912f)));
+        case TT_RELU: return x < 0.0f ? Floats{} : x;
+        case TT_RELU2: return x < 0.0f ? Floats{} : x * x;
+    }
+    return x;
+}
+
+// The lanes of `a` and `b` in turn, from lane `From` of each.
+template <int From, int... I>
+TT_INLINE Floats interleave_lanes(Floats a, Floats b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (From + I / 2 + I % 2 * kLanes)...);
+#else
+    return __builtin_shuffle(a, b, Ints{(From + I / 2 + I % 2 * kLanes)...});
+#endif
+}
+
+template <int From>
+TT_INLINE Floats interleave(Floats a, Floats b) {
+    return interleave_lanes<From>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+TT_INLINE void transpose(Floats (&square)[kLanes]) {
+    constexpr int half = kLanes / 2;
+    TT_UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+        Floats mixed[kLanes];
+        TT_UNROLL for (int i = 0; i < half; ++i) {
+            mixed[2 * i] = interleave<0>(square[i], square[i + half]);
+            mixed[2 * i + 1] = interleave<half>(square[i], square[i + half]);
+        }
+        TT_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
     }
 }
 
-void round_normalized(const uint8_t* x, int64_t dtype, int64_t cols, const Norm& norm,
-                      int64_t token, const Rounded& rounded) {
-    Row row{x, dtype, cols}, weight{norm.weight.data, norm.weight.dtype, cols};
-    float scale = inverse_rms(row, norm.epsilon);
-    round_values(token, rounded,
-                 [&](int64_t at) TT_INLINE_LAMBDA { return row[at] * scale * weight[at]; });
+// Where a vector lies in a row. One that is whole needs no check against the row's end.
+template <bool IsWhole>
+struct Place {
+    int64_t at;
+};
+
+template <class Visit>
+TT_INLINE void each_vector(int64_t cols, Visit visit) {
+    int64_t at = 0;
+    for (; at + kLanes <= cols; at += kLanes) visit(Place<true>{at});
+    if (at < cols) visit(Place<false>{at});
 }
 
-// silu(gate) * up.
-void round_gated(const uint8_t* gate, const uint8_t* up, int64_t dtype, int64_t cols, int64_t token,
-                 const Rounded& rounded) {
-    Row gates{gate, dtype, cols}, ups{up, dtype, cols};
-    round_values(token, rounded, [&](int64_t at) TT_INLINE_LAMBDA {
-        Floats x = gates[at];
-        return x / (1.0f + exponential(-x)) * ups[at];
+// Contiguous floats, with zeros beyond their end.
+struct Row {
+    uint8_t* data;
+    int64_t dtype, cols;
+
+    TT_INLINE Floats operator[](int64_t at) const { return load_part(data, dtype, 1, at, cols); }
+    TT_INLINE Floats operator[](Place<false> place) const { return (*this)[place.at]; }
+    TT_INLINE Floats operator[](Place<true> place) const {
+        return load_floats(data + place.at * element_bytes(dtype), dtype);
+    }
+    TT_INLINE void set(Place<false> place, Floats x) const { store_part(data, dtype, place.at, cols, x); }
+    TT_INLINE void set(Place<true> place, Floats x) const {
+        store_floats(data + place.at * element_bytes(dtype), dtype, x);
+    }
+    TT_INLINE Row part(int64_t at, int64_t count) const { return {data + at * element_bytes(dtype), dtype, count}; }
+    TT_INLINE float number(int64_t at) const { return part(at, 1)[0][0]; }
+};
+
+// These two give a row without data for what is absent.
+TT_INLINE Row row_of(const Frame& frame, const tt_span& span, int64_t token, int64_t group = 0) {
+    if (span.buffer == TT_NONE || !frame.buffers[span.buffer].data) return {};
+    const tt_floats& rows = frame.buffers[span.buffer];
+    return {element(rows, token, span.col + group * span.stride), rows.dtype, span.cols};
+}
+
+TT_INLINE Row vector_of(const Frame& frame, int64_t number) {
+    if (number == TT_NONE) return {};
+    const tt_matrix& weight = frame.weights[number];
+    return {weight.data, weight.format, weight.rows * weight.cols};
+}
+
+TT_INLINE float sum_of_squares(const Row& x) {
+    Floats sums = {};
+    each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA { sums = multiply_add(x[at], x[at], sums); });
+    return sum_lanes<float>(sums);
+}
+
+void normalize(const tt_op& op, const Row x, const Row weight, const Row bias, const Row out) {
+    float mean = 0, squares = 0, shift = float(op.scale);
+    if (op.kind) {
+        Floats sums = {};
+        each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA { sums += x[at]; });
+        mean = sum_lanes<float>(sums) / float(x.cols);
+        sums = Floats{};
+        int64_t at = 0;
+        for (; at + kLanes <= x.cols; at += kLanes) {
+            Floats centered = x[Place<true>{at}] - mean;
+            sums = multiply_add(centered, centered, sums);
+        }
+        for (; at < x.cols; ++at) squares += (x.number(at) - mean) * (x.number(at) - mean);
+        squares += sum_lanes<float>(sums);
+    } else {
+        squares = sum_of_squares(x);
+    }
+    float scale = 1 / __builtin_sqrtf(squares / float(x.cols) + float(op.limit));
+    each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA {
+        Floats y = (x[at] - mean) * scale;
+        if (weight.data) y *= weight[at] + shift;
+        out.set(at, bias.data ? y + bias[at] : y);
     });
+}
+
+void rotate(const Frame& frame, const tt_op& op, int64_t token, const Row x) {
+    const tt_angles& angles = frame.pass.angles;
+    const int64_t tokens = frame.pass.tokens.tokens, half = x.cols / 2, kind = op.kind;
+    const int64_t offset = token / tokens * angles.batch_stride + token % tokens * op.count;
+    const Row cos = Row{const_cast<uint8_t*>(angles.cos), angles.dtype, 0}.part(offset, op.count);
+    const Row sin = Row{const_cast<uint8_t*>(angles.sin), angles.dtype, 0}.part(offset, op.count);
+    if (kind == TT_HALVES || kind == TT_HALVES_ONCE) {
+        const int64_t later = kind == TT_HALVES ? half : 0;
+        const Row first = x.part(0, half), second = x.part(half, half);
+        const Row later_cos = cos.part(later, half), later_sin = sin.part(later, half);
+        return each_vector(half, [&](auto at) TT_INLINE_LAMBDA {
+            Floats a = first[at], b = second[at];
+            first.set(at, a * cos[at] - b * sin[at]);
+            second.set(at, b * later_cos[at] + a * later_sin[at]);
+        });
+    }
+    each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA {
+        auto read = [&](const Row& row) TT_INLINE_LAMBDA {
+            return kind == TT_NEIGHBOURS ? row[at] : interleave<0>(row[at.at / 2], row[at.at / 2]);
+        };
+        auto pairs = bits<Vector<uint64_t, kLanes / 2>>(x[at]);
+        Floats turned = bits<Floats>(pairs << 32 | pairs >> 32) * interleave<0>(splat(-1.0f), splat(1.0f));
+        x.set(at, x[at] * read(cos) + turned * read(sin));
+    });
+}
+
+// Where a token of a head begins in the keys or the values. `head` counts through the batch.
+TT_INLINE int64_t cache_offset(const tt_pass& pass, int64_t width, int64_t head, int64_t position) {
+    return (head * pass.cache.capacity + position) * width * element_bytes(pass.tokens.dtype);
+}
+
+void store_in_cache(const tt_pass& pass, int64_t head, int64_t token, const Row key, const Row value) {
+    int64_t offset = cache_offset(pass, key.cols, head, pass.cache.past + token);
+    const Row keys{pass.cache.keys + offset, pass.tokens.dtype, key.cols};
+    const Row values{pass.cache.values + offset, pass.tokens.dtype, key.cols};
+    each_vector(key.cols, [&](auto at) TT_INLINE_LAMBDA {
+        keys.set(at, key[at]);
+        values.set(at, value[at]);
+    });
+}
+
+void apply(const Frame& frame, const tt_op& op, int64_t token) {
+    const int64_t groups = op.code == TT_STORE ? op.in.groups : op.out.groups, kind = op.kind;
+    for (int64_t group = 0; group < groups; ++group) {
+        auto row = [&](const tt_span& span) TT_INLINE_LAMBDA { return row_of(frame, span, token, group); };
+        if (op.code == TT_ROTATE) {
+            rotate(frame, op, token, row(op.out));
+        } else if (op.code == TT_STORE) {
+            int64_t tokens = frame.pass.tokens.tokens;
+            store_in_cache(frame.pass, token / tokens * groups + group, token % tokens, row(op.in), row(op.other));
+        } else if (op.code == TT_NORM) {
+            normalize(op, row(op.in), vector_of(frame, op.weight), vector_of(frame, op.second), row(op.out));
+        } else if (op.code == TT_ACTIVATE) {
+            const Row x = row(op.in), other = row(op.other), out = row(op.out);
+            each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA {
+                Floats y = activated(kind, x[at]);
+                out.set(at, other.data ? y * other[at] : y);
+            });
+        } else if (op.code == TT_ADD) {
+            const Row x = row(op.in), other = row(op.other), out = row(op.out);
+            const float scale = float(op.scale);
+            each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA { out.set(at, x[at] + other[at] * scale); });
+        } else {
+            const Row x = row(op.in), out = row(op.out);
+            float scale = float(op.scale);
+            const Row factors[] = {vector_of(frame, op.weight), row_of(frame, op.other, token)};
+            for (const Row& factor : factors) scale *= factor.data ? factor.number(0) : 1;
+            each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA { out.set(at, x[at] * scale); });
+        }
+    }
 }
 
 }  // namespace

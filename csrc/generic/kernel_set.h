@@ -27,15 +27,19 @@
 #include "search.h"
 #include "elementwise.h"
 #include "attention.h"
+#include "low_rank.h"
+#include "delta_net.h"
 // clang-format on
 
 namespace tt {
 namespace {
 
+constexpr OpKernels kOps = {apply, multiply_floats, add_low_rank, attend, convolve, delta_rule};
+
 constexpr KernelSet kernel_set(const char* name) {
     return {name,        kDirectTokens,    kTileTokens, kTilePanels,     quantize_panel,
             unpack_rows, round_token,      widen_token, multiply_packed, multiply_plain,
-            add_scaled,  round_normalized, round_gated, append_to_cache, attend};
+            &kOps};
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "../kernels.h"
+#include "../program/op_kernels.h"
 
 #define TT_INLINE inline __attribute__((always_inline))
 #define TT_INLINE_LAMBDA __attribute__((always_inline))

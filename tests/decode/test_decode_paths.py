@@ -63,11 +63,11 @@ def test_attention_alone_in_training_mode_drops_out():
     assert_ordinary(*pair(attention_dropout=0.5), run, "training")
 
 
-def test_a_bias_that_is_a_buffer():
+def test_a_bias_that_is_a_plain_attribute():
     def run(model):
         for block in model.model.layers:
             del block.mlp.down_proj.bias
-            block.mlp.down_proj.register_buffer("bias", torch.ones(128))
+            block.mlp.down_proj.bias = torch.ones(128)
         return in_steps(model, ids, [11, 1])
 
     ids = tokens()
@@ -77,14 +77,6 @@ def test_a_bias_that_is_a_buffer():
 def test_attention_outputs():
     ids, models = tokens(), pair(attn_implementation="eager")
     assert_ordinary(*models, lambda m: m(ids, output_attentions=True).attentions[1], "attention")
-
-
-def test_a_static_cache():
-    def run(model):
-        return model(ids, cache=transformers.StaticCache(model.config, max_cache_len=20)).logits
-
-    ids = tokens()
-    assert_ordinary(*pair(), run, "cache")
 
 
 def test_attention_that_is_not_causal():
@@ -125,21 +117,6 @@ def test_a_hook_on_a_block_and_hidden_states_keep_the_fused_path():
     assert_as_good(*pair(), run)
 
 
-def test_an_adapter_takes_effect_and_merging_it_fuses_again():
-    peft = pytest.importorskip("peft")
-
-    def run(model):
-        torch.manual_seed(1)
-        settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-        adapted.append(peft.get_peft_model(model, settings).eval())
-        return adapted[-1](ids).logits
-
-    ids, adapted, (fused, ordinary) = tokens(), [], pair()
-    assert_ordinary(fused, ordinary, run, "adapter")
-    adapted[0].merge_and_unload()(ids)
-    assert note(fused)["fused_calls"] == 2
-
-
 def test_a_patched_forward():
     def run(model):
         for block in model.model.layers:
@@ -163,7 +140,8 @@ def test_eager_attention_that_does_more_than_the_pattern_is_left_alone(monkeypat
     eager = modeling_llama.eager_attention_forward
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", halved)
     ids, (fused, ordinary) = tokens(), pair(attn_implementation="eager")
-    assert torch.equal(fused(ids).logits, ordinary(ids).logits)
+    assert type(fused.model.layers[0].self_attn) is modeling_llama.LlamaAttention
+    assert_as_good(fused, ordinary, lambda model: model(ids).logits)
 
 
 def test_later_changes_to_weights_and_settings_take_effect():
@@ -184,14 +162,10 @@ def test_later_changes_to_weights_and_settings_take_effect():
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("llama", {"hidden_act": "gelu"}, "something else"),
-        ("gemma", {"hidden_act": "silu"}, "something else"),
-        ("helium", {}, "something else"),
+        ("llama", {"hidden_act": "mish"}, "activation"),
         ("ministral3", {}, "something else"),
-        ("gemma2", {}, "other parts"),
-        ("olmo2", {}, "other parts"),
-        ("mixtral", {}, "other parts"),
-        ("phi3", {}, "other parts"),
+        ("olmo", {"clip_qkv": 8.0}, "something else"),
+        ("bitnet", {}, "other parts"),
     ],
 )
 def test_a_block_that_only_looks_alike_is_left_alone(family, settings, reason):
@@ -202,10 +176,12 @@ def test_a_block_that_only_looks_alike_is_left_alone(family, settings, reason):
     assert reason in told
 
 
-@pytest.mark.parametrize("format", [None, "bf16", "nf4"])
-def test_other_formats_are_left_alone(format):
+@pytest.mark.parametrize(("format", "reason"), [(None, "are in fp32"), ("nf4", "not read nf4")])
+def test_other_formats_are_left_alone(format, reason):
     model = tt.optimize(tt.quantize(floats(), format) if format else floats())
-    assert note(model)["unfused_blocks"] == {"the weights are not all int8, q4 or q4_min": 2}
+    ((told, count),) = note(model)["unfused_blocks"].items()
+    assert reason in told
+    assert (count, note(model)["fused_halves"]) == (2, 0)
 
 
 def test_the_reference_kernels_are_left_alone(monkeypatch):

@@ -28,7 +28,7 @@ def test_the_bits_are_those_of_the_blocks_one_by_one(family, attention):
         expected = in_steps(fused, ids, sizes, mask)
     assert note(fused)["whole_stack_steps"] == 0
     assert torch.equal(in_steps(fused, ids, sizes, mask), expected)
-    assert note(fused)["whole_stack_steps"] == (4 if family in ("mistral", "qwen2") else 10)
+    assert note(fused)["whole_stack_steps"] == 10
 
 
 def test_a_window_holds_with_a_cache_that_keeps_everything():
@@ -89,7 +89,7 @@ def test_weights_may_leave_memory_between_steps(tmp_path):
     expected = step(fused, ids)
     tt.offload(fused, ram="8MiB", offload_folder=tmp_path)
     assert torch.equal(step(fused, ids), expected)
-    assert note(fused)["whole_stack_steps"] == 1
+    assert note(fused)["whole_stack_steps"] == 2
 
 
 def test_hidden_states_of_each_step_are_still_given():

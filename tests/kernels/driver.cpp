@@ -2,7 +2,7 @@
 //
 //     driver          prints the kernel sets
 //     driver NUMBER   reads cases from standard input, and writes that set's results
-//     driver NUMBER blocks    the same for decoder blocks
+//     driver NUMBER programs    the same for decoder programs
 //
 // test_kernel_builds.py is the other side. Each buffer has an odd address and ends where its
 // allocation does, so that the sanitizers see any assumption about alignment or padding.
@@ -12,7 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "torch_tiers.h"
+#include "program/abi.h"
 
 namespace {
 
@@ -99,36 +99,52 @@ void run(int64_t kernel, const Case& c) {
     out.write();
 }
 
-// A block arrives as its two structs, with each buffer's size in place of its address.
-bool run_block(int64_t kernel) {
-    tt_block block;
-    tt_pass pass;
-    if (std::fread(&block, sizeof block, 1, stdin) != 1) return false;
-    if (std::fread(&pass, sizeof pass, 1, stdin) != 1) std::exit(2);
-    std::deque<Buffer> buffers;
-    auto fill = [&](auto& address) {
-        if (!address) return;
-        buffers.emplace_back(reinterpret_cast<int64_t>(address)).read();
-        address = buffers.back().data();
-    };
-    for (tt_vector& norm : block.norms) fill(norm.data);
-    for (tt_vector& bias : block.biases) fill(bias.data);
-    for (uint8_t*& matrix : block.matrices) fill(matrix);
-    for (auto* at : {&pass.x, &pass.cos, &pass.sin, &pass.keys, &pass.values, &pass.mask}) fill(*at);
-    block.kernel = kernel;
-    Buffer out(reinterpret_cast<int64_t>(pass.out));
-    pass.out = out.data();
-    pass.workspace_bytes = tt_workspace_bytes(&block, pass.dtype, pass.batch * pass.tokens);
-    Buffer workspace(pass.workspace_bytes);
-    pass.workspace = workspace.data();
+template <class T>
+void read_into(T* values, size_t count = 1) {
+    if (std::fread(values, sizeof(T), count, stdin) != count) std::exit(2);
+}
 
-    tt_steps steps{0, TT_STEPS, nullptr, 0, 0, 0};
-    for (auto field : {&tt_pass::workspace_bytes, &tt_pass::capacity}) {
-        tt_pass cramped = pass;
-        cramped.*field -= 1;
-        expect(tt_run_block(&block, &cramped, &steps), TT_BAD_CALL);
-    }
-    expect(tt_run_block(&block, &pass, &steps));
+// A program arrives as its structs, with each buffer's size in place of its address.
+bool run_program(int64_t kernel) {
+    tt_program program{};
+    tt_pass pass;
+    if (std::fread(&program.op_count, 8, 1, stdin) != 1) return false;
+    read_into(&program.weight_count);
+    read_into(program.cols, TT_BUFFERS);
+    read_into(&pass);
+    std::vector<tt_matrix> weights(size_t(program.weight_count));
+    std::vector<tt_op> ops(size_t(program.op_count));
+    read_into(weights.data(), weights.size());
+    read_into(ops.data(), ops.size());
+    program.kernel = kernel, program.ops = ops.data(), program.weights = weights.data();
+    pass.program = &program;
+
+    std::deque<Buffer> buffers;
+    auto fill = [&](auto&... addresses) {
+        auto one = [&](auto& address) {
+            if (!address) return;
+            buffers.emplace_back(reinterpret_cast<int64_t>(address)).read();
+            address = buffers.back().data();
+        };
+        (one(addresses), ...);
+    };
+    for (tt_matrix& weight : weights) fill(weight.data);
+    tt_tokens& tokens = pass.tokens;
+    fill(tokens.x, tokens.out);
+    Buffer& out = buffers.back();
+    fill(pass.extra.data, pass.angles.cos, pass.angles.sin, pass.mask.data, pass.cache.keys,
+         pass.cache.values, pass.recurrence.window, pass.recurrence.memory);
+    tokens.workspace_bytes = tt_workspace_bytes(&program, tokens.dtype, tokens.batch * tokens.tokens);
+    Buffer workspace(tokens.workspace_bytes);
+    tokens.workspace = workspace.data();
+
+    tt_pass cramped = pass;
+    cramped.tokens.workspace_bytes -= 1;
+    expect(tt_run(&cramped, 1), TT_BAD_CALL);
+    cramped = pass;
+    cramped.cache.capacity -= 1;
+    if (pass.cache.keys) expect(tt_run(&cramped, 1), TT_BAD_CALL);
+    expect(tt_run(&pass, 1));
     out.write();
     return true;
 }
@@ -142,7 +158,7 @@ int main(int count, char** arguments) {
     }
     tt_use_threads(parallel_for, thread_count);
     if (count == 3) {
-        while (run_block(std::atoi(arguments[1]))) continue;
+        while (run_program(std::atoi(arguments[1]))) continue;
         return 0;
     }
     for (Case c; std::fread(&c, sizeof c, 1, stdin) == 1;) run(std::atoi(arguments[1]), c);

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from block_oracle import BLOCK_CASES, BlockCase
 from kernel_oracles import (
     DTYPES,
     FORMATS,
@@ -23,6 +22,7 @@ from kernel_oracles import (
     dense,
     matrix_of,
 )
+from program_oracle import CASES, make_case
 
 from torch_tiers import kernels
 from torch_tiers.kernels.block_search import Effort, effort_for
@@ -75,13 +75,9 @@ def make_cases():
         yield weight, matrix_of(weight, format), x, bias
 
 
-def check_blocks(*command):
-    cases = [BlockCase(*settings) for settings in BLOCK_CASES]
-    script = b"".join(
-        b"".join(case.structs(lambda tensor: tensor.nbytes)) + b"".join(map(raw, case.buffers()))
-        for case in cases
-    )
-    results = io.BytesIO(run(*command, input=script))
+def check_programs(*command):
+    cases = [make_case(*settings) for settings in CASES]
+    results = io.BytesIO(run(*command, input=b"".join(case.script() for case in cases)))
     for case in cases:
         data = bytearray(results.read(case.x.nbytes))
         case.assert_result(torch.frombuffer(data, dtype=case.x.dtype).view_as(case.x))
@@ -115,7 +111,7 @@ def check_driver(*command):
             if packed and "scalar" not in (name, kernels.kernel_name()):
                 assert torch.equal(y[finite], matrix.linear(x[finite], bias))
         assert not results.read()
-        check_blocks(*command, str(number), "blocks")
+        check_programs(*command, str(number), "programs")
     return names
 
 
@@ -124,6 +120,12 @@ def test_address_and_undefined_behaviour_sanitizers_find_nothing(tmp_path):
     flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     driver = build_driver(tmp_path, f"-DCMAKE_CXX_FLAGS={flags}")
     assert check_driver(driver) == list(kernels.available_kernels()[1:])
+
+
+def test_the_thread_sanitizer_finds_no_race_in_a_program(tmp_path):
+    need("cmake")
+    driver = build_driver(tmp_path, "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread")
+    check_programs(driver, str(len(run(driver).split()) - 1), "programs")
 
 
 def test_arm_kernels_match_under_emulation(tmp_path):

@@ -1,1 +1,1 @@
-"""Speed for inference: decoder blocks that run as native calls, and `optimize`."""
+"""Speed for inference: decoder blocks that run as native programs, and `optimize`."""

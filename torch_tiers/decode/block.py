@@ -1,4 +1,4 @@
-"""Gives decoder blocks the fused forward, and counts which path each call takes."""
+"""Gives decoder blocks or their halves the fused forward, and counts which path each call takes."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_tiers.decode import call_checks, probe
-from torch_tiers.decode.matchers import NotFusable, Parts
+from torch_tiers.decode import call_checks, matchers, probe
+from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.decode.pattern import Options, Pattern
 from torch_tiers.decode.runner import Runner
 from torch_tiers.decode.watch import Watch
 from torch_tiers.tiers.module.offload import RemovableMixin
@@ -16,23 +17,55 @@ from torch_tiers.tiers.module.offload import RemovableMixin
 KEY = "_tiers_fusion"
 
 
-class Verdict:
-    """What a block was found to be: a runner, or why it has none. It holds until `watch` trips."""
+class Match:
+    """A pattern that has passed the probe, and the arguments for which that holds."""
 
-    def __init__(self, block: nn.Module) -> None:
-        self.watch = Watch(block)
-        self.runner: Runner | None = None
+    def __init__(self, module: nn.Module, pattern: Pattern) -> None:
+        self.pattern, self.runner = pattern, Runner([pattern])
+        self.signature = call_checks.signature(module)
+        # transformers collects hidden states by hooks on the blocks themselves.
+        self._harmless = probe.understood(module, pattern) | {"output_hidden_states"}
+        self._read: set[str] = set()
+
+    def check_arguments(self, module: nn.Module, options: Options) -> None:
+        """Any other argument is probed when it is first given."""
+        if self._harmless.issuperset(options):
+            return
+        for name in options.keys() - self._harmless:
+            value = options[name]
+            if value is None or (value is False and name.startswith("output_")):
+                continue
+            if name.startswith("output_"):
+                raise NotFusable(f"{name.removeprefix('output_')} are wanted as outputs")
+            if name not in self._read and self._leaves_unread(module, name):
+                self._harmless |= {name}
+            else:
+                self._read.add(name)
+                raise NotFusable(f"the argument {name} is given")
+
+    def _leaves_unread(self, module: nn.Module, name: str) -> bool:
+        try:
+            probe.check(module, self.pattern, unread=name)
+        except NotFusable:
+            return False
+        return True
+
+
+class Verdict:
+    """What a module was found to be: a match, or why it has none. It holds until `watch` trips."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.watch = Watch(module)
+        self.match: Match | None = None
         self.reason = ""
         try:
-            runner = Runner(Parts(block))
-            probe.check(block)
-            self.runner = runner
+            self.match = Match(module, matchers.match(module))
         except NotFusable as reason:
             self.reason = str(reason)
 
 
 class Fusion:
-    """A block's state. A copy shares the note of its own model, and judges its block afresh."""
+    """A module's state. A copy shares the note of its own model, and judges its module afresh."""
 
     def __init__(self, note: dict[str, Any], verdict: Verdict | None = None) -> None:
         self.note, self.verdict = note, verdict
@@ -40,28 +73,31 @@ class Fusion:
     def __reduce__(self) -> Any:
         return Fusion, (self.note,)
 
-    def judge(self, block: nn.Module) -> Runner:
+    def judge(self, module: nn.Module) -> tuple[Match, Watch]:
         verdict = self.verdict
-        if verdict is None or not verdict.watch.is_unchanged(block):
-            verdict = self.verdict = Verdict(block)
-        if verdict.runner is None:
+        if verdict is None or not verdict.watch.is_unchanged(module):
+            verdict = self.verdict = Verdict(module)
+        if verdict.match is None:
             raise NotFusable(verdict.reason)
-        return verdict.runner
+        return verdict.match, verdict.watch
 
-    def runner(self, block: nn.Module) -> Runner:
-        if block.training:
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: Options) -> Any:
+        call_checks.check_torch_state()
+        if module.training:
             raise NotFusable("the block is in training mode")
-        runner = self.judge(block)
-        assert self.verdict is not None
-        if self.verdict.watch.has_training_part():
+        match, watch = self.judge(module)
+        if watch.has_training_part():
             raise NotFusable("a module inside the block is in training mode")
-        if self.verdict.watch.has_hooks():
+        if watch.has_hooks():
             raise NotFusable("a module inside the block has a hook")
-        return runner
+        x, options = match.signature.split(args, kwargs)
+        match.check_arguments(module, options)
+        out = match.runner.run([module], x, [options])
+        return (out, None) if match.pattern.returns_pair else out
 
 
 class Fused(RemovableMixin, nn.Module):
-    """The mixin. Hooks on the block itself stay outside, and see the same on either path."""
+    """The mixin. Hooks on the module itself stay outside, and see the same on either path."""
 
     _tiers_state = (KEY,)
 
@@ -69,10 +105,7 @@ class Fused(RemovableMixin, nn.Module):
         if not torch.compiler.is_compiling() and (fusion := self.__dict__.get(KEY)):
             note = fusion.note
             try:
-                call_checks.check_torch_state()
-                if len(args) != 1:
-                    raise NotFusable("the block is called in an unusual way")
-                out = fusion.runner(self)(args[0], kwargs)
+                out = fusion.run(self, args, kwargs)
             except NotFusable as reason:
                 calls = note["ordinary_calls"]
                 calls[str(reason)] = calls.get(str(reason), 0) + 1

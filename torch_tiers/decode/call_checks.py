@@ -1,29 +1,19 @@
-"""Checks that a call is one that the native block reproduces, and finds its addresses."""
+"""Checks that a call is one that a program reproduces."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from operator import attrgetter
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
+from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import has_modes, is_transformed
-from torch_tiers._base.transformers_private import (
-    ATTENTION_KEY,
-    OUTPUT_ATTENTIONS_KEY,
-)
-from torch_tiers.decode.matchers import NotFusable
-from torch_tiers.kernels.decoder import Mask
-
-_UNDERSTOOD = frozenset(
-    {"attention_mask", "position_embeddings", "cache"}
-    # These reach a block, which does nothing with them.
-    | {"position_ids", "use_cache", "output_hidden_states", "num_items_in_batch", "shift_labels"}
-)
-_SEE_ALL = Mask.SEE_ALL, 0, 0, 0, 0
-_kind = attrgetter("dtype", "is_cpu", "layout", "is_nested")
+from torch_tiers.decode.not_fusable import NotFusable
 
 
 def check_torch_state() -> None:
@@ -35,73 +25,41 @@ def check_torch_state() -> None:
         raise NotFusable("a mode, tracer or transform is watching the ops")
 
 
-def check_options(options: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    """`settings` is the config's `__dict__`, as its attributes take microseconds each."""
-    if options.get("output_attentions", settings.get(OUTPUT_ATTENTIONS_KEY)):
-        raise NotFusable("attention outputs are wanted")
-    if not _UNDERSTOOD.issuperset(options):
-        for name in options.keys() - _UNDERSTOOD - {"output_attentions"}:
-            if options[name] is not None:
-                raise NotFusable(f"the argument {name} is given")
+@dataclass(frozen=True)
+class Signature:
+    """The parameters of a forward. The first is for the hidden states."""
+
+    names: tuple[str, ...]
+    required: tuple[str, ...]
+    """Those after the first that have no default."""
+    takes_any: bool
+
+    def takes(self, name: str) -> bool:
+        return self.takes_any or name in self.names
+
+    def split(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[Any, Mapping[str, Any]]:
+        """The hidden states, and the other arguments by name."""
+        if len(args) == 1:
+            return args[0], kwargs
+        options = dict(zip(self.names, args, strict=False), **kwargs)
+        if len(options) != len(args) + len(kwargs) or self.names[0] not in options:
+            raise NotFusable("the block is called in an unusual way")
+        return options.pop(self.names[0]), options
 
 
-def _is_plain(tensor: Any, dtype: torch.dtype) -> bool:
-    """Whether the library can read a tensor at its address, as `dtype`."""
-    return (
-        type(tensor) is Tensor
-        and _kind(tensor) == (dtype, True, torch.strided, False)
-        and not tensor.is_neg()
-        and tensor.data_ptr() != 0
+def signature(module: nn.Module) -> Signature:
+    cls: Any = original_class(module)
+    return _signature(cls.forward)
+
+
+@functools.lru_cache(maxsize=64)
+def _signature(forward: Callable[..., Any]) -> Signature:
+    parameters = [*inspect.signature(forward).parameters.values()][1:]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return Signature(
+        names=tuple(p.name for p in named),
+        required=tuple(p.name for p in named[1:] if p.default is p.empty),
+        takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
     )
-
-
-def hidden_sizes(x: Any, dtype: torch.dtype, width: int) -> tuple[int, int]:
-    """The batch and the tokens of a block's input."""
-    if dtype is torch.float64 or not _is_plain(x, dtype):
-        raise NotFusable("the input is no plain CPU tensor of the weights' dtype, or is float64")
-    if len(shape := x.shape) != 3 or shape[2] != width:
-        raise NotFusable("the input has an unusual shape")
-    return shape[0], shape[1]
-
-
-def angles(
-    options: Mapping[str, Any], dtype: torch.dtype, wanted: tuple[int, int, int]
-) -> tuple[Tensor, Tensor, int]:
-    """The cosines, the sines, and the stride from one sample's to the next."""
-    given, (_, tokens, width) = options.get("position_embeddings"), wanted
-    if not (
-        isinstance(given, (tuple, list))
-        and len(given) == 2
-        and _is_plain(cos := given[0], dtype)
-        and _is_plain(sin := given[1], dtype)
-        and (shape := cos.shape) == sin.shape
-        and shape in (wanted, (1, tokens, width))
-    ):
-        raise NotFusable("the rotary embedding has an unusual shape or dtype")
-    return cos.contiguous(), sin.contiguous(), tokens * width * (shape[0] > 1)
-
-
-def mask_fields(
-    mask: Any, dtype: torch.dtype, wanted: tuple[int, int, int, int], settings: Mapping[str, Any]
-) -> tuple[int, ...]:
-    """A mask over scores of the `wanted` shape, as fields of a `tt_pass`."""
-    attention = settings.get(ATTENTION_KEY)
-    if attention not in ("sdpa", "eager"):
-        raise NotFusable(f"the attention implementation is {attention}")
-    if mask is None:
-        if attention == "eager" or wanted[2] == 1:
-            return _SEE_ALL
-        if wanted[2] == wanted[3]:
-            return Mask.SEE_EARLIER, 0, 0, 0, 0
-        raise NotFusable("several tokens follow a cache without a mask")
-    is_boolean = attention == "sdpa" and _is_plain(mask, torch.bool)
-    if not (
-        (is_boolean or _is_plain(mask, dtype))
-        and mask.ndim == 4
-        and mask.shape[3] == wanted[3]
-        and all(size in (1, full) for size, full in zip(mask.shape, wanted, strict=True))
-        and (mask.stride(3) == 1 or wanted[3] == 1)
-    ):
-        raise NotFusable("the mask has an unusual shape or dtype")
-    kind = Mask.SEE_WHERE_TRUE if is_boolean else Mask.ADD_TO_SCORES
-    return kind, mask.data_ptr(), *mask.expand(wanted).stride()[:3]

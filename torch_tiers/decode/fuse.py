@@ -1,4 +1,4 @@
-"""Runs the decoder blocks that most open models share as a few native calls each.
+"""Runs decoder blocks as native programs.
 
 An optional layer: `optimize` imports it for a model that has transformers modules, and nothing
 depends on it. docs/fusion.md says what it covers.
@@ -7,42 +7,77 @@ depends on it. docs/fusion.md says what it covers.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch import nn
 
 from torch_tiers._base import transformers_private
-from torch_tiers._base.mixins import add_mixin
+from torch_tiers._base.mixins import add_mixin, can_remove_mixin, remove_mixin
 from torch_tiers._base.notes import drop_notes, notes
-from torch_tiers.decode import stack
+from torch_tiers.decode import linear, matchers, stack
 from torch_tiers.decode.block import KEY, Fused, Fusion, Verdict
-from torch_tiers.decode.matchers import is_candidate
+from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.quant.tensor import QuantizedTensor
 
 
 def fuse(module: nn.Module) -> None:
-    """Fuses each block that passes the probe, and tells of the others in the module's notes."""
-    blocks = [part for part in module.modules() if is_candidate(part)]
+    """Fuses each block that passes the probe, or else its halves. The notes tell of the others."""
+    blocks = list(dict.fromkeys(_blocks_in(module)))
     if not blocks:
         return
     transformers_private.check_names()
-    verdicts = [Verdict(block) for block in blocks]
-    note = {
+    note: dict[str, Any] = {
         "blocks": len(blocks),
-        "fused_blocks": sum(verdict.runner is not None for verdict in verdicts),
-        "unfused_blocks": dict(Counter(v.reason for v in verdicts if v.runner is None)),
+        "fused_blocks": 0,
+        "unfused_blocks": {},
+        "fused_halves": 0,
         "fused_calls": 0,
         "ordinary_calls": {},
         "whole_stack_steps": 0,
     }
     for part in module.modules():
         drop_notes(part, "fusion")
+        if can_remove_mixin(part, Fused):
+            remove_mixin(part, Fused)
+        vars(part).pop(KEY, None)
     notes(module)["fusion"] = note
-    for block, verdict in zip(blocks, verdicts, strict=True):
-        if verdict.runner is not None:
-            add_mixin(block, Fused)
-        if isinstance(block, Fused):
-            vars(block)[KEY] = Fusion(note, verdict)
+    reasons: Counter[str] = Counter()
+    for block in blocks:
+        if reason := _try_to_fuse(block, note):
+            reasons[reason] += 1
+            note["fused_halves"] += sum(
+                not _try_to_fuse(half, note) for half in matchers.halves_of(block).values()
+            )
+    note.update(fused_blocks=len(blocks) - reasons.total(), unfused_blocks=dict(reasons))
     for part in module.modules():
         # The module that was handed in keeps its class.
-        if part is not module and stack.is_candidate(part):
+        if part is not module and stack.blocks_name(part):
             add_mixin(part, stack.FusedStack)
             vars(part)[KEY] = stack.StackFusion(note)
+
+
+def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
+    if matchers.is_block(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _blocks_in(child)
+
+
+def _try_to_fuse(module: nn.Module, note: dict[str, Any]) -> str:
+    """Gives the reason if it cannot."""
+    weights = [linear.base_of(part).weight for part in module.modules() if linear.is_linear(part)]
+    if all(w.dtype is torch.float32 and not isinstance(w, QuantizedTensor) for w in weights):
+        return "the weights are in fp32"
+    verdict = Verdict(module)
+    if verdict.match is None:
+        return verdict.reason
+    try:
+        verdict.match.runner.bind([module])
+    except NotFusable as reason:
+        return str(reason)
+    add_mixin(module, Fused)
+    vars(module)[KEY] = Fusion(note, verdict)
+    return ""

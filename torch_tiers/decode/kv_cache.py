@@ -17,7 +17,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from torch_tiers._base.mappings import mapping
 from torch_tiers._base.torch_private import storage_users
 from torch_tiers._base.units import KiB
-from torch_tiers.decode.matchers import NotFusable
+from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.kernels.decoder import pack_cache
 
 Heads = tuple[int, int, int, torch.dtype]
 """The batch, the key heads, their width and their dtype."""
@@ -48,18 +49,21 @@ class KvBuffer:
         self._strides = count * capacity * width, capacity * width, width, 1
         self._half = batch * count * capacity * width
 
-    def show(self, start: int, end: int) -> tuple[Tensor, Tensor]:
+    def views(self, start: int, end: int) -> tuple[Tensor, Tensor]:
         batch, count, width, _ = self.heads
         size, view = (batch, count, end - start, width), self.memory.as_strided
-        self.start, self.end = start, end
-        self.keys = keys = view(size, self._strides, start * width)
-        self.values = values = view(size, self._strides, start * width + self._half)
-        return keys, values
+        offset = start * width
+        return view(size, self._strides, offset), view(size, self._strides, offset + self._half)
 
-    def fields(self, past: int) -> tuple[int, int, int]:
-        """The keys, values and capacity of a `tt_pass` that sees the last `past` tokens."""
+    def show(self, start: int, end: int) -> tuple[Tensor, Tensor]:
+        self.start, self.end = start, end
+        self.keys, self.values = shown = self.views(start, end)
+        return shown
+
+    def fields(self, past: int, tokens: int) -> bytes:
+        """The `tt_cache` of new tokens that see the last `past` ones."""
         keys = self.address + (self.end - past) * self.token_bytes
-        return keys, keys + self.half_bytes, self.capacity
+        return pack_cache(keys, keys + self.half_bytes, self.capacity, past, past + tokens)
 
     def touch(self, end: int, make_room: Callable[[int], None]) -> None:
         """Announces the pages that writing up to `end` will add."""
@@ -145,7 +149,7 @@ _GROWING = {
 def find_layer(cache: Any, index: int, heads: Heads) -> tuple[Any, int]:
     """A block's layer, and how many of its tokens the next ones attend to."""
     if type(cache) is not DynamicCache or cache.offloading:
-        raise NotFusable("the cache is no DynamicCache in memory")
+        raise NotFusable("the cache is no DynamicCache or StaticCache in memory")
     layers = cache.layers
     while len(layers) <= index and cache.layer_class_to_replicate is not None:
         layers.append(cache.layer_class_to_replicate())

@@ -1,82 +1,128 @@
-"""One block's weights and call, handed to the native library."""
+"""Runs one module, or several in a row, as native programs."""
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from torch_tiers import hardware
 from torch_tiers._base.units import MiB
-from torch_tiers.decode import call_checks, kv_cache
-from torch_tiers.decode.matchers import NotFusable, Parts
-from torch_tiers.decode.weights import Parameters
-from torch_tiers.kernels.decoder import pack_pass
-from torch_tiers.kernels.layout import DTYPE_NUMBERS
+from torch_tiers.decode import linear
+from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.decode.pattern import Options, Pattern
+from torch_tiers.decode.program import Program
+from torch_tiers.decode.step import Step, is_plain
+from torch_tiers.decode.watch import Entries
+from torch_tiers.decode.weights import Binding, Replaced, Weights
+from torch_tiers.kernels.decoder import Inputs, pack_part, pack_piece, pack_tokens
+from torch_tiers.memory import events
+from torch_tiers.quant.blob import Use
+from torch_tiers.quant.codecs.base import FEW_TOKENS
 from torch_tiers.storage import pages
 
-SMALL_BYTES = MiB
+_SMALL_BYTES = MiB
 
 
 class _SmallWorkspace(threading.local):
-    """Serves every block that a thread runs on a few tokens. Its pages count once written."""
+    """Serves every program that a thread runs on a few tokens. Its pages count once written."""
 
     def __init__(self) -> None:
-        self._pages = pages(SMALL_BYTES)
+        self._pages = pages(_SMALL_BYTES)
         self.address = self._pages.data_ptr()
 
 
-small_workspace = _SmallWorkspace()
+_small_workspace = _SmallWorkspace()
+
+
+@functools.cache
+def _fast_in_torch() -> frozenset[torch.dtype]:
+    """The dtypes in which torch multiplies many tokens faster than the program does."""
+    return frozenset({torch.float32, *hardware.fast_half_dtypes()})
 
 
 class Runner:
-    """Runs a block from its parts. Raises `NotFusable` before it has changed anything."""
+    """Is given its modules at each call, since one of them may hold it.
 
-    def __init__(self, parts: Parts) -> None:
-        self.parts, self.shape = parts, parts.shape
-        self.parameters = Parameters(parts)
-        self._settings = vars(parts.config)
+    It raises `NotFusable` before it has changed anything.
+    """
 
-    def __call__(self, x: Any, options: Mapping[str, Any]) -> Tensor:
-        parts, shape, parameters = self.parts, self.shape, self.parameters
-        call_checks.check_options(options, self._settings)
-        tensors, dtype = parameters.read(), parameters.dtype
-        batch, tokens = call_checks.hidden_sizes(x, dtype, shape.width)
-        cos, sin, angle_stride = call_checks.angles(
-            options, dtype, (batch, tokens, shape.head_width)
-        )
-        heads = batch, shape.kv_heads, shape.head_width, dtype
-        cache, layer, past = options.get("cache"), None, 0
-        if cache is not None:
-            layer, past = kv_cache.find_layer(cache, parts.layer_index, heads)
-        scores = batch, shape.heads, tokens, past + tokens
-        mask = call_checks.mask_fields(options.get("attention_mask"), dtype, scores, self._settings)
-        if (nbytes := parameters.kernel.workspace_bytes(dtype, batch * tokens)) < 0:
-            raise NotFusable("there are too many tokens")
+    def __init__(self, patterns: Sequence[Pattern]) -> None:
+        self._patterns = patterns
+        self._written: tuple[Entries, Weights] | None = None
 
-        make_room, workspace = tensors[0]._weight.blob.make_room, small_workspace.address
-        if nbytes > SMALL_BYTES:
+    def bind(self, modules: Sequence[nn.Module]) -> tuple[Weights, Binding, list[Any]]:
+        """Writes the programs again if an adapter has been switched or a tensor replaced."""
+        if (written := self._written) is not None and written[0].are_unchanged():
+            try:
+                return written[1], *written[1].bind()
+            except Replaced:
+                self._written = None
+        programs, entries = [], []
+        containers: list[Sized] = []
+        for pattern, module in zip(self._patterns, modules, strict=True):
+            programs.append(program := Program(pattern.width))
+            pattern.emit(module, program, program.x, program.out)
+            switches, lists = linear.switches(module)
+            entries += switches + program.absent
+            containers += [*lists, *(table for table, _ in program.absent)]
+        weights = Weights(programs)
+        self._written = Entries(entries, containers), weights
+        return weights, *weights.bind()
+
+    def run(self, modules: Sequence[nn.Module], x: Any, calls: Sequence[Options]) -> Tensor:
+        """Takes `x` through the modules, each with its own other arguments."""
+        weights, binding, held = self.bind(modules)
+        if not is_plain(x, binding.dtype):
+            raise NotFusable("the input is no plain CPU tensor of the weights' dtype")
+        if x.ndim != 3 or x.shape[2] != self._patterns[0].width:
+            raise NotFusable("the input has an unusual shape")
+
+        def make_room(nbytes: int) -> None:
+            held.clear()  # Or the weights that give way would stay in memory.
+            weights.make_room(nbytes)
+
+        step = Step(x, make_room)
+        tokens = step.batch * step.tokens
+        if tokens > FEW_TOKENS and binding.float_dtypes & _fast_in_torch():
+            raise NotFusable("torch is faster at many tokens with these float weights")
+        nbytes, workspace = binding.workspace_bytes(tokens), _small_workspace.address
+        inputs = [Inputs() for _ in calls]
+        for pattern, options, own in zip(self._patterns, calls, inputs, strict=True):
+            pattern.prepare(options, step, own)
+        if nbytes > _SMALL_BYTES:
             make_room(nbytes + x.nbytes)
             large = x.new_empty(nbytes, dtype=torch.uint8)
             workspace = large.data_ptr()
-        if layer is None:
-            unkept = x.new_empty((2, batch, shape.kv_heads, tokens, shape.head_width))
-            cache_fields = unkept[0].data_ptr(), unkept[1].data_ptr(), tokens
-        else:
-            kv_buffer = kv_cache.reserve(layer, heads, tokens, make_room)
-            cache_fields = kv_buffer.fields(past)
+        if not held:
+            binding, held = weights.bind()
         x = x.contiguous()
         out = torch.empty_like(x)
-        run = pack_pass(
-            *(DTYPE_NUMBERS[dtype], batch, tokens, x.data_ptr(), out.data_ptr()),
-            *((cos.data_ptr(), sin.data_ptr(), angle_stride) if parts.rotates else (0, 0, 0)),
-            *(*cache_fields, past),
-            *mask,
-            *(workspace, nbytes),
-        )
-        parameters.run(tensors, run)
-        if layer is not None:
-            kv_cache.advance(layer, kv_buffer, tokens)
+        sizes = [pack_tokens(out, out, workspace, nbytes)] * len(inputs)
+        sizes[0] = pack_tokens(x, out, workspace, nbytes)
+        _execute(binding, [*map(Inputs.pack_pass, inputs, binding.programs, sizes)])
+        for commit in step.commits:
+            commit()
         return out
+
+
+def _execute(binding: Binding, passes: list[bytes]) -> None:
+    """Resident matrices take part in one call. The others break it up, a piece at a time."""
+    native = binding.programs[0].native
+    if not any(binding.streamed):
+        return native.run(passes)
+    for program, streamed, one in zip(binding.programs, binding.streamed, passes, strict=True):
+        done = 0
+        for op, slot in streamed:
+            if done < op:
+                native.run_part(one, pack_part(done, op))
+            weight = slot.table[slot.name]._weight
+            for piece in weight.pieces(0, slot.rows, Use.COMPUTE):
+                with events.span("compute", weight.record.name):
+                    native.run_part(one, pack_piece(op, *piece))
+            done = op + 1
+        native.run_part(one, pack_part(done, program.op_count))

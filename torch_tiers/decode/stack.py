@@ -1,93 +1,130 @@
-"""Decodes one token through all of a stack's fused blocks, with no Python between them.
+"""Decodes one token through all of a stack's fused blocks in one native call.
 
-Weights flush the interpreter from the CPU's caches, so checking every block first and then running
-them back to back takes a fraction of the time. The bits are the same. A call that this does not
-cover goes to the stack's own forward, where each block decides for itself.
+The stack's own forward runs first, over stand-ins for its blocks. They note their arguments, and
+hand on a placeholder that fails at any use. So the stack makes its own embeddings, masks and
+angles, whatever its family, and each step proves that it does nothing between its blocks. The bits
+are those of the blocks one by one.
 """
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
-from typing import Any
+from operator import is_
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from torch_tiers._base.mixins import mixins_of, original_class
-from torch_tiers._base.torch_private import child_table
-from torch_tiers._base.transformers_private import (
-    ATTENTION_KEY,
-    OUTPUT_ATTENTIONS_KEY,
-)
-from torch_tiers.decode import call_checks, kv_cache, stack_probe
-from torch_tiers.decode.block import KEY, Fused
-from torch_tiers.decode.matchers import NotFusable
-from torch_tiers.decode.runner import SMALL_BYTES, Runner, small_workspace
-from torch_tiers.decode.watch import Watch
-from torch_tiers.decode.weights import ResidentParameters
-from torch_tiers.kernels.decoder import pack_pass
-from torch_tiers.kernels.layout import DTYPE_NUMBERS
+from torch_tiers._base.torch_private import child_table, forward_hook_tables
+from torch_tiers._base.transformers_private import OUTPUT_ATTENTIONS_KEY
+from torch_tiers.decode import call_checks
+from torch_tiers.decode.block import KEY, Fused, Match
+from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.decode.runner import Runner
+from torch_tiers.decode.watch import Watch, has_hooks
 from torch_tiers.memory import events
 from torch_tiers.tiers.module.offload import RemovableMixin
 
-_PARTS = "embed_tokens", "rotary_emb", "norm", "layers"
-_UNDERSTOOD = frozenset({"input_ids", "attention_mask", "position_ids", "cache", "use_cache"})
-# Each of these makes the stack's own forward do more than the pattern.
-_OTHER_SETTINGS = "output_hidden_states", OUTPUT_ATTENTIONS_KEY, "attention_chunk_size"
-_SDPA = {ATTENTION_KEY: "sdpa"}
+_LAST_NORMS = "norm", "ln_f", "final_layernorm", "final_layer_norm", "final_norm"
+_OUTPUTS = (
+    "output_hidden_states",
+    "output_attentions",
+    OUTPUT_ATTENTIONS_KEY,
+    "output_router_logits",
+)
+
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def is_candidate(module: nn.Module) -> bool:
+def blocks_name(module: nn.Module) -> str | None:
+    """The name of the module's list of blocks, if it is a stack of which some are fused."""
     children = child_table(module)
-    return (
-        children.keys() == set(_PARTS)
-        and type(children["layers"]) is nn.ModuleList
-        and any(isinstance(block, Fused) for block in children["layers"])
-    )
+    if "config" in vars(module) and sum(name in children for name in _LAST_NORMS) == 1:
+        for name, child in children.items():
+            if type(child) is nn.ModuleList and any(isinstance(block, Fused) for block in child):
+                return name
+    return None
+
+
+class _Pending:
+    """Stands for the hidden states after so many blocks, which are yet to be computed."""
+
+    __slots__ = "calls", "count", "shape_wanted", "x"
+
+    def __init__(self, x: Any, calls: list[_Call]) -> None:
+        self.x, self.calls, self.count = x, calls, len(calls)
+        self.shape_wanted: tuple[Any, ...] = ()
+
+    def view(self, *shape: Any) -> _Pending:
+        self.shape_wanted = shape
+        return self
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("the hidden states are not known yet")
+
+
+class _StandIn:
+    """Takes the place of a block, or of the last norm, which counts as one more."""
+
+    def __init__(self, module: nn.Module, index: int) -> None:
+        self._module, self._index = module, index
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> _Pending:
+        if self._index == 0 and type(x) is Tensor:
+            return _Pending(x, [(args, kwargs)])
+        if not x.count == len(x.calls) == self._index or x.shape_wanted:
+            raise TypeError("the blocks are not called one after another")
+        x.calls.append((args, kwargs))
+        return _Pending(x.x, x.calls)
 
 
 class _Plan:
-    """A stack's blocks as they were found. It has no runners if they or the probe will not do."""
+    """A stack's parts as they were found. It has no matches if they will not do."""
 
-    def __init__(self, stack: Any) -> None:
-        self._layers = layers = stack.layers
-        self._watch, self._form = Watch(layers), self._read(stack)
+    def __init__(self, stack: nn.Module) -> None:
+        self._children, name = dict(child_table(stack)), blocks_name(stack)
+        self._layers = self._children[name] if name else nn.ModuleList()
+        self._watch, self.blocks = Watch(self._layers), list(self._layers)
+        others = (
+            part
+            for child in stack.children()
+            if child is not self._layers
+            for part in child.modules()
+        )
+        self._hook_tables = [table for part in others for table in forward_hook_tables(part)]
+        self.refused: set[tuple[object, ...]] = set()
+        """The kinds of call in which the stack does more than run its blocks."""
         try:
-            self.runners = self._judge(stack)
+            self.matches = [*map(_match_of, self.blocks)]
         except NotFusable:
-            self.runners = []
-        self.parameters = ResidentParameters([runner.parameters for runner in self.runners])
-
-    @staticmethod
-    def _judge(stack: Any) -> list[Runner]:
-        runners = []
-        for index, block in enumerate(stack.layers):
-            if mixins_of(block) != (Fused,) or "forward" in vars(block):
-                raise NotFusable("a block has another forward")
-            runners.append(runner := vars(block)[KEY].judge(block))
-            parts = runner.parts
-            if (parts.layer_index, parts.shape) != (index, runners[0].shape):
-                raise NotFusable("the blocks differ")
-            if parts.config is not stack.config:
-                raise NotFusable("a block has a config of its own")
-        stack_probe.check(stack)
-        return runners
-
-    @staticmethod
-    def _read(stack: Any) -> tuple[object, ...]:
-        layers, config = child_table(stack).get("layers"), stack.__dict__["config"]
-        count = config.__dict__.get("num_hidden_layers")
-        cls: Any = original_class(stack)
-        return id(layers), len(layers or ()), id(config), count, cls.forward
+            self.matches = []
+        self.runner = Runner([match.pattern for match in self.matches])
+        if name:
+            norm = next(name for name in _LAST_NORMS if name in self._children)
+            self.norm = self._children[norm]
+            self.stand_ins = {
+                name: [_StandIn(block, index) for index, block in enumerate(self.blocks)],
+                norm: _StandIn(self.norm, len(self.blocks)),
+            }
 
     def is_current(self, stack: nn.Module) -> bool:
-        return self._form == self._read(stack) and self._watch.is_unchanged(self._layers)
+        return child_table(stack) == self._children and self._watch.is_unchanged(self._layers)
 
     def is_free(self) -> bool:
         watch = self._watch
-        return bool(self.runners) and not (watch.has_training_part() or watch.has_hooks())
+        return bool(self.matches) and not (
+            watch.has_training_part() or watch.has_hooks() or has_hooks(self._hook_tables)
+        )
+
+
+def _match_of(block: nn.Module) -> Match:
+    if mixins_of(block) != (Fused,) or "forward" in vars(block) or KEY not in vars(block):
+        raise NotFusable("a block has another forward")
+    return vars(block)[KEY].judge(block)[0]
 
 
 class StackFusion:
@@ -100,83 +137,63 @@ class StackFusion:
     def __reduce__(self) -> Any:
         return StackFusion, (self.note,)
 
-    def decode(self, stack: Any, options: Mapping[str, Any]) -> BaseModelOutputWithPast:
-        """Raises `NotFusable` before it has changed anything."""
-        ids, cache, settings = options.get("input_ids"), options.get("cache"), vars(stack.config)
-        _check_call(ids, options, settings)
-        assert ids is not None
+    def plan_for(self, stack: nn.Module, options: Mapping[str, Any]) -> _Plan | None:
+        """None unless the call is a plain step of one token."""
+        if (x := options.get("input_ids")) is None:
+            x = options.get("inputs_embeds")
+        if type(x) is not Tensor or x.shape[1:2] != (1,) or stack.training or events.tracing():
+            return None
+        if any(map(options.get, _OUTPUTS)) or any(map(vars(stack.config).get, _OUTPUTS)):
+            return None
+        try:
+            call_checks.check_torch_state()
+        except NotFusable:
+            return None  # Each block will say why.
         if (plan := self._plan) is None or not plan.is_current(stack):
             plan = self._plan = _Plan(stack)
-        if not plan.is_free():
-            raise NotFusable("the blocks are not all fused")
-        blocks, _held = plan.parameters.bind()
-        shape, first = plan.runners[0].shape, plan.runners[0].parameters
-        batch, dtype, kernel = len(ids), first.dtype, first.kernel
-        heads = batch, shape.kv_heads, shape.head_width, dtype
-        layers, past = _layers(cache, len(blocks), heads)
-        nbytes = kernel.workspace_bytes(dtype, batch)
-        if past >= (settings.get("sliding_window") or past + 1) or not 0 < nbytes <= SMALL_BYTES:
-            raise NotFusable("a window slides, or the batch is large")
-        mask = _padding(options.get("attention_mask"), batch, past + 1)
-        mask_fields = call_checks.mask_fields(mask, dtype, (batch, shape.heads, 1, past + 1), _SDPA)
+        return plan if plan.is_free() else None
 
-        embed, rotate, normalize, _ = map(child_table(stack).__getitem__, _PARTS)
-        x = embed(ids)
-        if (multiplier := stack.__dict__.get("embedding_multiplier")) is not None:
-            x = x * multiplier
-        if (positions := options.get("position_ids")) is None:
-            positions = torch.full((1, 1), past, device="cpu")
-        given = {"position_embeddings": rotate(x, position_ids=positions)}
-        if call_checks.hidden_sizes(x, dtype, shape.width) != (batch, 1):
-            raise NotFusable("the embedding has an unusual shape")
-        cos, sin, stride = call_checks.angles(given, dtype, (batch, 1, shape.head_width))
-
-        x = x.clone(memory_format=torch.contiguous_format)
-        front = DTYPE_NUMBERS[dtype], batch, 1, x.data_ptr(), x.data_ptr()
-        fronts = (*front, 0, 0, 0), (*front, cos.data_ptr(), sin.data_ptr(), stride)
-        back = past, *mask_fields, small_workspace.address, nbytes
-        make_room = first.tables[0]["weight"]._weight.blob.make_room
-        kv_buffers = [kv_cache.reserve(layer, heads, 1, make_room) for layer in layers]
-        runs = [
-            pack_pass(*fronts[runner.parts.rotates], *kv_buffer.fields(past), *back)
-            for runner, kv_buffer in zip(plan.runners, kv_buffers, strict=True)
-        ]
-        kernel.run_all(blocks, runs)
-        for layer, kv_buffer in zip(layers, kv_buffers, strict=True):
-            kv_cache.advance(layer, kv_buffer, 1)
-        self.note["fused_calls"] += len(blocks)
-        self.note["whole_stack_steps"] += 1
-        return BaseModelOutputWithPast(last_hidden_state=normalize(x), cache=cache)
+    def finish(self, plan: _Plan, pending: _Pending) -> Tensor:
+        """Computes what the placeholder stands for."""
+        x, calls = pending.x, pending.calls[:-1]
+        try:
+            named = []
+            for block, match, (args, options) in zip(plan.blocks, plan.matches, calls, strict=True):
+                named.append(match.signature.split((x, *args), options)[1] if args else options)
+                match.check_arguments(block, named[-1])
+            x = plan.runner.run(plan.blocks, x, named)
+        except NotFusable:
+            # Each block decides for itself, and tells the report.
+            for block, (args, options) in zip(plan.blocks, calls, strict=True):
+                x = block(x, *args, **options)
+        else:
+            self.note["fused_calls"] += len(calls)
+            self.note["whole_stack_steps"] += 1
+        args, options = pending.calls[-1]
+        x = plan.norm(x, *args, **options)
+        return x.view(*pending.shape_wanted) if pending.shape_wanted else x
 
 
-def _check_call(ids: Any, options: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    call_checks.check_torch_state()
-    if type(ids) is not Tensor or ids.shape[1:] != (1,) or events.tracing():
-        raise NotFusable("this is no plain step of one token")
-    if (
-        any(options[name] is not None for name in options.keys() - _UNDERSTOOD)
-        or any(map(settings.get, _OTHER_SETTINGS))
-        or "is_causal" in settings
-        or not settings.get("return_dict", True)
-        or settings.get(ATTENTION_KEY) not in ("sdpa", "eager")
-    ):
-        raise NotFusable("more is wanted than the last hidden state")
-
-
-def _layers(cache: Any, count: int, heads: kv_cache.Heads) -> tuple[list[Any], int]:
-    found = [kv_cache.find_layer(cache, index, heads) for index in range(count)]
-    past = cache.get_seq_length()
-    if any(visible != past for _, visible in found):
-        raise NotFusable("the layers of the cache hold different tokens")
-    return [layer for layer, _ in found], past
-
-
-def _padding(mask: Any, batch: int, length: int) -> Tensor | None:
-    if mask is None:
+def _rehearse(stack: nn.Module, plan: _Plan, options: Mapping[str, Any]) -> Any:
+    """The stack's output with a placeholder in it, or None if it does more than run its blocks."""
+    twin: Any = object.__new__(original_class(stack))
+    # An instance's own attributes are found before its child modules.
+    state = vars(stack) | plan.stand_ins
+    vars(twin).update(state)
+    try:
+        output = twin.forward(**options)
+        pending = output["last_hidden_state"]
+    except Exception:
+        # The stack's forward runs again, and raises again if the stand-ins were not the cause.
         return None
-    if type(mask) is not Tensor or mask.shape != (batch, length):
-        raise NotFusable("the mask is no padding mask")
-    return mask.bool()[:, None, None]
+    is_plain = (
+        type(pending) is _Pending
+        and pending.count == len(plan.blocks) + 1
+        and output.keys() <= {"last_hidden_state", "cache"}
+        and len(state) == len(vars(twin))
+        and all(map(is_, state.values(), vars(twin).values()))
+    )
+    return output if is_plain else None
 
 
 class FusedStack(RemovableMixin, nn.Module):
@@ -185,8 +202,21 @@ class FusedStack(RemovableMixin, nn.Module):
     _tiers_state = (KEY,)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and not args and (fusion := self.__dict__.get(KEY)):
-            # Nothing is lost: where a block too must take the ordinary path, it tells the report.
-            with contextlib.suppress(NotFusable):
-                return fusion.decode(self, kwargs)
-        return super().forward(*args, **kwargs)
+        if torch.compiler.is_compiling() or len(args) > 1 or KEY not in self.__dict__:
+            return super().forward(*args, **kwargs)
+        fusion: StackFusion = self.__dict__[KEY]
+        options = (
+            dict(zip(call_checks.signature(self).names, args, strict=False), **kwargs)
+            if args
+            else kwargs
+        )
+        kind = tuple(name for name, value in options.items() if value is not None)
+        plan = fusion.plan_for(self, options)
+        if plan is None or kind in plan.refused or mixins_of(self)[-1:] != (FusedStack,):
+            return super().forward(*args, **kwargs)
+        if (output := _rehearse(self, plan, options)) is None:
+            output = super().forward(*args, **kwargs)
+            plan.refused.add(kind)
+        else:
+            output.last_hidden_state = fusion.finish(plan, output["last_hidden_state"])
+        return output

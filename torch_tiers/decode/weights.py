@@ -1,163 +1,178 @@
-"""A block's parameters, as the native library takes them."""
+"""The weights of some programs, as the native library takes them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from itertools import compress, count, islice, repeat
-from operator import attrgetter, getitem, is_not
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from operator import attrgetter, getitem
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from torch_tiers._base.torch_private import tensor_tables
-from torch_tiers.decode.matchers import NotFusable, Parts
+from torch_tiers._base.units import MiB
+from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.decode.program import Program, Slot
 from torch_tiers.kernels import library
-from torch_tiers.kernels.decoder import PRODUCT_STEPS, STEPS, BlockKernel
+from torch_tiers.kernels.decoder import Code, NativeProgram, pack_ops
+from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS
+from torch_tiers.kernels.native import MatrixFields
 from torch_tiers.memory import events
-from torch_tiers.quant.blob import Use
 from torch_tiers.quant.tensor import WeightTensor, unpacked, whole_weight
-from torch_tiers.quant.weight import Weight
 
-_MATRICES = len(PRODUCT_STEPS)
-_NAMES = ("weight",) * _MATRICES + ("weight",) * 4 + ("bias",) * _MATRICES
-_NO_NORM = {"weight": None}
-_matrix_form = attrgetter("_geometry", "_layout", "_dtype", "_weight.blob.device")
-_vector_form = attrgetter("dtype", "shape")
+_LARGE_BYTES = MiB
+_stored_form = attrgetter("_geometry", "_dtype", "_weight.layout", "_weight.blob.device")
 _resident = attrgetter("_weight.blob.resident")
+_plain_form = attrgetter("dtype", "shape", "is_cpu")
 
 
-def _look_up(tables: list[Any], names: Iterable[str]) -> list[Any]:
-    try:
-        return [*map(getitem, tables, names)]
-    except KeyError:
-        # It may live on as a buffer or an attribute, which the module's own code would use.
-        raise NotFusable("a weight or a bias is no parameter") from None
+@dataclass(frozen=True)
+class Binding:
+    """The programs over their weights' present addresses."""
+
+    programs: list[NativeProgram]
+    streamed: list[list[tuple[int, Slot]]]
+    """For each program, the products whose matrices come in pieces: each op's number and slot."""
+    dtype: torch.dtype
+    float_dtypes: frozenset[torch.dtype]
+    """Those in which large matrices are stored unpacked."""
+    _workspaces: dict[int, int] = field(default_factory=dict)
+
+    def workspace_bytes(self, tokens: int) -> int:
+        if (nbytes := self._workspaces.get(tokens)) is None:
+            sizes = [program.workspace_bytes(self.dtype, tokens) for program in self.programs]
+            if min(sizes) < 0:
+                raise NotFusable("there are no tokens, or a size is beyond the native limits")
+            self._workspaces.clear()
+            nbytes = self._workspaces[tokens] = max(sizes)
+        return nbytes
 
 
-class Parameters:
+class _Group:
+    """Some slots, to be looked up at once."""
+
+    def __init__(self, slots: list[Slot], numbers: Sequence[int]) -> None:
+        self.numbers = numbers
+        self._tables = [slots[number].table for number in numbers]
+        self._names = [slots[number].name for number in numbers]
+
+    def read(self) -> list[Any]:
+        return [*map(getitem, self._tables, self._names)]
+
+
+class Weights:
     """Looks the tensors up at every call and keeps none: they may be replaced or evicted.
 
     A token's weights flush the interpreter from the CPU's caches, which makes each line of Python
-    here several times dearer than usual. So a call only compares, and what it compares with is
-    worked out once.
+    here several times dearer than usual. So a call only compares, in loops that run in C.
     """
 
-    def __init__(self, parts: Parts) -> None:
-        self._shape = parts.shape
-        products = [tensor_tables(product)[0] for product in parts.products]
-        norms = [tensor_tables(norm)[0] for norm in parts.norms]
-        self.tables = [*products, *[*norms, _NO_NORM, _NO_NORM][:4], *products]
-        self._forms: list[object] = []
-        self._bound: tuple[list[int], bytes] = [], b""
-        self.read()
-
-    def read(self) -> list[Any]:
-        """The seven matrices, then the norms' weights and the biases or None."""
-        tensors = _look_up(self.tables, _NAMES)
-        try:
-            forms: list[object] = [*map(_matrix_form, tensors[:_MATRICES])]
-        except AttributeError:
-            raise NotFusable("the weights are not all int8, q4 or q4_min") from None
-        forms += map(type, tensors)
-        for index in range(_MATRICES, len(tensors)):
-            if (vector := tensors[index]) is not None:
-                if isinstance(vector, WeightTensor):
-                    vector = tensors[index] = unpacked(vector)
-                forms += vector.dtype, vector.is_cpu, vector.shape, vector.is_contiguous()
-        if forms != self._forms:
-            self._check(tensors[:_MATRICES], tensors[_MATRICES:])
-            self._forms, self._bound = forms, ([], b"")
-        return tensors
-
-    def _check(self, matrices: list[Any], vectors: list[Any]) -> None:
-        dtype, formats = matrices[0].dtype, []
-        for tensor, shape in zip(matrices, self._shape.matrix_shapes, strict=True):
-            weight = whole_weight(tensor)
-            if weight is None or not weight.layout.format.can_fuse or weight.layout.transposed:
-                raise NotFusable("the weights are not all int8, q4 or q4_min")
-            if weight.blob.device.type != "cpu":
-                raise NotFusable("the weights are not on the CPU")
-            if (weight.layout.rows, weight.layout.cols) != shape or tensor.dtype != dtype:
-                raise NotFusable("the weights' shapes or dtypes disagree")
-            formats.append(weight.layout.format.name)
-        for vector, size in zip(vectors, self._shape.vector_sizes, strict=True):
-            if vector is not None and not (
-                type(vector) in (nn.Parameter, Tensor)
-                and (vector.dtype, vector.shape) == (dtype, (size,))
-                and vector.is_cpu
-                and vector.is_contiguous()
-            ):
-                raise NotFusable("a norm or a bias has an unusual dtype, device or shape")
+    def __init__(self, programs: Sequence[Program]) -> None:
         if (native := library.load()) is None:
             raise NotFusable("the native kernels are not in use")
-        self.kernel, self.dtype = BlockKernel(native, self._shape, formats), dtype
+        self._native, self._programs = native, programs
+        self._ops = [pack_ops(program.ops) for program in programs]
+        self._slots = slots = [slot for program in programs for slot in program.slots]
+        stored, fetched, plain = groups = [], [], []  # type: tuple[list[int], ...]
+        for number, slot in enumerate(slots):
+            is_ours = isinstance(slot.table[slot.name], WeightTensor)
+            (plain if not is_ours else stored if slot.is_matrix else fetched).append(number)
+        self._stored, self._fetched, self._plain = (_Group(slots, group) for group in groups)
+        self._bound: tuple[list[object], Binding | None] = [], None
+        self.bind()
 
-    def run(self, tensors: list[Any], run: bytes) -> None:
-        """Resident matrices take part in one call. The others break it up, a piece at a time."""
-        held = [None] * _MATRICES if events.tracing() else [*map(_resident, tensors[:_MATRICES])]
-        addresses = [0 if t is None else t.data_ptr() for t in held + tensors[_MATRICES:]]
-        kernel, (known, block) = self.kernel, self._bound
-        if addresses != known:
-            block = kernel.bind(addresses[_MATRICES:], self.dtype, addresses[:_MATRICES])
-            self._bound = addresses, block
-        if all(addresses[:_MATRICES]):
-            return kernel.run(block, run)
-        done = 0
-        for step, tensor, address in zip(PRODUCT_STEPS, tensors, addresses, strict=False):
-            if address:
-                continue
-            if done < step:
-                kernel.run_steps(block, run, done, step)
-            weight: Weight = tensor._weight
-            for piece in weight.pieces(0, weight.layout.rows, Use.COMPUTE):
-                with events.span("compute", weight.record.name):
-                    kernel.run_piece(block, run, step, *piece)
-            done = step + 1
-        kernel.run_steps(block, run, done, STEPS)
+    def make_room(self, nbytes: int) -> None:
+        if self._stored.numbers:
+            slot = self._slots[self._stored.numbers[0]]
+            slot.table[slot.name]._weight.blob.make_room(nbytes)
 
+    def bind(self) -> tuple[Binding, list[Any]]:
+        """Also gives the memory that must be held while the binding is used.
 
-class ResidentParameters:
-    """The same for a whole stack at once, while all of its tensors are in memory."""
-
-    def __init__(self, blocks: list[Parameters]) -> None:
-        self._blocks = blocks
-        self._matrix_tables = [table for block in blocks for table in block.tables[:_MATRICES]]
-        self._vector_tables = [table for block in blocks for table in block.tables[_MATRICES:]]
-        self._vector_names = _NAMES[_MATRICES:] * len(blocks)
-        self._bound: tuple[list[object], list[bytes]] = [], []
-
-    def bind(self) -> tuple[list[bytes], object]:
-        """Each block's `tt_block`, and what must be held while they are used."""
-        matrices = _look_up(self._matrix_tables, repeat("weight"))
-        slots = _look_up(self._vector_tables, self._vector_names)
-        vectors: list[Any] = [*compress(slots, map(is_not, slots, repeat(None)))]
+        Raises `Replaced` once a tensor is gone or of another kind.
+        """
         try:
-            held = [*map(_resident, matrices), *vectors]
-            addresses = [*map(Tensor.data_ptr, held)]
-        except (AttributeError, TypeError):
-            raise NotFusable("the weights are not all packed and resident") from None
-        forms: list[object] = [
-            addresses,
-            [*map(_matrix_form, matrices)],
-            [*map(type, slots)],
-            [*map(_vector_form, vectors)],
-            [*map(Tensor.is_contiguous, vectors)],
-        ]
-        known, blocks = self._bound
-        if forms != known:
-            blocks = self._bind_each(addresses[: len(matrices)], slots)
-            self._bound = forms, blocks
-        return blocks, held
+            stored, plain = self._stored.read(), self._plain.read()
+            plain += map(unpacked, self._fetched.read())
+            held = [None] * len(stored) if events.tracing() else [*map(_resident, stored)]
+            forms: list[object] = [
+                [0 if data is None else data.data_ptr() for data in held],
+                [*map(_stored_form, stored)],
+                [*map(type, plain)],
+                [*map(Tensor.data_ptr, plain)],
+                [*map(_plain_form, plain)],
+                [*map(Tensor.is_contiguous, plain)],
+            ]
+        except (KeyError, AttributeError, TypeError):
+            raise Replaced("a weight or a bias is no parameter") from None
+        known, binding = self._bound
+        if binding is None or forms != known:
+            binding = self._bind_anew(stored, held, plain)
+            self._bound = forms, binding
+        return binding, held + plain
 
-    def _bind_each(self, matrices: list[int], slots: list[Any]) -> list[bytes]:
-        if any(isinstance(slot, WeightTensor) for slot in slots):
-            raise NotFusable("the norms and biases are not all resident")
-        vectors = iter([0 if slot is None else slot.data_ptr() for slot in slots])
-        blocks = []
-        for first, block in zip(count(0, _MATRICES), self._blocks):
-            block.read()
-            if block.dtype is not self._blocks[0].dtype:
-                raise NotFusable("the blocks' dtypes disagree")
-            own = [*islice(vectors, len(_NAMES) - _MATRICES)]
-            blocks.append(block.kernel.bind(own, block.dtype, matrices[first : first + _MATRICES]))
-        return blocks
+    def _bind_anew(self, stored: list[Any], held: list[Any], plain: list[Any]) -> Binding:
+        slots, fields, tensors = self._slots, {}, {}
+        for number, tensor, data in zip(self._stored.numbers, stored, held, strict=True):
+            fields[number], tensors[number] = _stored_fields(slots[number], tensor, data), tensor
+        numbers = *self._plain.numbers, *self._fetched.numbers
+        for number, tensor in zip(numbers, plain, strict=True):
+            fields[number], tensors[number] = _plain_fields(slots[number], tensor), tensor
+        matrices = [number for number, slot in enumerate(slots) if slot.is_matrix]
+        dtype, *others = {tensors[number].dtype for number in matrices}
+        if others or dtype not in DTYPE_NUMBERS:
+            raise NotFusable("the weights' dtypes disagree, or are float64")
+        large = {fields[n][2] for n in matrices if fields[n][1] >= _LARGE_BYTES}
+        float_dtypes = frozenset(key for key, format in DTYPE_NUMBERS.items() if format in large)
+        in_order, natives, streamed = (fields[n] for n in range(len(slots))), [], []
+        for program, ops in zip(self._programs, self._ops, strict=True):
+            own = [*islice(in_order, len(program.slots))]
+            natives.append(NativeProgram(self._native, ops, own, program.cols))
+            products = (
+                (i, op.weight) for i, op in enumerate(program.ops) if op.code is Code.PRODUCT
+            )
+            streamed.append([(i, program.slots[n]) for i, n in products if not own[n][0]])
+        return Binding(natives, streamed, dtype, float_dtypes)
+
+
+class Replaced(NotFusable):
+    """The programs have to be written again."""
+
+
+def _stored_fields(slot: Slot, tensor: Any, data: Tensor | None) -> MatrixFields:
+    weight = whole_weight(tensor)
+    if weight is None:
+        raise NotFusable("a weight is a view of another")
+    layout, codec = weight.layout, weight.layout.format
+    if not codec.can_fuse and codec.dtype not in DTYPE_NUMBERS:
+        raise NotFusable(f"the native program does not read {codec.name}")
+    if weight.blob.device.type != "cpu":
+        raise NotFusable("the weights are not on the CPU")
+    if (layout.rows, layout.cols, layout.transposed) != (slot.rows, slot.cols, slot.is_transposed):
+        raise NotFusable("a weight is stored in another shape than its layer multiplies by")
+    format = GRIDS[codec.name].number if codec.dtype is None else DTYPE_NUMBERS[codec.dtype]
+    return 0 if data is None else data.data_ptr(), layout.nbytes, format, slot.rows, slot.cols
+
+
+def _plain_fields(slot: Slot, tensor: Any) -> MatrixFields:
+    if isinstance(tensor, WeightTensor):
+        raise Replaced("a weight has just been stored")
+    if not tensor.is_cpu:
+        raise NotFusable("the weights are not on the CPU")
+    if slot.is_transposed or (
+        tensor.shape != (slot.rows, slot.cols)
+        if slot.is_matrix or slot.rows > 1
+        else math.prod(tensor.shape) != slot.cols
+    ):
+        raise NotFusable("a weight is stored in another shape than its layer multiplies by")
+    if not (
+        type(tensor) in (nn.Parameter, Tensor)
+        and tensor.dtype in DTYPE_NUMBERS
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+        and tensor.data_ptr()
+    ):
+        raise NotFusable("a weight has an unusual class, dtype or layout")
+    return tensor.data_ptr(), tensor.nbytes, DTYPE_NUMBERS[tensor.dtype], slot.rows, slot.cols

@@ -1,109 +1,173 @@
-"""The native decoder block. csrc/torch_tiers.h declares the other side.
+"""The native decoder program. csrc/program/abi.h declares the other side, and says what ops do.
 
 The library checks that sizes agree with one another. Callers vouch for the addresses.
 """
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS
-from torch_tiers.kernels.native import Native
+from torch_tiers.kernels.layout import DTYPE_NUMBERS
+from torch_tiers.kernels.native import MatrixFields, Native
 
-MOST_HEAD_WIDTH = 256
-PRODUCT_STEPS = (1, 2, 3, 5, 7, 8, 10)
-"""The steps that multiply by the query, key, value, output, gate, up and down matrices."""
-STEPS = 12
+MOST_HEAD_WIDTH = 512
+MOST_TAPS = 4
+NONE = -1
 
-_SIZES = struct.Struct("13q6d").pack
-_ADDRESSES = struct.Struct("29q").pack
-_STEPS = struct.Struct("6q").pack
-_WHOLE_BLOCK = _STEPS(0, STEPS, 0, 0, 0, 0)
+Buffer = enum.IntEnum("Buffer", "X OUT EXTRA ROW WIDE", start=0)
+Code = enum.IntEnum(
+    "Code",
+    "NORM ACTIVATE ADD SCALE ROTATE STORE GATHER ROUND PRODUCT LOW_RANK ATTEND CONVOLVE DELTA_RULE",
+    start=0,
+)
+Function = enum.IntEnum("Function", "IDENTITY SILU SIGMOID GELU GELU_TANH RELU RELU2", start=0)
+Rotation = enum.IntEnum("Rotation", "HALVES HALVES_ONCE NEIGHBOURS NEIGHBOURS_ONCE", start=0)
+MaskKind = enum.IntEnum("MaskKind", "SEE_ALL SEE_EARLIER SEE_WHERE_TRUE ADD_TO_SCORES", start=0)
 
-pack_pass = struct.Struct("19q").pack
-"""Packs the fields of a `tt_pass`."""
+
+class Span(NamedTuple):
+    """`groups` runs of `cols` floats in each token's row, each `stride` after the last."""
+
+    buffer: int = NONE
+    col: int = 0
+    groups: int = 1
+    cols: int = 0
+    stride: int = 0
+
+    def part(self, start: int, cols: int) -> Span:
+        """The same columns of each group."""
+        return self._replace(col=self.col + start, cols=cols)
+
+    def split(self, groups: int) -> Span:
+        """A span of one group as several, such as heads."""
+        cols = self.cols // groups
+        return self._replace(groups=groups, cols=cols, stride=cols)
 
 
-class Mask(enum.IntEnum):
-    SEE_ALL = 0
-    SEE_EARLIER = 1
-    SEE_WHERE_TRUE = 2
-    ADD_TO_SCORES = 3
+ABSENT = Span()
 
 
 @dataclass(frozen=True)
-class BlockShape:
-    """All of a block but its weights."""
+class Op:
+    code: Code
+    out: Span = ABSENT
+    x: Span = ABSENT
+    other: Span = ABSENT
+    third: Span = ABSENT
+    kind: int = 0
+    count: int = 0
+    weight: int = NONE
+    second: int = NONE
+    scale: float = 1.0
+    limit: float = 0.0
 
-    width: int
-    inner_width: int
-    heads: int
-    kv_heads: int
-    head_width: int
-    score_scale: float
-    residual_scale: float
-    epsilons: tuple[float, ...]
-    """Of the norms before attention, before the MLP, of each query and of each key."""
-
-    @property
-    def matrix_shapes(self) -> list[tuple[int, int]]:
-        width, inner = self.width, self.inner_width
-        query, key = self.heads * self.head_width, self.kv_heads * self.head_width
-        attention = [(query, width), (key, width), (key, width), (width, query)]
-        return [*attention, (inner, width), (inner, width), (width, inner)]
-
-    @property
-    def vector_sizes(self) -> list[int]:
-        """Of the four norms' weights, then of the seven biases."""
-        norms = [self.width] * 2 + [self.head_width] * 2
-        return norms + [rows for rows, _ in self.matrix_shapes]
+    def __bytes__(self) -> bytes:
+        spans = *self.out, *self.x, *self.other, *self.third
+        numbers = self.weight, self.second, self.scale, self.limit
+        return struct.pack("25q2d", self.code, self.kind, self.count, *spans, *numbers)
 
 
-class BlockKernel:
-    """Runs blocks of one shape, whole or a few steps at a time."""
+class _Program(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_int64),
+        ("ops", ctypes.c_char_p),
+        ("op_count", ctypes.c_int64),
+        ("weights", ctypes.c_char_p),
+        ("weight_count", ctypes.c_int64),
+        ("cols", ctypes.c_int64 * len(Buffer)),
+    )
 
-    def __init__(self, native: Native, shape: BlockShape, formats: Sequence[str]) -> None:
-        self._native = native
-        self._sizes = _SIZES(
-            native.number,
-            *(shape.width, shape.inner_width, shape.heads, shape.kv_heads, shape.head_width),
-            *(GRIDS[format].number for format in formats),
-            *(shape.score_scale, shape.residual_scale, *shape.epsilons),
-        )
-        self._bare = self._sizes + _ADDRESSES(*[0] * 29)
-        self._last_answer: tuple[object, int] = None, 0
+
+def pack_ops(ops: Sequence[Op]) -> bytes:
+    return b"".join(map(bytes, ops))
+
+
+class NativeProgram:
+    """A `tt_program`: packed ops, the addresses of their weights, and each buffer's width."""
+
+    def __init__(
+        self, native: Native, ops: bytes, weights: Sequence[MatrixFields], cols: Sequence[int]
+    ) -> None:
+        self.native, self.op_count = native, len(ops) // _OP_BYTES
+        table = b"".join(_FIVE(*weight) for weight in weights)
+        self._struct = _Program(native.number, ops, self.op_count, table, len(weights), (*cols,))
+        self.address = struct.pack("q", ctypes.addressof(self._struct))
+        """What a `tt_pass` of this program begins with."""
 
     def workspace_bytes(self, dtype: torch.dtype, tokens: int) -> int:
-        """Negative if the library does not take these sizes."""
-        question, nbytes = self._last_answer
-        if question != (dtype, tokens):
-            nbytes = self._native.workspace_bytes(self._bare, DTYPE_NUMBERS[dtype], tokens)
-            self._last_answer = (dtype, tokens), nbytes
-        return nbytes
+        """Negative if the library does not take the program, or so many tokens."""
+        return self.native.workspace_bytes(bytes(self._struct), DTYPE_NUMBERS[dtype], tokens)
 
-    def bind(self, vectors: Sequence[int], dtype: torch.dtype, matrices: Sequence[int]) -> bytes:
-        """A `tt_block` from addresses. 0 is no vector, or a matrix that is to come in pieces."""
-        fields = [field for address in vectors for field in (address, DTYPE_NUMBERS[dtype])]
-        return self._sizes + _ADDRESSES(*fields, *matrices)
 
-    def run(self, block: bytes, run: bytes) -> None:
-        self._native.run_block(block, run, _WHOLE_BLOCK)
+_OP_BYTES = len(bytes(Op(Code.ADD)))
+_TWO, _FOUR, _FIVE, _SIX, _SEVEN = (struct.Struct(f"{n}q").pack for n in (2, 4, 5, 6, 7))
 
-    def run_all(self, blocks: Sequence[bytes], runs: Sequence[bytes]) -> None:
-        self._native.run_blocks(blocks, runs, _WHOLE_BLOCK)
 
-    def run_steps(self, block: bytes, run: bytes, first: int, end: int) -> None:
-        self._native.run_block(block, run, _STEPS(first, end, 0, 0, 0, 0))
+def pack_tokens(x: Tensor, out: Tensor, workspace: int, workspace_bytes: int) -> bytes:
+    """`out` is [batch, tokens, width]. Both tensors are contiguous."""
+    batch, tokens, _ = out.shape
+    addresses = x.data_ptr(), out.data_ptr(), workspace
+    return _SEVEN(DTYPE_NUMBERS[out.dtype], batch, tokens, *addresses, workspace_bytes)
 
-    def run_piece(
-        self, block: bytes, run: bytes, step: int, row: int, end: int, data: Tensor
-    ) -> None:
-        """Multiplies by rows `row:end` of a step's matrix, which are `data`."""
-        steps = _STEPS(step, step + 1, data.data_ptr(), data.numel(), row, end - row)
-        self._native.run_block(block, run, steps)
+
+def pack_extra(rows: Tensor) -> bytes:
+    return _FOUR(rows.data_ptr(), DTYPE_NUMBERS[rows.dtype], rows.stride(0), 1)
+
+
+def pack_angles(cos: Tensor, sin: Tensor) -> bytes:
+    """Both are contiguous and [batch or 1, tokens, count]."""
+    batch, tokens, count = cos.shape
+    batch_stride = tokens * count * (batch > 1)
+    return _FOUR(cos.data_ptr(), sin.data_ptr(), DTYPE_NUMBERS[cos.dtype], batch_stride)
+
+
+def pack_mask(kind: MaskKind, mask: Tensor | None = None) -> bytes:
+    """`mask` is [batch, heads, tokens, length]."""
+    if mask is None:
+        return _FIVE(kind, 0, 0, 0, 0)
+    return _FIVE(kind, mask.data_ptr(), *mask.stride()[:3])
+
+
+def pack_cache(keys: int, values: int, capacity: int, past: int, length: int) -> bytes:
+    return _FIVE(keys, values, capacity, past, length)
+
+
+def pack_recurrence(window: Tensor, memory: Tensor) -> bytes:
+    return _TWO(window.data_ptr(), memory.data_ptr())
+
+
+class Inputs:
+    """The rest of a `tt_pass`, each field from its `pack_` function. Those not set are zeros."""
+
+    extra, angles, mask, cache, recurrence = (bytes(8 * count) for count in (4, 4, 5, 5, 2))
+
+    def pack_pass(self, program: NativeProgram, tokens: bytes) -> bytes:
+        return b"".join(
+            (
+                program.address,
+                tokens,
+                self.extra,
+                self.angles,
+                self.mask,
+                self.cache,
+                self.recurrence,
+            )
+        )
+
+
+def pack_part(first: int, end: int) -> bytes:
+    """Ops `first:end` of a pass."""
+    return _SIX(first, end, 0, 0, 0, 0)
+
+
+def pack_piece(op: int, row: int, end: int, data: Tensor) -> bytes:
+    """A product with rows `row:end` of its matrix, which are `data`."""
+    return _SIX(op, op + 1, data.data_ptr(), data.numel(), row, end - row)

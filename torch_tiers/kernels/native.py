@@ -16,7 +16,7 @@ from torch_tiers.errors import TiersError
 from torch_tiers.kernels.block_search import Effort
 from torch_tiers.kernels.layout import DTYPE_NUMBERS
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 _BAD_INDEX, _NO_MEMORY = 2, 3
 
 MatrixFields = tuple[int, int, int, int, int]
@@ -45,6 +45,7 @@ def open_library(path: Path) -> ctypes.CDLL:
         raise OSError(f"{path} has interface version {version}, not {ABI_VERSION}")
     library.tt_kernel_name.argtypes = [ctypes.c_int64]
     library.tt_kernel_name.restype = ctypes.c_char_p
+    library.tt_run.argtypes = [ctypes.c_char_p, ctypes.c_int64]
     library.tt_workspace_bytes.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
     library.tt_workspace_bytes.restype = ctypes.c_int64
     folder = Path(torch.__file__).parent / "lib"
@@ -71,7 +72,8 @@ class Native:
         self._quantize = library.tt_quantize
         self._unpack = library.tt_unpack
         self._linear = library.tt_linear
-        self._run_block = library.tt_run_block
+        self._run = library.tt_run
+        self._run_part = library.tt_run_part
         self.workspace_bytes: Callable[[bytes, int, int], int] = library.tt_workspace_bytes
 
     def quantize(
@@ -141,16 +143,14 @@ class Native:
         if status := self._linear(call):
             raise _failure(status, "linear")
 
-    def run_block(self, block: bytes, run: bytes, steps: bytes) -> None:
-        if status := self._run_block(block, run, steps):
-            raise _failure(status, "decoder block")
-
-    def run_blocks(self, blocks: Sequence[bytes], runs: Sequence[bytes], steps: bytes) -> None:
+    def run(self, passes: Sequence[bytes]) -> None:
         """One after another, without returning to the interpreter."""
-        if status := next(
-            filter(None, map(self._run_block, blocks, runs, itertools.repeat(steps))), 0
-        ):
-            raise _failure(status, "decoder block")
+        if status := self._run(b"".join(passes), len(passes)):
+            raise _failure(status, "decoder program")
+
+    def run_part(self, one_pass: bytes, part: bytes) -> None:
+        if status := self._run_part(one_pass, part):
+            raise _failure(status, "decoder program")
 
 
 def _failure(status: int, operation: str) -> Exception:

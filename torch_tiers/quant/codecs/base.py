@@ -92,7 +92,7 @@ class Codec(ABC):
     can_calibrate: ClassVar[bool] = False
     """Whether it has `fix_scales`."""
     can_fuse: ClassVar[bool] = False
-    """Whether the native decoder block reads its bytes."""
+    """Whether the native decoder program reads its bytes."""
 
     @property
     def packed(self) -> bool:

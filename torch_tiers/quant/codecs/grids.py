@@ -7,16 +7,12 @@ from torch import Tensor
 
 from torch_tiers import kernels
 from torch_tiers.kernels import ggml, tiles
-from torch_tiers.kernels.layout import FIRST_FORMATS, GRIDS, Grid, check_data
+from torch_tiers.kernels.layout import GRIDS, Grid, check_data
 from torch_tiers.quant.codecs.base import Codec, FixedScales, Loss
 
 
 class GridCodec(Codec):
-    has_product = can_calibrate = True
-
-    @property
-    def can_fuse(self) -> bool:  # type: ignore[override]
-        return self.name in FIRST_FORMATS
+    has_product = can_calibrate = can_fuse = True
 
     @classmethod
     def of(cls, name: str, for_tables: str | None = None, noise: float | None = None) -> GridCodec:

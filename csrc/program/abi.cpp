@@ -1,0 +1,211 @@
+// The program's entry points: each checks its call before any memory is touched.
+#include <initializer_list>
+
+#include "../checks.h"
+#include "run.h"
+
+using namespace tt;
+
+namespace {
+
+// Keeps every product of two sizes far from overflow.
+bool is_size(int64_t size) { return size > 0 && size <= 1 << 24; }
+bool is_size_or_zero(int64_t size) { return size == 0 || is_size(size); }
+bool is_absent(const tt_span& span) { return span.buffer == TT_NONE; }
+bool alike(const tt_span& a, const tt_span& b) { return a.groups == b.groups && a.cols == b.cols; }
+
+// Whether an op stays within its program's buffers and weights.
+class OpCheck {
+  public:
+    OpCheck(const tt_program& program, const tt_op& op) : program(program), op(op) {}
+
+    bool passes() const {
+        switch (op.code) {
+            case TT_NORM:
+                return maps() && may_be_vector(op.weight, op.in.cols) && may_be_vector(op.second, op.in.cols);
+            case TT_ACTIVATE:
+                return maps() && is_kind(TT_FUNCTIONS) && (is_absent(op.other) || pairs());
+            case TT_ADD: return maps() && pairs();
+            case TT_SCALE:
+                return maps() && may_be_vector(op.weight, 1) && (is_absent(op.other) || fits(op.other));
+            case TT_ROTATE: return rotates();
+            case TT_STORE: return fits(op.in) && pairs();
+            case TT_GATHER:
+                return is_output() && op.out.groups == 1 && is_weight(op.weight) &&
+                       program.weights[op.weight].cols == op.out.cols;
+            case TT_ROUND: return fits(op.in) && op.in.groups == 1;
+            case TT_PRODUCT:
+                return is_flat() && is_matrix(op.weight, op.out.cols, op.in.cols) &&
+                       may_be_vector(op.second, op.out.cols) && follows_its_rounding();
+            case TT_LOW_RANK:
+                return is_flat() && fits(op.other) && op.other.buffer == TT_WIDE &&
+                       is_floats(op.weight, op.other.cols, op.in.cols) &&
+                       is_floats(op.second, op.out.cols, op.other.cols);
+            case TT_ATTEND:
+                return maps() && op.in.cols <= TT_MOST_HEAD_WIDTH && is_size(op.count) &&
+                       op.in.groups % op.count == 0 && may_be_vector(op.weight, op.in.groups);
+            case TT_CONVOLVE:
+                return maps() && is_flat() && op.count > 0 && op.count <= TT_MOST_TAPS &&
+                       is_floats(op.weight, 1, op.in.cols * op.count) && may_be_vector(op.second, op.in.cols);
+            case TT_DELTA_RULE: return recurs();
+        }
+        return false;
+    }
+
+  private:
+    const tt_program& program;
+    const tt_op& op;
+
+    bool fits(const tt_span& span) const {
+        return span.buffer >= 0 && span.buffer < TT_BUFFERS && is_size_or_zero(span.col) &&
+               is_size(span.groups) && is_size(span.cols) && is_size_or_zero(span.stride) &&
+               (span.groups == 1 || span.stride >= span.cols) &&
+               span.col + (span.groups - 1) * span.stride + span.cols <= program.cols[span.buffer];
+    }
+    bool is_output() const { return fits(op.out) && op.out.buffer != TT_X && op.out.buffer != TT_EXTRA; }
+    bool maps() const { return is_output() && fits(op.in) && alike(op.in, op.out); }
+    bool pairs() const { return fits(op.other) && alike(op.in, op.other); }
+    bool is_flat() const { return is_output() && fits(op.in) && op.in.groups == 1 && op.out.groups == 1; }
+    bool is_kind(int64_t kinds) const { return op.kind >= 0 && op.kind < kinds; }
+
+    bool is_weight(int64_t number) const { return number >= 0 && number < program.weight_count; }
+    bool is_matrix(int64_t number, int64_t rows, int64_t cols) const {
+        return is_weight(number) && program.weights[number].rows == rows && program.weights[number].cols == cols;
+    }
+    bool is_floats(int64_t number, int64_t rows, int64_t cols) const {
+        return is_matrix(number, rows, cols) && is_float(program.weights[number].format) &&
+               program.weights[number].data;
+    }
+    bool may_be_vector(int64_t number, int64_t size) const { return number == TT_NONE || is_floats(number, 1, size); }
+
+    bool follows_its_rounding() const {
+        const tt_op* before = &op;
+        while (before > program.ops && before->code == TT_PRODUCT) --before;
+        return before->code == TT_ROUND && before->in.cols == op.in.cols;
+    }
+    bool rotates() const {
+        bool is_once = op.kind == TT_HALVES_ONCE || op.kind == TT_NEIGHBOURS_ONCE;
+        return is_output() && is_kind(TT_ROTATIONS) && op.out.cols % 2 == 0 && is_size(op.count) &&
+               op.count >= op.out.cols / (is_once ? 2 : 1);
+    }
+    bool recurs() const {
+        int64_t heads = op.out.groups;
+        return is_output() && fits(op.in) && fits(op.other) && fits(op.third) && alike(op.other, op.out) &&
+               op.in.groups % 2 == 0 && heads % (op.in.groups / 2) == 0 && op.in.cols <= TT_MOST_HEAD_WIDTH &&
+               op.third.groups == 2 && op.third.cols == heads && is_floats(op.weight, 1, heads) &&
+               is_floats(op.second, 1, heads);
+    }
+};
+
+bool valid_weight(const tt_matrix& weight) {
+    if (!is_size(weight.rows) || !is_size(weight.cols)) return false;
+    if (weight.format == TT_FP32) return !weight.data || weight.nbytes == weight.rows * weight.cols * 4;
+    return weight.data ? valid(weight) : is_plain(weight.format) || is_packed(weight.format);
+}
+
+bool valid_program(const tt_program* program) {
+    if (!program || !find_kernels(program->kernel) || !is_size(program->op_count) || !program->ops ||
+        !is_size_or_zero(program->weight_count) || (program->weight_count && !program->weights)) {
+        return false;
+    }
+    bool good = true;
+    for (int64_t cols : program->cols) good &= is_size_or_zero(cols);
+    for (int64_t i = 0; i < program->weight_count; ++i) good &= valid_weight(program->weights[i]);
+    for (int64_t i = 0; good && i < program->op_count; ++i) good = OpCheck(*program, program->ops[i]).passes();
+    return good;
+}
+
+bool has_cache(const tt_pass& pass, int64_t heads, int64_t width) {
+    const tt_cache& cache = pass.cache;
+    return cache.keys && cache.values && product(product(pass.tokens.batch, heads * width), cache.capacity) > 0;
+}
+
+bool has_mask(const tt_pass& pass, int64_t heads) {
+    const tt_mask& mask = pass.mask;
+    if (mask.kind == TT_SEE_ALL || mask.kind == TT_SEE_EARLIER) return true;
+    return (mask.kind == TT_SEE_WHERE_TRUE || mask.kind == TT_ADD_TO_SCORES) && mask.data &&
+           product(pass.tokens.batch, mask.batch_stride) >= 0 && product(heads, mask.head_stride) >= 0 &&
+           product(pass.tokens.tokens, mask.token_stride) >= 0;
+}
+
+// Whether a pass brings what an op needs of it.
+bool serves(const tt_pass& pass, const tt_op& op, bool has_piece) {
+    const tt_cache& cache = pass.cache;
+    const tt_angles& angles = pass.angles;
+    // Only a scale does without its extra input.
+    for (const tt_span* span : {&op.in, &op.other, &op.third}) {
+        bool is_optional = op.code == TT_SCALE && span == &op.other;
+        if (span->buffer == TT_EXTRA && !pass.extra.data && !is_optional) return false;
+    }
+    switch (op.code) {
+        case TT_GATHER:
+        case TT_PRODUCT: return has_piece || pass.program->weights[op.weight].data;
+        case TT_ROTATE:
+            return angles.cos && angles.sin && is_float(angles.dtype) && product(pass.tokens.batch, angles.batch_stride) >= 0;
+        case TT_STORE:
+            return has_cache(pass, op.in.groups, op.in.cols) && cache.past >= 0 &&
+                   cache.past <= cache.capacity - pass.tokens.tokens;
+        case TT_ATTEND:
+            return has_cache(pass, op.count, op.in.cols) && cache.length > 0 && cache.length <= cache.capacity &&
+                   cache.past >= 0 && cache.past <= cache.capacity && has_mask(pass, op.in.groups);
+        case TT_CONVOLVE: return pass.recurrence.window;
+        case TT_DELTA_RULE: return pass.recurrence.memory;
+    }
+    return true;
+}
+
+bool valid_piece(const tt_program& program, const tt_part& part) {
+    if (part.end != part.first + 1 || program.ops[part.first].code != TT_PRODUCT) return false;
+    const tt_matrix& whole = program.weights[program.ops[part.first].weight];
+    return valid_weight({part.piece, part.piece_bytes, whole.format, part.rows, whole.cols}) &&
+           part.first_row >= 0 && part.first_row <= whole.rows - part.rows;
+}
+
+int32_t check(const tt_pass& pass, const tt_part& part) {
+    const tt_program& program = *pass.program;
+    const tt_tokens& given = pass.tokens;
+    if (!is_size(given.batch) || !is_size(given.tokens)) return TT_BAD_CALL;
+    int64_t tokens = given.batch * given.tokens;
+    int64_t nbytes = tt_workspace_bytes(&program, given.dtype, tokens);
+    if (nbytes < 0 || given.workspace_bytes < nbytes || !given.workspace || !given.x || !given.out ||
+        (pass.extra.data && (!is_float(pass.extra.dtype) || pass.extra.col_stride != 1 || product(tokens, pass.extra.row_stride) < 0)) ||
+        part.first < 0 || part.first > part.end || part.end > program.op_count ||
+        (part.piece && !valid_piece(program, part))) {
+        return TT_BAD_CALL;
+    }
+    for (const tt_op* op = program.ops + part.first; op < program.ops + part.end; ++op) {
+        if (!serves(pass, *op, part.piece)) return TT_BAD_CALL;
+        for (int64_t token = 0; op->code == TT_GATHER && token < tokens; ++token) {
+            int64_t row = load<int64_t>(given.x + token * 8);
+            if (row < 0 || row >= program.weights[op->weight].rows) return TT_BAD_INDEX;
+        }
+    }
+    return TT_OK;
+}
+
+tt_part whole(const tt_pass& pass) { return {0, pass.program->op_count, nullptr, 0, 0, 0}; }
+
+int32_t run(const tt_pass& pass, const tt_part& part) {
+    return run_ops(*find_kernels(pass.program->kernel), pass, part) ? TT_OK : TT_NO_MEMORY;
+}
+
+}  // namespace
+
+int64_t tt_workspace_bytes(const tt_program* program, int64_t dtype, int64_t tokens) {
+    bool good = valid_program(program) && is_float(dtype) && is_size(tokens);
+    return good ? workspace_bytes(*program, dtype, tokens) : -1;
+}
+
+int32_t tt_run(const tt_pass* passes, int64_t count) {
+    int32_t status = TT_OK;
+    for (int64_t i = 0; i < count && !status; ++i) {
+        status = passes[i].program ? check(passes[i], whole(passes[i])) : TT_BAD_CALL;
+    }
+    for (int64_t i = 0; i < count && !status; ++i) status = run(passes[i], whole(passes[i]));
+    return status;
+}
+
+int32_t tt_run_part(const tt_pass* pass, const tt_part* part) {
+    int32_t status = pass->program ? check(*pass, *part) : TT_BAD_CALL;
+    return status ? status : run(*pass, *part);
+}

@@ -1,0 +1,132 @@
+// The C ABI of the decoder program: a list of ops over numbered buffers and weights.
+// torch_tiers/kernels/decoder.py is the other side; change the two together.
+#pragma once
+
+#include "../torch_tiers.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Each buffer has a row for every token. The last two are the workspace, and TT_WIDE is fp32.
+enum { TT_NONE = -1, TT_X, TT_OUT, TT_EXTRA, TT_ROW, TT_WIDE, TT_BUFFERS };
+
+// `groups` runs of `cols` floats in a token's row, such as its heads, each `stride` after the last.
+typedef struct {
+    int64_t buffer, col, groups, cols, stride;
+} tt_span;
+
+enum {
+    // out = normalized(in) * (weight + scale) + bias, group by group. `kind` 1 subtracts the mean.
+    TT_NORM,
+    // out = function(in) * other, where `kind` is the function and `other` is optional.
+    TT_ACTIVATE,
+    // out = in + other * scale.
+    TT_ADD,
+    // out = in * scale * weight * other, where the last two are single numbers and optional.
+    TT_SCALE,
+    // Turns `out` in place by the pass's angles, of which a token has `count`.
+    TT_ROTATE,
+    // Writes the keys `in` and the values `other` to the cache.
+    TT_STORE,
+    // out = the row of `weight` that the token names. The pass's `x` holds an int64 for each token.
+    TT_GATHER,
+    // Rounds `in` for the products that follow it.
+    TT_ROUND,
+    // out = weight @ in + bias.
+    TT_PRODUCT,
+    // out += scale * second @ weight @ in, by way of `other`, which lies in TT_WIDE.
+    TT_LOW_RANK,
+    // The queries `in` attend to `count` heads of the cache. Scores are multiplied by `scale`, and
+    // capped softly at `limit` unless it is 0. `weight` optionally holds a sink for each head.
+    TT_ATTEND,
+    // out = silu(the last `count` values of each column of `in`, weighted), plus the bias within.
+    TT_CONVOLVE,
+    // The gated delta rule. `in` is the queries and then the keys, `other` the values, and `third`
+    // the write gates and then the decay gates. `weight` is the log rates and `second` their biases.
+    TT_DELTA_RULE,
+    TT_OPS
+};
+enum { TT_IDENTITY, TT_SILU, TT_SIGMOID, TT_GELU, TT_GELU_TANH, TT_RELU, TT_RELU2, TT_FUNCTIONS };
+// Which features turn together, and whether the angles are given for each or once for both.
+enum { TT_HALVES, TT_HALVES_ONCE, TT_NEIGHBOURS, TT_NEIGHBOURS_ONCE, TT_ROTATIONS };
+enum { TT_SEE_ALL, TT_SEE_EARLIER, TT_SEE_WHERE_TRUE, TT_ADD_TO_SCORES };
+enum { TT_MOST_HEAD_WIDTH = 512, TT_MOST_TAPS = 4 };
+
+typedef struct {
+    int64_t code, kind, count;
+    tt_span out, in, other, third;
+    int64_t weight, second;  // Numbers of weights, or TT_NONE. `second` is mostly the bias.
+    double scale, limit;     // A norm's epsilon is its `limit`.
+} tt_op;
+
+typedef struct {
+    int64_t kernel;
+    const tt_op* ops;
+    int64_t op_count;
+    // A vector is a float matrix of one row. A matrix that is to come in pieces has no data.
+    const tt_matrix* weights;
+    int64_t weight_count;
+    int64_t cols[TT_BUFFERS];
+} tt_program;
+
+typedef struct {
+    int64_t dtype, batch, tokens;
+    uint8_t *x, *out;    // Contiguous. A block's may be the same.
+    uint8_t* workspace;  // Starts with the rows of TT_ROW, and carries results from op to op.
+    int64_t workspace_bytes;
+} tt_tokens;
+
+// [batch, tokens, count]. Here and below, strides count elements.
+typedef struct {
+    const uint8_t *cos, *sin;
+    int64_t dtype, batch_stride;
+} tt_angles;
+
+// [batch, heads, tokens, length], of bytes or floats.
+typedef struct {
+    int64_t kind;
+    const uint8_t* data;
+    int64_t batch_stride, head_stride, token_stride;
+} tt_mask;
+
+// [batch, heads, capacity, width]. New tokens are stored after `past`, and `length` are attended to.
+typedef struct {
+    uint8_t *keys, *values;
+    int64_t capacity, past, length;
+} tt_cache;
+
+// Both are updated in place.
+typedef struct {
+    uint8_t* window;  // [batch, cols, taps]: the last inputs of the convolution.
+    uint8_t* memory;  // [batch, heads, key width, value width] in fp32.
+} tt_recurrence;
+
+// One run of a program. What its ops do not use may be zeros.
+typedef struct {
+    const tt_program* program;
+    tt_tokens tokens;
+    tt_floats extra;
+    tt_angles angles;
+    tt_mask mask;
+    tt_cache cache;
+    tt_recurrence recurrence;
+} tt_pass;
+
+typedef struct {
+    int64_t first, end;
+    // Unless null, whole panels from `first_row` on of the matrix of the one product to run.
+    uint8_t* piece;
+    int64_t piece_bytes, first_row, rows;
+} tt_part;
+
+// The workspace for `tokens` in all; negative if the program or the sizes are not valid.
+TT_EXPORT int64_t tt_workspace_bytes(const tt_program*, int64_t dtype, int64_t tokens);
+// Checks every pass, and then runs them one after another.
+TT_EXPORT int32_t tt_run(const tt_pass* passes, int64_t count);
+// Runs ops `first` to `end` of a pass.
+TT_EXPORT int32_t tt_run_part(const tt_pass*, const tt_part*);
+
+#ifdef __cplusplus
+}
+#endif

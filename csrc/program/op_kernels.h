@@ -1,0 +1,41 @@
+// What an instruction set provides for the ops. These run on one thread and trust their arguments.
+#pragma once
+
+#include "../kernels.h"
+#include "abi.h"
+
+namespace tt {
+
+// A pass, with the place of each buffer worked out. Tokens count through the whole batch.
+struct Frame {
+    const tt_pass& pass;
+    const tt_matrix* weights;
+    tt_floats buffers[TT_BUFFERS];
+};
+
+// A span's group, as a row for each token.
+static inline tt_floats rows_of(const Frame& frame, const tt_span& span, int64_t group = 0) {
+    tt_floats rows = frame.buffers[span.buffer];
+    rows.data = element(rows, 0, span.col + group * span.stride);
+    return rows;
+}
+
+// The queries that share a key head count token by token, and within a token head by head.
+static inline int64_t most_queries(int64_t width) { return width > 256 ? 48 : 96; }
+
+struct OpKernels {
+    // Any op before TT_ROUND, for one token. Not a gather from packed rows.
+    void (*apply)(const Frame&, const tt_op&, int64_t token);
+    // Rows `begin` to `end` of a float matrix, where `begin` is a multiple of 4.
+    void (*multiply_floats)(const tt_matrix&, const tt_floats& x, int64_t tokens, const Output&,
+                            int64_t begin, int64_t end);
+    // The second half of TT_LOW_RANK, for rows from a multiple of kPanel on.
+    void (*add_low_rank)(const Frame&, const tt_op&, int64_t tokens, int64_t begin, int64_t end);
+    // `head` counts the key heads of the whole batch.
+    void (*attend)(const Frame&, const tt_op&, int64_t head, int64_t first_query, int64_t queries);
+    // Columns from a multiple of kPanel on.
+    void (*convolve)(const Frame&, const tt_op&, int64_t sample, int64_t begin, int64_t end);
+    void (*delta_rule)(const Frame&, const tt_op&, int64_t sample, int64_t head);
+};
+
+}  // namespace tt

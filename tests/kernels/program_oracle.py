@@ -1,0 +1,241 @@
+"""Programs over random weights, and what plain torch makes of the same weights."""
+
+import itertools
+import struct
+
+import torch
+import torch.nn.functional as F
+
+from torch_tiers import kernels
+from torch_tiers.kernels import decoder, library
+from torch_tiers.kernels.decoder import (
+    ABSENT,
+    Buffer,
+    Code,
+    Function,
+    MaskKind,
+    Op,
+    Rotation,
+    Span,
+)
+from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS
+
+BATCH, WIDTH = 2, 70
+FUNCTIONS = {
+    Function.SILU: F.silu,
+    Function.GELU: F.gelu,
+    Function.GELU_TANH: lambda x: F.gelu(x, approximate="tanh"),
+    Function.RELU: F.relu,
+    Function.RELU2: lambda x: F.relu(x) ** 2,
+    Function.SIGMOID: F.sigmoid,
+}
+
+
+class Case:
+    """Each step adds an op and computes its values in torch."""
+
+    def __init__(self, tokens, dtype, formats):
+        self.dtype, self.formats = dtype, itertools.cycle(formats)
+        self.ops, self.weights, self.cols = [], [], [WIDTH, WIDTH, 1, 0, 0]
+        self.x, self.out = self.random(2, BATCH, tokens, WIDTH).unbind()
+        self.inputs, self.tensors, self.states = decoder.Inputs(), [], []
+        self.x_span, self.out_span = Span(Buffer.X, cols=WIDTH), Span(Buffer.OUT, cols=WIDTH)
+
+    def random(self, *size):
+        return torch.randn(size).to(self.dtype)
+
+    def span(self, cols, buffer=Buffer.ROW):
+        self.cols[buffer] += cols
+        return Span(buffer, self.cols[buffer] - cols, 1, cols)
+
+    def floats(self, values):
+        rows = len(values) if values.ndim == 2 else 1
+        self.weights.append((values, DTYPE_NUMBERS[values.dtype], rows, values.numel() // rows))
+        return len(self.weights) - 1
+
+    def norm(self, span, out, x, centers=False):
+        weight, bias = self.random(2, span.cols) / 4
+        numbers = {"weight": self.floats(weight), "second": self.floats(bias)}
+        self.ops.append(Op(Code.NORM, out, span, kind=centers, limit=0.1, **numbers))
+        x = x - x.mean(-1, keepdim=True) * centers
+        return F.rms_norm(x, x.shape[-1:], weight.float() + 1, 0.1) + bias
+
+    def product(self, span, x, rows, rank=5):
+        format, out, bias = next(self.formats), self.span(rows), self.random(rows) / 4
+        weight = torch.randn(rows, span.cols) / span.cols**0.5
+        if format in GRIDS:
+            data = kernels.quantize(weight, format).data
+            weight = kernels.Matrix(data, format, *weight.shape).dequantize(torch.float32)
+            self.weights.append((data, GRIDS[format].number, *weight.shape))
+        else:
+            self.floats(weight := weight.to(format))
+        down, up = torch.randn(rank, span.cols) / span.cols**0.5, self.random(rows, rank) / rank
+        hidden, matrix = self.span(rank, Buffer.WIDE), len(self.weights) - 1
+        pair = {"weight": self.floats(down), "second": self.floats(up)}
+        self.ops += [
+            Op(Code.ROUND, x=span),
+            Op(Code.PRODUCT, out, span, weight=matrix, second=self.floats(bias)),
+            Op(Code.LOW_RANK, out, span, hidden, scale=0.5, **pair),
+        ]
+        return out, F.linear(x, weight.float(), bias.float()) + x @ down.T @ up.float().T / 2
+
+    def finish(self, span, change):
+        span, change = self.product(span, change, WIDTH)
+        self.ops.append(Op(Code.ADD, self.out_span, self.x_span, span, scale=0.9))
+        self.change = 0.9 * change
+
+    def bind(self, streamed=False):
+        """The program, and a `tt_pass` of it."""
+        matrices = {op.weight for op in self.ops if op.code is Code.PRODUCT and streamed}
+        weights = [
+            (0 if number in matrices else data.data_ptr(), data.nbytes, *rest)
+            for number, (data, *rest) in enumerate(self.weights)
+        ]
+        ops = decoder.pack_ops(self.ops)
+        self.program = decoder.NativeProgram(library.load(), ops, weights, self.cols)
+        nbytes = self.program.workspace_bytes(self.dtype, BATCH * self.x.shape[1])
+        self.workspace = torch.full((max(nbytes, 1),), 255, dtype=torch.uint8)
+        tokens = decoder.pack_tokens(self.x, self.out, self.workspace.data_ptr(), nbytes)
+        return self.program, self.inputs.pack_pass(self.program, tokens)
+
+    def script(self):
+        """What driver.cpp reads: the structs, with each address replaced by the size behind it."""
+        _, one_pass = self.bind()
+        tensors = [self.x, self.out, *self.tensors, *self.states]
+        sizes = {tensor.data_ptr(): tensor.nbytes for tensor in tensors}
+        fields = [sizes.get(field, field) for (field,) in struct.iter_unpack("q", one_pass)]
+        fields = [len(self.ops), len(self.weights), *self.cols, *fields]
+        fields += [field for data, *rest in self.weights for field in (data.nbytes,) * 2 + (*rest,)]
+        tensors = [data for data, *_ in self.weights] + tensors
+        contents = (t.contiguous().view(-1).view(torch.uint8).numpy().tobytes() for t in tensors)
+        return b"".join([struct.pack(f"{len(fields)}q", *fields), *map(bytes, self.ops), *contents])
+
+    def assert_result(self, out):
+        """Up to four roundings to int8 lie on the way, each good to the 1% of one product."""
+        assert (out.float() - self.x - self.change).norm() < 0.02 * self.change.norm()
+
+
+class AttentionCase(Case):
+    def __init__(self, sizes, lengths, number, dtype):
+        (heads, kv_heads, size), (tokens, past) = sizes, lengths
+        super().__init__(tokens, dtype, ["q4", "int8", "q4_min", "q6_k", torch.bfloat16])
+        kind, rotation = MaskKind((number + number // 4) % 4), Rotation(number // 2 % 4)
+        normed = self.span(WIDTH)
+        x = self.norm(self.x_span, normed, self.x.float(), centers=number % 2)
+        spans, values = zip(
+            *(self.product(normed, x, count * size) for count in (heads, kv_heads, kv_heads)),
+            strict=True,
+        )
+        query_span, key_span, value_span = (span.split(span.cols // size) for span in spans)
+        query, key, value = (part.unflatten(-1, (-1, size)).transpose(1, 2) for part in values)
+        key = self.norm(key_span, key_span, key)
+        turned = size if number % 3 else 2 * -(-size // 4)
+        is_once = rotation in (Rotation.HALVES_ONCE, Rotation.NEIGHBOURS_ONCE)
+        angles = self.random(BATCH, tokens, turned // (1 + is_once))
+        cos, sin = angles.cos(), angles.sin()
+        for span in query_span, key_span:
+            self.ops.append(
+                Op(Code.ROTATE, span.part(0, turned), kind=rotation, count=cos.shape[2])
+            )
+        query, key = (_rotate(part, cos, sin, rotation, turned) for part in (query, key))
+
+        length, sinks, cap = past + tokens, self.random(heads), 3.0 * (number % 3 == 1)
+        keys, values = self.random(2, BATCH, kv_heads, length, size).unbind()
+        bias = self.random(BATCH, heads, tokens, length)
+        mask = {MaskKind.SEE_WHERE_TRUE: bias > 0, MaskKind.ADD_TO_SCORES: bias}.get(kind)
+        self.inputs.angles = decoder.pack_angles(cos, sin)
+        self.inputs.mask = decoder.pack_mask(kind, mask)
+        self.inputs.cache = decoder.pack_cache(
+            keys.data_ptr(), values.data_ptr(), length, past, length
+        )
+        self.tensors = [tensor for tensor in (cos, sin, mask, keys, values) if tensor is not None]
+        numbers = {"count": kv_heads, "weight": self.floats(sinks), "scale": size**-0.5}
+        self.ops.append(Op(Code.STORE, ABSENT, key_span, value_span))
+        self.ops.append(Op(Code.ATTEND, query_span, query_span, limit=cap, **numbers))
+
+        key, value = (
+            torch.cat([old[:, :, :past], new], 2).repeat_interleave(heads // kv_heads, 1)
+            for old, new in ((keys, key), (values, value))
+        )
+        scores = query @ key.mT * size**-0.5
+        scores = (scores / cap).tanh() * cap if cap else scores
+        if kind is MaskKind.SEE_EARLIER:
+            mask = torch.ones(tokens, length, dtype=torch.bool).tril(past)
+        if mask is not None:
+            scores = scores + mask if mask is bias else scores.masked_fill(~mask, -torch.inf)
+        scores = torch.cat([scores, sinks[:, None, None].expand(BATCH, -1, tokens, 1)], -1)
+        mixed = (scores.softmax(-1)[..., :-1] @ value).transpose(1, 2).flatten(2)
+
+        function = list(FUNCTIONS)[number % len(FUNCTIONS)]
+        gate_span, gate = self.product(normed, x, heads * size)
+        self.ops.append(Op(Code.ACTIVATE, gate_span, gate_span, spans[0], kind=function))
+        self.finish(gate_span, FUNCTIONS[function](gate) * mixed)
+
+
+def _rotate(x, cos, sin, rotation, cols):
+    head, cos, sin = x[..., :cols], cos[:, None], sin[:, None]
+    if rotation is Rotation.HALVES_ONCE:
+        cos, sin = cos.repeat(1, 1, 1, 2), sin.repeat(1, 1, 1, 2)
+    if rotation is Rotation.NEIGHBOURS_ONCE:
+        cos, sin = cos.repeat_interleave(2, -1), sin.repeat_interleave(2, -1)
+    if rotation in (Rotation.HALVES, Rotation.HALVES_ONCE):
+        other = torch.cat([-head[..., cols // 2 :], head[..., : cols // 2]], -1)
+    else:
+        other = torch.stack([-head[..., 1::2], head[..., ::2]], -1).flatten(-2)
+    return torch.cat([head * cos + other * sin, x[..., cols:]], -1)
+
+
+class DeltaCase(Case):
+    def __init__(self, sizes, tokens, dtype):
+        key_heads, heads, depth, size, taps = sizes
+        super().__init__(tokens, dtype, ["int8", torch.float32, torch.float16])
+        keys = 2 * key_heads * depth
+        cols, kept, padded = keys + heads * size, torch.rand(BATCH * tokens, 1), self.span(WIDTH)
+        self.ops.append(Op(Code.SCALE, padded, self.x_span, Span(Buffer.EXTRA, cols=1), scale=2))
+        x = 2 * self.x * kept.view(BATCH, tokens, 1)
+        span, mixed = self.product(padded, x, cols)
+        gates_span, gates = self.product(padded, x, 2 * heads)
+        window, memory = self.random(BATCH, cols, taps), torch.randn(BATCH, heads, depth, size)
+        self.inputs.extra = decoder.pack_extra(kept)
+        self.inputs.recurrence = decoder.pack_recurrence(window, memory)
+        self.tensors, self.states = [kept], [window, memory]
+        filters, bias = self.random(cols, 1, taps) / taps**0.5, self.random(cols)
+        rates, biases = self.random(2, heads)
+        numbers = {"weight": self.floats(filters), "second": self.floats(bias)}
+        self.ops.append(Op(Code.CONVOLVE, span, span, count=taps, **numbers))
+        flat, pairs = span.part(keys, heads * size), span.part(0, keys).split(2 * key_heads)
+        spans = flat.split(heads), pairs, flat.split(heads), gates_span.split(2)
+        numbers = {"weight": self.floats(rates), "second": self.floats(biases)}
+        self.ops.append(Op(Code.DELTA_RULE, *spans, limit=1e-6, **numbers))
+
+        mixed = torch.cat([window[..., 1:], mixed.mT], -1)
+        mixed = F.silu(F.conv1d(mixed, filters.float(), bias.float(), groups=cols)).mT
+        pairs = F.normalize(mixed[..., :keys].unflatten(-1, (2, key_heads, depth)), dim=-1)
+        query, key = pairs.repeat_interleave(heads // key_heads, 3)[..., None].unbind(2)
+        value = mixed[..., keys:].unflatten(-1, (heads, 1, size))
+        writes, decays = gates[..., None, None].chunk(2, 2)
+        decays = -rates.float().exp()[:, None, None] * F.softplus(decays + biases[:, None, None])
+        read = []
+        for t in range(tokens):
+            memory = memory * decays[:, t].exp()
+            change = (value[:, t] - key[:, t].mT @ memory) * writes[:, t].sigmoid()
+            memory = memory + key[:, t] @ change
+            read.append((query[:, t].mT @ memory).flatten(1))
+        self.finish(flat, torch.stack(read, 1))
+
+
+_HEADS = (4, 2, 64), (3, 1, 34), (1, 1, 512), (2, 2, 2)
+_LENGTHS = (1, 0), (1, 130), (3, 61), (70, 0), (150, 5)
+_DTYPES = itertools.cycle([torch.float32, torch.bfloat16, torch.float16])
+CASES = [
+    (AttentionCase, heads, lengths, number, next(_DTYPES))
+    for number, (lengths, heads) in enumerate(itertools.product(_LENGTHS, _HEADS))
+] + [
+    (DeltaCase, sizes, tokens, next(_DTYPES))
+    for sizes in ((2, 4, 16, 128, 4), (1, 3, 21, 19, 2), (3, 3, 128, 40, 3), (1, 1, 8, 5, 1))
+    for tokens in (1, 37)
+]
+
+
+def make_case(kind, *settings):
+    return kind(*settings)

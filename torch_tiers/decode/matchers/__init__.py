@@ -1,0 +1,57 @@
+"""Recognises decoder blocks and their halves, by their parts and by what those are seen to do.
+
+A half is the mixer or the feed-forward part of a block. Each kind has a file here, whose `guesses`
+gives the patterns that a module may be, and none if the module is not of that kind.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torch import nn
+
+from torch_tiers._base.torch_private import child_table
+from torch_tiers._base.transformers_private import is_model
+from torch_tiers.decode import call_checks, linear, probe
+from torch_tiers.decode.matchers import attention, block, delta_net, feed_forward
+from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.decode.pattern import Pattern
+
+_HALVES: tuple[Callable[[nn.Module], Sequence[Pattern]], ...] = (
+    attention.guesses,
+    delta_net.guesses,
+    feed_forward.guesses,
+)
+_CACHE_NAMES = frozenset({"cache", "past_key_values", "past_key_value"})
+
+
+def is_block(module: nn.Module) -> bool:
+    """Whether it takes a cache, in which one of its parts has a layer."""
+    return (
+        any("layer_idx" in vars(child) for child in halves_of(module).values())
+        and not isinstance(module, nn.ModuleList)
+        and not is_model(module)
+        and not _CACHE_NAMES.isdisjoint(call_checks.signature(module).names)
+    )
+
+
+def halves_of(module: nn.Module) -> dict[str, nn.Module]:
+    """The children that have parts of their own."""
+    children = module.named_children()
+    return {k: v for k, v in children if child_table(v) and not linear.has_adapter(v)}
+
+
+def match(module: nn.Module) -> Pattern:
+    """The pattern of a block or a half, which has passed the probe."""
+    if any("forward" in vars(part) for part in module.modules() if part is not module):
+        raise NotFusable("a forward inside the block is patched")
+    try:
+        if is_block(module):
+            halves = {name: match(half) for name, half in halves_of(module).items()}
+            return probe.choose(module, block.guesses(module, halves))
+        for guess in _HALVES:
+            if guesses := guess(module):
+                return probe.choose(module, guesses)
+    except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise NotFusable(f"a setting of the pattern is missing ({error})") from error
+    raise NotFusable(f"{type(module).__name__} has other parts than any pattern")
