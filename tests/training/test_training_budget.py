@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 from tuning_subjects import save_llama
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 BUDGET_MIB = 256
+IN_CI = "large adapters"
 START = f"""
 import re, sys, warnings
 import torch, transformers
@@ -27,7 +28,7 @@ def load(folder, format):
 warnings.simplefilter("error", tt.TiersWarning)
 tiny, source, output = sys.argv[1:]
 with_lora(plain(tiny))  # A budget leaves out the libraries that this imports.
-before = mebibytes("VmRSS")
+before, peaks = mebibytes("VmRSS"), []
 """
 RUNS = {
     "every weight, saved and resumed": """
@@ -40,6 +41,7 @@ for _ in range(2):
     model.save_pretrained(output)
     optimizer.save(output)
     source = output
+    peaks.append(tt.report(model).peak_bytes)
     del model, optimizer
 """,
     "every weight, by a resumed Trainer": """
@@ -49,10 +51,12 @@ for steps in (1, 2):
     arguments = transformers.TrainingArguments(output, max_steps=steps, **options)
     data = [{"input_ids": ids, "labels": ids} for ids in TOKENS]
     Trainer(model, arguments, train_dataset=data).train(resume_from_checkpoint=steps > 1)
+peaks.append(tt.report(model).peak_bytes)
 """,
     "large adapters": """
 model = with_lora(load(source, "fp32"), r=32, target_modules="all-linear")
 take_steps(model, tt.AdamW(model.parameters()), TOKENS[:3, None])
+peaks.append(tt.report(model).peak_bytes)
 """,
 }
 
@@ -64,10 +68,14 @@ def large_lm(tmp_path_factory):
     return save_llama(tmp_path_factory.mktemp("large_lm"), **sizes)
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize(
+    "run", [pytest.param(run, marks=[] if run == IN_CI else pytest.mark.slow) for run in RUNS]
+)
 def test_training_stays_within_the_budget(tiny_lm, large_lm, tmp_path, run):
-    script = f"{START}{RUNS[run]}print(mebibytes('VmHWM') - before)"
+    script = f"{START}{RUNS[run]}print(mebibytes('VmHWM') - before, max(peaks) / 2**20)"
     command = [sys.executable, "-c", script, tiny_lm, large_lm, tmp_path]
     done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert 0 < float(done.stdout.split()[-1]) <= BUDGET_MIB
+    rise, reported = map(float, done.stdout.split()[-2:])
+    assert 0 < rise <= BUDGET_MIB
+    assert reported == pytest.approx(rise, rel=0.1)

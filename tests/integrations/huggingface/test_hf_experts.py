@@ -8,9 +8,9 @@ from twins import relative_error
 import torch_tiers as tt
 
 SIZES = {
-    "mixtral": {"num_local_experts": 8},
-    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 128},
-    "granitemoe": {"num_local_experts": 8},
+    "mixtral": {"num_local_experts": 8, "intermediate_size": 1024},
+    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 1024},
+    "granitemoe": {"num_local_experts": 8, "intermediate_size": 1024},
 }
 
 
@@ -33,11 +33,13 @@ def test_only_the_experts_that_were_picked_are_read(folder, implementation):
     )
     for ids in (torch.arange(3, 30)[None], torch.tensor([[5]])):
         assert torch.equal(streamed(ids).logits, resident(ids).logits)
-    store = streamed.lm_head.weight._weight.blob.store
-    before = store.routed_bytes.total()
-    streamed(ids)
-    stack_bytes = sum(p.nbytes for p in streamed.parameters() if p.ndim == 3)
-    assert store.routed_bytes.total() - before == stack_bytes * 2 / 8
+    before, tokens = tt.report(streamed).bytes_read, range(3, 11)
+    for token in tokens:
+        streamed(torch.tensor([[token]]))
+    read_bytes = (tt.report(streamed).bytes_read - before) / len(tokens)
+    picked_bytes = sum(p.nbytes for p in streamed.parameters() if p.ndim == 3) * 2 / 8
+    other_bytes = sum(p.nbytes for p in streamed.parameters() if p.ndim == 2)
+    assert picked_bytes <= read_bytes < 1.25 * (picked_bytes + other_bytes) < 2 * picked_bytes
     assert not tt.report(streamed).fallbacks
     assert (tt.report(streamed).hit_rate, tt.report(resident).hit_rate) == (0, 1)
 

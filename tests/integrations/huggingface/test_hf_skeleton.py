@@ -11,8 +11,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tiny_models import ARCHITECTURES, build_tiny
 
+import torch_tiers as tt
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
-from torch_tiers.errors import StorageError, TiersError
+from torch_tiers.errors import StorageError, TiersError, TiersWarning
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.huggingface.source.skeleton import build, checkpoint_dtype, outline
 from torch_tiers.storage import Extent
@@ -175,6 +176,16 @@ def test_a_missing_weight_is_named(tmp_path, name, weight, model_class):
     edit_weights(tmp_path, without(weight))
     with pytest.raises(StorageError, match=f"lacks .*{weight}"):
         load(tmp_path, model_class=model_class)
+
+
+def test_a_missing_vector_of_its_own_starts_afresh_with_a_warning(tmp_path):
+    expected, inputs = build_tiny("wav2vec2")
+    expected.save_pretrained(tmp_path)
+    edit_weights(tmp_path, without("wav2vec2.masked_spec_embed"))
+    with pytest.warns(TiersWarning, match=r"lacks wav2vec2\.masked_spec_embed"):
+        model = tt.from_pretrained(tmp_path, format="fp32", progress=False)
+    assert model.wav2vec2.masked_spec_embed.isfinite().all()
+    torch.testing.assert_close(model(**inputs).logits, expected.eval()(**inputs).logits)
 
 
 @pytest.mark.parametrize("parts", [["w1"], ["w1", "w3"]])
