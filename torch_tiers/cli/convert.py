@@ -52,4 +52,6 @@ def run(arguments: argparse.Namespace) -> None:
             json.dumps({"folder": str(folder), "format": format, "weight_bytes": nbytes}, indent=2)
         )
     else:
-        print(f"Wrote {format_size(nbytes)} of {format or 'float'} weights to {folder}")
+        layouts = filter(None, (entry.layout for entry in contents.tensors.values()))
+        kept = "packed" if any(layout.format.packed for layout in layouts) else "float"
+        print(f"Wrote {format_size(nbytes)} of {format or kept} weights to {folder}")

@@ -166,7 +166,7 @@ def test_a_missing_tensor_is_never_made_up(qwen, tmp_path, name):
     [
         ("mixtral", 12),
         *(
-            pytest.param(name, 300, marks=pytest.mark.slow)
+            pytest.param(name, 80, marks=pytest.mark.slow)
             for name in ("llama3", "phi3", "gemma3", "qwen3_5_moe", "gpt_oss", "gpt2")
         ),
     ],

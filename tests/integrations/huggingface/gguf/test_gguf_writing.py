@@ -112,6 +112,33 @@ def test_a_calibration_sees_the_adapter_and_leaves_nothing_behind(qwen, tmp_path
     assert not list((tmp_path / "x").iterdir())
 
 
+def test_an_adapter_trained_over_a_file_goes_out_as_it_was_trained(qwen, tmp_path):
+    base = tt.from_pretrained(qwen / "q4.gguf", training=True, context=64)
+    before, config = logits(base), peft.LoraConfig(target_modules=["q_proj", "up_proj"])
+    model = peft.get_peft_model(base, config)
+    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 0.03)
+    model(token_ids(), labels=token_ids()).loss.backward()
+    optimizer.step()
+    model.save_pretrained(tmp_path / "lora")
+    convert(qwen / "q4.gguf", tmp_path / "a.gguf", adapter=tmp_path / "lora", format="int8")
+    found, expected = logits(tt.from_pretrained(tmp_path / "a.gguf")), logits(model.eval())
+    assert distance(found, expected) < 0.2 * distance(before, expected)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_of_a_model_that_also_sees_the_language_model_is_written(name, tmp_path):
+    text = tiny_model(name).config.to_dict()
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "depth": 1}
+    vision |= {"num_attention_heads": 2, "num_heads": 2, "out_hidden_size": 64, "image_size": 32}
+    config = transformers.AutoConfig.for_model(name, text_config=text, vision_config=vision)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.save_pretrained(tmp_path / name)
+    tiny_tokenizer(False).save_pretrained(tmp_path / name)
+    with pytest.warns(TiersWarning, match="only the language model"):
+        convert(tmp_path / name, path := tmp_path / "a.gguf", format="fp32")
+    assert distance(logits(tt.from_pretrained(path, format=None)), logits(model)) < 1e-4
+
+
 def test_a_model_that_llama_cpp_would_run_wrongly_is_refused(tmp_path):
     with pytest.raises(
         FormatError, match=r"hidden_act='gelu', and llama\.cpp runs llama only with"

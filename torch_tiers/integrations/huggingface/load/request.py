@@ -57,7 +57,10 @@ class LoadRequest:
         asked = hf_options.pop("dtype", None) or old_spelling
         source = Source.open(name, **hf_options)
         stored_dtype = skeleton.checkpoint_dtype(source)
-        dtype = activation_dtype(asked, stored_dtype, options.format, budget.device)
+        # A quantized GGUF names no dtype. It decodes to float32, which a GPU has no need of.
+        is_free = source.gguf and source.importer.is_quantized and budget.device.type != "cpu"
+        usual = torch.bfloat16 if is_free else stored_dtype
+        dtype = activation_dtype(asked, usual, options.format, budget.device)
         note = read_note(StoredFile(source.weight_files()[0])) if source.packed else None
         if note is not None and options.calibration is not None:
             raise FormatError(f"{source.name} is packed already. Calibrate the original model.")
