@@ -61,7 +61,7 @@ def from_pretrained(
     `offload_folder`. `format=None` keeps the checkpoint's precision. `model_class` picks another
     head. `progress=False` silences the bar. `hf_options` are transformers' own, such as `dtype`.
 
-    `auto` mixes q4 and int8 to fill the budget, or to a mean of `bits` a weight. `calibration`
+    `auto` mixes the formats to fill the budget, or to a mean of `bits` a weight. `calibration`
     makes rounding cost less: it takes texts, token ids or inputs, or `True` to have a language
     model write its own sample.
 

@@ -48,12 +48,18 @@ def plainly(weight, format):
 
 
 @pytest.mark.parametrize("cols", [32, 64, 150])
-def test_the_factor_is_the_hessian_with_a_little_more_on_its_diagonal(cols):
+def test_the_factor_is_the_hessian_with_the_documented_damping(cols):
     x = correlated(4000, cols)
     exact = x.double().t() @ x.double()
     added = dense(factored(x)) - exact
     assert (added - added.diag().diag()).abs().max() < 1e-4 * exact.abs().max()
-    assert ((added.diag() > 0) & (added.diag() < 0.2 * exact.diag())).all()
+    expected = (0.01 + 0.8 * math.sqrt(cols / 4000)) * (exact.diag() + exact.diag().median())
+    torch.testing.assert_close(added.diag(), expected, rtol=1e-3, atol=0)
+
+
+def test_damping_does_not_raise_the_price_of_an_input():
+    x = torch.eye(32) * torch.arange(1, 33)
+    torch.testing.assert_close(factored(x).prices(), x.square().sum(0))
 
 
 def test_levels_are_those_of_the_published_algorithm():

@@ -14,6 +14,8 @@ from torch_tiers.kernels.layout import FIRST_FORMATS, GRIDS, PANEL, TILE, Grid
 
 # Anything smaller is far below the least fp16 scale, and its reciprocal could overflow.
 _NEGLIGIBLE = 1e-30
+# A model suffers more from an error in a large weight than the squared error tells.
+_EMPHASIS = 0.5
 
 Trials = tuple[tuple[float, float], ...]
 
@@ -54,7 +56,7 @@ def effort_for(format: str, is_priced: bool) -> Effort:
         trials = [(n * end / top, 0) for n in sizes for end in (grid.lowest, grid.highest)]
     else:
         trials = [(math.copysign(n, grid.steps), 0) for n in sizes]
-    return Effort(tuple(trials), 1 if grid.has_minimum else 2)
+    return Effort(tuple(trials), 1 if grid.has_minimum else 2, _EMPHASIS)
 
 
 class Blocks:

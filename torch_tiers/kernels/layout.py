@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -99,16 +99,14 @@ class Grid:
     def round_(self, positions: torch.Tensor) -> torch.Tensor:
         """Moves each value to the nearest level, in place."""
         if self.table:
-            return positions.copy_(self.levels_of(self.codes_of(positions)))
+            levels, _ = _nearest_by_halves(self, positions.device)
+            return positions.copy_(levels.take(self._halves(positions)))
         return positions.round_().clamp_(self.lowest, self.highest)
 
     def codes_of(self, levels: torch.Tensor) -> torch.Tensor:
         """The uint8 code of each level."""
         if self.table:
-            distinct = sorted(set(self.table))
-            edges = levels.new_tensor([(a + b) / 2 for a, b in itertools.pairwise(distinct)])
-            codes = levels.new_tensor([self.table.index(x) for x in distinct], dtype=torch.uint8)
-            return codes[torch.bucketize(levels.contiguous(), edges)]
+            return _nearest_by_halves(self, levels.device)[1].take(self._halves(levels))
         return (levels.to(torch.int8) + self.code_offset).view(torch.uint8)
 
     def levels_of(self, codes: torch.Tensor) -> torch.Tensor:
@@ -116,6 +114,22 @@ class Grid:
         if self.table:
             return codes.new_tensor(self.table, dtype=torch.float32)[codes.int()]
         return (codes.view(torch.int8) - self.code_offset).float()
+
+    def _halves(self, positions: torch.Tensor) -> torch.Tensor:
+        """Half steps above the lowest level, rounded up. A table's levels meet at such steps."""
+        return positions.clamp(self.lowest, self.highest).mul_(2).ceil_().long() - 2 * self.lowest
+
+
+@functools.cache
+def _nearest_by_halves(grid: Grid, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The nearest level of a table and its code, for each value of `Grid._halves`."""
+    halves = range(2 * grid.lowest, 2 * grid.highest + 1)
+    levels = [min(sorted(grid.table), key=lambda level: abs(2 * level - n)) for n in halves]
+    codes = [grid.table.index(level) for level in levels]
+    return (
+        torch.tensor(levels, dtype=torch.float32, device=device),
+        torch.tensor(codes, dtype=torch.uint8, device=device),
+    )
 
 
 _PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}

@@ -31,7 +31,7 @@ from torch_tiers.quant.selection import is_lookup_table
 from torch_tiers.quant.tensor import rows_of, whole_weight
 from torch_tiers.quant.weight import Record, Weight
 
-METHOD_VERSION = 3
+METHOD_VERSION = 4
 """Part of a cache entry's key. It rises when the same data would give other bytes."""
 
 _CHUNK_BYTES = 12 * MiB

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -14,7 +15,8 @@ Inputs = Callable[[], Iterable[torch.Tensor]]
 
 BAND = 64
 _LEAST_DAMPING = 0.01
-_DAMPING_AT_ONE_SAMPLE_A_COLUMN = 0.25
+# Less would gain a little on text like the examples, and lose much more on any other.
+_DAMPING_AT_ONE_SAMPLE_A_COLUMN = 0.8
 _ATTEMPTS = 4
 
 
@@ -31,6 +33,12 @@ class Factor:
     bands: list[torch.Tensor]
     unit: float
     """What the pivots are multiplied by to be in the inputs' own units."""
+    undamped: torch.Tensor
+    """The share of each entry of the diagonal that is not damping, in that order."""
+
+    def prices(self) -> torch.Tensor:
+        """For each input, what its squared error costs once the others have made up for it."""
+        return (self.pivots * self.undamped * self.unit)[self.order.argsort()]
 
 
 def factor_bytes(cols: int) -> int:
@@ -52,13 +60,16 @@ def factor(inputs: Inputs, cols: int, samples: float, ridge: float = 0.0) -> Fac
     # The usual mean would be set by a few huge features, and would drown all others.
     unit = float(diagonal[diagonal > 0].median())
     order = diagonal.argsort(stable=True)
-    share = _LEAST_DAMPING + _DAMPING_AT_ONE_SAMPLE_A_COLUMN * cols / samples
-    damping = (share * (1 + diagonal[order] / unit) + ridge / unit).float()
-    for attempt in range(_ATTEMPTS):
+    share = _LEAST_DAMPING + _DAMPING_AT_ONE_SAMPLE_A_COLUMN * math.sqrt(cols / samples)
+    squares = diagonal[order] / unit
+    damping = share * (1 + squares) + ridge / unit
+    for _ in range(_ATTEMPTS):
         bands = _accumulate(inputs, order, unit)
-        if (pivots := _decompose(bands, damping * 10**attempt)) is not None:
-            return Factor(order, pivots, bands, unit)
+        if (pivots := _decompose(bands, damping.float())) is not None:
+            undamped = (squares + ridge / unit) / (squares + damping)
+            return Factor(order, pivots, bands, unit, undamped.float())
         del bands
+        damping *= 10
     return None
 
 

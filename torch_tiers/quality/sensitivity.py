@@ -51,7 +51,7 @@ def measured(rows: Rows, layout: Layout, traces: Mapping[tuple[int, int], Trace]
     for (start, stop), trace in traces.items():
         if trace.is_measured and (factor := trace.factor()) is not None:
             effects = trace.effects
-            prices = factor.pivots[factor.order.argsort()] * (factor.unit / trace.total_weight)
+            prices = factor.prices() / trace.total_weight
             del factor
         else:
             effects, prices = trace.lookups, torch.full((layout.cols,), 1 / layout.cols)
