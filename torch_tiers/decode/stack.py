@@ -181,7 +181,7 @@ def _rehearse(stack: nn.Module, plan: _Plan, options: Mapping[str, Any]) -> Any:
     state = vars(stack) | plan.stand_ins
     vars(twin).update(state)
     try:
-        output = twin.forward(**options)
+        output = type(twin).forward(twin, **options)
         pending = output["last_hidden_state"]
     except Exception:
         # The stack's forward runs again, and raises again if the stand-ins were not the cause.
