@@ -112,7 +112,7 @@ class Grid:
     def levels_of(self, codes: torch.Tensor) -> torch.Tensor:
         """The float32 level of each uint8 code."""
         if self.table:
-            return codes.new_tensor(self.table, dtype=torch.float32)[codes.int()]
+            return _table_on(codes.device, self.table)[codes.int()]
         return (codes.view(torch.int8) - self.code_offset).float()
 
     def _halves(self, positions: torch.Tensor) -> torch.Tensor:
@@ -130,6 +130,12 @@ def _nearest_by_halves(grid: Grid, device: torch.device) -> tuple[torch.Tensor, 
         torch.tensor(levels, dtype=torch.float32, device=device),
         torch.tensor(codes, dtype=torch.uint8, device=device),
     )
+
+
+@functools.cache
+def _table_on(device: torch.device, table: tuple[int, ...]) -> torch.Tensor:
+    """It is kept, since a copy to a GPU waits for all that is queued there."""
+    return torch.tensor(table, dtype=torch.float32, device=device)
 
 
 _PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}

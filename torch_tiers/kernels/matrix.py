@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_tiers.errors import TiersError
-from torch_tiers.kernels import gpu, library, reference
+from torch_tiers.kernels import gpu, library
 from torch_tiers.kernels.layout import (
     DTYPE_NUMBERS,
     GRIDS,
@@ -70,7 +70,7 @@ class Matrix:
             assert self._native is not None
             self._native.unpack(self._fields(), None, out)
         elif out.numel():
-            gpu.dequantize(self._data, self._format, out)
+            self._in_torch().dequantize(out)
         return out
 
     def gather(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -88,7 +88,7 @@ class Matrix:
         else:
             self._check_indices(flat)
             if out.numel():
-                reference.gather(self._data, self._format, flat, out.view(-1, cols))
+                self._in_torch().gather(flat, out.view(-1, cols))
         return out
 
     def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -159,7 +159,10 @@ class Matrix:
             out.zero_().add_(0 if bias is None else bias.detach())
         elif out.numel():
             flat = x.detach().reshape(tokens, cols)
-            gpu.linear(self._data, self._format, flat, bias, out.view(tokens, rows))
+            self._in_torch().linear(flat, bias, out.view(tokens, rows))
+
+    def _in_torch(self) -> gpu.PackedMatrix:
+        return gpu.PackedMatrix(self._data, self._format, *self._shape)
 
     def _fields(self) -> MatrixFields:
         # The address is read afresh, since `share_memory_` moves a tensor's bytes.

@@ -30,8 +30,10 @@ class CudaDevice:
         torch.mm(square, square)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
-        with torch.inference_mode(False):
-            return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return self.allocate(nbytes)
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def record(self) -> Any:
         return self._cuda.current_stream(self.device).record_event()
@@ -72,14 +74,19 @@ class CudaDevice:
                 raise TiersError(f"CUDA cannot unpin RAM: {self._take_error() or code}.")
 
     def used_bytes(self) -> int:
-        return int(self._cuda.memory_allocated(self.device))
+        return self._allocated("current")
 
     def peak_bytes(self) -> int:
-        return int(self._cuda.max_memory_allocated(self.device))
+        return self._allocated("peak")
 
     def free_bytes(self) -> int:
         cached_bytes = self._cuda.memory_reserved(self.device) - self.used_bytes()
         return int(self._cuda.mem_get_info(self.device)[0] + cached_bytes)
+
+    def _allocated(self, which: str) -> int:
+        # `memory_allocated` would flatten and sort all the allocator's statistics to give this one.
+        statistics = self._cuda.memory_stats_as_nested_dict(self.device)
+        return int(statistics["allocated_bytes"]["all"][which])
 
     def _take_error(self) -> str | None:
         """The runtime keeps a call's error until the next launch, which would raise it."""

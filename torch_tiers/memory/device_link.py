@@ -70,7 +70,7 @@ class PinnedPool(MemoryPool):
         return _pinned_mapping(self._device, nbytes)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Lease:
     """What a copy in flight keeps alive."""
 
@@ -86,6 +86,8 @@ class Arrival:
 
     Made early, it lets the copy overlap all the computation that is queued after it.
     """
+
+    __slots__ = ("_is_free", "_lease", "_link", "_target", "nbytes")
 
     def __init__(self, link: Link, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -129,7 +131,8 @@ class Link:
         with self._lock:
             self._leases.append(lease)
             while self._leases and self._leases[0].done.query():
-                _end_first(self._leases)
+                ended = self._leases.popleft()
+                ended.near = ended.far = None
         return lease
 
     def limit(self, count: int) -> None:

@@ -14,17 +14,13 @@ from torch_tiers.quant.weight import Weight
 
 _Tensor = torch.Tensor
 _library = torch.library.Library("torch_tiers", "DEF")
-_library.define(
-    "linear(Tensor x, Tensor key, int start, int stop, bool flipped, Tensor? bias, int features)"
-    " -> Tensor"
-)
-_library.define(
-    "gather(Tensor key, int start, int stop, Tensor indices, ScalarType dtype, int cols) -> Tensor"
-)
-_library.define(
-    "unpack(Tensor key, int[] size, int[] stride, int offset, ScalarType dtype, Device device)"
-    " -> Tensor"
-)
+for _schema in (
+    "linear(Tensor x, Tensor key, int start, int stop, bool flipped, Tensor? bias, int features)",
+    "gather(Tensor key, int start, int stop, Tensor indices, ScalarType dtype, int cols)",
+    "unpack(Tensor key, int[] size, int[] stride, int offset, ScalarType dtype, Device device)",
+):
+    # A CUDA graph would replay the addresses and copies of one call, and weights move.
+    _library.define(f"{_schema} -> Tensor", tags=(torch.Tag.cudagraph_unsafe,))
 
 
 def _linear(

@@ -13,7 +13,14 @@ from torch_tiers._base.units import MiB
 from torch_tiers.errors import FormatError
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant import products
-from torch_tiers.quant.tensor import QuantizedTensor, WeightTensor, overrides, thaw, weight_of
+from torch_tiers.quant.tensor import (
+    PLAIN,
+    QuantizedTensor,
+    WeightTensor,
+    overrides,
+    thaw,
+    weight_of,
+)
 
 _Tensor = torch.Tensor
 # From this size on, the C library maps new memory and leaves its heap's idle pages unused.
@@ -35,7 +42,8 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: _Tensor, weight: WeightTensor, bias: _Tensor | None) -> _Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         assert weight._run is not None
-        return products.linear(x, weight._weight, weight._run, bias)
+        # Autograd refuses in-place ops on a view that a custom Function returns.
+        return products.linear(x, weight._weight, weight._run, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: _Tensor) -> tuple[_Tensor | None, ...]:
@@ -60,7 +68,7 @@ def _linear(func: Any, input: _Tensor, weight: _Tensor, bias: _Tensor | None = N
     x, dtype, (features, width) = input, weight._dtype, weight._geometry.size
     if x.is_nested or x.is_sparse or x.shape[-1:] != (width,) or x.device != weight.device:
         return NotImplemented
-    if bias is not None and (type(bias) not in _PLAIN or bias.shape != (features,)):
+    if bias is not None and (type(bias) not in PLAIN or bias.shape != (features,)):
         return NotImplemented
     if torch.is_autocast_enabled(x.device.type) and torch.float64 not in (dtype, x.dtype):
         dtype = torch.get_autocast_dtype(x.device.type)
@@ -73,9 +81,6 @@ def _linear(func: Any, input: _Tensor, weight: _Tensor, bias: _Tensor | None = N
     ):
         return _Linear.apply(x, weight, bias)
     return products.linear(x, weight._weight, weight._run, bias)
-
-
-_PLAIN = (_Tensor, torch.nn.Parameter)
 
 
 @overrides(F.embedding)

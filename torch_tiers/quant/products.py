@@ -12,7 +12,7 @@ from torch_tiers import hardware, kernels
 from torch_tiers._base.torch_private import in_backward
 from torch_tiers.memory import events
 from torch_tiers.quant.blob import Use
-from torch_tiers.quant.codecs.base import FEW_TOKENS, Product
+from torch_tiers.quant.codecs.base import FEW_TOKENS, Codec, Product
 from torch_tiers.quant.geometry import Run
 from torch_tiers.quant.weight import Weight
 
@@ -29,17 +29,18 @@ def linear(
     tokens = x.numel() // width
     if tokens > FEW_TOKENS:
         blob.make_room(tokens * features * x.element_size())
-    if not flipped and stop - start == layout.rows and layout.format.multiplies(x.dtype, tokens):
+    if not flipped and stop - start == layout.rows and _has_product(x, layout.format, tokens):
         matrix = blob.bound or _bind(weight)
         if matrix is not None and not events.tracing():
             return matrix.linear(x, bias)
+        if not (x.is_cpu or blob.computes_in_ram or events.tracing()):
+            return _as_it_arrives(x, weight, bias)
     if not flipped and not layout.format.has_product and not in_backward():
         weight.record.slow_ops["linear, tile by tile"] += 1
     flat = x.reshape(tokens, width)
     is_shared = blob.computes_in_ram and tokens <= FEW_TOKENS and blob.resident is None
     product = _by_columns if flipped else _on_both_sides if is_shared else _by_rows
     out = product(flat, weight, start, stop, bias)
-    # Autograd refuses in-place ops on a view that a custom Function returns.
     return out.view(*x.shape[:-1], features).detach()
 
 
@@ -69,20 +70,25 @@ def grouped(
 def gather(weight: Weight, run: Run, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`F.embedding` with a run of the weight's rows. Only the panels named are fetched."""
     layout, blob = weight.layout, weight.blob
-    if indices.numel() and not 0 <= int(indices.min()) <= int(indices.max()) < run.stop - run.start:
-        raise IndexError(
-            f"An index is out of range for {weight.record.name}, "
-            f"which has {run.stop - run.start} rows."
-        )
-    rows = indices.reshape(-1).long() + run.start
+    rows, height = indices.reshape(-1).long(), run.stop - run.start
     if len(rows) > FEW_TOKENS:
         blob.make_room(len(rows) * layout.cols * dtype.itemsize)
-    if (resident := blob.resident) is not None:
+    if (resident := blob.resident) is None:
+        rows = rows.cpu()
+    if resident is not None and not rows.is_cpu:
+        # torch checks these indices as it does a plain table's: on the device, with no wait.
+        resident[:1].expand(height).index_select(0, rows)
+    elif len(rows) and not 0 <= int(rows.min()) <= int(rows.max()) < height:
+        raise IndexError(
+            f"An index is out of range for {weight.record.name}, which has {height} rows."
+        )
+    rows = rows + run.start if run.start else rows
+    if resident is not None:
         out = layout.format.gather(resident, layout.rows, layout.cols, rows, dtype)
         return out.view(*indices.shape, layout.cols)
     # The rows are picked in RAM, so that they cross to a GPU in one copy.
     out = torch.empty((len(rows), layout.cols), dtype=dtype, device="cpu")
-    rows, order = rows.cpu().sort()
+    rows, order = rows.sort()
     done = 0
     for start, stop, count in _neighbours(rows.tolist(), layout.tile_rows // 8):
         start, stop = layout.whole_panels(start, stop)
@@ -105,6 +111,10 @@ def _neighbours(rows: list[int], most_rows: int) -> list[tuple[int, int, int]]:
     return runs
 
 
+def _has_product(x: torch.Tensor, format: Codec, tokens: int) -> bool:
+    return format.multiplies(x.dtype, tokens) or not (format.packed or x.is_cpu)
+
+
 def _bind(weight: Weight) -> Product | None:
     layout, blob = weight.layout, weight.blob
     if (resident := blob.resident) is None:
@@ -115,13 +125,29 @@ def _bind(weight: Weight) -> Product | None:
     return matrix
 
 
+def _as_it_arrives(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor:
+    """`_by_rows` for all rows on a GPU, whose bus moves a chunk as fast as Python queues it."""
+    layout, out = weight.layout, None
+    for offset, data in weight.blob.pieces(0, layout.nbytes, Use.COMPUTE):
+        if (nbytes := data.numel()) == layout.nbytes:
+            return layout.format.product(data, layout.rows, layout.cols).linear(x, bias)
+        if out is None:
+            x, out = x.contiguous(), x.new_empty(*x.shape[:-1], layout.rows)
+            flat = out.view(-1, layout.rows)
+        row, end = layout.row_range(offset, nbytes)
+        matrix = layout.format.product(data, end - row, layout.cols)
+        matrix.linear(x, None if bias is None else bias[row:end], flat[:, row:end])
+    assert out is not None
+    return out
+
+
 def _by_rows(
     x: torch.Tensor, weight: Weight, start: int, stop: int, bias: torch.Tensor | None
 ) -> torch.Tensor:
     """`x @ rows.T`: each piece of the weight gives some columns of the result."""
     layout, name = weight.layout, weight.record.name
     x = x.contiguous()
-    if layout.format.multiplies(x.dtype, len(x)):
+    if _has_product(x, layout.format, len(x)):
         first, last = layout.whole_panels(start, stop)
         if bias is not None and (first, last) != (start, stop):
             bias = F.pad(bias, (start - first, last - stop))
@@ -177,7 +203,7 @@ def _on_both_sides(
 
 def _times_piece(x: torch.Tensor, weight: Weight, data: torch.Tensor, rows: int) -> torch.Tensor:
     layout = weight.layout
-    if layout.format.multiplies(x.dtype, len(x)):
+    if _has_product(x, layout.format, len(x)):
         return layout.format.product(data, rows, layout.cols).linear(x)
     if layout.format.dtype == x.dtype:
         return x @ layout.as_floats(data).t()
@@ -194,11 +220,11 @@ def _by_columns(
     if weight.layout.format.packed and use is Use.COMPUTE:
         weight.record.slow_ops["mm, tile by tile"] += 1
     dtype = torch.promote_types(x.dtype, torch.float32)
-    layout, is_narrow = weight.layout, len(x) > FEW_TOKENS and _is_fast_half(x)
+    layout, is_narrow = weight.layout, _is_fast_half(x)
     if len(x) > FEW_TOKENS and dtype != x.dtype:
         weight.blob.make_room(len(x) * layout.cols * dtype.itemsize)
     if is_narrow and layout.format.dtype != x.dtype:
-        tiles = weight.tiles(start, stop, x.dtype, use, 2 * layout.tile_rows)
+        tiles = weight.tiles(start, stop, x.dtype, use, 2 * layout.tile_rows * x.is_cpu)
     else:
         tiles = weight.floats(start, stop, x.dtype if is_narrow else dtype, use)
     out = torch.zeros((len(x), layout.cols), dtype=dtype, device=x.device)
@@ -220,8 +246,14 @@ def _add_product(out: torch.Tensor, x: torch.Tensor, tile: torch.Tensor) -> None
 
 
 def _is_fast_half(x: torch.Tensor) -> bool:
-    """Whether bfloat16 is multiplied natively. A float16 term could overflow where no sum does."""
-    return x.dtype == torch.bfloat16 and (not x.is_cpu or x.dtype in _fast_half_dtypes())
+    """Whether terms are multiplied in the half dtype of `x`.
+
+    A float16 term could overflow where no sum does. A GPU takes that risk: its tiles are so large
+    that most sums have one term, and fp32 is many times slower there.
+    """
+    if not x.is_cpu:
+        return x.itemsize == 2
+    return len(x) > FEW_TOKENS and x.dtype == torch.bfloat16 and x.dtype in _fast_half_dtypes()
 
 
 _fast_half_dtypes = functools.cache(hardware.fast_half_dtypes)

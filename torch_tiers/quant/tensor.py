@@ -15,12 +15,16 @@ from torch_tiers._base.torch_private import (
     HiddenFromModuleCasts,
     Op,
     is_parameter,
+    is_plain_inference,
     without_subclass_functions,
     wrapper_tensor,
 )
 from torch_tiers.errors import FormatError, StorageError, TiersError
+from torch_tiers.kernels import gpu
+from torch_tiers.memory.events import tracing
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.codecs import Loss
+from torch_tiers.quant.codecs.base import FEW_TOKENS
 from torch_tiers.quant.geometry import Geometry, Run, as_run, covering_rows
 from torch_tiers.quant.layout import Layout, Rows
 from torch_tiers.quant.weight import Weight
@@ -30,6 +34,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 _FUNCTIONS: dict[object, Callable[..., Any]] = {}
 _OPS: dict[Op | None, Callable[..., Any]] = {}
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 _STATE = ("_weight", "_key", "_layout", "_geometry", "_dtype", "_run")
 
 
@@ -102,9 +107,14 @@ class WeightTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and func is _linear and not kwargs:
+            result = _gpu_linear(*args)
+            if result is not None:
+                return result
         kwargs = kwargs or {}
         with without_subclass_functions():
-            if not torch.compiler.is_compiling() and func in _FUNCTIONS:
+            if is_eager and func in _FUNCTIONS:
                 result = _FUNCTIONS[func](func, *args, **kwargs)
                 if result is not NotImplemented:
                     return result
@@ -235,6 +245,39 @@ class QuantizedTensor(WeightTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         arguments = self._weight, self._dtype, tuple(self._geometry), is_parameter(self)
         return _unpickle, arguments
+
+
+_linear = torch.nn.functional.linear
+_ON_GPU = (gpu.PackedMatrix, gpu.FloatMatrix)
+
+
+def _gpu_linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> Any:
+    """A few tokens times a whole weight that is on a GPU, or None for any other `F.linear`.
+
+    Decoding on a GPU is bound by Python, so this case skips the general way of functions.py.
+    """
+    if type(x) is not torch.Tensor or (bias is not None and type(bias) not in PLAIN):
+        return None
+    matrix = weight._weight.blob.bound
+    if type(matrix) not in _ON_GPU or weight._run != (0, matrix.rows, False):
+        return None
+    if (
+        not is_plain_inference()
+        or tracing()
+        or x.is_sparse
+        or x.is_nested
+        or x.dtype is not weight._dtype
+    ):
+        return None
+    cols, device = matrix.cols, matrix.device
+    if bias is not None and (bias.shape, bias.dtype, bias.device) != (
+        (matrix.rows,),
+        x.dtype,
+        device,
+    ):
+        return None
+    is_few = x.ndim and x.shape[-1] == cols and x.numel() <= FEW_TOKENS * cols
+    return matrix.linear(x, bias) if is_few and x.device == device else None
 
 
 def wrap(

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from torch_tiers.errors import FormatError, StorageError
+from torch_tiers.kernels import gpu
 from torch_tiers.quant.blob import Blob, MemoryBlob, Use
 from torch_tiers.quant.codecs import FLOAT_FORMATS, STORED_FORMATS, Loss
 from torch_tiers.quant.layout import Layout, Rows
@@ -124,7 +125,7 @@ class Weight:
         """
         layout = self.layout
         first, last = layout.whole_panels(start, stop)
-        tile_rows = min(tile_rows or layout.tile_rows, last - first)
+        tile_rows = min(tile_rows or self._tile_rows(dtype, use), last - first)
         buffer = self._empty((tile_rows, layout.cols), dtype)
         for row, end, data in self.pieces(start, stop, use):
             base_byte = layout.byte_range(row, end)[0]
@@ -226,6 +227,13 @@ class Weight:
             copy = MemoryBlob.empty(self.blob.nbytes, self.blob.granule_bytes, self.blob.device)
             data = self.blob.copy_to(copy).resident
         return _unpickle, (self.record.name, self.describe(), picklable(data))
+
+    def _tile_rows(self, dtype: torch.dtype, use: Use) -> int:
+        """A CPU multiplies a tile from its cache. A GPU wants few launches."""
+        layout, device = self.layout, self.blob.device
+        if device.type == "cpu" or use is Use.COPY:
+            return layout.tile_rows
+        return gpu.tile_rows(layout.format.name, layout.cols, dtype, device)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if self.blob.device.type == "cpu":

@@ -13,17 +13,22 @@ import pytest
 import torch
 
 import torch_tiers as tt
+from torch_tiers import hardware
+from torch_tiers._base.units import MiB
 from torch_tiers.hardware.accelerators import Gpu
 from torch_tiers.memory.device import open_device
 from torch_tiers.tiers import machine as this_machine
 from torch_tiers.tiers.runtime.meter import Meter
 
+LEAST_MEASURED_BYTES = 192 * MiB
 IS_SIMULATED = os.environ.get("SIMULATED_GPU") == "1"
 if IS_SIMULATED:
     import simulated_gpu
     import simulated_ops
+    import simulated_triton
 
     simulated_ops.install()
+    simulated_triton.install()
 
 
 @dataclass
@@ -75,11 +80,30 @@ def pytest_sessionfinish():
     gc.unfreeze()
 
 
+def measure_ram(monkeypatch, machine):
+    """RAM is really measured, unless a budget is so small that the heap's noise would fill it."""
+    start = Meter.__init__
+
+    def start_or_count(meter, budget_bytes, known_bytes=0):
+        start(meter, budget_bytes, known_bytes)
+        if budget_bytes < LEAST_MEASURED_BYTES:
+            meter.read = lambda known_bytes, *_, **__: known_bytes
+            meter.take_peak = lambda *_: 0
+
+    monkeypatch.setattr(Meter, "__init__", start_or_count)
+    if machine is not None:  # Its memory is RAM too, and is left out.
+        parts = hardware.resident_parts
+
+        def without_the_gpu():
+            total_bytes, file_bytes = parts()
+            return total_bytes - machine.used_bytes, file_bytes
+
+        monkeypatch.setattr(hardware, "resident_parts", without_the_gpu)
+        monkeypatch.setattr(Meter, "take_peak", lambda meter, *_: meter.used_bytes)
+
+
 @pytest.fixture
 def rig(request, monkeypatch):
-    # A few MiB of RAM mean nothing beside the heap's noise, and the simulated GPU is RAM itself.
-    monkeypatch.setattr(Meter, "read", lambda self, known_bytes, *_: known_bytes)
-    monkeypatch.setattr(Meter, "take_peak", lambda self: 0)
     if request.param == "cuda":
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
@@ -94,6 +118,7 @@ def rig(request, monkeypatch):
         found = Gpu(device, "The simulated GPU", machine.capacity_bytes, None, True)
         monkeypatch.setattr(this_machine, "find_gpus", lambda: (found,))
         rig = Rig(device, simulated_gpu.backend, machine)
+    measure_ram(monkeypatch, rig.machine)
     open_device.cache_clear()
     open_device(rig.device)
     rig.watch()

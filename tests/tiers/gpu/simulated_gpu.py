@@ -35,7 +35,10 @@ class Machine:
         """If set, a matrix product takes the time to read its second operand at this rate."""
         self.now = self.compute_s = self.bus_s = 0.0
         self.faults, self.copies = [], []
-        self.blocking_copies = self.queued_copies = 0
+        self.blocking_copies = self.queued_copies = self.launches = self.pin_calls = 0
+        self.waits = 0
+        """How often the host has had to wait for the queue of computation."""
+        self.is_capturing = False
         self.last_error = self.copy_error = None
         for stream in self.streams:
             stream.free_at = 0.0
@@ -205,12 +208,14 @@ def _register(address, nbytes, flags):
         gpu.last_error = "CUDA error: out of memory"
         return 2
     gpu.pinned[address] = nbytes
+    gpu.pin_calls += 1
     gpu.peak_pinned_bytes = max(gpu.peak_pinned_bytes, gpu.pinned_bytes)
     return 0
 
 
 def _unregister(address):
     del gpu.pinned[address]
+    gpu.pin_calls += 1
     return 0
 
 
@@ -232,6 +237,10 @@ CUDA_FUNCTIONS = {
     "cudart": lambda: types.SimpleNamespace(
         cudaHostRegister=_register, cudaHostUnregister=_unregister
     ),
+    "memory_stats_as_nested_dict": lambda device=None: {
+        "allocated_bytes": {"all": {"current": gpu.used_bytes, "peak": gpu.peak_bytes}}
+    },
+    "is_current_stream_capturing": lambda: gpu.is_capturing,
     "memory_allocated": lambda device=None: gpu.used_bytes,
     "memory_reserved": lambda device=None: gpu.used_bytes,
     "max_memory_allocated": lambda device=None: gpu.peak_bytes,

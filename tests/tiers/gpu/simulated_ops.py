@@ -1,5 +1,6 @@
 """Makes the simulated GPU a PrivateUse1 device, whose ops are the CPU's."""
 
+import contextlib
 import functools
 import re
 import weakref
@@ -74,6 +75,7 @@ def _copy_from(source, target, non_blocking=False):
         if source.is_cpu == target.is_cpu:
             _in_ram(target).copy_(_in_ram(source))
             running.book(0.0)
+            gpu.launches += 1
             return target
         if gpu.copy_error and non_blocking:
             raise RuntimeError(gpu.copy_error)
@@ -86,6 +88,7 @@ def _copy_from(source, target, non_blocking=False):
                 gpu.advance(copy.ends_at)
             return target
         gpu.blocking_copies += 1
+        gpu.waits += 1
         gpu.advance(running.free_at)
         (target if target.is_cpu else _in_ram(target)).copy_(
             source if source.is_cpu else _in_ram(source)
@@ -150,9 +153,28 @@ def _run(op, *args, **kwargs):
             seconds = args[-1].nbytes / gpu.product_bytes_per_s
         gpu.compute_s += seconds
         ends_at = current_stream().book(seconds)[1]
-        if op is aten._local_scalar_dense.default:
+        gpu.launches += 1
+        if _waits(op, args):
+            gpu.waits += 1
             gpu.advance(ends_at)
         return result
+
+
+def _waits(op, args):
+    """As on CUDA: for a value, for the size of a result, or to bring indices from the host."""
+    if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_):
+        return any(i is not None and (i.is_cpu or i.dtype == torch.bool) for i in args[1])
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+
+
+@contextlib.contextmanager
+def launch(*tensors):
+    """A kernel of our own, which works on these tensors as they are in RAM."""
+    _map(_refuse_ram, tensors)
+    with lock, torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield [None if tensor is None else _in_ram(tensor) for tensor in tensors]
+        current_stream().book(0.0)
+        gpu.launches += 1
 
 
 def _parts(tensor):

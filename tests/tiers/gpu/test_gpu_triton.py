@@ -11,20 +11,29 @@ import triton_cases
 
 from torch_tiers.errors import TiersWarning
 from torch_tiers.kernels import gpu
-from torch_tiers.kernels.layout import FIRST_FORMATS, GRIDS
 
 SLOW = pytest.mark.slow
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
-@pytest.mark.parametrize(
-    "dtype", ["float32", pytest.param("float16", marks=SLOW), pytest.param("bfloat16", marks=SLOW)]
-)
-def test_the_interpreted_kernels_match_the_reference(dtype):
-    command = [sys.executable, triton_cases.__file__, dtype]
-    env = os.environ | {"TRITON_INTERPRET": "1"}
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
+# Between them these have both planes, sub-scales, minimums, a table and exponents.
+DIVERSE = ("q5_k", "mxfp4")
+
+
+def run_cases(*arguments, **env):
+    command = [sys.executable, triton_cases.__file__, *map(str, arguments)]
+    result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_interpreted_kernels_match_the_reference():
+    run_cases("interpret", "float32", *DIVERSE, TRITON_INTERPRET="1")
+
+
+@SLOW
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_the_interpreted_kernels_match_the_reference_in_every_format(dtype):
+    run_cases("interpret", dtype, TRITON_INTERPRET="1")
 
 
 @pytest.mark.cuda
@@ -34,33 +43,23 @@ def test_the_compiled_kernels_match_the_reference():
     triton_cases.check_all("cuda")
 
 
-def builds():
-    """The default run has each architecture, format and type once."""
-    for a, architecture in enumerate((75, 80, 90)):
-        for f, format in enumerate(FIRST_FORMATS):
-            for d, dtype in enumerate(("fp16", "bf16", "fp32")):
-                yield pytest.param(architecture, format, dtype, marks=[] if a == f == d else SLOW)
+def test_the_kernels_compile_and_their_arguments_reach_the_driver(tmp_path):
+    run_cases("launch", tmp_path, 80, "float16", "q4")
 
 
-@pytest.mark.parametrize(("architecture", "format", "dtype"), list(builds()))
-def test_the_kernels_compile_to_cubins(architecture, format, dtype, tmp_path, monkeypatch):
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+@SLOW
+@pytest.mark.parametrize(
+    ("architecture", "dtype"), [(75, "float16"), (80, "bfloat16"), (90, "float32")]
+)
+def test_the_kernels_compile_in_every_format(architecture, dtype, tmp_path):
+    run_cases("launch", tmp_path, architecture, dtype)
 
-    from torch_tiers.kernels import triton_kernels
 
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    for kernel in (triton_kernels.unpack_kernel, triton_kernels.product_kernel):
-        product = kernel is triton_kernels.product_kernel
-        constants = triton_kernels.constants(GRIDS[format], 4096, product=product)
-        constants |= {"HAS_BIAS": 1} if product else {}
-        types = {"data": "*u8"} | dict.fromkeys(("x", "bias", "out"), f"*{dtype}")
-        types |= dict.fromkeys(constants, "constexpr")
-        source = ASTSource(kernel, {n: types.get(n, "i32") for n in kernel.arg_names}, constants)
-        built = triton.compile(source, target=GPUTarget("cuda", architecture, 32))
-        assert built.asm["cubin"].startswith(b"\x7fELF")
-        assert f"sm_{architecture}" in built.asm["ptx"]
+def test_a_missing_triton_warns_and_gives_way_to_plain_torch(monkeypatch):
+    for name in ("triton", "torch_tiers.kernels.triton_launch"):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.warns(TiersWarning, match="plain torch on cuda:6.* Run: pip install triton"):
+        assert gpu.kernel_name(torch.device("cuda", 6)) == "reference"
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -136,7 +136,8 @@ class Codec(ABC):
             wanted = indices[start : start + step]
             tile = out.new_empty(len(wanted), height, cols)
             self.decode(panels[wanted // height].view(-1), tile.view(-1, cols))
-            out[start : start + step] = tile[torch.arange(len(wanted)), wanted % height]
+            places = torch.arange(len(wanted), device=data.device)
+            out[start : start + step] = tile[places, wanted % height]
         return out
 
     def multiplies(self, dtype: torch.dtype, tokens: int) -> bool:

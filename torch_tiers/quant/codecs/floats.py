@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_tiers import kernels
 from torch_tiers.errors import FormatError
+from torch_tiers.kernels import gpu
 from torch_tiers.kernels.layout import PLAIN_FORMATS
 from torch_tiers.quant.codecs.base import FEW_TOKENS, Codec, Loss, Product
 
@@ -47,4 +48,6 @@ class FloatCodec(Codec):
         return dtype == torch.float32 and tokens <= FEW_TOKENS and self.name in PLAIN_FORMATS
 
     def product(self, data: Tensor, rows: int, cols: int) -> Product:
-        return kernels.Matrix(data, self.name, rows, cols)
+        if data.is_cpu:
+            return kernels.Matrix(data, self.name, rows, cols)
+        return gpu.FloatMatrix(data.view(self.dtype).view(rows, cols))

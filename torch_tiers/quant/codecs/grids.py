@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torch_tiers import kernels
-from torch_tiers.kernels import ggml, tiles
+from torch_tiers.kernels import ggml, gpu, tiles
 from torch_tiers.kernels.layout import GRIDS, Grid, check_data
-from torch_tiers.quant.codecs.base import Codec, FixedScales, Loss
+from torch_tiers.quant.codecs.base import Codec, FixedScales, Loss, Product
 
 
 class GridCodec(Codec):
@@ -42,13 +42,18 @@ class GridCodec(Codec):
     def gather(
         self, data: Tensor, rows: int, cols: int, indices: Tensor, dtype: torch.dtype
     ) -> Tensor:
-        return kernels.Matrix(data, self.name, rows, cols).gather(indices, dtype)
+        if data.is_cpu:
+            return kernels.Matrix(data, self.name, rows, cols).gather(indices, dtype)
+        out = data.new_empty((len(indices), cols), dtype=dtype)
+        if len(out):
+            gpu.PackedMatrix(data, self.name, rows, cols).gather(indices, out)
+        return out
 
     def multiplies(self, dtype: torch.dtype, tokens: int) -> bool:
         return dtype != torch.float64
 
-    def product(self, data: Tensor, rows: int, cols: int) -> kernels.Matrix:
-        return kernels.Matrix(data, self.name, rows, cols)
+    def product(self, data: Tensor, rows: int, cols: int) -> Product:
+        return (kernels.Matrix if data.is_cpu else gpu.PackedMatrix)(data, self.name, rows, cols)
 
     def from_ggml(self, blocks: Tensor, cols: int) -> Tensor:
         return tiles.pack(*ggml.read_blocks(blocks, self.grid, cols), self.grid)

@@ -46,13 +46,17 @@ def item_of(slot: Slot, layout: Layout) -> Item:
 def needs_of(module: nn.Module, slots: list[Slot], layouts: Mapping[str, Layout]) -> MemoryNeeds:
     """`layouts` are those of the slots that move, by name. Activations are left unknown."""
     moving = [(slot, layouts[slot.name]) for slot in slots if slot.name in layouts]
-    packed = (layout.rows * layout.cols for _, layout in moving if layout.format.packed)
+    on_gpu = (
+        gpu.workspace_bytes(layout.rows * layout.cols, is_ours=layout.format.has_product)
+        for slot, layout in moving
+        if layout.format.dtype != slot.tensor.dtype
+    )
     return MemoryNeeds(
         items=tuple(item_of(slot, layout) for slot, layout in moving),
         small_bytes=sum(parameters.stored_bytes(s.tensor) for s in slots if s.name not in layouts),
         buffer_bytes=sum(map(parameters.stored_bytes, module.buffers())),
         workspace_bytes=max((_unpacked_bytes(*pair) for pair in moving), default=0),
-        gpu_workspace_bytes=gpu.workspace_bytes(max(packed, default=0)),
+        gpu_workspace_bytes=max(on_gpu, default=0),
     )
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Hashable, Iterable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,8 @@ from torch_tiers.memory.device_link import Arrival, Link
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.runtime.reader import Prefetcher, Read
 
-# A disk is slower than the bus, so its reads start this many times as far ahead.
-_DISK_HORIZON = 4
+# We look so many times as far ahead as we copy: less often, and early enough for a slow disk.
+_HORIZON = 8
 
 
 class Fetch(NamedTuple):
@@ -43,8 +44,18 @@ class GpuCopyQueue:
         self._depth = split.depth
         # One staging buffer is being read into for the chunk at hand.
         self._most_leases = split.slots - split.read_depth - 1
+        self._expected: deque[Fetch] = deque()
+        """What will be asked for next. It is worked out anew only if it errs or runs low."""
+        self._least_expected = 0
         self._ahead: dict[Hashable, Arrival] = {}
-        self._lock = threading.RLock()  # Guards `_ahead` and `bytes_sent`.
+        """Memory for the first `_depth` of those."""
+        self._unsent: deque[Fetch] = deque()
+        """Those of them whose copy has not started."""
+        self._reads: dict[Hashable, Read] = {}
+        """All that are expected and are still on disk, in order."""
+        self._are_reads_stale = False
+        """Whether the prefetcher has yet to hear of a change to them."""
+        self._lock = threading.RLock()  # Guards all of the above.
         register_cache(self)
 
     @property
@@ -52,50 +63,84 @@ class GpuCopyQueue:
         """What the ring holds on the GPU."""
         return sum(arrival.nbytes for arrival in self._ahead.copy().values())
 
-    def take(self, fetch: Fetch, upcoming: Iterable[Fetch]) -> torch.Tensor:
-        """The bytes on the GPU. The rings move on to the first of `upcoming`."""
-        wanted = self._window(upcoming)
+    def take(self, fetch: Fetch, upcoming: Callable[[], Iterable[Fetch]]) -> torch.Tensor:
+        """The bytes on the GPU. The rings move on to what follows, which `upcoming` can tell."""
         with self._lock:
-            arrival = self._ahead.pop(fetch.key, None) or Arrival(self.link, fetch.nbytes)
-            if not arrival.has_started:
-                source = fetch.source
-                if isinstance(source, Read):
-                    source = self._prefetcher.take(source, self._reads(wanted))
-                self._start(arrival, fetch, source)
-                del source
-            self._follow(wanted)
+            try:
+                arrival = self._ahead.pop(fetch.key, None) or Arrival(self.link, fetch.nbytes)
+                expected = self._expected
+                if len(expected) > self._least_expected and expected[0].key == fetch.key:
+                    expected.popleft()
+                    new = [expected[self._depth - 1]]
+                else:
+                    new = self._expect(upcoming())
+                if not arrival.has_started:
+                    self._send_now(arrival, fetch)
+                self._send_ahead(new)
+            except BaseException:
+                self._expected.clear()
+                raise
         return arrival.result()
 
     def expect(self, upcoming: Iterable[Fetch]) -> None:
         """Moves the rings on to the first of `upcoming`."""
-        wanted = self._window(upcoming)
         with self._lock:
-            self._follow(wanted)
+            try:
+                self._send_ahead(self._expect(upcoming))
+            except BaseException:
+                self._expected.clear()
+                raise
 
     def trim(self) -> None:
         """Drops what has been sent ahead, and lets go of every source."""
         with self._lock:
-            self._ahead.clear()
+            for held in (self._expected, self._ahead, self._unsent, self._reads):
+                held.clear()
             self.link.drain()
 
-    def _window(self, upcoming: Iterable[Fetch]) -> list[Fetch]:
-        count = self._depth * (_DISK_HORIZON if self.reads_ahead else 1)
-        return list(itertools.islice(upcoming, count))
-
-    def _follow(self, wanted: list[Fetch]) -> None:
-        near = {fetch.key: fetch for fetch in wanted[: self._depth]}
-        for key in self._ahead.keys() - near.keys():
-            # Once the computation has waited for a wrong guess, its memory serves the next.
-            if self._ahead[key].has_started:
-                self._ahead[key].result()
-            del self._ahead[key]
-        for key, fetch in near.items():
-            if key not in self._ahead:
-                self._ahead[key] = Arrival(self.link, fetch.nbytes)
-        for key, fetch in near.items():
-            if not self._ahead[key].has_started and not self._start_if_ready(fetch):
+    def _expect(self, upcoming: Iterable[Fetch]) -> list[Fetch]:
+        """Starts afresh from `upcoming`, and returns those that are near and not on their way."""
+        found: dict[Hashable, Fetch] = {}
+        for fetch in itertools.islice(upcoming, self._depth * _HORIZON):
+            if found.setdefault(fetch.key, fetch) is not fetch:
                 break
-        self._prefetcher.expect(self._reads(wanted))
+        self._expected = deque(found.values())
+        self._least_expected = max(self._depth, len(found) // 2 * self.reads_ahead)
+        near = dict(itertools.islice(found.items(), self._depth))
+        for key in list(self._ahead):
+            if key not in near and self._ahead[key].has_started:
+                # Once the computation has waited for a wrong guess, its memory serves the next.
+                self._ahead[key].result()
+                del self._ahead[key]
+            elif key not in near:
+                del self._ahead[key]
+            elif self._ahead[key].has_started:
+                del near[key], found[key]
+        self._unsent.clear()
+        self._reads = {key: f.source for key, f in found.items() if isinstance(f.source, Read)}
+        self._are_reads_stale = True
+        return list(near.values())
+
+    def _send_now(self, arrival: Arrival, fetch: Fetch) -> None:
+        if self._unsent and self._unsent[0].key == fetch.key:
+            self._unsent.popleft()
+        source = fetch.source
+        if isinstance(source, Read):
+            self._reads.pop(fetch.key, None)
+            source = self._prefetcher.take(source, self._reads.values())
+        self._start(arrival, fetch, source)
+
+    def _send_ahead(self, new: list[Fetch]) -> None:
+        unsent = self._unsent
+        for fetch in new:
+            if fetch.key not in self._ahead:
+                self._ahead[fetch.key] = Arrival(self.link, fetch.nbytes)
+            unsent.append(fetch)
+        while unsent and self._start_if_ready(unsent[0]):
+            unsent.popleft()
+        if self._are_reads_stale:
+            self._are_reads_stale = False
+            self._prefetcher.expect(self._reads.values())
 
     def _start_if_ready(self, fetch: Fetch) -> bool:
         source = fetch.source
@@ -105,15 +150,11 @@ class GpuCopyQueue:
         return data is not None
 
     def _start(self, arrival: Arrival, fetch: Fetch, data: torch.Tensor) -> None:
-        is_staged = isinstance(fetch.source, Read)
+        is_staged = data is not fetch.source
         arrival.start(data, counted=is_staged)
         self.bytes_sent += fetch.nbytes
         if is_staged:
+            self._reads.pop(fetch.key, None)
+            self._are_reads_stale = True
             with events.span("wait", fetch.name):
                 self.link.limit(self._most_leases)
-
-    def _reads(self, wanted: list[Fetch]) -> Iterable[Read]:
-        for fetch in wanted:
-            arrival = self._ahead.get(fetch.key)
-            if isinstance(fetch.source, Read) and not (arrival and arrival.has_started):
-                yield fetch.source

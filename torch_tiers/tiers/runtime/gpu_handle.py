@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -27,6 +28,7 @@ class GpuHandle(Handle):
         self, store: Owner, group: HandleGroup, item: Item, position: int, disk: DiskCopy
     ) -> None:
         super().__init__(store, group, item, position, disk)
+        self._all_spans = super().spans(0, self.nbytes)
         assert group.copy_queue is not None
         self._copy_queue = group.copy_queue
         self._gpu = group.copy_queue.link.device
@@ -57,21 +59,25 @@ class GpuHandle(Handle):
             yield from super().pieces(start, stop, use)
             return
         spans, group = self.spans(start, stop), self._group
+        is_whole = spans is self._all_spans
         if self.item.kind is Kind.ROUTED:
             self._note_use(spans, use)
-        if any(self.tiers[index] is not Tier.GPU for index, _, _ in spans):
+        if (is_whole and self._counted[Tier.GPU] < self.nbytes) or not self.holds(start, stop):
             group.schedule.begin(self.serial, self.item, start, stop, use)
         for done, span in enumerate(spans, start=1):
             found = self._locate(span)
             if isinstance(found, Fetch):
-                rest = itertools.chain([(self, spans[done:])], group.upcoming_spans(use))
-                found = self._copy_queue.take(found, _fetches(rest))
+                upcoming = functools.partial(self._upcoming, spans, done, use)
+                found = self._copy_queue.take(found, upcoming)
             yield span[1], found
 
     def pieces_in_place(self, start: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
         # What was sent ahead for many tokens would keep staging buffers from the reads.
         self._copy_queue.trim()
         return super().pieces(start, stop, Use.COMPUTE)
+
+    def spans(self, start: int, stop: int) -> list[Span]:
+        return self._all_spans if stop - start == self.nbytes else super().spans(start, stop)
 
     def prefetch(self, requests: Iterable[Request], use: Use) -> None:
         if use is Use.COMPUTE and self.computes_in_ram:
@@ -135,10 +141,15 @@ class GpuHandle(Handle):
         elif not target.is_cpu:
             target.zero_()
 
+    def _upcoming(self, spans: list[Span], done: int, use: Use) -> Iterator[Fetch]:
+        return _fetches(itertools.chain([(self, spans[done:])], self._group.upcoming_spans(use)))
+
     def _locate(self, span: Span) -> torch.Tensor | Fetch:
         index, start, stop = span
         key = self.serial, self._versions[index], start, stop
-        found = self._find(span)
+        found: torch.Tensor | Read | None = self._held.get(index)
+        if found is None or span is not self._all_spans[index]:
+            found = self._find(span)
         if isinstance(found, Read) or found.is_cpu:
             return Fetch(key, self.name, stop - start, found)
         return found
