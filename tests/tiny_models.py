@@ -191,6 +191,12 @@ _MODELS = {
 ARCHITECTURES = list(_MODELS)
 
 
+def recipe(name):
+    """The name of the class, and the settings of its config."""
+    class_name, _, settings = _MODELS[name]
+    return class_name, copy.deepcopy(settings)
+
+
 def build_tiny(name, **overrides):
     """A seeded float32 model in eval mode, and keyword inputs for it. `overrides` are config."""
     class_name, make_inputs, settings = _MODELS[name]

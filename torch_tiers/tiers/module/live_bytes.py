@@ -16,7 +16,6 @@ aten = torch.ops.aten
 # Freed tensors leave holes in the heap, which stay resident until the next trim. Measured.
 _HEAP_SLACK = 1 / 8
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
-_CONVOLUTIONS = {aten.convolution.default, aten.convolution_backward.default}
 _WANT_CONTIGUOUS = {
     aten._softmax.default,
     aten._safe_softmax.default,
@@ -80,8 +79,10 @@ class LiveBytes(DispatchMode):
         if not inputs or not outputs:
             return 0
         result = outputs[0]
-        if op in _CONVOLUTIONS:
-            # oneDNN reorders the input, the filters and the result.
+        if op is aten.convolution.default:
+            # oneDNN reorders the filters and the input, and once that is freed the result.
+            return _dense_bytes(inputs[1]) + max(map(_dense_bytes, (inputs[0], result)))
+        if op is aten.convolution_backward.default:
             return sum(map(_dense_bytes, (*inputs, *outputs)))
         if op in _PRODUCTS:
             loose = (t for t in inputs if t.ndim > 1 and 1 not in t.stride()[-2:])

@@ -39,6 +39,8 @@ from torch_tiers.training.recompute.blocks import find_blocks
 _SAMPLING_BYTES_PER_LOGIT = 40
 # Tiles of fused attention and packed panels of a matrix product, for each thread.
 _KERNEL_BYTES = MiB
+# Measured: the code that backward and an optimizer page in.
+_TRAINING_CODE_BYTES = 6 * MiB
 # Tokens are real in a dry run, so this caps what it allocates.
 _MOST_TOKENS = 1 << 22
 # A picture that is cut into tiles usually makes up to four by four, and an overview.
@@ -192,6 +194,7 @@ def _with_fixed_parts(model: Any, work: Workload, use: Footprint) -> Footprint:
     text = model.config.get_text_config(decoder=True)
     nbytes = with_heap_slack(use.activation_bytes) + _KERNEL_BYTES * torch.get_num_threads()
     if work.training:
+        nbytes += _TRAINING_CODE_BYTES
         nbytes += use.blocks * setting(text, "hidden_size") * _LORA_BYTES_PER_WIDTH
     elif model.can_generate():
         logits = work.batch * setting(text, "vocab_size")
@@ -210,7 +213,11 @@ def _run_sample(work: Workload, has_labels: bool, twin: Any, counter: LiveBytes)
         state |= _caches(twin(**sample_inputs(twin, work.batch, work.cached), **state))
         counter.peak_bytes = counter.live_bytes
     inputs = sample_inputs(twin, work.batch, work.tokens, work.cached, has_labels=has_labels)
-    return twin(**inputs, **state)
+    output = twin(**inputs, **state)
+    lacks_labels = has_labels and "labels" in takes and "labels" not in inputs
+    if lacks_labels and isinstance(logits := getattr(output, "logits", None), Tensor):
+        logits.float().log_softmax(-1)  # As any loss over classes would.
+    return output
 
 
 def _measure(model: Any, work: Workload, run: _Pass) -> Footprint | str:
