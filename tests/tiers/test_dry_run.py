@@ -1,0 +1,44 @@
+import pytest
+import torch
+from torch import nn
+
+from torch_tiers.tiers.module.dry_run import NeedsData, dry_run, hollow_copy
+
+MiB = 1 << 20
+
+
+def test_it_counts_what_is_alive_at_once_and_allocates_none_of_it():
+    net = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256))
+    rows = 1 << 30
+    x = torch.empty(rows, 256, device="meta")
+    with dry_run(twin := hollow_copy(net)) as counter:
+        result = twin(x)
+        assert counter.live_bytes == result.nbytes
+    assert counter.peak_bytes == 2 * rows * 1024 * 4
+
+
+def test_views_and_writes_in_place_count_nothing():
+    with dry_run(nn.Identity()) as counter:
+        x = torch.empty(MiB, device="meta")
+        x.view(1024, -1).t()[3:].relu_()
+    assert counter.peak_bytes == 4 * MiB
+
+
+def test_code_may_branch_on_tokens_but_a_count_from_activations_is_never_guessed():
+    with dry_run(nn.Identity()):
+        assert int(torch.arange(5, device="meta").sum()) == 10
+        activations = torch.empty(5, device="meta")
+        assert not activations.isnan().any()
+        with pytest.raises(NeedsData):
+            int(activations.sum().long())
+
+
+def test_a_hollow_copy_keeps_ties_and_leaves_out_hooks():
+    net, calls = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
+    net[1].weight = net[0].weight
+    net[0].register_forward_hook(lambda *_: calls.append(1))
+    twin = hollow_copy(net)
+    twin(torch.empty(4, device="meta"))
+    assert twin[0].weight is twin[1].weight
+    assert twin[0].weight.is_meta and not net[0].weight.is_meta
+    assert not calls
