@@ -33,12 +33,13 @@ def test_code_may_branch_on_tokens_but_a_count_from_activations_is_never_guessed
             int(activations.sum().long())
 
 
-def test_a_hollow_copy_keeps_ties_and_leaves_out_hooks():
+def test_a_hollow_copy_keeps_ties_and_shares_no_hook_or_container():
     net, calls = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
     net[1].weight = net[0].weight
     net[0].register_forward_hook(lambda *_: calls.append(1))
+    net.results = {}
     twin = hollow_copy(net)
-    twin(torch.empty(4, device="meta"))
+    twin.results["last"] = twin(torch.empty(4, device="meta"))
     assert twin[0].weight is twin[1].weight
     assert twin[0].weight.is_meta and not net[0].weight.is_meta
-    assert not calls
+    assert not calls and not net.results

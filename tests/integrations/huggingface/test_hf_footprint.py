@@ -73,6 +73,14 @@ def test_an_example_with_larger_sound_is_covered():
     assert_covers_closely(footprint(model, Workload(2, 16), example).peak_bytes, used)
 
 
+def test_another_fused_attention_is_planned_as_torch_s_own_and_is_kept():
+    usual, flex = (
+        build_tiny("llama", attn_implementation=n)[0] for n in ("sdpa", "flex_attention")
+    )
+    assert footprint(flex, Workload(2, 200)) == footprint(usual, Workload(2, 200))
+    assert flex.config._attn_implementation == "flex_attention"
+
+
 class NeedsItsData(transformers.LlamaForCausalLM):
     def forward(self, input_ids=None, **options):
         output = super().forward(input_ids, **options)

@@ -79,6 +79,11 @@ def hollow_copy(module: nn.Module) -> Any:
             empty = torch.empty(value.shape, dtype=value.dtype, device=_META)
             is_parameter = isinstance(value, nn.Parameter)
             copies[id(value)] = nn.Parameter(empty, requires_grad=False) if is_parameter else empty
+        elif id(value) not in copies and type(value) in (dict, list):
+            # A module may cache results in one, and the original must not get those.
+            copies[id(value)] = own = type(value)(value)
+            for key, each in value.items() if type(value) is dict else enumerate(value):
+                own[key] = copy(each)
         elif id(value) not in copies and isinstance(value, nn.Module):
             twin = copies[id(value)] = object.__new__(original_class(value))
             nn.Module.__init__(twin)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
@@ -15,10 +16,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from torch_tiers import training
+from torch_tiers._base import transformers_private
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import MiB, round_up
 from torch_tiers.errors import TiersError
@@ -237,6 +240,7 @@ def _measure(model: Any, work: Workload, run: _Pass) -> Footprint | str:
 
 def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
     twin = hollow_copy(model)
+    _use_torch_attention(twin)
     use_chunked_scoring(twin)
     if work.training:
         _prepare_training(twin)
@@ -254,6 +258,17 @@ def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
         activation_bytes = counter.peak_bytes - kv_bytes
         activation_bytes += int(kv_bytes * max(map(_page_slack, caches.values()), default=0))
     return Footprint(kv_bytes, activation_bytes, replay.largest_bytes, replay.calls)
+
+
+def _use_torch_attention(twin: Any) -> None:
+    """Other fused kernels do not run without data, and hold no more than torch's own does."""
+    copies: dict[int, Any] = {}
+    for part in twin.modules():
+        if isinstance(config := vars(part).get("config"), PreTrainedConfig):
+            name = transformers_private.attention_implementation(config) or ""
+            if "flash" in name or "flex" in name:
+                part.config = copy.deepcopy(config, copies)
+                transformers_private.set_attention_implementation(part.config, "sdpa")
 
 
 def _caches(output: Any) -> dict[str, Any]:
