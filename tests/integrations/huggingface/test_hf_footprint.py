@@ -135,3 +135,11 @@ def test_a_checkpoint_that_differs_from_its_config_loads_in_the_planned_budget(n
     with torch.no_grad():
         cosine = torch.cosine_similarity(loaded(**inputs).logits, model(**inputs).logits, dim=-1)
     assert cosine.min() > 0.95
+
+
+def test_a_table_that_the_model_caches_is_not_left_without_data():
+    model, _ = build_tiny("beit", image_size=208)
+    assert not footprint(model, Workload(1, 1)).is_bound
+    assert model(pixel_values=torch.randn(1, 3, 208, 208)).logits.isfinite().all()
+    bias = next(m for m in model.modules() if hasattr(m, "generate_relative_position_index"))
+    assert not bias.generate_relative_position_index((26, 26)).is_meta

@@ -27,6 +27,7 @@ from torch_tiers._base.torch_private import (
 )
 from torch_tiers._base.units import MiB
 from torch_tiers.tiers.module.live_bytes import LiveBytes, tensors_among
+from torch_tiers.tiers.module.memoized import forgetting_results
 
 aten = torch.ops.aten
 
@@ -110,7 +111,13 @@ def dry_run(twin: nn.Module, real_bytes: int = MiB) -> Iterator[LiveBytes]:
         twin(torch.empty(8, 512, device="meta"))
     """
     counter = _DryOps([*twin.parameters(), *twin.buffers()], real_bytes)
-    with torch.inference_mode(False), torch.no_grad(), _DryFunctions(), counter:
+    with (
+        forgetting_results(twin),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _DryFunctions(),
+        counter,
+    ):
         yield counter
 
 
