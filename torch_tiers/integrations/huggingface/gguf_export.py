@@ -33,8 +33,8 @@ from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant.layout import Layout
 from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite
 
-# Measured: what a tokenizer takes while it is loaded and described.
-_BYTES_PER_TOKEN = 1600
+# Measured while a tokenizer is loaded and described: 1,300 for Qwen's, and 2,300 for Llama 3's.
+_BYTES_PER_TOKEN = 2300
 
 
 @dataclass(frozen=True)
