@@ -51,7 +51,9 @@ def architecture_of(config: Any) -> Architecture:
             f"A {config.model_type} model cannot be written as GGUF: only {', '.join(known)} can. "
             "Write a folder instead."
         )
-    settings = [(name, getattr(config, name, x), (x,)) for name, x in found.assumed.items()]
+    settings: list[tuple[str, Any, tuple[Any, ...]]] = [
+        (name, getattr(config, name, x), (x,)) for name, x in found.assumed.items()
+    ]
     if found.rope_types:
         settings.append(("rope_type", _rope_of(config)["rope_type"], found.rope_types))
     if "linear_key_head_dim" in found.sizes:
@@ -106,7 +108,8 @@ def write_keys(
     config: Any, architecture: Architecture
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """The file's keys, and the tensors that stand for settings."""
-    context, tensors = config.max_position_embeddings, {}
+    context = config.max_position_embeddings
+    tensors: dict[str, torch.Tensor] = {}
     keys: dict[str, Any] = {"block_count": config.num_hidden_layers, "context_length": context}
     keys["vocab_size"] = config.vocab_size
     keys |= {key: getattr(config, name) for name, key in {**_SIZES, **architecture.sizes}.items()}

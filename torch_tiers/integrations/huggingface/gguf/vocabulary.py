@@ -149,7 +149,7 @@ def _sentencepiece(keys: Metadata, vocab: dict[str, int], types: list[int]) -> A
     unknown = next((text for text, i in vocab.items() if types[i] == TokenType.UNKNOWN), None)
     model = tokenizers.models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
-    spelling = [normalizers.Replace(" ", SPACE)]
+    spelling: list[Any] = [normalizers.Replace(" ", SPACE)]
     reading = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if keys.flag("add_space_prefix", True):
         spelling.append(normalizers.Prepend(SPACE))
