@@ -57,6 +57,7 @@ private:
 };
 
 thread_local Stalls stalls;
+thread_local int64_t own_threads = 0;  // See tt_leave_pool.
 
 // Each thread walks a stretch of its own, which keeps its reads sequential. It then helps with
 // the others, so that a slow or busy core does not hold up the call.
@@ -103,6 +104,7 @@ void use_threads(tt_parallel_for run, tt_thread_count count) {
 int64_t team_size() {
     tt_thread_count ask = thread_count;
     uint32_t threads = 1;
+    if (own_threads && !lost_its_team) return own_threads;
     return !ask || lost_its_team || ask(&threads) != 0 ? 1 : most(threads, 1);
 }
 
@@ -120,7 +122,9 @@ void share_ranges(int64_t count, int64_t step, tt_range_function work, void* con
         stretches[i].end = begin += each + (i < spare);
     }
     int64_t start_us = now_us();
-    if (stalls.rule_out_borrowing(start_us)) return workers->run(threads, walk, &job, run);
+    if (own_threads || stalls.rule_out_borrowing(start_us)) {
+        return workers->run(threads, walk, &job, run);
+    }
     // If the pool fails, this thread does whatever is left.
     if (run(0, least(threads, steps), 1, walk, &job) != 0) walk(0, 1, &job);
     // To wait for another thread's last step is no stall.
@@ -129,3 +133,8 @@ void share_ranges(int64_t count, int64_t step, tt_range_function work, void* con
 }
 
 }  // namespace tt
+
+int32_t tt_leave_pool(int32_t threads) {
+    tt::own_threads = threads > 1 && tt::stalls.rule_out_borrowing(tt::now_us()) ? threads : 0;
+    return tt::own_threads != 0;
+}

@@ -23,3 +23,7 @@ static inline void share(int64_t count, int64_t step, Work work) {
 }
 
 }  // namespace tt
+
+// If the borrowed pool is being held up, gives 1, and this thread's work then goes to `threads` of
+// our own until its next call here. So its caller can shrink that pool. 0 threads end that.
+extern "C" TT_EXPORT int32_t tt_leave_pool(int32_t threads);

@@ -18,6 +18,11 @@ WINDOWS = {
     **{"use_sliding_window": True, "sliding_window": 8},
     "layer_types": ["full_attention", "sliding_attention"],
 }
+DELTA_NET = {
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 24},
+    "layer_types": ["linear_attention", "full_attention"],
+}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -29,6 +34,24 @@ FAMILIES = {
         "granite",
         {"residual_multiplier": 0.3, "attention_multiplier": 0.1, "embedding_multiplier": 3.0},
     ),
+    "gemma2": ("gemma2", WINDOWS | {"attn_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", WINDOWS),
+    "gemma4": (
+        "gemma4_text",
+        {
+            **{"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 8},
+            **{"layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 512},
+            **{"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 32},
+            **{"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        },
+    ),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.75}),
+    "glm4": ("glm4", {}),
+    "olmo3": ("olmo3", WINDOWS),
+    "gpt2": ("gpt2", {}),
+    "cohere": ("cohere", {}),
+    "qwen3.5": ("qwen3_5_text", DELTA_NET),
+    "qwen3-next": ("qwen3_next", DELTA_NET | {"mlp_only_layers": [0, 1]}),
 }
 
 
@@ -46,6 +69,12 @@ def floats(family="llama", **overrides):
 def pair(family="llama", format="int8", dtype=torch.float32, **overrides):
     ordinary = tt.quantize(floats(family, **overrides).to(dtype), format)
     return tt.optimize(copy.deepcopy(ordinary)), ordinary
+
+
+def each_attention(families):
+    """Gemma 2's cap on scores needs eager attention. Only the first few take both kinds."""
+    cases = [(family, "eager" if family == "gemma2" else "sdpa") for family in families]
+    return cases + [(family, "eager") for family in list(families)[:3]]
 
 
 def tokens(batch=2, length=12):

@@ -84,6 +84,19 @@ def test_attention_that_is_not_causal():
     assert_ordinary(*pair(), lambda model: model(ids, is_causal=False).logits, "is_causal")
 
 
+def test_an_argument_that_no_block_reads_keeps_the_fused_path():
+    (fused, _), ids = pair(), tokens()
+    expected = fused.generate(ids, max_new_tokens=3)
+    assert torch.equal(fused(ids, tokenizer=object()).logits, fused(ids).logits)
+    assert torch.equal(fused.generate(ids, max_new_tokens=3, tokenizer=object()), expected)
+    assert note(fused)["ordinary_calls"] == {}
+
+
+def test_an_argument_that_attention_reads():
+    ids, bias = tokens(), torch.randn(1, 4, 12, 12)
+    assert_ordinary(*pair(), lambda model: model(ids, position_bias=bias).logits, "position_bias")
+
+
 def test_a_strided_mask():
     ids, mask = tokens(), torch.ones(2, 1, 12, 12, dtype=torch.bool).triu().mT
     assert_ordinary(*pair(), lambda model: model(ids, attention_mask=mask).logits, "mask")

@@ -5,20 +5,32 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from decoders import FAMILIES, assert_as_good, in_steps, note, pair, tokens
+import transformers
+from decoders import (
+    FAMILIES,
+    WINDOWS,
+    assert_as_good,
+    each_attention,
+    error,
+    floats,
+    in_steps,
+    note,
+    pair,
+    tokens,
+)
 
 import torch_tiers as tt
 from torch_tiers import kernels
+from torch_tiers.kernels.layout import PACKED_FORMATS
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "attention"), each_attention(FAMILIES))
 def test_each_family_matches_with_padding_and_a_cache(family, attention):
     fused, ordinary = pair(family, attn_implementation=attention)
     ids, mask = tokens(3, 90), torch.ones(3, 90, dtype=torch.long)
     mask[1, :5] = mask[2, :66] = 0
     sizes = [70, 1, 1, 5, 1, 12]
-    assert note(fused)["fused_blocks"] == 2
+    assert note(fused)["fused_blocks"] == fused.config.num_hidden_layers
     assert_as_good(fused, ordinary, lambda model: in_steps(model, ids, sizes, mask)[mask.bool()])
 
 
@@ -44,6 +56,64 @@ def test_sizes_need_not_be_round(width, inner, heads, kv_heads, head_width):
     assert_as_good(*pair("llama with biases", **sizes), lambda m: in_steps(m, ids, [73, 1, 1]))
 
 
+@pytest.mark.parametrize("format", [*PACKED_FORMATS, "fp16", "bf16"])
+def test_each_format_matches(format):
+    ids = tokens(2, 6)
+    fused, ordinary = pair(format=format, num_hidden_layers=1)
+    assert error(*(in_steps(model, ids, [4, 1, 1]) for model in (fused, ordinary))) < 0.01
+    assert (note(fused)["fused_calls"], note(fused)["ordinary_calls"]) == (3, {})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_plain_half_weights_match(dtype):
+    ordinary, ids = floats().to(dtype), tokens(2, 6)
+    fused = tt.optimize(copy.deepcopy(ordinary))
+    assert_as_good(fused, ordinary, lambda model: in_steps(model, ids, [4, 1, 1]))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("apertus", {}), ("olmo", {"clip_qkv": 1.0}), ("opt", {"word_embed_proj_dim": 128})],
+)
+def test_one_half_fuses_where_the_other_is_unknown(family, settings):
+    (fused, ordinary), ids = pair(family, **settings), tokens()
+    assert (note(fused)["fused_blocks"], note(fused)["fused_halves"]) == (0, 2)
+    assert_as_good(fused, ordinary, lambda model: in_steps(model, ids, [10, 1, 1]))
+
+
+def test_sinks_take_their_share_of_attention():
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2}
+    fused, ordinary = pair("gpt_oss", **WINDOWS | experts)
+    ids = tokens(2, 20)
+    for model in fused, ordinary:
+        model.model.layers[0].self_attn.sinks += 3
+    assert_as_good(fused, ordinary, lambda model: in_steps(model, ids, [18, 1, 1]))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
+def test_a_static_cache_matches(family):
+    def run(model):
+        cache = transformers.StaticCache(model.config, max_cache_len=24)
+        return in_steps(model, ids, [5, 1, 4, 1, 1, 3, 1], cache=cache)
+
+    ids = tokens(2, 16)
+    assert_as_good(*pair(family), run)
+
+
+def test_the_two_paths_take_turns_on_a_delta_net():
+    (fused, ordinary), ids = pair("qwen3.5"), tokens(2, 12)
+
+    def run(model):
+        cache, logits = transformers.DynamicCache(config=model.config), []
+        for turn, part in enumerate(ids.split([2, 1, 5, 3, 1], dim=1)):
+            own = ordinary if model is fused and turn % 2 else model
+            logits.append(own(part, cache=cache).logits)
+        assert cache.get_seq_length() == 12
+        return torch.cat(logits, dim=1)
+
+    assert_as_good(fused, ordinary, run)
+
+
 def test_more_tokens_than_a_slab_match_without_a_cache():
     ids = tokens(3, 250)
     assert_as_good(*pair(), lambda model: model(ids, use_cache=False).logits)
@@ -62,8 +132,9 @@ def test_packed_sequences_do_not_see_each_other():
     assert_as_good(*pair(), lambda m: m(ids, position_ids=positions, use_cache=False).logits)
 
 
-def test_a_token_has_the_same_bits_however_it_is_fed():
-    fused, _ = pair(dtype=torch.bfloat16, format="q4")
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+def test_a_token_has_the_same_bits_however_it_is_fed(family):
+    fused, _ = pair(family, dtype=torch.bfloat16, format="q4")
     ids = tokens(2, 150)
     whole = fused(ids).logits
     assert torch.equal(in_steps(fused, ids, [60, 1, 7, 1, 81]), whole)
@@ -72,8 +143,12 @@ def test_a_token_has_the_same_bits_however_it_is_fed():
     assert torch.equal(in_steps(fused, ids[:1], [149, 1]), whole[:1])
 
 
-def test_streamed_and_resident_runs_have_the_same_bits(tmp_path):
-    fused, _ = pair("llama with biases", hidden_size=512, intermediate_size=4096)
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [("llama with biases", "int8"), ("gpt2", "int8"), ("qwen3.5", "int8"), ("phi3", "bf16")],
+)
+def test_streamed_and_resident_runs_have_the_same_bits(tmp_path, family, format):
+    fused, _ = pair(family, format, hidden_size=512, intermediate_size=4096, n_inner=4096)
     ids = tokens(2, 20)
     expected = in_steps(fused, ids, [18, 1, 1])
     tt.offload(fused, ram="8MiB", policy=tt.OffloadToDisk(), offload_folder=tmp_path)
@@ -99,7 +174,7 @@ def test_a_nan_reaches_the_tokens_that_attend_to_it_and_no_other_sample():
     assert logits[1].isfinite().all()
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma4", "gpt2", "qwen3.5"])
 def test_beam_search_finds_what_it_finds_without_a_cache(family):
     (fused, _), ids = pair(family), tokens()
     options = {"num_beams": 3, "max_new_tokens": 20, "do_sample": False}
@@ -133,8 +208,6 @@ def test_threads_share_a_model():
 
 @pytest.mark.slow
 def test_real_text_is_within_the_whole_model_tolerance():
-    import transformers
-
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = transformers.LlamaForCausalLM.forward.__doc__ + transformers.GenerationConfig.__doc__
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids

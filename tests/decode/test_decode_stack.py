@@ -3,23 +3,25 @@
 import pytest
 import torch
 import transformers
-from decoders import FAMILIES, floats, in_steps, note, pair, tokens
+from decoders import FAMILIES, assert_as_good, each_attention, floats, in_steps, note, pair, tokens
 from torch import nn
+from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.llama import modeling_llama
 
 import torch_tiers as tt
 
 
 def block_by_block(model):
-    return model.model.layers[0].register_forward_hook(lambda *_: None)
+    return next(m for m in model.modules() if isinstance(m, nn.ModuleList))[
+        0
+    ].register_forward_hook(lambda *_: None)
 
 
 def step(model, ids):
     return in_steps(model, ids, [ids.shape[1] - 1, 1])[:, -1]
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "attention"), each_attention(FAMILIES))
 def test_the_bits_are_those_of_the_blocks_one_by_one(family, attention):
     fused, _ = pair(family, "q4", torch.bfloat16, attn_implementation=attention)
     ids, mask, sizes = tokens(2, 14), torch.ones(2, 14, dtype=torch.long), [4] + [1] * 10
@@ -82,6 +84,22 @@ def test_a_stack_that_does_more_than_the_pattern_runs_its_own_code(monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaModel, "forward", doubled)
     assert torch.equal(step(fused, ids), 2 * before)
     assert note(fused)["ordinary_calls"] == {}
+
+
+def test_a_stack_that_works_between_its_blocks_runs_its_own_code(monkeypatch):
+    def forward(self, input_ids, cache, **_):
+        x = self.embed_tokens(input_ids)
+        angles = self.rotary_emb(x, position_ids=torch.zeros(1, 1))
+        for block in self.layers:
+            x = block(x, position_embeddings=angles, cache=cache) * 2
+        return BaseModelOutputWithPast(last_hidden_state=self.norm(x), cache=cache)
+
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", forward)
+    ids, (fused, ordinary) = tokens(2, 3), pair()
+    assert_as_good(
+        fused, ordinary, lambda m: in_steps(m, ids, 1, cache=transformers.DynamicCache())
+    )
+    assert note(fused)["whole_stack_steps"] == 0
 
 
 def test_weights_may_leave_memory_between_steps(tmp_path):

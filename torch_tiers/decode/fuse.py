@@ -36,6 +36,7 @@ def fuse(module: nn.Module) -> None:
         "fused_calls": 0,
         "ordinary_calls": {},
         "whole_stack_steps": 0,
+        "replayed_steps": 0,
     }
     for part in module.modules():
         drop_notes(part, "fusion")

@@ -74,9 +74,18 @@ class Runner:
         self._written = Entries(entries, containers), weights
         return weights, *weights.bind()
 
-    def run(self, modules: Sequence[nn.Module], x: Any, calls: Sequence[Options]) -> Tensor:
-        """Takes `x` through the modules, each with its own other arguments."""
-        weights, binding, held = self.bind(modules)
+    def run(
+        self,
+        modules: Sequence[nn.Module],
+        x: Any,
+        calls: Sequence[Options],
+        bound: tuple[Weights, Binding, list[Any]] | None = None,
+    ) -> Tensor:
+        """Takes `x` through the modules, each with its own other arguments.
+
+        `bound` is an earlier result of `bind`, for a caller that knows it to hold still.
+        """
+        weights, binding, held = bound or self.bind(modules)
         if not is_plain(x, binding.dtype):
             raise NotFusable("the input is no plain CPU tensor of the weights' dtype")
         if x.ndim != 3 or x.shape[2] != self._patterns[0].width:

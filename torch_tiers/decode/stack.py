@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch_tiers._base.mixins import mixins_of, original_class
 from torch_tiers._base.torch_private import child_table, forward_hook_tables
 from torch_tiers._base.transformers_private import OUTPUT_ATTENTIONS_KEY
-from torch_tiers.decode import call_checks
+from torch_tiers.decode import call_checks, repeat, tape
 from torch_tiers.decode.block import KEY, Fused, Match
 from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.decode.runner import Runner
@@ -26,7 +26,7 @@ from torch_tiers.decode.watch import Watch, has_hooks
 from torch_tiers.memory import events
 from torch_tiers.tiers.module.offload import RemovableMixin
 
-_LAST_NORMS = "norm", "ln_f", "final_layernorm", "final_layer_norm", "final_norm"
+_LAST_NORMS = "norm", "ln_f", "final_layernorm", "final_layer_norm", "final_norm", "embedding_norm"
 _OUTPUTS = (
     "output_hidden_states",
     "output_attentions",
@@ -55,6 +55,10 @@ class _Pending:
     def __init__(self, x: Any, calls: list[_Call]) -> None:
         self.x, self.calls, self.count = x, calls, len(calls)
         self.shape_wanted: tuple[Any, ...] = ()
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.x.shape
 
     def view(self, *shape: Any) -> _Pending:
         self.shape_wanted = shape
@@ -133,6 +137,8 @@ class StackFusion:
     def __init__(self, note: dict[str, Any]) -> None:
         self.note = note
         self._plan: _Plan | None = None
+        self.last_tape: tuple[object, set[int]] = None, set()
+        """The outline of the last step that was recorded, and lengths at which it was the same."""
 
     def __reduce__(self) -> Any:
         return StackFusion, (self.note,)
@@ -155,23 +161,34 @@ class StackFusion:
 
     def finish(self, plan: _Plan, pending: _Pending) -> Tensor:
         """Computes what the placeholder stands for."""
-        x, calls = pending.x, pending.calls[:-1]
+        with tape.unrecorded() as recorder:
+            x = self._run_blocks(plan, pending.x, pending.calls[:-1], recorder)
+        args, options = pending.calls[-1]
+        x = plan.norm(x, *args, **options)
+        return x.view(*pending.shape_wanted) if pending.shape_wanted else x
+
+    def _run_blocks(
+        self, plan: _Plan, x: Tensor, calls: list[_Call], recorder: tape.Recorder | None
+    ) -> Tensor:
+        def count() -> None:
+            self.note["fused_calls"] += len(plan.blocks)
+            self.note["whole_stack_steps"] += 1
+
         try:
             named = []
             for block, match, (args, options) in zip(plan.blocks, plan.matches, calls, strict=True):
                 named.append(match.signature.split((x, *args), options)[1] if args else options)
                 match.check_arguments(block, named[-1])
-            x = plan.runner.run(plan.blocks, x, named)
+            out = plan.runner.run(plan.blocks, x, named)
         except NotFusable:
             # Each block decides for itself, and tells the report.
             for block, (args, options) in zip(plan.blocks, calls, strict=True):
                 x = block(x, *args, **options)
-        else:
-            self.note["fused_calls"] += len(calls)
-            self.note["whole_stack_steps"] += 1
-        args, options = pending.calls[-1]
-        x = plan.norm(x, *args, **options)
-        return x.view(*pending.shape_wanted) if pending.shape_wanted else x
+            return x
+        count()
+        if recorder is not None:
+            repeat.record(recorder, plan.runner, plan.blocks, named, x, out, count)
+        return out
 
 
 def _rehearse(stack: nn.Module, plan: _Plan, options: Mapping[str, Any]) -> Any:
@@ -202,21 +219,22 @@ class FusedStack(RemovableMixin, nn.Module):
     _tiers_state = (KEY,)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or len(args) > 1 or KEY not in self.__dict__:
+        if torch.compiler.is_compiling() or KEY not in self.__dict__:
             return super().forward(*args, **kwargs)
         fusion: StackFusion = self.__dict__[KEY]
-        options = (
-            dict(zip(call_checks.signature(self).names, args, strict=False), **kwargs)
-            if args
-            else kwargs
-        )
+        options = dict(zip(call_checks.signature(self).names, args, strict=False), **kwargs)
         kind = tuple(name for name, value in options.items() if value is not None)
-        plan = fusion.plan_for(self, options)
-        if plan is None or kind in plan.refused or mixins_of(self)[-1:] != (FusedStack,):
-            return super().forward(*args, **kwargs)
-        if (output := _rehearse(self, plan, options)) is None:
-            output = super().forward(*args, **kwargs)
-            plan.refused.add(kind)
-        else:
+        with tape.unrecorded():
+            is_usual = len(options) == len(args) + len(kwargs) and mixins_of(self)[-1:] == (
+                FusedStack,
+            )
+            plan = fusion.plan_for(self, options) if is_usual else None
+            if plan is None or kind in plan.refused:
+                return super().forward(*args, **kwargs)
+        if (output := _rehearse(self, plan, options)) is not None:
             output.last_hidden_state = fusion.finish(plan, output["last_hidden_state"])
+            return output
+        with tape.unrecorded():
+            output = super().forward(*args, **kwargs)
+        plan.refused.add(kind)
         return output

@@ -70,7 +70,9 @@ class _Generate(ModelMethod):
         return inspect.signature(self._original(self.model))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with hooks.job(model := self.model):
+        from torch_tiers.decode.generation import stepping  # It imports transformers.
+
+        with hooks.job(model := self.model), stepping(model, args, kwargs):
             return self._original(model)(*args, **kwargs)
 
     @staticmethod

@@ -22,6 +22,13 @@ def load() -> Native | None:
     return _choose(os.environ.get(_VARIABLE, ""))
 
 
+def opened() -> ctypes.CDLL:
+    """The library itself. Raises OSError if there is none."""
+    if isinstance(library := _open(), OSError):
+        raise library
+    return library
+
+
 def kernel_name() -> str:
     """The kernel set in use on the CPU, such as "avx2"."""
     native = load()

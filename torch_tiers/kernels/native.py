@@ -48,13 +48,17 @@ def open_library(path: Path) -> ctypes.CDLL:
     library.tt_run.argtypes = [ctypes.c_char_p, ctypes.c_int64]
     library.tt_workspace_bytes.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
     library.tt_workspace_bytes.restype = ctypes.c_int64
-    folder = Path(torch.__file__).parent / "lib"
-    files = [file for end in ("so", "dylib") if (file := folder / f"libtorch_cpu.{end}").exists()]
-    # A distribution may keep it elsewhere. torch has loaded it, so then its name is enough.
-    pool = ctypes.CDLL(str(files[0]) if files else "libtorch_cpu.so")
+    pool = torch_library()
     library.tt_use_threads.restype = None
     library.tt_use_threads(pool.torch_parallel_for, pool.torch_get_num_threads)
     return library
+
+
+def torch_library() -> ctypes.CDLL:
+    folder = Path(torch.__file__).parent / "lib"
+    files = [file for end in ("so", "dylib") if (file := folder / f"libtorch_cpu.{end}").exists()]
+    # A distribution may keep it elsewhere. torch has loaded it, so then its name is enough.
+    return ctypes.CDLL(str(files[0]) if files else "libtorch_cpu.so")
 
 
 def kernel_names(library: ctypes.CDLL) -> tuple[str, ...]:

@@ -1,0 +1,150 @@
+"""Repeats a step of `generate` without the model's Python, which takes as long as a small model.
+
+A step that runs the model's own code is recorded: the torch calls from the token to the first
+block, the native call of all blocks, and the calls from there to the logits. The next steps make
+just those calls, so they give the same bits. Nothing is checked for changes meanwhile, so after
+`_MOST_REPEATS` steps the model's own code runs again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache
+
+from torch_tiers._base.mixins import original_class
+from torch_tiers._base.torch_private import forward_hook_tables
+from torch_tiers._base.transformers_private import CAPTURING_HOOKS_MODULE
+from torch_tiers.decode.block import KEY, Fused
+from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.decode.stack import FusedStack, StackFusion
+from torch_tiers.decode.tape import Diverged, Recorder, Tape
+from torch_tiers.tiers.module import hooks
+
+_MOST_REPEATS = 63
+_MOST_FAILURES = 3
+_MASK = "attention_mask"
+# Their forwards are known to have no effect but their result.
+_LIBRARIES = "torch.", "transformers.", "peft."
+_IDLE_HOOKS = CAPTURING_HOOKS_MODULE, hooks.__name__, "torch_tiers.decode."
+
+
+class Steps:
+    """Stands for a model in one call of `generate`."""
+
+    def __init__(self, model: Any, may_repeat: bool) -> None:
+        self._model, self._failures = model, 0 if may_repeat else _MOST_FAILURES
+        self._run: _Run | None = None
+
+    def __call__(self, inputs: Mapping[str, Any]) -> Any:
+        if (run := self._run) is not None:
+            if (output := run.repeat(inputs)) is not None:
+                return output
+            self._run, self._failures = None, 0 if run.repeats else self._failures + 1
+        ids = inputs.get("input_ids")
+        if self._failures >= _MOST_FAILURES or type(ids) is not Tensor or ids.shape[1:] != (1,):
+            return self._model(**inputs)
+        fusion = _repeatable_stack(self._model, inputs)
+        if fusion is None:
+            self._failures = _MOST_FAILURES
+            return self._model(**inputs)
+        recorder = Recorder([inputs[name] for name in _tensor_names(inputs)])
+        with recorder.recording():
+            output = self._model(**inputs)
+        tape = _tape_of(recorder, output)
+        if tape is not None and _is_steady(fusion, tape, int(inputs["cache"].get_seq_length())):
+            self._run = _Run(tape, inputs, output, fusion.note)
+        else:
+            self._failures += 1
+        return output
+
+
+class _Run:
+    """The repeats of one recorded step."""
+
+    def __init__(self, tape: Tape, inputs: Mapping[str, Any], output: Any, note: Any) -> None:
+        self._tape, self._note, self.repeats = tape, note, 0
+        self._names = _tensor_names(inputs)
+        self._form = self._form_of(inputs)
+        self._output = type(output)(**output)
+
+    def _form_of(self, inputs: Mapping[str, Any]) -> dict[str, object]:
+        return {
+            name: (value.shape, value.dtype) if name in self._names else id(value)
+            for name, value in inputs.items()
+            if name != _MASK
+        }
+
+    def repeat(self, inputs: Mapping[str, Any]) -> Any:
+        """None if it cannot, and then nothing has changed."""
+        if self.repeats == _MOST_REPEATS or self._form_of(inputs) != self._form:
+            return None
+        if not _hides_nothing(inputs.get(_MASK)):
+            return None
+        try:
+            self._output.logits = self._tape.run([inputs[name] for name in self._names])
+        except (Diverged, NotFusable):
+            return None
+        self.repeats += 1
+        self._note["replayed_steps"] = self._note.get("replayed_steps", 0) + 1
+        return self._output
+
+
+def _tensor_names(inputs: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in inputs.items() if isinstance(value, Tensor) and name != _MASK]
+
+
+def _hides_nothing(padding: Any) -> bool:
+    return padding is None or (
+        type(padding) is Tensor and padding.ndim == 2 and bool(padding.all())
+    )
+
+
+def outside_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    yield module
+    for child in module.children():
+        if not isinstance(child, Fused):
+            yield from outside_blocks(child)
+
+
+def _repeatable_stack(model: Any, inputs: Mapping[str, Any]) -> StackFusion | None:
+    """A repeat runs no forward or hook, and its token attends to all that the cache holds."""
+    parts, cache = list(outside_blocks(model)), inputs.get("cache")
+    stacks = [part for part in parts if isinstance(part, FusedStack) and KEY in vars(part)]
+    if len(stacks) != 1 or type(cache) is not DynamicCache or not _hides_nothing(inputs.get(_MASK)):
+        return None
+    settings = vars(stacks[0].config)
+    if settings.get("attention_chunk_size") or (
+        settings.get("sliding_window")
+        and _windows(cache) != _windows(DynamicCache(config=model.config))
+    ):
+        return None
+    for part in parts:
+        own = (hook for table in forward_hook_tables(part) for hook in table.values())
+        if not all(str(getattr(hook, "__module__", "")).startswith(_IDLE_HOOKS) for hook in own):
+            return None
+        cls: Any = original_class(part)
+        if "forward" in vars(part) or not str(cls.forward.__module__).startswith(_LIBRARIES):
+            return None
+    return vars(stacks[0])[KEY]
+
+
+def _windows(cache: DynamicCache) -> list[int | None]:
+    return [getattr(layer, "sliding_window", None) for layer in cache.layers]
+
+
+def _tape_of(recorder: Recorder, output: Any) -> Tape | None:
+    if not isinstance(output, Mapping) or type(logits := output.get("logits")) is not Tensor:
+        return None
+    others = [value for name, value in output.items() if name != "logits"]
+    return None if recorder.knows(others) else recorder.tape(logits)
+
+
+def _is_steady(fusion: StackFusion, tape: Tape, length: int) -> bool:
+    """Whether it was the same at another length, so that none of its constants counts tokens."""
+    outline, (known, lengths) = tape.outline(), fusion.last_tape
+    lengths = {*sorted(lengths)[:2], length} if outline == known else {length}
+    fusion.last_tape = outline, lengths
+    return len(lengths) > 1
