@@ -58,7 +58,7 @@ def make_device_free():
     # On `meta` torch works this out in Python.
     torch.Tensor.new_empty = lambda x, *size, dtype=None: torch.empty(*size, device=DEVICE)
     torch.Tensor.record_stream = free.launch
-    torch.is_autocast_enabled = lambda _, enabled=torch.is_autocast_enabled: enabled("cuda")
+    torch.is_autocast_enabled = "cuda".__eq__  # It refuses `meta`.
     machine.BudgetOptions._gpu = lambda *_: (DEVICE, 2**32)
     gpu._tried = lambda *_: triton_launch
     triton_launch.triton_kernels.product_kernel = free

@@ -110,11 +110,6 @@ def is_transformed() -> bool:
     )
 
 
-def is_plain_inference() -> bool:
-    """Whether gradients and autocast are off, and nothing is transformed."""
-    return not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled() or is_transformed())
-
-
 def without_modes() -> AbstractContextManager[object]:
     """Hides a block's ops from dispatch modes, such as those that trace a graph."""
     if torch._C._len_torch_dispatch_stack():

@@ -28,6 +28,7 @@ TILE_BYTES = 64 * MiB
 _FEW_TOKENS = 4
 # What the plain kernels hold for each weight that they unpack. Their runs fill a tile with that.
 _PLAIN_BYTES = 16
+_VARIABLE = "TORCH_TIERS_KERNEL"
 
 
 def workspace_bytes(weights: int, *, is_ours: bool = True) -> int:
@@ -46,18 +47,19 @@ def tile_rows(format: str, cols: int, dtype: torch.dtype, device: torch.device) 
 
 
 def kernel_name(device: torch.device) -> str:
-    """The kernel set in use on `device`. The first call loads Triton's compiler."""
+    """The kernel set in use on `device`."""
     return library.REFERENCE if _triton(device) is None else "triton"
 
 
 class PackedMatrix:
     """Whole panels of a grid as a [rows, cols] matrix. Other tensors are on the same device."""
 
-    __slots__ = ("_data", "_format", "_triton", "cols", "device", "rows")
+    __slots__ = ("_data", "_format", "_triton", "cols", "device", "device_type", "rows")
 
     def __init__(self, data: Tensor, format: str, rows: int, cols: int) -> None:
         self._data, self._format, self.rows, self.cols = data, format, rows, cols
         self.device = device = data.device
+        self.device_type = device.type
         triton = _triton(device) if format in GRIDS else None
         self._triton: Any = None
         if triton is not None and not data.data_ptr() % WORD:
@@ -125,11 +127,11 @@ class PackedMatrix:
 class FloatMatrix:
     """The same product with rows of floats, which are cast a tile at a time if need be."""
 
-    __slots__ = ("_dtype", "_values", "cols", "device", "rows")
+    __slots__ = ("_dtype", "_values", "cols", "device", "device_type", "rows")
 
     def __init__(self, values: Tensor) -> None:
         self._values, self._dtype, self.device = values, values.dtype, values.device
-        self.rows, self.cols = values.shape
+        (self.rows, self.cols), self.device_type = values.shape, self.device.type
 
     def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         rows = self._values
@@ -156,33 +158,42 @@ def _fill_columns(out: Tensor, start: int, x: Tensor, tile: Tensor, bias: Tensor
         torch.addmm(bias[part].to(x.dtype), x, tile.t(), out=out[:, part])
 
 
+def prepare(device: torch.device) -> None:
+    """Loads Triton's compiler now. If that fails, the first packed product will say so."""
+    _tried(device, os.environ.get(_VARIABLE, ""))
+
+
 def _triton(device: torch.device) -> ModuleType | None:
-    return _tried(device, os.environ.get("TORCH_TIERS_KERNEL", ""))
+    found = _tried(device, os.environ.get(_VARIABLE, ""))
+    if isinstance(found, str):
+        _warn_once(device, found)
+        return None
+    return found
 
 
 @functools.cache
-def _tried(device: torch.device, setting: str) -> ModuleType | None:
-    """Triton needs a C compiler and a GPU that it knows, which only a launch shows."""
+def _tried(device: torch.device, setting: str) -> ModuleType | str | None:
+    """Triton's kernels, or why they do not run, which only a launch shows. None if not wanted."""
     if device.type != "cuda" or setting.strip().lower() == library.REFERENCE:
         return None
+    if importlib.util.find_spec("triton") is None:
+        return "is not installed. Run: pip install triton."
     try:
         triton = importlib.import_module("torch_tiers.kernels.triton_launch")
         triton.try_out(device)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        is_missing = importlib.util.find_spec("triton") is None
-        cause = (
-            "is not installed. Run: pip install triton."
-            if is_missing
-            else f"fails there ({type(error).__name__}: {error}). It needs a C compiler and "
-            "Python's headers."
-        )
-        warnings.warn(
-            f"Packed weights will run in plain torch on {device}, several times slower, as Triton "
-            f"{cause} Set TORCH_TIERS_KERNEL=reference to accept plain torch.",
-            TiersWarning,
-            stacklevel=2,
-        )
-        return None
+        cause = f"{type(error).__name__}: {error}"
+        return f"fails there ({cause}). It needs a C compiler and Python's headers."
     return triton
+
+
+@functools.cache
+def _warn_once(device: torch.device, problem: str) -> None:
+    warnings.warn(
+        f"Packed weights will run in plain torch on {device}, several times slower, as Triton "
+        f"{problem} Set {_VARIABLE}=reference to accept plain torch.",
+        TiersWarning,
+        stacklevel=2,
+    )

@@ -51,6 +51,9 @@ class Device(Protocol):
     def free_bytes(self) -> int:
         """What more they could take."""
 
+    def is_capturing(self) -> bool:
+        """Whether this thread's work is being recorded for replay, as in a CUDA graph."""
+
 
 class _Passed:
     def query(self) -> bool:
@@ -102,6 +105,9 @@ class PlainDevice:
         # Not every XPU says what other processes hold.
         total_bytes = self._backend.get_device_properties(self.device).total_memory
         return int(total_bytes) - self.used_bytes()
+
+    def is_capturing(self) -> bool:
+        return False
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import torch
 
 from torch_tiers._base.units import format_size
 from torch_tiers.errors import TiersError, TiersWarning
+from torch_tiers.kernels import gpu
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every context, whichever is current.
 
@@ -25,9 +26,10 @@ class CudaDevice:
         self._cuda = torch.get_device_module(device)
         self._copies = self._cuda.Stream(device)
         self._has_warned = False
-        # The context and cuBLAS take RAM on first use. They are libraries, and under no budget.
+        # The context, cuBLAS and Triton's compiler take RAM on first use, under no budget.
         square = torch.ones(8, 8, device=device)
         torch.mm(square, square)
+        gpu.prepare(device)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         if torch.is_inference_mode_enabled():
@@ -82,6 +84,9 @@ class CudaDevice:
     def free_bytes(self) -> int:
         cached_bytes = self._cuda.memory_reserved(self.device) - self.used_bytes()
         return int(self._cuda.mem_get_info(self.device)[0] + cached_bytes)
+
+    def is_capturing(self) -> bool:
+        return bool(self._cuda.is_current_stream_capturing())
 
     def _allocated(self, which: str) -> int:
         # `memory_allocated` would flatten and sort all the allocator's statistics to give this one.

@@ -62,12 +62,27 @@ def pinned(device: Device, nbytes: int) -> torch.Tensor:
 class PinnedPool(MemoryPool):
     """A pool of pinned buffers. Pinning one takes longer than copying it, so reuse matters."""
 
-    def __init__(self, device: Device, cache_limit: int) -> None:
+    def __init__(self, device: Device, cache_limit: int | None) -> None:
         super().__init__(cache_limit=cache_limit)
         self._device = device
 
     def _new_buffer(self, nbytes: int) -> mmap.mmap:
         return _pinned_mapping(self._device, nbytes)
+
+
+class PinnedSlices(PinnedPool):
+    """Buffers of exact sizes. One that is freed serves the next, as unpinning stalls a GPU."""
+
+    def __init__(self, device: Device, spare_bytes: int) -> None:
+        super().__init__(device, None)
+        self._spare_bytes = spare_bytes
+
+    def _reserved_bytes(self, nbytes: int) -> int:
+        return nbytes
+
+    def _new_buffer(self, nbytes: int) -> mmap.mmap:
+        self.trim(self._spare_bytes)
+        return super()._new_buffer(nbytes)
 
 
 @dataclass(slots=True)

@@ -119,7 +119,7 @@ class MemoryPool(Counted):
         count = math.prod(sizes)
         if count == 0:
             return torch.empty(sizes, dtype=dtype, device="cpu")
-        view = self._lease(size_class(count * dtype.itemsize))
+        view = self._lease(self._reserved_bytes(count * dtype.itemsize))
         tensor = torch.frombuffer(view, dtype=dtype, count=count)
         # Resized in place, because autograd restricts what may be done with a view.
         return tensor if len(sizes) == 1 else tensor.resize_(sizes)
@@ -195,6 +195,9 @@ class MemoryPool(Counted):
                 raise
         self._evict(0)
         return self._grow(nbytes)
+
+    def _reserved_bytes(self, nbytes: int) -> int:
+        return size_class(nbytes)
 
     def _new_buffer(self, nbytes: int) -> mmap.mmap:
         return mapping(nbytes)

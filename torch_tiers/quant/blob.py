@@ -33,8 +33,8 @@ class Use(enum.IntEnum):
 class Blob(ABC):
     """A run of bytes that may be cut at any multiple of `granule_bytes`."""
 
-    computes_in_ram = False
-    """Whether a GPU leaves the rows that it does not hold to the CPU, when there are few tokens."""
+    cpu_tokens = 0
+    """For up to so many tokens, a GPU leaves the rows that it does not hold to the CPU."""
     folder: Path | None = None
     """Where what does not fit its budget may be put. None if it is under no budget."""
 
@@ -88,6 +88,21 @@ class Blob(ABC):
 
     def announce(self, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027
         """Says which ranges will be asked for next, where the data has picked them."""
+
+    def announce_in_place(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """As `announce`, for `pieces_in_place`."""
+        self.announce(ranges)
+
+    def send(self, result: torch.Tensor) -> torch.Tensor:
+        """A small contiguous tensor in RAM, on the device."""
+        return result.to(self.device)
+
+    def note_even_use(self, share: float) -> None:  # noqa: B027
+        """Says that this share of `resident` has been used. Only the device knows which part."""
+
+    def recover(self) -> bool:
+        """Says that the device has run out of memory. True if weights have given way."""
+        return False
 
     def make_room(self, nbytes: int) -> None:  # noqa: B027
         """Says that a result of `nbytes` is about to be allocated."""

@@ -188,6 +188,10 @@ def _grouped_mm(
         return NotImplemented
     if not _fits(x, _alias(stack, _slice(stack._geometry, 0))):
         return NotImplemented
+    if not x.is_cpu and _is_stack_of_runs(stack) and offs.shape == stack.shape[:1]:
+        result = products.grouped_on_gpu(x, stack._weight, offs)
+        if result is not NotImplemented:
+            return result
     ends = [0, *offs.tolist()]
     chosen = [index for index in range(len(ends) - 1) if ends[index] < ends[index + 1]]
     found = [as_run(_slice(stack._geometry, index).transposed(), stack._layout) for index in chosen]
@@ -195,7 +199,15 @@ def _grouped_mm(
     if len(runs) < len(chosen):
         return NotImplemented
     tokens = [slice(ends[index], ends[index + 1]) for index in chosen]
-    return products.grouped(x, stack._weight, zip(tokens, runs, strict=True), stack.shape[2])
+    return products.grouped(x, stack._weight, [*zip(tokens, runs, strict=True)], stack.shape[2])
+
+
+def _is_stack_of_runs(stack: WeightTensor) -> bool:
+    """Whether its slices, transposed, are all the weight's rows in order."""
+    layout, (count, _, height) = stack._layout, stack._geometry.size
+    ends = (as_run(_slice(stack._geometry, i).transposed(), layout) for i in (0, count - 1))
+    wanted = [(0, height, False), (layout.rows - height, layout.rows, False)]
+    return count * height == layout.rows and [*ends] == wanted
 
 
 def _slice(stack: Geometry, index: int) -> Geometry:

@@ -3,22 +3,45 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
 
 import torch
 import torch.nn.functional as F
 
 from torch_tiers import hardware, kernels
 from torch_tiers._base.torch_private import in_backward
+from torch_tiers.kernels import gpu
 from torch_tiers.memory import events
+from torch_tiers.quant import both_sides
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.codecs.base import FEW_TOKENS, Codec, Product
 from torch_tiers.quant.geometry import Run
 from torch_tiers.quant.weight import Weight
 
 _TERM_ELEMENTS = 1 << 20
+_P = ParamSpec("_P")
 
 
+def _retried(product: Callable[_P, torch.Tensor]) -> Callable[_P, torch.Tensor]:
+    """Runs it once more if the GPU runs out of memory and weights give way. It changes nothing."""
+
+    @functools.wraps(product)
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> torch.Tensor:
+        try:
+            return product(*args, **kwargs)
+        except torch.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the weight's memory.
+            weight = next(each for each in args if isinstance(each, Weight))
+            if not weight.blob.recover():
+                raise
+        return product(*args, **kwargs)
+
+    return run
+
+
+@_retried
 def linear(
     x: torch.Tensor, weight: Weight, run: Run, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -33,40 +56,67 @@ def linear(
         matrix = blob.bound or _bind(weight)
         if matrix is not None and not events.tracing():
             return matrix.linear(x, bias)
-        if not (x.is_cpu or blob.computes_in_ram or events.tracing()):
+        if not (x.is_cpu or tokens <= blob.cpu_tokens or events.tracing()):
             return _as_it_arrives(x, weight, bias)
     if not flipped and not layout.format.has_product and not in_backward():
         weight.record.slow_ops["linear, tile by tile"] += 1
     flat = x.reshape(tokens, width)
-    is_shared = blob.computes_in_ram and tokens <= FEW_TOKENS and blob.resident is None
-    product = _by_columns if flipped else _on_both_sides if is_shared else _by_rows
-    out = product(flat, weight, start, stop, bias)
+    if tokens and not flipped and both_sides.is_faster(weight, tokens):
+        out = both_sides.multiply(flat, weight, [(slice(None), run)], features)
+        out = out if bias is None else out.add_(bias)
+    else:
+        out = (_by_columns if flipped else _by_rows)(flat, weight, start, stop, bias)
     return out.view(*x.shape[:-1], features).detach()
 
 
+@_retried
 def grouped(
-    x: torch.Tensor, weight: Weight, groups: Iterable[tuple[slice, Run]], features: int
+    x: torch.Tensor, weight: Weight, groups: Sequence[tuple[slice, Run]], features: int
 ) -> torch.Tensor:
     """`linear` of each group of tokens with a run of its own. Tokens in no group give zeros."""
     layout, blob = weight.layout, weight.blob
     jobs = [(layout.byte_range(run.start, run.stop), tokens, run) for tokens, run in groups]
     # Runs that are at hand go first, and the others arrive meanwhile.
     jobs.sort(key=lambda job: not blob.holds(*job[0]))
-    blob.announce([span for span, _, _ in jobs])
+    spans = [span for span, _, _ in jobs]
+    is_shared = bool(jobs) and not jobs[0][2].flipped and not blob.holds(*spans[-1])
+    is_shared = is_shared and both_sides.is_faster(weight, len(x) / len(jobs))
+    (blob.announce_in_place if is_shared else blob.announce)(spans)
     if len(x) > len(jobs):
         blob.make_room(len(x) * features * x.element_size())
+    if is_shared:
+        return both_sides.multiply(x, weight, [job[1:] for job in jobs], features)
     out = x.new_zeros(len(x), features)
     format = layout.format
-    is_direct = format.packed and format.multiplies(x.dtype, len(x)) and not blob.computes_in_ram
+    is_direct = format.packed and format.multiplies(x.dtype, len(x))
     for _, tokens, run in jobs:
         start, stop, flipped = run
         if is_direct and not flipped and layout.whole_panels(start, stop) == (start, stop):
             _by_codec(x[tokens], weight, start, stop, None, out[tokens])
-        else:
+        elif flipped or not format.has_product:
             out[tokens] = linear(x[tokens], weight, run)
+        else:
+            out[tokens] = _by_rows(x[tokens], weight, start, stop, None)
     return out
 
 
+@_retried
+def grouped_on_gpu(x: torch.Tensor, weight: Weight, ends: torch.Tensor) -> Any:
+    """`grouped` with each slice of a stack in turn, in one launch and with no wait for `ends`.
+
+    It is NotImplemented unless all of the stack is on a GPU that has the kernel.
+    """
+    blob, count = weight.blob, len(ends)
+    if len(x) > count:
+        blob.make_room(len(x) * weight.layout.rows // count * x.element_size())
+    matrix = blob.bound or (_bind(weight) if weight.layout.format.has_product else None)
+    if not isinstance(matrix, gpu.PackedMatrix) or (out := matrix.grouped(x, ends)) is None:
+        return NotImplemented
+    blob.note_even_use(min(len(x) / count, 1.0))
+    return out
+
+
+@_retried
 def gather(weight: Weight, run: Run, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`F.embedding` with a run of the weight's rows. Only the panels named are fetched."""
     layout, blob = weight.layout, weight.blob
@@ -181,35 +231,6 @@ def _by_codec(
         with events.span("compute", weight.record.name):
             matrix = layout.format.product(data, end - row, layout.cols)
             matrix.linear(x, None if bias is None else bias[part], out=target)
-
-
-def _on_both_sides(
-    x: torch.Tensor, weight: Weight, start: int, stop: int, bias: torch.Tensor | None
-) -> torch.Tensor:
-    """`x @ rows.T`, where a GPU multiplies the rows that it holds and the CPU the others."""
-    layout = weight.layout
-    first, last = layout.whole_panels(start, stop)
-    # Copied before the GPU has its share, since the copy waits for all work that is queued there.
-    near = x.cpu().to(torch.promote_types(x.dtype, torch.float32))
-    out = x.new_empty(len(x), last - first)
-    for offset, data in weight.blob.pieces_in_place(*layout.byte_range(start, stop)):
-        row, end = layout.row_range(offset, data.numel())
-        with events.span("compute", weight.record.name):
-            part = _times_piece(near if data.is_cpu else x, weight, data, end - row)
-            out[:, row - first : end - first] = part.to(x.dtype)
-    out = out[:, start - first : stop - first]
-    return out.contiguous() if bias is None else out + bias
-
-
-def _times_piece(x: torch.Tensor, weight: Weight, data: torch.Tensor, rows: int) -> torch.Tensor:
-    layout = weight.layout
-    if _has_product(x, layout.format, len(x)):
-        return layout.format.product(data, rows, layout.cols).linear(x)
-    if layout.format.dtype == x.dtype:
-        return x @ layout.as_floats(data).t()
-    tile = x.new_empty(rows, layout.cols)
-    layout.decode(data, tile)
-    return x @ tile.t()
 
 
 def _by_columns(

@@ -15,7 +15,7 @@ from torch_tiers._base.torch_private import (
     HiddenFromModuleCasts,
     Op,
     is_parameter,
-    is_plain_inference,
+    is_transformed,
     without_subclass_functions,
     wrapper_tensor,
 )
@@ -261,23 +261,15 @@ def _gpu_linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) 
     matrix = weight._weight.blob.bound
     if type(matrix) not in _ON_GPU or weight._run != (0, matrix.rows, False):
         return None
-    if (
-        not is_plain_inference()
-        or tracing()
-        or x.is_sparse
-        or x.is_nested
-        or x.dtype is not weight._dtype
-    ):
+    if torch.is_grad_enabled() or torch.is_autocast_enabled(matrix.device_type) or is_transformed():
         return None
-    cols, device = matrix.cols, matrix.device
-    if bias is not None and (bias.shape, bias.dtype, bias.device) != (
-        (matrix.rows,),
-        x.dtype,
-        device,
-    ):
+    dtype, cols, device = weight._dtype, matrix.cols, matrix.device
+    if tracing() or x.is_sparse or x.is_nested or x.dtype is not dtype or x.device != device:
+        return None
+    if bias is not None and (*bias.shape, bias.dtype, bias.device) != (matrix.rows, dtype, device):
         return None
     is_few = x.ndim and x.shape[-1] == cols and x.numel() <= FEW_TOKENS * cols
-    return matrix.linear(x, bias) if is_few and x.device == device else None
+    return matrix.linear(x, bias) if is_few else None
 
 
 def wrap(

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
-from torch_tiers import hardware
+from torch_tiers import hardware, kernels
 from torch_tiers._base.paths import PathLike, as_path, cache_folder
 from torch_tiers._base.units import GiB, Size, format_size, parse_size, spell
 from torch_tiers.errors import BudgetError
@@ -17,6 +19,7 @@ from torch_tiers.memory.device import open_device
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.forecast import MachineFacts
 from torch_tiers.tiers.plan.policies import Policy, check_policy
+from torch_tiers.tiers.plan.rates import Rates
 
 DeviceLike = torch.device | str | int
 MaxMemory = Mapping[int | str, Size]
@@ -56,6 +59,13 @@ class BudgetOptions:
             free_bytes = hardware.describe_folder(folder).free_bytes
             disk_bytes = parse_size(self.disk, "disk", limit_bytes=free_bytes)
         device, gpu_bytes = self._gpu(described, held_gpu_bytes)
+        if device.type == "mps":  # Its memory is the RAM, so what is left out comes from one sum.
+            free_bytes = ram_bytes if self.ram is None else memory.available_bytes - ram_bytes
+            if self.gpu is None:
+                share_bytes = free_bytes * 3 // 4 if self.ram is None else free_bytes * 9 // 10
+                gpu_bytes = max(min(gpu_bytes, share_bytes + held_gpu_bytes), 1)
+            if self.ram is None:
+                ram_bytes = max(ram_bytes + held_gpu_bytes - gpu_bytes, 1)
         spelled = {
             "ram": _spelled("ram", self.ram, ram_bytes),
             "gpu": _spelled("gpu", self.gpu, gpu_bytes),
@@ -63,7 +73,11 @@ class BudgetOptions:
         }
         policy = check_policy(self.policy, has_gpu=gpu_bytes > 0)
         is_free = self.ram is None
-        return Budget(ram_bytes, gpu_bytes, disk_bytes, device, folder, policy, spelled, is_free)
+        budget = Budget(ram_bytes, gpu_bytes, disk_bytes, device, folder, policy, spelled, is_free)
+        if not gpu_bytes:
+            return budget
+        has_bf16 = all(gpu.bf16 for gpu in find_gpus() if gpu.device == device and gpu.capability)
+        return dataclasses.replace(budget, rates=_read_rates(folder), gpu_has_bf16=has_bf16)
 
     def _gpu(self, described: bool, held_bytes: int) -> tuple[torch.device, int]:
         asked, cpu = _as_device(self.device), torch.device("cpu")
@@ -81,6 +95,9 @@ class BudgetOptions:
             if asked is None
             or (asked.type == gpu.device.type and asked.index in (None, gpu.device.index or 0))
         ]
+        if self.gpu is None and asked is None:
+            # On a Mac the CPU has our kernels, and the same memory.
+            found = [gpu for gpu in found if gpu.device.type != "mps"]
         if not found:
             if self.gpu is None and asked is None:
                 return cpu, 0
@@ -125,6 +142,12 @@ def read_machine(budget: Budget) -> MachineFacts:
     """What a forecast needs to know of the budget's folder, and of RAM."""
     free_bytes = hardware.describe_folder(budget.folder).free_bytes
     return MachineFacts(free_bytes, hardware.remembered(budget.folder))
+
+
+def _read_rates(folder: Path) -> Rates:
+    has_kernels = kernels.available_kernels()[-1] not in ("reference", "scalar")
+    measured = hardware.remembered(folder)
+    return Rates(torch.get_num_threads() * has_kernels, measured and measured.ram_bytes_per_s)
 
 
 def _as_device(device: DeviceLike | None) -> torch.device | None:

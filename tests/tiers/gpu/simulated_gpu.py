@@ -36,6 +36,8 @@ class Machine:
         self.now = self.compute_s = self.bus_s = 0.0
         self.faults, self.copies = [], []
         self.blocking_copies = self.queued_copies = self.launches = self.pin_calls = 0
+        self.fails_at = None
+        """If set, the allocation after so many more runs out of memory."""
         self.waits = 0
         """How often the host has had to wait for the queue of computation."""
         self.is_capturing = False
@@ -63,7 +65,9 @@ class Block:
 
     def __init__(self, nbytes):
         with lock:
-            if gpu.used_bytes + nbytes > gpu.capacity_bytes:
+            is_failing = gpu.fails_at == 0
+            gpu.fails_at = gpu.fails_at - 1 if gpu.fails_at else None
+            if is_failing or gpu.used_bytes + nbytes > gpu.capacity_bytes:
                 raise torch.OutOfMemoryError(f"The simulated GPU has no {nbytes} bytes left.")
             gpu.used_bytes += nbytes
             gpu.peak_bytes = max(gpu.peak_bytes, gpu.used_bytes)

@@ -120,6 +120,20 @@ def test_other_architectures_load_onto_the_gpu(rig, name, tmp_path):
     assert tt.report(model).bytes_sent
 
 
+@pytest.mark.parametrize("format", ["q4", None])
+def test_a_resident_token_waits_no_more_than_transformers_own(machine, rig, generated, format):
+    def waits(model):
+        cache = model(ids).past_key_values
+        before = machine.waits
+        model(ids[:, :1], past_key_values=cache)
+        return machine.waits - before
+
+    ids = IDS[:, :2].to(rig.device)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(generated).to(rig.device)
+    with torch.no_grad():
+        assert waits(tt.from_pretrained(generated, format=format, gpu="1GiB")) == waits(plain)
+
+
 def test_transformers_own_loader_fills_the_gpu(rig, generated):
     config = tt.TiersConfig(format="int8", gpu="256MiB", policy=tt.OffloadToRam(0.01))
     load = transformers.AutoModelForCausalLM.from_pretrained

@@ -217,6 +217,18 @@ def test_smart_brings_the_experts_in_use_to_the_gpu(rig):
     assert rig.peak_bytes <= 6 * MiB
 
 
+def test_experts_that_change_places_reuse_their_pinned_ram(machine, rig):
+    net, _ = offloaded(Experts(), gpu=6 * MiB, ram=32 * MiB)
+    handle, x = net.stack._weight.blob, inputs(9).to(rig.device)
+    step = len(handle.tiers) // 32
+    chosen = [index for index in range(32) if handle.tiers[index * step] is Tier.RAM][:2]
+    calls = machine.pin_calls
+    for _ in range(20):
+        net(x, chosen)
+    assert [handle.tiers[index * step] for index in chosen] == [Tier.GPU] * 2
+    assert machine.pin_calls - calls <= 2 * len(chosen) * step
+
+
 def test_wrong_guesses_stay_within_the_staging(rig):
     net, twin = offloaded(stack(), policy=tt.OffloadToRam(0), ram=64 * MiB)
     resident_bytes, x = rig.used_bytes, inputs(9).to(rig.device)

@@ -1,16 +1,18 @@
 """Plans for a GPU that is only described."""
 
 import json
+import types
 
 import pytest
 import torch
 import transformers
 
 import torch_tiers as tt
-from torch_tiers import cli
+from torch_tiers import cli, hardware
 from torch_tiers._base.units import GiB
 from torch_tiers.hardware.accelerators import Gpu
 from torch_tiers.tiers import machine as this_machine
+from torch_tiers.tiers.plan.rates import Rates
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="describes a GPU")
 BUDGET = {"gpu": "24GiB", "ram": "32GiB"}
@@ -53,6 +55,64 @@ def test_each_policy_plans_what_it_says(llama_70b):
     assert 7.9 * GiB < plan(tt.OffloadToDisk(0.25)).ram_bytes <= 8 * GiB
     shared = plan(tt.Hybrid(0.4))
     assert shared.gpu_bytes == pytest.approx(0.4 * shared.weight_bytes, 0.01)
+
+
+@pytest.fixture(scope="module")
+def qwen_30b(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen_30b")
+    transformers.Qwen3MoeConfig(
+        architectures=["Qwen3MoeForCausalLM"],
+        vocab_size=151_936,
+        hidden_size=2048,
+        moe_intermediate_size=768,
+        num_experts=128,
+        num_experts_per_tok=8,
+        num_hidden_layers=48,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        dtype="bfloat16",
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("cores", "ram_bytes_per_s"), [(8, None), (8, 2e9), (0, None)])
+def test_a_30b_mixture_on_8_gib_leaves_its_experts_to_a_cpu_that_is_fast_enough(
+    qwen_30b, cores, ram_bytes_per_s, monkeypatch
+):
+    monkeypatch.setattr(this_machine, "_read_rates", lambda _: Rates(cores, ram_bytes_per_s))
+    plan = tt.plan(qwen_30b, format="q4", gpu="8GiB", ram="24GiB")
+    assert plan.fits and plan.disk_bytes == 0 and plan.gpu_bytes > 6 * GiB
+    is_fast = (cores, ram_bytes_per_s) == (8, None)
+    # RAM holds only experts and the table of embeddings, which is int8.
+    assert plan.cpu_bytes == (plan.ram_bytes - 151_936 * 2048 * 17 // 16) * is_fast
+    assert ("On the CPU" in str(plan)) == is_fast
+
+
+def describe(monkeypatch, gpu):
+    monkeypatch.setattr(this_machine, "find_gpus", lambda: [gpu])
+    free = types.SimpleNamespace(free_bytes=lambda: gpu.memory_bytes)
+    monkeypatch.setattr(this_machine, "open_device", lambda device: free)
+
+
+@pytest.mark.parametrize(("major", "dtype"), [(7, torch.float32), (8, torch.bfloat16)])
+def test_a_gpu_without_bfloat16_computes_in_float32(major, dtype, llama_70b, monkeypatch):
+    describe(
+        monkeypatch, Gpu(torch.device("cuda", 0), "Described", 24 * GiB, (major, 5), major > 7)
+    )
+    plan = tt.plan(llama_70b, format="q4", context=128, **BUDGET)
+    assert plan.kv_cache_bytes == 80 * 2 * 8 * 128 * 128 * dtype.itemsize
+
+
+def test_a_mac_computes_on_its_cpu_unless_asked_and_counts_its_memory_once(monkeypatch):
+    describe(monkeypatch, Gpu(torch.device("mps"), "Apple M2", 1024 * GiB, None, False))
+    memory = hardware.read_memory()
+    monkeypatch.setattr(hardware, "read_memory", lambda: memory)
+    assert this_machine.BudgetOptions().resolve().device.type == "cpu"
+    for options in ({"device": "mps"}, {"gpu": "1GiB"}, {"device": "mps", "ram": "1GiB"}):
+        budget = this_machine.BudgetOptions(**options).resolve()
+        assert budget.device.type == "mps"
+        assert 0.8 < (budget.gpu_bytes + budget.ram_bytes) / memory.available_bytes < 1
 
 
 def test_max_memory_describes_a_gpu():

@@ -69,7 +69,12 @@ REMOVALS = {
     "a write's wait": (HANDLE, "self._copy_queue.link.drain()", "pass", "modules queued"),
     "a write's new version": (HANDLE, "self._versions[index] += 1", "pass", "modules queued"),
     "a move's wait": (MOVER, "copy_queue.trim()", "pass", "modules at_once"),
-    "the wait before sharing work": (HANDLE, "self._copy_queue.trim()", "", "modules sent_ahead"),
+    "the wait before sharing work": (
+        HANDLE,
+        "self._copy_queue.trim()",
+        "pass",
+        "modules sent_ahead",
+    ),
     "the activations' wait": (OFFLOADER, "self._link.limit(", "(", "training leave_the"),
     "the activations' clone": (OFFLOADER, "data.clone()", "data", "training an_edit"),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -41,6 +42,8 @@ class _Watch:
 
     def leave(self, module: nn.Module, args: object, output: object) -> None:
         if store := self.store():
+            if output is None and isinstance(sys.exception(), torch.OutOfMemoryError):
+                store.recover()  # Any module may have state, so only its caller can try again.
             store.leave_pass(self, lambda: _kept_bytes(output))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Watch:
@@ -112,11 +115,26 @@ def unwatch(module: nn.Module) -> None:
             hook.remove()
 
 
+def is_on_gpu(module: nn.Module) -> bool:
+    """Whether the module itself is watched by a store on a GPU."""
+    store = _store_of(module)
+    return store is not None and store.device.type != "cpu"
+
+
+def recover(module: nn.Module) -> bool:
+    """The module's GPU has run out of memory. True if weights have left it."""
+    return (store := _store_of(module)) is not None and store.recover()
+
+
+def _store_of(module: nn.Module) -> Store | None:
+    watcher = module.__dict__.get(_WATCH)
+    return None if watcher is None else watcher.store()
+
+
 @contextmanager
 def job(module: nn.Module) -> Iterator[None]:
     """This thread's passes in the block get one warning, at its end, for their highest peak."""
-    watcher = module.__dict__.get(_WATCH)
-    if watcher is None or (store := watcher.store()) is None:
+    if (store := _store_of(module)) is None:
         yield
         return
     store.mark_job(True)

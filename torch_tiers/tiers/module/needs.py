@@ -39,7 +39,13 @@ def item_of(slot: Slot, layout: Layout) -> Item:
         return Item(nbytes, granule_bytes, Kind.TABLE)
     if len(shape) == 3 and shape[0] > 1 and not _is_unpacked_whole(slot, layout):
         is_even = shape[1] % layout.panel_rows == 0
-        return Item(nbytes, granule_bytes, Kind.ROUTED, nbytes // shape[0] * is_even)
+        return Item(
+            nbytes,
+            granule_bytes,
+            Kind.ROUTED,
+            nbytes // shape[0] * is_even,
+            layout.format.has_product,
+        )
     return Item(nbytes, granule_bytes)
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
+from torch_tiers.tiers.plan.placement import Item
 from torch_tiers.tiers.plan.policies import Policy
+from torch_tiers.tiers.plan.rates import Rates
 
 
 @dataclass(frozen=True)
@@ -25,3 +27,10 @@ class Budget:
     """By tier, how to name its budget in a message."""
     ram_is_free: bool = False
     """Whether the RAM is what happened to be free, and so differs from run to run."""
+    rates: Rates = field(default_factory=Rates)
+    gpu_has_bf16: bool = True
+    """False for a GPU that only emulates bfloat16."""
+
+    def cpu_tokens(self, item: Item) -> int:
+        """For up to so many tokens, the CPU multiplies what a GPU does not hold of `item`."""
+        return self.policy._cpu_tokens(item, self.rates) if self.gpu_bytes else 0

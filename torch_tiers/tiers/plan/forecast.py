@@ -73,6 +73,8 @@ class Plan(Tabular):
     """What `auto` chose, and why."""
     activation_basis: str | None = None
     """`measured`, with any input that was assumed, or why the activations are only a bound."""
+    cpu_bytes: int = 0
+    """Beside a GPU, the weights in RAM or on disk that the CPU multiplies while decoding."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
@@ -106,6 +108,8 @@ class Plan(Tabular):
             *[("GPU", tier(self.gpu_bytes, self.gpu_budget_bytes, None))]
             * bool(self.gpu_budget_bytes),
             ("RAM", tier(self.ram_bytes, self.ram_budget_bytes, self.ram_bytes_per_s)),
+            *[("On the CPU", f"{format_size(self.cpu_bytes)} of weights, multiplied in decoding")]
+            * bool(self.cpu_bytes),
             ("Disk", tier(self.disk_bytes, self.disk_budget_bytes, self.disk_bytes_per_s)),
             ("KV cache", format_size(self.kv_cache_bytes)),
             ("Activations", activations),
@@ -121,6 +125,14 @@ class Plan(Tabular):
                 speed if self.tokens_per_s is None else f"about {self.tokens_per_s:.1f} tokens/s",
             ),
         ]
+
+
+def _cpu_bytes(split: BudgetSplit) -> int:
+    return sum(
+        item.nbytes - tier_totals([split.cuts(item)], [tiers])[Tier.GPU]
+        for item, tiers in zip(split.needs.items, split.tiers, strict=True)
+        if item.kind is not Kind.TABLE and split.budget.cpu_tokens(item)
+    )
 
 
 def forecast(
@@ -156,6 +168,7 @@ def forecast(
         gpu_budget_bytes=budget.gpu_bytes,
         disk_budget_bytes=free_bytes if budget.disk_bytes is None else budget.disk_bytes,
         least_ram_bytes=split.least_ram_bytes,
+        cpu_bytes=_cpu_bytes(split),
         least_gpu_bytes=split.least_gpu_bytes,
         times_budget=original_bytes / max(budget.ram_bytes + budget.gpu_bytes, 1),
         capacity={

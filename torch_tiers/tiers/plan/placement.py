@@ -39,6 +39,8 @@ class Item:
     kind: Kind = Kind.DENSE
     slice_bytes: int = 0
     """The size of a stack's slices. No chunk spans two of them."""
+    has_product: bool = True
+    """Whether its format is multiplied as it is stored."""
 
     @property
     def slices(self) -> int:

@@ -9,7 +9,9 @@ from typing import ClassVar
 
 from torch_tiers._base.units import KiB
 from torch_tiers.errors import BudgetError, TiersError
+from torch_tiers.quant.codecs.base import FEW_TOKENS
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier, TierBytes, Unit
+from torch_tiers.tiers.plan.rates import Rates
 
 _GOLDEN = 0.6180339887498949
 # A weight of up to this many chunks is placed whole, so that one call multiplies it.
@@ -23,7 +25,7 @@ Heat = Mapping[int, Sequence[float]]
 class Policy:
     """Fills the GPU, then RAM, then the disk.
 
-    To add a policy, write a frozen dataclass that overrides any of the five steps below, and
+    To add a policy, write a frozen dataclass that overrides any of the six steps below, and
     export it. `_place` runs the steps. It is called again whenever a limit changes, so the
     steps read nothing but their arguments and the policy's fields.
     """
@@ -31,8 +33,6 @@ class Policy:
     _needs_gpu: ClassVar[bool] = False
     _follows_use: ClassVar[bool] = False
     """Whether slices of stacks are placed anew as their heat changes."""
-    _computes_in_ram: ClassVar[bool] = False
-    """Whether the CPU multiplies the rows that it holds, when there are few tokens."""
 
     def _limits(self, limits: TierBytes, budgets: TierBytes) -> TierBytes:
         """What weights may take on each tier, given the most that the budgets leave them."""
@@ -53,6 +53,10 @@ class Policy:
     def _highest(self, unit: Unit) -> Tier:
         """The fastest tier that a unit may take."""
         return Tier.GPU
+
+    def _cpu_tokens(self, item: Item, rates: Rates) -> int:
+        """For up to so many tokens, the CPU multiplies what the GPU does not hold of an item."""
+        return 0
 
     def _place(
         self, items: Sequence[Item], cuts: Sequence[list[int]], limits: TierBytes, heat: Heat
@@ -77,6 +81,7 @@ class Smart(Policy):
 
     Weights that every pass reads are spread evenly over the depth, so that reads overlap compute.
     Experts are kept by how often and how lately they were used, and embeddings come last.
+    Beside a GPU, the CPU multiplies the experts in RAM if that should be faster than sending them.
     """
 
     _follows_use: ClassVar[bool] = True
@@ -96,6 +101,12 @@ class Smart(Policy):
             return unit.kind, -unit.heat, unit.nbytes > _SMALL_BYTES, i * _GOLDEN % 1
 
         return [units[i] for i in sorted(range(len(units)), key=rank)]
+
+    def _cpu_tokens(self, item: Item, rates: Rates) -> int:
+        # Experts cannot be sent ahead, since the router has only just picked them.
+        if item.kind is not Kind.ROUTED or not item.has_product:
+            return 0
+        return rates.tokens_faster_on_cpu(item.slice_bytes or item.nbytes)
 
 
 @dataclass(frozen=True)
@@ -145,7 +156,6 @@ class Hybrid(Policy):
 
     gpu_fraction: float = 0.5
     _needs_gpu: ClassVar[bool] = True
-    _computes_in_ram: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         _check_fraction("gpu_fraction", self.gpu_fraction)
@@ -165,6 +175,9 @@ class Hybrid(Policy):
 
     def _highest(self, unit: Unit) -> Tier:
         return Tier.GPU if unit.heat else Tier.RAM
+
+    def _cpu_tokens(self, item: Item, rates: Rates) -> int:
+        return FEW_TOKENS
 
 
 def check_policy(policy: object, has_gpu: bool) -> Policy:

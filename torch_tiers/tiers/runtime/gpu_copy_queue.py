@@ -12,7 +12,7 @@ import torch
 
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import register_cache
-from torch_tiers.memory.device_link import Arrival, Link
+from torch_tiers.memory.device_link import Arrival, Link, PinnedPool, PinnedSlices
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.runtime.reader import Prefetcher, Read
 
@@ -38,7 +38,10 @@ class GpuCopyQueue:
     def __init__(self, link: Link, prefetcher: Prefetcher, split: BudgetSplit) -> None:
         self.link = link
         self.bytes_sent = 0
-        self.reads_ahead = True
+        self.slices = PinnedSlices(link.device, split.staging_bytes)
+        """The RAM of stacks' chunks, which change places with those on the GPU."""
+        self._results = PinnedPool(link.device, split.slot_bytes)
+        self._reads_ahead = True
         """Whether anything is on disk, and so worth looking further ahead for."""
         self._prefetcher = prefetcher
         self._depth = split.depth
@@ -91,6 +94,18 @@ class GpuCopyQueue:
                 self._expected.clear()
                 raise
 
+    def send(self, result: torch.Tensor) -> torch.Tensor:
+        """A contiguous tensor on the GPU. A plain copy would wait for all that is queued there."""
+        data = result.view(-1).view(torch.uint8)
+        arrival = Arrival(self.link, data.numel())
+        arrival.start(self._results.empty(data.numel(), torch.uint8).copy_(data))
+        return arrival.result().view(result.dtype).view(result.shape)
+
+    def end_moves(self, *, has_disk: bool) -> None:
+        """Says that chunks have been placed anew, and whether any are on disk."""
+        self._reads_ahead = has_disk
+        self.slices.trim()
+
     def trim(self) -> None:
         """Drops what has been sent ahead, and lets go of every source."""
         with self._lock:
@@ -105,7 +120,7 @@ class GpuCopyQueue:
             if found.setdefault(fetch.key, fetch) is not fetch:
                 break
         self._expected = deque(found.values())
-        self._least_expected = max(self._depth, len(found) // 2 * self.reads_ahead)
+        self._least_expected = max(self._depth, len(found) // 2 * self._reads_ahead)
         near = dict(itertools.islice(found.items(), self._depth))
         for key in list(self._ahead):
             if key not in near and self._ahead[key].has_started:

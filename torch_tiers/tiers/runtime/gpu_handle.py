@@ -73,18 +73,31 @@ class GpuHandle(Handle):
 
     def pieces_in_place(self, start: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
         # What was sent ahead for many tokens would keep staging buffers from the reads.
-        self._copy_queue.trim()
+        if self.item.kind is not Kind.ROUTED or self._counted[Tier.DISK]:
+            self._copy_queue.trim()
         return super().pieces(start, stop, Use.COMPUTE)
 
     def spans(self, start: int, stop: int) -> list[Span]:
         return self._all_spans if stop - start == self.nbytes else super().spans(start, stop)
 
     def prefetch(self, requests: Iterable[Request], use: Use) -> None:
-        if use is Use.COMPUTE and self.computes_in_ram:
-            super().prefetch(requests, use)
-        else:
-            self._group.schedule.announce(requests)
-            self._copy_queue.expect(_fetches(self._group.upcoming_spans(use)))
+        self._group.schedule.announce(requests)
+        self._copy_queue.expect(_fetches(self._group.upcoming_spans(use)))
+
+    def announce_in_place(self, ranges: Iterable[tuple[int, int]]) -> None:
+        if self._counted[Tier.DISK]:
+            requests = self._group.schedule.with_next_stack(self.serial, self.item, ranges)
+            super().prefetch(requests, Use.COMPUTE)
+
+    def send(self, result: torch.Tensor) -> torch.Tensor:
+        return self._copy_queue.send(result)
+
+    def note_even_use(self, share: float) -> None:
+        self.heat = [heat + share for heat in self.heat]
+        self._group.ledger.routed_bytes[Tier.GPU] += round(share * self.nbytes)
+
+    def recover(self) -> bool:
+        return self.store.recover()
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         return self._joined(start, stop, self.device)
@@ -123,7 +136,12 @@ class GpuHandle(Handle):
 
     def _chunk_on(self, tier: Tier, index: int) -> torch.Tensor:
         nbytes = self.cuts[index + 1] - self.cuts[index]
-        target = self._gpu.allocate(nbytes) if tier is Tier.GPU else pinned(self._gpu, nbytes)
+        if tier is Tier.GPU:
+            target = self._gpu.allocate(nbytes)
+        elif self.item.kind is Kind.ROUTED:
+            target = self._copy_queue.slices.empty(nbytes, torch.uint8)
+        else:
+            target = pinned(self._gpu, nbytes)
         self._copy_into(target, index)
         self._unpinned.discard(index)
         return target
@@ -138,7 +156,7 @@ class GpuHandle(Handle):
     def _copy_into(self, target: torch.Tensor, index: int) -> None:
         if index in self._held or self._disk.extent(index) is not None:
             target.copy_(self._fetch_now((index, self.cuts[index], self.cuts[index + 1])))
-        elif not target.is_cpu:
+        elif not target.is_cpu or self.item.kind is Kind.ROUTED:
             target.zero_()
 
     def _upcoming(self, spans: list[Span], done: int, use: Use) -> Iterator[Fetch]:

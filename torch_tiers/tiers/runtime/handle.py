@@ -41,6 +41,8 @@ class Owner(Protocol):
 
     def settle(self) -> None: ...
 
+    def recover(self) -> bool: ...
+
 
 @dataclass(eq=False)
 class HandleGroup:

@@ -114,7 +114,7 @@ class Mover:
             for handle, tiers in targets:
                 self._lift(handle, tiers, tier, (Tier.RAM, Tier.DISK))
         if copy_queue is not None:
-            copy_queue.reads_ahead = ledger[Tier.DISK] > 0
+            copy_queue.end_moves(has_disk=ledger[Tier.DISK] > 0)
 
     def _exchange(self, targets: Sequence[Target]) -> None:
         """Trades chunks between the GPU and RAM by turns, since both may be full."""

@@ -8,6 +8,8 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+import torch
+
 from torch_tiers.memory.device import open_device
 from torch_tiers.memory.device_link import Link, PinnedPool
 from torch_tiers.memory.pool import MemoryPool
@@ -82,7 +84,7 @@ class Store:
             disk = DiskCopy(name, self.split.cuts(item), source, self._reader, self.scratch)
             kind = GpuHandle if group.near is Tier.GPU else Handle
             handle = kind(self, group, item, position, disk)
-            handle.computes_in_ram = self.split.budget.policy._computes_in_ram
+            handle.cpu_tokens = self.split.budget.cpu_tokens(item)
             handle.folder = self.scratch.folder
             group.by_serial[handle.serial] = handle
             return handle
@@ -133,7 +135,11 @@ class Store:
 
     def enter_pass(self, token: object, is_outermost: bool, input_size: Callable[[], int]) -> None:
         for governor in self._governors:
-            governor.enter(token, is_outermost, input_size)
+            try:
+                governor.enter(token, is_outermost, input_size)
+            except torch.OutOfMemoryError:  # Weights were on their way back.
+                if not self.recover():
+                    raise
 
     def leave_pass(self, token: object, kept: Kept) -> None:
         for governor in self._governors:
@@ -144,6 +150,11 @@ class Store:
         for governor in self._governors:
             governor.make_room(nbytes)
             nbytes = 0
+
+    def recover(self) -> bool:
+        """The GPU has run out of memory. True if weights have left it."""
+        governor = self._governors[0]
+        return isinstance(governor, GpuGovernor) and governor.recover()
 
     def _after_fork(self) -> None:
         self._group.lock = threading.RLock()

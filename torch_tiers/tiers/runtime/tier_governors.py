@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
+
+from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.governor import Governor
@@ -46,6 +50,47 @@ class GpuGovernor(Governor):
     def __init__(self, mover: Mover, copy_queue: GpuCopyQueue) -> None:
         super().__init__(Tier.GPU, mover)
         self._copy_queue, self._device = copy_queue, copy_queue.link.device
+        self._has_run_out = self._has_told = False
+
+    def recover(self) -> bool:
+        """All weights leave, since the error does not say how much is lacking. False if none can.
+
+        They come back after the next pass, as far as the GPU then has memory for them.
+        """
+        with self._group.lock:
+            if self._usage is None or not (held_bytes := self._ledger[Tier.GPU]):
+                return False
+            self._copy_queue.trim()
+            self._evict(0)
+            self._has_run_out = True
+            self._limit_to_what_is_there()
+            if not self._has_told:
+                self._has_told = True
+                warnings.warn(
+                    "The GPU ran out of memory, so weights have left it for now. Something else "
+                    "may be using it. A lower gpu budget avoids the delay.",
+                    TiersWarning,
+                    stacklevel=2,
+                )
+            return self._ledger[Tier.GPU] < held_bytes
+
+    def enter(self, token: object, is_outermost: bool, input_size: Callable[[], int]) -> None:
+        if self._device.is_capturing():
+            raise TiersError(
+                "An offloaded model cannot be captured in a CUDA graph, since its weights move. "
+                'Use torch.compile(mode="reduce-overhead"), which leaves them out of its graphs.'
+            )
+        super().enter(token, is_outermost, input_size)
+
+    def _regain(self, need_bytes: int) -> None:
+        has_run_out, self._has_run_out = self._has_run_out, False
+        if not has_run_out:
+            super()._regain(need_bytes)
+
+    def _limit_to_what_is_there(self) -> None:
+        assert self._usage is not None
+        there_bytes = self._look(self._usage) + self._device.free_bytes()
+        self._limit_bytes = min(self._mover.split.budget.gpu_bytes, there_bytes)
 
     def _new_meter(self, ram_meter: Meter | None) -> GpuMeter:
         return GpuMeter(self._device, self._known_bytes())
@@ -63,4 +108,6 @@ class GpuGovernor(Governor):
         """Freed blocks serve the next request as they are, and giving them back would block."""
 
     def _review(self) -> None:
-        """Every store has a governor of RAM, which follows the use of experts on all tiers."""
+        """The governor of RAM follows the use of experts on all tiers."""
+        if self._limit_bytes < self._mover.split.budget.gpu_bytes:
+            self._limit_to_what_is_there()

@@ -70,7 +70,7 @@ class Calibrator:
         source = dataclasses.replace(request.source, config=config)
         self._budget = budget = request.budget
         # The same whatever dtype is asked for, since the result is shared.
-        dtype = activation_dtype(None, request.stored_dtype, None, budget.device)
+        dtype = activation_dtype(None, request.stored_dtype, None, budget)
         self._original = dataclasses.replace(request, source=source, dtype=dtype)
         self._writer = dataclasses.replace(request, dtype=dtype)
         self._data, self._choice, self._is_auto = data, choice, request.options.format == "auto"

@@ -60,7 +60,7 @@ class LoadRequest:
         # A quantized GGUF names no dtype. It decodes to float32, which a GPU has no need of.
         is_free = source.gguf and source.importer.is_quantized and budget.device.type != "cpu"
         usual = torch.bfloat16 if is_free else stored_dtype
-        dtype = activation_dtype(asked, usual, options.format, budget.device)
+        dtype = activation_dtype(asked, usual, options.format, budget)
         note = read_note(StoredFile(source.weight_files()[0])) if source.packed else None
         if note is not None and options.calibration is not None:
             raise FormatError(f"{source.name} is packed already. Calibrate the original model.")
@@ -99,7 +99,7 @@ class LoadRequest:
 
 
 def activation_dtype(
-    asked: Any, stored_dtype: torch.dtype, format: Formats | None, device: torch.device
+    asked: Any, stored_dtype: torch.dtype, format: Formats | None, budget: Budget
 ) -> torch.dtype:
     """The checkpoint's dtype, unless fp32 is wanted or half precision would be slow."""
     if asked not in (None, "auto"):
@@ -109,7 +109,11 @@ def activation_dtype(
         return dtype
     if isinstance(format, str) and format.lower() == "fp32":
         return torch.float32
-    is_slow = device.type == "cpu" and stored_dtype not in hardware.fast_half_dtypes()
+    if budget.gpu_bytes:
+        # float16 would be faster there, but a model that was trained in bfloat16 may overflow it.
+        is_slow = stored_dtype == torch.bfloat16 and not budget.gpu_has_bf16
+    else:
+        is_slow = stored_dtype not in hardware.fast_half_dtypes()
     return torch.float32 if stored_dtype.itemsize == 2 and is_slow else stored_dtype
 
 

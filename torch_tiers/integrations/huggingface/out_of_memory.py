@@ -1,0 +1,69 @@
+"""Calls a model once more after its GPU has run out of memory, and its weights have given way."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from torch_tiers._base.mixins import add_mixin
+from torch_tiers._base.torch_private import tensors_in
+from torch_tiers.tiers.module import hooks
+
+_VALUES = (torch.Tensor, int, float, str, type(None))
+
+
+class Retrying(nn.Module):
+    """A transformers model keeps its state in its cache, so a call can be undone."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return super().forward(*args, **kwargs)
+        others = (each for each in tensors_in((args, kwargs)) if not isinstance(each, _VALUES))
+        undoers = [_undoer(other) for other in others]
+        try:
+            return super().forward(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            if None in undoers or not hooks.recover(self):
+                raise
+        for undo in filter(None, undoers):
+            undo()
+        return super().forward(*args, **kwargs)
+
+
+def retry_on_gpu(model: nn.Module) -> None:
+    """Does nothing to a model that is under no budget on a GPU."""
+    if hooks.is_on_gpu(model):
+        add_mixin(model, Retrying)
+
+
+def _undoer(cache: Any) -> Callable[[], None] | None:
+    """What takes an argument back to its present state, if anything can."""
+    if type(cache) is not DynamicCache:
+        return None
+    if not any(map(_holds_tokens, cache.layers)):
+        return functools.partial(setattr, cache, "layers", copy.deepcopy(cache.layers))
+    if all(isinstance(layer, DynamicLayer) and not layer.is_sliding for layer in cache.layers):
+        return functools.partial(_crop, cache, [layer.get_seq_length() for layer in cache.layers])
+    return None
+
+
+def _holds_tokens(layer: Any) -> bool:
+    if isinstance(layer, DynamicLayer) and layer.get_seq_length():
+        return True
+    return any(isinstance(each, torch.Tensor) and each.ndim for each in tensors_in(vars(layer)))
+
+
+def _crop(cache: Any, lengths: list[int]) -> None:
+    for layer, length in zip(cache.layers, lengths, strict=True):
+        own = vars(layer)
+        if own.get("keys") is not None and own["keys"].numel():
+            # The keys may have grown and the values not, which `crop` does not expect.
+            own.update({name: own[name][..., :length, :] for name in ("keys", "values")})
+        elif layer.get_seq_length() > length:
+            layer.crop(length - layer.get_seq_length())
