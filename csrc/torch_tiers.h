@@ -15,7 +15,7 @@ enum {
     TT_FP32, TT_FP16, TT_BF16, TT_INT8, TT_Q4, TT_Q4_MIN, TT_Q5, TT_Q5_MIN,
     TT_Q2_K, TT_Q3_K, TT_Q4_K, TT_Q5_K, TT_Q6_K, TT_IQ4_NL, TT_IQ4_XS, TT_MXFP4
 };
-enum { TT_OK, TT_BAD_CALL, TT_BAD_INDEX, TT_NO_MEMORY };
+enum { TT_OK, TT_BAD_CALL, TT_BAD_INDEX, TT_NO_MEMORY, TT_BAD_READ };
 
 // A stored matrix. `nbytes` must be exactly what the other fields imply.
 typedef struct {

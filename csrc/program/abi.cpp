@@ -2,6 +2,7 @@
 #include <initializer_list>
 
 #include "../checks.h"
+#include "pieces.h"
 #include "run.h"
 
 using namespace tt;
@@ -48,6 +49,10 @@ class OpCheck {
                 return maps() && is_flat() && op.count > 0 && op.count <= TT_MOST_TAPS &&
                        is_floats(op.weight, 1, op.in.cols * op.count) && may_be_vector(op.second, op.in.cols);
             case TT_DELTA_RULE: return recurs();
+            case TT_ROUTE:
+                return is_flat() && op.in.buffer == TT_WIDE && is_route(op.out, op.in.cols) &&
+                       is_kind(TT_SOFTMAXES) && may_be_vector(op.weight, op.in.cols);
+            case TT_EXPERTS: return mixes();
         }
         return false;
     }
@@ -87,6 +92,20 @@ class OpCheck {
         bool is_once = op.kind == TT_HALVES_ONCE || op.kind == TT_NEIGHBOURS_ONCE;
         return is_output() && is_kind(TT_ROTATIONS) && op.out.cols % 2 == 0 && is_size(op.count) &&
                op.count >= op.out.cols / (is_once ? 2 : 1);
+    }
+    bool is_route(const tt_span& span, int64_t experts) const {
+        return fits(span) && span.buffer == TT_WIDE && span.cols % 2 == 0 && span.cols / 2 <= experts;
+    }
+    bool is_stack(int64_t which, int64_t rows, int64_t cols) const {
+        return is_matrix(op.weight + which, op.count * rows, cols) &&
+               rows % granule_rows(program.weights[op.weight + which]) == 0 &&
+               (op.second == TT_NONE || (is_weight(op.second) && is_floats(op.second + which, op.count, rows)));
+    }
+    bool mixes() const {
+        if (!is_size(op.count) || !is_weight(op.weight) || !is_weight(op.weight + 1)) return false;
+        int64_t inner = program.weights[op.weight + 1].cols;
+        return maps() && is_flat() && op.out.buffer == TT_WIDE && is_route(op.other, op.count) &&
+               is_kind(TT_FUNCTIONS) && is_stack(0, 2 * inner, op.in.cols) && is_stack(1, op.in.cols, inner);
     }
     bool recurs() const {
         int64_t heads = op.out.groups;
@@ -128,8 +147,28 @@ bool has_mask(const tt_pass& pass, int64_t heads) {
            product(pass.tokens.tokens, mask.token_stride) >= 0;
 }
 
+// Whether a matrix is whole, or its chunks cover it and can be read. None may span two `slices`.
+bool has_matrix(const tt_program& program, int64_t weight, int64_t slices, const tt_reading* reading) {
+    const tt_matrix& matrix = program.weights[weight];
+    const tt_chunks* table = chunks_of(program, weight);
+    if (matrix.data) return true;
+    const int64_t granule = granule_bytes(matrix), slice_bytes = matrix.nbytes / slices;
+    if (!table || !table->chunks || !is_size(table->count)) return false;
+    if (matrix.nbytes != divide_up(matrix.rows, granule_rows(matrix)) * granule) return false;
+    int64_t start = 0, slice_end = slice_bytes;
+    for (const tt_chunk& chunk : ChunkRange(*table)) {
+        if (chunk.start != start || chunk.nbytes <= 0 || chunk.nbytes > slice_end - start || chunk.nbytes % granule) return false;
+        int64_t room = chunk.buffer ? chunk.buffer_bytes : reading ? reading->slot_bytes : 0;
+        if (!chunk.data && (!reading || chunk.nbytes + TT_SLACK_BYTES > room)) return false;
+        // Another chunk of a stack may take this one's buffer, and this one must then fit a slot.
+        if (chunk.buffer && (slices == 1 || !reading || chunk.nbytes + TT_SLACK_BYTES > reading->slot_bytes)) return false;
+        if ((start += chunk.nbytes) == slice_end) slice_end += slice_bytes;
+    }
+    return start == matrix.nbytes;
+}
+
 // Whether a pass brings what an op needs of it.
-bool serves(const tt_pass& pass, const tt_op& op, bool has_piece) {
+bool serves(const tt_pass& pass, const tt_op& op, const tt_reading* reading) {
     const tt_cache& cache = pass.cache;
     const tt_angles& angles = pass.angles;
     // Only a scale does without its extra input.
@@ -138,8 +177,11 @@ bool serves(const tt_pass& pass, const tt_op& op, bool has_piece) {
         if (span->buffer == TT_EXTRA && !pass.extra.data && !is_optional) return false;
     }
     switch (op.code) {
-        case TT_GATHER:
-        case TT_PRODUCT: return has_piece || pass.program->weights[op.weight].data;
+        case TT_GATHER: return pass.program->weights[op.weight].data;
+        case TT_PRODUCT: return has_matrix(*pass.program, op.weight, 1, reading);
+        case TT_EXPERTS:
+            return has_matrix(*pass.program, op.weight, op.count, reading) &&
+                   has_matrix(*pass.program, op.weight + 1, op.count, reading);
         case TT_ROTATE:
             return angles.cos && angles.sin && is_float(angles.dtype) && product(pass.tokens.batch, angles.batch_stride) >= 0;
         case TT_STORE:
@@ -154,39 +196,24 @@ bool serves(const tt_pass& pass, const tt_op& op, bool has_piece) {
     return true;
 }
 
-bool valid_piece(const tt_program& program, const tt_part& part) {
-    if (part.end != part.first + 1 || program.ops[part.first].code != TT_PRODUCT) return false;
-    const tt_matrix& whole = program.weights[program.ops[part.first].weight];
-    return valid_weight({part.piece, part.piece_bytes, whole.format, part.rows, whole.cols}) &&
-           part.first_row >= 0 && part.first_row <= whole.rows - part.rows;
-}
-
-int32_t check(const tt_pass& pass, const tt_part& part) {
+int32_t check(const tt_pass& pass, const tt_reading* reading) {
     const tt_program& program = *pass.program;
     const tt_tokens& given = pass.tokens;
     if (!is_size(given.batch) || !is_size(given.tokens)) return TT_BAD_CALL;
     int64_t tokens = given.batch * given.tokens;
     int64_t nbytes = tt_workspace_bytes(&program, given.dtype, tokens);
     if (nbytes < 0 || given.workspace_bytes < nbytes || !given.workspace || !given.x || !given.out ||
-        (pass.extra.data && (!is_float(pass.extra.dtype) || pass.extra.col_stride != 1 || product(tokens, pass.extra.row_stride) < 0)) ||
-        part.first < 0 || part.first > part.end || part.end > program.op_count ||
-        (part.piece && !valid_piece(program, part))) {
+        (pass.extra.data && (!is_float(pass.extra.dtype) || pass.extra.col_stride != 1 || product(tokens, pass.extra.row_stride) < 0))) {
         return TT_BAD_CALL;
     }
-    for (const tt_op* op = program.ops + part.first; op < program.ops + part.end; ++op) {
-        if (!serves(pass, *op, part.piece)) return TT_BAD_CALL;
+    for (const tt_op* op = program.ops; op < program.ops + program.op_count; ++op) {
+        if (!serves(pass, *op, reading)) return TT_BAD_CALL;
         for (int64_t token = 0; op->code == TT_GATHER && token < tokens; ++token) {
             int64_t row = load<int64_t>(given.x + token * 8);
             if (row < 0 || row >= program.weights[op->weight].rows) return TT_BAD_INDEX;
         }
     }
     return TT_OK;
-}
-
-tt_part whole(const tt_pass& pass) { return {0, pass.program->op_count, nullptr, 0, 0, 0}; }
-
-int32_t run(const tt_pass& pass, const tt_part& part) {
-    return run_ops(*find_kernels(pass.program->kernel), pass, part) ? TT_OK : TT_NO_MEMORY;
 }
 
 }  // namespace
@@ -196,16 +223,9 @@ int64_t tt_workspace_bytes(const tt_program* program, int64_t dtype, int64_t tok
     return good ? workspace_bytes(*program, dtype, tokens) : -1;
 }
 
-int32_t tt_run(const tt_pass* passes, int64_t count) {
+int32_t tt_run(const tt_pass* passes, int64_t count, tt_reading* reading, tt_observer observer) {
+    if (reading && !(reading->reader && reading->slots && reading->slot_count >= 2 && reading->fetch)) return TT_BAD_CALL;
     int32_t status = TT_OK;
-    for (int64_t i = 0; i < count && !status; ++i) {
-        status = passes[i].program ? check(passes[i], whole(passes[i])) : TT_BAD_CALL;
-    }
-    for (int64_t i = 0; i < count && !status; ++i) status = run(passes[i], whole(passes[i]));
-    return status;
-}
-
-int32_t tt_run_part(const tt_pass* pass, const tt_part* part) {
-    int32_t status = pass->program ? check(*pass, *part) : TT_BAD_CALL;
-    return status ? status : run(*pass, *part);
+    for (int64_t i = 0; i < count && !status; ++i) status = passes[i].program ? check(passes[i], reading) : TT_BAD_CALL;
+    return status ? status : run_passes(passes, count, reading, observer);
 }

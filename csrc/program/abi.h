@@ -2,7 +2,7 @@
 // torch_tiers/kernels/decoder.py is the other side; change the two together.
 #pragma once
 
-#include "../torch_tiers.h"
+#include "../chunks.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -31,6 +31,9 @@ enum {
     TT_STORE,
     // out = the row of `weight` that the token names. The pass's `x` holds an int64 for each token.
     TT_GATHER,
+    // Picks the largest of the scores `in`. `out` gets their numbers and then their softmax, over
+    // the scores that `kind` says, times each one's entry in `weight` if any. Both lie in TT_WIDE.
+    TT_ROUTE,
     // Rounds `in` for the products that follow it.
     TT_ROUND,
     // out = weight @ in + bias.
@@ -45,8 +48,15 @@ enum {
     // The gated delta rule. `in` is the queries and then the keys, `other` the values, and `third`
     // the write gates and then the decay gates. `weight` is the log rates and `second` their biases.
     TT_DELTA_RULE,
+    // out = the weighted sum of what the experts make of `in` that the route `other` names. Both
+    // `out` and `other` lie in TT_WIDE. The stacks of `count` experts are `weight` (the gates, then
+    // the ups) and the next, and their optional biases are `second` and the next. `kind` is the
+    // function. With a `limit`, gates and ups alternate and are clamped to it, and an expert's
+    // hidden value is function(gate * scale) / scale * (up + 1).
+    TT_EXPERTS,
     TT_OPS
 };
+enum { TT_OVER_PICKED, TT_OVER_ALL, TT_SOFTMAXES };
 enum { TT_IDENTITY, TT_SILU, TT_SIGMOID, TT_GELU, TT_GELU_TANH, TT_RELU, TT_RELU2, TT_FUNCTIONS };
 // Which features turn together, and whether the angles are given for each or once for both.
 enum { TT_HALVES, TT_HALVES_ONCE, TT_NEIGHBOURS, TT_NEIGHBOURS_ONCE, TT_ROTATIONS };
@@ -64,8 +74,9 @@ typedef struct {
     int64_t kernel;
     const tt_op* ops;
     int64_t op_count;
-    // A vector is a float matrix of one row. A matrix that is to come in pieces has no data.
+    // A vector is a float matrix of one row. A matrix that is not in one piece has no data.
     const tt_matrix* weights;
+    tt_chunks* const* chunks;  // Null, or for each weight null or its chunks.
     int64_t weight_count;
     int64_t cols[TT_BUFFERS];
 } tt_program;
@@ -113,19 +124,16 @@ typedef struct {
     tt_recurrence recurrence;
 } tt_pass;
 
-typedef struct {
-    int64_t first, end;
-    // Unless null, whole panels from `first_row` on of the matrix of the one product to run.
-    uint8_t* piece;
-    int64_t piece_bytes, first_row, rows;
-} tt_part;
+// Is told, on the calling thread, when a call turns to a matrix or from it. The weights of all the
+// passes are numbered as one list.
+enum { TT_GOES_ON, TT_WAITS, TT_COMPUTES };
+typedef void (*tt_observer)(int64_t event, int64_t weight);
 
 // The workspace for `tokens` in all; negative if the program or the sizes are not valid.
 TT_EXPORT int64_t tt_workspace_bytes(const tt_program*, int64_t dtype, int64_t tokens);
-// Checks every pass, and then runs them one after another.
-TT_EXPORT int32_t tt_run(const tt_pass* passes, int64_t count);
-// Runs ops `first` to `end` of a pass.
-TT_EXPORT int32_t tt_run_part(const tt_pass*, const tt_part*);
+// Checks every pass, and then runs them one after another, reading ahead through all of them.
+// The reading may be null if no chunk is on disk, and the observer always.
+TT_EXPORT int32_t tt_run(const tt_pass* passes, int64_t count, tt_reading*, tt_observer);
 
 #ifdef __cplusplus
 }

@@ -1,7 +1,9 @@
-// The workspace holds the rows of TT_ROW, those of TT_WIDE, and the rounded input of the products.
+// The workspace holds the rows of TT_ROW, those of TT_WIDE, and then either the rounded input of
+// the products or what experts work in.
 #include "run.h"
 
-#include "../products.h"
+#include "experts.h"
+#include "pieces.h"
 
 namespace tt {
 namespace {
@@ -24,8 +26,8 @@ int64_t row_step(int64_t cols, int64_t tokens, int64_t multiple) {
 
 class Run {
   public:
-    Run(const KernelSet& kernels, const tt_pass& pass, const tt_part& part)
-        : kernels(kernels), program(*pass.program), part(part),
+    Run(const KernelSet& kernels, const tt_pass& pass, const Feed& feed)
+        : kernels(kernels), program(*pass.program), feed(feed),
           tokens(pass.tokens.batch * pass.tokens.tokens), frame{pass, program.weights, {}} {
         const int64_t* cols = program.cols;
         int64_t dtype = pass.tokens.dtype;
@@ -37,29 +39,31 @@ class Run {
         room = reinterpret_cast<RoundedBlock*>(line_after(TT_WIDE));
     }
 
-    bool all() {
-        const tt_op *op = program.ops + part.first, *end = program.ops + part.end;
-        while (op && op < end) op = next(op, end);
-        return op;
+    int32_t all() {
+        const tt_op *op = program.ops, *end = op + program.op_count;
+        while (op < end && status == TT_OK) op = next(op, end);
+        return status;
     }
 
   private:
     const KernelSet& kernels;
     const tt_program& program;
-    const tt_part& part;
+    const Feed& feed;
     const int64_t tokens;
     Frame frame;
     RoundedBlock* room;
+    int32_t status = TT_OK;
 
     uint8_t* line_after(int buffer) const {
         uint8_t* end = element(frame.buffers[buffer], tokens, 0);
         return end + (-reinterpret_cast<uintptr_t>(end) & (kLineBytes - 1));
     }
 
-    // Runs `op` and those that are best run with it. Gives the one after them, or null on failure.
+    // Runs `op` and those that are best run with it. Gives the one after them.
     const tt_op* next(const tt_op* op, const tt_op* end) {
         switch (op->code) {
-            case TT_PRODUCT: return is_rounded(*op) ? multiply_packed(op, end) : multiply_floats(op);
+            case TT_PRODUCT: return can_share(*op) ? multiply_together(op, end) : multiply_alone(op);
+            case TT_EXPERTS: status = run_experts(kernels, frame, *op, line_after(TT_WIDE), feed); break;
             case TT_LOW_RANK: return add_low_ranks(op, end);
             case TT_ATTEND: attend(*op); break;
             case TT_CONVOLVE: convolve(*op); break;
@@ -69,7 +73,10 @@ class Run {
         return op + 1;
     }
 
-    bool is_rounded(const tt_op& op) const { return is_packed(program.weights[op.weight].format); }
+    bool can_share(const tt_op& op) const {
+        const tt_matrix& matrix = program.weights[op.weight];
+        return is_packed(matrix.format) && matrix.data && !feed.observer;
+    }
 
     template <class Visit>
     void each_slab(int64_t cols, Visit visit) const {
@@ -89,6 +96,8 @@ class Run {
             for (const tt_op* op = first; op < last; ++op) {
                 if (op->code == TT_GATHER) {
                     gather(*op, token);
+                } else if (op->code == TT_ROUTE) {
+                    route(kernels, frame, *op, token);
                 } else {
                     kernels.ops->apply(frame, *op, token);
                 }
@@ -124,47 +133,49 @@ class Run {
         kernels.ops->apply(from, copy, token);
     }
 
-    Product product(const tt_op& op, int64_t token) const {
-        tt_matrix matrix = program.weights[op.weight];
+    Product product(const tt_op& op) const {
         tt_matrix bias = op.second == TT_NONE ? tt_matrix{} : program.weights[op.second];
-        int64_t row = 0;
-        if (part.piece) {
-            matrix = {part.piece, part.piece_bytes, matrix.format, part.rows, matrix.cols};
-            row = part.first_row;
-            if (bias.data) bias.data += row * element_bytes(bias.format);
-        }
-        tt_floats out = rows_of(frame, op.out);
-        out.data = element(out, token, row);
-        return {matrix, {out, bias.data, bias.format}};
+        return {program.weights[op.weight], {rows_of(frame, op.out), bias.data, bias.format}};
     }
 
-    const tt_op* multiply_packed(const tt_op* ops, const tt_op* end) const {
-        int count = 1;
-        while (count < least(kMostSharing, end - ops) && ops[count].code == TT_PRODUCT &&
-               is_rounded(ops[count])) {
-            ++count;
-        }
-        each_slab(ops->in.cols, [&](int64_t token, Rounded slab) {
+    void multiply_packed(Product* products, int count) const {
+        each_slab(products->matrix.cols, [&](int64_t, Rounded slab) {
             // The other blocks come before these weights do again, and the caller's data matters.
             slab.spares_caches = streams_at_full_speed();
-            Product products[kMostSharing];
-            for (int i = 0; i < count; ++i) products[i] = product(ops[i], token);
             multiply(kernels, slab, products, count);
+            for (int i = 0; i < count; ++i) products[i].output.out.data = element(products[i].output.out, slab.tokens, 0);
         });
+    }
+
+    const tt_op* multiply_together(const tt_op* ops, const tt_op* end) const {
+        Product products[kMostSharing];
+        int count = 0;
+        for (; count < least(kMostSharing, end - ops) && ops[count].code == TT_PRODUCT && can_share(ops[count]); ++count) {
+            products[count] = product(ops[count]);
+        }
+        multiply_packed(products, count);
         return ops + count;
     }
 
-    const tt_op* multiply_floats(const tt_op* op) const {
-        const Product p = product(*op, 0);
-        tt_floats x = rows_of(frame, op->in);
-        if (is_plain(p.matrix.format)) {
-            tt_linear_call call{program.kernel, p.matrix, tokens, x, p.output.out, p.output.bias, p.output.bias_dtype};
-            return linear(kernels, call) ? op + 1 : nullptr;
+    const tt_op* multiply_alone(const tt_op* op) {
+        const Product whole = product(*op);
+        if (whole.matrix.data) return multiply_piece(*op, whole), op + 1;
+        for (const tt_chunk& chunk : ChunkRange(*chunks_of(program, op->weight))) {
+            uint8_t* data = chunk.data ? chunk.data : feed.take(tt_reader::kKnown, op->weight);
+            if (!data) return status = TT_BAD_READ, op;
+            multiply_piece(*op, piece_of(whole, chunk.start, chunk.nbytes, data));
         }
-        share(p.matrix.rows, row_step(p.matrix.cols, tokens, 4), [&](int64_t begin, int64_t end) {
-            kernels.ops->multiply_floats(p.matrix, x, tokens, p.output, begin, end);
-        });
         return op + 1;
+    }
+
+    void multiply_piece(const tt_op& op, Product piece) {
+        feed.tell(TT_COMPUTES, op.weight);
+        if (is_packed(piece.matrix.format)) {
+            multiply_packed(&piece, 1);
+        } else if (!multiply_floats(kernels, piece, rows_of(frame, op.in), tokens)) {
+            status = TT_NO_MEMORY;
+        }
+        feed.tell(TT_GOES_ON, op.weight);
     }
 
     // Shares the rows of several matrices, which count on from one to the next.
@@ -234,19 +245,53 @@ class Run {
     }
 };
 
-}  // namespace
-
-int64_t workspace_bytes(const tt_program& program, int64_t dtype, int64_t tokens) {
-    int64_t widest = 0;
-    for (const tt_op* op = program.ops; op < program.ops + program.op_count; ++op) {
-        if (op->code == TT_ROUND) widest = most(widest, op->in.cols);
+// Asks for all that the products will take, in their order.
+void start_reading(const tt_pass* passes, int64_t count, tt_reading& reading) {
+    reading.reader->begin(reading);
+    for (const tt_pass* pass = passes; pass < passes + count; ++pass) {
+        const tt_program& program = *pass->program;
+        for (const tt_op* op = program.ops; op < program.ops + program.op_count; ++op) {
+            if (op->code == TT_EXPERTS) reading.reader->keep_slots_for_picks();
+            if (op->code != TT_PRODUCT || program.weights[op->weight].data) continue;
+            for (tt_chunk& chunk : ChunkRange(*chunks_of(program, op->weight))) {
+                if (!chunk.data) reading.reader->ask(tt_reader::kKnown, &chunk);
+            }
+        }
     }
-    int64_t floats = program.cols[TT_ROW] * element_bytes(dtype) + program.cols[TT_WIDE] * 4;
-    return tokens * (floats + rounded_bytes(widest)) + 2 * kLineBytes;
+    reading.reader->start();
 }
 
-bool run_ops(const KernelSet& kernels, const tt_pass& pass, const tt_part& part) {
-    return Run(kernels, pass, part).all();
+}  // namespace
+
+bool multiply_floats(const KernelSet& kernels, const Product& product, const tt_floats& x, int64_t tokens) {
+    const auto& [matrix, output] = product;
+    if (is_plain(matrix.format)) return linear(kernels, {0, matrix, tokens, x, output.out, output.bias, output.bias_dtype});
+    share(matrix.rows, row_step(matrix.cols, tokens, 4), [&](int64_t begin, int64_t end) {
+        kernels.ops->multiply_floats(product.matrix, x, tokens, product.output, begin, end);
+    });
+    return true;
+}
+
+int64_t workspace_bytes(const tt_program& program, int64_t dtype, int64_t tokens) {
+    int64_t last_bytes = 0;
+    for (const tt_op* op = program.ops; op < program.ops + program.op_count; ++op) {
+        if (op->code == TT_ROUND) last_bytes = most(last_bytes, tokens * rounded_bytes(op->in.cols));
+        if (op->code == TT_EXPERTS) last_bytes = most(last_bytes, experts_workspace_bytes(program, *op, tokens));
+    }
+    int64_t floats = program.cols[TT_ROW] * element_bytes(dtype) + program.cols[TT_WIDE] * 4;
+    return tokens * floats + last_bytes + 2 * kLineBytes;
+}
+
+int32_t run_passes(const tt_pass* passes, int64_t count, tt_reading* reading, tt_observer observer) {
+    Feed feed{reading ? reading->reader : nullptr, observer, 0};
+    if (reading) start_reading(passes, count, *reading);
+    int32_t status = TT_OK;
+    for (const tt_pass* pass = passes; pass < passes + count && status == TT_OK; ++pass) {
+        status = Run(*find_kernels(pass->program->kernel), *pass, feed).all();
+        feed.first_weight += pass->program->weight_count;
+    }
+    if (reading) feed.reader->end();
+    return status;
 }
 
 }  // namespace tt

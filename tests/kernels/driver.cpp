@@ -6,6 +6,7 @@
 //
 // test_kernel_builds.py is the other side. Each buffer has an odd address and ends where its
 // allocation does, so that the sanitizers see any assumption about alignment or padding.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -13,6 +14,7 @@
 #include <vector>
 
 #include "program/abi.h"
+#include "streamed_program.h"
 
 namespace {
 
@@ -29,6 +31,7 @@ public:
         if (std::fread(data(), 1, bytes.size() - 1, stdin) != bytes.size() - 1) std::exit(2);
     }
     void write() { std::fwrite(data(), 1, bytes.size() - 1, stdout); }
+    bool operator==(const Buffer& other) const { return bytes == other.bytes; }
 
 private:
     std::vector<uint8_t> bytes;
@@ -140,12 +143,24 @@ bool run_program(int64_t kernel) {
 
     tt_pass cramped = pass;
     cramped.tokens.workspace_bytes -= 1;
-    expect(tt_run(&cramped, 1), TT_BAD_CALL);
+    expect(tt_run(&cramped, 1, nullptr, nullptr), TT_BAD_CALL);
     cramped = pass;
     cramped.cache.capacity -= 1;
-    if (pass.cache.keys) expect(tt_run(&cramped, 1), TT_BAD_CALL);
-    expect(tt_run(&pass, 1));
+    if (pass.cache.keys) expect(tt_run(&cramped, 1, nullptr, nullptr), TT_BAD_CALL);
+    const std::deque<Buffer> before = buffers;
+    expect(tt_run(&pass, 1, nullptr, nullptr));
     out.write();
+
+    const Buffer expected = out;
+    Streamed streamed(program);
+    for (int round = 0; round < 3; ++round) {
+        std::copy(before.begin(), before.end(), buffers.begin());
+        pass.program = &streamed.program;
+        expect(tt_run(&pass, 1, &streamed.reading, nullptr));
+        expect(!(out == expected));
+    }
+    streamed.lose_file();
+    expect(tt_run(&pass, 1, &streamed.reading, nullptr), TT_BAD_READ);
     return true;
 }
 

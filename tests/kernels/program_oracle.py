@@ -60,15 +60,19 @@ class Case:
         x = x - x.mean(-1, keepdim=True) * centers
         return F.rms_norm(x, x.shape[-1:], weight.float() + 1, 0.1) + bias
 
-    def product(self, span, x, rows, rank=5):
-        format, out, bias = next(self.formats), self.span(rows), self.random(rows) / 4
-        weight = torch.randn(rows, span.cols) / span.cols**0.5
-        if format in GRIDS:
-            data = kernels.quantize(weight, format).data
-            weight = kernels.Matrix(data, format, *weight.shape).dequantize(torch.float32)
-            self.weights.append((data, GRIDS[format].number, *weight.shape))
-        else:
+    def matrix(self, rows, cols, format):
+        """Adds a weight, and gives its values."""
+        weight = torch.randn(rows, cols) / cols**0.5
+        if format not in GRIDS:
             self.floats(weight := weight.to(format))
+            return weight.float()
+        data = kernels.quantize(weight, format).data
+        self.weights.append((data, GRIDS[format].number, rows, cols))
+        return kernels.Matrix(data, format, rows, cols).dequantize(torch.float32)
+
+    def product(self, span, x, rows, rank=5):
+        out, bias = self.span(rows), self.random(rows) / 4
+        weight = self.matrix(rows, span.cols, next(self.formats))
         down, up = torch.randn(rank, span.cols) / span.cols**0.5, self.random(rows, rank) / rank
         hidden, matrix = self.span(rank, Buffer.WIDE), len(self.weights) - 1
         pair = {"weight": self.floats(down), "second": self.floats(up)}
@@ -84,15 +88,20 @@ class Case:
         self.ops.append(Op(Code.ADD, self.out_span, self.x_span, span, scale=0.9))
         self.change = 0.9 * change
 
-    def bind(self, streamed=False):
-        """The program, and a `tt_pass` of it."""
-        matrices = {op.weight for op in self.ops if op.code is Code.PRODUCT and streamed}
+    def matrices(self):
+        """The numbers of the weights that may come in chunks."""
+        products = [op.weight for op in self.ops if op.code in (Code.PRODUCT, Code.EXPERTS)]
+        return products + [op.weight + 1 for op in self.ops if op.code is Code.EXPERTS]
+
+    def bind(self, tables=None):
+        """The program, and a `tt_pass` of it. By its number, a weight may have chunks instead."""
+        tables = tables or {}
         weights = [
-            (0 if number in matrices else data.data_ptr(), data.nbytes, *rest)
+            (0 if number in tables else data.data_ptr(), data.nbytes, *rest)
             for number, (data, *rest) in enumerate(self.weights)
         ]
-        ops = decoder.pack_ops(self.ops)
-        self.program = decoder.NativeProgram(library.load(), ops, weights, self.cols)
+        ops, chunks = decoder.pack_ops(self.ops), [tables.get(n, 0) for n in range(len(weights))]
+        self.program = decoder.NativeProgram(library.load(), ops, weights, self.cols, chunks)
         nbytes = self.program.workspace_bytes(self.dtype, BATCH * self.x.shape[1])
         self.workspace = torch.full((max(nbytes, 1),), 255, dtype=torch.uint8)
         tokens = decoder.pack_tokens(self.x, self.out, self.workspace.data_ptr(), nbytes)
@@ -224,6 +233,42 @@ class DeltaCase(Case):
         self.finish(flat, torch.stack(read, 1))
 
 
+class ExpertsCase(Case):
+    def __init__(self, sizes, tokens, format, dtype):
+        count, picks, width, inner, limit = sizes
+        super().__init__(tokens, dtype, ["int8"])
+        scores_span, route = self.span(count, Buffer.WIDE), self.span(2 * picks, Buffer.WIDE)
+        scores = self.x.float() @ self.matrix(count, WIDTH, torch.float32).T
+        scales, softmax = 1 + self.random(count) / 4, decoder.Softmax(picks % 2)
+        self.ops += [
+            Op(Code.ROUND, x=self.x_span),
+            Op(Code.PRODUCT, scores_span, self.x_span, weight=0),
+            Op(Code.ROUTE, route, scores_span, kind=softmax, weight=self.floats(scales)),
+        ]
+        weights, picked = scores.softmax(-1).topk(picks)
+        if softmax is decoder.Softmax.OVER_PICKED:
+            weights /= weights.sum(-1, keepdim=True)
+        shares = torch.zeros_like(scores).scatter(-1, picked, weights) * scales
+
+        span, x = self.product(self.x_span, self.x.float(), width)
+        stack, out = len(self.weights), self.span(width, Buffer.WIDE)
+        up = self.matrix(count * 2 * inner, width, format).view(count, -1, width)
+        down = self.matrix(count * width, inner, format).view(count, -1, inner)
+        biases = [self.random(count, rows) / 4 for rows in (2 * inner, width)]
+        first_bias, _ = map(self.floats, biases)
+        numbers = {"weight": stack, "second": first_bias, "count": count}
+        gate = {"kind": Function.SILU, "limit": limit, "scale": 1.7}
+        self.ops.append(Op(Code.EXPERTS, out, span, route, **numbers, **gate))
+        hidden = torch.einsum("btw,erw->bter", x, up) + biases[0]
+        if limit:
+            gates, ups = hidden[..., ::2].clamp(max=limit), hidden[..., 1::2].clamp(-limit, limit)
+            hidden = gates * (1.7 * gates).sigmoid() * (ups + 1)
+        else:
+            hidden = F.silu(hidden[..., :inner]) * hidden[..., inner:]
+        results = torch.einsum("btei,ewi->btew", hidden, down) + biases[1]
+        self.finish(out, (results * shares[..., None]).sum(2))
+
+
 _HEADS = (4, 2, 64), (3, 1, 34), (1, 1, 512), (2, 2, 2)
 _LENGTHS = (1, 0), (1, 130), (3, 61), (70, 0), (150, 5)
 _DTYPES = itertools.cycle([torch.float32, torch.bfloat16, torch.float16])
@@ -234,6 +279,16 @@ CASES = [
     (DeltaCase, sizes, tokens, next(_DTYPES))
     for sizes in ((2, 4, 16, 128, 4), (1, 3, 21, 19, 2), (3, 3, 128, 40, 3), (1, 1, 8, 5, 1))
     for tokens in (1, 37)
+]
+CASES += [
+    (ExpertsCase, sizes, tokens, format, next(_DTYPES))
+    for sizes, format in (
+        ((12, 3, 48, 40, 0.0), "q4"),
+        ((5, 2, 32, 72, 1.0), "mxfp4"),
+        ((2, 2, 16, 8, 0.0), "q3_k"),
+        ((6, 1, 21, 19, 1.0), torch.bfloat16),
+    )
+    for tokens in (1, 160)
 ]
 
 

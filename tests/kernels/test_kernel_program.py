@@ -1,5 +1,6 @@
 """The native decoder program, against plain torch."""
 
+import ctypes
 import dataclasses
 
 import pytest
@@ -8,7 +9,9 @@ from program_oracle import CASES, make_case
 
 from torch_tiers import kernels
 from torch_tiers.errors import TiersError
-from torch_tiers.kernels.decoder import Buffer, Code, Inputs, Span, pack_part, pack_piece
+from torch_tiers.kernels import library
+from torch_tiers.kernels.chunks import Chunk, Chunks, Fetch, ReaderThreads, Reading
+from torch_tiers.kernels.decoder import Buffer, Code, Inputs, Span
 
 
 def test_a_program_matches_torch(native_kernel):
@@ -19,8 +22,40 @@ def test_a_program_matches_torch(native_kernel):
         case.assert_result(case.out)
 
 
-@pytest.mark.parametrize("index", [5, 12, 19, 21])
-def test_pieces_and_threads_change_no_bit(native_kernel, index, set_threads):
+class OnDisk:
+    """A case's matrices in a file, in chunks of 16 rows or of one. Every third is in memory."""
+
+    def __init__(self, case, file):
+        self.headers, self.threads = {}, ReaderThreads(library.load())
+        for number in case.matrices():
+            data, _, rows, _ = case.weights[number]
+            size = data.nbytes // (rows if data.ndim == 2 else -(-rows // kernels.PANEL))
+            chunks = (Chunk * (data.nbytes // size))()
+            for index, chunk in enumerate(chunks):
+                chunk.start, chunk.nbytes = index * size, size
+                chunk.descriptor, chunk.offset = file.fileno(), file.tell() + chunk.start
+                chunk.data = (data.data_ptr() + chunk.start) * (index % 3 == 1)
+            file.write(data.view(-1).view(torch.uint8).numpy().tobytes())
+            self.headers[number] = Chunks(chunks, len(chunks))
+        file.flush()
+        self.slots = torch.empty(2, 1 << 15, dtype=torch.uint8)
+        addresses = (ctypes.c_void_p * 2)(*(slot.data_ptr() for slot in self.slots))
+        self.reading = Reading(self.threads.address, addresses, 2, 1 << 15, Fetch(lambda *_: None))
+        tables = {number: ctypes.addressof(header) for number, header in self.headers.items()}
+        self.program, self.one_pass = case.bind(tables)
+
+    def run(self):
+        self.program.native.run([self.one_pass], self.reading)
+
+
+@pytest.fixture
+def file(tmp_path):
+    with (tmp_path / "weights").open("w+b") as opened:
+        yield opened
+
+
+@pytest.mark.parametrize("index", [5, 12, 19, 21, -1, -6, -7])
+def test_chunks_and_threads_change_no_bit(native_kernel, index, set_threads, file):
     case = make_case(*CASES[index])
     states = [state.clone() for state in case.states]
     program, one_pass = case.bind()
@@ -29,31 +64,24 @@ def test_pieces_and_threads_change_no_bit(native_kernel, index, set_threads):
     case.out.zero_()
     for state, before in zip(case.states, states, strict=True):
         state.copy_(before)
-    program, one_pass = case.bind(streamed=True)
     set_threads(3)
-    for number, op in enumerate(case.ops):
-        if op.code is not Code.PRODUCT:
-            program.native.run_part(one_pass, pack_part(number, number + 1))
-            continue
-        data, _, rows, _ = case.weights[op.weight]
-        starts = range(0, rows, kernels.PANEL)
-        pieces = data.split(kernels.PANEL) if data.ndim == 2 else data.chunk(len(starts))
-        for row, piece in zip(starts, pieces, strict=True):
-            end, piece = min(row + kernels.PANEL, rows), piece.view(-1).view(torch.uint8)
-            program.native.run_part(one_pass, pack_piece(number, row, end, piece))
+    (on_disk := OnDisk(case, file)).run()
     assert torch.equal(case.out, expected)
+    assert 0 < on_disk.reading.bytes_read < file.tell()
 
 
-def test_parts_and_pieces_out_of_range_are_refused(native_kernel):
-    case = make_case(*CASES[0])
-    program, one_pass = case.bind()
-    data, _, rows, _ = case.weights[case.ops[2].weight]
-    pieces = (0, 0, rows, data), (2, 16, rows + 16, data), (2, 0, rows, data[1:])
-    parts = [pack_part(-1, 1), pack_part(0, len(case.ops) + 1), *(pack_piece(*p) for p in pieces)]
-    program.native.run_part(one_pass, pack_piece(2, 0, rows, data))
-    for part in parts:
-        with pytest.raises(TiersError, match="refused"):
-            program.native.run_part(one_pass, part)
+@pytest.mark.parametrize(("field", "change"), [("start", 16), ("nbytes", -1), ("buffer", 8)])
+@pytest.mark.parametrize("index", [0, -7])
+def test_chunks_that_do_not_cover_their_matrix_are_refused(
+    native_kernel, file, index, field, change
+):
+    case = make_case(*CASES[index])
+    on_disk = OnDisk(case, file)
+    chunk = on_disk.headers[case.matrices()[-1]].chunks[0]
+    setattr(chunk, field, getattr(chunk, field) + change)
+    with pytest.raises(TiersError, match="refused"):
+        on_disk.run()
+    assert (case.workspace == 255).all()
 
 
 @pytest.mark.parametrize(
@@ -62,7 +90,7 @@ def test_parts_and_pieces_out_of_range_are_refused(native_kernel):
 def test_a_pass_that_lacks_an_input_is_refused_before_it_writes(native_kernel, index, lacking):
     case = make_case(*CASES[index])
     setattr(case.inputs, lacking, getattr(Inputs, lacking, None))
-    program, one_pass = case.bind(streamed=lacking == "matrices")
+    program, one_pass = case.bind(dict.fromkeys(case.matrices() * (lacking == "matrices"), 0))
     with pytest.raises(TiersError, match="refused"):
         program.native.run([one_pass])
     assert (case.workspace == 255).all()

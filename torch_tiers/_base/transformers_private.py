@@ -86,6 +86,12 @@ def set_experts_implementation(config: Any, name: Any) -> None:
     config._experts_implementation = name
 
 
+def collects_inner_outputs() -> bool:
+    """Whether the running model wants more of its blocks than their hidden states."""
+    wanted = sys.modules[CAPTURING_HOOKS_MODULE]._active_collector.get() or ()
+    return any("hidden_states" not in name for name in wanted)
+
+
 def is_experts(module: object) -> bool:
     """Whether it takes its forward from the registry of experts, and holds all of them."""
     is_registered = all(hasattr(module, name) for name in ("_apply_gate", "has_gate", "config"))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_tiers._base.transformers_private import collects_inner_outputs
 from torch_tiers.decode import call_checks, matchers, probe
 from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.decode.pattern import Options, Pattern
@@ -92,6 +93,8 @@ class Fusion:
             raise NotFusable("a module inside the block has a hook")
         x, options = match.signature.split(args, kwargs)
         match.check_arguments(module, options)
+        if collects_inner_outputs():  # A config can ask for them, with no argument.
+            raise NotFusable("outputs from inside the block are wanted")
         out = match.runner.run([module], x, [options])
         return (out, None) if match.pattern.returns_pair else out
 

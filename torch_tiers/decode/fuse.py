@@ -16,7 +16,7 @@ from torch import nn
 from torch_tiers._base import transformers_private
 from torch_tiers._base.mixins import add_mixin, can_remove_mixin, remove_mixin
 from torch_tiers._base.notes import drop_notes, notes
-from torch_tiers.decode import linear, matchers, stack
+from torch_tiers.decode import matchers, stack
 from torch_tiers.decode.block import KEY, Fused, Fusion, Verdict
 from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.quant.tensor import QuantizedTensor
@@ -69,7 +69,7 @@ def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
 
 def _try_to_fuse(module: nn.Module, note: dict[str, Any]) -> str:
     """Gives the reason if it cannot."""
-    weights = [linear.base_of(part).weight for part in module.modules() if linear.is_linear(part)]
+    weights = [weight for weight in module.parameters() if weight.ndim > 1]
     if all(w.dtype is torch.float32 and not isinstance(w, QuantizedTensor) for w in weights):
         return "the weights are in fp32"
     verdict = Verdict(module)

@@ -24,6 +24,8 @@ class Slot(NamedTuple):
     is_matrix: bool = False
     """Whether it may be packed or streamed. Any other weight is a few floats."""
     is_transposed: bool = False
+    slices: int = 0
+    """How many experts share the rows, if it is a stack."""
 
 
 class Program:
@@ -58,7 +60,7 @@ class Program:
     def copy(self, out: Span, x: Span) -> None:
         self.add(Code.ACTIVATE, out, x, kind=Function.IDENTITY)
 
-    def weight(self, module: nn.Module, name: str, cols: int, rows: int = 1, **kind: bool) -> int:
+    def weight(self, module: nn.Module, name: str, cols: int, rows: int = 1, **kind: Any) -> int:
         """The number of a parameter or buffer of the module, or NONE if that is None."""
         parameters, buffers = tensor_tables(module)
         table = buffers if name in buffers and not kind else parameters

@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from torch_tiers import hardware
 from torch_tiers._base.units import MiB
 from torch_tiers.decode import linear
+from torch_tiers.decode.execute import execute
 from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.decode.pattern import Options, Pattern
 from torch_tiers.decode.program import Program
 from torch_tiers.decode.step import Step, is_plain
 from torch_tiers.decode.watch import Entries
 from torch_tiers.decode.weights import Binding, Replaced, Weights
-from torch_tiers.kernels.decoder import Inputs, pack_part, pack_piece, pack_tokens
-from torch_tiers.memory import events
-from torch_tiers.quant.blob import Use
+from torch_tiers.kernels.decoder import Inputs, pack_tokens
 from torch_tiers.quant.codecs.base import FEW_TOKENS
 from torch_tiers.storage import pages
 
@@ -113,25 +112,7 @@ class Runner:
         out = torch.empty_like(x)
         sizes = [pack_tokens(out, out, workspace, nbytes)] * len(inputs)
         sizes[0] = pack_tokens(x, out, workspace, nbytes)
-        _execute(binding, [*map(Inputs.pack_pass, inputs, binding.programs, sizes)])
+        execute(binding, [*map(Inputs.pack_pass, inputs, binding.programs, sizes)], held)
         for commit in step.commits:
             commit()
         return out
-
-
-def _execute(binding: Binding, passes: list[bytes]) -> None:
-    """Resident matrices take part in one call. The others break it up, a piece at a time."""
-    native = binding.programs[0].native
-    if not any(binding.streamed):
-        return native.run(passes)
-    for program, streamed, one in zip(binding.programs, binding.streamed, passes, strict=True):
-        done = 0
-        for op, slot in streamed:
-            if done < op:
-                native.run_part(one, pack_part(done, op))
-            weight = slot.table[slot.name]._weight
-            for piece in weight.pieces(0, slot.rows, Use.COMPUTE):
-                with events.span("compute", weight.record.name):
-                    native.run_part(one, pack_piece(op, *piece))
-            done = op + 1
-        native.run_part(one, pack_part(done, program.op_count))

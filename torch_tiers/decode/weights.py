@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -16,14 +14,16 @@ from torch_tiers._base.units import MiB
 from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.decode.program import Program, Slot
 from torch_tiers.kernels import library
-from torch_tiers.kernels.decoder import Code, NativeProgram, pack_ops
+from torch_tiers.kernels.decoder import NativeProgram, pack_ops
 from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS
 from torch_tiers.kernels.native import MatrixFields
-from torch_tiers.memory import events
 from torch_tiers.quant.tensor import WeightTensor, unpacked, whole_weight
 
 _LARGE_BYTES = MiB
-_stored_form = attrgetter("_geometry", "_dtype", "_weight.layout", "_weight.blob.device")
+_stored_form = attrgetter(
+    "_geometry", "_dtype", "_weight.layout", "_weight.blob.device", "_weight.blob.table_address"
+)
+_blob = attrgetter("_weight.blob")
 _resident = attrgetter("_weight.blob.resident")
 _plain_form = attrgetter("dtype", "shape", "is_cpu")
 
@@ -33,11 +33,13 @@ class Binding:
     """The programs over their weights' present addresses."""
 
     programs: list[NativeProgram]
-    streamed: list[list[tuple[int, Slot]]]
-    """For each program, the products whose matrices come in pieces: each op's number and slot."""
+    streamed: list[int]
+    """Where, in what is held with this binding, the blobs are that come in chunks."""
+    names: list[str]
+    """Of all the programs' weights, for a trace."""
     dtype: torch.dtype
     float_dtypes: frozenset[torch.dtype]
-    """Those in which large matrices are stored unpacked."""
+    """Those in which a good part of the matrices is stored unpacked."""
     _workspaces: dict[int, int] = field(default_factory=dict)
 
     def workspace_bytes(self, tokens: int) -> int:
@@ -95,15 +97,15 @@ class Weights:
         """
         try:
             stored, plain = self._stored.read(), self._plain.read()
-            plain += map(unpacked, self._fetched.read())
-            held = [None] * len(stored) if events.tracing() else [*map(_resident, stored)]
+            plain += map(_values, self._fetched.read())
+            blobs, held = [*map(_blob, stored)], [*map(_resident, stored)]
             forms: list[object] = [
                 [0 if data is None else data.data_ptr() for data in held],
                 [*map(_stored_form, stored)],
                 [*map(type, plain)],
                 [*map(Tensor.data_ptr, plain)],
                 [*map(_plain_form, plain)],
-                [*map(Tensor.is_contiguous, plain)],
+                [*map(Tensor.stride, plain)],
             ]
         except (KeyError, AttributeError, TypeError):
             raise Replaced("a weight or a bias is no parameter") from None
@@ -111,7 +113,7 @@ class Weights:
         if binding is None or forms != known:
             binding = self._bind_anew(stored, held, plain)
             self._bound = forms, binding
-        return binding, held + plain
+        return binding, blobs + held + plain
 
     def _bind_anew(self, stored: list[Any], held: list[Any], plain: list[Any]) -> Binding:
         slots, fields, tensors = self._slots, {}, {}
@@ -124,21 +126,37 @@ class Weights:
         dtype, *others = {tensors[number].dtype for number in matrices}
         if others or dtype not in DTYPE_NUMBERS:
             raise NotFusable("the weights' dtypes disagree, or are float64")
-        large = {fields[n][2] for n in matrices if fields[n][1] >= _LARGE_BYTES}
+        least_bytes = max(_LARGE_BYTES, max(fields[n][1] for n in matrices) // 16)
+        large = {fields[n][2] for n in matrices if fields[n][1] >= least_bytes}
         float_dtypes = frozenset(key for key, format in DTYPE_NUMBERS.items() if format in large)
-        in_order, natives, streamed = (fields[n] for n in range(len(slots))), [], []
+        streamed = [index for index, data in enumerate(held) if data is None]
+        if len({_blob(stored[index]).store for index in streamed}) > 1:
+            raise NotFusable("the weights are streamed under several budgets")
+        tables, names = [0] * len(slots), [slot.name for slot in slots]
+        for number, tensor in zip(self._stored.numbers, stored, strict=True):
+            tables[number], names[number] = _blob(tensor).table_address, tensor._weight.record.name
+        natives, start = [], 0
         for program, ops in zip(self._programs, self._ops, strict=True):
-            own = [*islice(in_order, len(program.slots))]
-            natives.append(NativeProgram(self._native, ops, own, program.cols))
-            products = (
-                (i, op.weight) for i, op in enumerate(program.ops) if op.code is Code.PRODUCT
+            own = range(start, start := start + len(program.slots))
+            matrices_and_cols = [fields[number] for number in own], program.cols
+            natives.append(
+                NativeProgram(self._native, ops, *matrices_and_cols, tables[own.start : own.stop])
             )
-            streamed.append([(i, program.slots[n]) for i, n in products if not own[n][0]])
-        return Binding(natives, streamed, dtype, float_dtypes)
+        return Binding(natives, streamed, names, dtype, float_dtypes)
 
 
 class Replaced(NotFusable):
     """The programs have to be written again."""
+
+
+def _values(tensor: Any) -> Tensor:
+    """A few floats. Where the library can widen them as they are stored, nothing is copied."""
+    weight = whole_weight(tensor)
+    if weight is not None and (data := weight.blob.resident) is not None:
+        dtype = weight.layout.format.dtype
+        if dtype in DTYPE_NUMBERS and tensor._dtype in (dtype, torch.float32):
+            return data.view(dtype).view(weight.layout.shape)
+    return unpacked(tensor)
 
 
 def _stored_fields(slot: Slot, tensor: Any, data: Tensor | None) -> MatrixFields:
@@ -152,6 +170,8 @@ def _stored_fields(slot: Slot, tensor: Any, data: Tensor | None) -> MatrixFields
         raise NotFusable("the weights are not on the CPU")
     if (layout.rows, layout.cols, layout.transposed) != (slot.rows, slot.cols, slot.is_transposed):
         raise NotFusable("a weight is stored in another shape than its layer multiplies by")
+    if data is None and not weight.blob.table_address:
+        raise NotFusable("a weight is still being loaded")
     format = GRIDS[codec.name].number if codec.dtype is None else DTYPE_NUMBERS[codec.dtype]
     return 0 if data is None else data.data_ptr(), layout.nbytes, format, slot.rows, slot.cols
 
@@ -161,14 +181,17 @@ def _plain_fields(slot: Slot, tensor: Any) -> MatrixFields:
         raise Replaced("a weight has just been stored")
     if not tensor.is_cpu:
         raise NotFusable("the weights are not on the CPU")
-    if slot.is_transposed or (
-        tensor.shape != (slot.rows, slot.cols)
-        if slot.is_matrix or slot.rows > 1
-        else math.prod(tensor.shape) != slot.cols
+    shape: tuple[int, ...] = slot.rows, slot.cols
+    if slot.slices:
+        shape = slot.slices, slot.rows // slot.slices, slot.cols
+    is_plain = type(tensor) in (nn.Parameter, Tensor)
+    tensor = tensor.mT if slot.is_transposed and tensor.ndim > 1 else tensor
+    if (slot.is_transposed and not tensor.is_contiguous()) or (
+        tensor.shape != shape if slot.is_matrix or slot.rows > 1 else tensor.numel() != slot.cols
     ):
         raise NotFusable("a weight is stored in another shape than its layer multiplies by")
     if not (
-        type(tensor) in (nn.Parameter, Tensor)
+        is_plain
         and tensor.dtype in DTYPE_NUMBERS
         and tensor.is_contiguous()
         and not tensor.is_neg()

@@ -25,11 +25,14 @@ NONE = -1
 Buffer = enum.IntEnum("Buffer", "X OUT EXTRA ROW WIDE", start=0)
 Code = enum.IntEnum(
     "Code",
-    "NORM ACTIVATE ADD SCALE ROTATE STORE GATHER ROUND PRODUCT LOW_RANK ATTEND CONVOLVE DELTA_RULE",
+    "NORM ACTIVATE ADD SCALE ROTATE STORE GATHER ROUTE "
+    "ROUND PRODUCT LOW_RANK ATTEND CONVOLVE DELTA_RULE EXPERTS",
     start=0,
 )
 Function = enum.IntEnum("Function", "IDENTITY SILU SIGMOID GELU GELU_TANH RELU RELU2", start=0)
 Rotation = enum.IntEnum("Rotation", "HALVES HALVES_ONCE NEIGHBOURS NEIGHBOURS_ONCE", start=0)
+Softmax = enum.IntEnum("Softmax", "OVER_PICKED OVER_ALL", start=0)
+Observer = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 MaskKind = enum.IntEnum("MaskKind", "SEE_ALL SEE_EARLIER SEE_WHERE_TRUE ADD_TO_SCORES", start=0)
 
 
@@ -81,6 +84,7 @@ class _Program(ctypes.Structure):
         ("ops", ctypes.c_char_p),
         ("op_count", ctypes.c_int64),
         ("weights", ctypes.c_char_p),
+        ("chunks", ctypes.c_char_p),
         ("weight_count", ctypes.c_int64),
         ("cols", ctypes.c_int64 * len(Buffer)),
     )
@@ -94,11 +98,20 @@ class NativeProgram:
     """A `tt_program`: packed ops, the addresses of their weights, and each buffer's width."""
 
     def __init__(
-        self, native: Native, ops: bytes, weights: Sequence[MatrixFields], cols: Sequence[int]
+        self,
+        native: Native,
+        ops: bytes,
+        weights: Sequence[MatrixFields],
+        cols: Sequence[int],
+        chunks: Sequence[int] = (),
     ) -> None:
+        """`chunks` is empty, or for each weight the address of its `tt_chunks`, or 0."""
         self.native, self.op_count = native, len(ops) // _OP_BYTES
         table = b"".join(_FIVE(*weight) for weight in weights)
-        self._struct = _Program(native.number, ops, self.op_count, table, len(weights), (*cols,))
+        tables = struct.pack(f"{len(weights)}q", *chunks) if chunks else None
+        self._struct = _Program(
+            native.number, ops, self.op_count, table, tables, len(weights), (*cols,)
+        )
         self.address = struct.pack("q", ctypes.addressof(self._struct))
         """What a `tt_pass` of this program begins with."""
 
@@ -161,13 +174,3 @@ class Inputs:
                 self.recurrence,
             )
         )
-
-
-def pack_part(first: int, end: int) -> bytes:
-    """Ops `first:end` of a pass."""
-    return _SIX(first, end, 0, 0, 0, 0)
-
-
-def pack_piece(op: int, row: int, end: int, data: Tensor) -> bytes:
-    """A product with rows `row:end` of its matrix, which are `data`."""
-    return _SIX(op, op + 1, data.data_ptr(), data.numel(), row, end - row)

@@ -45,7 +45,7 @@ def open_library(path: Path) -> ctypes.CDLL:
         raise OSError(f"{path} has interface version {version}, not {ABI_VERSION}")
     library.tt_kernel_name.argtypes = [ctypes.c_int64]
     library.tt_kernel_name.restype = ctypes.c_char_p
-    library.tt_run.argtypes = [ctypes.c_char_p, ctypes.c_int64]
+    library.tt_run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p]
     library.tt_workspace_bytes.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
     library.tt_workspace_bytes.restype = ctypes.c_int64
     pool = torch_library()
@@ -77,7 +77,7 @@ class Native:
         self._unpack = library.tt_unpack
         self._linear = library.tt_linear
         self._run = library.tt_run
-        self._run_part = library.tt_run_part
+        self.library = library
         self.workspace_bytes: Callable[[bytes, int, int], int] = library.tt_workspace_bytes
 
     def quantize(
@@ -147,13 +147,15 @@ class Native:
         if status := self._linear(call):
             raise _failure(status, "linear")
 
-    def run(self, passes: Sequence[bytes]) -> None:
+    def run(
+        self,
+        passes: Sequence[bytes],
+        reading: ctypes.Structure | None = None,
+        observer: object = None,
+    ) -> None:
         """One after another, without returning to the interpreter."""
-        if status := self._run(b"".join(passes), len(passes)):
-            raise _failure(status, "decoder program")
-
-    def run_part(self, one_pass: bytes, part: bytes) -> None:
-        if status := self._run_part(one_pass, part):
+        address = None if reading is None else ctypes.addressof(reading)
+        if status := self._run(b"".join(passes), len(passes), address, observer):
             raise _failure(status, "decoder program")
 
 

@@ -37,6 +37,8 @@ class Blob(ABC):
     """For up to so many tokens, a GPU leaves the rows that it does not hold to the CPU."""
     folder: Path | None = None
     """Where what does not fit its budget may be put. None if it is under no budget."""
+    table_address = 0
+    """Of the `tt_chunks` through which the native library takes it, if it may be in pieces."""
 
     def __init__(self, nbytes: int, granule_bytes: int, device: torch.device) -> None:
         self.nbytes = nbytes

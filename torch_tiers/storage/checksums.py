@@ -40,7 +40,7 @@ class RunningSums:
 
 
 class _Verdicts(NamedTuple):
-    version: tuple[int, ...]
+    version: int
     passed: bytearray
     failed: set[int]
 
@@ -59,12 +59,11 @@ class Segments:
         self._start, self._stop = start, stop
         self._segment_bytes = segment_bytes
         self._sums = sums
-        self._verdicts = _Verdicts((), bytearray(), set())
+        self._verdicts = _Verdicts(-1, bytearray(), set())
 
     def check(self, offset: int, data: memoryview, *, again: bool = False) -> None:
         """Checks each segment that `data`, just read at `offset`, is the first to touch."""
-        first = (offset - self._start) // self._segment_bytes
-        last = (offset + len(data) - 1 - self._start) // self._segment_bytes
+        first, last = self._first_and_last(offset, len(data))
         _, passed, failed = self._current_verdicts()
         if not (again or failed) and passed.find(0, first, last + 1) < 0:
             return
@@ -81,10 +80,21 @@ class Segments:
             if index in failed:
                 raise damaged(self._file.path, f"bytes {start:,} to {stop:,} fail their checksum")
 
+    def passed_version(self, offset: int, nbytes: int) -> int | None:
+        """The version of the file in which these bytes have passed their check, if they have."""
+        first, last = self._first_and_last(offset, nbytes)
+        version, passed, failed = self._verdicts
+        return version if passed and not failed and passed.find(0, first, last + 1) < 0 else None
+
+    def _first_and_last(self, offset: int, nbytes: int) -> tuple[int, int]:
+        start = offset - self._start
+        return start // self._segment_bytes, (start + nbytes - 1) // self._segment_bytes
+
     def _current_verdicts(self) -> _Verdicts:
         # The change time moves before any write changes a byte, and cannot be set back.
         status, verdicts = self._file.status(), self._verdicts
-        if (version := (status.st_size, status.st_ctime_ns, status.st_mtime_ns)) != verdicts[0]:
+        version = (status.st_size + status.st_ctime_ns + status.st_mtime_ns) % 2**63
+        if version != verdicts.version:
             verdicts = self._verdicts = _Verdicts(version, bytearray(len(self._sums)), set())
         return verdicts
 

@@ -86,6 +86,17 @@ class Extent:
             ctypes.memmove(buffer.data_ptr() + place, buffer.data_ptr() + skew, nbytes)
         return buffer[place : place + nbytes]
 
+    def place(self, start: int, stop: int) -> tuple[int, int, int] | None:
+        """A descriptor, an offset and a version, if the bytes may be read without `read`.
+
+        What is read there is right if the file still has that version afterwards. 0 is any version.
+        """
+        file, offset = self._file, self._offset + start
+        if not (isinstance(file, DirectFile) and file.direct) or offset % _WIDEST_ELEMENT_BYTES:
+            return None
+        version = self._segments.passed_version(offset, stop - start) if self._segments else 0
+        return None if version is None else (file.fileno(), offset, version)
+
     def write(self, start: int, data: torch.Tensor) -> None:
         """Stores a uint8 CPU tensor at `start`. Fastest when both are aligned to 4 KiB."""
         if not (self.writable and isinstance(self._file, DirectFile)):

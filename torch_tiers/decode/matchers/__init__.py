@@ -13,13 +13,14 @@ from torch import nn
 from torch_tiers._base.torch_private import child_table
 from torch_tiers._base.transformers_private import is_model
 from torch_tiers.decode import call_checks, linear, probe
-from torch_tiers.decode.matchers import attention, block, delta_net, feed_forward
+from torch_tiers.decode.matchers import attention, block, delta_net, experts, feed_forward
 from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.decode.pattern import Pattern
 
 _HALVES: tuple[Callable[[nn.Module], Sequence[Pattern]], ...] = (
     attention.guesses,
     delta_net.guesses,
+    experts.guesses,
     feed_forward.guesses,
 )
 _CACHE_NAMES = frozenset({"cache", "past_key_values", "past_key_value"})
@@ -36,8 +37,10 @@ def is_block(module: nn.Module) -> bool:
 
 
 def halves_of(module: nn.Module) -> dict[str, nn.Module]:
-    """The children that have parts of their own."""
-    children = module.named_children()
+    """The children that have parts of their own, but for the parts of a mixture."""
+    name = experts.experts_in(module)
+    mixture = (name, experts.router_in(module)) if name else ()
+    children = ((k, v) for k, v in module.named_children() if k not in mixture)
     return {k: v for k, v in children if child_table(v) and not linear.has_adapter(v)}
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from torch_tiers.decode import linear, probe
 from torch_tiers.decode.matchers import activation
+from torch_tiers.decode.matchers.experts import ExpertsBeside, experts_in, router_in
 from torch_tiers.decode.matchers.norm import Norm
 from torch_tiers.decode.matchers.parts import expect, parts_of, tensors_of
 from torch_tiers.decode.pattern import Options, Pattern, require
@@ -60,6 +61,7 @@ class Block(Pattern):
     residual_scale: float
     has_gain: bool
     layer_input: LayerInput | None
+    beside: ExpertsBeside | None
     is_parallel: bool = False
     """Whether both halves take the block's input."""
 
@@ -75,6 +77,8 @@ class Block(Pattern):
                 half.pattern.emit(part, program, change if half.before else x, change)
             if half.after is not None:
                 half.after.emit(module, program, change, change)
+            if self.beside is not None and half is self.halves[-1]:
+                self.beside.emit(module, program, x, change)
             waiting.append(change)
             while waiting and (not self.is_parallel or half is self.halves[-1]):
                 program.add(Code.ADD, out, x, other=waiting.pop(0), scale=self.residual_scale)
@@ -109,7 +113,8 @@ class Block(Pattern):
             fill_linear(twin.per_layer_projection, WIDTH, extra.cols, 1.0, random)
         if self.has_gain:
             give(twin, **{_GAIN: 2 + random(1) / 4})
-        return dataclasses.replace(self, width=WIDTH, halves=halves)
+        beside = self.beside and self.beside.fill(twin, random)
+        return dataclasses.replace(self, width=WIDTH, halves=halves, beside=beside)
 
     def samples(self, tokens: int, past: int, random: Random) -> dict[str, Any]:
         samples = {}
@@ -134,7 +139,8 @@ def guesses(block: Any, halves: dict[str, Pattern]) -> list[Block]:
         not others and with_cache <= 1, f"{type(block).__name__} has other parts than the pattern"
     )
     has_layer_input = _LAYER_INPUT_NORM in parts
-    known = {*halves, *_LAYER_INPUT_PARTS * has_layer_input}
+    mixture = (experts_in(block), router_in(block)) if experts_in(block) else ()
+    known = {*halves, *_LAYER_INPUT_PARTS * has_layer_input, *mixture}
     norms = {name: Norm.measure(block, name) for name in parts if name not in known}
     require(all(norm.size in (None, width) for norm in norms.values()))
     layer_input = None
@@ -148,6 +154,7 @@ def guesses(block: Any, halves: dict[str, Pattern]) -> list[Block]:
         residual_scale=float(getattr(block, "residual_multiplier", 1.0)),
         has_gain=_GAIN in tensors_of(block),
         layer_input=layer_input,
+        beside=ExpertsBeside.measure(block, norms) if mixture else None,
     )
     wired = dataclasses.replace(unwired, halves=_wire(block, unwired))
     return [wired, dataclasses.replace(wired, is_parallel=True)]

@@ -38,7 +38,7 @@ def item_of(slot: Slot, layout: Layout) -> Item:
     if is_lookup_table(slot):
         return Item(nbytes, granule_bytes, Kind.TABLE)
     if len(shape) == 3 and shape[0] > 1 and not _is_unpacked_whole(slot, layout):
-        is_even = shape[1] % layout.panel_rows == 0
+        is_even = layout.rows % (shape[0] * layout.panel_rows) == 0
         return Item(
             nbytes,
             granule_bytes,

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import torch
 
 from torch_tiers.memory import events
-from torch_tiers.storage import Extent, Scratch, pages
+from torch_tiers.storage import READ_SLACK_BYTES, Allocate, Extent, Scratch, pages
 from torch_tiers.tiers.runtime.reader import Reader
 
 
@@ -32,6 +33,7 @@ class DiskCopy:
         self.name, self.cuts = name, cuts
         self._reader, self._scratch = reader, scratch
         self._claimed: Extent | None = None
+        self.largest_bytes = max((b - a for a, b in itertools.pairwise(cuts)), default=0)
 
     @property
     def has_scratch(self) -> bool:
@@ -45,17 +47,23 @@ class DiskCopy:
         self, extent: Extent, start: int, stop: int, staged: bool
     ) -> Callable[[], torch.Tensor]:
         """A read that any thread may run later, and that keeps only the file alive."""
-        return functools.partial(self._reader.read, self.name, extent, start, stop, staged)
+        allocate = self._reader.slot if staged else pages
+        return functools.partial(self._reader.read, self.name, extent, start, stop, allocate)
 
     def load(self, index: int) -> torch.Tensor:
-        """One chunk, in memory of its own."""
-        return self._load(index, self.cuts[index], self.cuts[index + 1])
+        """One chunk, in memory of its own that any other of the chunks could be read into."""
+        if self.extent(index) is None:
+            return pages(self.cuts[index + 1] - self.cuts[index])
+        return self.load_into(index, lambda _: pages(self.largest_bytes + READ_SLACK_BYTES))
+
+    def load_into(self, index: int, allocate: Allocate) -> torch.Tensor:
+        return self._load(index, self.cuts[index], self.cuts[index + 1], allocate)
 
     def load_whole(self) -> torch.Tensor:
         """All chunks in one piece, with one read if they are in one file."""
         count, nbytes = len(self.cuts) - 1, self.cuts[-1]
         if len(self.rewritten) in (0, count):
-            return self._load(0, 0, nbytes)
+            return self._load(0, 0, nbytes, pages)
         whole = pages(nbytes)
         for index in range(count):
             whole[self.cuts[index] : self.cuts[index + 1]] = self.load(index)
@@ -73,7 +81,11 @@ class DiskCopy:
             self._claimed.write(start, data)
         self.rewritten.add(index)
 
-    def _load(self, index: int, start: int, stop: int) -> torch.Tensor:
-        if (extent := self.extent(index)) is None:
-            return pages(stop - start)
-        return self._reader.read(self.name, extent, start, stop, staged=False)
+    def _load(self, index: int, start: int, stop: int, allocate: Allocate) -> torch.Tensor:
+        if (extent := self.extent(index)) is not None:
+            return self._reader.read(self.name, extent, start, stop, allocate)
+        return (
+            pages(stop - start)
+            if allocate is pages
+            else allocate(stop - start)[: stop - start].zero_()
+        )

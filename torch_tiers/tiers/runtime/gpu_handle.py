@@ -154,7 +154,7 @@ class GpuHandle(Handle):
         return whole
 
     def _copy_into(self, target: torch.Tensor, index: int) -> None:
-        if index in self._held or self._disk.extent(index) is not None:
+        if index in self._held or self.disk.extent(index) is not None:
             target.copy_(self._fetch_now((index, self.cuts[index], self.cuts[index + 1])))
         elif not target.is_cpu or self.item.kind is Kind.ROUTED:
             target.zero_()

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -20,6 +21,7 @@ from torch_tiers.quant.blob import Blob, Use
 from torch_tiers.storage import Extent, pages
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier, tier_totals
 from torch_tiers.tiers.runtime.access_order import Request
+from torch_tiers.tiers.runtime.chunk_table import ChunkTable
 from torch_tiers.tiers.runtime.disk_copy import DiskCopy
 from torch_tiers.tiers.runtime.gpu_copy_queue import GpuCopyQueue
 from torch_tiers.tiers.runtime.ledger import Ledger
@@ -30,6 +32,7 @@ Span = tuple[int, int, int]
 """The index of a chunk, and a range of the handle's bytes that lies within it."""
 
 _serials = itertools.count()
+_AS_IT_IS = nullcontext()
 
 
 class Owner(Protocol):
@@ -54,6 +57,10 @@ class HandleGroup:
     pool: MemoryPool
     prefetcher: Prefetcher
     copy_queue: GpuCopyQueue | None
+    follows_use: bool = True
+    """Whether the hottest slices of stacks take the places of the coldest."""
+    wants_placing: bool = False
+    """Whether a slice has been missed that no native call has given a place."""
     ledger: Ledger = field(default_factory=Ledger)
     schedule: ReadSchedule = field(default_factory=ReadSchedule)
     by_serial: weakref.WeakValueDictionary[int, Handle] = field(
@@ -63,13 +70,18 @@ class HandleGroup:
     """Guards every change to a handle, and the state of the mover and the governors."""
 
     def in_order(self) -> list[Handle]:
-        """The living handles, in the order of the module's structure."""
+        """The living handles, brought up to date, in the order of the module's structure."""
         with self.lock:
-            return sorted(self.by_serial.values(), key=lambda h: (h.position, h.serial))
+            handles = sorted(self.by_serial.values(), key=lambda h: (h.position, h.serial))
+            for handle in handles:
+                handle.catch_up()
+            return handles
 
     def upcoming_spans(self, use: Use) -> Iterator[tuple[Handle, list[Span]]]:
         for request in self.schedule.upcoming(use):
             handle = self.by_serial.get(request.serial)
+            if handle is not None and handle.table.is_lent:
+                return  # From here on the native library reads ahead.
             if handle is not None and handle.resident is None:
                 yield handle, handle.spans(request.start, request.stop)
 
@@ -83,7 +95,8 @@ class Handle(Blob):
 
     Readers take no lock. They hold the tensor of a chunk, and a chunk reaches the disk before it
     leaves memory, so whichever copy they find is right. Only the mover calls `move`, `hold_whole`
-    and `break_up`.
+    and `break_up`. A stack differs: native calls exchange its chunks in the table that they are
+    lent, so its readers first take that table back.
     """
 
     def __init__(
@@ -96,7 +109,9 @@ class Handle(Blob):
         self.heat = [0.0] * len(self.tiers)
         self.is_borrowed = False
         """Whether `resident` is another's memory, which is to be copied if it stays."""
-        self._group, self._disk = group, disk
+        self.disk, self.table = disk, ChunkTable()
+        self.table_address = self.table.address
+        self._group = group
         self._held: dict[int, torch.Tensor] = {}
         self._dirty: set[int] = set()
         self._versions = [0] * len(self.tiers)
@@ -110,12 +125,12 @@ class Handle(Blob):
 
     @property
     def source(self) -> Extent | None:
-        return None if self._dirty or self._disk.rewritten else self._disk.source
+        return None if self._dirty or self.disk.rewritten else self.disk.source
 
     @property
     def lacks_scratch(self) -> bool:
         """Whether it has bytes that are only in memory, and no space claimed for them on disk."""
-        return bool(self._dirty) and not self._disk.has_scratch
+        return bool(self._dirty) and not self.disk.has_scratch
 
     def tier_bytes(self, tier: Tier) -> int:
         return self._counted[tier]
@@ -127,7 +142,7 @@ class Handle(Blob):
         """Starts out as `data`. Memory that is `borrowed` is copied if it stays resident."""
         self._view_whole(data)
         self.is_borrowed = borrowed
-        if self._disk.source is None:
+        if self.disk.source is None:
             self._dirty.update(self._held)
         self.tiers = self._tiers_now()
         self._count()
@@ -142,8 +157,9 @@ class Handle(Blob):
             yield start, resident[start:stop]
             return
         spans, group = self.spans(start, stop), self._group
-        if self.item.kind is Kind.ROUTED:
-            self._note_use(spans, use)
+        if self.table.is_lent or self.item.kind is Kind.ROUTED:
+            with self._taken_back():
+                self._note_use(spans, use)
         group.schedule.begin(self.serial, self.item, start, stop, use)
         for done, span in enumerate(spans, start=1):
             found = self._find(span)
@@ -160,6 +176,7 @@ class Handle(Blob):
 
     def write(self, start: int, data: torch.Tensor) -> None:
         with self._group.lock:
+            self.take_back()
             for index, low, high in self.spans(start, start + data.numel()):
                 part = data[low - start : high - start]
                 if (held := self._held.get(index)) is None:
@@ -202,10 +219,31 @@ class Handle(Blob):
         """The fetches that these spans need."""
         return (found for found in map(self._find, spans) if isinstance(found, Read))
 
+    def lend(self) -> None:
+        """Fills `table`, for native calls under the group's lock."""
+        if not self.table.is_lent:
+            is_cache = self.item.kind is Kind.ROUTED and self._group.follows_use
+            clean = self._held.keys() - self._dirty if is_cache and self.resident is None else ()
+            self.table.lend(self.serial, self.disk, self._held, self.heat, clean)
+
+    def catch_up(self) -> None:
+        """Takes over what native calls have done to a stack."""
+        if self.item.kind is Kind.ROUTED and any(uses := self.table.new_uses()):
+            self._group.ledger.routed_bytes.update({Tier.RAM: uses[0], Tier.DISK: uses[1]})
+            if self.table.is_lent:
+                self.table.catch_up(self._held, self.heat)
+                self._note_moves()
+
+    def take_back(self) -> None:
+        if self.table.is_lent:
+            self.catch_up()
+            self.table.take_back()
+
     def move(self, indices: Collection[int], tier: Tier) -> None:
         """Puts chunks of a handle that is not whole on `tier`. A failure loses no chunk."""
         if not indices:
             return
+        self.take_back()
         try:
             if tier is Tier.DISK:
                 self._flush(indices)
@@ -219,6 +257,7 @@ class Handle(Blob):
 
     def hold_whole(self) -> None:
         """Puts all chunks on the near tier in one new piece, so that one call multiplies them."""
+        self.take_back()
         try:
             self._view_whole(self._whole_copy())
             self.is_borrowed = False
@@ -231,6 +270,7 @@ class Handle(Blob):
         Those that stay cannot be views of it. If they are not on disk yet and fit in `spare_bytes`
         beside it, they are copied. Otherwise they leave too, until the mover fetches them.
         """
+        self.take_back()
         kept = {index for index in self._dirty if tiers[index] is not Tier.DISK}
         if self.chunk_bytes(kept) > spare_bytes:
             kept = set()
@@ -245,19 +285,26 @@ class Handle(Blob):
             self._note_moves()
 
     def _chunk_on(self, tier: Tier, index: int) -> torch.Tensor:
-        return self._disk.load(index)
+        return self.disk.load(index)
 
     def _whole_copy(self) -> torch.Tensor:
-        return self._disk.load_whole() if self.resident is None else _copy(self.resident)
+        return self.disk.load_whole() if self.resident is None else _copy(self.resident)
 
     def _find(self, span: Span, *, staged: bool = True) -> torch.Tensor | Read:
         index, start, stop = span
-        if (held := self._held.get(index)) is not None:
-            return held[start - self.cuts[index] : stop - self.cuts[index]]
+        with self._taken_back() if self.item.kind is Kind.ROUTED else _AS_IT_IS:
+            if (held := self._held.get(index)) is not None:
+                return held[start - self.cuts[index] : stop - self.cuts[index]]
         key = self.serial, self._versions[index], start, stop
-        if (extent := self._disk.extent(index)) is None:
+        if (extent := self.disk.extent(index)) is None:
             return pages(stop - start)
-        return Read(key, self.name, self._disk.deferred_read(extent, start, stop, staged))
+        return Read(key, self.name, self.disk.deferred_read(extent, start, stop, staged))
+
+    @contextmanager
+    def _taken_back(self) -> Iterator[None]:
+        with self._group.lock:
+            self.take_back()
+            yield
 
     def _fetch_now(self, span: Span) -> torch.Tensor:
         found = self._find(span, staged=False)
@@ -274,14 +321,15 @@ class Handle(Blob):
             self._dirty.discard(index)
 
     def _write_out(self, index: int, start: int, data: torch.Tensor) -> None:
-        self._disk.write(index, start, data)
+        self.disk.write(index, start, data)
         self._versions[index] += 1
         self._group.ledger.bytes_written += data.numel()
 
     def _note_use(self, spans: list[Span], use: Use) -> None:
-        if use is not Use.COPY:
+        if use is not Use.COPY and self.item.kind is Kind.ROUTED:
             for index, start, stop in spans:
                 self.heat[index] += 1
+                self._group.wants_placing |= self.tiers[index] > self._group.near
                 self._group.ledger.routed_bytes[self.tiers[index]] += stop - start
 
     def _tiers_now(self) -> list[Tier]:

@@ -28,6 +28,7 @@ class Mover:
 
     def __init__(self, split: BudgetSplit, group: HandleGroup, scratch: Scratch) -> None:
         self.split, self.group = split, group
+        group.follows_use = split.budget.policy._follows_use
         self.weight_limits = split.weight_limits
         """What weights may take at present, which is less than planned under pressure."""
         self._scratch = scratch
@@ -71,10 +72,9 @@ class Mover:
 
     def follow_use(self) -> None:
         """Gives the hottest slices of stacks the places of the coldest, and lets all cool."""
-        routed_bytes = self.group.ledger.routed_bytes
-        has_missed = any(routed_bytes[tier] for tier in Tier if tier > self.group.near)
-        if not (has_missed and self.split.budget.policy._follows_use):
+        if not (self.group.wants_placing and self.group.follows_use):
             return
+        self.group.wants_placing = False
         self.settle()
         for handle in self.group.in_order():
             handle.heat = [heat * _COOLING for heat in handle.heat]

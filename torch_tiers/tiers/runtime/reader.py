@@ -14,7 +14,7 @@ import torch
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import register_cache, registered_caches
 from torch_tiers.memory.pool import MemoryPool
-from torch_tiers.storage import Extent, pages
+from torch_tiers.storage import Allocate, Extent
 
 # Two reads in flight keep a disk busy, and a third covers for one that waits for the GIL.
 _THREADS = 3
@@ -29,16 +29,20 @@ class Reader:
         self._pool = pool
         self._slot_bytes = slot_bytes
 
-    def read(self, name: str, extent: Extent, start: int, stop: int, staged: bool) -> torch.Tensor:
-        """The bytes in a staging buffer, or else in memory of their own."""
+    def read(
+        self, name: str, extent: Extent, start: int, stop: int, allocate: Allocate
+    ) -> torch.Tensor:
         with events.span("read", name, bytes=stop - start):
-            data = extent.read(start, stop, self._slot if staged else pages)
-        with self.lock:
-            self.bytes_read += stop - start
+            data = extent.read(start, stop, allocate)
+        self.count(stop - start)
         return data
 
-    def _slot(self, nbytes: int) -> torch.Tensor:
-        # With one size for all, every buffer serves every read.
+    def count(self, nbytes: int) -> None:
+        with self.lock:
+            self.bytes_read += nbytes
+
+    def slot(self, nbytes: int) -> torch.Tensor:
+        """A staging buffer. With one size for all, every buffer serves every read."""
         return self._pool.empty(max(nbytes, self._slot_bytes), torch.uint8)
 
 

@@ -25,6 +25,7 @@ from torch_tiers.tiers.runtime.gpu_handle import GpuHandle
 from torch_tiers.tiers.runtime.handle import Handle, HandleGroup
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.mover import Mover
+from torch_tiers.tiers.runtime.native_reads import NativeReads
 from torch_tiers.tiers.runtime.reader import Prefetcher, Reader
 from torch_tiers.tiers.runtime.tier_governors import GpuGovernor, RamGovernor
 
@@ -40,6 +41,7 @@ class Store:
         self.ledger, self.prefetcher = group.ledger, group.prefetcher
         self.scratch = Scratch(split.budget.folder, _scratch_limit(split))
         self._reader = Reader(self.pool, split.slot_bytes)
+        self.native_reads = NativeReads(group, self._reader, split.slots, split.slot_bytes)
         self._mover = Mover(split, group, self.scratch)
         self._governors: list[Governor] = [RamGovernor(self._mover)]
         """The near tier's is first, since what leaves that tier presses on the next."""
@@ -70,6 +72,7 @@ class Store:
 
     @property
     def routed_bytes(self) -> Counter[Tier]:
+        self._group.in_order()  # Native calls count in each stack's table.
         return self.ledger.routed_bytes
 
     @property

@@ -1,0 +1,69 @@
+// Which experts of one stack stay in memory: those with the most heat, which is uses that fade.
+// benchmarks/expert_cache.py replays real routing through this policy and others.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "pieces.h"
+
+namespace tt {
+
+constexpr double kCooling = 0.97;  // What a token leaves of the heat.
+
+class ExpertCache {
+  public:
+    // A stack that is whole is one chunk for each expert, and only its uses are counted.
+    ExpertCache(const tt_matrix& stack, tt_chunks* table, int64_t experts)
+        : table(table), slice_bytes(stack.nbytes / experts) {
+        for (int64_t start = 0; stack.data && start < stack.nbytes; start += slice_bytes) {
+            whole.push_back({0, start, slice_bytes, stack.data + start, nullptr, 0, {}, 0});
+        }
+        all = stack.data ? ChunkRange(whole.data(), whole.data() + experts) : ChunkRange(*table);
+    }
+
+    ChunkRange chunks_of(int64_t expert) const { return {at(expert), at(expert + 1)}; }
+    int64_t offset_in_expert(const tt_chunk& chunk) const { return chunk.start % slice_bytes; }
+
+    // Takes each expert's new heat, which is 0 only if it is unused, and what is left of the old.
+    // A chunk that is missed gets the buffer of the coldest unused one, if it is the hotter.
+    void use(const std::vector<double>& heat, double left) {
+        int64_t bytes[2] = {};
+        for (tt_chunk& chunk : all) chunk.heat = chunk.heat * left + heat[expert_of(chunk)];
+        for (tt_chunk& chunk : all) {
+            if (heat[expert_of(chunk)] == 0) continue;
+            bytes[!chunk.data] += chunk.nbytes;
+            if (!chunk.data && !chunk.buffer) admit(chunk, heat);
+        }
+        if (!table) return;
+        // Calls on a whole stack hold no lock.
+        __atomic_fetch_add(&table->found_bytes, bytes[0], __ATOMIC_RELAXED);
+        __atomic_fetch_add(&table->missed_bytes, bytes[1], __ATOMIC_RELAXED);
+    }
+
+  private:
+    tt_chunks* const table;
+    const int64_t slice_bytes;
+    std::vector<tt_chunk> whole;
+    ChunkRange all{nullptr, nullptr};
+
+    size_t expert_of(const tt_chunk& chunk) const { return size_t(chunk.start / slice_bytes); }
+
+    tt_chunk* at(int64_t expert) const {
+        auto is_before = [&](const tt_chunk& chunk) { return chunk.start < expert * slice_bytes; };
+        return std::partition_point(all.first, all.last, is_before);
+    }
+
+    void admit(tt_chunk& missed, const std::vector<double>& heat) const {
+        tt_chunk* coldest = &missed;
+        for (tt_chunk& chunk : all) {
+            bool can_serve = chunk.buffer && chunk.buffer_bytes >= missed.nbytes + TT_SLACK_BYTES;
+            if (can_serve && chunk.heat < coldest->heat && heat[expert_of(chunk)] == 0) coldest = &chunk;
+        }
+        if (coldest == &missed) return;
+        missed.buffer = coldest->buffer, missed.buffer_bytes = coldest->buffer_bytes;
+        coldest->data = coldest->buffer = nullptr;
+    }
+};
+
+}  // namespace tt

@@ -1,0 +1,367 @@
+// Tokens are grouped by expert, so a call reads each expert once. The experts go in waves that fit
+// the workspace. Within a wave, what is in memory is multiplied while the rest is being read, and
+// the results are then summed in the experts' order: so no bit depends on what was in memory.
+#include "experts.h"
+
+#include <cmath>
+#include <utility>
+
+#include "../products.h"
+#include "expert_cache.h"
+#include "pieces.h"
+
+namespace tt {
+namespace {
+
+constexpr int64_t kLineBytes = 64;
+constexpr int64_t kFewestWavePairs = 256;
+constexpr int64_t kStepWeights = 1 << 17;  // A step of shared work takes some microseconds.
+
+float* wide_row(const Frame& frame, const tt_span& span, int64_t token) {
+    return reinterpret_cast<float*>(element(rows_of(frame, span), token, 0));
+}
+
+// out = function(in) * other, for one row. `other` is optional, and it and `out` are fp32.
+void map_row(const KernelSet& kernels, Frame frame, int64_t function, const tt_floats& in,
+             void* other, void* out, int64_t cols) {
+    frame.buffers[TT_X] = in;
+    frame.buffers[TT_ROW] = {static_cast<uint8_t*>(other), TT_FP32, 0, 1};
+    frame.buffers[TT_OUT] = {static_cast<uint8_t*>(out), TT_FP32, 0, 1};
+    tt_op op{};
+    op.code = TT_ACTIVATE, op.kind = function;
+    op.in = {TT_X, 0, 1, cols, 0}, op.out = {TT_OUT, 0, 1, cols, 0};
+    op.other = {other ? TT_ROW : TT_NONE, 0, 1, cols, 0};
+    kernels.ops->apply(frame, op, 0);
+}
+
+// The sizes of an op's workspace. A pair is a token and one expert that it has picked.
+struct Sizes {
+    int64_t width, inner, projected_cols, picks, wave_pairs, rounded_blocks;
+
+    Sizes(const tt_program& program, const tt_op& op, int64_t tokens)
+        : width(op.in.cols), inner(program.weights[op.weight + 1].cols),
+          projected_cols(inner * (op.limit > 0 ? 3 : 2)), picks(op.other.cols / 2),
+          wave_pairs(least(tokens * picks, most(tokens, kFewestWavePairs))),
+          rounded_blocks(divide_up(most(width, inner), kInputBlock)) {}
+
+    int64_t rounded_bytes() const { return rounded_blocks * int64_t(sizeof(RoundedBlock)); }
+};
+
+struct Pair {
+    int64_t token;
+    float weight;
+};
+
+// Some pairs of one expert, from the wave's `first` on. They make one product.
+struct Group {
+    int64_t expert, first, count;
+};
+using Groups = std::vector<Group>;
+
+// One of the two stacks, and where its products read and write.
+struct Stack {
+    int64_t number;
+    const tt_matrix& matrix;
+    tt_matrix bias;
+    ExpertCache cache;
+    tt_floats floats, out;  // A packed stack reads rounded tokens in place of `floats`.
+};
+
+class Experts {
+  public:
+    Experts(const KernelSet& kernels, const Frame& frame, const tt_op& op, uint8_t* workspace, const Feed& feed)
+        : kernels(kernels), frame(frame), op(op), feed(feed),
+          tokens(frame.pass.tokens.batch * frame.pass.tokens.tokens), sizes(*frame.pass.program, op, tokens),
+          projected{workspace + (-reinterpret_cast<uintptr_t>(workspace) & (kLineBytes - 1)), TT_FP32,
+                    sizes.projected_cols, 1},
+          results{element(projected, sizes.wave_pairs, 0), TT_FP32, sizes.width, 1},
+          blocks(reinterpret_cast<RoundedBlock*>(element(results, sizes.wave_pairs, 0))),
+          up(stack(0, results, projected)), down(stack(1, projected, results)) {}
+
+    int32_t run() {
+        if (!sort_pairs()) return TT_BAD_INDEX;
+        note_uses();
+        std::vector<Groups> waves = make_waves();
+        for (const Groups& wave : waves) {
+            for (Stack* each : {&up, &down}) {
+                each_missed(*each, wave, [&](tt_chunk& chunk, int64_t) { feed.reader->ask(tt_reader::kPicked, &chunk); });
+            }
+        }
+        if (feed.reader) feed.reader->start();
+        for (int64_t token = 0; token < tokens; ++token) {
+            std::fill_n(wide_row(frame, op.out, token), sizes.width, 0.0f);
+        }
+        for (size_t i = 0; i < waves.size() && status == TT_OK; ++i) run_wave(waves[i]);
+        return status;
+    }
+
+  private:
+    struct Job {
+        Group group;
+        Product product;
+        int64_t step_panels, end_step;
+    };
+
+    const KernelSet& kernels;
+    const Frame& frame;
+    const tt_op& op;
+    const Feed& feed;
+    const int64_t tokens;
+    const Sizes sizes;
+    const tt_floats projected, results;
+    RoundedBlock* const blocks;
+    Stack up, down;
+    std::vector<Pair> pairs;      // By expert, and then by token.
+    std::vector<int64_t> starts;  // Of each expert's pairs, and their end.
+    const Pair* wave_pairs = nullptr;
+    std::vector<Job> jobs;
+    int32_t status = TT_OK;
+
+    Stack stack(int64_t which, const tt_floats& floats, const tt_floats& out) const {
+        const int64_t number = op.weight + which;
+        const tt_matrix& matrix = frame.weights[number];
+        tt_matrix bias = op.second == TT_NONE ? tt_matrix{} : frame.weights[op.second + which];
+        return {number, matrix, bias, {matrix, chunks_of(*frame.pass.program, number), op.count}, floats, out};
+    }
+
+    // False if an expert does not exist, or has more pairs than there are tokens.
+    bool sort_pairs() {
+        starts.assign(size_t(op.count + 2), 0);
+        pairs.resize(size_t(tokens * sizes.picks));
+        for (int64_t token = 0; token < tokens; ++token) {
+            const float* picks = wide_row(frame, op.other, token);
+            for (const float* pick = picks; pick < picks + sizes.picks; ++pick) {
+                if (!(*pick >= 0 && *pick < float(op.count)) || ++starts[size_t(*pick) + 2] > tokens) return false;
+            }
+        }
+        for (size_t i = 1; i < starts.size(); ++i) starts[i] += starts[i - 1];
+        for (int64_t token = 0; token < tokens; ++token) {
+            const float* picks = wide_row(frame, op.other, token);
+            for (int64_t i = 0; i < sizes.picks; ++i) {
+                pairs[size_t(starts[size_t(picks[i]) + 1]++)] = {token, picks[sizes.picks + i]};
+            }
+        }
+        return true;
+    }
+
+    void note_uses() {
+        const int64_t length = frame.pass.tokens.tokens;
+        std::vector<double> heat(size_t(op.count), 0.0), by_place(size_t(length), 1.0);
+        for (size_t place = by_place.size() - 1; place > 0; --place) {
+            by_place[place - 1] = std::max(by_place[place] * kCooling, 1e-30);
+        }
+        for (size_t expert = 0; expert < heat.size(); ++expert) {
+            for (int64_t i = starts[expert]; i < starts[expert + 1]; ++i) {
+                heat[expert] += by_place[size_t(pairs[size_t(i)].token % length)];
+            }
+        }
+        for (Stack* each : {&up, &down}) each->cache.use(heat, by_place[0] * kCooling);
+    }
+
+    std::vector<Groups> make_waves() const {
+        std::vector<Groups> waves(1);
+        for (int64_t expert = 0, filled = 0; expert < op.count; ++expert) {
+            int64_t count = starts[size_t(expert + 1)] - starts[size_t(expert)];
+            if (count == 0) continue;
+            if (filled + count > sizes.wave_pairs) waves.emplace_back(), filled = 0;
+            int64_t slab = slab_tokens(count, sizes.rounded_bytes(), kernels.tile_tokens);
+            for (int64_t done = 0; done < count; done += slab) {
+                waves.back().push_back({expert, filled + done, least(slab, count - done)});
+            }
+            filled += count;
+        }
+        return waves;
+    }
+
+    template <class Visit>
+    static void each_missed(const Stack& stack, const Groups& groups, Visit visit) {
+        int64_t last = -1;
+        for (const Group& group : groups) {
+            if (std::exchange(last, group.expert) == group.expert) continue;
+            for (tt_chunk& chunk : stack.cache.chunks_of(group.expert)) {
+                if (!chunk.data) visit(chunk, group.expert);
+            }
+        }
+    }
+
+    void run_wave(const Groups& wave) {
+        wave_pairs = pairs.data() + starts[size_t(wave[0].expert)];
+        Groups ready, waiting;
+        for (const Group& group : wave) {
+            ChunkRange chunks = up.cache.chunks_of(group.expert);
+            bool is_held = std::all_of(chunks.first, chunks.last, [](const tt_chunk& chunk) { return chunk.data; });
+            (is_held ? ready : waiting).push_back(group);
+        }
+        each_pair(wave, sizes.width, [&](const Group& group, int64_t i) { take_token(group, i); });
+        multiply_held(up, wave);
+        activate(ready);
+        multiply_held(down, ready);
+        multiply_missed(up, waiting);
+        if (status != TT_OK) return;
+        activate(waiting);
+        multiply_held(down, waiting);
+        multiply_missed(down, wave);
+        if (status == TT_OK) add_results(wave.back().first + wave.back().count);
+    }
+
+    template <class Work>
+    void each_pair(const Groups& groups, int64_t cols, Work work) const {
+        if (groups.empty()) return;
+        int64_t count = int64_t(groups.size()), total = 0;
+        for (const Group& group : groups) total += group.count;
+        share(count, divide_up(token_step(cols) * count, total), [&](int64_t begin, int64_t end) {
+            for (; begin < end; ++begin) {
+                const Group& group = groups[size_t(begin)];
+                for (int64_t i = 0; i < group.count; ++i) work(group, i);
+            }
+        });
+    }
+
+    Rounded rounded(const Group& group, int64_t cols) const {
+        Rounded x = rounded_in(kernels, blocks + group.first * sizes.rounded_blocks, group.count, cols);
+        x.spares_caches = streams_at_full_speed();
+        return x;
+    }
+
+    void take_token(const Group& group, int64_t i) const {
+        tt_floats x = rows_of(frame, op.in);
+        x.data = element(x, wave_pairs[group.first + i].token, 0), x.row_stride = 0;
+        if (is_packed(up.matrix.format)) {
+            kernels.round_token(x, sizes.width, i, rounded(group, sizes.width));
+        } else {
+            map_row(kernels, frame, TT_IDENTITY, x, nullptr, element(up.floats, group.first + i, 0), sizes.width);
+        }
+    }
+
+    void activate(const Groups& groups) const {
+        each_pair(groups, sizes.inner, [&](const Group& group, int64_t i) {
+            tt_floats row{element(projected, group.first + i, 0), TT_FP32, 0, 1};
+            float* gates = reinterpret_cast<float*>(row.data);
+            float* ups = gates + sizes.projected_cols - sizes.inner;
+            if (op.limit > 0) clamp_and_part(gates, ups);
+            map_row(kernels, frame, op.kind, row, ups, gates, sizes.inner);
+            if (is_packed(down.matrix.format)) kernels.round_token(row, sizes.inner, i, rounded(group, sizes.inner));
+        });
+    }
+
+    // From [gate, up, gate, up, ...] to gates * scale and (ups + 1) / scale, both clamped.
+    void clamp_and_part(float* row, float* __restrict ups) const {
+        const float limit = float(op.limit), scale = float(op.scale), inverse = 1 / scale;
+        for (int64_t i = 0; i < sizes.inner; ++i) {
+            ups[i] = (std::min(std::max(row[2 * i + 1], -limit), limit) + 1) * inverse;
+            row[i] = std::min(row[2 * i], limit) * scale;
+        }
+    }
+
+    void multiply_held(const Stack& stack, const Groups& groups) {
+        for (const Group& group : groups) {
+            for (const tt_chunk& chunk : stack.cache.chunks_of(group.expert)) {
+                if (chunk.data) add_job(stack, group, chunk, chunk.data);
+            }
+        }
+        run_jobs(stack);
+    }
+
+    void multiply_missed(const Stack& stack, const Groups& groups) {
+        each_missed(stack, groups, [&](tt_chunk& chunk, int64_t expert) {
+            uint8_t* data = status == TT_OK ? feed.take(tt_reader::kPicked, stack.number) : nullptr;
+            if (!data && status == TT_OK) status = TT_BAD_READ;
+            if (!data) return;
+            for (const Group& group : groups) {
+                if (group.expert == expert) add_job(stack, group, chunk, data);
+            }
+            run_jobs(stack);
+        });
+    }
+
+    void add_job(const Stack& stack, const Group& group, const tt_chunk& chunk, uint8_t* data) {
+        Product whole{stack.matrix, {stack.out, stack.bias.data, stack.bias.format}};
+        whole.matrix.rows /= op.count;
+        whole.output.out.data = element(stack.out, group.first, 0);
+        if (stack.bias.data) whole.output.bias += group.expert * whole.matrix.rows * element_bytes(stack.bias.format);
+        Product piece = piece_of(whole, stack.cache.offset_in_expert(chunk), chunk.nbytes, data);
+        int64_t step = divide_up(kStepWeights / kPanel / divide_up(group.count, 4), piece.matrix.cols);
+        step = divide_up(step, kernels.tile_panels) * kernels.tile_panels;
+        int64_t before = jobs.empty() ? 0 : jobs.back().end_step;
+        jobs.push_back({group, piece, step, before + divide_up(piece.matrix.rows, kPanel * step)});
+    }
+
+    void run_jobs(const Stack& stack) {
+        if (jobs.empty()) return;
+        feed.tell(TT_COMPUTES, stack.number);
+        if (is_packed(stack.matrix.format)) {
+            share(jobs.back().end_step, 1, [&](int64_t begin, int64_t end) { multiply_steps(begin, end); });
+        } else {
+            for (const Job& job : jobs) {
+                tt_floats x = stack.floats;
+                x.data = element(x, job.group.first, 0);
+                if (!multiply_floats(kernels, job.product, x, job.group.count)) status = TT_NO_MEMORY;
+            }
+        }
+        jobs.clear();
+        feed.tell(TT_GOES_ON, stack.number);
+    }
+
+    void multiply_steps(int64_t begin, int64_t end) const {
+        auto job = std::partition_point(jobs.begin(), jobs.end(), [&](const Job& each) { return each.end_step <= begin; });
+        for (; begin < end; begin = job++->end_step) {
+            const auto& [matrix, output] = job->product;
+            int64_t first = job == jobs.begin() ? 0 : job[-1].end_step;
+            int64_t last = least((end - first) * job->step_panels, divide_up(matrix.rows, kPanel));
+            kernels.multiply_packed(matrix, rounded(job->group, matrix.cols), output,
+                                    (begin - first) * job->step_panels, last);
+        }
+    }
+
+    // Threads share the columns, since two pairs may be of one token.
+    void add_results(int64_t count) const {
+        share(sizes.width, divide_up(token_step(count), 4 * kPanel) * 4 * kPanel, [&](int64_t begin, int64_t end) {
+            for (int64_t i = 0; i < count; ++i) {
+                const auto [token, weight] = wave_pairs[i];
+                float* __restrict sum = wide_row(frame, op.out, token);
+                const float* __restrict result = reinterpret_cast<float*>(element(results, i, 0));
+                for (int64_t col = begin; col < end; ++col) sum[col] += weight * result[col];
+            }
+        });
+    }
+};
+
+}  // namespace
+
+void route(const KernelSet& kernels, const Frame& frame, const tt_op& op, int64_t token) {
+    const int64_t picks = op.out.cols / 2;
+    const float* scores = wide_row(frame, op.in, token);
+    float *experts = wide_row(frame, op.out, token), *weights = experts + picks;
+    // The best so far stay in order, and of two that tie the first. NaN wins, and so spreads.
+    for (int64_t expert = 0; expert < op.in.cols; ++expert) {
+        int64_t place = least(expert, picks);
+        for (; place > 0 && (scores[expert] > weights[place - 1] || std::isnan(scores[expert])); --place) {
+            if (place < picks) experts[place] = experts[place - 1], weights[place] = weights[place - 1];
+        }
+        if (place < picks) experts[place] = float(expert), weights[place] = scores[expert];
+    }
+    const float top = weights[0];
+    const bool is_over_all = op.kind == TT_OVER_ALL;
+    float total = 0;
+    for (int64_t i = 0; i < (is_over_all ? op.in.cols : picks); ++i) {
+        total += std::exp((is_over_all ? scores : weights)[i] - top);
+    }
+    for (int64_t i = 0; i < picks; ++i) {
+        weights[i] = std::exp(weights[i] - top) / total;
+        if (op.weight == TT_NONE) continue;
+        const tt_matrix& scales = frame.weights[op.weight];
+        tt_floats scale{scales.data + int64_t(experts[i]) * element_bytes(scales.format), scales.format, 0, 1};
+        map_row(kernels, frame, TT_IDENTITY, scale, weights + i, weights + i, 1);
+    }
+}
+
+int64_t experts_workspace_bytes(const tt_program& program, const tt_op& op, int64_t tokens) {
+    Sizes sizes(program, op, tokens);
+    return sizes.wave_pairs * ((sizes.projected_cols + sizes.width) * 4 + sizes.rounded_bytes()) + kLineBytes;
+}
+
+int32_t run_experts(const KernelSet& kernels, const Frame& frame, const tt_op& op, uint8_t* workspace, const Feed& feed) {
+    return Experts(kernels, frame, op, workspace, feed).run();
+}
+
+}  // namespace tt

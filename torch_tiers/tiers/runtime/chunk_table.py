@@ -1,0 +1,88 @@
+"""A handle's chunks as plain data, which the native library multiplies, reads and caches."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Collection
+
+import torch
+
+from torch_tiers._base.torch_private import storage_users
+from torch_tiers.kernels.chunks import Chunk, Chunks
+from torch_tiers.storage import READ_SLACK_BYTES
+from torch_tiers.tiers.runtime.disk_copy import DiskCopy
+
+# A chunk that was read is a view of its buffer, and so two tensors share that memory.
+_OWN_USERS = 2
+
+
+class ChunkTable:
+    """While it is lent, the library may give the memory of one chunk to another.
+
+    `held` and `heat` are the handle's. They lag behind until `catch_up`. The lock of the handle's
+    group guards all of this, and a native call holds that lock.
+    """
+
+    def __init__(self) -> None:
+        self.header = Chunks()
+        self.address = ctypes.addressof(self.header)
+        self.is_lent = False
+        self._chunks = (Chunk * 0)()
+        self._by_buffer: dict[int, torch.Tensor] = {}
+        self._counted = 0, 0
+
+    def lend(
+        self,
+        owner: int,
+        disk: DiskCopy,
+        held: dict[int, torch.Tensor],
+        heat: list[float],
+        replaceable: Collection[int],
+    ) -> None:
+        self._chunks = (Chunk * len(heat))()
+        for index, chunk in enumerate(self._chunks):
+            start, stop = disk.cuts[index : index + 2]
+            chunk.owner, chunk.start, chunk.nbytes = owner, start, stop - start
+            chunk.heat = heat[index]
+            locate(chunk, disk, index)
+            if (data := held.get(index)) is None:
+                continue
+            chunk.data, memory = data.data_ptr(), data.untyped_storage()
+            is_spacious = memory.nbytes() >= chunk.nbytes + READ_SLACK_BYTES
+            # Whoever holds another view of it is still computing on those bytes.
+            if index in replaceable and is_spacious and storage_users(data) <= _OWN_USERS:
+                chunk.buffer, chunk.buffer_bytes = memory.data_ptr(), memory.nbytes()
+                self._by_buffer[chunk.buffer] = data
+        self.header.chunks, self.header.count = self._chunks, len(heat)
+        self.is_lent = True
+
+    def catch_up(self, held: dict[int, torch.Tensor], heat: list[float]) -> None:
+        """A chunk whose read has failed has a buffer and no data. That buffer is let go."""
+        before, self._by_buffer = self._by_buffer, {}
+        for index, chunk in enumerate(self._chunks):
+            heat[index] = chunk.heat
+            if not chunk.data:
+                held.pop(index, None)
+                chunk.buffer = 0
+            elif chunk.buffer:
+                with torch.inference_mode(False):
+                    place = (chunk.nbytes,), (1,), chunk.data - chunk.buffer
+                    data = before[chunk.buffer].as_strided(*place)
+                held[index] = self._by_buffer[chunk.buffer] = data
+
+    def take_back(self) -> None:
+        self.is_lent, self._by_buffer, self.header.count = False, {}, 0
+
+    def new_uses(self) -> tuple[int, int]:
+        """The picked bytes that were in memory, and that were not, since this was last asked."""
+        before, self._counted = self._counted, (self.header.found_bytes, self.header.missed_bytes)
+        return self._counted[0] - before[0], self._counted[1] - before[1]
+
+
+def locate(chunk: Chunk, disk: DiskCopy, index: int) -> None:
+    """Lets the library read the chunk by itself, if its bytes need no check."""
+    extent = disk.extent(index)
+    place = extent and extent.place(chunk.start, chunk.start + chunk.nbytes)
+    # The descriptor goes last, since another thread may be about to read the same chunk.
+    descriptor, chunk.offset, chunk.version = place or (-1, 0, 0)
+    chunk.descriptor = descriptor
