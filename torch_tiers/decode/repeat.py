@@ -29,13 +29,13 @@ def record(
     """Notes the call that was just made, unless it read from disk or its mask hid a token."""
     weights, binding, held = runner.bind(blocks)
     masks = {id(mask): mask for call in calls if (mask := call.get(_MASK)) is not None}
-    if any(binding.streamed) or not all(map(_sees_all, masks.values())):
+    if binding.streamed or not all(map(_sees_all, masks.values())):
         return
     if any(type(value) is dict for call in calls for value in call.values()):
         return  # A tape would give each block a copy of what they share.
     # Evicted bytes must be free to go, which ends the repeats. A parameter's memory must stay.
-    stored = [weakref.ref(data) for data in held if data.dtype is torch.uint8]
-    plain = [data.detach() for data in held if data.dtype is not torch.uint8]
+    stored = [weakref.ref(each) for each in held if not _is_floats(each)]
+    plain = [each.detach() for each in held if _is_floats(each)]
     keys = [tuple(map(id, call.values())) + tuple(call) for call in calls]
     distinct = {key: {**call, _MASK: None} for key, call in zip(keys, calls, strict=True)}
     order = [*map(list(distinct).index, keys)]
@@ -50,6 +50,10 @@ def record(
         return out
 
     recorder.note_effect(run_blocks, (x, [*distinct.values()]), out)
+
+
+def _is_floats(held: object) -> bool:
+    return isinstance(held, Tensor) and held.dtype is not torch.uint8
 
 
 def _sees_all(mask: Tensor) -> bool:
