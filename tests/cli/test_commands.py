@@ -158,6 +158,24 @@ def test_a_draft_model_does_not_change_the_answer(command):
     assert "Paris" in alone["text"] and drafted["text"] == alone["text"]
 
 
+def test_an_adapter_answers_as_under_peft_and_must_fit_its_model(command, tmp_path):
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)
+    model = peft.get_peft_model(tt.from_pretrained(MODEL, format="q4"), settings).eval()
+    model.save_pretrained(tmp_path)
+    tokenizer, chat = tt.load_tokenizer(MODEL), [{"role": "user", "content": QUESTION}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    ids = model.generate(**inputs, max_new_tokens=12, do_sample=False)
+    expected = tokenizer.decode(ids[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    arguments = [*RUN, "-p", QUESTION, "--json", "--adapter", tmp_path]
+    assert "Paris" not in expected and json.loads(command(*arguments)[1])["text"] == expected
+
+    config = tmp_path / "adapter_config.json"
+    config.write_text(config.read_text().replace('"r": 8', '"r": 4'))
+    status, out, err = command(*arguments)
+    assert (status, out) == (1, "") and "does not fit this model" in err
+
+
 def test_ctrl_c_ends_a_run_cleanly():
     arguments = [
         sys.executable,
@@ -185,6 +203,7 @@ def test_ctrl_c_ends_a_run_cleanly():
         ([*RUN, "-p", "Hi", "--format", "q3"], "q4_min"),
         ([*RUN, "-p", "Hi", "--ram", "100MiB", "--disk", "2MiB"], "disk"),
         ([*RUN, "-p", " "], "empty"),
+        ([*RUN, "-p", "Hi", "--adapter", "/no/such/adapter"], "/no/such/adapter"),
         ([*RUN, "-p", "Hi", "--context", "4"], "context"),
         ([*RUN, "--prompt-file", "/no/such/file"], "/no/such/file"),
         ([*RUN, "--max-new-tokens", "0"], "whole number"),

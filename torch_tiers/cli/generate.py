@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import secrets
 import shlex
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from threading import Event
 from typing import Any
@@ -71,6 +73,7 @@ def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
         help="for sampling: a number, or random for another answer at each run (default: 0)",
     )
     add("--draft", metavar="MODEL", help="a small model that drafts tokens, within the same budget")
+    add("--adapter", metavar="FOLDER", help="a LoRA or DoRA adapter to run with, unmerged")
     add("--no-optimize", action="store_true", help="run transformers' own code for every block")
     return parser
 
@@ -95,10 +98,12 @@ def run(arguments: argparse.Namespace) -> None:
         check_fit(tokens, context)
     keywords |= {"context": context, "optimize": not arguments.no_optimize}
 
-    # Planning also imports the model's code, which is no part of the budget.
+    # Planning also imports the model's code, which is no part of the budget. Nor is peft's.
+    add_adapter = _adapter_of(arguments)
     plan = api.plan(arguments.model, **keywords)
     before_bytes = hardware.restart_peak()
     model, draft = _load(arguments, keywords, budget.ram_bytes, plan.least_ram_bytes)
+    add_adapter(model)
 
     torch.manual_seed(arguments.seed)
     for text in texts:
@@ -122,6 +127,17 @@ def run(arguments: argparse.Namespace) -> None:
         _summarise(
             answer, hardware.peak_resident_bytes() - before_bytes, budget.ram_bytes, arguments
         )
+
+
+def _adapter_of(arguments: argparse.Namespace) -> Callable[[Any], None]:
+    """Checks the folder at once, and gives the function that puts it on the model."""
+    if arguments.adapter is None:
+        return lambda _: None
+    from torch_tiers.integrations.peft.adapter import Adapter
+    from torch_tiers.integrations.peft.attach import attach
+
+    adapter = Adapter.open(arguments.adapter)
+    return functools.partial(attach, folder=adapter.folder, layers=list(adapter.updates))
 
 
 def _seed(text: str) -> int:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter, getitem
+from operator import attrgetter, call, getitem, is_
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ _stored_form = attrgetter(
 )
 _blob = attrgetter("_weight.blob")
 _resident = attrgetter("_weight.blob.resident")
+_weights_resident = attrgetter("blob.resident")
 _plain_form = attrgetter("dtype", "shape", "is_cpu")
 
 
@@ -114,6 +116,26 @@ class Weights:
             binding = self._bind_anew(stored, held, plain)
             self._bound = forms, binding
         return binding, blobs + held + plain
+
+    def rebinder(self) -> Callable[[], tuple[Binding, list[Any]]] | None:
+        """A quicker `bind` for resident weights, which sees only whether their bytes have moved.
+
+        It raises `NotFusable` if they have. Stored bytes are free to go meanwhile.
+        """
+        binding, held = self.bind()
+        if binding.streamed:
+            return None
+        weights = [tensor._weight for tensor in self._stored.read()]
+        known = [weakref.ref(weight.blob.resident) for weight in weights]
+        plain = [tensor.detach() for tensor in held[2 * len(weights) :]]
+
+        def rebind() -> tuple[Binding, list[Any]]:
+            now = [*map(_weights_resident, weights)]
+            if type(None) in map(type, now) or not all(map(is_, now, map(call, known))):
+                raise NotFusable("a weight has moved")
+            return binding, [now, plain]
+
+        return rebind
 
     def _bind_anew(self, stored: list[Any], held: list[Any], plain: list[Any]) -> Binding:
         slots, fields, tensors = self._slots, {}, {}
