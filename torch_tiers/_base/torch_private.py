@@ -208,6 +208,15 @@ def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     )
 
 
+def copied_forward_hooks(module: torch.nn.Module) -> dict[str, dict[int, Any]]:
+    """By their keys in the module's `__dict__`, copies of the tables of its own forward hooks."""
+    if not (module._forward_pre_hooks or module._forward_hooks):
+        return {}
+    names = ("_forward_pre_hooks", "_forward_hooks")
+    flags = (*(f"{name}_with_kwargs" for name in names), "_forward_hooks_always_called")
+    return {name: vars(module)[name].copy() for name in (*names, *flags)}
+
+
 def has_modes() -> bool:
     """Whether a dispatch or function mode sees ops. One that only sets a device does not count."""
     if torch._C._len_torch_dispatch_stack():

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import pickle
@@ -210,6 +211,21 @@ def test_switching_to_eval_before_backward_changes_no_gradient():
         return loss
 
     assert_same_training(stack(dropout=0.5), loss_of)
+
+
+def test_hooks_that_are_removed_before_backward_are_replayed():
+    def loss_of(model):
+        with contextlib.ExitStack() as hooks:
+            for part in model.modules():
+                if isinstance(part, nn.Linear):
+                    hooks.enter_context(part.register_forward_pre_hook(halve, with_kwargs=True))
+                    hooks.enter_context(part.register_forward_hook(lambda _, __, y: y + 1))
+            return squared(model)
+
+    def halve(module, args, kwargs):
+        return (args[0] / 2,), kwargs
+
+    assert_same_training(stack(), loss_of)
 
 
 def test_a_retained_graph_is_replayed_again_and_holds_no_activations_between():

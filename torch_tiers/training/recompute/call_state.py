@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_tiers._base.torch_private import tensor_tables, write_count
+from torch_tiers._base.torch_private import copied_forward_hooks, tensor_tables, write_count
 from torch_tiers._base.units import KiB
 from torch_tiers.training.recompute.saved_tensors import is_plain
 
@@ -53,7 +53,7 @@ class Modes:
 
 
 class ModuleState:
-    """The parameters, buffer values and training flags of `modules` and all below them."""
+    """The parameters, buffer values, hooks and training flags of `modules` and all below them."""
 
     def __init__(
         self, modules: Iterable[nn.Module], copied_bytes: float = _COPIED_BUFFER_BYTES
@@ -66,6 +66,8 @@ class ModuleState:
         for module in (inner for outer in modules for inner in outer.modules()):
             parameters, buffers = tensor_tables(module)
             self._kept.append((vars(module), "training", module.training))
+            # peft hands arguments to its layers by hooks that it removes before backward.
+            self._kept += [(vars(module), *entry) for entry in copied_forward_hooks(module).items()]
             self._kept += [(parameters, key, value) for key, value in parameters.items()]
             for key, value in buffers.items():
                 if value is not None and is_plain(value) and value.nbytes <= copied_bytes:
