@@ -58,6 +58,15 @@ def test_undone_writes_bring_the_first_values_back(tmp_path, name, format, dtype
         assert torch.equal(weight.dequantize(), first) and tt.report(net).errors == errors
 
 
+@pytest.mark.filterwarnings("ignore:.*of a write to")
+def test_undoing_a_large_write_is_not_taken_for_undoing_a_small_one_before_it(tmp_path):
+    weight = from_file(tmp_path)[0].weight
+    first, small, large = weight.dequantize(), change(0.08), change(0.7, seed=1)
+    for by in small, large, -large, -small:
+        weight.data += by
+    assert torch.equal(weight.dequantize(), first)
+
+
 @pytest.mark.parametrize("has_file", [True, False])
 def test_a_rotation_that_is_undone_leaves_no_drift_or_a_warning(tmp_path, has_file):
     weight = (from_file(tmp_path) if has_file else tt.quantize(mlp(), "q4"))[0].weight

@@ -70,6 +70,8 @@ class Drift:
     """Of all that rounding has added since."""
     replaced: Drift | None = None
     """That of earlier values, which these seem unrelated to. A rotation can still be undone."""
+    last: torch.Tensor | None = None
+    """Of the last write's change, if that was to the whole weight."""
 
     @classmethod
     def none(cls, rows: int, source: Extent | None, error: float) -> Drift:
@@ -80,6 +82,10 @@ class Drift:
         """Whether the rows would be back at their first values, if nothing had been rounded."""
         first, carried = self.first[part], self.added[part]
         away, size = asked - first, float(carried.norm())
+        last = self.last if len(asked) == len(self.first) else None
+        if last is not None and (asked - old + last).norm() <= _FAR * noise:
+            # Taking back the last sum bends no error, so whatever else is left is an earlier sum.
+            return size > 0 and bool(min((away - carried).norm(), away.norm()) <= _FAR * noise)
         if (old - first).norm() > _FAR * size:
             # What undoes so large a change may turn the errors, and keeps only their size.
             return bool(away.norm() <= (1 + _UNDO_SLACK) * size + noise)
@@ -173,7 +179,8 @@ def round_write(
     else:
         tiles = [undone.source.read(*layout.byte_range(*span)) for span in spans]
         added[part], lost = 0.0, 0.0
-    had_drifted, drift = bool(drift.added.any()), replace(drift, added=added)
+    last = write.asked - write.old if is_whole else None
+    had_drifted, drift = bool(drift.added.any()), replace(drift, added=added, last=last)
     if undone is None and is_whole and write.is_unrelated:
         fresh = Drift.none(layout.rows, None, error)
         return Rounded(tiles, replace(fresh, replaced=replace(drift, replaced=None)), error)
