@@ -29,6 +29,7 @@ class ModelMethod:
         object.__setattr__(self._twin, "__dict__", state := vars(model))
         # The dict holds this method, which holds the dict. The model's death ends that cycle.
         self._model = weakref.ref(model, lambda _: state.pop(name, None))
+        self.__name__, self.__doc__ = name, getattr(type(model), name).__doc__
 
     def __reduce__(self) -> Any:
         return type(self), (self.model,)

@@ -226,6 +226,7 @@ class Weight:
         if data is None:
             copy = MemoryBlob.empty(self.blob.nbytes, self.blob.granule_bytes, self.blob.device)
             data = self.blob.copy_to(copy).resident
+        assert data is not None
         return _unpickle, (self.record.name, self.describe(), picklable(data))
 
     def _tile_rows(self, dtype: torch.dtype, use: Use) -> int:

@@ -49,4 +49,5 @@ def read_tag(folder: Path) -> str | None:
         found = re.search(rb"^- %b(\w+)\s*$" % _PREFIX.encode(), card.read(_CARD_BYTES), re.M)
     if found is None:
         return None
-    return format if (format := found[1].decode()) in FORMATS else MIXED
+    name = found[1].decode()
+    return name if name in FORMATS else MIXED

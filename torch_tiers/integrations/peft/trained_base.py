@@ -43,7 +43,8 @@ def trained_base(
     """By name, the rounded weights, where `layouts` are fine enough to show that rounding."""
     if adapter.base_format is None:
         return {}
-    slots, rounded = parameters.slots(model), {}
+    slots = parameters.slots(model)
+    rounded: dict[str, torch.Tensor] = {}
     fine = [slot for slot in slots if _is_finer(layouts.get(slot.name), 0)]
     if adapter.base_format == MIXED:
         if not any(map(_is_packed, (slot.tensor for slot in slots))) and len(fine) == len(slots):
