@@ -1,6 +1,6 @@
 """A config for every method of peft, and for the options that touch the base."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import peft
 import torch
@@ -17,11 +17,16 @@ class Case:
     inputs: dict = field(default_factory=dict)
     added_tokens: int = 0
     rewrites_base: bool = False
+    writes_in_forward: bool = False
+    merges_by_product: bool = False
+    adapters: int = 1
+    noise: float = 0.05
+    """How far the adapter is moved. Its change must stay below the size of the base's weights."""
 
 
-def layers(config, *, inputs=None, added_tokens=0, rewrites_base=False, **options):
-    options = {"target_modules": ATTENTION, **options}
-    return Case(config, options, inputs or {}, added_tokens, rewrites_base)
+def layers(config, **options):
+    own = {each.name: options.pop(each.name) for each in fields(Case) if each.name in options}
+    return Case(config, {"target_modules": ATTENTION, **options}, **own)
 
 
 def lora(**options):
@@ -69,23 +74,23 @@ METHODS = {
     "loha": layers(peft.LoHaConfig),
     "lokr": layers(peft.LoKrConfig),
     "lora": lora(),
-    "miss": layers(peft.MissConfig, r=8),
+    "miss": layers(peft.MissConfig, r=8, noise=0.01),
     "multitask_prompt_tuning": prompt(peft.MultitaskPromptTuningConfig, TASKS),
     "oft": layers(peft.OFTConfig, oft_block_size=8),
     "osf": layers(peft.OSFConfig),
     "p_tuning": prompt(peft.PromptEncoderConfig, encoder_hidden_size=32),
-    "paca": layers(peft.PacaConfig, random_seed=0),
+    "paca": layers(peft.PacaConfig, random_seed=0, writes_in_forward=True),
     "peanut": layers(peft.PeanutConfig, r=8),
     "poly": layers(peft.PolyConfig, inputs=TASKS, task_type="CAUSAL_LM"),
     "prefix_tuning": prompt(peft.PrefixTuningConfig),
     "prompt_tuning": prompt(peft.PromptTuningConfig),
     "psoft": layers(peft.PsoftConfig, r=8, psoft_alpha=8),
     "pvera": layers(peft.PveraConfig, r=16),
-    "randlora": layers(peft.RandLoraConfig, r=8, randlora_alpha=16),
+    "randlora": layers(peft.RandLoraConfig, r=8, randlora_alpha=16, noise=0.01),
     "road": layers(peft.RoadConfig, group_size=16),
     "shadow": Case(peft.ShadowConfig, {"task_type": "CAUSAL_LM"}),
-    "shira": layers(peft.ShiraConfig, r=4, random_seed=0),
-    "supertuning": layers(peft.SupertuningConfig, sparsity=0.9),
+    "shira": layers(peft.ShiraConfig, r=4, random_seed=0, writes_in_forward=True),
+    "supertuning": layers(peft.SupertuningConfig, sparsity=0.9, noise=0.01),
     "tinylora": layers(peft.TinyLoraConfig),
     "trainable_tokens": layers(
         peft.TrainableTokensConfig,
@@ -97,13 +102,15 @@ METHODS = {
     "vera": layers(peft.VeraConfig, r=16),
     "waveft": layers(peft.WaveFTConfig, n_frequency=200, scaling=1.0),
     "xlora": Case(
-        peft.XLoraConfig, {"task_type": "CAUSAL_LM", "hidden_size": 64, "xlora_size": 16}
+        peft.XLoraConfig,
+        {"task_type": "CAUSAL_LM", "hidden_size": 64, "xlora_size": 16},
+        adapters=2,
     ),
 }
 
 OPTIONS = {
     "dora": lora(use_dora=True),
-    "rslora and patterns": lora(use_rslora=True, rank_pattern={"v_proj": 2}),
+    "rslora and patterns": lora(use_rslora=True, rank_pattern={"v_proj": 2}, noise=0.01),
     "all-linear": lora(target_modules="all-linear"),
     "biases": lora(bias="all", lora_bias=True),
     "saved head": lora(modules_to_save=["lm_head"]),
@@ -111,7 +118,7 @@ OPTIONS = {
     "saved and tied": lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True),
     "saved mlp": lora(modules_to_save=["mlp"]),
     "on embeddings": lora(target_modules=["embed_tokens", "v_proj"]),
-    "dora on embeddings": lora(target_modules=["embed_tokens"], use_dora=True),
+    "dora on embeddings": lora(target_modules=["embed_tokens"], use_dora=True, noise=0.003),
     "on the head": lora(target_modules=["lm_head"]),
     "on both and tied": lora(target_modules=["embed_tokens", "lm_head"], ensure_weight_tying=True),
     "resized": lora(added_tokens=1),
@@ -125,7 +132,8 @@ OPTIONS = {
     "velora": lora(velora_config={"num_groups": 8}),
     "kasa": lora(kasa_config={}, rewrites_base=True),
     **{
-        start: lora(init_lora_weights=start) for start in ("gaussian", "orthogonal", "mica", "nora")
+        start: lora(init_lora_weights=start, noise=0.01)
+        for start in ("gaussian", "orthogonal", "mica", "nora")
     },
     **{
         start: lora(init_lora_weights=start, rewrites_base=True)
@@ -140,8 +148,10 @@ OPTIONS = {
     "prefix with projection": prompt(
         peft.PrefixTuningConfig, prefix_projection=True, encoder_hidden_size=32
     ),
-    "bat": layers(peft.MissConfig, r=8, init_weights="bat"),
-    "oft on embeddings": layers(peft.OFTConfig, oft_block_size=8, target_modules=["embed_tokens"]),
+    "bat": layers(peft.MissConfig, r=8, init_weights="bat", noise=0.01),
+    "oft on embeddings": layers(
+        peft.OFTConfig, oft_block_size=8, target_modules=["embed_tokens"], merges_by_product=True
+    ),
 }
 
 CASES = METHODS | OPTIONS

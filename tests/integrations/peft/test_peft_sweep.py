@@ -66,10 +66,10 @@ def train_a_step(model, case):
     weights = trainable(model).values()
     with torch.no_grad():
         for weight in weights:
-            weight.add_(torch.randn(weight.shape), alpha=0.05)
+            weight.add_(torch.randn(weight.shape), alpha=case.noise)
     model.train()(input_ids=IDS, labels=IDS, **case.inputs).loss.backward()
     gradients = torch.cat([w.grad.flatten() for w in weights if w.grad is not None])
-    torch.optim.SGD(weights, lr=0.05 / float(gradients.norm())).step()
+    torch.optim.SGD(weights, lr=case.noise / float(gradients.norm())).step()
     return gradients
 
 
@@ -102,9 +102,13 @@ def test_the_sweep_has_every_method():
 )
 def test_a_method_matches_its_plain_twin(folder, tmp_path, name, base):
     case, tolerance, options = CASES[name], TOLERANCE[base], {}
+    if name == "adamss":
+        pytest.importorskip("sklearn")
     if name == "xlora":
-        with_lora(plain(folder)).save_pretrained(tmp_path / "expert")
-        options = {"adapters": dict.fromkeys("01", str(tmp_path / "expert"))}
+        options = {"adapters": {key: str(tmp_path / key) for key in "01"}}
+        # Between equal experts the router would have no gradient.
+        for alpha, path in zip((0.25, 1.5), options["adapters"].values(), strict=True):
+            with_lora(plain(folder), lora_alpha=alpha).save_pretrained(path)
     model, twin = resized(load(folder, base), case), resized(plain(folder), case)
     twin.load_state_dict(model.state_dict())
     bare, untuned = copy.deepcopy(twin), logits(twin, CASES["lora"])
@@ -117,6 +121,13 @@ def test_a_method_matches_its_plain_twin(folder, tmp_path, name, base):
     if is_rounded_again:
         twin.load_state_dict(packed_weights(model), strict=False)
     assert trainable(model).keys() == trainable(twin).keys()
+    if case.writes_in_forward and base == "packed":
+        before = packed_weights(model)
+        with our_warnings() as said:
+            train_a_step(model, case)
+        assert len(said) == 1 and "lost in rounding" in said[0]
+        torch.testing.assert_close(packed_weights(model), before, rtol=0, atol=0)
+        return
 
     assert relative_error(train_a_step(model, case), train_a_step(twin, case)) < 3 * tolerance
     tuned = logits(model, case)
@@ -131,12 +142,14 @@ def test_a_method_matches_its_plain_twin(folder, tmp_path, name, base):
         )
     assert len(said) == is_rounded_again
     assert relative_error(logits(again, case), tuned) < tolerance / 2
-    if not is_rounded_again:
+    if is_rounded_again:
+        elsewhere = copy.deepcopy(twin)
+    else:
         torch.manual_seed(3)
         elsewhere = peft.PeftModel.from_pretrained(bare, tmp_path / "adapter")
         assert relative_error(logits(elsewhere, case), tuned) < tolerance
 
-    check_unmerging(again, copy.deepcopy(twin), case, tolerance)
+    check_unmerging(again, elsewhere, case, tolerance)
     check_merging(model, twin, case, tolerance, tmp_path / "merged")
 
 
@@ -159,7 +172,8 @@ def check_unmerging(model, twin, case, tolerance):
         return
     with our_warnings() as said:
         there_and_back(model)
-    if case.added_tokens or case.rewrites_base:  # No file holds these weights.
+    # No file holds these weights, or the merge's own arithmetic is not exact.
+    if case.added_tokens or case.rewrites_base or case.merges_by_product:
         assert said or relative_error(logits(model, case), expected) < tolerance
     else:
         torch.testing.assert_close(packed_weights(model), before, rtol=0, atol=1e-7)
@@ -174,7 +188,7 @@ def check_merging(model, twin, case, tolerance, folder):
     with our_warnings() as said:
         model = model.merge_and_unload()
     twin, expected = merged[0], merged[0].state_dict()
-    assert len(said) <= 1
+    assert len(said) <= case.adapters
     assert model.state_dict().keys() == expected.keys()
     for name, weight in model.state_dict().items():
         limit = Q4_ERROR if isinstance(weight, tt.QuantizedTensor) else tolerance
