@@ -49,6 +49,7 @@ FAMILIES = {
     "glm4": ("glm4", {}),
     "olmo3": ("olmo3", WINDOWS),
     "gpt2": ("gpt2", {}),
+    "gpt-neox": ("gpt_neox", {}),
     "cohere": ("cohere", {}),
     "qwen3.5": ("qwen3_5_text", DELTA_NET),
     "qwen3-next": ("qwen3_next", DELTA_NET | {"mlp_only_layers": [0, 1]}),

@@ -33,6 +33,8 @@ class Signature:
     required: tuple[str, ...]
     """Those after the first that have no default."""
     takes_any: bool
+    cache_name: str
+    """What this forward calls the cache. In the other fields, and to patterns, it is "cache"."""
 
     def takes(self, name: str) -> bool:
         return self.takes_any or name in self.names
@@ -41,6 +43,10 @@ class Signature:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[Any, Mapping[str, Any]]:
         """The hidden states, and the other arguments by name."""
+        if self.cache_name != "cache":
+            if "cache" in kwargs:
+                raise NotFusable("the block is called in an unusual way")
+            kwargs = {"cache" if k == self.cache_name else k: v for k, v in kwargs.items()}
         if len(args) == 1:
             return args[0], kwargs
         options = dict(zip(self.names, args, strict=False), **kwargs)
@@ -58,7 +64,10 @@ def signature(module: nn.Module) -> Signature:
 def _signature(forward: Callable[..., Any]) -> Signature:
     parameters = [*inspect.signature(forward).parameters.values()][1:]
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    is_older = "layer_past" in (p.name for p in named)
+    named = [p.replace(name="cache") if p.name == "layer_past" else p for p in named]
     return Signature(
+        cache_name="layer_past" if is_older else "cache",
         names=tuple(p.name for p in named),
         required=tuple(p.name for p in named[1:] if p.default is p.empty),
         takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),

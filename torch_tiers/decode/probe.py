@@ -76,7 +76,7 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
             x[1] *= _FAINT
             samples = pattern.samples(tokens, past, random)
             theirs, ours = (arguments(twin, samples, cache) for cache in caches)
-            expected = twin(x.clone(), **theirs, **({unread: _Unreadable()} if unread else {}))
+            expected = call(twin, x.clone(), theirs | ({unread: _Unreadable()} if unread else {}))
             actual = runner.run([twin], x, [ours])
             if pattern.returns_pair and type(expected) is tuple and len(expected) == 2:
                 expected = expected[0]
@@ -101,6 +101,12 @@ def arguments(module: nn.Module, samples: Mapping[str, Any], cache: Any) -> dict
         given["cache"] = cache
     taken = {name: value for name, value in given.items() if signature.takes(name)}
     return dict.fromkeys(signature.required) | taken
+
+
+def call(twin: nn.Module, x: Tensor, options: Mapping[str, Any]) -> Any:
+    """Runs the twin's own code."""
+    name = call_checks.signature(twin).cache_name
+    return twin(x, **{name if key == "cache" else key: value for key, value in options.items()})
 
 
 def understood(module: nn.Module, pattern: Pattern) -> frozenset[str]:

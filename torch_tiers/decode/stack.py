@@ -177,7 +177,7 @@ class StackFusion:
         try:
             named = []
             for block, match, (args, options) in zip(plan.blocks, plan.matches, calls, strict=True):
-                named.append(match.signature.split((x, *args), options)[1] if args else options)
+                named.append(match.signature.split((x, *args), options)[1])
                 match.check_arguments(block, named[-1])
             out = plan.runner.run(plan.blocks, x, named)
         except NotFusable:

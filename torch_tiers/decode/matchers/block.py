@@ -179,10 +179,8 @@ def _wire(block: nn.Module, pattern: Block) -> tuple[Half, ...]:
             getattr(twin, half.name).forward = stand_in(half.name, half.pattern.returns_pair)
         for norm in pattern.norms:
             getattr(twin, norm.name).forward = stand_in(norm.name, False)
-        twin(
-            random(probe.BATCH, 1, WIDTH).clone(),
-            **probe.arguments(twin, pattern.samples(1, 0, random), None),
-        )
+        options = probe.arguments(twin, pattern.samples(1, 0, random), None)
+        probe.call(twin, random(probe.BATCH, 1, WIDTH).clone(), options)
     order, norms = list(seen), [norm for norm in pattern.norms if norm.name in seen]
     require(all(half.name in seen for half in pattern.halves), probe.DIFFERS)
     return tuple(
