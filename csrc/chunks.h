@@ -21,7 +21,7 @@ typedef struct {
 typedef struct {
     int64_t owner, start, nbytes;
     uint8_t* data;  // Null while the chunk is on disk alone.
-    // The aligned memory under `data`, if a hotter chunk of the same weight may take it over.
+    // The memory under `data`, if a hotter chunk of the same weight may take it over.
     uint8_t* buffer;
     int64_t buffer_bytes;
     tt_place place;  // With a negative descriptor, `fetch` reads the chunk.

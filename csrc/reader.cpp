@@ -97,7 +97,6 @@ uint8_t* tt_reader::take(Lane lane) {
     uint8_t* data = request.data;
     slot_in_use_ = request.slot;
     lane_in_use_ = lane;
-    if (!request.slot) request.chunk->data = data;
     queue.requests.pop_front();
     --queue.begun;
     return data;
@@ -115,9 +114,8 @@ void tt_reader::end() {
 
 tt_reader::Queue* tt_reader::ready_queue() {
     for (Queue& queue : queues_) {
-        if (queue.begun == queue.requests.size()) continue;
         bool has_slot = !free_slots_.empty() && queue.slots < queue.most_slots;
-        if (has_slot || queue.requests[queue.begun].chunk->buffer) return &queue;
+        if (has_slot && queue.begun < queue.requests.size()) return &queue;
     }
     return nullptr;
 }
@@ -127,12 +125,9 @@ bool tt_reader::read_one(std::unique_lock<std::mutex>& held) {
     if (!queue) return false;
     Request& request = queue->requests[queue->begun++];
     tt_chunk& chunk = *request.chunk;
-    uint8_t* buffer = chunk.buffer;
-    if (!buffer) {
-        buffer = request.slot = free_slots_.back();
-        free_slots_.pop_back();
-        ++queue->slots;
-    }
+    uint8_t* buffer = request.slot = free_slots_.back();
+    free_slots_.pop_back();
+    ++queue->slots;
     ++reading_;
     bool has_more = ready_queue();
     held.unlock();

@@ -23,7 +23,6 @@ struct tt_reader {
     void begin(tt_reading&);
     // Leaves only half of the slots to what is known.
     void keep_slots_for_picks();
-    // A chunk that has a buffer of its own is read into that, and stays in memory.
     void ask(Lane, tt_chunk*);
     // Lets the threads start on what has been asked for.
     void start();

@@ -158,10 +158,10 @@ bool has_matrix(const tt_program& program, int64_t weight, int64_t slices, const
     int64_t start = 0, slice_end = slice_bytes;
     for (const tt_chunk& chunk : ChunkRange(*table)) {
         if (chunk.start != start || chunk.nbytes <= 0 || chunk.nbytes > slice_end - start || chunk.nbytes % granule) return false;
-        int64_t room = chunk.buffer ? chunk.buffer_bytes : reading ? reading->slot_bytes : 0;
-        if (!chunk.data && (!reading || chunk.nbytes + TT_SLACK_BYTES > room)) return false;
-        // Another chunk of a stack may take this one's buffer, and this one must then fit a slot.
-        if (chunk.buffer && (slices == 1 || !reading || chunk.nbytes + TT_SLACK_BYTES > reading->slot_bytes)) return false;
+        if (chunk.buffer && (slices == 1 || chunk.nbytes > chunk.buffer_bytes)) return false;
+        // A chunk that has a buffer may lose it to another, and then be wanted again.
+        bool may_be_read = !chunk.data || chunk.buffer;
+        if (may_be_read && (!reading || chunk.nbytes + TT_SLACK_BYTES > reading->slot_bytes)) return false;
         if ((start += chunk.nbytes) == slice_end) slice_end += slice_bytes;
     }
     return start == matrix.nbytes;

@@ -41,6 +41,16 @@ class ExpertCache {
         __atomic_fetch_add(&table->missed_bytes, bytes[1], __ATOMIC_RELAXED);
     }
 
+    // Takes a chunk that has just been read. To read it straight into its buffer would be slower:
+    // on the small pages of such a buffer, a virtual disk has reached a quarter of its rate.
+    static void keep(tt_chunk& chunk, const uint8_t* data) {
+        if (!chunk.buffer) return;
+        share(chunk.nbytes, 1 << 16, [&](int64_t begin, int64_t end) {
+            std::memcpy(chunk.buffer + begin, data + begin, size_t(end - begin));
+        });
+        chunk.data = chunk.buffer;
+    }
+
   private:
     tt_chunks* const table;
     const int64_t slice_bytes;
@@ -57,7 +67,7 @@ class ExpertCache {
     void admit(tt_chunk& missed, const std::vector<double>& heat) const {
         tt_chunk* coldest = &missed;
         for (tt_chunk& chunk : all) {
-            bool can_serve = chunk.buffer && chunk.buffer_bytes >= missed.nbytes + TT_SLACK_BYTES;
+            bool can_serve = chunk.buffer && chunk.buffer_bytes >= missed.nbytes;
             if (can_serve && chunk.heat < coldest->heat && heat[expert_of(chunk)] == 0) coldest = &chunk;
         }
         if (coldest == &missed) return;

@@ -271,6 +271,7 @@ class Experts {
                 if (group.expert == expert) add_job(stack, group, chunk, data);
             }
             run_jobs(stack);
+            ExpertCache::keep(chunk, data);
         });
     }
 

@@ -7,13 +7,9 @@ from collections.abc import Collection
 
 import torch
 
-from torch_tiers._base.torch_private import storage_users
+from torch_tiers._base.torch_private import storage_users, view_base
 from torch_tiers.kernels.chunks import Chunk, Chunks
-from torch_tiers.storage import READ_SLACK_BYTES
 from torch_tiers.tiers.runtime.disk_copy import DiskCopy
-
-# A chunk that was read is a view of its buffer, and so two tensors share that memory.
-_OWN_USERS = 2
 
 
 class ChunkTable:
@@ -48,9 +44,9 @@ class ChunkTable:
             if (data := held.get(index)) is None:
                 continue
             chunk.data, memory = data.data_ptr(), data.untyped_storage()
-            is_spacious = memory.nbytes() >= chunk.nbytes + READ_SLACK_BYTES
             # Whoever holds another view of it is still computing on those bytes.
-            if index in replaceable and is_spacious and storage_users(data) <= _OWN_USERS:
+            own_users = 1 + (view_base(data) is not data)
+            if index in replaceable and storage_users(data) <= own_users:
                 chunk.buffer, chunk.buffer_bytes = memory.data_ptr(), memory.nbytes()
                 self._by_buffer[chunk.buffer] = data
         self.header.chunks, self.header.count = self._chunks, len(heat)

@@ -51,7 +51,7 @@ class DiskCopy:
         return functools.partial(self._reader.read, self.name, extent, start, stop, allocate)
 
     def load(self, index: int) -> torch.Tensor:
-        """One chunk, in memory of its own that any other of the chunks could be read into."""
+        """One chunk, in memory of its own that any other of the chunks could take over."""
         if self.extent(index) is None:
             return pages(self.cuts[index + 1] - self.cuts[index])
         return self.load_into(index, lambda _: pages(self.largest_bytes + READ_SLACK_BYTES))
