@@ -65,6 +65,10 @@ def choose_formats(
         split = plan_load(model, choice, options, budget).split
         less = dataclasses.replace(budget, ram_bytes=int(budget.ram_bytes * share))
         split = split_budget(split.needs, less)
+        near = Tier.GPU if budget.gpu_bytes else Tier.RAM
+        # Placing every chunk is most of a plan's time, and here its outcome is plain.
+        if sum(item.nbytes for item in split.needs.items) > split.weight_limits[near]:
+            return False
         away_bytes = split.totals[Tier.DISK] + split.totals[Tier.RAM] * bool(budget.gpu_bytes)
         return split.problem() is None and not away_bytes
 

@@ -6,6 +6,7 @@ They are counted from the config, so that a plan and a load agree.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,6 +19,8 @@ _BYTES_PER_TENSOR = 2560
 # Codes, scales, zero points and the order of the groups.
 _TENSORS_PER_QUANTIZED_MATRIX = 4
 _KEY = "_tiers_tensors_per_matrix"
+# Choosing formats plans one model many times.
+_merged: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
 def note_importer(model: Any, importer: Importer) -> Any:
@@ -31,6 +34,8 @@ def note_importer(model: Any, importer: Importer) -> Any:
 def listing_bytes(model: Any, slots: Iterable[Slot]) -> int:
     """Python's heap keeps most of this after the load, so it is set aside for good."""
     stacks = [slot for slot in slots if slot.tensor.ndim == 3]
-    merged = transformers_private.merged_stacks(model) if stacks else {}
+    if stacks and model not in _merged:
+        _merged[model] = transformers_private.merged_stacks(model)
+    merged = _merged.get(model, {})
     matrices = sum(len(s.tensor) * merged.get(s.name.rpartition(".")[2], 0) for s in stacks)
     return int(matrices * vars(model).get(_KEY, 1) * _BYTES_PER_TENSOR)

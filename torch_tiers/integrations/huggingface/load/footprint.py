@@ -44,6 +44,8 @@ _SAMPLING_BYTES_PER_LOGIT = 40
 _KERNEL_BYTES = MiB
 # Measured: the code that backward and an optimizer page in.
 _TRAINING_CODE_BYTES = 6 * MiB
+# CTC holds the most: the log-softmax, its gradient, a contiguous copy, and the logits' gradient.
+_LOSS_COPIES = 4
 # Tokens are real in a dry run, so this caps what it allocates.
 _MOST_TOKENS = 1 << 22
 # A picture that is cut into tiles usually makes up to four by four, and an overview.
@@ -250,7 +252,7 @@ def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
         replay = BlockReplay(blocks, counter, skips=skips)
         output = run(twin, counter)
         if work.training:
-            _backward(output)
+            _backward(output, counter)
             return Footprint(0, counter.peak_bytes, replay.largest_bytes, replay.calls)
         caches = _caches(output)
         del output
@@ -306,11 +308,13 @@ def _add_adapter(layer: nn.Module, inputs: tuple[Tensor, ...], result: Tensor) -
     return (result + x @ down @ up * 2).to(result.dtype)
 
 
-def _backward(output: Any) -> None:
+def _backward(output: Any, counter: LiveBytes) -> None:
     """From the loss, or without one from the first output that has a gradient."""
     fields = dict(output) if isinstance(output, Mapping) else output
     roots = (each for each in tensors_in(fields) if getattr(each, "requires_grad", False))
     if (root := next(roots, None)) is not None:
+        loss_bytes = _LOSS_COPIES * root.numel() * torch.float32.itemsize
+        counter.peak_bytes = max(counter.peak_bytes, counter.live_bytes + loss_bytes)
         loss = root.float().log_softmax(-1).sum() if root.ndim else root
         # Given the tensor itself, torch would hide the recomputation from the dry run's functions.
         edge = torch.autograd.graph.get_gradient_edge(loss)
