@@ -11,7 +11,7 @@ from collections.abc import Callable
 from torch_tiers._base.units import KiB, MiB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_TIGHT_THRESHOLD_BYTES = 256 * KiB
+TIGHT_THRESHOLD_BYTES = 256 * KiB
 # Where glibc's own, rising threshold ends up. Once set, it does not move by itself again.
 _USUAL_THRESHOLD_BYTES = 32 * MiB
 _tight_owners: set[int] = set()
@@ -38,7 +38,7 @@ def keep_heap_tight(owner: object) -> None:
 
     _tight_owners.add(key)
     weakref.finalize(owner, release)
-    _map_from(_TIGHT_THRESHOLD_BYTES)
+    _map_from(TIGHT_THRESHOLD_BYTES)
 
 
 def _map_from(nbytes: int) -> None:

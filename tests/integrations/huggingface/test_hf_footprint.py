@@ -29,7 +29,8 @@ def allocated_peak(work):
 
 
 def assert_covers_closely(planned, used):
-    assert used <= planned <= 1.3 * used + (torch.get_num_threads() + 2) * MiB
+    """The plan also has room for kernels' code and scratch, which the allocator does not see."""
+    assert used <= planned <= 1.3 * used + (torch.get_num_threads() + 6) * MiB
 
 
 @pytest.mark.parametrize(

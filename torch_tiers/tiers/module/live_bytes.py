@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_tiers._base.torch_private import DispatchMode, in_backward
+from torch_tiers.memory.heap import TIGHT_THRESHOLD_BYTES
 
 aten = torch.ops.aten
 
@@ -39,6 +40,8 @@ class LiveBytes(DispatchMode):
     def __init__(self, given: Iterable[Tensor] = ()) -> None:
         super().__init__()
         self.live_bytes = self.peak_bytes = 0
+        # What small tensors have left in the heap. Only other small ones can use it again.
+        self._idle_bytes = 0
         self._given = {id(s): s for s in (t.untyped_storage() for t in filter(has_storage, given))}
         self._watched: dict[int, weakref.ref[Any]] = {}
 
@@ -50,7 +53,7 @@ class LiveBytes(DispatchMode):
         for tensor in outputs:
             self.count(tensor)
         inner_bytes = self._inner_bytes(op, tensors_among(args), outputs)
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes + inner_bytes)
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes + self._idle_bytes + inner_bytes)
         return result
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -67,12 +70,16 @@ class LiveBytes(DispatchMode):
         if key in self._watched or key in self._given or not storage.resizable():
             return
 
+        heap_bytes = nbytes if nbytes < TIGHT_THRESHOLD_BYTES else 0
+
         def free(_: object) -> None:
             del self._watched[key]
             self.live_bytes -= nbytes
+            self._idle_bytes += heap_bytes
 
         self._watched[key] = weakref.ref(storage, free)
         self.live_bytes += nbytes
+        self._idle_bytes = max(self._idle_bytes - heap_bytes, 0)
 
     def _inner_bytes(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         """What a CPU kernel holds only while it runs."""

@@ -42,8 +42,8 @@ from torch_tiers.training.recompute.blocks import find_blocks
 _SAMPLING_BYTES_PER_LOGIT = 40
 # Tiles of fused attention and packed panels of a matrix product, for each thread.
 _KERNEL_BYTES = MiB
-# Measured: the code that backward and an optimizer page in.
-_TRAINING_CODE_BYTES = 6 * MiB
+# Measured: the further code that backward and an optimizer page in, and that convolutions do.
+_TRAINING_CODE_BYTES, _CONVOLUTION_CODE_BYTES = 6 * MiB, 4 * MiB
 # CTC holds the most: the log-softmax, its gradient, a contiguous copy, and the logits' gradient.
 _LOSS_COPIES = 4
 # Tokens are real in a dry run, so this caps what it allocates.
@@ -204,6 +204,8 @@ def _with_fixed_parts(model: Any, work: Workload, use: Footprint) -> Footprint:
     elif model.can_generate():
         logits = work.batch * setting(text, "vocab_size")
         nbytes = max(nbytes, logits * _SAMPLING_BYTES_PER_LOGIT)
+    if any(isinstance(part, (nn.Conv1d, nn.Conv2d, nn.Conv3d)) for part in model.modules()):
+        nbytes += _CONVOLUTION_CODE_BYTES
     return dataclasses.replace(use, activation_bytes=nbytes)
 
 
