@@ -1,6 +1,8 @@
 """A stranger's install: a wheel, the sdist and a git URL, in a new environment."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -8,6 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+
+from torch_tiers import kernels
 
 ROOT = Path(__file__).parents[1]
 CORE = """
@@ -19,6 +23,24 @@ try:
 except tt.TiersError as error:
     print(error)
 """
+OLDER_STACK = ROOT / "tests" / "older_stack.txt"
+
+
+@pytest.mark.slow
+def test_the_oldest_stack_runs_without_bitsandbytes_or_gguf(tmp_path):
+    """OLDER_PYTHON may name an interpreter that has these packages, which saves 3 GB."""
+    if not (python := os.environ.get("OLDER_PYTHON")):
+        venv.create(tmp_path / "old", with_pip=True)
+        python = tmp_path / "old" / "bin" / "python"
+        subprocess.run([python, "-m", "pip", "install", "-q", "-r", OLDER_STACK], check=True)
+    package = shutil.copytree(ROOT / "torch_tiers", tmp_path / "path" / "torch_tiers")
+    for folder in kernels.__path__:
+        for library in Path(folder).glob("*.so"):
+            shutil.copy(library, package / "kernels")
+    env = os.environ | {"PYTHONPATH": str(package.parent), "CUDA_VISIBLE_DEVICES": ""}
+    for options in (["tests/test_any_stack.py", "-m", "slow"], ["tests/tiers/gpu"]):
+        command = [python, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", *options]
+        subprocess.run(command, cwd=ROOT, env=env, check=True)
 
 
 @pytest.mark.slow

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
+import sys
 import threading
+import types
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -143,17 +144,31 @@ class HiddenFromModuleCasts:
         self._method = method
 
     def __get__(self, instance: object, owner: type) -> Any:
-        frame = inspect.currentframe()
-        # The two functions of `is_traceable_wrapper_subclass`, and their caller.
-        for _ in range(3):
-            frame = frame and frame.f_back
-        if frame is not None and frame.f_code is _MODULE_APPLY:
+        frame = sys._getframe(1)
+        # Past the functions of `is_traceable_wrapper_subclass`, to their caller.
+        while frame.f_back is not None and frame.f_globals is vars(torch.utils._python_dispatch):
+            frame = frame.f_back
+        if frame.f_code is _MODULE_APPLY:
             raise AttributeError(self._method.__name__)
         return self._method.__get__(instance, owner)
 
 
 _MODULE_APPLY = torch.nn.Module._apply.__code__
 tensors_in = torch.utils._pytree.tree_leaves
+
+
+def without_override(function: Any) -> Callable[..., Any]:
+    """A Python function of torch's that runs its own body, so that a mode sees the calls inside."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+
+
+def empty_pinned_cache() -> None:
+    """Frees the pinned RAM that torch keeps for reuse. The public call is newer than torch 2.11."""
+    if hasattr(torch.accelerator, "empty_host_cache"):
+        torch.accelerator.empty_host_cache()
+    elif torch.cuda.is_initialized():
+        torch._C._host_emptyCache()
 
 
 def uncompile(module: torch.nn.Module) -> None:

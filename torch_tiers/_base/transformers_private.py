@@ -45,6 +45,21 @@ def _require(present: Collection[str], *names: str) -> None:
         )
 
 
+@functools.cache
+def cache_argument() -> str:
+    """What models and blocks call their cache. It was `past_key_values` in earlier releases."""
+    from transformers.masking_utils import create_causal_mask
+
+    takes_cache = "cache" in inspect.signature(create_causal_mask).parameters
+    return "cache" if takes_cache else "past_key_values"
+
+
+def construction_contexts(model_class: Any, dtype: torch.dtype, config: Any) -> list[Any]:
+    """Those in which `from_pretrained` builds a model on `meta`."""
+    takes_config = "config" in inspect.signature(model_class.get_init_context).parameters
+    return model_class.get_init_context(dtype, False, False, False, *[config] * takes_config)
+
+
 def is_model(module: object) -> bool:
     """Whether it is a `PreTrainedModel`. This imports nothing."""
     loaded = sys.modules.get("transformers.modeling_utils")

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import without_modes
+from torch_tiers._base.transformers_private import cache_argument
 from torch_tiers.decode import call_checks
 from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.decode.pattern import Pattern
@@ -90,15 +91,15 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
 def position_samples(tokens: int, past: int) -> dict[str, Any]:
     """What every mixer is given. A far position brings out any scaling by position."""
     positions = torch.arange(tokens, device="cpu")[None] + (_FAR_POSITION + past)
-    return {"position_ids": positions, "cache": None, "use_cache": True}
+    return {"position_ids": positions, cache_argument(): None, "use_cache": True}
 
 
 def arguments(module: nn.Module, samples: Mapping[str, Any], cache: Any) -> dict[str, Any]:
     """The samples that the module's forward takes, and None for what else it requires."""
     signature = call_checks.signature(module)
     given = {k: copy.copy(v) if isinstance(v, dict) else v for k, v in samples.items()}
-    if "cache" in given:
-        given["cache"] = cache
+    if cache_argument() in given:
+        given[cache_argument()] = cache
     taken = {name: value for name, value in given.items() if signature.takes(name)}
     return dict.fromkeys(signature.required) | taken
 

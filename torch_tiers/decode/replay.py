@@ -16,7 +16,7 @@ from transformers.cache_utils import DynamicCache
 
 from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import forward_hook_tables
-from torch_tiers._base.transformers_private import CAPTURING_HOOKS_MODULE
+from torch_tiers._base.transformers_private import CAPTURING_HOOKS_MODULE, cache_argument
 from torch_tiers.decode.block import KEY, Fused
 from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.decode.stack import FusedStack, StackFusion
@@ -54,7 +54,9 @@ class Steps:
         with recorder.recording():
             output = self._model(**inputs)
         tape = _tape_of(recorder, output)
-        if tape is not None and _is_steady(fusion, tape, int(inputs["cache"].get_seq_length())):
+        if tape is not None and _is_steady(
+            fusion, tape, int(inputs[cache_argument()].get_seq_length())
+        ):
             self._run = _Run(tape, inputs, output, fusion.note)
         else:
             self._failures += 1
@@ -111,7 +113,7 @@ def outside_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def _repeatable_stack(model: Any, inputs: Mapping[str, Any]) -> StackFusion | None:
     """A repeat runs no forward or hook, and its token attends to all that the cache holds."""
-    parts, cache = list(outside_blocks(model)), inputs.get("cache")
+    parts, cache = list(outside_blocks(model)), inputs.get(cache_argument())
     stacks = [part for part in parts if isinstance(part, FusedStack) and KEY in vars(part)]
     if len(stacks) != 1 or type(cache) is not DynamicCache or not _hides_nothing(inputs.get(_MASK)):
         return None

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from torch_tiers._base.mixins import mixins_of, original_class
 from torch_tiers._base.torch_private import child_table, forward_hook_tables
-from torch_tiers._base.transformers_private import OUTPUT_ATTENTIONS_KEY
+from torch_tiers._base.transformers_private import OUTPUT_ATTENTIONS_KEY, cache_argument
 from torch_tiers.decode import call_checks, repeat, tape
 from torch_tiers.decode.block import KEY, Fused, Match
 from torch_tiers.decode.not_fusable import NotFusable
@@ -206,7 +206,7 @@ def _rehearse(stack: nn.Module, plan: _Plan, options: Mapping[str, Any]) -> Any:
     is_plain = (
         type(pending) is _Pending
         and pending.count == len(plan.blocks) + 1
-        and output.keys() <= {"last_hidden_state", "cache"}
+        and output.keys() <= {"last_hidden_state", cache_argument()}
         and len(state) == len(vars(twin))
         and all(map(is_, state.values(), vars(twin).values()))
     )

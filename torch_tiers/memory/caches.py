@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from torch_tiers import hardware
+from torch_tiers._base.torch_private import empty_pinned_cache
 from torch_tiers._base.units import GiB
 
 
@@ -84,7 +85,7 @@ def empty_cache() -> None:
         cache.trim()
     if torch.cuda.is_initialized() or torch.xpu.is_initialized():
         torch.accelerator.empty_cache()
-        torch.accelerator.empty_host_cache()
+        empty_pinned_cache()
     elif torch.backends.mps.is_available():
         torch.mps.empty_cache()
 

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
-from torch_tiers._base.torch_private import in_backward, view_base, write_count
+from torch_tiers._base.torch_private import in_backward, view_base, without_override, write_count
 from torch_tiers.errors import TiersError
 from torch_tiers.quality import hessian
 from torch_tiers.quality.random_gradient import probes
@@ -148,7 +148,7 @@ class Recording(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.multi_head_attention_forward:
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return without_override(func)(*args, **kwargs)
         result = func(*args, **kwargs)
         product = _operands(func, args, kwargs)
         if in_backward() or (product is None and func not in _FIRST_LAYERS):

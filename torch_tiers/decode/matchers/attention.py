@@ -12,7 +12,11 @@ import torch
 from torch import nn
 from transformers.cache_utils import DynamicCache
 
-from torch_tiers._base.transformers_private import ATTENTION_KEY, OUTPUT_ATTENTIONS_KEY
+from torch_tiers._base.transformers_private import (
+    ATTENTION_KEY,
+    OUTPUT_ATTENTIONS_KEY,
+    cache_argument,
+)
 from torch_tiers.decode import attention_inputs, linear
 from torch_tiers.decode.matchers.norm import Norm
 from torch_tiers.decode.matchers.parts import expect, find, parts_of, tensors_of
@@ -140,7 +144,9 @@ class Attention(Pattern):
             require(self.shared_as in shared, "no keys are shared")
             view = attention_inputs.earlier_keys(shared[self.shared_as], heads, step)
         else:
-            view = attention_inputs.own_keys(options.get("cache"), self.layer_index, heads, step)
+            view = attention_inputs.own_keys(
+                options.get(cache_argument()), self.layer_index, heads, step
+            )
             if self.shared_as is not None:
                 shared[self.shared_as] = view.tensors()
         inputs.cache = view.fields

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 
+from torch_tiers._base.transformers_private import cache_argument
 from torch_tiers.decode import linear, recurrent_cache
 from torch_tiers.decode.matchers.norm import Norm
 from torch_tiers.decode.matchers.parts import expect, parts_of
@@ -109,7 +110,7 @@ class DeltaNet(Pattern):
             inputs.extra = pack_extra(rows)
         window = step.batch, self.mixed_cols, self.taps
         memory = step.batch, self.heads, self.key_width, self.value_width
-        cache = options.get("cache")
+        cache = options.get(cache_argument())
         inputs.recurrence = recurrent_cache.states(cache, self.layer_index, window, memory, step)
 
     def fill(self, twin: Any, random: Random) -> Pattern:

@@ -143,7 +143,7 @@ def _construct(source: Source, dtype: torch.dtype, model_class: Any) -> Any:
         if part is not None:
             part.dtype = dtype
     with contextlib.ExitStack() as stack:
-        for context in chosen.get_init_context(dtype, False, False, False, config):
+        for context in transformers_private.construction_contexts(chosen, dtype, config):
             stack.enter_context(context)
         try:
             model = chosen(config, **source.model_arguments)
