@@ -1,5 +1,8 @@
 """`generate` repeats a recorded step, and nothing but its speed shows that."""
 
+import multiprocessing
+import sys
+
 import pytest
 import torch
 import transformers
@@ -7,6 +10,7 @@ from decoders import FAMILIES, note, pair, tokens
 from transformers.models.llama import modeling_llama
 
 import torch_tiers as tt
+from torch_tiers.kernels import busy_cores
 
 
 def logits_of(model, ids, count=12, **options):
@@ -95,3 +99,32 @@ def test_weights_may_leave_memory_in_the_middle_of_an_answer(tmp_path):
     expected = logits_of(fused, ids)
     assert torch.equal(logits_of(fused, ids, streamer=Evicting()), expected)
     assert tt.report(fused).bytes_read > 0
+
+
+def test_torch_keeps_to_one_thread_only_while_a_core_is_busy(monkeypatch):
+    def count(_, scores):
+        seen.append(torch.get_num_threads())
+        return scores
+
+    set_threads = busy_cores._functions()[1]
+    is_busy = iter([False, True, False, True, False])
+    functions = (lambda threads: next(is_busy) and threads), set_threads
+    monkeypatch.setattr(busy_cores, "_functions", lambda: functions)
+    (fused, _), seen = pair(), []
+    torch.set_num_threads(2)
+    logits_of(fused, tokens(1, 3), 5, logits_processor=[count])
+    assert seen == [2, 2, 1, 2, 1]
+    assert torch.get_num_threads() == 2
+
+
+def test_a_forked_child_gives_the_same_answer():
+    (fused, _), ids = pair("qwen3.5", hidden_size=512), tokens(1, 3)
+    torch.set_num_threads(2)
+    expected = logits_of(fused, ids)
+    torch.set_num_threads(1)  # torch's own pool does not survive a fork.
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(not torch.equal(logits_of(fused, ids), expected)), daemon=True
+    )
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0

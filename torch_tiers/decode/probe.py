@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
+import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -37,7 +39,17 @@ _last_passed: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 @contextlib.contextmanager
 def foreign_code() -> Iterator[None]:
-    """However a twin's code fails, its module is not the pattern."""
+    """However a twin's code fails, its module is not the pattern.
+
+    What it logs, such as that it is slow, does not hold for the model.
+    """
+    thread, handlers = threading.get_ident(), list(logging.getLogger("transformers").handlers)
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    for handler in handlers:
+        handler.addFilter(is_from_elsewhere)
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False), without_modes():
             yield
@@ -45,6 +57,9 @@ def foreign_code() -> Iterator[None]:
         raise
     except Exception as error:
         raise NotFusable(f"the probe failed ({type(error).__name__}: {error})") from error
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_from_elsewhere)
 
 
 def choose(module: nn.Module, guesses: Sequence[P]) -> P:
