@@ -1,4 +1,4 @@
-# Each target makes the virtual environment that it needs.
+# Each target but gpu-check makes the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -6,7 +6,7 @@ NATIVE := $(shell find csrc -type f) pyproject.toml
 # The tests' ops are tiny, and on a busy machine more threads only wait for each other.
 PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q
 
-.PHONY: demo test test-slow lint benchmark
+.PHONY: demo test test-slow lint benchmark gpu-check
 
 # The budget is too small for the model, so most of it streams from disk.
 demo: $(VENV)/.package
@@ -28,6 +28,10 @@ lint: $(VENV)/.package $(VENV)/.dev
 
 benchmark: $(VENV)/.package $(VENV)/.dev
 	$(BIN)/python benchmarks/inference.py
+
+# It takes the packages that $(PYTHON) has, and installs nothing. STEPS may name some steps.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(STEPS)
 
 $(VENV)/.base: requirements.txt
 	$(PYTHON) -m venv $(VENV)

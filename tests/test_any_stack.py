@@ -12,7 +12,7 @@ import torch
 import transformers
 from tiny_models import build_tiny
 from torch import nn
-from twins import mlp, relative_error, values
+from twins import mlp, relative_error, run_python, values
 
 import torch_tiers as tt
 from torch_tiers import cli
@@ -112,6 +112,17 @@ def test_the_command_plans(tmp_path, capsys):
     saved("llama", tmp_path)
     cli.main(["plan", str(tmp_path), "--format", "q4", "--json"])
     assert json.loads(capsys.readouterr().out)["fits"]
+
+
+def test_loading_needs_no_accelerate(tmp_path):
+    saved("llama", tmp_path)
+    code = """
+        sys.modules["accelerate"] = sys.modules["peft"] = None
+        import torch, torch_tiers
+        model = torch_tiers.from_pretrained(sys.argv[1], format="q4")
+        print(*model.generate(torch.tensor([[5]]), min_new_tokens=2, max_new_tokens=2).shape)
+    """
+    assert run_python(code, tmp_path).split() == ["1", "3"]
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("bitsandbytes")), reason="needs its absence")

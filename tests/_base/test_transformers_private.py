@@ -83,6 +83,14 @@ def test_a_name_that_is_only_written_is_missed_loudly(monkeypatch):
         transformers_private.check_names.__wrapped__()
 
 
+def test_a_private_function_that_has_changed_gets_a_plain_message(monkeypatch):
+    from transformers import conversion_mapping
+
+    monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda: None)
+    with pytest.raises(tt.TiersError, match=r"has changed a private name .* which are tested"):
+        transformers_private.weight_conversions(None, None)
+
+
 @pytest.mark.parametrize("hooks", ["QuantizerHooks", "TrainerHooks"])
 def test_a_hook_that_transformers_no_longer_has_is_missed_loudly(hooks):
     with pytest.raises(tt.TiersError, match="which torch_tiers relies on"):

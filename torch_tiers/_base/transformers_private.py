@@ -8,14 +8,19 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from torch_tiers.errors import TiersError
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 # Keys of a config's `__dict__`, for paths on which its properties would take too long.
 ATTENTION_KEY = "_attn_implementation_internal"
@@ -34,18 +39,40 @@ def check_names() -> None:
     _require(dir(type(config)), "_attn_implementation", "_experts_implementation")
     _require(dir(model), "_hf_peft_config_loaded", "_initialize_weights")
     _require(inspect.unwrap(model._initialize_weights).__code__.co_names, "_is_hf_initialized")
+    if importlib.util.find_spec(CAPTURING_HOOKS_MODULE) is None:
+        raise _untested(f"has no {CAPTURING_HOOKS_MODULE}")
     importlib.import_module(CAPTURING_HOOKS_MODULE)
 
 
 def _require(present: Collection[str], *names: str) -> None:
     if missing := [name for name in names if name not in present]:
-        raise TiersError(
-            f"transformers {sys.modules['transformers'].__version__} has no {missing[0]}, which "
-            "torch_tiers relies on. Upgrade torch-tiers, or install an earlier transformers."
-        )
+        raise _untested(f"has no {missing[0]}")
+
+
+def _untested(difference: str) -> TiersError:
+    return TiersError(
+        f"transformers {sys.modules['transformers'].__version__} {difference}, which torch_tiers "
+        "relies on. Upgrade torch-tiers, or install transformers 5.17 or 5.27, which are tested."
+    )
+
+
+def _checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Says plainly when a name or a signature that `function` itself uses has changed."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return function(*args, **kwargs)
+        except (ImportError, AttributeError, TypeError) as error:
+            if len(traceback.extract_tb(error.__traceback__)) > 2:
+                raise
+            raise _untested(f"has changed a private name ({error})") from error
+
+    return call
 
 
 @functools.cache
+@_checked
 def cache_argument() -> str:
     """What models and blocks call their cache. It was `past_key_values` in earlier releases."""
     from transformers.masking_utils import create_causal_mask
@@ -54,6 +81,7 @@ def cache_argument() -> str:
     return "cache" if takes_cache else "past_key_values"
 
 
+@_checked
 def construction_contexts(model_class: Any, dtype: torch.dtype, config: Any) -> list[Any]:
     """Those in which `from_pretrained` builds a model on `meta`."""
     takes_config = "config" in inspect.signature(model_class.get_init_context).parameters
@@ -66,12 +94,14 @@ def is_model(module: object) -> bool:
     return loaded is not None and isinstance(module, loaded.PreTrainedModel)
 
 
+@_checked
 def causal_loss_function() -> Callable[..., torch.Tensor]:
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     return ForCausalLMLoss
 
 
+@_checked
 def has_causal_loss(model: Any) -> bool:
     """Whether `model.loss_function` is the usual one. Reading that would log a warning."""
     from transformers.loss.loss_utils import LOSS_MAPPING
@@ -124,6 +154,7 @@ def finish_experts(module: Any, out: Any, experts: Any) -> Any:
     return module._apply_post_expert_norm(out, experts) if is_normed else out
 
 
+@_checked
 def auto_classes() -> list[Any]:
     """`AutoModel` and each of its kin with a head."""
     from transformers.models.auto import modeling_auto
@@ -139,6 +170,7 @@ def has_class_for(auto: Any, config: Any) -> bool:
     return type(config) in auto._model_mapping
 
 
+@_checked
 def class_for(auto: Any, config: Any) -> Any:
     """The model class that `auto` has registered for the config, or None."""
     from transformers.models.auto import auto_factory
@@ -148,6 +180,7 @@ def class_for(auto: Any, config: Any) -> Any:
     return auto_factory._get_model_class(config, auto._model_mapping)
 
 
+@_checked
 def remote_class_importer() -> Callable[..., Any]:
     """The function that runs a repository's own code, and returns one of its classes."""
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -155,6 +188,7 @@ def remote_class_importer() -> Callable[..., Any]:
     return get_class_from_dynamic_module
 
 
+@_checked
 def with_generation(remote_class: Any) -> Any:
     """The class, or a subclass with `generate` if it was written when every model had that."""
     from transformers.models.auto import auto_factory
@@ -162,6 +196,7 @@ def with_generation(remote_class: Any) -> Any:
     return auto_factory.add_generation_mixin_to_remote_model(remote_class)
 
 
+@_checked
 def gguf_split_patterns() -> Mapping[str, str]:
     """The pattern with which each of llama.cpp's named tokenizers cuts a text."""
     from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
@@ -169,6 +204,7 @@ def gguf_split_patterns() -> Mapping[str, str]:
     return dict(GGUF_PRE_TOKENIZER_SPLITS)
 
 
+@_checked
 def patch_output_recorders(model: Any) -> None:
     """What `from_pretrained` does right after it has constructed a model."""
     from transformers import monkey_patching
@@ -176,6 +212,7 @@ def patch_output_recorders(model: Any) -> None:
     monkey_patching.patch_output_recorders(model)
 
 
+@_checked
 def weight_conversions(model: Any, key_mapping: Any) -> list[Any]:
     """How a checkpoint's tensors are renamed, merged and split to become the model's."""
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -183,6 +220,7 @@ def weight_conversions(model: Any, key_mapping: Any) -> list[Any]:
     return get_model_conversion_mapping(model, key_mapping)
 
 
+@_checked
 def merged_stacks(model: Any) -> dict[str, int]:
     """The last names of parameters that loading stacks, and how many matrices make each slice."""
     from transformers.core_model_loading import MergeModulelist
@@ -195,6 +233,7 @@ def merged_stacks(model: Any) -> dict[str, int]:
     }
 
 
+@_checked
 def load_tensors(
     model: Any, stored: Mapping[str, Any], dtype: torch.dtype, conversions: list[Any], device: str
 ) -> Any:
@@ -213,11 +252,13 @@ def load_tensors(
     return convert_and_load_state_dict_in_model(model, dict(stored), settings)[0]
 
 
+@_checked
 def forget_conversions(model: Any) -> None:
     """Drops the record that `load_tensors` left, from which `save_pretrained` converts back."""
     del model._weight_conversions
 
 
+@_checked
 def drop_optional_keys(model: Any, info: Any) -> None:
     """Takes out of `load_tensors`' answer the names that the model says may be absent or extra."""
     model._adjust_missing_and_unexpected_keys(info)
@@ -228,6 +269,7 @@ def mark_initialized(module_or_tensor: Any) -> None:
     module_or_tensor._is_hf_initialized = True
 
 
+@_checked
 def allocate_missing(model: Any, names: set[str]) -> None:
     """Gives memory on the CPU to these tensors and to the non-persistent buffers."""
     model._move_missing_keys_from_meta_to_device(names, None, None, None)

@@ -1,7 +1,9 @@
 """Modules and budgets that need all three tiers."""
 
 import copy
+from importlib.util import find_spec
 
+import pytest
 import torch
 from torch import nn
 from twins import values
@@ -9,6 +11,8 @@ from twins import values
 import torch_tiers as tt
 from torch_tiers._base.units import MiB
 
+_NEEDS_IT = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
+NF4 = pytest.param("nf4", marks=[pytest.mark.slow, _NEEDS_IT])
 WIDTH = 512
 BUDGET = {"gpu": 14 * MiB, "ram": 6 * MiB}
 """For `stack`, whose layers take 1 MiB each in fp32."""

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu_subjects import assert_close, inputs, offloaded, stack
+from gpu_subjects import NF4, assert_close, inputs, offloaded, stack
 from torch import nn
 
 import torch_tiers as tt
@@ -17,8 +17,6 @@ from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import wrap
 from torch_tiers.quant.weight import Record, Weight
 from torch_tiers.tiers.runtime.gpu_handle import GpuHandle
-
-NF4 = pytest.param("nf4", marks=pytest.mark.slow)
 
 
 def zeros(format, rows, cols, dtype, device):

@@ -1,8 +1,6 @@
 """Language models generate and train across all three tiers."""
 
 import functools
-import importlib
-from pathlib import Path
 
 import peft
 import pytest
@@ -141,14 +139,3 @@ def test_transformers_own_loader_fills_the_gpu(rig, generated):
     assert model.device == rig.device and all(tier_bytes(tt.report(model))[:2])
     with torch.no_grad():
         assert_close(model(IDS.to(rig.device)).logits, load(generated)(IDS).logits, 0.03)
-
-
-@pytest.mark.slow
-def test_our_side_of_the_benchmark_runs(rig, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
-    benchmark = importlib.import_module("gpu")
-    benchmark.write_model(tmp_path, layers=1, width=128)
-    options = {"side": "q4", "folder": tmp_path, "gpu_bytes": 512 * MiB, "device": rig.device}
-    with torch.inference_mode():
-        figures = benchmark.inference(**options, new_tokens=2) | benchmark.lora(**options)
-    assert len(figures) == 5 and all(figure > 0 for figure in figures.values())

@@ -7,7 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from gpu_subjects import BUDGET, WIDTH, assert_close, inputs, offloaded, stack, store_of, tier_bytes
+from gpu_subjects import (
+    BUDGET,
+    NF4,
+    WIDTH,
+    assert_close,
+    inputs,
+    offloaded,
+    stack,
+    store_of,
+    tier_bytes,
+)
 from torch import nn
 
 import torch_tiers as tt
@@ -17,7 +27,7 @@ from torch_tiers.memory.device import PlainDevice
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime import store as stores
 
-FORMATS = ["int8", "q4", "q4_min", "bf16", pytest.param("nf4", marks=pytest.mark.slow)]
+FORMATS = ["int8", "q4", "q4_min", "bf16", NF4]
 POLICIES = [tt.Smart(), tt.OffloadToRam(0.2), tt.OffloadToDisk(0.4), tt.Hybrid(0.25)]
 
 

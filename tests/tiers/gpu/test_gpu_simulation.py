@@ -40,6 +40,19 @@ def test_the_slow_suites_pass_on_the_simulated_gpu():
     assert code == 0, output
 
 
+@pytest.mark.slow
+def test_the_whole_check_of_a_gpu_is_rehearsed(tmp_path):
+    command = [
+        sys.executable,
+        HERE.parents[2] / "benchmarks" / "gpu_check.py",
+        "--folder",
+        tmp_path,
+    ]
+    code = subprocess.run(command, env=os.environ | {"SIMULATED_GPU": "1"}).returncode
+    report = (tmp_path / "report.md").read_text()
+    assert code == 0 and report.count("| passed |") == 9 and "Resident decode" in report, report
+
+
 CUDA, LINK = "memory/device_cuda.py", "memory/device_link.py"
 OFFLOADER = "training/recompute/activation_offload.py"
 QUEUE, HANDLE = "tiers/runtime/gpu_copy_queue.py", "tiers/runtime/gpu_handle.py"

@@ -10,7 +10,7 @@ import torch
 import triton_cases
 
 from torch_tiers.errors import TiersWarning
-from torch_tiers.kernels import gpu
+from torch_tiers.kernels import PACKED_FORMATS, gpu
 
 SLOW = pytest.mark.slow
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -38,9 +38,11 @@ def test_the_interpreted_kernels_match_the_reference_in_every_format(dtype):
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_the_compiled_kernels_match_the_reference():
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("format", PACKED_FORMATS)
+def test_the_compiled_kernels_match_the_reference(format, dtype):
     assert gpu.kernel_name(torch.device("cuda", 0)) == "triton"
-    triton_cases.check_all("cuda")
+    triton_cases.check_all("cuda", [dtype], [format])
 
 
 def test_the_kernels_compile_and_their_arguments_reach_the_driver(tmp_path):

@@ -1,0 +1,22 @@
+"""benchmarks/gpu.py on the simulated GPU. accelerate knows no such device, so its side fails."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import simulated_gpu
+import simulated_ops
+import simulated_triton
+import torch
+
+from torch_tiers.hardware.accelerators import Gpu
+from torch_tiers.tiers import machine
+
+if __name__ == "__main__":
+    simulated_ops.install()
+    simulated_triton.install()
+    device = torch.device(simulated_gpu.NAME, 0)
+    found = Gpu(device, "The simulated GPU", simulated_gpu.gpu.capacity_bytes, None, True)
+    machine.find_gpus = lambda: (found,)
+    sys.path.insert(0, str(Path(__file__).parents[3] / "benchmarks"))
+    importlib.import_module("gpu").main()
