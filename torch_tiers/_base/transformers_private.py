@@ -38,6 +38,7 @@ def check_names() -> None:
     _require(vars(config), ATTENTION_KEY, OUTPUT_ATTENTIONS_KEY)
     _require(dir(type(config)), "_attn_implementation", "_experts_implementation")
     _require(dir(model), "_hf_peft_config_loaded", "_initialize_weights")
+    _require(dir(transformers.GenerationMixin), "_valid_auto_compile_criteria")
     _require(inspect.unwrap(model._initialize_weights).__code__.co_names, "_is_hf_initialized")
     if importlib.util.find_spec(CAPTURING_HOOKS_MODULE) is None:
         raise _untested(f"has no {CAPTURING_HOOKS_MODULE}")
@@ -297,6 +298,15 @@ class QuantizerHooks:
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         self.after_weights(model)
         return model
+
+
+class CompilesOnRequest:
+    """Goes before a model's class. `generate` then compiles only if given a `compile_config`."""
+
+    def _valid_auto_compile_criteria(self, model_kwargs: Any, generation_config: Any) -> bool:
+        inherited: Any = super()
+        is_asked = generation_config.compile_config is not None
+        return is_asked and inherited._valid_auto_compile_criteria(model_kwargs, generation_config)
 
 
 class TrainerHooks:

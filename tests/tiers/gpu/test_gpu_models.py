@@ -1,6 +1,7 @@
 """Language models generate and train across all three tiers."""
 
 import functools
+import types
 
 import peft
 import pytest
@@ -130,6 +131,32 @@ def test_a_resident_token_waits_no_more_than_transformers_own(machine, rig, gene
     plain = transformers.AutoModelForCausalLM.from_pretrained(generated).to(rig.device)
     with torch.no_grad():
         assert waits(tt.from_pretrained(generated, format=format, gpu="1GiB")) == waits(plain)
+
+
+def test_generate_with_a_static_cache_compiles_only_when_asked(rig, generated, monkeypatch):
+    class Compiled(Exception):
+        pass
+
+    def compile(*args, **kwargs):
+        raise Compiled
+
+    model = tt.from_pretrained(generated, format="q4", gpu="1GiB")
+    if rig.machine is not None:  # transformers compiles on the devices that it knows.
+        criteria = transformers.GenerationMixin._valid_auto_compile_criteria
+        as_on_cuda = types.SimpleNamespace(device=torch.device("cuda"), config=model.config)
+        monkeypatch.setattr(
+            transformers.GenerationMixin,
+            criteria.__name__,
+            lambda _, *arguments: criteria(as_on_cuda, *arguments),
+        )
+    monkeypatch.setattr(transformers.PreTrainedModel, "get_compiled_call", compile)
+    ids, options = (
+        IDS[:, :2].to(rig.device),
+        {"max_new_tokens": 2, "cache_implementation": "static"},
+    )
+    model.generate(ids, **options)
+    with pytest.raises(Compiled):
+        model.generate(ids, **options, compile_config=transformers.CompileConfig())
 
 
 def test_transformers_own_loader_fills_the_gpu(rig, generated):

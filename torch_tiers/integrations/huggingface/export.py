@@ -23,8 +23,7 @@ from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
 from torch_tiers.integrations import model_methods
 from torch_tiers.integrations.bitsandbytes import was_taken_over
-from torch_tiers.integrations.huggingface import experts
-from torch_tiers.integrations.huggingface.out_of_memory import retry_on_gpu
+from torch_tiers.integrations.huggingface import experts, on_gpu
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.peft import base_tag
 from torch_tiers.quant import parameters
@@ -231,7 +230,7 @@ def adapt(module: torch.nn.Module) -> None:
         if isinstance(model, transformers.PreTrainedModel):
             base_tag.add_tag(model, module)
             _SavePretrained.install(model)
-            retry_on_gpu(model)
+            on_gpu.adapt(model)
     experts.adopt(module)
     model_methods.adapt(module)
 

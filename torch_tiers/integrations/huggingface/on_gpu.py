@@ -1,4 +1,4 @@
-"""Calls a model once more after its GPU has run out of memory, and its weights have given way."""
+"""What differs for a transformers model that is under a budget on a GPU."""
 
 from __future__ import annotations
 
@@ -13,13 +13,18 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from torch_tiers._base.mixins import add_mixin
 from torch_tiers._base.torch_private import tensors_in
+from torch_tiers._base.transformers_private import CompilesOnRequest
 from torch_tiers.tiers.module import hooks
 
 _VALUES = (torch.Tensor, int, float, str, type(None))
 
 
-class Retrying(nn.Module):
-    """A transformers model keeps its state in its cache, so a call can be undone."""
+class OnGpu(CompilesOnRequest, nn.Module):
+    """A call that runs out of memory is undone and made again, once weights have given way.
+
+    `generate` does not compile unasked: in a compiled graph weights cannot give way, and stacks of
+    experts are unpacked.
+    """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -36,14 +41,17 @@ class Retrying(nn.Module):
         return super().forward(*args, **kwargs)
 
 
-def retry_on_gpu(model: nn.Module) -> None:
+def adapt(model: nn.Module) -> None:
     """Does nothing to a model that is under no budget on a GPU."""
     if hooks.is_on_gpu(model):
-        add_mixin(model, Retrying)
+        add_mixin(model, OnGpu)
 
 
 def _undoer(cache: Any) -> Callable[[], None] | None:
-    """What takes an argument back to its present state, if anything can."""
+    """What takes an argument back to its present state, if anything can.
+
+    A transformers model keeps all of its state in its cache.
+    """
     if type(cache) is not DynamicCache:
         return None
     if not any(map(_holds_tokens, cache.layers)):
