@@ -13,6 +13,7 @@ from torch import nn
 
 from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import has_modes, is_transformed
+from torch_tiers._base.transformers_private import cache_argument
 from torch_tiers.decode.not_fusable import NotFusable
 
 
@@ -34,7 +35,7 @@ class Signature:
     """Those after the first that have no default."""
     takes_any: bool
     cache_name: str
-    """What this forward calls the cache. In the other fields, and to patterns, it is "cache"."""
+    """What this forward calls the cache. Everywhere else it is `cache_argument()`."""
 
     def takes(self, name: str) -> bool:
         return self.takes_any or name in self.names
@@ -43,10 +44,10 @@ class Signature:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[Any, Mapping[str, Any]]:
         """The hidden states, and the other arguments by name."""
-        if self.cache_name != "cache":
-            if "cache" in kwargs:
+        if self.cache_name != cache_argument():
+            if cache_argument() in kwargs:
                 raise NotFusable("the block is called in an unusual way")
-            kwargs = {"cache" if k == self.cache_name else k: v for k, v in kwargs.items()}
+            kwargs = {cache_argument() if k == self.cache_name else k: v for k, v in kwargs.items()}
         if len(args) == 1:
             return args[0], kwargs
         options = dict(zip(self.names, args, strict=False), **kwargs)
@@ -65,9 +66,9 @@ def _signature(forward: Callable[..., Any]) -> Signature:
     parameters = [*inspect.signature(forward).parameters.values()][1:]
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     is_older = "layer_past" in (p.name for p in named)
-    named = [p.replace(name="cache") if p.name == "layer_past" else p for p in named]
+    named = [p.replace(name=cache_argument()) if p.name == "layer_past" else p for p in named]
     return Signature(
-        cache_name="layer_past" if is_older else "cache",
+        cache_name="layer_past" if is_older else cache_argument(),
         names=tuple(p.name for p in named),
         required=tuple(p.name for p in named[1:] if p.default is p.empty),
         takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),

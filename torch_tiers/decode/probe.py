@@ -77,6 +77,12 @@ def choose(module: nn.Module, guesses: Sequence[P]) -> P:
     raise NotFusable(DIFFERS if DIFFERS in reasons else reasons[0])
 
 
+def assume(module: nn.Module, guesses: Sequence[P]) -> P:
+    """The guess that passed for the last module of this class, unprobed. Else as `choose`."""
+    index = _last_passed.get(original_class(module), len(guesses))
+    return guesses[index] if index < len(guesses) else choose(module, guesses)
+
+
 def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> None:
     """Raises `NotFusable` unless a prompt and its next token come out the same on both paths.
 
@@ -122,7 +128,9 @@ def arguments(module: nn.Module, samples: Mapping[str, Any], cache: Any) -> dict
 def call(twin: nn.Module, x: Tensor, options: Mapping[str, Any]) -> Any:
     """Runs the twin's own code."""
     name = call_checks.signature(twin).cache_name
-    return twin(x, **{name if key == "cache" else key: value for key, value in options.items()})
+    return twin(
+        x, **{name if key == cache_argument() else key: value for key, value in options.items()}
+    )
 
 
 def understood(module: nn.Module, pattern: Pattern) -> frozenset[str]:

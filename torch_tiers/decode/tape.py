@@ -23,7 +23,7 @@ _DESCRIBING = frozenset(
 _CONVERTING = frozenset({"to", "float", "contiguous", "type_as", "dropout"})
 _SHAPED_BY_VALUES = frozenset({"nonzero", "argwhere", "masked_select", "unique"})
 _SCALARS = bool, int, float, str, slice, type(None)
-_SMALL_ELEMENTS = 4096
+_SMALL_ELEMENTS = 1 << 16
 
 
 class Diverged(Exception):
@@ -209,7 +209,10 @@ def _outline(value: Any) -> object:
         return [*map(_outline, value)]
     if type(value) is dict:
         return {key: _outline(item) for key, item in value.items()}
+    if isinstance(value, nn.Parameter):
+        return value.shape
     if isinstance(value, Tensor):
-        is_small = not isinstance(value, nn.Parameter) and value.numel() <= _SMALL_ELEMENTS
-        return value.shape, value.tolist() if is_small else None
+        # A large constant is not worth comparing, and equals no other.
+        is_small = value.numel() <= _SMALL_ELEMENTS
+        return (value.shape, hash((*value.flatten().tolist(),))) if is_small else object()
     return value if isinstance(value, (*_SCALARS, _Value)) else type(value)

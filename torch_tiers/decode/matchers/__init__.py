@@ -6,6 +6,7 @@ gives the patterns that a module may be, and none if the module is not of that k
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 from torch import nn
@@ -49,12 +50,25 @@ def match(module: nn.Module) -> Pattern:
     if any("forward" in vars(part) for part in module.modules() if part is not module):
         raise NotFusable("a forward inside the block is patched")
     try:
-        if is_block(module):
-            halves = {name: match(half) for name, half in halves_of(module).items()}
-            return probe.choose(module, block.guesses(module, halves))
-        for guess in _HALVES:
-            if guesses := guess(module):
-                return probe.choose(module, guesses)
+        if not is_block(module):
+            return probe.choose(module, _guesses(module))
+        # Most blocks are like the one before. Then the probe of the whole covers its halves.
+        with contextlib.suppress(NotFusable):
+            return _match_block(module, probe.assume)
+        return _match_block(module, probe.choose)
     except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
         raise NotFusable(f"a setting of the pattern is missing ({error})") from error
-    raise NotFusable(f"{type(module).__name__} has other parts than any pattern")
+
+
+def _match_block(
+    module: nn.Module, pick: Callable[[nn.Module, Sequence[Pattern]], Pattern]
+) -> Pattern:
+    halves = {name: pick(half, _guesses(half)) for name, half in halves_of(module).items()}
+    return probe.choose(module, block.guesses(module, halves))
+
+
+def _guesses(half: nn.Module) -> Sequence[Pattern]:
+    for guess in _HALVES:
+        if guesses := guess(half):
+            return guesses
+    raise NotFusable(f"{type(half).__name__} has other parts than any pattern")

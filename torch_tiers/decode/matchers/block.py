@@ -130,7 +130,6 @@ class Block(Pattern):
 
 
 def guesses(block: Any, halves: dict[str, Pattern]) -> list[Block]:
-    """`halves` have passed the probe on their own."""
     parts = parts_of(block)
     expect(block, parts, (_GAIN,))
     width, *others = {half.width for half in halves.values()}
