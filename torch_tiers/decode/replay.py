@@ -8,7 +8,7 @@ just those calls, so they give the same bits. Nothing is checked for changes mea
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,6 +29,7 @@ _MASK = "attention_mask"
 # Their forwards are known to have no effect but their result.
 _LIBRARIES = "torch.", "transformers.", "peft."
 _IDLE_HOOKS = CAPTURING_HOOKS_MODULE, hooks.__name__, "torch_tiers.decode."
+_new_cache: Callable[..., DynamicCache] = DynamicCache
 
 
 class Steps:
@@ -113,14 +114,15 @@ def outside_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def _repeatable_stack(model: Any, inputs: Mapping[str, Any]) -> StackFusion | None:
     """A repeat runs no forward or hook, and its token attends to all that the cache holds."""
-    parts, cache = list(outside_blocks(model)), inputs.get(cache_argument())
+    parts = list(outside_blocks(model))
+    cache: Any = inputs.get(cache_argument())
     stacks = [part for part in parts if isinstance(part, FusedStack) and KEY in vars(part)]
     if len(stacks) != 1 or type(cache) is not DynamicCache or not _hides_nothing(inputs.get(_MASK)):
         return None
     settings = vars(stacks[0].config)
     if settings.get("attention_chunk_size") or (
         settings.get("sliding_window")
-        and _windows(cache) != _windows(DynamicCache(config=model.config))
+        and _windows(cache) != _windows(_new_cache(config=model.config))
     ):
         return None
     for part in parts:

@@ -62,7 +62,7 @@ class Recorder(TorchFunctionMode):
         self._values = list(inputs)  # Held, so that no id is used twice.
         self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
         self._calls: list[_Call] = []
-        self._is_sound, self._last_effect = True, None  # type: tuple[bool, int | None]
+        self._is_sound, self._has_effect = True, False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -80,13 +80,14 @@ class Recorder(TorchFunctionMode):
 
     def note_effect(self, function: Callable[..., Tensor], args: Any, result: Tensor) -> None:
         """Adds a call that changes something else, so that nothing may diverge after it."""
-        self._is_sound &= self._last_effect is None and self.knows(args)
-        self._last_effect = len(self._calls)
+        self._is_sound &= not self._has_effect and self.knows(args)
+        self._has_effect = True
         self._note(function, args, {}, result)
 
     def knows(self, value: Any) -> bool:
         """Whether it depends on the inputs."""
-        self._encode(value, reads := [])  # type: ignore[var-annotated]
+        reads: list[int] = []
+        self._encode(value, reads)
         return bool(reads)
 
     def _note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -107,7 +108,7 @@ class Recorder(TorchFunctionMode):
             kind = "tuple" if tensors is result else "tensor"
             self._calls.append(_Call(function, *encoded, reads, writes, kind))
         elif name not in _DESCRIBING:
-            self._is_sound &= self._last_effect is None and isinstance(result, (*_SCALARS, list))
+            self._is_sound &= not self._has_effect and isinstance(result, (*_SCALARS, list))
             self._calls.append(_Call(function, *encoded, reads, [], "check", result))
 
     def _encode(self, value: Any, reads: list[int]) -> Any:
@@ -122,7 +123,7 @@ class Recorder(TorchFunctionMode):
 
     def tape(self, result: Tensor) -> Tape | None:
         """The calls that lead to `result`, or None if they cannot be made again."""
-        if not self._is_sound or self._last_effect is None or id(result) not in self._numbers:
+        if not self._is_sound or not self._has_effect or id(result) not in self._numbers:
             return None
         wanted, calls = {number := self._numbers[id(result)]}, []
         for call in reversed(self._calls):

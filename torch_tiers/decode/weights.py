@@ -79,7 +79,8 @@ class Weights:
         self._native, self._programs = native, programs
         self._ops = [pack_ops(program.ops) for program in programs]
         self._slots = slots = [slot for program in programs for slot in program.slots]
-        stored, fetched, plain = groups = [], [], []  # type: tuple[list[int], ...]
+        groups: list[list[int]] = [[], [], []]
+        stored, fetched, plain = groups
         for number, slot in enumerate(slots):
             is_ours = isinstance(slot.table[slot.name], WeightTensor)
             (plain if not is_ours else stored if slot.is_matrix else fetched).append(number)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from torch_tiers.decode import probe
 from torch_tiers.decode.matchers.parts import expect
@@ -14,7 +15,7 @@ from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.decode.twin import bare_copy
 from torch_tiers.kernels.decoder import Function
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     Function.SILU: F.silu,
     Function.GELU_TANH: functools.partial(F.gelu, approximate="tanh"),
     Function.GELU: F.gelu,

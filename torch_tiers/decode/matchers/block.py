@@ -117,7 +117,7 @@ class Block(Pattern):
         return dataclasses.replace(self, width=WIDTH, halves=halves, beside=beside)
 
     def samples(self, tokens: int, past: int, random: Random) -> dict[str, Any]:
-        samples = {}
+        samples: dict[str, Any] = {}
         for half in self.halves:
             samples |= half.pattern.samples(tokens, past, random)
         if self.layer_input is not None:
