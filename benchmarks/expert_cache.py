@@ -16,6 +16,7 @@ from rich.table import Table
 import torch_tiers as tt
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+COOLING, HEAT_IN_USE = 0.97, 6  # As in csrc/program/expert_cache.h.
 QUESTION = "Plan a three-day trip to Lisbon for two, with a budget for each day."
 
 
@@ -88,18 +89,18 @@ def main():
     texts = {"prose": arguments.prose.read_text("utf-8"), "code": inspect.getsource(argparse)}
     samples = {k: tokenizer(t[8000:16000], return_tensors="pt").input_ids for k, t in texts.items()}
     samples["chat"] = model.generate(**chat, max_length=arguments.tokens, do_sample=False)
-    coolings = 0.8, 0.9, 0.97, 0.995
-    policies = "LRU", "LRU by layer", *(f"Heat {c}" for c in coolings), "Optimum", "With guesses"
+    policies = "LRU", "LRU by layer", "Heat alone", "Ours", "Optimum", "Ours, with guesses"
     table = Table("Text", "Held", *policies, "Recall", title="The share of picks that are read")
     for name, ids in samples.items():
         used, guessed = routing(model, ids[:, : arguments.tokens])
-        rankings = [*(heat(used, c) for c in (0.49, *coolings)), next_use(used)]
+        ours = heat(used, COOLING) + HEAT_IN_USE * used
+        rankings = heat(used, 0.49), heat(used, COOLING), ours, next_use(used)
         recall = (used & guessed).sum() / used[:, 1:].sum()
         for share in 0.125, 0.25, 0.5, 0.75:
             shares = [
                 reads(used, None, share, across_layers=True),
                 *(reads(used, ranks, share) for ranks in rankings),
-                reads(used, heat(used, 0.97), share, guessed=guessed),
+                reads(used, ours, share, guessed=guessed),
             ]
             table.add_row(name, f"{share:.0%}", *(f"{each:.3f}" for each in (*shares, recall)))
     Console(width=140).print(table)

@@ -10,6 +10,8 @@
 namespace tt {
 
 constexpr double kCooling = 0.97;  // What a token leaves of the heat.
+// The next token is likely to pick what this one has, so an expert in use counts as so much hotter.
+constexpr double kHeatInUse = 6;
 
 class ExpertCache {
   public:
@@ -65,12 +67,15 @@ class ExpertCache {
     }
 
     void admit(tt_chunk& missed, const std::vector<double>& heat) const {
-        tt_chunk* coldest = &missed;
+        tt_chunk* coldest = nullptr;
+        double least_heat = missed.heat + kHeatInUse;
         for (tt_chunk& chunk : all) {
             bool can_serve = chunk.buffer && chunk.buffer_bytes >= missed.nbytes;
-            if (can_serve && chunk.heat < coldest->heat && heat[expert_of(chunk)] == 0) coldest = &chunk;
+            if (can_serve && chunk.heat < least_heat && heat[expert_of(chunk)] == 0) {
+                coldest = &chunk, least_heat = chunk.heat;
+            }
         }
-        if (coldest == &missed) return;
+        if (!coldest) return;
         missed.buffer = coldest->buffer, missed.buffer_bytes = coldest->buffer_bytes;
         coldest->data = coldest->buffer = nullptr;
     }
