@@ -270,6 +270,9 @@ def grouped_kernel(
     One program has `ROWS` rows of one matrix, and takes its tokens `TOKENS` at a time.
     """
     DEPTH: tl.constexpr = TILES * GRID.low_bits * 4
+    # TF32 holds any bfloat16 exactly, and Triton's interpreter cannot multiply the latter.
+    IS_BF16: tl.constexpr = x.dtype.element_ty == tl.bfloat16
+    DTYPE: tl.constexpr = tl.float32 if IS_BF16 else x.dtype.element_ty
     groups = tl.cdiv(rows, ROWS)
     index = tl.program_id(0) // groups
     row = tl.program_id(0) % groups * ROWS + tl.arange(0, ROWS)
@@ -282,13 +285,16 @@ def grouped_kernel(
         for start in range(0, (COLS + 31) // 32, TILES):
             tiles = start + tl.arange(0, TILES)
             for part in tl.static_range(8 // GRID.low_bits):
-                values, col = _values(data, stored, tiles, part, COLS, GRID, x.dtype.element_ty)
+                values, col = _values(data, stored, tiles, part, COLS, GRID, DTYPE)
                 values = tl.reshape(tl.permute(values, (0, 1, 3, 2)), (DEPTH, ROWS))
                 col = tl.reshape(col, (1, DEPTH))
                 inputs = tl.load(
                     x + token * COLS + col, mask=(token < stop) & (col < COLS), other=0
                 )
-                total = tl.dot(inputs, values, total, input_precision="ieee")
+                if IS_BF16:
+                    total = tl.dot(inputs.to(DTYPE), values, total)
+                else:
+                    total = tl.dot(inputs, values, total, input_precision="ieee")
         inside = (token < stop) & (row[None, :] < rows)
         tl.store(out + token * rows + row[None, :], total.to(out.dtype.element_ty), mask=inside)
         first += TOKENS
