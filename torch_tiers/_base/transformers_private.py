@@ -111,6 +111,12 @@ def has_causal_loss(model: Any) -> bool:
     return vars(model).get("_loss_function", LOSS_MAPPING.get(model.loss_type, usual)) is usual
 
 
+def forget_output_hooks(model: Any) -> None:
+    """For a copy without hooks, so that those which collect hidden states are installed again."""
+    for part in model.modules():
+        vars(part).pop("_output_capturing_hooks_installed", None)
+
+
 def has_own_adapter(model: Any) -> bool:
     """Whether transformers itself, not `get_peft_model`, has put an adapter in."""
     return bool(model._hf_peft_config_loaded)

@@ -86,7 +86,8 @@ def hollow_copy(module: nn.Module) -> Any:
             for key, each in value.items() if type(value) is dict else enumerate(value):
                 own[key] = copy(each)
         elif id(value) not in copies and isinstance(value, nn.Module):
-            twin = copies[id(value)] = object.__new__(original_class(value))
+            twin: nn.Module = object.__new__(original_class(value))
+            copies[id(value)] = twin
             nn.Module.__init__(twin)
             settings = {k: v for k, v in vars(value).items() if k not in _MODULE_STATE}
             settings.pop("forward", None)
@@ -194,7 +195,7 @@ def _made(shapes: Any) -> Any:
     return type(shapes)(map(_made, shapes)) if type(shapes) in (list, tuple) else shapes
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, (list, tuple)):
@@ -253,7 +254,7 @@ def _grouped_product(x: Tensor, stack: Tensor, offs: Tensor | None = None, *_: A
     return x.new_empty((*groups, *x.shape[:-1], stack.shape[-1]))
 
 
-_OWN_SHAPES = {
+_OWN_SHAPES: dict[Any, Any] = {
     aten._grouped_mm.default: _grouped_product,
     aten.histc.default: lambda x, bins=100, *_, **__: x.new_empty(bins),
     aten.nonzero.default: lambda x: x.new_empty((x.numel(), x.ndim), dtype=torch.int64),

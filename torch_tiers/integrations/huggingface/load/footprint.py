@@ -244,6 +244,7 @@ def _measure(model: Any, work: Workload, run: _Pass) -> Footprint | str:
 
 def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
     twin = hollow_copy(model)
+    transformers_private.forget_output_hooks(twin)
     _use_torch_attention(twin)
     use_chunked_scoring(twin)
     if work.training:
