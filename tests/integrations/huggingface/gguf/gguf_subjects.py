@@ -198,8 +198,13 @@ def stored_types(path):
 
 def assert_holds_values_of(model, path):
     """For a Qwen3, whose rows llama.cpp leaves in their order. `gguf` gives the names."""
-    names, theirs = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2), stored_values(path)
-    ours = {names.get_name(name, [".weight"]): x for name, x in model.named_parameters()}
-    assert ours.keys() == theirs.keys()
-    for name, weight in ours.items():
-        assert torch.equal(values(weight), theirs[name]), name
+    architecture = gguf.MODEL_ARCH["QWEN3MOE" if "moe" in model.config.model_type else "QWEN3"]
+    names, theirs = gguf.get_tensor_name_map(architecture, 2), stored_values(path)
+    for name, weight in model.named_parameters():
+        parts = (
+            [name.replace("gate_up", x) for x in ("gate", "up")] if "gate_up" in name else [name]
+        )
+        keys = (names.get_name(x.removesuffix(".weight")) + ".weight" for x in parts)
+        expected = torch.cat([theirs.pop(key) for key in keys], 1 if parts[1:] else 0)
+        assert torch.equal(values(weight), expected), name
+    assert not theirs

@@ -5,11 +5,18 @@ import ctypes
 import os
 
 import gguf
-import numpy as np
 import pytest
 import torch
 import transformers
-from gguf_subjects import SUBJECTS, TEXTS, distance, exported, logits, token_ids
+from gguf_subjects import (
+    SUBJECTS,
+    TEXTS,
+    assert_holds_values_of,
+    distance,
+    exported,
+    logits,
+    token_ids,
+)
 
 import torch_tiers as tt
 from torch_tiers.integrations.huggingface.convert import convert
@@ -17,11 +24,11 @@ from torch_tiers.integrations.huggingface.convert import convert
 llama_cpp = pytest.importorskip("llama_cpp")
 pytestmark = pytest.mark.slow
 
-REAL = (
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "openai-community/gpt2",
-    "ibm-granite/granite-3.1-1b-a400m-instruct",
-)
+REAL = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "Q4_K_M",
+    "openai-community/gpt2": "Q4_K_M",
+    "ibm-granite/granite-3.1-1b-a400m-instruct": "Q4_0",
+}
 PROSE = (
     "The lighthouse stood on a rock, 1,200 metres from the shore. Its keeper rowed out each "
     "Monday with oil, bread and the week's letters.\n\ndef area(r):\n    return 3.14159 * r**2\n"
@@ -118,10 +125,10 @@ def test_llama_cpps_own_quantization_is_kept_value_for_value(kind, tmp_path):
     path = quantized(exported(tmp_path, "qwen3_moe", width=256)[1], kind, pure=kind[0] != "M")
     model, stored = tt.from_pretrained(path), gguf.GGUFReader(path).tensors
     assert any(tensor.tensor_type.name in kind for tensor in stored)
-    theirs = [gguf.dequantize(tensor.data, tensor.tensor_type).ravel() for tensor in stored]
-    assert tt.report(model).weight_bytes <= 1.05 * sum(tensor.n_bytes for tensor in stored)
-    ours = torch.cat([weight.flatten() for weight in tt.materialize(model).parameters()])
-    assert np.array_equal(np.sort(ours.detach().numpy()), np.sort(np.concatenate(theirs)))
+    ratio = tt.report(model).weight_bytes / sum(tensor.n_bytes for tensor in stored)
+    print(f"{kind}: {ratio:.4f} times the bytes")
+    assert ratio <= 1.05
+    assert_holds_values_of(model, path)
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -131,14 +138,14 @@ def test_a_real_model_goes_out_and_comes_in(name, tmp_path):
     ids = torch.tensor([original(PROSE).input_ids])
     expected = logits(tt.from_pretrained(name, format=None, dtype=torch.float32, ram="1GiB"), ids)
     with peer(path) as theirs:
-        assert divergence(peer_logits(theirs, ids), expected) < 1e-4
+        halves = divergence(peer_logits(theirs, ids), expected)
         for text in (*TEXTS, PROSE):
             assert ours(text).input_ids == peer_ids(theirs, text) == original(text).input_ids
     assert ours.chat_template == original.chat_template
-    small = quantized(path, "Q4_K_M")
+    small = quantized(path, REAL[name])
     path.unlink()
     found = logits(tt.from_pretrained(small), ids)
     with peer(small) as theirs:
         apart, lost = divergence(found, peer_logits(theirs, ids)), divergence(found, expected)
-    print(f"{name}: KL between the engines {apart:.5f}, and from the original {lost:.5f}")
-    assert apart < 0.2 * lost
+    print(f"{name}: KL {halves:.1e} in F16; {apart:.5f} between engines, {lost:.5f} by rounding")
+    assert halves < 1e-4 and apart < 0.2 * lost
