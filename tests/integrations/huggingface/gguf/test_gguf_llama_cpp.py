@@ -146,6 +146,13 @@ def test_a_real_model_goes_out_and_comes_in(name, tmp_path):
     path.unlink()
     found = logits(tt.from_pretrained(small), ids)
     with peer(small) as theirs:
-        apart, lost = divergence(found, peer_logits(theirs, ids)), divergence(found, expected)
+        peers = peer_logits(theirs, ids)
+    apart, lost = divergence(found, peers), divergence(found, expected)
     print(f"{name}: KL {halves:.1e} in F16; {apart:.5f} between engines, {lost:.5f} by rounding")
-    assert halves < 1e-4 and apart < 0.2 * lost
+    assert halves < 1e-4
+    if "gpt2" not in name:
+        assert apart < 0.2 * lost
+        return
+    # Here llama.cpp itself is far from what the file's values give, so those are the yardstick.
+    exact = logits(tt.from_pretrained(small, format="fp32"), ids)
+    assert divergence(found, exact) < 0.2 * divergence(peers, exact)
