@@ -13,6 +13,7 @@ import torch
 import transformers
 from harness import PROMPT_TOKENS, Row, decode, serve_side, show, take_turns, token_ids
 from llama import SMALL, describe_peer, fastest, load, our_decode, peer_decode
+from transformers.initialization import no_init_weights
 
 import torch_tiers as tt
 from torch_tiers.quant.parameters import stored_bytes
@@ -23,6 +24,7 @@ SHAPE = {
     **{"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12},
     **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128},
     **{"vocab_size": VOCAB, "tie_word_embeddings": True, "pad_token_id": 0},
+    **{"bos_token_id": 1, "eos_token_id": 2},
 }
 # By model type: its own settings, and its target.
 FAMILIES = {
@@ -43,11 +45,16 @@ def bytes_a_token(model):
 
 
 def family(model_type, settings):
+    """Drawing every weight anew would take longer than the benchmark."""
     config = transformers.AutoConfig.for_model(model_type, **SHAPE | settings)
-    with torch.inference_mode(False):
-        model = tt.optimize(
-            tt.quantize(transformers.AutoModelForCausalLM.from_config(config), "q4")
-        )
+    with torch.inference_mode(False), torch.no_grad():
+        with no_init_weights():
+            model = transformers.AutoModelForCausalLM.from_config(config)
+        model.tie_weights()
+        numbers = torch.randn(1 << 20) / 50
+        for part in (part for p in model.parameters() for part in p.view(-1).split(len(numbers))):
+            part.copy_(numbers[: len(part)])
+        tt.optimize(tt.quantize(model, "q4"))
     while True:
         speed = decode(model, token_ids(PROMPT_TOKENS), NEW_TOKENS)
         yield {"rate": speed * bytes_a_token(model) / 1e9}
