@@ -1,15 +1,17 @@
 """What a release has stored opens in every later one. The samples are never made again.
 
-samples/v1 is a one-layer Llama with a weight in each format, and `values.safetensors` has what
-each of its tensors unpacks to.
+Each samples/vN is a small Llama with a weight in each format that the version brought, and
+`values.safetensors` has what each of its tensors unpacks to. Those of v2 are the `gguf` package's.
 """
 
 import copy
+import json
 import random
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from twins import values
 
@@ -18,6 +20,10 @@ from torch_tiers.storage import FORMAT_VERSION, StoredFile, StoredWriter
 from torch_tiers.tiers.module.weights_file import read_file
 
 SAMPLES = Path(__file__).parent / "samples"
+FORMATS = {
+    1: {"int8", "q4", "q4_min", "nf4", "fp16", "bf16", "fp32"},
+    2: {"q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q5", "q5_min", "iq4_nl", "iq4_xs", "mxfp4"},
+}
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -28,17 +34,29 @@ def test_the_sample_of_each_version_opens_whole(version):
     torch.testing.assert_close(
         found, load_file(folder / "values.safetensors"), atol=1e-7, rtol=1e-6
     )
-    assert set(tt.report(model).formats.values()) == {
-        "int8",
-        "q4",
-        "q4_min",
-        "nf4",
-        "fp16",
-        "bf16",
-        "fp32",
-    }
+    assert set(tt.report(model).formats.values()) | {"fp32"} == FORMATS[version] | {"fp32"}
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert model(torch.arange(4)[None]).logits.isfinite().all()
+
+
+def version_of(folder):
+    with safe_open(folder / "tiers.safetensors", "pt") as file:
+        return int(file.metadata()["torch_tiers.version"])
+
+
+@pytest.mark.parametrize("version", FORMATS)
+def test_a_model_is_saved_in_the_oldest_version_that_holds_it(version, tmp_path):
+    tt.from_pretrained(SAMPLES / f"v{version}", context=8).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert version_of(tmp_path) == config["quantization_config"]["version"] == version
+
+
+@pytest.mark.parametrize("format", sorted(FORMATS[2] | {"q4", "int8"}))
+def test_a_module_of_odd_width_comes_back_from_its_file(format, tmp_path):
+    layer, x = tt.quantize(torch.nn.Linear(300, 70), format), torch.randn(3, 300)
+    tt.save(layer, tmp_path)
+    assert version_of(tmp_path) == (2 if format in FORMATS[2] else 1)
+    assert torch.equal(tt.load(torch.nn.Linear(300, 70), tmp_path)(x), layer(x))
 
 
 JUNK = [

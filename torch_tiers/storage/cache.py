@@ -18,7 +18,6 @@ from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.errors import StorageError
 from torch_tiers.storage.failures import failing_to
 from torch_tiers.storage.free_space import make_room
-from torch_tiers.storage.layout import FORMAT_VERSION
 from torch_tiers.storage.locks import locked
 from torch_tiers.storage.stored import StoredFile
 from torch_tiers.storage.temporary import lock_path, sweep
@@ -26,6 +25,7 @@ from torch_tiers.storage.temporary import lock_path, sweep
 # The folder may be the user's own, and a damaged entry is known by its name alone.
 _ENTRY = re.compile(r"[\w.-]+-[0-9a-f]{16}\.tiers\.safetensors", re.ASCII)
 _READABLE_CHARACTERS = 80
+_NAMING_VERSION = 1
 
 
 class CacheEntry:
@@ -40,8 +40,8 @@ class CacheEntry:
     """
 
     def __init__(self, folder: PathLike, key: Mapping[str, Any]) -> None:
-        # With the version in the hash, releases that share a folder keep out of each other's way.
-        text = json.dumps([FORMAT_VERSION, dict(key)], sort_keys=True)
+        # A key names its formats, so releases that share a folder meet only entries that they read.
+        text = json.dumps([_NAMING_VERSION, dict(key)], sort_keys=True)
         self._digest = hashlib.sha256(text.encode()).hexdigest()[:16]
         name = _readable(str(key["source"]))
         self.path = as_path(folder) / f"{name}-{self._digest}.tiers.safetensors"

@@ -26,7 +26,8 @@ from torch_tiers.storage.header import (
     is_shape,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. A file states the oldest that can describe it, so that older releases open it."""
 
 SEAL_KEY = "torch_tiers.header_crc32"
 VERSION_KEY = "torch_tiers.version"
@@ -60,9 +61,9 @@ class Layout:
     data_bytes: int
     segment_bytes: int
 
-    def header(self, sums: Sequence[int], content: str) -> bytes | None:
+    def header(self, sums: Sequence[int], content: str, version: int) -> bytes | None:
         """The finished header, or None if `content` overflows its room."""
-        text = _header_text(self.tensors, self.segment_bytes, sums, content)
+        text = _header_text(self.tensors, self.segment_bytes, sums, content, version)
         length = self.header_bytes - LENGTH_BYTES
         if len(text) > length:
             return None
@@ -99,7 +100,8 @@ def lay_out(tensors: Declared, metadata_bytes: int, aligned: bool) -> Layout:
     segment_bytes = _MIN_SEGMENT_BYTES
     while segment_bytes * _MAX_SEGMENTS < end:
         segment_bytes *= 2
-    blank = _header_text(placed, segment_bytes, [0] * -(-end // segment_bytes), "{}")
+    sums = [0] * -(-end // segment_bytes)
+    blank = _header_text(placed, segment_bytes, sums, "{}", FORMAT_VERSION)
     # The metadata is JSON inside a JSON string, where escapes can double it.
     header_bytes = round_up(LENGTH_BYTES + len(blank) + 2 * metadata_bytes, BLOCK_BYTES)
     if len(placed) > MAX_TENSORS or header_bytes - LENGTH_BYTES > MAX_HEADER_BYTES:
@@ -120,11 +122,11 @@ def _seal(header: bytes) -> bytes:
 
 
 def _header_text(
-    tensors: dict[str, Placed], segment_bytes: int, sums: Sequence[int], content: str
+    tensors: dict[str, Placed], segment_bytes: int, sums: Sequence[int], content: str, version: int
 ) -> bytes:
     metadata = {
         SEAL_KEY: "0" * (_SEAL_STOP - _SEAL_START),
-        VERSION_KEY: str(FORMAT_VERSION),
+        VERSION_KEY: str(version),
         "format": "pt",  # Readers of safetensors look here for the framework.
         SEGMENT_KEY: str(segment_bytes),
         SUMS_KEY: struct.pack(f">{len(sums)}I", *sums).hex(),

@@ -88,7 +88,7 @@ class StoredWriter:
             self._pending.popleft()
         self._ready = True
 
-    def commit(self, metadata: Mapping[str, Any]) -> None:
+    def commit(self, metadata: Mapping[str, Any], version: int = 1) -> None:
         """Completes the header, makes the file durable, and moves it to its name."""
         self._check_ready()
         if self._pending:
@@ -102,7 +102,7 @@ class StoredWriter:
         self._ready = False
         self._pad_to(layout.data_bytes)
         self._flush(self._position % BOUNCE_BYTES)
-        header = layout.header(self._sums.sums, content)
+        header = layout.header(self._sums.sums, content, version)
         if header is None:
             raise StorageError(
                 f"The metadata of {self.path} has {len(content):,} bytes, and room was kept for "

@@ -30,7 +30,7 @@ from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import WeightTensor, weight_of
-from torch_tiers.storage import FORMAT_VERSION, staged_folder
+from torch_tiers.storage import staged_folder
 from torch_tiers.tiers.module.save import contents_of, named_tensors
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME, FileContents, TensorToWrite
 
@@ -126,7 +126,7 @@ def write_folder(
         # A merge has parted them. Whoever loads the folder would tie them, and drop one of the two.
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if packed:
-        config.quantization_config = {"quant_method": QUANT_METHOD, "version": FORMAT_VERSION}
+        config.quantization_config = {"quant_method": QUANT_METHOD, "version": contents.version}
         config.transformers_weights = _NOT_FOR_TRANSFORMERS
     was_packed = _is_packed(as_path(folder))
     with staged_folder(folder, last=_CONFIG) as staging:

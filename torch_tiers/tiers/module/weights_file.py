@@ -30,6 +30,7 @@ _DESCRIPTION_BYTES = 256
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_FORMATS}
 _SMALLEST_MATRIX_BYTES = 4 * KiB
 _SMALLEST_VECTOR_BYTES = MiB
+_PACKED_IN_VERSION_1 = ("int8", "q4", "q4_min", "nf4", "fp4")
 
 
 class FileBlob(ReadOnlyBlob):
@@ -56,10 +57,17 @@ class TensorToWrite:
     dtype: torch.dtype | None = None
     """The dtype that it is to have when it is loaded, if not its own."""
 
+    @property
+    def version(self) -> int:
+        """The first version of the file that can describe it."""
+        layout = self._stored_layout()
+        if layout is None or not layout.format.packed:
+            return 1
+        is_transposed_stack = layout.transposed and len(layout.shape) > 2
+        return 2 if is_transposed_stack or layout.format.name not in _PACKED_IN_VERSION_1 else 1
+
     def declared(self) -> tuple[torch.dtype, tuple[int, ...]]:
-        weight = whole_weight(self.tensor)
-        layout = self.layout or (weight.layout if weight else None)
-        if layout is None:
+        if (layout := self._stored_layout()) is None:
             return self.tensor.dtype, tuple(self.tensor.shape)
         if layout.format.dtype is None:
             return torch.uint8, (layout.nbytes,)
@@ -69,6 +77,10 @@ class TensorToWrite:
     def nbytes(self) -> int:
         dtype, shape = self.declared()
         return math.prod(shape) * dtype.itemsize
+
+    def _stored_layout(self) -> Layout | None:
+        weight = whole_weight(self.tensor)
+        return self.layout or (weight.layout if weight else None)
 
 
 @dataclass(frozen=True)
@@ -82,6 +94,10 @@ class FileContents:
     @property
     def data_bytes(self) -> int:
         return sum(outgoing.nbytes for outgoing in self.tensors.values())
+
+    @property
+    def version(self) -> int:
+        return max((outgoing.version for outgoing in self.tensors.values()), default=1)
 
     def file_bytes(self) -> int:
         return stored_bytes(self._declared(), self._metadata_bytes())
@@ -97,7 +113,8 @@ class FileContents:
                     writer.write(data.cpu())
                     if advance is not None:
                         advance(data.numel())
-            writer.commit({**self.metadata, "aliases": dict(self.aliases), "weights": weights})
+            metadata = {**self.metadata, "aliases": dict(self.aliases), "weights": weights}
+            writer.commit(metadata, self.version)
 
     def _declared(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
         return {name: outgoing.declared() for name, outgoing in self.tensors.items()}
