@@ -78,6 +78,9 @@ def measure(weight, format, room, floats, seconds):
     if format in kernels.PACKED_FORMATS:
         panels = max(1, MiB // (4 * cols * kernels.PANEL))
         tile = torch.empty(panels * kernels.PANEL, cols)
+        gradient, sums = torch.randn(MANY_TOKENS, rows), torch.zeros(MANY_TOKENS, cols)
+        if kernels.is_native(gradient):
+            works["back"] = lambda: next(matrices).add_transposed(gradient, sums)
         works["pack"] = lambda: kernels.quantize(weight, format)
         works["unpack"] = lambda: unpack_in_tiles(next(matrices), tile)
     rest = best_seconds(works, seconds / 2)
@@ -86,13 +89,14 @@ def measure(weight, format, room, floats, seconds):
         "bytes_a_second": count * len(data) / few[1],
         **{f"cost_of_{tokens}": few[tokens] / few[1] for tokens in FEW_TOKENS},
         "ops_a_second": 2 * MANY_TOKENS * weight.numel() / rest.pop("many"),
+        "back_ops_a_second": 2 * MANY_TOKENS * weight.numel() / rest.pop("back", math.inf),
         "call_seconds": rest.pop("calls") / SMALL_CALLS,
         **{f"{name}ed_a_second": weight.numel() / taken for name, taken in rest.items()},
     }
 
 
 def unpack_in_tiles(matrix, tile):
-    """As a backward pass does it."""
+    """As an exact backward pass does it."""
     format, rows, cols = matrix.format, matrix.rows, matrix.cols
     pieces = matrix.data.split(len(tile) // kernels.PANEL * kernels.panel_bytes(format, cols))
     for first, piece in zip(range(0, rows, len(tile)), pieces, strict=True):
@@ -108,28 +112,38 @@ def show(report):
         "RAM\nGB/s",
         "1 token\nGB/s",
         "Of\nRAM",
+        "Of\nq4",
         "Cost of\n" + ", ".join(map(str, FEW_TOKENS)) + " tokens",
         f"{MANY_TOKENS} tokens\nGOP/s",
+        "Backward\nGOP/s",
         "Pack\nG/s",
         "Unpack\nG/s",
         "Call\nµs",
     ):
         table.add_column(title, justify="right")
+    shares = {
+        (row["kernel"], row["format"]): row["bytes_a_second"] / row["ram_bytes_a_second"]
+        for row in report["results"]
+    }
     for row in report["results"]:
-        ram = row["ram_bytes_a_second"]
+        ram, share = row["ram_bytes_a_second"], shares[row["kernel"], row["format"]]
+        # Shares of RAM are compared, since the bandwidth drifts from one line to the next.
+        share_of_q4 = shares.get((row["kernel"], "q4"))
         rates = (row.get(key) for key in ("packed_a_second", "unpacked_a_second"))
         table.add_row(
             row["kernel"],
             row["format"],
             f"{ram / 1e9:.1f}",
             f"{row['bytes_a_second'] / 1e9:.1f}",
-            f"{row['bytes_a_second'] / ram:.0%}",
+            f"{share:.0%}",
+            f"{share / share_of_q4:.0%}" if share_of_q4 else "",
             ", ".join(f"{row[f'cost_of_{tokens}']:.2f}" for tokens in FEW_TOKENS),
             f"{row['ops_a_second'] / 1e9:.0f}",
+            f"{row['back_ops_a_second'] / 1e9:.0f}" if row["back_ops_a_second"] else "",
             *("" if rate is None else f"{rate / 1e9:.2f}" for rate in rates),
             f"{row['call_seconds'] * 1e6:.1f}",
         )
-    Console(width=110).print(table)
+    Console(width=130).print(table)
 
 
 def main():

@@ -90,6 +90,17 @@ int32_t tt_unpack(const tt_unpack_call* call) {
     return outside ? TT_BAD_INDEX : TT_OK;
 }
 
+int32_t tt_add_transposed(const tt_transposed_call* call) {
+    const KernelSet* kernels = find_kernels(call->kernel);
+    const tt_matrix& matrix = call->matrix;
+    if (!kernels || !valid(matrix) || is_plain(matrix.format) || call->out.dtype != TT_FP32 ||
+        !valid_input(call->x, call->tokens, matrix.rows) ||
+        !valid_output(call->out, call->tokens, matrix.cols)) {
+        return TT_BAD_CALL;
+    }
+    return add_transposed(*kernels, *call) ? TT_OK : TT_NO_MEMORY;
+}
+
 int32_t tt_linear(const tt_linear_call* call) {
     const KernelSet* kernels = find_kernels(call->kernel);
     const tt_matrix& matrix = call->matrix;

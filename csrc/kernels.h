@@ -31,6 +31,23 @@ struct Rounded {
 
 constexpr int64_t kMostTokens = 288;  // In one `Rounded`.
 
+constexpr int kStreams = 2;  // Panels that a product of few tokens reads side by side.
+
+// A block of one token's inputs to a transposed product, rounded to int8.
+struct BoundedBlock {
+    int8_t codes[kInputBlock];
+    float scale;
+    int32_t starts[2];  // Where each run of its dot product starts.
+};
+
+// Tokens in groups of `tile_tokens`, each as [block][token]. A last group has room for as many.
+struct Bounded {
+    BoundedBlock* data;
+    int64_t tokens, blocks;
+};
+
+constexpr int64_t kMostBoundedBlocks = 16;
+
 // Activations as fp32, each token padded with zeros to whole blocks.
 struct Widened {
     float* data;
@@ -61,11 +78,16 @@ struct KernelSet {
                         int64_t out_row);
     void (*round_token)(const tt_floats& x, int64_t cols, int64_t token, const Rounded&);
     void (*widen_token)(const tt_floats& x, int64_t cols, int64_t token, const Widened&);
-    // Panels `begin` to `end`.
+    // Ranges that together cover the matrix's panels make the product. Which panels one range
+    // stands for is the kernel's choice. It is fastest at multiples of kStreams and `tile_panels`.
     void (*multiply_packed)(const tt_matrix&, const Rounded&, const Output&, int64_t begin,
                             int64_t end);
     void (*multiply_plain)(const tt_matrix&, const Widened&, const Output&, int64_t begin,
                            int64_t end);
+    void (*bound_token)(const tt_floats& x, int64_t cols, int64_t token, const Bounded&);
+    // Adds to the fp32 `out`, in the columns of tiles `begin` to `end`.
+    void (*multiply_transposed)(const tt_matrix&, const Bounded&, const tt_floats& out,
+                                int64_t begin, int64_t end);
 
     const OpKernels* ops;
 };

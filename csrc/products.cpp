@@ -51,7 +51,8 @@ Rounded rounded_in(const KernelSet& kernels, RoundedBlock* room, int64_t tokens,
 
 void multiply(const KernelSet& kernels, const Rounded& x, const Product* products, int count) {
     int64_t step = panel_step(products->matrix.cols, x.tokens);
-    step = divide_up(step, kernels.tile_panels) * kernels.tile_panels;
+    int64_t unit = x.tokens <= kernels.direct_tokens ? kStreams : kernels.tile_panels;
+    step = divide_up(step, unit) * unit;
     // The matrices' panels count on from one to the next, each starting at a whole step.
     auto span = [&](int i) { return divide_up(products[i].matrix.rows, kPanel * step) * step; };
     int64_t total = 0;
@@ -98,6 +99,39 @@ bool linear(const KernelSet& kernels, const tt_linear_call& call) {
         }
     }
     std::free(memory);
+    return true;
+}
+
+bool add_transposed(const KernelSet& kernels, const tt_transposed_call& call) {
+    const tt_matrix& matrix = call.matrix;
+    if (call.tokens == 0 || matrix.nbytes == 0) return true;
+    constexpr int64_t run = kMostBoundedBlocks * kInputBlock;
+    const int64_t group = kernels.tile_tokens, size = panel_bytes(matrix.format, matrix.cols);
+    const int64_t token_bytes = kMostBoundedBlocks * sizeof(BoundedBlock);
+    const int64_t slab = slab_tokens(call.tokens, token_bytes, group);
+    auto* room = static_cast<BoundedBlock*>(std::malloc(size_t((slab + group) * token_bytes)));
+    if (!room) return false;
+
+    for (int64_t first = 0; first < call.tokens; first += slab) {
+        tt_floats x = call.x, out = call.out;
+        out.data = element(call.out, first, 0);
+        for (int64_t row = 0; row < matrix.rows; row += run) {
+            const int64_t rows = least(run, matrix.rows - row);
+            tt_matrix part{matrix.data + row / kPanel * size, divide_up(rows, kPanel) * size,
+                           matrix.format, rows, matrix.cols};
+            Bounded bounded{room, least(slab, call.tokens - first), divide_up(rows, kInputBlock)};
+            x.data = element(call.x, first, row);
+            int64_t step = divide_up(token_step(rows), group) * group;
+            share(bounded.tokens, step, [&](int64_t begin, int64_t end) {
+                for (int64_t t = begin; t < end; ++t) kernels.bound_token(x, rows, t, bounded);
+            });
+            step = divide_up(panel_step(rows, bounded.tokens), kTile / kPanel);
+            share(divide_up(matrix.cols, kTile), step, [&](int64_t begin, int64_t end) {
+                kernels.multiply_transposed(part, bounded, out, begin, end);
+            });
+        }
+    }
+    std::free(room);
     return true;
 }
 

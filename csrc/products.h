@@ -35,4 +35,7 @@ void multiply(const KernelSet&, const Rounded& x, const Product* products, int c
 // Any format and any number of tokens, in slabs. False if there is no memory for one slab.
 bool linear(const KernelSet&, const tt_linear_call&);
 
+// The same for `out += x @ matrix`, in a packed format.
+bool add_transposed(const KernelSet&, const tt_transposed_call&);
+
 }  // namespace tt

@@ -63,6 +63,14 @@ typedef struct {
     int64_t bias_dtype;
 } tt_linear_call;
 
+typedef struct {
+    int64_t kernel;
+    tt_matrix matrix;  // Packed.
+    int64_t tokens;
+    tt_floats x;    // [tokens, rows]
+    tt_floats out;  // [tokens, cols] of fp32, with unit column stride. It is added to.
+} tt_transposed_call;
+
 typedef void (*tt_range_function)(int64_t begin, int64_t end, void* context);
 typedef int32_t (*tt_parallel_for)(int64_t begin, int64_t end, int64_t grain, tt_range_function,
                                    void* context);
@@ -80,6 +88,7 @@ TT_EXPORT void tt_use_threads(tt_parallel_for, tt_thread_count);
 TT_EXPORT int32_t tt_quantize(const tt_quantize_call*, double* sums);
 TT_EXPORT int32_t tt_unpack(const tt_unpack_call*);
 TT_EXPORT int32_t tt_linear(const tt_linear_call*);
+TT_EXPORT int32_t tt_add_transposed(const tt_transposed_call*);
 
 #ifdef __cplusplus
 }

@@ -13,7 +13,9 @@
 //   look_up(sixteen, indices)          the byte at each index below 16
 //   DotProduct<Bits>                   start(origin), add(sums, codes, inputs) for up to kMostWords
 //                                      words, then finish(sums, origin): origin plus the products
-//                                      of bytes in each lane. Inputs are signed.
+//                                      of bytes in each lane. Inputs are signed. 7 bits stand for
+//                                      signed bytes other than -128.
+//   kNarrowSums                        whether sums of fewer bits than that are 16 bits wide
 //   kUnsignedInt8                      whether DotProduct<8> wants its codes plus 128
 #pragma once
 
@@ -22,6 +24,7 @@
 #include "activations.h"
 #include "stored_tile.h"
 #include "packed_product.h"
+#include "transposed_product.h"
 #include "plain_product.h"
 #include "unpack.h"
 #include "search.h"
@@ -39,7 +42,7 @@ constexpr OpKernels kOps = {apply, multiply_floats, add_low_rank, attend, convol
 constexpr KernelSet kernel_set(const char* name) {
     return {name,        kDirectTokens,    kTileTokens, kTilePanels,     quantize_panel,
             unpack_rows, round_token,      widen_token, multiply_packed, multiply_plain,
-            &kOps};
+            bound_token, multiply_transposed, &kOps};
 }
 
 }  // namespace

@@ -11,19 +11,23 @@ namespace {
 constexpr int kTileVectors = kTilePanels * kPanelVectors;
 // Unpacked weights take about 20 KiB at this depth, and stay in the L1 cache.
 constexpr int kStagedBlocks = 32 / kTilePanels;
-// How far ahead of a streaming read to ask for lines.
-constexpr int kAheadBytes = 6144;
+// How far ahead to ask for lines, over all streaming reads together.
+constexpr int kAheadBytes = 4096;
 
 // All that the arithmetic knows of a grid. Grids that agree on it share their code for many tokens.
 template <class DotType, int Offset, int Blocks, bool HasMinimum>
 struct Arithmetic {
     using Dot = DotType;
+    using Input = RoundedBlock;
     static constexpr int kOffset = Offset;  // What the codes handed to `Dot` exceed the levels by.
     static constexpr int kBlocks = Blocks;  // In a tile.
     static constexpr bool kHasMinimum = HasMinimum;
+    // Whether sums count from zero and are converted, and not from the float origin.
+    static constexpr bool kConverts = Offset == 0 && kNarrowSums;
 
-    static TT_INLINE Ints origin(const RoundedBlock& x, int block) {
-        if constexpr (Offset == 0) return splat(kFloatOrigin);
+    static TT_INLINE Ints start(const Input&, int, Ints origin) { return Dot::start(origin); }
+    static TT_INLINE Ints origin(const Input& x, int block) {
+        if constexpr (Offset == 0) return splat(kConverts ? 0 : kFloatOrigin);
         constexpr int known = Blocks == 2 ? 32 : Offset == 128 ? 128 : 8;
         Ints given = splat(known == 32  ? x.half_origins_less_32[block]
                            : known == 8 ? x.origin_less_8
@@ -46,9 +50,13 @@ constexpr int kDotOffset = G::kLowest == 0   ? 0
                            : G::kLowest == -8 ? 8
                                               : 128;
 
-template <class G>
-using ArithmeticOf =
-    Arithmetic<DotProduct<kDotBits<G>>, kDotOffset<G>, G::kTileBlocks, G::kHasMinimum>;
+template <class G, int Bits = kDotBits<G>>
+using ArithmeticOf = Arithmetic<DotProduct<Bits>, kDotOffset<G>, G::kTileBlocks, G::kHasMinimum>;
+
+// No table holds -128, which a lone token can profit from.
+template <class G, int T>
+constexpr int kDirectBits =
+    T == 1 && G::kCodes == Codes::kTable && kDotBits<G> == 8 ? 7 : kDotBits<G>;
 
 // A stored tile as the arithmetic reads it. `v` counts vectors of rows.
 template <class G>
@@ -94,7 +102,8 @@ struct StagedTile {
 
 // Each of T tokens' and N vectors' origin plus its dot product over one block.
 template <class A, int T, int N, class Tile>
-TT_INLINE void dot_block(const Tile& tile, int block, const RoundedBlock* x, Ints (&whole)[T][N]) {
+TT_INLINE void dot_block(const Tile& tile, int block, const typename A::Input* x,
+                         Ints (&whole)[T][N]) {
     using Dot = typename A::Dot;
     constexpr int words = kTileWords / A::kBlocks;
     constexpr int run = Dot::kMostWords < words ? Dot::kMostWords : words;
@@ -104,7 +113,9 @@ TT_INLINE void dot_block(const Tile& tile, int block, const RoundedBlock* x, Int
         };
         Ints dots[T][N];
         TT_UNROLL for (int t = 0; t < T; ++t) {
-            TT_UNROLL for (int v = 0; v < N; ++v) dots[t][v] = Dot::start(origin(t, v));
+            TT_UNROLL for (int v = 0; v < N; ++v) {
+                dots[t][v] = A::start(x[t], first / run, origin(t, v));
+            }
         }
         TT_UNROLL for (int i = first; i < first + run; ++i) {
             // Halves alternate, so that both nibbles of a line are taken while it is at hand.
@@ -126,21 +137,23 @@ TT_INLINE void dot_block(const Tile& tile, int block, const RoundedBlock* x, Int
 
 // Adds one tile's products for T tokens and N vectors of rows.
 template <class A, int T, int N, class Tile>
-TT_INLINE void accumulate(const Tile& tile, const RoundedBlock* x, Floats (*sums)[N]) {
+TT_INLINE void accumulate(const Tile& tile, const typename A::Input* x, Floats (*sums)[N]) {
     TT_UNROLL for (int block = 0; block < A::kBlocks; ++block) {
         Ints whole[T][N];
         dot_block<A>(tile, block, x, whole);
         TT_UNROLL for (int t = 0; t < T; ++t) {
             TT_UNROLL for (int v = 0; v < N; ++v) {
-                // Both round dot * scale once: the origin times a scale of 19 bits is exact.
+                // All round dot * scale once: the origin times a scale of 19 bits is exact.
                 Floats shifted = bits<Floats>(whole[t][v]), scale = tile.scale(v, block);
-                Floats scaled = kFusedMultiplyAdd
+                Floats scaled = A::kConverts ? to_floats(whole[t][v]) * scale
+                                : kFusedMultiplyAdd && T > 1
                                     ? multiply_add(shifted, scale, tile.scaled_origin(v, block))
                                     : (shifted - kFloatOriginValue) * scale;
                 if constexpr (A::kHasMinimum && A::kBlocks == 2) {
                     Floats origin = bits<Floats>(splat(x[t].half_origins_less_32[block]));
-                    Floats minimum = tile.minimum(v, block) * (1.0f / 32);
-                    scaled = multiply_add(minimum, kFloatOriginValue - origin, scaled);
+                    Floats sum =
+                        multiply_add(origin, splat(-1.0f / 32), splat(kFloatOriginValue / 32));
+                    scaled = multiply_add(tile.minimum(v, block), sum, scaled);
                 }
                 sums[t][v] = multiply_add(scaled, splat(x[t].scale), sums[t][v]);
                 if constexpr (A::kHasMinimum && A::kBlocks == 1) {
@@ -156,7 +169,7 @@ template <class G, int T>
 TT_INLINE void accumulate_in_passes(const DirectTile<G>& tile, const RoundedBlock* x,
                                     Floats (*sums)[kPanelVectors]) {
     constexpr int passes = (T + kPassTokens - 1) / kPassTokens, first = (T + passes - 1) / passes;
-    accumulate<ArithmeticOf<G>, first>(tile, x, sums);
+    accumulate<ArithmeticOf<G, kDirectBits<G, T>>, first>(tile, x, sums);
     if constexpr (passes > 1) {
         // Unpacking again is cheaper than the spills of keeping the codes for the next pass.
         asm volatile("" ::: "memory");
@@ -165,9 +178,9 @@ TT_INLINE void accumulate_in_passes(const DirectTile<G>& tile, const RoundedBloc
 }
 
 template <int Level, class G>
-TT_INLINE void fetch_ahead(const uint8_t* tile) {
-    TT_UNROLL for (int at = 0; at < G::kHeaderBytes + G::kTileBytes; at += 64) {
-        prefetch<Level>(tile, at + kAheadBytes);
+TT_INLINE void fetch_ahead(const uint8_t* panel, int64_t offset) {
+    TT_UNROLL for (int at = 0; at < G::kSpanBytes / G::kSpanTiles; at += 64) {
+        prefetch<Level>(panel, offset + at);
     }
 }
 
@@ -177,28 +190,47 @@ TT_INLINE void fetch_ahead(const uint8_t* tile) {
     for (int64_t v = 0; v < count; ++v) emit(output, token, row + v * kLanes, rows, sums[v]);
 }
 
-// Few tokens: the weights stream through the registers once.
+// Few tokens: the weights stream through the registers once. A core reads RAM much faster from two
+// places than from one, so where the registers allow, panels go in pairs that lie far apart.
 template <class G, int T>
 void multiply_directly(const tt_matrix& matrix, const Rounded& x, const Output& output,
                        int64_t begin, int64_t end) {
+    constexpr int S = T * kPanelVectors <= 4 ? kStreams : 1;
     const bool spares_caches = x.spares_caches;
-    for (int64_t panel = begin; panel < end; ++panel) {
-        Floats sums[T][kPanelVectors] = {};
+    const int64_t length = divide_up(matrix.rows, kPanel) / S;
+    for (; begin < end; begin += S) {
+        int64_t panels[S];
+        const uint8_t* starts[S];
+        TT_UNROLL for (int s = 0; s < S; ++s) {
+            int64_t i = least(begin + s, end - 1);  // A missing panel repeats the last one.
+            panels[s] = i < length * S ? i % S * length + i / S : i;
+            starts[s] = matrix.data + panels[s] * G::panel_bytes(x.blocks);
+        }
+        Floats sums[S][T][kPanelVectors] = {};
         const RoundedBlock* inputs = x.data;
-        const uint8_t* start = matrix.data + panel * G::panel_bytes(x.blocks);
-        each_tile<G>(start, x.blocks, [&](const StoredTile<G>& tile) TT_INLINE_LAMBDA {
-            if (spares_caches) {
-                fetch_ahead<kNoCache, G>(tile.bytes);
-            } else {
-                fetch_ahead<2, G>(tile.bytes);
-            }
-            accumulate_in_passes<G, T>({tile}, inputs, sums);
-            inputs += T;
-        });
-        TT_UNROLL for (int t = 0; t < T; ++t) {
+        for (int64_t left = x.blocks, at = 0; left > 0; left -= G::kSpanTiles) {
+            SpanFactors<G> spans[S];
+            TT_UNROLL for (int s = 0; s < S; ++s) spans[s].read(starts[s] + at);
+            at += G::kHeaderBytes;
+            const int64_t stop = at + least(left, G::kSpanTiles) * G::kTileBytes;
+            _Pragma("GCC unroll 1") do {
+                TT_UNROLL for (int s = 0; s < S; ++s) {
+                    if (spares_caches) {
+                        fetch_ahead<kNoCache, G>(starts[s], at + kAheadBytes / S);
+                    } else {
+                        fetch_ahead<2, G>(starts[s], at + kAheadBytes / S);
+                    }
+                    accumulate_in_passes<G, T>({{starts[s] + at, spans[s]}}, inputs, sums[s]);
+                    // Reading the inputs again is cheaper than the spills of keeping them.
+                    if constexpr (S > 1) asm volatile("" ::: "memory");
+                }
+                at += G::kTileBytes, inputs += T;
+            } while (G::kSpanTiles > 1 && at != stop);
+        }
+        TT_UNROLL for (int i = 0; i < S * T; ++i) {
             Floats copy[kPanelVectors];  // Lending `sums` itself would keep it out of registers.
-            TT_UNROLL for (int v = 0; v < kPanelVectors; ++v) copy[v] = sums[t][v];
-            emit_vectors(output, t, panel * kPanel, matrix.rows, copy, kPanelVectors);
+            TT_UNROLL for (int v = 0; v < kPanelVectors; ++v) copy[v] = sums[i / T][i % T][v];
+            emit_vectors(output, i % T, panels[i / T] * kPanel, matrix.rows, copy, kPanelVectors);
         }
     }
 }
@@ -225,7 +257,7 @@ struct Upcoming {
 
 template <class A, int T>
 [[gnu::noinline]] void multiply_group(const StagedTile<A>* staged, int64_t blocks,
-                                      const RoundedBlock* x, int64_t group,
+                                      const typename A::Input* x, int64_t group,
                                       int64_t next_group_bytes, bool fresh,
                                       Floats (*totals)[kTileVectors], const Upcoming& upcoming) {
     Floats sums[T][kTileVectors];
@@ -260,6 +292,7 @@ template <class A>
     const int64_t panels = least(kTilePanels, end - panel), panel_bytes = stager.panel_bytes;
     int64_t step = divide_up(stager.run_bytes, kStagedBlocks * divide_up(x.tokens, kTileTokens));
     int64_t next_group_bytes = kTileTokens * x.blocks * int64_t(sizeof(RoundedBlock));
+    const int64_t row = panel * kPanel, output_bytes = kPanel * element_bytes(output.out.dtype);
     const bool is_one_group = x.group != kTileTokens;
 
     int64_t first = 0, at = panel * panel_bytes;
@@ -272,6 +305,13 @@ template <class A>
         at = last < x.blocks ? at + stager.run_bytes : (panel + kTilePanels) * panel_bytes;
         Upcoming upcoming{matrix.data, at, panel_bytes, step};
         for (int64_t token = 0; token < x.tokens; token += kTileTokens) {
+            // Results leave a group at a time, so that their cache misses hide behind arithmetic.
+            int64_t finished = last == x.blocks ? least(token + kTileTokens, x.tokens) : token;
+            for (int64_t t = token; t < finished; ++t) {
+                TT_UNROLL for (int p = 0; p <= kTilePanels; ++p) {
+                    prefetch<1>(element(output.out, t, row), p * output_bytes - (p > 0));
+                }
+            }
             with_count<kTileTokens>(x.tokens - token, [&](auto count) {
                 constexpr int T = decltype(count)::value;
                 int64_t group = is_one_group ? x.group : T;
@@ -279,22 +319,20 @@ template <class A>
                 multiply_group<A, T>(staged, blocks, x.data + index, group, next_group_bytes,
                                      first == 0, totals + token, upcoming);
             });
+            for (int64_t t = token; t < finished; ++t) {
+                emit_vectors(output, t, row, matrix.rows, totals[t], panels * kPanelVectors);
+            }
             upcoming.offset += blocks * step;
         }
         first = last;
     } while (first < x.blocks);
-
-    for (int64_t token = 0; token < x.tokens; ++token) {
-        emit_vectors(output, token, panel * kPanel, matrix.rows, totals[token],
-                     panels * kPanelVectors);
-    }
 }
 
 // Each count of tokens is a kernel of its own. To keep the build short, only the grids whose codes
 // need no more than a mask get them all.
 template <class G>
 constexpr int kMostDirect = G::kSubBits || G::HighPlane::kBits || G::kCodes == Codes::kTable
-                                ? kDirectTokens / 3 + (kDirectTokens < 3)
+                                ? (kDirectTokens < 4 ? 1 : 4)
                                 : kDirectTokens;
 
 void multiply_packed(const tt_matrix& matrix, const Rounded& x, const Output& output,

@@ -60,17 +60,34 @@ struct Factors {
     }
 };
 
+// What the tiles of a span share.
+template <class G>
+struct SpanFactors {
+    Factors<G> scales, minimums;
+
+    TT_INLINE void read([[maybe_unused]] const uint8_t* header) {
+        if constexpr (G::kSubBits > 0) {
+            scales.read(header);
+            if constexpr (G::kHasMinimum) minimums.read(header + G::kMinimumsAt);
+        }
+    }
+};
+
 template <class G>
 struct StoredTile {
     const uint8_t* bytes;
-    const Factors<G>&scales, &minimums;
+    const SpanFactors<G>& span;
 
     // A word of levels, each plus `Offset` and modulo 256.
     template <int Offset>
     TT_INLINE Ints levels_plus(int v, int word) const {
-        Ints codes = plane<typename G::LowPlane, 0>(G::kLinesAt, v, word);
-        if constexpr (G::HighPlane::kBits > 0) {
-            codes |= plane<typename G::HighPlane, G::LowPlane::kBits>(G::kHighLinesAt, v, word);
+        Ints codes;
+        if constexpr (G::kBits == 3) {
+            // The planes are joined for two words at once, in the two nibbles of each byte.
+            Unsigneds nibbles = Unsigneds(joined<0x11111111>(v, word % 4));
+            codes = Ints(nibbles >> word / 4 * 4 & 0x0F0F0F0F);
+        } else {
+            codes = joined<0x01010101>(v, word);
         }
         if constexpr (G::kCodes == Codes::kTable) {
             return look_up(kMovedTable<G, Offset>.levels, codes);
@@ -81,7 +98,7 @@ struct StoredTile {
 
     TT_INLINE Floats scale(int v, int block) const {
         if constexpr (G::kSubBits > 0) {
-            return scales.times(bytes + block * G::kFieldBytes, v);
+            return span.scales.times(bytes + block * G::kFieldBytes, v);
         } else if constexpr (G::kExponentScales) {
             Ints exponents = load_int8(header() + v * kLanes) & 0xFF;
             Ints normal = (exponents - 1) * (1 << 23), subnormal = (exponents + 1) << 21;
@@ -95,7 +112,7 @@ struct StoredTile {
         if constexpr (!G::kHasMinimum) {
             return Floats{};
         } else if constexpr (G::kSubBits > 0) {
-            return minimums.times(bytes + G::kSubMinimumsAt + block * G::kFieldBytes, v);
+            return span.minimums.times(bytes + G::kSubMinimumsAt + block * G::kFieldBytes, v);
         } else {
             return load_fp16(header() + G::kMinimumsAt + v * kLanes * 2);
         }
@@ -104,13 +121,24 @@ struct StoredTile {
 private:
     TT_INLINE const uint8_t* header() const { return bytes - G::kHeaderBytes; }
 
+    // A code at each bit that is set in `Places`.
+    template <uint32_t Places>
+    TT_INLINE Ints joined(int v, int word) const {
+        using Low = typename G::LowPlane;
+        Ints codes = plane<Low, 0, Places>(G::kLinesAt, v, word);
+        if constexpr (G::HighPlane::kBits > 0) {
+            codes |= plane<typename G::HighPlane, Low::kBits, Places>(G::kHighLinesAt, v, word);
+        }
+        return codes;
+    }
+
     // The plane's bits of each code, moved to bit `To`.
-    template <class P, int To>
+    template <class P, int To, uint32_t Places>
     TT_INLINE Ints plane(int at, int v, int word) const {
         at += P::line_of(word) * G::kLineBytes;
         auto line = load<Unsigneds>(bytes + at + v * sizeof(Ints));
         int shift = P::shift_of(word) - To;
-        constexpr uint32_t mask = (((1u << P::kBits) - 1) << To) * 0x01010101u;
+        constexpr uint32_t mask = (((1u << P::kBits) - 1) << To) * Places;
         return Ints((shift >= 0 ? line >> shift : line << -shift) & mask);
     }
 };
@@ -119,15 +147,12 @@ private:
 template <class G, class Visit>
 TT_INLINE void each_tile(const uint8_t* at, int64_t count, Visit visit) {
     for (; count > 0; count -= G::kSpanTiles) {
-        Factors<G> scales, minimums;
-        if constexpr (G::kSubBits > 0) {
-            scales.read(at);
-            if constexpr (G::kHasMinimum) minimums.read(at + G::kMinimumsAt);
-        }
+        SpanFactors<G> span;
+        span.read(at);
         at += G::kHeaderBytes;
         const uint8_t* end = at + least(count, G::kSpanTiles) * G::kTileBytes;
         _Pragma("GCC unroll 1") do {
-            visit(StoredTile<G>{at, scales, minimums});
+            visit(StoredTile<G>{at, span});
             at += G::kTileBytes;
         } while (G::kSpanTiles > 1 && at != end);
     }

@@ -4,7 +4,7 @@
 namespace tt {
 namespace {
 
-constexpr bool kUnsignedInt8 = false;
+constexpr bool kUnsignedInt8 = false, kNarrowSums = true;
 
 TT_INLINE Ints add_halves(__m256i pairs) {
     return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
@@ -39,6 +39,14 @@ struct DotProduct<8> : WideSums {
         __m256i signed_inputs = _mm256_sign_epi8(__m256i(inputs), __m256i(codes));
         __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(codes)), signed_inputs);
         return settle(sums + add_halves(pairs));
+    }
+};
+
+// Or the input's sign moves to the weight, and its magnitude serves every vector of rows.
+template <>
+struct DotProduct<7> : WideSums {
+    static TT_INLINE Ints add(Ints sums, Ints codes, Ints inputs) {
+        return DotProduct<8>::add(sums, inputs, codes);
     }
 };
 

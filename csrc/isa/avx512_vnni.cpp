@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kLanes = 16, kRegisters = 32;
 constexpr int kDirectTokens = 12, kPassTokens = 12, kTileTokens = 6, kTilePanels = 2;
-constexpr bool kFusedMultiplyAdd = true, kUnsignedInt8 = true;
+constexpr bool kFusedMultiplyAdd = true, kUnsignedInt8 = true, kNarrowSums = false;
 
 using Floats = Vector<float, kLanes>;
 using Ints = Vector<int32_t, kLanes>;

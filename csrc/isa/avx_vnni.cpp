@@ -4,7 +4,7 @@
 namespace tt {
 namespace {
 
-constexpr bool kUnsignedInt8 = true;
+constexpr bool kUnsignedInt8 = true, kNarrowSums = false;
 
 struct ByteProducts : WideSums {
     // Given the intrinsic, GCC copies the sums from register to register around each use.

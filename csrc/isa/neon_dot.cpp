@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kDirectTokens = 8, kPassTokens = 4, kTileTokens = 4, kTilePanels = 1;
-constexpr bool kFusedMultiplyAdd = true, kUnsignedInt8 = false;
+constexpr bool kFusedMultiplyAdd = true, kUnsignedInt8 = false, kNarrowSums = false;
 
 using Floats = Vector<float, kLanes>;
 using Ints = Vector<int32_t, kLanes>;

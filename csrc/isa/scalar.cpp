@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kLanes = 4, kRegisters = 16;
 constexpr int kDirectTokens = 2, kPassTokens = 2, kTileTokens = 2, kTilePanels = 1;
-constexpr bool kFusedMultiplyAdd = false, kUnsignedInt8 = false;
+constexpr bool kFusedMultiplyAdd = false, kUnsignedInt8 = false, kNarrowSums = false;
 
 using Floats = Vector<float, kLanes>;
 using Ints = Vector<int32_t, kLanes>;

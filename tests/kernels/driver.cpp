@@ -100,6 +100,13 @@ void run(int64_t kernel, const Case& c) {
     tt_linear_call call{kernel, matrix, c.tokens, inputs, outputs, bias.data(), c.dtype};
     expect(tt_linear(&call));
     out.write();
+    if (c.format < TT_INT8) return;
+
+    Buffer back(c.tokens * c.cols * 4);
+    tt_floats sums{back.data(), TT_FP32, c.cols, 1};
+    tt_transposed_call transposed{kernel, matrix, c.tokens, outputs, sums};
+    expect(tt_add_transposed(&transposed));
+    back.write();
 }
 
 template <class T>

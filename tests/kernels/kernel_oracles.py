@@ -64,6 +64,22 @@ def assert_product(actual, matrix, x, bias=None, *, rounds):
     assert ((actual.double() - expected).abs() <= allowed).all()
 
 
+def transposed_product(matrix, x):
+    out = torch.zeros(len(x), matrix.cols)
+    matrix.add_transposed(x, out)
+    return out
+
+
+def assert_transposed_product(actual, matrix, x):
+    """Each factor of a term is off by at most a hundredth of the peak of its 32 rows."""
+    weight, x = (F.pad(t.double(), (0, -matrix.rows % 32)) for t in (dense(matrix).T, x))
+    weight_off, x_off = (
+        t.abs().unflatten(1, (-1, 32)).amax(-1).repeat_interleave(32, 1) / 100 for t in (weight, x)
+    )
+    allowed = x_off @ weight.abs().T + (x.abs() + x_off) @ weight_off.T
+    assert ((actual - x @ weight.T).abs() <= allowed).all()
+
+
 def relative_error(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 

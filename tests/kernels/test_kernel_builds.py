@@ -19,8 +19,10 @@ from kernel_oracles import (
     SHAPES,
     TOKENS,
     assert_product,
+    assert_transposed_product,
     dense,
     matrix_of,
+    transposed_product,
 )
 from program_oracle import CASES, make_case
 
@@ -66,7 +68,10 @@ def raw(tensor):
 def make_cases():
     dtypes = itertools.cycle(DTYPES)
     sizes = [*itertools.product(SHAPES, TOKENS), ((700, 500), 2), ((700, 500), 40)]
-    for format, ((rows, cols), tokens) in itertools.product(FORMATS, sizes):
+    others = [format for format in GRIDS if format not in FORMATS]
+    few = [((83, 305), tokens) for tokens in (1, 2, 3, 4, 13)]
+    cases = *itertools.product(FORMATS, sizes), *itertools.product(others, few)
+    for format, ((rows, cols), tokens) in cases:
         dtype = next(dtypes)
         weight = (torch.randn(rows, cols) * torch.logspace(0, -8, rows)[:, None]).to(dtype)
         x, bias = torch.randn(tokens, cols, dtype=dtype), torch.randn(rows, dtype=dtype)
@@ -110,6 +115,12 @@ def check_driver(*command):
             assert_product(y[finite], matrix, x[finite], bias, rounds=True)
             if packed and "scalar" not in (name, kernels.kernel_name()):
                 assert torch.equal(y[finite], matrix.linear(x[finite], bias))
+            if packed:
+                data = bytearray(results.read(x.numel() * 4))
+                back = torch.frombuffer(data, dtype=torch.float32).view_as(x)[finite]
+                assert_transposed_product(back, matrix, y[finite])
+                if "scalar" not in (name, kernels.kernel_name()):
+                    assert torch.equal(back, transposed_product(matrix, y[finite]))
         assert not results.read()
         check_programs(*command, str(number), "programs")
     return names

@@ -9,7 +9,7 @@ the byte.
 """
 
 from torch_tiers.kernels.layout import PACKED_FORMATS, PANEL, panel_bytes
-from torch_tiers.kernels.library import available_kernels, kernel_name
+from torch_tiers.kernels.library import available_kernels, is_native, kernel_name
 from torch_tiers.kernels.matrix import Matrix
 from torch_tiers.kernels.packing import Packed, quantize
 
@@ -19,6 +19,7 @@ __all__ = [
     "Matrix",
     "Packed",
     "available_kernels",
+    "is_native",
     "kernel_name",
     "panel_bytes",
     "quantize",

@@ -9,8 +9,10 @@ import sys
 import warnings
 from pathlib import Path
 
+from torch import Tensor
+
 from torch_tiers.errors import TiersError, TiersWarning
-from torch_tiers.kernels.native import Native, kernel_names, open_library
+from torch_tiers.kernels.native import Native, can_address, kernel_names, open_library
 
 REFERENCE = "reference"
 _FILE_NAME = "libtorch_tiers.so"
@@ -33,6 +35,11 @@ def kernel_name() -> str:
     """The kernel set in use on the CPU, such as "avx2"."""
     native = load()
     return REFERENCE if native is None else native.name
+
+
+def is_native(x: Tensor) -> bool:
+    """Whether the native kernels are in use, and can read `x`."""
+    return can_address(x) and load() is not None
 
 
 def available_kernels() -> tuple[str, ...]:

@@ -139,6 +139,25 @@ class Matrix:
             self._linear_in_pieces(x.detach(), bias, result.view(tokens, rows))
         return result
 
+    def add_transposed(self, x: Tensor, out: Tensor) -> None:
+        """`out += x @ W`, from [tokens, rows] to contiguous float32 [tokens, cols].
+
+        It needs a packed format and the native kernels, which round `x` and `W` to int8 for each
+        32 rows. The bits are the same if the rows are taken in runs that are multiples of 32.
+        """
+        rows, cols = self._shape
+        if x.ndim != 2 or x.shape[1] != rows:
+            raise TiersError(f"The input must have shape [tokens, {rows}], not {list(x.shape)}.")
+        self._check_out(out, (len(x), cols), torch.float32, out.is_contiguous(), "contiguous")
+        if not x.numel() or not cols:
+            return
+        if self._native is None or self._format not in GRIDS or not can_address(x):
+            raise TiersError(
+                f"There is no native transposed product of {self._format} and {x.dtype} on "
+                f"{x.device}. Multiply by the dequantized weight."
+            )
+        self._native.add_transposed(self._fields(), x, out)
+
     def _linear_in_pieces(self, x: Tensor, bias: Tensor | None, out: Tensor) -> None:
         step = max(1, _COPY_LIMIT // x[0].numel())
         tokens = step * x.shape[1:-1].numel()

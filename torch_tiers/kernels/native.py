@@ -26,6 +26,7 @@ MatrixFields = tuple[int, int, int, int, int]
 _QUANTIZE_CALL = struct.Struct("15qd").pack
 _UNPACK_CALL = struct.Struct("12q").pack
 _LINEAR_CALL = struct.Struct("17q").pack
+_TRANSPOSED_CALL = struct.Struct("15q").pack
 
 
 def can_address(tensor: Tensor) -> bool:
@@ -76,6 +77,7 @@ class Native:
         self._quantize = library.tt_quantize
         self._unpack = library.tt_unpack
         self._linear = library.tt_linear
+        self._add_transposed = library.tt_add_transposed
         self._run = library.tt_run
         self.library = library
         self.workspace_bytes: Callable[[bytes, int, int], int] = library.tt_workspace_bytes
@@ -116,6 +118,17 @@ class Native:
         if (status := self._unpack(call)) and status != _BAD_INDEX:
             raise _failure(status, "unpack")
         return not status
+
+    def add_transposed(self, matrix: MatrixFields, x: Tensor, out: Tensor) -> None:
+        call = _TRANSPOSED_CALL(
+            self.number,
+            *matrix,
+            len(x),
+            *(x.data_ptr(), DTYPE_NUMBERS[x.dtype], *x.stride()),
+            *(out.data_ptr(), DTYPE_NUMBERS[out.dtype], matrix[4], 1),
+        )
+        if status := self._add_transposed(call):
+            raise _failure(status, "transposed product")
 
     def linear(
         self,

@@ -43,7 +43,7 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         assert weight._run is not None
         # Autograd refuses in-place ops on a view that a custom Function returns.
-        return products.linear(x, weight._weight, weight._run, bias).detach()
+        return products.linear(x, weight._weight, weight._run, bias, is_forward=True).detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: _Tensor) -> tuple[_Tensor | None, ...]:

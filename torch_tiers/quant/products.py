@@ -14,7 +14,7 @@ from torch_tiers import hardware, kernels
 from torch_tiers._base.torch_private import in_backward
 from torch_tiers.kernels import gpu
 from torch_tiers.memory import events
-from torch_tiers.quant import both_sides
+from torch_tiers.quant import both_sides, input_gradient
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.codecs.base import FEW_TOKENS, Codec, Product
 from torch_tiers.quant.geometry import Run
@@ -43,9 +43,17 @@ def _retried(product: Callable[_P, torch.Tensor]) -> Callable[_P, torch.Tensor]:
 
 @_retried
 def linear(
-    x: torch.Tensor, weight: Weight, run: Run, bias: torch.Tensor | None = None
+    x: torch.Tensor,
+    weight: Weight,
+    run: Run,
+    bias: torch.Tensor | None = None,
+    *,
+    is_forward: bool = False,
 ) -> torch.Tensor:
-    """`F.linear` with a run of the weight's rows, in the dtype of `x`."""
+    """`F.linear` with a run of the weight's rows, in the dtype of `x`.
+
+    `is_forward` says that `x` is no gradient, though the call may be a recomputation in backward.
+    """
     layout, blob = weight.layout, weight.blob
     start, stop, flipped = run
     features, width = (layout.cols, stop - start) if flipped else (stop - start, layout.cols)
@@ -64,6 +72,8 @@ def linear(
     if tokens and not flipped and both_sides.is_faster(weight, tokens):
         out = both_sides.multiply(flat, weight, [(slice(None), run)], features)
         out = out if bias is None else out.add_(bias)
+    elif flipped and not is_forward and input_gradient.may_round(flat, weight):
+        out = input_gradient.times_rows(flat, weight, start, stop, bias)
     else:
         out = (_by_columns if flipped else _by_rows)(flat, weight, start, stop, bias)
     return out.view(*x.shape[:-1], features).detach()

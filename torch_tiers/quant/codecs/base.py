@@ -148,6 +148,14 @@ class Codec(ABC):
         """The matrix in `data`, not copied. It is kept for as long as `data` stays in memory."""
         raise NotImplementedError(f"{self.name} has no product.")
 
+    def multiplies_gradient(self, x: Tensor) -> bool:
+        """Whether `add_gradient` takes `x`. Otherwise backward decodes a tile at a time."""
+        return False
+
+    def add_gradient(self, data: Tensor, x: Tensor, out: Tensor) -> None:
+        """`out += x @ rows` in float32, within 1%. Rows come in runs of a multiple of 32."""
+        raise NotImplementedError(f"{self.name} has no product for gradients.")
+
     def from_ggml(self, blocks: Tensor, cols: int) -> Tensor:
         """Whole panels with the very values of uint8 [rows, row_bytes] of `ggml_type`."""
         raise NotImplementedError(f"{self.name} is no type of ggml's.")

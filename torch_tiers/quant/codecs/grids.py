@@ -49,6 +49,12 @@ class GridCodec(Codec):
             gpu.PackedMatrix(data, self.name, rows, cols).gather(indices, out)
         return out
 
+    def multiplies_gradient(self, x: Tensor) -> bool:
+        return kernels.is_native(x)
+
+    def add_gradient(self, data: Tensor, x: Tensor, out: Tensor) -> None:
+        kernels.Matrix(data, self.name, x.shape[1], out.shape[1]).add_transposed(x, out)
+
     def multiplies(self, dtype: torch.dtype, tokens: int) -> bool:
         return dtype != torch.float64
 
