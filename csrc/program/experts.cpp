@@ -282,7 +282,8 @@ class Experts {
         if (stack.bias.data) whole.output.bias += group.expert * whole.matrix.rows * element_bytes(stack.bias.format);
         Product piece = piece_of(whole, stack.cache.offset_in_expert(chunk), chunk.nbytes, data);
         int64_t step = divide_up(kStepWeights / kPanel / divide_up(group.count, 4), piece.matrix.cols);
-        step = divide_up(step, kernels.tile_panels) * kernels.tile_panels;
+        int64_t unit = group.count <= kernels.direct_tokens ? kStreams : kernels.tile_panels;
+        step = divide_up(step, unit) * unit;
         int64_t before = jobs.empty() ? 0 : jobs.back().end_step;
         jobs.push_back({group, piece, step, before + divide_up(piece.matrix.rows, kPanel * step)});
     }
