@@ -44,6 +44,7 @@ def from_pretrained(
     max_memory: MaxMemory | None = None,
     batch: int = 1,
     context: int = 1024,
+    kv_format: str | None = None,
     example: Any = None,
     training: bool = False,
     model_class: type | None = None,
@@ -63,7 +64,8 @@ def from_pretrained(
 
     `auto` mixes the formats to fill the budget, or to a mean of `bits` a weight. `calibration`
     makes rounding cost less: it takes texts, token ids or inputs, or `True` to have a language
-    model write its own sample.
+    model write its own sample. `kv_format` rounds the KV cache to `fp16`, `int8` or `q4`. A cache
+    that does not fit spills to disk, with the same results.
 
         model = tt.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB")
     """
@@ -82,6 +84,7 @@ def from_pretrained(
         max_memory=max_memory,
         batch=batch,
         context=context,
+        kv_format=kv_format,
         example=example,
         training=training,
         model_class=model_class,
@@ -120,6 +123,7 @@ def plan(
     max_memory: MaxMemory | None = None,
     batch: int = 1,
     context: int = 1024,
+    kv_format: str | None = None,
     example: Any = None,
     training: bool = False,
     model_class: type | None = None,
@@ -139,6 +143,8 @@ def plan(
     if isinstance(source_or_module, nn.Module):
         if bits is not None:
             raise TiersError("bits= is for a model's name. Give a module's formats by name.")
+        if kv_format is not None:
+            raise TiersError("kv_format= is for a model's name.")
         if hf_options or model_class:
             raise TiersError(f"{next(iter(hf_options), 'model_class')}= is for a model's name.")
         wanted = None if format == "auto" else format
@@ -159,6 +165,7 @@ def plan(
         max_memory=max_memory,
         batch=batch,
         context=context,
+        kv_format=kv_format,
         example=example,
         training=training,
         model_class=model_class,
@@ -321,6 +328,7 @@ def evaluate(
     *,
     tokens: int | None = 8192,
     context: int = 256,
+    kv_format: str | None = None,
     original: PathLike | None = None,
     progress: bool | None = None,
     **options: Any,
@@ -339,7 +347,9 @@ def evaluate(
     from torch_tiers.integrations.huggingface.evaluate import evaluate_model
     from torch_tiers.integrations.huggingface.load.options import LoadOptions
 
-    load_options = LoadOptions.of(context=context, progress=progress, **options)
+    load_options = LoadOptions.of(
+        context=context, kv_format=kv_format, progress=progress, **options
+    )
     return evaluate_model(source, original, text, tokens, load_options)
 
 

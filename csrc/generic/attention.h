@@ -1,33 +1,47 @@
 // Attention over the KV cache, with a running softmax.
 //
-// Keys and values are widened a tile at a time, the keys transposed. In a score a lane is then a
-// key, and in an output a feature, so each is one chain of multiply-adds. A tile that a query
-// cannot see leaves its sums as they are. So a query's bits do not depend on the other queries.
+// Keys and values are widened a tile at a time. In a score a lane is a key, and in an output a
+// feature, so each is one chain of multiply-adds. A tile that a query cannot see leaves its sums as
+// they are. So a query's bits depend neither on the other queries nor on how the keys come in parts.
 #pragma once
 
 namespace tt {
 namespace {
 
-constexpr int kTileKeys = 64, kKeyVectors = kTileKeys / kLanes;
-// The register tile: so many queries by so many vectors.
-constexpr int kGroupQueries = 6, kSpanVectors = kRegisters / 8, kSpan = kSpanVectors * kLanes;
-constexpr int kMostWidth = TT_MOST_HEAD_WIDTH;
+constexpr int kKeyVectors = kTileKeys / kLanes, kGroupQueries = 6, kWidestSpan = 4 * kLanes;
 // What `most_queries` allows, and their features in all.
 constexpr int kMostQueries = 96, kQueryFloats = kMostQueries * 256;
 constexpr float kInfinity = __builtin_inff();
 
-// sums[q][:] += left[q][i] * right[i][:] for each i below `depth`, over kSpan columns.
-template <int Q>
-TT_INLINE void add_products(Floats (&sums)[Q][kSpanVectors], const float* left, int64_t left_stride,
-                            const void* lines, int64_t right_stride, int64_t depth) {
-    auto* right = static_cast<const uint8_t*>(lines);
-    for (int64_t i = 0; i < depth; ++i, right += right_stride * 4) {
-        Floats line[kSpanVectors];
-        TT_UNROLL for (int v = 0; v < kSpanVectors; ++v) line[v] = load<Floats>(right + v * kLanes * 4);
-        TT_UNROLL for (int q = 0; q < Q; ++q) {
-            Floats factor = splat(left[q * left_stride + i]);
-            TT_UNROLL for (int v = 0; v < kSpanVectors; ++v) {
-                sums[q][v] = multiply_add(factor, line[v], sums[q][v]);
+// The register tile is so many vectors wide for each of its queries.
+constexpr int span_vectors(int queries) { return queries <= 3 ? 4 : kRegisters / 8; }
+
+// The next tile's bytes, which come in bit by bit while this one is multiplied.
+struct Fetch {
+    const uint8_t* next;
+    int64_t done, step;
+};
+
+// sums[q][:] += left[q][i] * right[i][:] for each i below `depth`.
+template <int Q, int V>
+TT_INLINE void add_products(Floats (&sums)[Q][V], const float* left, int64_t left_stride, const float* right,
+                            int64_t right_stride, int64_t depth, Fetch& fetch) {
+    for (int64_t i = 0; i < depth; ++i, right += right_stride, fetch.done += fetch.step) {
+        prefetch<2>(fetch.next, fetch.done);
+        // The shorter side stays in registers while the longer passes.
+        if constexpr (Q < V) {
+            Floats factors[Q];
+            TT_UNROLL for (int q = 0; q < Q; ++q) factors[q] = splat(left[q * left_stride + i]);
+            TT_UNROLL for (int v = 0; v < V; ++v) {
+                Floats line = load<Floats>(right + v * kLanes);
+                TT_UNROLL for (int q = 0; q < Q; ++q) sums[q][v] = multiply_add(factors[q], line, sums[q][v]);
+            }
+        } else {
+            Floats line[V];
+            TT_UNROLL for (int v = 0; v < V; ++v) line[v] = load<Floats>(right + v * kLanes);
+            TT_UNROLL for (int q = 0; q < Q; ++q) {
+                Floats factor = splat(left[q * left_stride + i]);
+                TT_UNROLL for (int v = 0; v < V; ++v) sums[q][v] = multiply_add(factor, line[v], sums[q][v]);
             }
         }
     }
@@ -37,93 +51,128 @@ TT_INLINE void add_products(Floats (&sums)[Q][kSpanVectors], const float* left, 
 class Attending {
   public:
     Attending(const Frame& frame, const tt_op& op, int64_t head, int64_t first_query, int64_t count)
-        : op(op), pass(frame.pass), dtype(pass.tokens.dtype), head(head), count(count),
-          width(op.in.cols), stride(divide_up(width, kSpan) * kSpan),
-          reads_in_place(dtype == TT_FP32 && width == stride) {
+        : op(op), pass(frame.pass), cache(pass.cache), part(frame.part),
+          layout(kv_layout(cache.pages ? cache.format : pass.tokens.dtype, op.in.cols)), head(head), count(count),
+          stride(divide_up(layout.width, kWidestSpan) * kWidestSpan) {
         const int64_t sharing = op.in.groups / op.count, sample = head / op.count;
         const tt_mask& mask = pass.mask;
         const Row sinks = vector_of(frame, op.weight);
         std::memset(outputs, 0, size_t(count * stride) * sizeof(float));
+        if (stride > layout.width) std::memset(tile_values, 0, size_t(kTileKeys * stride) * sizeof(float));
         for (int64_t q = 0; q < count; ++q) {
             int64_t token = (first_query + q) / sharing, row = sample * pass.tokens.tokens + token;
             int64_t own = head % op.count * sharing + (first_query + q) % sharing;
-            const Row x = row_of(frame, op.in, row, own);
-            for (int64_t at = 0; at < width; at += kLanes) store(queries + q * stride + at, x[at]);
+            widen_row(layout, row_of(frame, op.in, row, own), queries + q * stride);
             Query& query = states[q];
             // A sink is a key whose value is zero.
             query.total = Floats{sinks.data ? 1.0f : 0.0f};
             query.peak = sinks.data ? sinks.number(own) : -__FLT_MAX__;
-            query.end = pass.cache.length;
-            if (mask.kind == TT_SEE_EARLIER) query.end = least(query.end, pass.cache.past + token + 1);
-            query.mask_at = !mask.data ? 0 : sample * mask.batch_stride + own * mask.head_stride + token * mask.token_stride;
+            query.end = cache.length;
+            if (mask.kind == TT_SEE_EARLIER) query.end = least(query.end, cache.past + token + 1);
+            query.mask_at = sample * mask.batch_stride + own * mask.head_stride + token * mask.token_stride - cache.first;
             query.result = row_of(frame, op.out, row, own);
+            query.carried = part.carried ? part.carried + (row * op.in.groups + own) * carried_floats(op.in.cols) : nullptr;
         }
     }
 
     void run() {
-        int64_t end = states[count - 1].end;
-        for (int64_t key = 0; key < end; key += kTileKeys) {
+        const int64_t begin = part.carried ? most(part.begin, cache.first) : cache.first;
+        const int64_t stop = part.carried ? least(part.end, cache.length) : cache.length;
+        const int64_t end = least(stop, states[count - 1].end);
+        if (begin > cache.first) resume();
+        for (int64_t key = begin - begin % kTileKeys; key < end; key += kTileKeys) {
             int64_t keys = least(kTileKeys, end - key);
             bool is_staged = false;
             for (int64_t q = 0; q < count; q += kGroupQueries) {
                 if (!any_sees(q, least(q + kGroupQueries, count), key, keys)) continue;
-                if (!is_staged) stage(key, keys);
+                if (!is_staged) stage(key, keys, key + kTileKeys < end);
                 is_staged = true;
                 with_count<kGroupQueries>(
                     count - q, [&](auto size) { visit<decltype(size)::value>(q, key, keys); });
             }
         }
-        for (int64_t q = 0; q < count; ++q) {
-            // A query that sees nothing gives zeros, as in torch.
-            float total = sum_lanes<float>(states[q].total), scale = total == 0 ? 0 : 1 / total;
-            for (int64_t at = 0; at < width; at += kLanes) {
-                Floats mean = load<Floats>(outputs + q * stride + at) * scale;
-                states[q].result.set(Place<false>{at}, mean);
-            }
-        }
+        stop < cache.length ? pause() : finish();
     }
 
   private:
     struct Query {
         Floats total;  // Of exp(score - peak), lane by lane.
         float peak;
-        int64_t end, mask_at;
+        int64_t end, mask_at;  // The latter is where the mask would have key 0.
         Row result;
+        float* carried;
     };
 
     const tt_op& op;
     const tt_pass& pass;
-    const int64_t dtype, head, count, width, stride;
-    const bool reads_in_place;  // Whether the cache's values already are what a tile would hold.
+    const tt_cache& cache;
+    const decltype(Frame::part) part;
+    const KvLayout layout;
+    const int64_t head, count, stride;
+    Fetch fetch = {reinterpret_cast<const uint8_t*>(queries), 0, 0};
     Query states[kMostQueries];
     alignas(64) float queries[kQueryFloats];
     alignas(64) float outputs[kQueryFloats];
     alignas(64) float tile_keys[kMostWidth * kTileKeys];    // [feature][key]
     alignas(64) float tile_values[kTileKeys * kMostWidth];  // [key][feature]
 
+    void pause() const {
+        for (int64_t q = 0; q < count; ++q) {
+            float* carried = states[q].carried;
+            std::memcpy(carried, outputs + q * stride, size_t(layout.width) * sizeof(float));
+            store(carried + layout.width, states[q].total);
+            store(carried + layout.width + kLanes, states[q].peak);
+        }
+    }
+
+    void resume() {
+        for (int64_t q = 0; q < count; ++q) {
+            const float* carried = states[q].carried;
+            std::memcpy(outputs + q * stride, carried, size_t(layout.width) * sizeof(float));
+            states[q].total = load<Floats>(carried + layout.width);
+            states[q].peak = load<float>(carried + layout.width + kLanes);
+        }
+    }
+
+    void finish() {
+        for (int64_t q = 0; q < count; ++q) {
+            float* output = outputs + q * stride;
+            if (layout.scale_bytes) hadamard(output, layout.width);
+            // A query that sees nothing gives zeros, as in torch.
+            float total = sum_lanes<float>(states[q].total), scale = total == 0 ? 0 : 1 / total;
+            for (int64_t at = 0; at < op.in.cols; at += kLanes) {
+                states[q].result.set(Place<false>{at}, load<Floats>(output + at) * scale);
+            }
+        }
+    }
+
     bool any_sees(int64_t first, int64_t end, int64_t key, int64_t keys) const {
         if (pass.mask.kind != TT_SEE_WHERE_TRUE) return key < states[end - 1].end;
+        const int64_t skipped = most(cache.first - key, 0);
         for (int64_t q = first; q < end; ++q) {
-            const uint8_t* mask = pass.mask.data + states[q].mask_at + key;
+            const uint8_t* mask = pass.mask.data + (states[q].mask_at + key + skipped);
             uint8_t any = 0;
-            for (int64_t i = 0; i < keys; ++i) any |= mask[i];
+            for (int64_t i = 0; i < keys - skipped; ++i) any |= mask[i];
             if (any) return true;
         }
         return false;
     }
 
-    void stage(int64_t key, int64_t keys) {
-        if (width % kLanes) return stage_as<TT_FP32, false>(key, keys);
-        if (dtype == TT_BF16) return stage_as<TT_BF16, true>(key, keys);
-        if (dtype == TT_FP16) return stage_as<TT_FP16, true>(key, keys);
-        stage_as<TT_FP32, true>(key, keys);
+    // Keys outside the attended range are masked, whatever they are.
+    void stage(int64_t key, int64_t keys, bool has_next) {
+        if (cache.pages) return stage_panels(key, keys, has_next);
+        const int64_t dtype = pass.tokens.dtype;
+        if (op.in.cols != layout.width) return stage_rows<TT_FP32, false>(key, keys);
+        if (dtype == TT_BF16) return stage_rows<TT_BF16, true>(key, keys);
+        if (dtype == TT_FP16) return stage_rows<TT_FP16, true>(key, keys);
+        stage_rows<TT_FP32, true>(key, keys);
     }
 
-    // Rows of whole vectors have a constant dtype. Keys past the last are masked, whatever they are.
+    // Rows of whole vectors have a constant dtype.
     template <int Dtype, bool IsWhole>
-    [[gnu::noinline]] void stage_as(int64_t key, int64_t keys) {
-        const int64_t width = this->width, stride = this->stride;
-        const int64_t dtype = IsWhole ? Dtype : this->dtype, size = element_bytes(dtype);
+    [[gnu::noinline]] void stage_rows(int64_t key, int64_t keys) {
+        const int64_t width = op.in.cols, stride = this->stride;
+        const int64_t dtype = IsWhole ? Dtype : pass.tokens.dtype, size = element_bytes(dtype);
         const int64_t row_bytes = width * size, offset = cache_offset(pass, width, head, key);
         uint8_t *from_keys = pass.cache.keys + offset, *from_values = pass.cache.values + offset;
         auto read = [&](uint8_t* from, int64_t row, int64_t at) TT_INLINE_LAMBDA {
@@ -132,7 +181,7 @@ class Attending {
         // The next keys come in while these are transposed, and these values before they are used.
         int64_t ahead = 0, end = (pass.cache.length - key) * row_bytes, lead = 2 * kLanes * row_bytes;
         for (int64_t first = 0; first < kTileKeys; first += kLanes) {
-            for (int64_t at = 0; at < width; at += kLanes) {
+            for (int64_t at = 0; at < layout.width; at += kLanes) {
                 Floats square[kLanes] = {};
                 if (first < keys) {
                     for (int64_t i = 0; i < kLanes * kLanes * size && ahead < end; i += 64, ahead += 64) {
@@ -149,20 +198,31 @@ class Attending {
                 }
             }
         }
-        if (reads_in_place) return;
         for (int64_t i = 0; i < keys; ++i) {
-            for (int64_t at = 0; at < width; at += kLanes) {
+            for (int64_t at = 0; at < layout.width; at += kLanes) {
                 store(tile_values + i * stride + at, read(from_values, i, at));
             }
         }
-        for (int64_t at = divide_up(width, kLanes) * kLanes; at < stride; at += kLanes) {
-            for (int64_t i = 0; i < keys; ++i) store(tile_values + i * stride + at, Floats{});
+    }
+
+    void stage_panels(int64_t key, int64_t keys, bool has_next) {
+        const uint8_t* tile = panel_of(cache, layout, head, key);
+        const int64_t panels = divide_up(keys, kPanel), tile_bytes = kTileKeys / kPanel * layout.panel_bytes;
+        if (keys < kTileKeys) std::memset(tile_keys, 0, size_t(layout.width * kTileKeys) * sizeof(float));
+        for (int64_t i = 0; i < panels; ++i) {
+            panel_widener(layout.format)(layout, tile + i * layout.panel_bytes, tile_keys + i * kPanel,
+                                         tile_values + i * kPanel * stride, stride);
         }
+        const int64_t span = span_vectors(int(least(count, kGroupQueries))) * kLanes;
+        const int64_t steps = divide_up(count, kGroupQueries) * 2 * kTileKeys * layout.width / span;
+        fetch = {tile, 0, 0};
+        if (has_next) fetch = {panel_of(cache, layout, head, key + kTileKeys), 0, least(divide_up(tile_bytes, steps), 64)};
     }
 
     // Scales and masks one query's scores.
     TT_INLINE void mask(const Query& query, int64_t key, Floats (&scores)[kKeyVectors]) const {
-        int64_t keys = least(query.end - key, kTileKeys);
+        const int64_t skipped = most(cache.first - key, 0), at = query.mask_at + key + skipped;
+        const int64_t keys = most(least(query.end - key, kTileKeys) - skipped, 0);
         TT_UNROLL for (Floats& score : scores) score *= float(op.scale);
         if (const float cap = float(op.limit); cap != 0) {
             for (Floats& score : scores) {
@@ -170,18 +230,20 @@ class Attending {
             }
         }
         if (pass.mask.kind == TT_ADD_TO_SCORES) {
-            Row row = Row{const_cast<uint8_t*>(pass.mask.data), dtype, 0}.part(query.mask_at + key, keys);
-            for (int v = 0; v < kKeyVectors; ++v) scores[v] += row[v * kLanes];
+            const int64_t dtype = pass.tokens.dtype, size = element_bytes(dtype);
+            uint8_t terms[kTileKeys * 4] = {};
+            std::memcpy(terms + skipped * size, pass.mask.data + at * size, size_t(keys * size));
+            for (int v = 0; v < kKeyVectors; ++v) scores[v] += load_floats(terms + v * kLanes * size, dtype);
         }
         if (pass.mask.kind != TT_SEE_WHERE_TRUE && keys == kTileKeys) return;
         uint8_t copy[kTileKeys] = {};
         const uint8_t* seen = copy;
         if (pass.mask.kind != TT_SEE_WHERE_TRUE) {
-            std::memset(copy, 1, size_t(most(keys, 0)));
+            std::memset(copy + skipped, 1, size_t(keys));
         } else if (keys < kTileKeys) {
-            std::memcpy(copy, pass.mask.data + query.mask_at + key, size_t(keys));
+            std::memcpy(copy + skipped, pass.mask.data + at, size_t(keys));
         } else {
-            seen = pass.mask.data + query.mask_at + key;
+            seen = pass.mask.data + at;
         }
         TT_UNROLL for (int v = 0; v < kKeyVectors; ++v) {
             scores[v] = load_int8(seen + v * kLanes) != 0 ? scores[v] : splat(-kInfinity);
@@ -202,38 +264,34 @@ class Attending {
 
     template <int Q>
     [[gnu::noinline]] void visit(int64_t first, int64_t key, int64_t keys) {
-        const int64_t stride = this->stride;
+        constexpr int V = span_vectors(Q);
+        const int64_t stride = this->stride, width = layout.width, skipped = most(cache.first - key, 0);
+        Fetch fetch = this->fetch;
         Floats scores[Q][kKeyVectors], shrink[Q];
-        for (int at = 0; at < kKeyVectors; at += kSpanVectors) {
-            Floats sums[Q][kSpanVectors] = {};
-            add_products(sums, queries + first * stride, stride, tile_keys + at * kLanes, kTileKeys,
-                         width);
+        for (int at = 0; at < kKeyVectors; at += V) {
+            Floats sums[Q][V] = {};
+            add_products(sums, queries + first * stride, stride, tile_keys + at * kLanes, kTileKeys, width, fetch);
             TT_UNROLL for (int q = 0; q < Q; ++q) {
-                TT_UNROLL for (int v = 0; v < kSpanVectors; ++v) scores[q][at + v] = sums[q][v];
+                TT_UNROLL for (int v = 0; v < V; ++v) scores[q][at + v] = sums[q][v];
             }
         }
         for (int q = 0; q < Q; ++q) {
             mask(states[first + q], key, scores[q]);
             shrink[q] = weigh(states[first + q], scores[q]);
         }
-        const uint8_t* values = reads_in_place ? pass.cache.values + cache_offset(pass, width, head, key)
- : reinterpret_cast<const uint8_t*>(tile_values);
-        for (int64_t at = 0; at < width; at += kSpan) {
+        for (int64_t at = 0; at < width; at += V * kLanes) {
             float* output = outputs + first * stride + at;
-            Floats sums[Q][kSpanVectors];
+            Floats sums[Q][V];
             TT_UNROLL for (int q = 0; q < Q; ++q) {
-                TT_UNROLL for (int v = 0; v < kSpanVectors; ++v) {
-                    sums[q][v] = load<Floats>(output + q * stride + v * kLanes) * shrink[q];
-                }
+                TT_UNROLL for (int v = 0; v < V; ++v) sums[q][v] = load<Floats>(output + q * stride + v * kLanes) * shrink[q];
             }
-            add_products(sums, reinterpret_cast<const float*>(scores), kTileKeys, values + at * 4,
-                         stride, keys);
+            add_products(sums, reinterpret_cast<const float*>(scores) + skipped, kTileKeys,
+                         tile_values + skipped * stride + at, stride, keys - skipped, fetch);
             TT_UNROLL for (int q = 0; q < Q; ++q) {
-                TT_UNROLL for (int v = 0; v < kSpanVectors; ++v) {
-                    store(output + q * stride + v * kLanes, sums[q][v]);
-                }
+                TT_UNROLL for (int v = 0; v < V; ++v) store(output + q * stride + v * kLanes, sums[q][v]);
             }
         }
+        this->fetch.done = fetch.done;
     }
 };
 

@@ -172,19 +172,8 @@ void rotate(const Frame& frame, const tt_op& op, int64_t token, const Row x) {
 }
 
 // Where a token of a head begins in the keys or the values. `head` counts through the batch.
-TT_INLINE int64_t cache_offset(const tt_pass& pass, int64_t width, int64_t head, int64_t position) {
-    return (head * pass.cache.capacity + position) * width * element_bytes(pass.tokens.dtype);
-}
-
-void store_in_cache(const tt_pass& pass, int64_t head, int64_t token, const Row key, const Row value) {
-    int64_t offset = cache_offset(pass, key.cols, head, pass.cache.past + token);
-    const Row keys{pass.cache.keys + offset, pass.tokens.dtype, key.cols};
-    const Row values{pass.cache.values + offset, pass.tokens.dtype, key.cols};
-    each_vector(key.cols, [&](auto at) TT_INLINE_LAMBDA {
-        keys.set(at, key[at]);
-        values.set(at, value[at]);
-    });
-}
+// In kv_panels.h.
+void store_in_cache(const tt_pass& pass, int64_t head, int64_t token, Row key, Row value);
 
 void apply(const Frame& frame, const tt_op& op, int64_t token) {
     const int64_t groups = op.code == TT_STORE ? op.in.groups : op.out.groups, kind = op.kind;

@@ -29,6 +29,7 @@
 #include "unpack.h"
 #include "search.h"
 #include "elementwise.h"
+#include "kv_panels.h"
 #include "attention.h"
 #include "low_rank.h"
 #include "delta_net.h"

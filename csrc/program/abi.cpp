@@ -2,6 +2,7 @@
 #include <initializer_list>
 
 #include "../checks.h"
+#include "kv_layout.h"
 #include "pieces.h"
 #include "run.h"
 
@@ -12,6 +13,7 @@ namespace {
 // Keeps every product of two sizes far from overflow.
 bool is_size(int64_t size) { return size > 0 && size <= 1 << 24; }
 bool is_size_or_zero(int64_t size) { return size == 0 || is_size(size); }
+bool is_position(int64_t token) { return token >= 0 && token <= int64_t(1) << 40; }
 bool is_absent(const tt_span& span) { return span.buffer == TT_NONE; }
 bool alike(const tt_span& a, const tt_span& b) { return a.groups == b.groups && a.cols == b.cols; }
 
@@ -134,9 +136,27 @@ bool valid_program(const tt_program* program) {
     return good;
 }
 
-bool has_cache(const tt_pass& pass, int64_t heads, int64_t width) {
+// Whether the cache has the tokens from `begin` to `end`, in memory or within reach of `reading`.
+bool has_tokens(const tt_pass& pass, int64_t heads, int64_t width, int64_t begin, int64_t end,
+                const tt_reading* reading) {
     const tt_cache& cache = pass.cache;
-    return cache.keys && cache.values && product(product(pass.tokens.batch, heads * width), cache.capacity) > 0;
+    const int64_t rows = product(pass.tokens.batch, heads);
+    if (begin < 0 || begin >= end || product(product(rows, width + kKvBlock), cache.capacity) <= 0) return false;
+    if (!cache.pages) return cache.keys && cache.values && end <= cache.capacity && !cache.first && !cache.spilled;
+    if (!(is_float(cache.format) || cache.format == TT_INT8 || cache.format == TT_Q4) || width > TT_MOST_HEAD_WIDTH ||
+        cache.capacity % TT_TILE_KEYS || (end - 1) / cache.capacity >= cache.page_count) {
+        return false;
+    }
+    const int64_t nbytes = product(rows * (cache.capacity / kPanel), kv_layout(cache.format, width).panel_bytes);
+    const tt_chunk* chunk = cache.spilled;
+    for (int64_t page = begin / cache.capacity; page <= (end - 1) / cache.capacity; ++page) {
+        if (cache.pages[page]) continue;
+        if (!reading || !chunk || chunk->nbytes != nbytes || chunk->buffer || nbytes > reading->slot_bytes - TT_SLACK_BYTES) {
+            return false;
+        }
+        ++chunk;
+    }
+    return true;
 }
 
 bool has_mask(const tt_pass& pass, int64_t heads) {
@@ -185,11 +205,11 @@ bool serves(const tt_pass& pass, const tt_op& op, const tt_reading* reading) {
         case TT_ROTATE:
             return angles.cos && angles.sin && is_float(angles.dtype) && product(pass.tokens.batch, angles.batch_stride) >= 0;
         case TT_STORE:
-            return has_cache(pass, op.in.groups, op.in.cols) && cache.past >= 0 &&
-                   cache.past <= cache.capacity - pass.tokens.tokens;
+            return is_position(cache.past) &&
+                   has_tokens(pass, op.in.groups, op.in.cols, cache.past, cache.past + pass.tokens.tokens, nullptr);
         case TT_ATTEND:
-            return has_cache(pass, op.count, op.in.cols) && cache.length > 0 && cache.length <= cache.capacity &&
-                   cache.past >= 0 && cache.past <= cache.capacity && has_mask(pass, op.in.groups);
+            return is_position(cache.past) && is_position(cache.length) &&
+                   has_tokens(pass, op.count, op.in.cols, cache.first, cache.length, reading) && has_mask(pass, op.in.groups);
         case TT_CONVOLVE: return pass.recurrence.window;
         case TT_DELTA_RULE: return pass.recurrence.memory;
     }

@@ -61,7 +61,7 @@ enum { TT_IDENTITY, TT_SILU, TT_SIGMOID, TT_GELU, TT_GELU_TANH, TT_RELU, TT_RELU
 // Which features turn together, and whether the angles are given for each or once for both.
 enum { TT_HALVES, TT_HALVES_ONCE, TT_NEIGHBOURS, TT_NEIGHBOURS_ONCE, TT_ROTATIONS };
 enum { TT_SEE_ALL, TT_SEE_EARLIER, TT_SEE_WHERE_TRUE, TT_ADD_TO_SCORES };
-enum { TT_MOST_HEAD_WIDTH = 512, TT_MOST_TAPS = 4 };
+enum { TT_MOST_HEAD_WIDTH = 512, TT_MOST_TAPS = 4, TT_TILE_KEYS = 64 };
 
 typedef struct {
     int64_t code, kind, count;
@@ -101,10 +101,16 @@ typedef struct {
     int64_t batch_stride, head_stride, token_stride;
 } tt_mask;
 
-// [batch, heads, capacity, width]. New tokens are stored after `past`, and `length` are attended to.
+// New tokens are stored after `past`. Those from `first` to `length` are attended to, and are the
+// columns of a mask. They are rows, as [batch, heads, capacity, width], unless there are `pages`.
 typedef struct {
     uint8_t *keys, *values;
     int64_t capacity, past, length;
+    // Each has `capacity` tokens, a multiple of TT_TILE_KEYS: see kv_layout.h. One that is only
+    // read may be null, and is then the next of `spilled`, which the call's reading brings in.
+    uint8_t** pages;
+    int64_t page_count, format, first;
+    tt_chunk* spilled;
 } tt_cache;
 
 // Both are updated in place.

@@ -11,6 +11,12 @@ struct Frame {
     const tt_pass& pass;
     const tt_matrix* weights;
     tt_floats buffers[TT_BUFFERS];
+    // Unless `carried` is null, attention visits only the keys from `begin` to `end`, which are
+    // whole tiles. Its sums wait there for the next part, and the last part gives the result.
+    struct {
+        int64_t begin, end;
+        float* carried;
+    } part = {};
 };
 
 // A span's group, as a row for each token.

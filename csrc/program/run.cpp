@@ -2,7 +2,10 @@
 // the products or what experts work in.
 #include "run.h"
 
+#include <cstdlib>
+
 #include "experts.h"
+#include "kv_layout.h"
 #include "pieces.h"
 
 namespace tt {
@@ -65,7 +68,7 @@ class Run {
             case TT_PRODUCT: return can_share(*op) ? multiply_together(op, end) : multiply_alone(op);
             case TT_EXPERTS: status = run_experts(kernels, frame, *op, line_after(TT_WIDE), feed); break;
             case TT_LOW_RANK: return add_low_ranks(op, end);
-            case TT_ATTEND: attend(*op); break;
+            case TT_ATTEND: frame.pass.cache.spilled ? attend_in_parts(*op) : attend(*op); break;
             case TT_CONVOLVE: convolve(*op); break;
             case TT_DELTA_RULE: delta_rule(*op); break;
             default: return token_by_token(op, end);
@@ -211,6 +214,26 @@ class Run {
         return ops + count;
     }
 
+    // Each part ends with a page that has just been read, or with the last.
+    void attend_in_parts(const tt_op& op) {
+        const tt_cache& cache = frame.pass.cache;
+        auto& [begin, end, carried] = frame.part;
+        carried = static_cast<float*>(std::malloc(size_t(tokens * op.in.groups * carried_floats(op.in.cols)) * 4));
+        if (!carried) status = TT_NO_MEMORY;
+        const int64_t last = (cache.length - 1) / cache.capacity;
+        for (int64_t page = cache.first / cache.capacity; page <= last && status == TT_OK; ++page) {
+            uint8_t* const resident = cache.pages[page];
+            if (resident && page < last) continue;
+            if (!resident) cache.pages[page] = feed.reader->take(tt_reader::kKnown);
+            end = (page + 1) * cache.capacity;
+            if (cache.pages[page]) attend(op);
+            if (!cache.pages[page]) status = TT_BAD_READ;
+            begin = end, cache.pages[page] = resident;
+        }
+        std::free(carried);
+        frame.part = {};
+    }
+
     void attend(const tt_op& op) const {
         const tt_pass& pass = frame.pass;
         int64_t heads = pass.tokens.batch * op.count;
@@ -245,13 +268,21 @@ class Run {
     }
 };
 
-// Asks for all that the products will take, in their order.
+void ask_for_pages(const tt_cache& cache, tt_reader& reader) {
+    tt_chunk* chunk = cache.spilled;
+    for (int64_t page = cache.first / cache.capacity; page <= (cache.length - 1) / cache.capacity; ++page) {
+        if (!cache.pages[page]) reader.ask(tt_reader::kKnown, chunk++);
+    }
+}
+
+// Asks for all that the products and attention will take, in their order.
 void start_reading(const tt_pass* passes, int64_t count, tt_reading& reading) {
     reading.reader->begin(reading);
     for (const tt_pass* pass = passes; pass < passes + count; ++pass) {
         const tt_program& program = *pass->program;
         for (const tt_op* op = program.ops; op < program.ops + program.op_count; ++op) {
             if (op->code == TT_EXPERTS) reading.reader->keep_slots_for_picks();
+            if (op->code == TT_ATTEND && pass->cache.spilled) ask_for_pages(pass->cache, *reading.reader);
             if (op->code != TT_PRODUCT || program.weights[op->weight].data) continue;
             for (tt_chunk& chunk : ChunkRange(*chunks_of(program, op->weight))) {
                 if (!chunk.data) reading.reader->ask(tt_reader::kKnown, &chunk);

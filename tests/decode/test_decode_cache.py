@@ -1,4 +1,4 @@
-"""A cache that grows in place behaves as transformers' own."""
+"""A cache in pages behaves as transformers' own."""
 
 import copy
 import pickle
@@ -11,32 +11,26 @@ from transformers.cache_utils import DynamicLayer
 
 from torch_tiers import hardware
 from torch_tiers._base.units import MiB
-from torch_tiers.decode import kv_cache as caches
+from torch_tiers.decode.pages import shape
 
 
 def test_decoding_does_not_move_the_cache():
     fused, _ = pair()
     cache = fused(tokens()).cache
-    address = cache.layers[0].keys.data_ptr()
+    (page,) = cache.layers[0].sequence.pages
     in_steps(fused, tokens(2, 100), 1, cache=cache)
     cache.crop(-30)
     fused(tokens(2, 4), cache=cache)
     cache.reorder_cache(torch.tensor([1, 1]))
     fused(tokens(2, 1), cache=cache)
     assert cache.layers[0].keys.shape == (2, 2, 87, 32)
-    assert cache.layers[0].keys.data_ptr() == address
+    assert cache.layers[0].sequence.pages == [page]
 
 
-def test_a_cache_outgrows_its_first_room(monkeypatch):
-    monkeypatch.setattr(caches, "_FIRST_CAPACITY", 1)
-    (fused, _), ids = pair(), tokens(2, 100)
+def test_a_cache_outgrows_its_first_page(monkeypatch):
+    monkeypatch.setattr(shape, "_PAGE_BYTES", 1)
+    (fused, _), ids = pair(), tokens(2, 140)
     assert torch.equal(in_steps(fused, ids, 3), fused(ids).logits)
-
-
-def test_a_wide_batch_maps_no_more_spare_room_than_one_sample():
-    fused, _ = pair()
-    one, many = (fused(tokens(batch, 4)).cache.layers[0].keys for batch in (1, 64))
-    assert many.untyped_storage().nbytes() <= one.untyped_storage().nbytes()
 
 
 def test_only_the_tokens_in_use_take_memory():
@@ -56,7 +50,7 @@ def test_a_sliding_window_leaves_its_past_behind():
     in_steps(fused, ids, 1, cache=cache)
     assert cache.get_seq_length() == 400
     assert cache.layers[0].keys.shape[2] == 7
-    assert cache.layers[0].kv_buffer.end < 50
+    assert len(cache.layers[0].sequence.pages) == 1
 
 
 @pytest.mark.parametrize("change", ["crop", "reorder"])
@@ -72,12 +66,12 @@ def test_a_tensor_taken_from_the_cache_never_changes(change):
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda c: pickle.loads(pickle.dumps(c))])
-def test_a_copy_is_small_plain_and_independent(family, duplicate):
+def test_a_copy_is_small_and_independent_and_a_pickle_plain(family, duplicate):
     (fused, _), prompt, mine, yours = pair(family), tokens(), tokens(), tokens()
     cache = fused(prompt).cache
     twin = duplicate(cache)
     keys = twin.layers[0].keys
-    assert type(twin.layers[0]).__module__.startswith("transformers")
+    assert duplicate is copy.deepcopy or type(twin.layers[0]).__module__.startswith("transformers")
     assert keys.untyped_storage().nbytes() == keys.nbytes
     fused(mine, cache=cache)
     expected = fused(yours, cache=fused(prompt).cache).logits
@@ -87,10 +81,7 @@ def test_a_copy_is_small_plain_and_independent(family, duplicate):
 def test_two_caches_may_go_on_from_the_same_tensors():
     (fused, _), prompt, mine, yours = pair(), tokens(), tokens(), tokens()
     cache = fused(prompt).cache
-    twin = copy.copy(cache)
-    twin.layers = [object.__new__(type(layer)) for layer in cache.layers]
-    for layer, original in zip(twin.layers, cache.layers, strict=True):
-        vars(layer).update(vars(original))
+    twin = transformers.DynamicCache(iter(cache))
     fused(mine, cache=cache)
     fused(yours, cache=twin)
     for own, ids in (cache, mine), (twin, yours):
@@ -126,6 +117,17 @@ def test_a_cache_can_be_edited_resized_and_reset():
     assert not torch.equal(fused(ids[:, -1:], cache=cache).logits, expected)
     assert not cache.layers[0].values[:, :, :-1].any()
     assert note(fused)["ordinary_calls"] == {}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_change_in_place_to_what_was_read_reaches_the_cache(mode):
+    fused, _ = pair()
+    with mode():
+        cache = fused(tokens()).cache
+        cache.layers[0].values[:, :, 3] = 0
+        assert cache.layers[1].values[:, :, 3].any()
+        fused(tokens(2, 1), cache=cache)
+    assert [bool(x.any()) for x in cache.layers[0].values.unbind(2)] == [i != 3 for i in range(13)]
 
 
 def test_a_cache_from_inference_mode_serves_outside_it():

@@ -6,9 +6,11 @@ import re
 import sys
 
 # The library's messages name Python keywords, each of which is a flag here.
-_NAMES = "ram|gpu|disk|device|context|batch|bits|format|dtype|tokens|original|offload_folder"
+_NAMES = (
+    "ram|gpu|disk|device|context|batch|bits|format|dtype|tokens|original|offload_folder|kv_format"
+)
 _KEYWORD = re.compile(rf'(?<!\S)({_NAMES})=(?:"([^"]*)"|(\d+(?:\.\d+)?))?')
-_ADVICE = re.compile(rf"\b((?:Raise|[Ll]ower|Set) )((?:{_NAMES})(?: or (?:{_NAMES}))*)\b(?!=)")
+_ADVICE = re.compile(rf"\b((?:Raise|[Ll]ower|[Ss]et) )((?:{_NAMES})(?: or (?:{_NAMES}))*)\b(?!=)")
 
 
 def in_flags(message: str) -> str:

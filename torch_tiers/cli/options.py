@@ -10,6 +10,7 @@ from typing import Any
 
 from torch_tiers import api
 from torch_tiers._base.text import decode_text, read_text
+from torch_tiers.kernels.kv_layout import KV_FORMATS
 from torch_tiers.quant.codecs import FORMATS
 
 Commands = Any
@@ -52,6 +53,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
     add("--skip", action="append", default=[], metavar="GLOB", help="weights to keep as floats")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="of the activations")
+    add("--kv-format", choices=KV_FORMATS, help="of the KV cache (default: the activations' dtype)")
 
     add = parser.add_argument_group("budget").add_argument
     add("--ram", metavar="SIZE", help="such as 512MiB, 8GB or 50%% (default: what is free)")
@@ -67,7 +69,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_model` as keywords of `from_pretrained` and `plan`."""
-    names = "bits", "skip", "ram", "gpu", "disk", "device", "offload_folder", "dtype"
+    names = "bits", "skip", "ram", "gpu", "disk", "device", "offload_folder", "dtype", "kv_format"
     options = {
         name: value for name in names if (value := getattr(arguments, name)) not in (None, [])
     }

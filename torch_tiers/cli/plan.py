@@ -44,6 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if plan.problem is not None:
         plan = dataclasses.replace(plan, problem=in_flags(plan.problem))
+    if plan.advice:
+        plan = dataclasses.replace(plan, advice=in_flags(plan.advice))
     options.show(plan, arguments)
     if plan.problem is not None:
         raise BudgetError(plan.problem)

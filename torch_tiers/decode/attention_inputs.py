@@ -13,6 +13,8 @@ from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWind
 from torch_tiers.decode import kv_cache
 from torch_tiers.decode.kv_cache import Heads
 from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.decode.pages.span import PageSpan
+from torch_tiers.decode.pages.states import span_of, states_of
 from torch_tiers.decode.step import Step, is_plain
 from torch_tiers.kernels.decoder import MaskKind, pack_angles, pack_cache, pack_mask
 
@@ -77,16 +79,24 @@ def own_keys(cache: Any, index: int, heads: Heads, step: Step) -> KeyView:
         return _view_of(*_new_pair(heads, tokens), 0, step)
     if type(cache) is StaticCache:
         return _static_keys(cache, index, heads, step)
-    layer, past = kv_cache.find_layer(cache, index, heads)
-    buffer = kv_cache.reserve(layer, heads, tokens, step.make_room)
-    step.commits.append(functools.partial(kv_cache.advance, layer, buffer, tokens))
-    tensors = functools.partial(buffer.views, buffer.end - past, buffer.end + tokens)
-    return KeyView(buffer.fields(past, tokens), past, past + tokens, tensors)
+    layer = kv_cache.find_layer(cache, index, heads, step.make_room)
+    span = layer.reserve(tokens, step.make_room)
+    step.commits.append(functools.partial(layer.advance, tokens))
+    return _paged_view(span, step)
+
+
+def _paged_view(span: PageSpan, step: Step) -> KeyView:
+    fields, length = span.fields(step.tokens, step.held, step.spilled), span.end - span.first
+    return KeyView(fields, length - step.tokens, length, functools.partial(states_of, span))
 
 
 def earlier_keys(pair: tuple[Any, Any], heads: Heads, step: Step) -> KeyView:
     """Those that another block has stored. They may still be unwritten, so they are not read."""
     keys, values = pair
+    if (span := span_of(keys, values)) is not None and span.is_native:
+        batch, count, length, width = keys.shape
+        if (batch, count, width, keys.dtype) == heads and length >= step.tokens:
+            return _paged_view(span, step)
     if not _holds(pair, heads) or keys.shape[2] < step.tokens:
         raise NotFusable("the shared keys have another shape, dtype or device")
     if not (_is_head_by_head(keys) and keys.stride() == values.stride()):

@@ -9,20 +9,24 @@ from torch_tiers.decode.weights import Binding
 from torch_tiers.kernels.decoder import Observer
 from torch_tiers.memory import events
 from torch_tiers.memory.timeline import Event
+from torch_tiers.tiers.runtime.native_reads import PageCopy
 
 _CATEGORIES = None, "wait", "compute"
 
 
-def execute(binding: Binding, passes: list[bytes], held: Sequence[Any]) -> None:
-    """`held` is what came with the binding."""
+def execute(
+    binding: Binding, passes: list[bytes], held: Sequence[Any], spilled: Sequence[PageCopy]
+) -> None:
+    """`held` is what came with the binding, and `spilled` the pages that the passes read."""
     native = binding.programs[0].native
     trace = _Trace(binding) if events.tracing() else None
     observer = trace and Observer(trace.observe)
-    if not binding.streamed:
+    if not (binding.streamed or spilled):
         native.run(passes, None, observer)
     else:
         handles = [held[index] for index in binding.streamed]
-        with handles[0].store.native_reads.lend(native, handles) as reading:
+        reads = handles[0].store.native_reads if handles else spilled[0].reads
+        with reads.lend(native, handles, spilled) as reading:
             native.run(passes, reading, observer)
     if trace is not None and trace.interrupt is not None:
         raise trace.interrupt

@@ -19,6 +19,7 @@ from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers.decode import matchers, stack
 from torch_tiers.decode.block import KEY, Fused, Fusion, Verdict
 from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.decode.prefill import PlannedStack
 from torch_tiers.quant.tensor import QuantizedTensor
 
 
@@ -55,7 +56,13 @@ def fuse(module: nn.Module) -> None:
     for part in module.modules():
         # The module that was handed in keeps its class.
         if part is not module and stack.blocks_name(part):
+            # A call is planned before it is fused.
+            is_planned = can_remove_mixin(part, PlannedStack)
+            if is_planned:
+                remove_mixin(part, PlannedStack)
             add_mixin(part, stack.FusedStack)
+            if is_planned:
+                add_mixin(part, PlannedStack)
             vars(part)[KEY] = stack.StackFusion(note)
 
 

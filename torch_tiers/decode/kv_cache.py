@@ -1,12 +1,13 @@
-"""Lets the layers of a transformers `DynamicCache` grow in place.
+"""Keeps the layers of a transformers `DynamicCache` in pages.
 
-A layer's `keys` and `values` become views of a larger mapping, whose pages count as memory only
-once they are written. They stay plain tensors, and no tensor that anyone holds is ever changed.
+A layer holds either pages or transformers' own two tensors, and changes over when it must. Reading
+`keys` or `values` gives a plain copy. Assigning to them, or changing that copy in place, counts.
 """
 
 from __future__ import annotations
 
-import mmap
+import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,209 +15,294 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from torch_tiers._base.mappings import mapping
-from torch_tiers._base.torch_private import storage_users
-from torch_tiers._base.units import KiB
+from torch_tiers._base.torch_private import is_transformed, storage_users, write_count
 from torch_tiers.decode.not_fusable import NotFusable
-from torch_tiers.kernels.decoder import pack_cache
+from torch_tiers.decode.pages.sequence import PageSequence
+from torch_tiers.decode.pages.shape import PageShape
+from torch_tiers.decode.pages.span import PageSpan
+from torch_tiers.decode.pages.states import states_of
+from torch_tiers.kernels.kv_layout import TILE_TOKENS, KvLayout
+from torch_tiers.tiers.runtime.pages import PageSpace
 
 Heads = tuple[int, int, int, torch.dtype]
 """The batch, the key heads, their width and their dtype."""
 
-# In tokens of the whole batch: Linux refuses a mapping larger than RAM, however little is written.
-_FIRST_CAPACITY = 4096
-# Growth by less than this is not worth a measurement of the process's memory.
-_NOTABLE_BYTES = 64 * KiB
+_NAMES = "keys", "values"
+_OWN_STATE = "sequence", "kv_format", "space", "_shown", "_heads"
+_CPU = torch.device("cpu")
+_showing: weakref.WeakSet[PagedLayer] = weakref.WeakSet()
 
 
-class KvBuffer:
-    """Keys and values as [2, batch, heads, capacity, width], of which `start:end` are in use."""
+def _half(half: int) -> Any:
+    name = _NAMES[half]
 
-    def __init__(self, heads: Heads, capacity: int) -> None:
-        batch, count, width, dtype = self.heads = heads
-        self.token_bytes = width * dtype.itemsize
-        # Heads start at whole pages, so that each wastes less than one.
-        self.page_tokens = max(mmap.PAGESIZE // self.token_bytes, 1)
-        self.capacity = capacity = -(-capacity // self.page_tokens) * self.page_tokens
-        self.half_bytes = batch * count * capacity * self.token_bytes
-        memory = mapping(2 * self.half_bytes, is_sparse=True)
-        with torch.inference_mode(False):
-            self.memory = torch.frombuffer(memory, dtype=dtype)
-        self.address = self.memory.data_ptr()
-        self.start = self.end = self.touched = 0
-        self.keys: Tensor | None = None
-        self.values: Tensor | None = None
-        self._strides = count * capacity * width, capacity * width, width, 1
-        self._half = batch * count * capacity * width
+    def read(layer: PagedLayer) -> Any:
+        return vars(layer)[name] if layer.sequence is None else layer._show(half)
 
-    def views(self, start: int, end: int) -> tuple[Tensor, Tensor]:
-        batch, count, width, _ = self.heads
-        size, view = (batch, count, end - start, width), self.memory.as_strided
-        offset = start * width
-        return view(size, self._strides, offset), view(size, self._strides, offset + self._half)
+    def assign(layer: PagedLayer, value: Any) -> None:
+        layer._leave_pages()
+        vars(layer)[name] = value
 
-    def show(self, start: int, end: int) -> tuple[Tensor, Tensor]:
-        self.start, self.end = start, end
-        self.keys, self.values = shown = self.views(start, end)
-        return shown
-
-    def fields(self, past: int, tokens: int) -> bytes:
-        """The `tt_cache` of new tokens that see the last `past` ones."""
-        keys = self.address + (self.end - past) * self.token_bytes
-        return pack_cache(keys, keys + self.half_bytes, self.capacity, past, past + tokens)
-
-    def touch(self, end: int, make_room: Callable[[int], None]) -> None:
-        """Announces the pages that writing up to `end` will add."""
-        end = -(-end // self.page_tokens) * self.page_tokens
-        nbytes = (end - self.touched) * 2 * self.half_bytes // self.capacity
-        if nbytes >= _NOTABLE_BYTES:
-            make_room(nbytes)
-        self.touched = max(end, self.touched)
-
-    def take_back(self, keys: Tensor, values: Tensor) -> bool:
-        """Goes on from a cropped part, unless someone else can still see what follows it."""
-        self.keys = self.values = None
-        start, rest = divmod(keys.data_ptr() - self.address, self.token_bytes)
-        if (
-            rest == 0
-            and 0 <= start <= start + keys.shape[2] <= self.end
-            and values.data_ptr() - keys.data_ptr() == self.half_bytes
-            and keys.stride() == values.stride() == self._strides
-            and (start + keys.shape[2] == self.end or storage_users(self.memory) == 3)
-        ):
-            self.start, self.end = start, start + keys.shape[2]
-            return True
-        return False
+    return property(read, assign)
 
 
-class GrowingLayer(DynamicLayer):
-    """Lets go of the buffer whenever transformers replaces the tensors that it holds."""
+class PagedLayer(DynamicLayer):
+    """`adopt` gives this class to a layer. It is never constructed."""
 
-    kv_buffer: KvBuffer | None = None
-    keys: Any
-    values: Any
+    sequence: PageSequence | None = None
+    kv_format: str | None = None
+    space = PageSpace()
+    keys, values = _half(0), _half(1)
+    _shown: dict[int, tuple[Tensor, int]] | None = None
+    """By half, a copy that has been read, and its count of writes at that time."""
+    _heads: Heads | None = None
+    """What the fused path last found the pages to hold."""
 
-    def _leave_room(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        self.kv_buffer = None
-        return getattr(super(), method)(*args, **kwargs)
+    @property
+    def window(self) -> int | None:
+        return self.sliding_window if self.is_sliding else None
 
-    def update(self, *args: Any, **kwargs: Any) -> Any:
-        return self._leave_room("update", *args, **kwargs)
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not self._takes(key_states, value_states):
+            self._leave_pages()
+            return super().update(key_states, value_states, *args, **kwargs)
+        tokens = key_states.shape[2]
+        if (sequence := self.sequence) is None:
+            sequence = self._enter_pages(key_states, value_states, self.space.make_room)
+        span = self.reserve(tokens, self.space.make_room)
+        sequence.write(key_states, value_states)
+        self.advance(tokens)
+        return states_of(sequence.lend(span))
+
+    def reserve(self, tokens: int, make_room: Callable[[int], None]) -> PageSpan:
+        """Makes space for `tokens` more, and gives all that they attend to."""
+        sequence = self.sequence
+        assert sequence is not None
+        sequence.reserve(tokens, make_room)
+        start = sequence.start
+        if self.is_sliding:
+            start = max(start, sequence.end - self.sliding_window + 1)
+        return sequence.span(start, sequence.end + tokens)
+
+    def advance(self, tokens: int) -> None:
+        """Shows the tokens that have been written."""
+        assert self.sequence is not None
+        kept = None
+        if self.is_sliding:
+            self.cumulative_length += tokens
+            kept = None if getattr(self, "record_past", False) else self.sliding_window - 1
+        self.sequence.advance(tokens, kept)
+
+    def get_seq_length(self) -> int:
+        return super().get_seq_length() if self.sequence is None else self.sequence.end
 
     def reset(self) -> None:
-        self._leave_room("reset")
+        if self.sequence is not None:
+            vars(self).update(keys=None, values=None, is_initialized=False)
+            self.sequence = self._shown = None
+        super().reset()
 
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self._leave_room("batch_repeat_interleave", repeats)
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self._leave_room("batch_select_indices", indices)
+    def crop(self, *args: Any, **kwargs: Any) -> None:
+        if (sequence := self._current()) is None:
+            return super().crop(*args, **kwargs)
+        # transformers' own rules, on tensors without data, say which tokens stay.
+        rows = torch.empty(1, 1, len(sequence), 1, device="meta")
+        plain = self._plain(rows, rows)
+        plain.crop(*args, **kwargs)
+        start = sequence.start + plain.keys.storage_offset()
+        sequence.keep(start, start + plain.keys.shape[2])
+        if self.is_sliding:
+            self.cumulative_length = plain.cumulative_length
+        return None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        """Moves the beams back into the buffer, whose pages are there already."""
-        kv_buffer = self.kv_buffer
-        self._leave_room("reorder_cache", beam_idx)
-        if kv_buffer is None or kv_buffer.keys is None or kv_buffer.keys.shape != self.keys.shape:
-            return
-        kv_buffer.keys = kv_buffer.values = None
-        if storage_users(kv_buffer.memory) == 1 and self.keys.dtype == kv_buffer.heads[3]:
-            keys, values = kv_buffer.show(kv_buffer.start, kv_buffer.end)
-            self.keys, self.values = keys.copy_(self.keys), values.copy_(self.values)
-            self.kv_buffer = kv_buffer
+        self._select(
+            "reorder_cache", beam_idx, lambda samples: samples.index_select(0, beam_idx.cpu())
+        )
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select(
+            "batch_repeat_interleave", repeats, lambda samples: samples.repeat_interleave(repeats)
+        )
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._select(
+            "batch_select_indices", indices, lambda samples: samples[torch.as_tensor(indices).cpu()]
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PagedLayer:
+        """The copy shares the pages, so it takes no memory until either goes on."""
+        sequence, twin = self._current(), object.__new__(type(self))
+        state = {name: value for name, value in vars(self).items() if name not in _OWN_STATE}
+        vars(twin).update(copy.deepcopy(state, memo), kv_format=self.kv_format, space=self.space)
+        twin.sequence = None if sequence is None else sequence.copy()
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy is transformers' own layer, with no more than the tokens in use."""
-        state = dict(vars(self))
-        if state.pop("kv_buffer", None) is not None and self.keys is not None:
-            state |= {"keys": self.keys.clone(), "values": self.values.clone()}
-        if self.is_sliding:
-            return DynamicSlidingWindowLayer, (self.sliding_window,), state
-        return DynamicLayer, (), state
+        """A pickle holds transformers' own layer."""
+        plain = self._plain(self.keys, self.values)
+        return type(plain), (self.sliding_window,) if self.is_sliding else (), vars(plain)
+
+    def _plain(self, keys: Any, values: Any) -> Any:
+        plain = object.__new__(DynamicSlidingWindowLayer if self.is_sliding else DynamicLayer)
+        vars(plain).update({k: v for k, v in vars(self).items() if k not in _OWN_STATE})
+        plain.keys, plain.values = keys, values
+        return plain
+
+    def _select(self, method: str, argument: Any, pick: Callable[[Tensor], Tensor]) -> None:
+        if (sequence := self._current()) is not None:
+            samples = pick(torch.arange(sequence.shape.batch, device="cpu"))
+            if samples.ndim == 1 and len(samples):
+                self._heads = None
+                return sequence.select(samples.tolist())
+        self._leave_pages()
+        return getattr(super(), method)(argument)
+
+    def _takes(self, keys: Tensor, values: Tensor) -> bool:
+        """Whether these go into pages. A short cache without a format stays as it is."""
+        if not _are_states(keys, values) or is_transformed():
+            return False
+        if (sequence := self._current()) is not None:
+            shape = sequence.shape
+            layout = KvLayout(shape.layout.format, keys.dtype, keys.shape[3], values.shape[3])
+            held = shape.layout, shape.batch, shape.heads, sequence.device
+            return held == (layout, *keys.shape[:2], keys.device)
+        if self.kv_format is None and self.get_seq_length() + keys.shape[2] < TILE_TOKENS:
+            return False
+        return self._goes_on_with(keys, values)
+
+    def _goes_on_with(self, keys: Tensor, values: Tensor) -> bool:
+        """Whether the layer's own tensors are empty, or like these but for their length."""
+        own = [vars(self)[name] for name in _NAMES]
+        if own[0] is None or own[0].numel() == 0:
+            return True
+        return _are_states(*own) and all(
+            (old.shape[:2], old.shape[3], old.dtype, old.device)
+            == (new.shape[:2], new.shape[3], new.dtype, new.device)
+            for old, new in zip(own, (keys, values), strict=True)
+        )
+
+    def _enter_pages(
+        self, keys: Tensor, values: Tensor, make_room: Callable[[int], None]
+    ) -> PageSequence:
+        """Moves what the layer holds into pages for states like these."""
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+        shape = PageShape.holding(keys, values, self.kv_format, self.window)
+        own = [vars(self)[name] for name in _NAMES]
+        length = own[0].shape[2] if own[0].numel() else 0
+        sequence = PageSequence(shape, self.space, keys.device, self.get_seq_length() - length)
+        for start in range(0, length, shape.tokens):
+            run = [each[:, :, start : start + shape.tokens] for each in own]
+            sequence.reserve(run[0].shape[2], make_room)
+            sequence.write(*run)
+            sequence.advance(run[0].shape[2])
+        vars(self).update(keys=None, values=None)
+        self.sequence, self._heads = sequence, None
+        return sequence
+
+    def _leave_pages(self) -> None:
+        if self.sequence is not None:
+            vars(self).update(zip(_NAMES, [self._show(0), self._show(1)], strict=True))
+            self.sequence = self._shown = None
+
+    def _current(self) -> PageSequence | None:
+        """The pages, unless a copy that was read has been changed and takes their place."""
+        if self._shown is not None:
+            if any(write_count(tensor) != writes for tensor, writes in self._shown.values()):
+                self._leave_pages()
+            self._shown = None
+        return self.sequence
+
+    def _show(self, half: int) -> Tensor:
+        sequence = self.sequence
+        assert sequence is not None
+        if self._shown is None or half not in self._shown:
+            for layer in list(_showing):
+                layer._forget_unheld()
+            with torch.inference_mode(False):
+                tensor = sequence.span(sequence.start, sequence.end).read(half)
+            self._shown = (self._shown or {}) | {half: (tensor, write_count(tensor))}
+            _showing.add(self)
+        with torch.inference_mode(False):
+            return self._shown[half][0].detach()
+
+    def _forget_unheld(self) -> None:
+        """So that reading every layer in turn takes the memory of one."""
+        self._shown = {
+            half: (tensor, writes)
+            for half, (tensor, writes) in (self._shown or {}).items()
+            if storage_users(tensor) > 1 or write_count(tensor) != writes
+        } or None
+        if self._shown is None:
+            _showing.discard(self)
 
 
-class GrowingSlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):
+class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
     pass
 
 
-_GROWING = {
-    DynamicLayer: GrowingLayer,
-    GrowingLayer: GrowingLayer,
-    DynamicSlidingWindowLayer: GrowingSlidingLayer,
-    GrowingSlidingLayer: GrowingSlidingLayer,
+PAGED_CLASSES: dict[type, type[PagedLayer]] = {
+    DynamicLayer: PagedLayer,
+    DynamicSlidingWindowLayer: PagedSlidingLayer,
 }
 
 
-def find_layer(cache: Any, index: int, heads: Heads) -> tuple[Any, int]:
-    """A block's layer, and how many of its tokens the next ones attend to."""
-    if type(cache) is not DynamicCache or cache.offloading:
+def _are_states(keys: Any, values: Any) -> bool:
+    return (
+        type(keys) is type(values) is Tensor
+        and keys.ndim == values.ndim == 4
+        and (keys.shape[:3], keys.dtype) == (values.shape[:3], values.dtype)
+        and keys.is_floating_point()
+        and keys.numel() * values.numel() > 0
+        and not (keys.is_meta or keys.requires_grad or values.requires_grad)
+    )
+
+
+def is_dynamic(cache: Any) -> bool:
+    return type(cache) is DynamicCache and not cache.offloading
+
+
+def extend(cache: Any, count: int) -> None:
+    """Gives a cache that was made without a config its first `count` layers."""
+    while len(cache.layers) < count and cache.layer_class_to_replicate is not None:
+        cache.layers.append(cache.layer_class_to_replicate())
+
+
+def adopt(cache: Any, kv_format: str | None, space: PageSpace) -> None:
+    """Has the plain layers of a cache go into pages of `space`, and marks all pages as in use."""
+    following: Any = ()
+    for layer in reversed(cache.layers):
+        if type(layer) in PAGED_CLASSES:
+            layer.__class__ = PAGED_CLASSES[type(layer)]
+        if not isinstance(layer, PagedLayer):
+            continue
+        if (sequence := layer.sequence) is None:
+            layer.kv_format, layer.space = kv_format, space
+        else:
+            sequence.recency.tick, sequence.following = sequence.space.tick, following
+            following = sequence.pages
+
+
+def find_layer(
+    cache: Any, index: int, heads: Heads, make_room: Callable[[int], None]
+) -> PagedLayer:
+    """A fused block's layer, with its tokens in pages."""
+    if not is_dynamic(cache):
         raise NotFusable("the cache is no DynamicCache or StaticCache in memory")
-    layers = cache.layers
-    while len(layers) <= index and cache.layer_class_to_replicate is not None:
-        layers.append(cache.layer_class_to_replicate())
-    if len(layers) <= index or type(layer := layers[index]) not in _GROWING:
+    extend(cache, index + 1)
+    layer: Any = cache.layers[index] if index < len(cache.layers) else None
+    if type(layer) in PAGED_CLASSES:
+        layer.__class__ = PAGED_CLASSES[type(layer)]
+    if not isinstance(layer, PagedLayer):
         raise NotFusable("the cache has another kind of layer")
-    kv_buffer, keys = layer.__dict__.get("kv_buffer"), layer.keys
-    if (
-        kv_buffer
-        and keys is not None
-        and keys is kv_buffer.keys
-        and layer.values is kv_buffer.values
-    ):
-        length, fits = kv_buffer.end - kv_buffer.start, kv_buffer.heads == heads
-    elif not layer.is_initialized or keys.numel() == 0:
-        length, fits = 0, True
-    else:
-        batch, count, width, dtype = heads
-        length = keys.shape[-2]
-        fits = all(
-            type(part) is Tensor
-            and part.is_cpu
-            and (part.shape, part.dtype) == ((batch, count, length, width), dtype)
-            for part in (keys, layer.values)
-        )
-    if not fits:
+    if (sequence := layer._current()) is not None and layer._heads == heads:
+        return layer
+    batch, count, width, dtype = heads
+    like = torch.empty((batch, count, 1, width), dtype=dtype, device=_CPU)
+    if not (layer._goes_on_with(like, like) if sequence is None else layer._takes(like, like)):
         raise NotFusable("the cache holds another shape, dtype or device")
-    return layer, min(length, layer.sliding_window - 1) if layer.is_sliding else length
-
-
-def reserve(layer: Any, heads: Heads, tokens: int, make_room: Callable[[int], None]) -> KvBuffer:
-    """The layer's buffer, with space for `tokens` more. What the layer shows stays the same."""
-    kv_buffer, keys, values = layer.__dict__.get("kv_buffer"), layer.keys, layer.values
-    length = keys.shape[2] if layer.is_initialized and keys.numel() else 0
-    if not (
-        kv_buffer
-        and length
-        and kv_buffer.heads == heads
-        and (
-            (keys is kv_buffer.keys and values is kv_buffer.values)
-            or kv_buffer.take_back(keys, values)
-        )
-        and kv_buffer.end + tokens <= kv_buffer.capacity
-        and not (layer.is_sliding and kv_buffer.start > _slack(layer))
-    ):
-        kv_buffer = KvBuffer(heads, max(2 * (length + tokens), _FIRST_CAPACITY // heads[0]))
-        if length:
-            kv_buffer.touch(length, make_room)
-            own_keys, own_values = kv_buffer.show(0, length)
-            layer.keys, layer.values = own_keys.copy_(keys), own_values.copy_(values)
-        layer.__class__, layer.kv_buffer = _GROWING[type(layer)], kv_buffer
-    if kv_buffer.end + tokens > kv_buffer.touched:
-        kv_buffer.touch(kv_buffer.end + tokens, make_room)
-    return kv_buffer
-
-
-def advance(layer: Any, kv_buffer: KvBuffer, tokens: int) -> None:
-    """Shows the tokens that have been written after the buffer's end."""
-    start, end = kv_buffer.start, kv_buffer.end + tokens
-    if not layer.is_initialized:
-        layer.lazy_initialization(kv_buffer.memory, kv_buffer.memory)
-    if layer.is_sliding:
-        layer.cumulative_length += tokens
-        if not layer.record_past:
-            start = max(start, end - layer.sliding_window + 1)
-    layer.keys, layer.values = kv_buffer.show(start, end)
-
-
-def _slack(layer: Any) -> int:
-    """How far a window slides before it moves to new pages, and frees those behind it."""
-    return max(layer.sliding_window // 8, 32)
+    if sequence is None:
+        layer._enter_pages(like, like, make_room)
+    layer._heads = heads
+    return layer

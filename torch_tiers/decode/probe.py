@@ -154,7 +154,7 @@ def _is_alike(actual: Any, expected: Any) -> bool:
     if isinstance(expected, (list, tuple)):
         return len(actual) == len(expected) and all(map(_is_alike, actual, expected))
     if type(expected).__module__.startswith("transformers"):
-        return _is_alike(vars(actual), vars(expected))
+        return all(_is_alike(getattr(actual, name), each) for name, each in vars(expected).items())
     return bool(actual == expected)
 
 

@@ -112,7 +112,8 @@ class Runner:
         out = torch.empty_like(x)
         sizes = [pack_tokens(out, out, workspace, nbytes)] * len(inputs)
         sizes[0] = pack_tokens(x, out, workspace, nbytes)
-        execute(binding, [*map(Inputs.pack_pass, inputs, binding.programs, sizes)], held)
+        passes = [*map(Inputs.pack_pass, inputs, binding.programs, sizes)]
+        execute(binding, passes, held, step.spilled)
         for commit in step.commits:
             commit()
         return out

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tiers.tiers.runtime.native_reads import PageCopy
+
 _kind = attrgetter("dtype", "is_cpu", "layout", "is_nested")
 
 
@@ -32,6 +34,8 @@ class Step:
         """Tells the budget that so many bytes are about to be allocated."""
         self.held: list[object] = []
         """Whatever must outlive the call, as the library has its address."""
+        self.spilled: list[PageCopy] = []
+        """The pages of the cache that the call will read from disk."""
         self.commits: list[Callable[[], object]] = []
         """Run after the call, to show its results in the cache."""
         self.known: dict[object, bytes] = {}

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from torch_tiers.decode.call_hints import generating
 from torch_tiers.quant import parameters
 from torch_tiers.tiers.module import hooks
 
@@ -73,7 +74,8 @@ class _Generate(ModelMethod):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from torch_tiers.decode.generation import stepping  # It imports transformers.
 
-        with hooks.job(model := self.model), stepping(model, args, kwargs):
+        model = self.model
+        with hooks.job(model), generating(model, args, kwargs), stepping(model, args, kwargs):
             return self._original(model)(*args, **kwargs)
 
     @staticmethod

@@ -120,6 +120,7 @@ class NativeProgram:
         return self.native.workspace_bytes(bytes(self._struct), DTYPE_NUMBERS[dtype], tokens)
 
 
+_TEN = struct.Struct("10q").pack
 _OP_BYTES = len(bytes(Op(Code.ADD)))
 _TWO, _FOUR, _FIVE, _SIX, _SEVEN = (struct.Struct(f"{n}q").pack for n in (2, 4, 5, 6, 7))
 
@@ -150,7 +151,21 @@ def pack_mask(kind: MaskKind, mask: Tensor | None = None) -> bytes:
 
 
 def pack_cache(keys: int, values: int, capacity: int, past: int, length: int) -> bytes:
-    return _FIVE(keys, values, capacity, past, length)
+    return _TEN(keys, values, capacity, past, length, 0, 0, 0, 0, 0)
+
+
+def pack_pages(
+    table: int,
+    count: int,
+    format: int,
+    page_tokens: int,
+    first: int,
+    past: int,
+    length: int,
+    spilled: int,
+) -> bytes:
+    """A `tt_cache` over the `count` addresses at `table`, and the `tt_chunk`s at `spilled`."""
+    return _TEN(0, 0, page_tokens, past, length, table, count, format, first, spilled)
 
 
 def pack_recurrence(window: Tensor, memory: Tensor) -> bytes:
@@ -160,7 +175,7 @@ def pack_recurrence(window: Tensor, memory: Tensor) -> bytes:
 class Inputs:
     """The rest of a `tt_pass`, each field from its `pack_` function. Those not set are zeros."""
 
-    extra, angles, mask, cache, recurrence = (bytes(8 * count) for count in (4, 4, 5, 5, 2))
+    extra, angles, mask, cache, recurrence = (bytes(8 * count) for count in (4, 4, 5, 10, 2))
 
     def pack_pass(self, program: NativeProgram, tokens: bytes) -> bytes:
         return b"".join(

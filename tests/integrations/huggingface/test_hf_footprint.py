@@ -61,9 +61,10 @@ def test_blocks_that_are_skipped_still_count_their_cache():
     assert footprint(model, Workload(3, 100)).kv_bytes == 12 * 2 * 3 * heads * 100 * width * 4
 
 
-def test_a_pass_after_cached_tokens_holds_the_whole_cache_and_only_its_own_activations():
+def test_a_prompt_in_chunks_holds_the_whole_cache_and_only_the_activations_of_one():
     model, _ = build_tiny("llama", vocab_size=8000)
-    whole, last = (footprint(model, work) for work in (Workload(1, 1024), Workload(1, 64, 960)))
+    whole = footprint(model, Workload(1, 1024))
+    last = footprint(model, Workload(1, 1024, chunked_on=torch.device("cpu")))
     assert last.kv_bytes == whole.kv_bytes
     assert last.activation_bytes < whole.activation_bytes / 3
 

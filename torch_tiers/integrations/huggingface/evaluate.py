@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 
 from torch_tiers._base.paths import PathLike
 from torch_tiers._base.progress import progress_bar
 from torch_tiers._base.units import MiB
+from torch_tiers.decode import prefill
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface import loader
 from torch_tiers.integrations.huggingface.load.format_choice import as_stored
@@ -26,6 +29,7 @@ from torch_tiers.quality.modules import too_small
 from torch_tiers.quality.spool import Kept, Spool
 from torch_tiers.storage import StoredFile
 from torch_tiers.tiers.module.report import report
+from torch_tiers.tiers.plan.chunking import chunk_range
 from torch_tiers.tiers.runtime.meter import Meter
 
 # Measured: the pages that a dropped tokenizer leaves behind, and the chunks of a tally.
@@ -61,34 +65,43 @@ def evaluate_model(
         plan = plan_load(model, choice, LoadOptions(None, context=context), budget)
         return plan.with_reserve(ram_bytes=_OVERHEAD_BYTES)
 
-    split = plan_original(outline).split
-    split.check()
-    converted = loader.check_budget(request).split
+    plan = plan_original(outline)
+    (split := plan.split).check()
+    converted = loader.check_budget(request)
     size = outline.get_output_embeddings().weight.shape[0]
-    taken_bytes = split.file_bytes + converted.file_bytes
+    taken_bytes = split.file_bytes + converted.split.file_bytes
     disk_bytes = None if budget.disk_bytes is None else budget.disk_bytes - taken_bytes
-    window_bytes = Spool.size(context, size, torch.float32)
+    step = _step_tokens((plan, converted), context, size)
+    window_bytes = sum(
+        Spool.size(len(run), size, torch.float32) for run in torch.arange(context).split(step)
+    )
     if disk_bytes is not None and disk_bytes < 2 * window_bytes:
         raise too_small(budget.spelled["disk"], "disk", taken_bytes + 2 * window_bytes, "evaluate")
     meter = Meter(budget.ram_bytes)
     windows, is_whole = _windows(text, request.source, outline, context, tokens)
-    del outline
+    del outline, plan, converted
 
     def original_logits(batch: list[torch.Tensor], spool: Spool, place: Place) -> list[Kept]:
         model = original.build()
-        place(model, plan_original(model), meter, progress)
-        return [spool.keep(x, torch.float32) for x in _logits(model, batch, "Original", progress)]
+        plan = plan_original(model)
+        plan.install_prefill(model, place(model, plan, meter, progress))
+        return [
+            *map(
+                spool.keep, _logits(model, batch, step, "Original", progress), repeat(torch.float32)
+            )
+        ]
 
     def compare(batch: list[torch.Tensor], expected: list[Kept]) -> tuple[str | None, int, int]:
         model = loader.load_model(source, options)
-        rounds = zip(batch, expected, strict=True)
-        for logits in _logits(model, batch, "Converted", progress):
+        targets = (ids[at + 1 : at + step + 1] for ids in batch for at in range(0, len(ids), step))
+        rounds = zip(targets, expected, strict=True)
+        for logits in _logits(model, batch, step, "Converted", progress):
             ids, kept = next(rounds)
             if logits.shape[1] != kept.cols:
                 raise TiersError(f"{original.source.name} has another vocabulary than this model.")
-            for start in range(0, len(ids), step := chunk_rows(kept.cols)):
-                stop = start + step
-                tally.add(kept.read(start, stop), logits[start:stop], ids[start + 1 : stop + 1])
+            for start in range(0, len(logits), rows := chunk_rows(kept.cols)):
+                stop = start + rows
+                tally.add(kept.read(start, stop), logits[start:stop], ids[start:stop])
             del logits
         summary = report(model)
         return summary.format, summary.weight_bytes, sum(x.numel() for x in model.parameters())
@@ -127,18 +140,31 @@ def _open_original(request: LoadRequest, name: PathLike | None) -> LoadRequest:
         ) from error
 
 
+def _step_tokens(plans: Sequence[LoadPlan], context: int, vocabulary: int) -> int:
+    """How many tokens' logits exist at once. They may take a quarter of what the budget spares."""
+    if any(plan.footprint.prefill is None for plan in plans):
+        return context
+    sizes = chunk_range(1)
+    spare_bytes = min(plan.split.shared[plan.split.near] for plan in plans) // 4
+    return max(n for n in sizes if n == sizes[0] or n * vocabulary * 4 <= spare_bytes)
+
+
 def _logits(
-    model: Any, windows: list[torch.Tensor], title: str, progress: bool | None
+    model: Any, windows: list[torch.Tensor], step: int, title: str, progress: bool | None
 ) -> Iterator[torch.Tensor]:
-    with progress_bar(title, len(windows), progress) as advance:
-        for ids in windows:
-            yield _forward(model, ids)
-            advance(1)
+    """Of each `step` tokens in turn. They attend to a cache in the model's `kv_format`."""
+    name = prefill.cache_name(model)
+    with progress_bar(title, sum(map(len, windows)), progress) as advance:
+        for window in windows:
+            cache = {} if name is None else {name: DynamicCache(config=model.config)}
+            for ids in window.split(step):
+                yield _forward(model, ids, cache)
+                advance(len(ids))
 
 
 @torch.no_grad()
-def _forward(model: Any, ids: torch.Tensor) -> torch.Tensor:
-    return model(input_ids=ids[None].to(model.device), use_cache=False).logits[0]
+def _forward(model: Any, ids: torch.Tensor, cache: dict[str, Any]) -> torch.Tensor:
+    return model(input_ids=ids[None].to(model.device), use_cache=bool(cache), **cache).logits[0]
 
 
 def _windows(

@@ -186,6 +186,7 @@ def _finish(
     notes(model).update(origin)
     if options.optimize and not options.training:
         optimize_module(model, compile=False)
+    plan.install_prefill(model, store)
     export.adapt(model)
     distributed.adapt(model)
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_tiers._base import transformers_private
+from torch_tiers.training.loss.lazy_logits import LazyLogits
 
 _CHUNK_LOGITS = 1 << 19
 
@@ -33,7 +34,9 @@ def causal_loss(
 ) -> Tensor:
     """transformers' own loss, which is called on each chunk."""
     whole_loss = transformers_private.causal_loss_function()
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or logits.numel() <= _CHUNK_LOGITS:
+    is_watched = torch.is_grad_enabled() or torch.compiler.is_compiling()
+    # Lazy logits take their own loss in chunks.
+    if is_watched or isinstance(logits, LazyLogits) or logits.numel() <= _CHUNK_LOGITS:
         given = num_items_in_batch, ignore_index, shift_labels
         return whole_loss(logits, labels, vocab_size, *given, **options)
     if shift_labels is None:

@@ -30,7 +30,7 @@ from torch_tiers.tiers.plan.policies import Policy
 
 _KEYWORDS = (
     *("format", "skip", "calibration", "bits", "batch", "context", "training", "optimize"),
-    *("gpu", "ram", "disk", "device", "offload_folder", "policy"),
+    *("gpu", "ram", "disk", "device", "offload_folder", "policy", "kv_format"),
 )
 
 
@@ -44,6 +44,9 @@ class TiersConfig(QuantizationConfigMixin):
         config = tt.TiersConfig(format="q4", ram="2GiB")
         model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config)
     """
+
+    kv_format: str | None = None
+    """Also for a config that was pickled without one."""
 
     def __init__(
         self,
@@ -62,6 +65,7 @@ class TiersConfig(QuantizationConfigMixin):
         calibration: Any = None,
         bits: float | None = None,
         optimize: bool = True,
+        kv_format: str | None = None,
     ) -> None:
         self.quant_method = QUANT_METHOD
         self.format, self.skip, self.optimize = format, skip, optimize
@@ -69,6 +73,7 @@ class TiersConfig(QuantizationConfigMixin):
         self.device, self.offload_folder, self.policy = device, offload_folder, policy
         self.batch, self.context, self.training = batch, context, training
         self.calibration, self.bits = Corpus.of(calibration), bits
+        self.kv_format = kv_format
         self._options().limits.resolve(described=True)
 
     @classmethod

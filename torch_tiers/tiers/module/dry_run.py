@@ -267,7 +267,8 @@ class _DryFunctions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention:
+        # Keys of a subclass say for themselves what attention over them takes.
+        if func is F.scaled_dot_product_attention and set(types) <= {Tensor}:
             return _attention(*args, **kwargs)
         if func in (torch.tensor, torch.as_tensor) and not isinstance(args[0], Tensor):
             kwargs = kwargs | {"device": _CPU}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -105,6 +105,12 @@ def watch(module: nn.Module, store: Store) -> None:
             part.register_forward_pre_hook(watcher.enter, prepend=True, with_kwargs=True),
             part.register_forward_hook(watcher.leave, always_call=True),
         )
+
+
+def run_before(module: nn.Module, hook: Callable[[nn.Module, Any, Any], None]) -> None:
+    """Calls `hook(module, args, kwargs)` before each forward, until `unwatch`."""
+    handle = module.register_forward_pre_hook(hook, with_kwargs=True)
+    module.__dict__[_KEY] = (*module.__dict__.get(_KEY, ()), handle)
 
 
 def unwatch(module: nn.Module) -> None:

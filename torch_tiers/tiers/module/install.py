@@ -61,7 +61,7 @@ def _replace_weights(
     incoming: Sequence[SlotValues], split: BudgetSplit, advance: Advance | None
 ) -> Store:
     split.check()
-    if split.totals[Tier.DISK] and any(_needs_scratch(each) for each in incoming):
+    if split.filled.totals[Tier.DISK] and any(_needs_scratch(each) for each in incoming):
         check_folder(split.budget.folder, 0 if split.needs.stored_bytes else split.file_bytes)
     store = Store(split)
     makers: dict[Hashable, tuple[Handle, Callable[[], Weight]]] = {}

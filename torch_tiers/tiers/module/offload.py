@@ -31,7 +31,7 @@ from torch_tiers.tiers.runtime.gpu_handle import GpuHandle
 from torch_tiers.tiers.runtime.handle import Handle
 
 _PIECE_ELEMENTS = 1 << 20
-_NOTES = ("format", "skipped", "budget", "cache", "source", "activation_bytes")
+_NOTES = ("format", "skipped", "budget", "cache", "source", "activation_bytes", "context")
 
 
 class RemovableMixin:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -19,7 +19,7 @@ from torch_tiers.quant import parameters
 from torch_tiers.quant.selection import VECTOR
 from torch_tiers.quant.tensor import weight_of
 from torch_tiers.quant.weight import Weight
-from torch_tiers.tiers.plan.placement import Tier
+from torch_tiers.tiers.plan.placement import Tier, spell_tiers
 from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.runtime.store import store_of
 
@@ -60,6 +60,8 @@ class Report(Tabular):
     """By op, how often packed weights were unpacked for want of a kernel."""
     notes: dict[str, Any]
     """What loading, fusion, checkpointing and training steps have to tell."""
+    kv_cache_bytes: dict[str, int] = field(default_factory=dict)
+    """By tier, the pages of the KV caches that are alive."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
@@ -81,6 +83,8 @@ class Report(Tabular):
             *[("Written to disk", format_size(self.bytes_written))] * bool(self.bytes_written),
             *[("Sent to the GPU", format_size(self.bytes_sent))] * bool(self.bytes_sent),
         ]
+        if cache := spell_tiers(self.kv_cache_bytes.get(str(tier), 0) for tier in Tier):
+            rows.append(("KV cache", cache))
         if self.ram_budget_bytes is not None:
             peak = "" if self.peak_bytes is None else f", peak {format_size(self.peak_bytes)}"
             rows.append(("RAM budget", format_size(self.ram_budget_bytes) + peak))
@@ -151,6 +155,7 @@ def report(module: nn.Module) -> Report:
         },
         fallbacks=dict(sum((w.record.slow_ops for w in weights.values()), Counter()).most_common()),
         notes={topic: copy.deepcopy(told[topic]) for topic in told if topic not in _OWN_NOTES},
+        kv_cache_bytes={str(t): sum(store.pages.ledger[t] for store in stores) for t in Tier},
     )
 
 

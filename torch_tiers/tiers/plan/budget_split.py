@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from torch_tiers.errors import BudgetError
 from torch_tiers.memory.pool import size_class
 from torch_tiers.storage import READ_SLACK_BYTES
 from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.plan.placement import Item, Tier, TierBytes, tier_totals
+from torch_tiers.tiers.plan.placement import Item, Kind, Tier, TierBytes, tier_totals
 from torch_tiers.tiers.plan.policies import KeepOnGpu
 
 # Reads of 4 MiB reach a disk's full rate. Below 256 KiB the cost of each read shows.
@@ -23,7 +24,24 @@ _BUSY_SLOTS = 2
 _MOST_SLOTS = 8
 _MOST_GPU_SLOTS = 16
 _LARGEST_MARGIN_BYTES = 512 * MiB
+# The cache's claim on the weights' room grows in steps of this share of it.
+_LOAN_STEPS = 128
+PAGES_IN_FLIGHT = 6
+"""Pages of a spilled cache that are in use or being read."""
 MEASURED = "measured"
+
+
+@dataclass(frozen=True)
+class CacheNeeds:
+    """The part of a KV cache that is pages. Its room holds weights until it is written."""
+
+    paged_bytes: int = 0
+    """At the end of the context."""
+    least_bytes: int = 0
+    """What stays in memory when all else has spilled."""
+    format: str | None = None
+    dtype: str | None = None
+    """Of the activations, and so of a cache that has no format."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +53,11 @@ class MemoryNeeds:
     """Parameters that are too small to move."""
     buffer_bytes: int = 0
     kv_bytes: int = 0
+    cache: CacheNeeds = CacheNeeds()
     activation_bytes: int | None = None
     """None where it is not known, and a share of the budget is kept instead."""
+    lent_activation_bytes: int = 0
+    """The part of them that only a prompt needs, and that holds weights in between."""
     workspace_bytes: int = 0
     """For unpacking."""
     gpu_workspace_bytes: int = 0
@@ -64,9 +85,84 @@ class BudgetSplit:
     slot_bytes: int
     slots: int
     weight_limits: TierBytes
-    """The bytes that weights may take on each tier."""
+    """The bytes that weights may take on each tier, while the cache is empty."""
     least_ram_bytes: int
     least_gpu_bytes: int
+    shared: TierBytes
+    """The room of weights, their staging, the cache's pages and a prompt's activations."""
+
+    @property
+    def near(self) -> Tier:
+        return Tier.GPU if self.budget.gpu_bytes else Tier.RAM
+
+    def shares(self, prompt_bytes: int, cache_bytes: int) -> tuple[TierBytes, TierBytes]:
+        """The limits of the weights and of the cache, beside a prompt's activations.
+
+        A token reads all of the cache, and a page must be written before it can leave. So the
+        cache comes first, and spills only where no weights are left to give way.
+        """
+        weight_bytes = self._weight_bytes
+        weights, cache = [0, 0], [0, 0]
+        for tier in (Tier.GPU, Tier.RAM)[self.near :]:
+            free_bytes = self.shared[tier] - prompt_bytes * (tier is self.near)
+            keeps_all = isinstance(self.budget.policy, KeepOnGpu) and tier is self.near
+            keeps_all |= weight_bytes <= self.staging_bytes  # Streaming would take more.
+            kept_bytes = weight_bytes if keeps_all else self.staging_bytes
+            cache[tier] = max(free_bytes - kept_bytes, 0)
+            held_bytes = min(cache_bytes, cache[tier])
+            cache_bytes -= held_bytes
+            free_bytes -= held_bytes
+            if tier is not self.near or free_bytes < weight_bytes:
+                free_bytes -= self.staging_bytes
+            is_lent = (prompt_bytes or held_bytes) and not keeps_all
+            limit_bytes = self.weight_limits[tier]
+            weights[tier] = max(min(free_bytes, limit_bytes), 0) if is_lent else limit_bytes
+        return TierBytes(*weights), TierBytes(*cache)
+
+    def claimed_bytes(self, cache_bytes: int) -> int:
+        """What a cache takes from the weights: a little more than it has, and in few steps."""
+        stepped_bytes = round_up(cache_bytes, max(self.shared[self.near] // _LOAN_STEPS, 1))
+        return min(stepped_bytes, max(cache_bytes, self.needs.cache.paged_bytes))
+
+    def prompt_room_bytes(self, cache_bytes: int) -> int:
+        """What a prompt's chunks may add to a token's activations.
+
+        A model that fits evicts nothing for them. One that is streamed reads its weights once a
+        chunk, and gains more from long chunks than from the weights that they displace.
+        """
+        shared_bytes = self.shared[self.near]
+        spare_bytes = shared_bytes - self._used_weight_bytes - cache_bytes
+        return spare_bytes // 2 if spare_bytes >= 0 else shared_bytes // 3
+
+    @cached_property
+    def filled(self) -> BudgetSplit:
+        """The same at the end of the context."""
+        return self._beside_full_cache(0)
+
+    def _beside_full_cache(self, prompt_bytes: int) -> BudgetSplit:
+        limits, _ = self.shares(prompt_bytes, self.needs.cache.paged_bytes)
+        if limits == self.weight_limits or limits[self.near] >= self._weight_bytes:
+            return self  # Whose chunks need not be placed again.
+        return dataclasses.replace(self, weight_limits=limits)
+
+    def cache_totals(self, prompt_bytes: int = 0) -> dict[Tier, int]:
+        """The bytes of the whole cache on each tier, at the end of the context."""
+        cache, totals = self.needs.cache, dict.fromkeys(Tier, 0)
+        _, limits = self.shares(prompt_bytes, cache.paged_bytes)
+        limits = limits.replacing(self.near, max(limits[self.near], cache.least_bytes))
+        for tier in (Tier.GPU, Tier.RAM):
+            totals[tier] = min(cache.paged_bytes - sum(totals.values()), limits[tier])
+        totals[Tier.DISK] = cache.paged_bytes - sum(totals.values())
+        totals[self.near] += self.needs.kv_bytes - cache.paged_bytes
+        return totals
+
+    @cached_property
+    def _weight_bytes(self) -> int:
+        return sum(item.nbytes for item in self.needs.items)
+
+    @cached_property
+    def _used_weight_bytes(self) -> int:
+        return sum(item.nbytes for item in self.needs.items if item.kind is not Kind.TABLE)
 
     @property
     def depth(self) -> int:
@@ -106,11 +202,18 @@ class BudgetSplit:
 
     @property
     def file_bytes(self) -> int:
-        """The disk space that is needed: the stored file, else scratch for what is streamed."""
-        if self.needs.stored_bytes or self.needs.is_saved:
-            return self.needs.stored_bytes
-        pairs = zip(self.needs.items, self.tiers, strict=True)
-        return sum(round_up(item.nbytes, 4 * KiB) for item, tiers in pairs if Tier.DISK in tiers)
+        """The disk space that is needed: the stored file, else scratch for what is streamed.
+
+        A cache that spills adds to either.
+        """
+        needs = self.needs
+        spilled_bytes = self.cache_totals(needs.lent_activation_bytes)[Tier.DISK]
+        if needs.stored_bytes or needs.is_saved:
+            return needs.stored_bytes + spilled_bytes
+        fullest = self._beside_full_cache(needs.lent_activation_bytes)
+        pairs = zip(needs.items, fullest.tiers, strict=True)
+        streamed = (round_up(item.nbytes, 4 * KiB) for item, tiers in pairs if Tier.DISK in tiers)
+        return sum(streamed) + spilled_bytes
 
     def problem(self) -> BudgetError | None:
         """Why the budget will not do, if it will not."""
@@ -118,12 +221,13 @@ class BudgetSplit:
         at = f" at {occasion}" if occasion else ""
         at += f" ({self.needs.basis})" if self.needs.basis != MEASURED else ""
         lower = f" or {self.needs.remedy}" if self.needs.remedy else ""
+        less = f",{lower}" if lower and self.needs.cache.paged_bytes else ""
         if budget.gpu_bytes < self.least_gpu_bytes:
             return _too_small(budget, "gpu", self.least_gpu_bytes, at, lower)
         if budget.ram_bytes < self.least_ram_bytes:
             return _too_small(budget, "ram", self.least_ram_bytes, at, lower)
         if budget.disk_bytes is not None and budget.disk_bytes < self.file_bytes:
-            return _too_small(budget, "disk", self.file_bytes, "", " or ram")
+            return _too_small(budget, "disk", self.file_bytes, "", f" or ram{less}")
         return None
 
     def check(self) -> None:
@@ -134,8 +238,10 @@ class BudgetSplit:
 def split_budget(needs: MemoryNeeds, budget: Budget) -> BudgetSplit:
     """Sets aside what must be resident, then staging and a margin, and gives weights the rest."""
     weight_bytes = sum(item.nbytes for item in needs.items)
-    working_bytes = needs.small_bytes + needs.buffer_bytes + needs.kv_bytes
-    working_bytes += (needs.activation_bytes or 0) + needs.workspace_bytes
+    working_bytes = needs.small_bytes + needs.buffer_bytes + needs.workspace_bytes
+    working_bytes += needs.kv_bytes - needs.cache.paged_bytes
+    working_bytes += (needs.activation_bytes or 0) - needs.lent_activation_bytes
+    recalled_bytes = needs.cache.least_bytes + needs.lent_activation_bytes
     on_gpu = budget.gpu_bytes > 0
     working_bytes += needs.gpu_workspace_bytes * on_gpu
     fixed = TierBytes(working_bytes * on_gpu, needs.overhead_bytes + working_bytes * (not on_gpu))
@@ -144,7 +250,7 @@ def split_budget(needs: MemoryNeeds, budget: Budget) -> BudgetSplit:
 
     least_slot_bytes = _slot_bytes(needs, _SMALLEST_SLOT_BYTES)
     least_staging_bytes = min((_BUSY_SLOTS + 1) * least_slot_bytes, weight_bytes)
-    spare_bytes = min(budgets[tier] - fixed[tier] for tier in in_use)
+    spare_bytes = min(budgets[t] - fixed[t] - recalled_bytes * (t == in_use[0]) for t in in_use)
     wanted_bytes = min(min(budgets[tier] for tier in in_use) // 16, max(spare_bytes // 2, 0))
     most_slots = _MOST_GPU_SLOTS if on_gpu else _MOST_SLOTS
     largest_bytes = _LARGEST_GPU_SLOT_BYTES if on_gpu else _LARGEST_SLOT_BYTES
@@ -153,22 +259,22 @@ def split_budget(needs: MemoryNeeds, budget: Budget) -> BudgetSplit:
     slots = min(max(wanted_bytes // slot_bytes, _BUSY_SLOTS + 1), most_slots)
 
     keeps_all = isinstance(budget.policy, KeepOnGpu)
-    limits, least = [0, 0], [0, 0]
+    limits, least, shared = [0, 0], [0, 0], [0, 0]
     for tier in in_use:
         computes = tier == in_use[0]
         free_bytes = budgets[tier] - fixed[tier]
-        least[tier] = fixed[tier] + (
-            weight_bytes if keeps_all and computes else least_staging_bytes
-        )
+        least[tier] = fixed[tier] + recalled_bytes * computes
+        least[tier] += weight_bytes if keeps_all and computes else least_staging_bytes
         is_guess = computes and needs.activation_bytes is None
-        limit_bytes = free_bytes - _margin_bytes(budgets[tier], is_guess)
+        limit_bytes = shared[tier] = free_bytes - _margin_bytes(budgets[tier], is_guess)
         if not computes or limit_bytes < weight_bytes:
             limit_bytes -= slots * slot_bytes
         # Where even staging does not fit, the weights are fewer bytes than it and fit as they are.
         is_cramped = free_bytes < slots * slot_bytes or (keeps_all and computes)
         limits[tier] = max(free_bytes if is_cramped else limit_bytes, 0)
     chosen = budget.policy._limits(TierBytes(*limits), budgets)
-    return BudgetSplit(needs, budget, slot_bytes, slots, chosen, least[Tier.RAM], least[Tier.GPU])
+    sizes = least[Tier.RAM], least[Tier.GPU], TierBytes(*shared)
+    return BudgetSplit(needs, budget, slot_bytes, slots, chosen, *sizes)
 
 
 def _margin_bytes(budget_bytes: int, is_guess: bool) -> int:

@@ -13,7 +13,7 @@ from torch_tiers.hardware import Bandwidth
 from torch_tiers.quant.codecs import FORMATS
 from torch_tiers.quant.layout import Layout
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
-from torch_tiers.tiers.plan.placement import Kind, Tier, tier_totals
+from torch_tiers.tiers.plan.placement import Kind, Tier, spell_tiers, tier_totals
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,18 @@ class Plan(Tabular):
     """`measured`, with any input that was assumed, or why the activations are only a bound."""
     cpu_bytes: int = 0
     """Beside a GPU, the weights in RAM or on disk that the CPU multiplies while decoding."""
+    kv_format: str | None = None
+    dtype: str | None = None
+    """Of the activations, and of the cache unless it has a format."""
+    kv_gpu_bytes: int = 0
+    kv_ram_bytes: int = 0
+    kv_disk_bytes: int = 0
+    """Where the cache is at the end of the context. The three add up to `kv_cache_bytes`."""
+    end_disk_bytes: int = 0
+    """The weights that are on disk by then, since they give way to the cache."""
+    end_tokens_per_s: float | None = None
+    advice: str | None = None
+    """If the cache spills or sends weights to disk: the ways to need less."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
@@ -96,6 +108,12 @@ class Plan(Tabular):
             if self.gpu_budget_bytes
             else "run torch-tiers detect --measure"
         )
+        if self.tokens_per_s is not None:
+            speed = f"about {self.tokens_per_s:.1f} tokens/s"
+        if self.end_tokens_per_s is not None and self.kv_cache_bytes:
+            speed += f" at the start, and {self.end_tokens_per_s:.1f} at the end of the context"
+        more_bytes = self.end_disk_bytes - self.disk_bytes
+        later = f"; {format_size(more_bytes)} more at the end of the context" * (more_bytes > 0)
         return [
             ("Fits", "yes" if self.fits else f"no. {self.problem}"),
             ("Format", f"{self.format or 'as given'} (weights: {', '.join(mix) or 'none'})"),
@@ -110,8 +128,9 @@ class Plan(Tabular):
             ("RAM", tier(self.ram_bytes, self.ram_budget_bytes, self.ram_bytes_per_s)),
             *[("On the CPU", f"{format_size(self.cpu_bytes)} of weights, multiplied in decoding")]
             * bool(self.cpu_bytes),
-            ("Disk", tier(self.disk_bytes, self.disk_budget_bytes, self.disk_bytes_per_s)),
-            ("KV cache", format_size(self.kv_cache_bytes)),
+            ("Disk", tier(self.disk_bytes, self.disk_budget_bytes, self.disk_bytes_per_s) + later),
+            ("KV cache", self._cache_text()),
+            *listed("Advice", [self.advice] if self.advice else []),
             ("Activations", activations),
             ("Staging", format_size(self.staging_bytes)),
             ("Disk needed", format_size(self.file_bytes)),
@@ -120,11 +139,15 @@ class Plan(Tabular):
             *listed(
                 "Room for", [", ".join(f"{n / 1e6:,.0f}M in {f}" for f, n in self.capacity.items())]
             ),
-            (
-                "Decode",
-                speed if self.tokens_per_s is None else f"about {self.tokens_per_s:.1f} tokens/s",
-            ),
+            ("Decode", speed),
         ]
+
+    def _cache_text(self) -> str:
+        size, kind = format_size(self.kv_cache_bytes), self.kv_format or self.dtype
+        if not (self.kv_cache_bytes and kind):
+            return size
+        parts = spell_tiers((self.kv_gpu_bytes, self.kv_ram_bytes, self.kv_disk_bytes))
+        return f"{size} of {kind} when full: {parts}"
 
 
 def _cpu_bytes(split: BudgetSplit) -> int:
@@ -148,8 +171,11 @@ def forecast(
     free_bytes, rates = machine.free_disk_bytes, machine.bandwidth
     text = None if problem is None else str(problem)
     if text is None and free_bytes is not None and free_bytes < split.file_bytes:
-        text = f"{budget.folder} has only {format_size(free_bytes)} free. Set offload_folder."
-    is_streamed = totals[Tier.DISK] or (budget.gpu_bytes and totals[Tier.RAM])
+        text = f"{budget.folder} has only {format_size(free_bytes)} free. Set offload_folder"
+        text += f", or {needs.remedy}." if needs.cache.paged_bytes else "."
+    cache, end = split.cache_totals(), split.filled
+    workload = workload or TokenCost()
+    is_streamed = end.totals[Tier.DISK] or (budget.gpu_bytes and end.totals[Tier.RAM])
     return Plan(
         fits=text is None,
         problem=text,
@@ -176,21 +202,52 @@ def forecast(
         },
         ram_bytes_per_s=rates.ram_bytes_per_s if rates else None,
         disk_bytes_per_s=rates.disk_bytes_per_s if rates else None,
-        tokens_per_s=_decode_rate(split, rates, workload or TokenCost()),
+        tokens_per_s=_decode_rate(split, rates, workload, dict.fromkeys(Tier, 0)),
         activation_basis=None if needs.activation_bytes is None else needs.basis,
+        kv_format=needs.cache.format,
+        dtype=needs.cache.dtype,
+        kv_gpu_bytes=cache[Tier.GPU],
+        kv_ram_bytes=cache[Tier.RAM],
+        kv_disk_bytes=cache[Tier.DISK],
+        end_disk_bytes=end.totals[Tier.DISK],
+        end_tokens_per_s=_decode_rate(end, rates, workload, cache),
+        advice=None if text else _advice(split),
     )
 
 
-def _decode_rate(split: BudgetSplit, rates: Bandwidth | None, workload: TokenCost) -> float | None:
-    """Every byte that a token uses is read from RAM, while the disk works alongside."""
-    if rates is None or split.budget.gpu_bytes:
+def _advice(split: BudgetSplit) -> str | None:
+    def read_bytes(split: BudgetSplit) -> int:
+        return _token_bytes(split, TokenCost())[1]
+
+    if split.cache_totals()[Tier.DISK]:
+        what = "The cache spills to disk"
+    elif split.filled is not split and not read_bytes(split) and read_bytes(split.filled):
+        what = "The cache sends weights to disk"
+    else:
         return None
+    return f"{what}, which slows the end of the context. Raise ram, or {split.needs.remedy}."
+
+
+def _token_bytes(split: BudgetSplit, workload: TokenCost) -> tuple[int, int]:
+    """The weights that a token uses, and the part of them that is on disk."""
     shares = {Kind.DENSE: 1.0, Kind.ROUTED: workload.routed_share}
     used_bytes = streamed_bytes = 0.0
     for item, tiers in zip(split.needs.items, split.tiers, strict=True):
         share = shares.get(item.kind, 0.0)
         used_bytes += share * item.nbytes
         streamed_bytes += share * tier_totals([split.cuts(item)], [tiers])[Tier.DISK]
+    return round(used_bytes), round(streamed_bytes)
+
+
+def _decode_rate(
+    split: BudgetSplit, rates: Bandwidth | None, workload: TokenCost, cache: Mapping[Tier, int]
+) -> float | None:
+    """Every byte that a token uses is read from RAM, while the disk works alongside."""
+    if rates is None or split.budget.gpu_bytes:
+        return None
+    used_bytes, streamed_bytes = _token_bytes(split, workload)
+    used_bytes += sum(cache.values())
+    streamed_bytes += cache[Tier.DISK]
     compute_s = used_bytes / rates.ram_bytes_per_s + workload.seconds_per_token
     seconds = max(compute_s, streamed_bytes / rates.disk_bytes_per_s)
     return 1 / seconds if seconds else None

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import enum
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from torch_tiers._base.units import format_size
 
 
 class Tier(enum.IntEnum):
@@ -78,6 +81,12 @@ class Unit(NamedTuple):
     kind: Kind
     heat: float = 0.0
     """How often and how lately it was used, where use depends on the data."""
+
+
+def spell_tiers(sizes: Iterable[int]) -> str:
+    """Such as `1.0 GiB in RAM, 3.0 GiB on disk`, from the bytes on each tier."""
+    pairs = zip(sizes, ("on the GPU", "in RAM", "on disk"), strict=True)
+    return ", ".join(f"{format_size(nbytes)} {place}" for nbytes, place in pairs if nbytes)
 
 
 def tier_totals(cuts: list[list[int]], tiers: list[list[Tier]]) -> dict[Tier, int]:

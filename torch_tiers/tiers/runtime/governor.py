@@ -15,9 +15,10 @@ from torch_tiers._base.torch_private import after_backward, in_backward
 from torch_tiers._base.units import KiB, MiB
 from torch_tiers.errors import BudgetError, StorageError
 from torch_tiers.tiers.plan.placement import Tier
-from torch_tiers.tiers.runtime.excess import Cause, ExcessWarner
+from torch_tiers.tiers.runtime.excess import Cause, ExcessWarner, Peak
 from torch_tiers.tiers.runtime.meter import Meter, TierMeter
 from torch_tiers.tiers.runtime.mover import Mover
+from torch_tiers.tiers.runtime.pages import PageStore
 from torch_tiers.tiers.runtime.usage import Surprises, Usage
 
 _PASSES_PER_REVIEW = 16
@@ -37,8 +38,8 @@ class Governor(ABC):
     guards this state.
     """
 
-    def __init__(self, tier: Tier, mover: Mover) -> None:
-        self.tier = tier
+    def __init__(self, tier: Tier, mover: Mover, pages: PageStore) -> None:
+        self.tier, self._pages = tier, pages
         self._mover, self._group, self._ledger = mover, mover.group, mover.group.ledger
         budget = mover.split.budget
         self._limit_bytes = (budget.gpu_bytes, budget.ram_bytes)[self.tier]
@@ -61,6 +62,8 @@ class Governor(ABC):
         self._obstacle, self._pid = Cause.DISK_CAP, os.getpid()
         self._count = self._last_result_bytes = self._unseen_bytes = 0
         self._input_size = 1
+        self._activation_bytes = self.output_bytes = 0
+        """What this pass has announced: its activations, and outputs that are the caller's."""
         self._need_bytes = self._foreseen_bytes = 0
         """The most that this pass has wanted beside weights, and the part that results foretold."""
 
@@ -91,6 +94,15 @@ class Governor(ABC):
         """
         self._adapter_bytes = max(self._adapter_bytes, adapter_bytes)
         self._margin_bytes = min(self._limit_bytes // 9, 512 * MiB) + 2 * self._adapter_bytes
+
+    def expect_pass(self, limit_bytes: int, activation_bytes: int) -> None:
+        """Weights may take `limit_bytes` beside the coming activations, and leave ahead of them."""
+        mover, self._activation_bytes = self._mover, activation_bytes
+        mover.planned_limits = mover.planned_limits.replacing(self.tier, limit_bytes)
+        if self._ledger[self.tier] > limit_bytes:
+            self._evict(limit_bytes)
+        elif mover.weight_limits[self.tier] > limit_bytes:
+            mover.weight_limits = mover.weight_limits.replacing(self.tier, limit_bytes)
 
     def mark_job(self, is_running: bool) -> None:
         """This thread begins or ends a job. What it takes between passes is the model's too."""
@@ -142,6 +154,8 @@ class Governor(ABC):
             if not self._passes:
                 self._need_bytes -= usage.audit(kept, self._trim)
             self._conclude(usage, Cause.GRAPH if has_graph else Cause.PASS)
+            usage.hand_over(self.output_bytes)
+            self._activation_bytes = self.output_bytes = 0
 
     def make_room(self, nbytes: int) -> None:
         """A result of `nbytes` is about to be allocated, and a few like it will follow."""
@@ -154,7 +168,8 @@ class Governor(ABC):
             if is_working and nbytes >= _SAMPLED_RESULT_BYTES:
                 usage.watch()
             # Within the plan, a result that dwarfs the last is the logits, which nothing follows.
-            is_planned = nbytes <= (self._mover.split.needs.activation_bytes or 0)
+            planned_bytes = self._mover.split.needs.activation_bytes or 0
+            is_planned = nbytes <= max(planned_bytes, self._activation_bytes, self.output_bytes)
             like_bytes = min(nbytes, self._last_result_bytes) if is_planned else nbytes
             self._last_result_bytes = nbytes
             expected_bytes = nbytes + max(2 * like_bytes, self._unpacking_bytes())
@@ -197,6 +212,7 @@ class Governor(ABC):
             self._surprises.learn(self._input_size, peak.need_bytes - self._foreseen_bytes)
         if self._is_stepping or self._optimizer_bytes:
             cause = Cause.TRAINING
+        peak = Peak(peak.used_bytes - self.output_bytes, peak.need_bytes - self.output_bytes)
         self._warner.add(peak, self._obstacle if self._stuck_bytes else cause)
         if threading.get_ident() not in self._jobs:
             self._warner.tell()
@@ -217,6 +233,9 @@ class Governor(ABC):
             self._evict(held_bytes - excess_bytes - unclaimed_bytes)
             usage.look_back(held_bytes - self._stuck_bytes)
         self._trim()
+        excess_bytes = usage.read(working=True) + nbytes + self._margin_bytes - self._limit_bytes
+        if excess_bytes > self.output_bytes:
+            self._pages.give_way(self.tier, excess_bytes - self.output_bytes)
         usage.read(working=True, coming_bytes=nbytes)
         return True
 
@@ -232,12 +251,14 @@ class Governor(ABC):
             self._stuck_bytes, self._obstacle = self._ledger[self.tier], Cause.FORK
 
     def _regain(self, need_bytes: int) -> None:
-        planned_bytes = self._mover.split.weight_limits[self.tier]
+        planned_bytes = self._mover.planned_limits[self.tier]
         held_bytes = self._ledger[self.tier]
         is_review = self._count % _PASSES_PER_REVIEW == 0
         self._stuck_bytes = 0
+        free_bytes = self._limit_bytes - need_bytes - 3 * self._margin_bytes // 2
+        if free_bytes > held_bytes and self._pages.regain(self.tier, free_bytes - held_bytes):
+            return
         if self._mover.weight_limits[self.tier] < planned_bytes and self._spilled_bytes():
-            free_bytes = self._limit_bytes - need_bytes - 3 * self._margin_bytes // 2
             if free_bytes >= min(held_bytes + 2 * self._margin_bytes, planned_bytes):
                 self._mover.settle(min(free_bytes, planned_bytes), self.tier)
             elif is_review:

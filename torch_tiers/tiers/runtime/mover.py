@@ -31,6 +31,8 @@ class Mover:
         group.follows_use = split.budget.policy._follows_use
         self.weight_limits = split.weight_limits
         """What weights may take at present, which is less than planned under pressure."""
+        self.planned_limits = split.weight_limits
+        """What the plan leaves them beside the cache and the prompt of the moment."""
         self._scratch = scratch
 
     def settle(
@@ -67,7 +69,7 @@ class Mover:
         with self.group.lock:
             slot_bytes, slots = self.split.slot_bytes, self.split.slots
             self.split = dataclasses.replace(split, slot_bytes=slot_bytes, slots=slots)
-            self.weight_limits = split.weight_limits
+            self.weight_limits = self.planned_limits = split.weight_limits
             self.settle()
 
     def follow_use(self) -> None:

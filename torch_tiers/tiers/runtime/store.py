@@ -26,6 +26,7 @@ from torch_tiers.tiers.runtime.handle import Handle, HandleGroup
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.mover import Mover
 from torch_tiers.tiers.runtime.native_reads import NativeReads
+from torch_tiers.tiers.runtime.pages import PageStore
 from torch_tiers.tiers.runtime.reader import Prefetcher, Reader
 from torch_tiers.tiers.runtime.tier_governors import GpuGovernor, RamGovernor
 
@@ -43,10 +44,13 @@ class Store:
         self._reader = Reader(self.pool, split.slot_bytes)
         self.native_reads = NativeReads(group, self._reader, split.slots, split.slot_bytes)
         self._mover = Mover(split, group, self.scratch)
-        self._governors: list[Governor] = [RamGovernor(self._mover)]
+        self.pages = PageStore(
+            group, self._reader, self.native_reads, self.scratch, weakref.WeakMethod(self.make_room)
+        )
+        self._governors: list[Governor] = [RamGovernor(self._mover, self.pages)]
         """The near tier's is first, since what leaves that tier presses on the next."""
         if group.copy_queue is not None:
-            self._governors.insert(0, GpuGovernor(self._mover, group.copy_queue))
+            self._governors.insert(0, GpuGovernor(self._mover, self.pages, group.copy_queue))
         _stores.add(self)
 
     @property
@@ -131,6 +135,23 @@ class Store:
         """Says that the module trains, with plain parameters that it has gained since `start`."""
         self._governors[0].expect_backward(adapter_bytes)
 
+    def expect_pass(self, activation_bytes: int, growth_bytes: int = 0) -> None:
+        """Takes back from the weights the room of the coming activations and new pages."""
+        split, needs = self.split, self.split.needs
+        kept_bytes = (needs.activation_bytes or 0) - needs.lent_activation_bytes
+        prompt_bytes = max(activation_bytes - kept_bytes, 0)
+        with self._group.lock:
+            cache_bytes = split.claimed_bytes(self.pages.total_bytes + growth_bytes)
+            weights, cache = split.shares(prompt_bytes, cache_bytes)
+            for governor in self._governors:
+                governor.expect_pass(weights[governor.tier], activation_bytes)
+            near_bytes = max(cache[split.near] - growth_bytes, 0)
+            self.pages.limit(cache.replacing(split.near, near_bytes))
+
+    def expect_outputs(self, nbytes: int) -> None:
+        """This pass returns `nbytes` that its caller has asked for, outside the budget."""
+        self._governors[0].output_bytes = nbytes
+
     def mark_job(self, is_running: bool) -> None:
         """This thread begins or ends a run of passes that gets one warning, at its end."""
         for governor in self._governors:
@@ -162,6 +183,7 @@ class Store:
     def _after_fork(self) -> None:
         self._group.lock = threading.RLock()
         self.ledger.lock, self._reader.lock = threading.Lock(), threading.Lock()
+        self.pages.ledger.lock = threading.Lock()
 
 
 def store_of(blob: Blob) -> Store | None:

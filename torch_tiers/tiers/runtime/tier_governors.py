@@ -12,13 +12,14 @@ from torch_tiers.tiers.runtime.governor import Governor
 from torch_tiers.tiers.runtime.gpu_copy_queue import GpuCopyQueue
 from torch_tiers.tiers.runtime.meter import GpuMeter, Meter
 from torch_tiers.tiers.runtime.mover import Mover
+from torch_tiers.tiers.runtime.pages import PageStore
 
 
 class RamGovernor(Governor):
     """Weights give way to the disk."""
 
-    def __init__(self, mover: Mover) -> None:
-        super().__init__(Tier.RAM, mover)
+    def __init__(self, mover: Mover, pages: PageStore) -> None:
+        super().__init__(Tier.RAM, mover, pages)
 
     def _new_meter(self, ram_meter: Meter | None) -> Meter:
         meter = ram_meter or Meter(self._limit_bytes, self._known_bytes())
@@ -28,6 +29,7 @@ class RamGovernor(Governor):
     def _known_bytes(self) -> int:
         pool = self._group.pool.stats()
         own_bytes = self._ledger[Tier.RAM] + pool.live_bytes + pool.cached_bytes
+        own_bytes += self._pages.ledger[Tier.RAM]
         return own_bytes + self._fixed_bytes() * (self._group.near is Tier.RAM)
 
     def _unclaimed_bytes(self) -> int:
@@ -47,8 +49,8 @@ class RamGovernor(Governor):
 class GpuGovernor(Governor):
     """Weights give way to RAM, and from there to the disk."""
 
-    def __init__(self, mover: Mover, copy_queue: GpuCopyQueue) -> None:
-        super().__init__(Tier.GPU, mover)
+    def __init__(self, mover: Mover, pages: PageStore, copy_queue: GpuCopyQueue) -> None:
+        super().__init__(Tier.GPU, mover, pages)
         self._copy_queue, self._device = copy_queue, copy_queue.link.device
         self._has_run_out = self._has_told = False
 
@@ -96,7 +98,7 @@ class GpuGovernor(Governor):
         return GpuMeter(self._device, self._known_bytes())
 
     def _known_bytes(self) -> int:
-        return self._ledger[Tier.GPU] + self._fixed_bytes()
+        return self._ledger[Tier.GPU] + self._pages.ledger[Tier.GPU] + self._fixed_bytes()
 
     def _unclaimed_bytes(self) -> int:
         return max(self._mover.split.staging_bytes - self._copy_queue.ahead_bytes, 0)

@@ -78,6 +78,12 @@ class Usage:
         )
         return nbytes
 
+    def hand_over(self, nbytes: int) -> None:
+        """Leaves outputs to the caller, so that they do not count in later passes."""
+        if nbytes:
+            beside_bytes = self._meter.used_bytes - self._held()[0] - self._loaded_bytes
+            self._meter.disown(max(min(nbytes, beside_bytes), 0))
+
     def close(self) -> Peak:
         """The peak of the work since the last call."""
         self._meter.stop_watching()

@@ -65,12 +65,12 @@ class _Source:
         note: dict[str, Any],
     ) -> None:
         self.project, self.hidden, self.chunk_bytes, self.note = project, hidden, chunk_bytes, note
-        self.modes = Modes([hidden.device])
+        self.modes, self.has_graph = Modes([hidden.device]), torch.is_grad_enabled()
         probe = self._one_token()
         self.probe = probe.detach()
         # A head may also read a weight that another module holds, such as the embedding's.
         used = {id(weight): weight for weight in (*weights, *_leaves(probe))}.values()
-        self.trainable = [weight for weight in used if weight.requires_grad]
+        self.trainable = [weight for weight in used if weight.requires_grad and self.has_graph]
         self.recipes: list[weakref.ref[_LogitsPlan]] = []
         self._writes = [(tensor, write_count(tensor)) for tensor in (hidden, *used)]
 
@@ -84,13 +84,13 @@ class _Source:
             )
 
     def whole(self) -> torch.Tensor:
-        self.check_unchanged(by_value=True)
+        self.check_unchanged(by_value=self.has_graph)
         with self.modes.restored():
             return self.project(self.hidden)
 
     def _one_token(self) -> torch.Tensor:
         first = (slice(0, 1),) * (self.hidden.dim() - 1)
-        with torch.enable_grad(), self.modes.restored(), saved_apart():
+        with torch.set_grad_enabled(self.has_graph), self.modes.restored(), saved_apart():
             return self.project(self.hidden.detach()[first])
 
 
@@ -121,7 +121,7 @@ class _LogitsPlan:
 
     def whole(self) -> torch.Tensor:
         # All relatives at once and in order, so views alias and a later write reaches no copy.
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.set_grad_enabled(self.source.has_graph):
             for ref in self.source.recipes if self.value is None else ():
                 if (recipe := ref()) is not None and recipe.make is not None:
                     recipe.value, recipe.make = recipe.make(), None
@@ -262,7 +262,8 @@ def _postpone(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | No
     logits, *rest = args
     recipe: _LogitsPlan = logits._recipe
     operands = (*rest, *(each for key, each in kwargs.items() if key != "non_blocking"))
-    if not torch.is_grad_enabled() or not _is_constant(operands, logits.device):
+    is_alike = torch.is_grad_enabled() == recipe.source.has_graph
+    if not is_alike or not _is_constant(operands, logits.device):
         return None
 
     def op(tensor: torch.Tensor) -> torch.Tensor:

@@ -286,7 +286,7 @@ class Calibrator:
 
     def _plan(self, model: Any, options: LoadOptions) -> LoadPlan:
         choice = choose_formats(model, options, self._budget, self._original.stored_dtype)
-        return plan_load(model, choice, options, self._budget)
+        return plan_load(model, choice, options, self._budget, takes_chunks=False)
 
 
 def _slices(layout: Layout) -> int:

@@ -64,7 +64,7 @@ def choose_formats(
         """Whether all weights stay on the device that computes, given that share of the RAM."""
         split = plan_load(model, choice, options, budget).split
         less = dataclasses.replace(budget, ram_bytes=int(budget.ram_bytes * share))
-        split = split_budget(split.needs, less)
+        split = split_budget(split.needs, less).filled
         near = Tier.GPU if budget.gpu_bytes else Tier.RAM
         # Placing every chunk is most of a plan's time, and here its outcome is plain.
         if sum(item.nbytes for item in split.needs.items) > split.weight_limits[near]:

@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import functools
 import inspect
-import mmap
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -23,9 +22,11 @@ from transformers.utils import logging
 from torch_tiers import training
 from torch_tiers._base import transformers_private
 from torch_tiers._base.torch_private import tensors_in
-from torch_tiers._base.units import MiB, round_up
+from torch_tiers._base.units import MiB
+from torch_tiers.decode.prefill import PrefillPlan
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.load.block_replay import BlockReplay
+from torch_tiers.integrations.huggingface.load.chunk_footprint import measure_chunks
 from torch_tiers.integrations.huggingface.load.footprint_bound import bound_bytes
 from torch_tiers.integrations.huggingface.load.sample_inputs import sample_inputs, sample_pictures
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
@@ -35,7 +36,8 @@ from torch_tiers.integrations.huggingface.source.repository import one_line
 from torch_tiers.tiers.module.dry_run import NeedsData, dry_run, hollow_copy, hollow_example
 from torch_tiers.tiers.module.live_bytes import LiveBytes, with_heap_slack
 from torch_tiers.tiers.module.needs import call_with
-from torch_tiers.tiers.plan.budget_split import MEASURED
+from torch_tiers.tiers.plan.budget_split import MEASURED, CacheNeeds
+from torch_tiers.tiers.plan.chunking import ChunkCosts
 from torch_tiers.training.recompute.blocks import find_blocks
 
 # Top-p sampling holds the last logits, their sorted copy, int64 indices, a softmax and a sum.
@@ -51,6 +53,10 @@ _MOST_TOKENS = 1 << 22
 # A picture that is cut into tiles usually makes up to four by four, and an overview.
 _MOST_TILES = 17
 _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
+_TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids", "labels"}
+_NO_PAGES = CacheNeeds()
+# With pictures some models take a prompt whole, which is planned up to this length.
+_PICTURE_PROMPT_TOKENS = 1024
 _LORA_RANK = 8
 # peft's default adapts two projections a block. A value, its gradient and two moments are fp32.
 _LORA_BYTES_PER_WIDTH = 2 * 2 * _LORA_RANK * 16
@@ -58,17 +64,19 @@ _LORA_BYTES_PER_WIDTH = 2 * 2 * _LORA_RANK * 16
 
 @dataclass(frozen=True)
 class Workload:
-    """One pass over `tokens` in each of `batch` samples, after `cached` earlier ones.
+    """One pass over `tokens` in each of `batch` samples.
 
     Tokens may be frames of speech after the convolutions, and they stop at the end of a model's
     table of positions. Beams count as batch. In `training`, backward follows, every block is
-    recomputed, every linear layer has an adapter, and the loss is taken in chunks.
+    recomputed, every linear layer has an adapter, and the loss is taken in chunks. With
+    `chunked_on`, a language model takes them in chunks on that device, over a cache in pages.
     """
 
     batch: int
     tokens: int
-    cached: int = 0
     training: bool = False
+    chunked_on: torch.device | None = None
+    kv_format: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in (("batch", self.batch), ("context", self.tokens)):
@@ -88,6 +96,10 @@ class Footprint:
     basis: str = MEASURED
     pictures: int = 0
     """For each sample, how many pictures or tiles were assumed for want of an example."""
+    cache: CacheNeeds = _NO_PAGES
+    prefill: PrefillPlan | None = None
+    """Unless prompts go whole. `activation_bytes` are then those of the least chunk."""
+    why_whole: str | None = None
 
     @property
     def is_bound(self) -> bool:
@@ -100,10 +112,17 @@ class Footprint:
     def covering(self, other: Footprint) -> Footprint:
         """Enough for this work or for the other."""
         kv_bytes = max(self.kv_bytes, other.kv_bytes)
+        activation_bytes = max(self.peak_bytes, other.peak_bytes) - kv_bytes
+        if self.prefill is not None:
+            # The pages may have spilled, and then leave no room for other work.
+            kv_bytes, activation_bytes = (
+                self.kv_bytes,
+                max(self.activation_bytes, other.activation_bytes),
+            )
         return dataclasses.replace(
             self,
             kv_bytes=kv_bytes,
-            activation_bytes=max(self.peak_bytes, other.peak_bytes) - kv_bytes,
+            activation_bytes=activation_bytes,
             block_bytes=max(self.block_bytes, other.block_bytes),
             blocks=max(self.blocks, other.blocks),
         )
@@ -127,15 +146,21 @@ def footprint(model: Any, work: Workload, example: Any = None) -> Footprint:
     known, key = _known.setdefault(model, {}), (work, id(example))
     if key not in known:
         with _unlogged():
-            known[key] = _with_fixed_parts(model, work, _measure_all(model, work, example))
+            chunked = _in_chunks(model, work)
+            use = _measure_all(model, work, example, None if isinstance(chunked, str) else chunked)
+            if isinstance(chunked, str):
+                use = dataclasses.replace(use, why_whole=chunked)
+            known[key] = _with_fixed_parts(model, work, use)
     return known[key]
 
 
-def _measure_all(model: Any, work: Workload, example: Any) -> Footprint:
+def _measure_all(model: Any, work: Workload, example: Any, chunked: Footprint | None) -> Footprint:
     def run_example(twin: Any, counter: LiveBytes) -> Any:
         return call_with(twin, hollow_example(example))
 
-    own = _measure(model, work, functools.partial(_run_sample, work, True))
+    own = chunked or _measure(model, work, functools.partial(_run_sample, work, True))
+    if chunked and _is_text(example):
+        example = None  # It has set the batch and the context.
     if isinstance(own, Footprint) and model.can_generate() and not (own.kv_bytes or work.training):
         # Some models keep no cache when they are given labels.
         cached = _measure(model, work, functools.partial(_run_sample, work, False))
@@ -154,6 +179,41 @@ def _measure_all(model: Any, work: Workload, example: Any) -> Footprint:
     if model.can_generate() and not is_paired and hasattr(model.config, "vision_config"):
         return _with_pictures(model, work, own)
     return own
+
+
+def _in_chunks(model: Any, work: Workload) -> Footprint | str | None:
+    """The footprint in chunks, or why there can be none. None if the model takes no prompts."""
+    if work.chunked_on is None or not model.can_generate() or model.config.is_encoder_decoder:
+        return None
+    if work.batch * work.tokens > _MOST_TOKENS:
+        return f"the context has more than {_MOST_TOKENS:,} tokens"
+    try:
+        run = measure_chunks(_twin(model), work.batch, work.tokens, work.kv_format, work.chunked_on)
+    # The model's code is foreign. It fails in its own way where it wants data.
+    except Exception as error:
+        return f"a dry run of the model in chunks failed ({one_line(error)})"
+    if isinstance(run, str):
+        return run
+    small, large = ((tokens, _resident_bytes(nbytes)) for tokens, nbytes in (run.small, run.large))
+    costs = ChunkCosts(work.batch, run.context, small, large, _sampling_bytes(model, work))
+    sizes = run.layers, run.token_bytes, run.output_token_bytes
+    dtype = str(model.dtype).removeprefix("torch.")
+    return Footprint(
+        kv_bytes=run.fixed_cache_bytes + run.paged_bytes,
+        activation_bytes=run.scored_bytes,
+        block_bytes=run.block_bytes,
+        blocks=run.blocks,
+        cache=CacheNeeds(run.paged_bytes, run.least_paged_bytes, work.kv_format, dtype),
+        prefill=PrefillPlan(costs, work.kv_format, run.cache_name, *sizes),
+    )
+
+
+def _is_text(example: Any) -> bool:
+    names = example.keys() if isinstance(example, Mapping) else ()
+    is_tokens = (
+        isinstance(example, Tensor) and example.ndim == 2 and not example.is_floating_point()
+    )
+    return is_tokens or ("input_ids" in names and set(names) <= _TEXT_INPUTS)
 
 
 def _with_pictures(model: Any, work: Workload, text: Footprint) -> Footprint:
@@ -176,6 +236,10 @@ def _with_pictures(model: Any, work: Workload, text: Footprint) -> Footprint:
         found = encode(work.batch, count)
     if isinstance(found, str):
         return dataclasses.replace(text, basis="measured for text alone: pass example for pictures")
+    if text.prefill is not None:
+        tokens = min(work.tokens, _PICTURE_PROMPT_TOKENS)
+        whole_bytes = text.prefill.costs.activation_bytes(work.batch, tokens, tokens)
+        text = dataclasses.replace(text, activation_bytes=max(text.activation_bytes, whole_bytes))
     # The pictures stay while the text runs. In training, so does what their encoder has saved.
     held_bytes = found.peak_bytes if work.training else sample_pictures(model, count).nbytes
     held_bytes *= 1 if work.training else work.batch
@@ -185,8 +249,7 @@ def _with_pictures(model: Any, work: Workload, text: Footprint) -> Footprint:
 
 
 def _bound(model: Any, work: Workload, reason: str, example: Any) -> Footprint:
-    tokens = work.cached + work.tokens
-    kv_bytes, block_bytes, other_bytes = bound_bytes(model, work.batch, tokens, example)
+    kv_bytes, block_bytes, other_bytes = bound_bytes(model, work.batch, work.tokens, example)
     blocks = len(find_blocks(model))
     if work.training:
         kv_bytes, other_bytes = 0, other_bytes + kv_bytes + block_bytes
@@ -197,29 +260,34 @@ def _bound(model: Any, work: Workload, reason: str, example: Any) -> Footprint:
 def _with_fixed_parts(model: Any, work: Workload, use: Footprint) -> Footprint:
     """Adds what no op shows: the heap's holes, kernels' scratch, and what follows the pass."""
     text = model.config.get_text_config(decoder=True)
-    nbytes = with_heap_slack(use.activation_bytes) + _KERNEL_BYTES * torch.get_num_threads()
+    nbytes = _resident_bytes(use.activation_bytes)
     if work.training:
         nbytes += _TRAINING_CODE_BYTES
         nbytes += use.blocks * setting(text, "hidden_size") * _LORA_BYTES_PER_WIDTH
     elif model.can_generate():
-        logits = work.batch * setting(text, "vocab_size")
-        nbytes = max(nbytes, logits * _SAMPLING_BYTES_PER_LOGIT)
+        nbytes = max(nbytes, _sampling_bytes(model, work))
     if any(isinstance(part, (nn.Conv1d, nn.Conv2d, nn.Conv3d)) for part in model.modules()):
         nbytes += _CONVOLUTION_CODE_BYTES
     return dataclasses.replace(use, activation_bytes=nbytes)
 
 
+def _resident_bytes(live_bytes: int) -> int:
+    return with_heap_slack(live_bytes) + _KERNEL_BYTES * torch.get_num_threads()
+
+
+def _sampling_bytes(model: Any, work: Workload) -> int:
+    text = model.config.get_text_config(decoder=True)
+    return work.batch * setting(text, "vocab_size") * _SAMPLING_BYTES_PER_LOGIT
+
+
 def _run_sample(work: Workload, has_labels: bool, twin: Any, counter: LiveBytes) -> Any:
-    if work.batch * (work.cached + work.tokens) > _MOST_TOKENS:
+    if work.batch * work.tokens > _MOST_TOKENS:
         raise NeedsData(f"it has more than {_MOST_TOKENS:,} tokens")
     state: dict[str, Any] = {}
     takes = inspect.signature(twin.forward).parameters
     if "use_cache" in takes and twin.can_generate():
         state["use_cache"] = not work.training
-    if work.cached:
-        state |= _caches(twin(**sample_inputs(twin, work.batch, work.cached), **state))
-        counter.peak_bytes = counter.live_bytes
-    inputs = sample_inputs(twin, work.batch, work.tokens, work.cached, has_labels=has_labels)
+    inputs = sample_inputs(twin, work.batch, work.tokens, has_labels=has_labels)
     output = twin(**inputs, **state)
     lacks_labels = has_labels and "labels" in takes and "labels" not in inputs
     if lacks_labels and isinstance(logits := getattr(output, "logits", None), Tensor):
@@ -230,8 +298,8 @@ def _run_sample(work: Workload, has_labels: bool, twin: Any, counter: LiveBytes)
 def _measure(model: Any, work: Workload, run: _Pass) -> Footprint | str:
     """The footprint of `run`, or why it cannot be had."""
     reason = ""
-    # A block that is skipped leaves nothing in the cache, which a later block or pass may read.
-    for skips in (False,) if work.cached else (True, False):
+    # A block that is skipped leaves nothing in the cache, which a later block may read.
+    for skips in True, False:
         try:
             return _dry_pass(model, work, run, skips)
         except NeedsData as error:
@@ -243,14 +311,11 @@ def _measure(model: Any, work: Workload, run: _Pass) -> Footprint | str:
 
 
 def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
-    twin = hollow_copy(model)
-    transformers_private.forget_output_hooks(twin)
-    _use_torch_attention(twin)
-    use_chunked_scoring(twin)
+    twin = _twin(model)
     if work.training:
         _prepare_training(twin)
     blocks = [block.module for block in find_blocks(twin) if block.start is None]
-    token_bytes = min(work.batch * (work.cached + work.tokens), _MOST_TOKENS) * 8
+    token_bytes = min(work.batch * work.tokens, _MOST_TOKENS) * 8
     with dry_run(twin, max(token_bytes, MiB)) as counter, torch.set_grad_enabled(work.training):
         replay = BlockReplay(blocks, counter, skips=skips)
         output = run(twin, counter)
@@ -261,8 +326,15 @@ def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
         del output
         kv_bytes = counter.live_bytes if caches else 0
         activation_bytes = counter.peak_bytes - kv_bytes
-        activation_bytes += int(kv_bytes * max(map(_page_slack, caches.values()), default=0))
     return Footprint(kv_bytes, activation_bytes, replay.largest_bytes, replay.calls)
+
+
+def _twin(model: Any) -> Any:
+    twin = hollow_copy(model)
+    transformers_private.forget_output_hooks(twin)
+    _use_torch_attention(twin)
+    use_chunked_scoring(twin)
+    return twin
 
 
 def _use_torch_attention(twin: Any) -> None:
@@ -279,14 +351,6 @@ def _use_torch_attention(twin: Any) -> None:
 def _caches(output: Any) -> dict[str, Any]:
     fields = output if isinstance(output, Mapping) else {}
     return {name: value for name, value in fields.items() if name in _CACHES and value is not None}
-
-
-def _page_slack(cache: Any) -> float:
-    """A fused block keeps each head of its cache in whole pages, which adds this share."""
-    keys = (getattr(layer, "keys", None) for layer in getattr(cache, "layers", ()))
-    keys = (k for k in keys if isinstance(k, Tensor) and k.ndim == 4 and k.numel())
-    sizes = [k.untyped_storage().nbytes() // (k.shape[0] * k.shape[1]) for k in keys]
-    return sum(round_up(size, mmap.PAGESIZE) for size in sizes) / sum(sizes) - 1 if sizes else 0
 
 
 def _prepare_training(twin: Any) -> None:

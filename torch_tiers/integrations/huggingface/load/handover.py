@@ -43,7 +43,7 @@ class Handover:
         self.plan, self._choice, split = plan, plan.choice, plan.split
         self._calibrated, self._meter = calibrated, meter
         split.check()
-        if split.totals[Tier.DISK]:
+        if split.filled.totals[Tier.DISK]:
             check_folder(split.budget.folder, split.file_bytes)
         self.store = Store(split)
         moving = [slot for slot in self._choice.slots if slot.name in self._choice.layouts]

@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 
+from torch_tiers._base.notes import notes
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import KiB, MiB
+from torch_tiers.decode import prefill
+from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.load.expert_tensors import listing_bytes
 from torch_tiers.integrations.huggingface.load.footprint import Footprint, Workload, footprint
 from torch_tiers.integrations.huggingface.load.format_choice import (
@@ -23,6 +26,8 @@ from torch_tiers.tiers.module.needs import needs_of
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.budget_split import BudgetSplit, split_budget
 from torch_tiers.tiers.plan.forecast import Plan, TokenCost, forecast
+from torch_tiers.tiers.plan.placement import Tier
+from torch_tiers.tiers.runtime.store import Store
 
 # Measured: code that is paged in on first use, threads' stacks, and the tiles of a conversion.
 _OVERHEAD_BYTES = 44 * MiB
@@ -75,6 +80,19 @@ class LoadPlan:
             return self
         return self.with_needs(stored_bytes=file_bytes)
 
+    def install_prefill(self, model: Any, store: Store) -> None:
+        """Has a placed language model take its prompts, and keep its cache, as was planned."""
+        if (plan := self.footprint.prefill) is None:
+            if self.footprint.why_whole:
+                notes(model)["context"] = {"prompts_go_whole": self.footprint.why_whole}
+            return
+        split = self.split
+        # On a GPU, pages cost launches and gain nothing where all fits as it is.
+        is_plain = split.near is Tier.GPU and not plan.kv_format
+        is_plain = is_plain and split.filled.totals[Tier.GPU] == sum(split.totals.values())
+        is_plain = is_plain and split.cache_totals()[Tier.GPU] == split.needs.kv_bytes
+        prefill.install(model, store, dataclasses.replace(plan, pages_cache=not is_plain))
+
     def forecast(self, model: Any, stored_dtype: torch.dtype) -> Plan:
         """What `plan` shows the caller."""
         choice = self.choice
@@ -89,26 +107,60 @@ class LoadPlan:
         return dataclasses.replace(plan, chosen=choice.chosen)
 
 
-def plan_load(model: Any, choice: FormatChoice, options: LoadOptions, budget: Budget) -> LoadPlan:
-    """`model` is on `meta`, or has lazy weights."""
+def plan_load(
+    model: Any,
+    choice: FormatChoice,
+    options: LoadOptions,
+    budget: Budget,
+    *,
+    takes_chunks: bool = True,
+) -> LoadPlan:
+    """`model` is on `meta`, or has lazy weights. `takes_chunks` needs `install_prefill`."""
     slots, layouts = choice.slots, choice.layouts
     batch, context = _extent(options)
-    use = footprint(model, Workload(batch, context, training=options.training), options.example)
-    remedy = "lower batch or context" if batch > 1 else "lower context"
+    device = budget.device if takes_chunks and not options.training else None
+    use = footprint(
+        model,
+        Workload(batch, context, options.training, device, options.kv_format),
+        options.example,
+    )
+    if options.kv_format and takes_chunks and not use.cache.paged_bytes:
+        reason = use.why_whole or "it is no decoder with plain layers of keys and values"
+        raise TiersError(
+            f"kv_format={options.kv_format!r} cannot apply to {type(model).__name__}, since "
+            f"{reason}. Drop it."
+        )
+    idle_bytes = (
+        use.prefill.costs.activation_bytes(batch, 1, 1) if use.prefill else use.activation_bytes
+    )
     needs = needs_of(model, slots, layouts)
     tiles = (min(layout.tile_rows, layout.rows) * layout.cols * 4 for layout in layouts.values())
     object_bytes = len(slots) * _OBJECT_BYTES_PER_PARAMETER + listing_bytes(model, slots)
     needs = dataclasses.replace(
         needs,
         kv_bytes=use.kv_bytes,
+        cache=use.cache,
         activation_bytes=use.activation_bytes,
+        lent_activation_bytes=max(use.activation_bytes - idle_bytes, 0),
         workspace_bytes=max(needs.workspace_bytes, *tiles, 0),
         overhead_bytes=_OVERHEAD_BYTES + object_bytes,
         occasion=f"batch={batch}, context={context}" if batch > 1 else f"context={context}",
-        remedy=remedy + ", or pass an example with the pictures to expect" * bool(use.pictures),
+        remedy=_remedy(model, options, use, batch),
         basis=use.basis,
     )
     return LoadPlan(choice, use, split_budget(needs, budget))
+
+
+def _remedy(model: Any, options: LoadOptions, use: Footprint, batch: int) -> str:
+    """Every way to need less."""
+    ways = ["lower batch or context" if batch > 1 else "lower context"]
+    if use.cache.paged_bytes:
+        smaller = {"q4": "", "int8": "q4"}.get(str(options.kv_format), "int8 or q4")
+        ways += [f"set kv_format to {smaller}"] * bool(smaller)
+        ways += ["set dtype to bfloat16"] * (model.dtype.itemsize > 2)
+        ways += ["lower bits"]
+    ways += ["pass an example with the pictures to expect"] * bool(use.pictures)
+    return ", or ".join(ways)
 
 
 def _extent(options: LoadOptions) -> tuple[int, int]:

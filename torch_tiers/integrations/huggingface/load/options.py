@@ -11,6 +11,7 @@ from typing import Any
 
 from torch_tiers.errors import FormatError
 from torch_tiers.integrations.huggingface.source.corpus import Corpus
+from torch_tiers.kernels.kv_layout import KV_FORMATS
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.selection import (
     Formats,
@@ -37,6 +38,7 @@ class LoadOptions:
     bits: float | None = None
     batch: int = 1
     context: int = 1024
+    kv_format: str | None = None
     example: Any = None
     training: bool = False
     optimize: bool = True
@@ -62,6 +64,13 @@ class LoadOptions:
     def __post_init__(self) -> None:
         if self.format not in (None, "auto"):
             check_formats(self.format)
+        if self.kv_format is not None and self.kv_format not in KV_FORMATS:
+            raise FormatError(
+                f"kv_format={self.kv_format!r} is not known. Choose from {', '.join(KV_FORMATS)}, "
+                "or None for the activations' dtype."
+            )
+        if self.kv_format and self.training:
+            raise FormatError("kv_format is for inference, since training keeps no cache. Drop it.")
         if self.calibration is not None:
             check_calibratable(self.format)
         if self.bits is None:

@@ -19,7 +19,7 @@ from torch_tiers.tiers.module.install import SlotValues, install
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
 
-Place = Callable[[Any, LoadPlan, Meter, bool | None], None]
+Place = Callable[[Any, LoadPlan, Meter, bool | None], Store]
 
 
 def place(
@@ -50,9 +50,10 @@ def temporary_placement() -> Iterator[Place]:
     """Yields `place` for a model that is dropped within the block, and then frees its memory."""
     stores: weakref.WeakSet[Store] = weakref.WeakSet()
 
-    def place_for_now(model: Any, plan: LoadPlan, meter: Meter, progress: bool | None) -> None:
+    def place_for_now(model: Any, plan: LoadPlan, meter: Meter, progress: bool | None) -> Store:
         trim_heap()
-        stores.add(place(model, plan, {}, meter, progress, "Loading"))
+        stores.add(store := place(model, plan, {}, meter, progress, "Loading"))
+        return store
 
     yield place_for_now
     if stores:

@@ -6,7 +6,6 @@ import inspect
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from torch_tiers.integrations.huggingface.source.architecture import setting
@@ -27,8 +26,7 @@ def sample_inputs(
     """
     takes = inspect.signature(model.forward).parameters
     config, main = model.config, model.main_input_name
-    text = config.get_text_config(decoder=True)
-    length = _allowed(model, text, cached + tokens)
+    length = allowed_tokens(model, cached + tokens)
     inputs: dict[str, Any] = {}
     is_paired = bool(getattr(config, "is_encoder_decoder", False)) and "decoder_input_ids" in takes
     if "input_ids" in takes and (main == "input_ids" or not is_paired):
@@ -91,8 +89,9 @@ def _token_ids(config: Any, batch: int, length: int) -> Tensor:
     return ids
 
 
-def _allowed(model: nn.Module, config: transformers.PreTrainedConfig, context: int) -> int:
+def allowed_tokens(model: Any, context: int) -> int:
     """Only a table of positions is a hard limit: rotary and relative ones run on past theirs."""
+    config = model.config.get_text_config(decoder=True)
     limit = setting(config, *_POSITION_LIMITS, default=context)
     vocab = setting(config, "vocab_size")
     tables = (part.num_embeddings for part in model.modules() if isinstance(part, nn.Embedding))

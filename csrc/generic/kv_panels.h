@@ -1,0 +1,214 @@
+// Writes a token's key and value into the KV cache, and widens panels to fp32.
+//
+// Packed rows are first turned by a Hadamard matrix, which spreads a few large features over all
+// of them (QuaRot; Ashkboos et al., 2024). The 4-bit levels are those of ggml's IQ4_NL.
+#pragma once
+
+#include "../program/kv_layout.h"
+
+namespace tt {
+namespace {
+
+constexpr int kMostWidth = TT_MOST_HEAD_WIDTH, kKvBlockVectors = kKvBlock / kLanes;
+
+// Multiplies by a matrix that is orthogonal and its own inverse.
+[[gnu::noinline]] void hadamard(float* row, int64_t width) {
+    const int64_t size = width & -width;
+    const float scale = 1 / __builtin_sqrtf(float(size));
+    alignas(64) float spare[kMostWidth];
+    for (float* run = row; run < row + width; run += size) {
+        float *from = run, *to = spare;
+        for (int64_t done = 1; done < size; done *= 2, std::swap(from, to)) {
+            for (int64_t at = 0; at < size / 2; at += kLanes) {
+                Floats a = load<Floats>(from + at), b = load<Floats>(from + size / 2 + at);
+                store(to + 2 * at, interleave<0>(a + b, a - b));
+                store(to + 2 * at + kLanes, interleave<kLanes / 2>(a + b, a - b));
+            }
+        }
+        for (int64_t at = 0; at < size; at += kLanes) store(run + at, load<Floats>(from + at) * scale);
+    }
+}
+
+// A row in the basis that the cache has.
+TT_INLINE void widen_row(const KvLayout& layout, const Row& row, float* out) {
+    for (int64_t at = 0; at < layout.width; at += kLanes) store(out + at, row[at]);
+    if (layout.scale_bytes) hadamard(out, layout.width);
+}
+
+TT_INLINE Ints q4_codes(Floats positions) {
+    Ints codes = {};
+    TT_UNROLL for (int i = 1; i < 16; ++i) {
+        codes -= positions > 0.5f * float(Iq4Nl::kTable[i - 1] + Iq4Nl::kTable[i]);
+    }
+    return codes;
+}
+
+TT_INLINE Floats q4_levels(Ints codes) {
+    return to_floats(Ints(Unsigneds(look_up(Iq4Nl::kTable, codes)) << 24) >> 24);
+}
+
+// Tries the largest value at several levels near either end, and fits the scale to the best.
+TT_INLINE float q4_scale(const Floats (&x)[kKvBlockVectors], float peak) {
+    float best = 0, scale = peak / 127;
+    for (float level : {-136.f, -124.f, -112.f, 112.f, 124.f, 136.f}) {
+        Floats products = {}, squares = {};
+        TT_UNROLL for (Floats part : x) {
+            Floats levels = q4_levels(q4_codes(part * (level / peak)));
+            products = multiply_add(levels, part, products);
+            squares = multiply_add(levels, levels, squares);
+        }
+        float product = sum_lanes<float>(products), fitted = product / sum_lanes<float>(squares);
+        if (fitted * product > best) best = fitted * product, scale = fitted;
+    }
+    return scale;
+}
+
+// A block with an infinity or a NaN gets such a scale, so that it shows in the results.
+TT_INLINE void round_kv_block(int64_t format, const float* values, uint8_t* codes, uint8_t* stored_scale) {
+    Floats x[kKvBlockVectors];
+    Ints peaks = {};
+    TT_UNROLL for (int v = 0; v < kKvBlockVectors; ++v) {
+        Ints size = magnitude_bits(x[v] = load<Floats>(values + v * kLanes));
+        peaks = size > peaks ? size : peaks;
+    }
+    float peak = bits<float>(greatest_lane(peaks));
+    uint8_t halves[2 * kLanes];
+    store_fp16(halves, splat(format == TT_Q4 && peak > 0 ? q4_scale(x, peak) : peak / 127));
+    std::memcpy(stored_scale, halves, 2);
+    float scale = load_fp16(halves)[0], inverse = scale == 0 ? 0 : 1 / scale;
+    if (format == TT_INT8) {
+        TT_UNROLL for (int v = 0; v < kKvBlockVectors; ++v) {
+            store_int8(codes + v * kLanes, nearest_ints(clamp(x[v] * inverse, -127, 127)));
+        }
+        return;
+    }
+    TT_UNROLL for (int v = 0; v < kKvBlockVectors / 2; ++v) {
+        Ints high = q4_codes(x[v + kKvBlockVectors / 2] * inverse);
+        store_int8(codes + v * kLanes, q4_codes(x[v] * inverse) + ((high ^ 8) - 8) * 16);
+    }
+}
+
+// Writes a row's elements side by side, and its scales a panel apart.
+[[gnu::noinline]] void encode_row(const KvLayout& layout, const Row& row, uint8_t* elements, uint8_t* scales) {
+    alignas(64) float values[kMostWidth];
+    widen_row(layout, row, values);
+    for (int64_t at = 0; !layout.scale_bytes && at < layout.width; at += kLanes) {
+        store_floats(elements + at * element_bytes(layout.format), layout.format, load<Floats>(values + at));
+    }
+    for (int64_t block = 0, blocks = layout.scale_bytes / 2; block < blocks; ++block) {
+        round_kv_block(layout.format, values + block * kKvBlock, elements + block * (layout.row_bytes / blocks),
+                       scales + block * kPanel * 2);
+    }
+}
+
+template <class Element>
+TT_INLINE void scatter_key(const uint8_t* elements, int64_t nbytes, uint8_t* panel, int64_t place) {
+    for (int64_t at = 0; at < nbytes; at += sizeof(Element)) {
+        store(panel + at * kPanel + place * int64_t(sizeof(Element)), load<Element>(elements + at));
+    }
+}
+
+TT_INLINE int64_t cache_offset(const tt_pass& pass, int64_t width, int64_t head, int64_t position) {
+    return (head * pass.cache.capacity + position) * width * element_bytes(pass.tokens.dtype);
+}
+
+TT_INLINE void store_in_rows(const tt_pass& pass, int64_t head, int64_t token, const Row key, const Row value) {
+    int64_t offset = cache_offset(pass, key.cols, head, pass.cache.past + token);
+    const Row keys{pass.cache.keys + offset, pass.tokens.dtype, key.cols};
+    const Row values{pass.cache.values + offset, pass.tokens.dtype, key.cols};
+    each_vector(key.cols, [&](auto at) TT_INLINE_LAMBDA {
+        keys.set(at, key[at]);
+        values.set(at, value[at]);
+    });
+}
+
+void store_in_cache(const tt_pass& pass, int64_t head, int64_t token, const Row key, const Row value) {
+    if (!pass.cache.pages) return store_in_rows(pass, head, token, key, value);
+    const KvLayout layout = kv_layout(pass.cache.format, key.cols);
+    const int64_t place = (pass.cache.past + token) % kPanel, nbytes = layout.row_bytes;
+    uint8_t* panel = panel_of(pass.cache, layout, head, pass.cache.past + token);
+    uint8_t* scales = panel + 2 * kPanel * nbytes;
+    uint8_t elements[kMostWidth * 4];
+    encode_row(layout, key, elements, scales + place * 2);
+    if (layout.scale_bytes) {
+        scatter_key<uint8_t>(elements, nbytes, panel, place);
+    } else if (layout.format == TT_FP32) {
+        scatter_key<uint32_t>(elements, nbytes, panel, place);
+    } else {
+        scatter_key<uint16_t>(elements, nbytes, panel, place);
+    }
+    encode_row(layout, value, panel + (kPanel + place) * nbytes, scales + kPanel * layout.scale_bytes + place * 2);
+}
+
+// The levels of the low and of the high codes in kLanes bytes.
+TT_INLINE void q4_pair(const uint8_t* bytes, Floats& low, Floats& high) {
+    Unsigneds both = Unsigneds(load_int8(bytes));
+    Ints levels = look_up(Iq4Nl::kTable, Ints((both << 24 & 0x0F000000) | (both << 12 & 0x000F0000)));
+    low = to_floats(levels >> 24);
+    high = to_floats(Ints(Unsigneds(levels) << 8) >> 24);
+}
+
+// Keys go to [feature][kTileKeys], and values to [key][stride].
+template <int Format>
+[[gnu::noinline]] void widen_panel(const KvLayout& layout, const uint8_t* panel, float* keys, float* values,
+                                   int64_t stride) {
+    const int64_t width = layout.width, row_bytes = layout.row_bytes;
+    const uint8_t* rows = panel + kPanel * row_bytes;
+    if constexpr (Format != TT_INT8 && Format != TT_Q4) {
+        constexpr int size = Format == TT_FP32 ? 4 : 2;
+        for (int64_t i = 0; i < width; ++i) {
+            TT_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
+                store(keys + i * kTileKeys + at, load_floats(panel + (i * kPanel + at) * size, Format));
+            }
+        }
+        for (int token = 0; token < kPanel; ++token, rows += row_bytes, values += stride) {
+            for (int64_t run = 0; run < width; run += kPanel) {
+                TT_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
+                    store(values + run + at, load_floats(rows + (run + at) * size, Format));
+                }
+            }
+        }
+    } else {
+        constexpr int block_bytes = Format == TT_Q4 ? kKvBlock / 2 : kKvBlock;
+        // The second feature of a byte is `gap` floats after the first.
+        auto widen = [](const uint8_t* codes, Floats scale, float* out, int gap) TT_INLINE_LAMBDA {
+            if (Format == TT_INT8) return store(out, to_floats(load_int8(codes)) * scale);
+            Floats low, high;
+            q4_pair(codes, low, high);
+            store(out, low * scale);
+            store(out + gap, high * scale);
+        };
+        const uint8_t *scales = rows + kPanel * row_bytes, *value_scales = scales + kPanel * layout.scale_bytes;
+        for (int64_t block = 0; block < width / kKvBlock; ++block) {
+            float factors[kPanel];
+            TT_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
+                const Floats scale = load_fp16(scales + (block * kPanel + at) * 2);
+                const uint8_t* codes = panel + block * block_bytes * kPanel + at;
+                float* out = keys + block * kKvBlock * kTileKeys + at;
+                TT_UNROLL for (int i = 0; i < block_bytes; ++i) {
+                    widen(codes + i * kPanel, scale, out + i * kTileKeys, block_bytes * kTileKeys);
+                }
+                store(factors + at, load_fp16(value_scales + (block * kPanel + at) * 2));
+            }
+            const uint8_t* codes = rows + block * block_bytes;
+            float* out = values + block * kKvBlock;
+            for (int token = 0; token < kPanel; ++token, codes += row_bytes, out += stride) {
+                const Floats scale = splat(factors[token]);
+                TT_UNROLL for (int at = 0; at < block_bytes; at += kLanes) widen(codes + at, scale, out + at, block_bytes);
+            }
+        }
+    }
+}
+
+TT_INLINE auto panel_widener(int64_t format) {
+    switch (format) {
+        case TT_FP32: return widen_panel<TT_FP32>;
+        case TT_FP16: return widen_panel<TT_FP16>;
+        case TT_BF16: return widen_panel<TT_BF16>;
+        case TT_INT8: return widen_panel<TT_INT8>;
+    }
+    return widen_panel<TT_Q4>;
+}
+
+}  // namespace
+}  // namespace tt

@@ -1,0 +1,103 @@
+"""A run of one layer's tokens, as attention reads it: natively, or as plain tensors."""
+
+from __future__ import annotations
+
+import array
+import itertools
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from torch_tiers.decode.pages.shape import PageShape
+from torch_tiers.kernels import library, paged_attention
+from torch_tiers.kernels.decoder import pack_pages
+from torch_tiers.kernels.kv_layout import PANEL_TOKENS
+from torch_tiers.tiers.runtime.native_reads import PageCopy
+from torch_tiers.tiers.runtime.pages import Page, PageSpace
+
+
+class PageSpan:
+    """Tokens `first` to `end`, counted from the start of `pages`.
+
+    The `following` pages are those that the next layer will read.
+    """
+
+    __slots__ = "__weakref__", "device", "end", "first", "following", "pages", "shape", "space"
+
+    def __init__(
+        self,
+        shape: PageShape,
+        space: PageSpace,
+        device: torch.device,
+        pages: list[Page],
+        first: int,
+        end: int,
+        following: Sequence[Page] = (),
+    ) -> None:
+        self.shape, self.space, self.device, self.pages = shape, space, device, pages
+        self.first, self.end, self.following = first, end, following
+
+    def __len__(self) -> int:
+        return self.end - self.first
+
+    @property
+    def is_native(self) -> bool:
+        return self.shape.is_native_on(self.device)
+
+    def size(self, half: int) -> tuple[int, int, int, int]:
+        """Of the keys, which are half 0, or of the values."""
+        shape = self.shape
+        width = shape.layout.value_width if half else shape.layout.key_width
+        return shape.batch, shape.heads, len(self), width
+
+    def fields(self, tokens: int, held: list[object], spilled: list[PageCopy]) -> bytes:
+        """The `tt_cache` for the last `tokens`.
+
+        `held` gets what must live as long as that is used, and `spilled` the pages on disk.
+        """
+        found, shape, chunks = [page.data for page in self.pages], self.shape, 0
+        table = array.array("Q", [0 if data is None else data.data_ptr() for data in found])
+        held += found, table
+        if 0 in table:
+            pairs = zip(self.pages, table, strict=True)
+            spilled += (copies := [page.disk for page, at in pairs if not at and page.disk])
+            held.append(described := array.array("Q", b"".join(each.chunk for each in copies)))
+            chunks = described.buffer_info()[0]
+        sizes = shape.tokens, self.first, max(self.end - tokens, 0), self.end
+        return pack_pages(*table.buffer_info(), shape.layout.number, *sizes, chunks)
+
+    def attend(self, query: Tensor, mask: Tensor | None, is_causal: bool, scale: float) -> Tensor:
+        """As torch's `scaled_dot_product_attention`, by the native kernel."""
+        held: list[object] = []
+        spilled: list[PageCopy] = []
+        cache, native = self.fields(query.shape[2], held, spilled), library.load()
+        assert native is not None
+        with spilled[0].reads.lend(native, (), spilled) if spilled else nullcontext() as reading:
+            return paged_attention.attend(
+                query, self.shape.heads, mask, is_causal, scale, cache, reading
+            )
+
+    def read(self, half: int) -> Tensor:
+        """All keys or values in one new tensor."""
+        shape, step = self.shape, self.shape.run_pages(self.device)
+        nbytes = math.prod(self.size(half)) * shape.layout.dtype.itemsize
+        self.space.make_room(nbytes + shape.unpacking_bytes(len(self), self.device))
+        out = torch.empty(self.size(half), dtype=shape.layout.dtype, device=self.device)
+        for index in range(0, len(self.pages), step):
+            run = range(index, min(index + step, len(self.pages)))
+            found = [shape.panels(self._fetch(i).to(self.device)) for i in run]
+            panels = found[0] if len(found) == 1 else torch.cat(found, 2)
+            base = index * shape.tokens
+            start, stop = max(self.first, base), min(self.end, run.stop * shape.tokens)
+            rows = shape.layout.read(panels[:, :, : -((base - stop) // PANEL_TOKENS)], half)
+            out[:, :, start - self.first : stop - self.first] = rows[
+                :, :, start - base : stop - base
+            ]
+        return out
+
+    def _fetch(self, index: int) -> Tensor:
+        upcoming = itertools.chain(itertools.islice(self.pages, index + 1, None), self.following)
+        return self.space.fetch(self.pages[index], upcoming)

@@ -1,0 +1,268 @@
+"""Plans each call of a decoder stack: its cache goes into pages, and a long prompt in chunks.
+
+The stack is the model without its head. So every head and loss works unchanged, and the weights
+hear of each call's activations and new pages before it begins.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedModel
+
+from torch_tiers._base.mixins import add_mixin, original_class
+from torch_tiers._base.notes import notes
+from torch_tiers._base.torch_private import is_transformed
+from torch_tiers.decode import chunks, kv_cache, scored_head
+from torch_tiers.decode.call_hints import (
+    hinting,
+    hints,
+    main_input,
+    note_kept_logits,
+    take_kept_tokens,
+)
+from torch_tiers.errors import TiersError
+from torch_tiers.tiers.module import hooks
+from torch_tiers.tiers.module.offload import RemovableMixin
+from torch_tiers.tiers.plan.chunking import ChunkCosts, chunk_range
+from torch_tiers.tiers.runtime.pages import PageSpace
+from torch_tiers.tiers.runtime.store import Store
+
+_KEY = "_tiers_prefill"
+_FAILED_KEY = "_tiers_failed_lengths"
+# Room is taken for this many tokens, since `generate` may repeat a step so often without a call.
+_TOKENS_AHEAD = 64
+_UNBUDGETED = PageSpace()
+
+
+@dataclass(frozen=True)
+class PrefillPlan:
+    """What a dry run has found out about a language model."""
+
+    costs: ChunkCosts
+    kv_format: str | None
+    cache_name: str
+    """The argument that takes the cache."""
+    layers: int
+    cache_token_bytes: int
+    """What a token adds to the pages."""
+    output_token_bytes: int
+    """A token's logits, and the last hidden state that they come from."""
+    pages_cache: bool = True
+
+
+@dataclass(eq=False)
+class _Prefill:
+    """A model's state. A copy shares its weights' store, and a pickled one has none."""
+
+    plan: PrefillPlan
+    note: dict[str, Any]
+    store: Callable[[], Store | None] = field(default=type(None))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Prefill:
+        return dataclasses.replace(self, note=copy.deepcopy(self.note, memo))
+
+    def __reduce__(self) -> Any:
+        return _Prefill, (self.plan, self.note)
+
+    def expect_other_work(self, *_: object) -> None:
+        """Takes all of the activations' room back from the weights."""
+        if not torch.compiler.is_compiling() and (store := self.store()) is not None:
+            store.expect_pass(store.split.needs.activation_bytes or 0)
+
+    def expect_logits(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Runs before the whole model's forward."""
+        if torch.compiler.is_compiling():
+            return
+        note_kept_logits(args, kwargs)
+        labels, hints.loss_chunk_bytes = kwargs.get("labels"), 0
+        if not isinstance(labels, Tensor) or torch.is_grad_enabled() or not (store := self.store()):
+            return
+        plan, split = self.plan, store.split
+        planned_bytes = plan.costs.small[0] * plan.output_token_bytes
+        free_bytes = split.shared[split.near] - split.staging_bytes - store.pages.total_bytes
+        nbytes = labels.numel() * plan.output_token_bytes
+        if nbytes > planned_bytes and nbytes + labels.numel() * plan.cache_token_bytes > free_bytes:
+            scored_head.postpone_logits(model, planned_bytes // 2)
+
+    def call(self, stack: Any, run: Callable[..., Any], options: dict[str, Any]) -> Any:
+        plan, store, x = self.plan, self.store(), main_input(options)
+        batch, tokens = x.shape[:2]
+        kept = take_kept_tokens(x)
+        name = next((n for n in chunks.CACHE_NAMES if options.get(n) is not None), plan.cache_name)
+        cache = given = options.get(name)
+        if cache is None and chunks.asks_for("use_cache", options, stack.config.get_text_config()):
+            cache = options[name] = DynamicCache(config=stack.config)
+        is_dynamic = kv_cache.is_dynamic(cache)
+        past = self._take_on(cache, plan.kv_format) if is_dynamic else 0
+        if cache is not None and not is_dynamic and plan.kv_format:
+            raise TiersError(
+                f"kv_format={plan.kv_format!r} needs transformers' DynamicCache, not this "
+                f"{type(cache).__name__}. Drop one of the two."
+            )
+
+        growth_bytes = batch * max(tokens, _TOKENS_AHEAD) * plan.cache_token_bytes
+        size = self._chunk_tokens(batch, tokens, past, growth_bytes)
+        if size < tokens and (reason := _why_whole(stack, options, cache, past)):
+            if stack is not (inner := _inner_stack(stack)) and _KEY in vars(inner):
+                # The inner stack gets the pictures as embeddings, and may do better.
+                self.expect_other_work()
+                with hinting(passed_on=kept):
+                    return run(**options)
+            size, whole = tokens, self.note["whole_prompts"]
+            whole[reason] = whole.get(reason, 0) + 1
+        is_borrowed = cache is None and size < tokens
+        if is_borrowed:
+            cache = DynamicCache(config=stack.config)
+            self._take_on(cache, None)
+            options |= {name: cache, "use_cache": True}
+        if store is not None:
+            activation_bytes = plan.costs.activation_bytes(batch, size, past + tokens)
+            store.expect_pass(activation_bytes, growth_bytes * (is_dynamic or is_borrowed))
+            if (count := batch * min(kept or tokens, tokens)) > plan.costs.small[0]:
+                store.expect_outputs(count * plan.output_token_bytes)
+
+        outer, hints.planner = hints.planner, self
+        try:
+            if size == tokens:
+                return run(**options)
+            self.note["chunked_prompts"] += 1
+            self.note["chunk_tokens"] = size
+            kept *= not chunks.asks_for("output_hidden_states", options, stack.config)
+            output = chunks.run_in_chunks(run, options, size, past, kept)
+        except BaseException:
+            if given is not None and is_dynamic:
+                _roll_back(given, past)
+            raise
+        finally:
+            hints.planner = outer
+        if is_borrowed:
+            output = type(output)(
+                **{key: each for key, each in output.items() if each is not cache}
+            )
+        is_tuple = "return_dict" in options and options["return_dict"] is False
+        return output.to_tuple() if is_tuple or not stack.config.return_dict else output
+
+    def _take_on(self, cache: Any, kv_format: str | None) -> int:
+        """Gives the tokens that the cache holds."""
+        if _FAILED_KEY in vars(cache) and vars(cache)[_FAILED_KEY] == _lengths(cache):
+            raise TiersError("A call failed while it was writing to this cache. Start a new one.")
+        if self.plan.pages_cache:
+            space = _UNBUDGETED if (store := self.store()) is None else store.pages.next_call()
+            kv_cache.extend(cache, self.plan.layers)
+            kv_cache.adopt(cache, kv_format, space)
+        return int(cache.get_seq_length())
+
+    def _chunk_tokens(self, batch: int, tokens: int, past: int, growth_bytes: int) -> int:
+        if tokens <= chunk_range(batch)[0] or hints.caller_chunks:
+            return tokens
+        costs, length = self.plan.costs, past + tokens
+        if (store := self.store()) is None:
+            return costs.chunk_tokens(batch, tokens, length, 1 << 62)
+        own_bytes = batch * length * self.plan.cache_token_bytes
+        cache_bytes = max(store.pages.total_bytes + growth_bytes, own_bytes)
+        room_bytes = store.split.prompt_room_bytes(cache_bytes) + costs.activation_bytes(1, 1, 1)
+        return costs.chunk_tokens(batch, tokens, length, room_bytes)
+
+
+class PlannedStack(RemovableMixin, nn.Module):
+    """The mixin."""
+
+    _tiers_state = (_KEY,)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        run = super().forward
+        if torch.compiler.is_compiling() or self.__dict__.get(_KEY, hints.planner) is hints.planner:
+            return run(*args, **kwargs)
+        prefill: _Prefill = self.__dict__[_KEY]
+        names = _argument_names(original_class(self))[: len(args)]
+        options = dict(zip(names, args, strict=False)) | kwargs
+        x = main_input(options)
+        is_usual = len(options) == len(args) + len(kwargs) and type(x) is Tensor and x.ndim > 1
+        if is_usual and x.numel() and not (torch.is_grad_enabled() or is_transformed()):
+            return prefill.call(self, run, options)
+        prefill.expect_other_work()
+        return run(*args, **kwargs)
+
+
+def stacks_of(model: Any) -> list[Any]:
+    """The model without its head, and within one that also takes pictures, its text decoder."""
+    found = dict.fromkeys((model.base_model, _inner_stack(model)))
+    stacks = (each for each in found if each is not model)
+    return [s for s in stacks if set(_argument_names(original_class(s))) & set(chunks.CACHE_NAMES)]
+
+
+def cache_name(model: nn.Module) -> str | None:
+    """The argument that takes the cache, if the model's calls are planned."""
+    found = (vars(part)[_KEY] for part in model.modules() if _KEY in vars(part))
+    return next((prefill.plan.cache_name for prefill in found), None)
+
+
+def install(model: Any, store: Store, plan: PrefillPlan) -> None:
+    note = notes(model)["context"] = {
+        "kv_format": plan.kv_format,
+        "chunked_prompts": 0,
+        "chunk_tokens": None,
+        "whole_prompts": {},
+    }
+    prefill, stacks = _Prefill(plan, note, weakref.ref(store)), stacks_of(model)
+    for stack in stacks:
+        vars(stack)[_KEY] = prefill
+        add_mixin(stack, PlannedStack)
+    hooks.run_before(model, prefill.expect_logits)
+    inside = set(stacks[-1].modules())
+    for part in model.modules():
+        if chunks.follows_length(part):
+            add_mixin(part, chunks.WholeLengthRotation)
+        if (
+            isinstance(part, PreTrainedModel)
+            and part not in (model, *stacks)
+            and part not in inside
+        ):
+            hooks.run_before(part, prefill.expect_other_work)
+
+
+def _inner_stack(model: Any) -> Any:
+    return model.get_decoder() if isinstance(model, PreTrainedModel) else model
+
+
+@functools.cache
+def _argument_names(cls: Any) -> tuple[str, ...]:
+    found = list(inspect.signature(cls.forward).parameters.values())[1:]
+    return tuple(each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD)
+
+
+def _why_whole(stack: Any, options: dict[str, Any], cache: Any, past: int) -> str | None:
+    if cache is not None and not kv_cache.is_dynamic(cache):
+        return "the cache is no DynamicCache in memory"
+    if stack.training:
+        return "the model is in training mode"
+    if cache is None and chunks.is_packed(options):
+        return "sequences are packed into one row"
+    return chunks.why_whole(options, stack.config, past)
+
+
+def _lengths(cache: Any) -> list[int]:
+    layers = (layer for layer in cache.layers if isinstance(layer, kv_cache.PagedLayer))
+    return [int(cache.get_seq_length()), *(layer.get_seq_length() for layer in layers)]
+
+
+def _roll_back(cache: Any, past: int) -> None:
+    """Takes back what a failed call has added. A window or a recurrence cannot, and is marked."""
+    if max(lengths := _lengths(cache)) <= past:
+        return
+    if all(type(layer) is kv_cache.PagedLayer for layer in cache.layers):
+        for layer in cache.layers:
+            if (extra := layer.get_seq_length() - past) > 0:
+                layer.crop(-extra)
+    else:
+        vars(cache)[_FAILED_KEY] = lengths

@@ -1,0 +1,266 @@
+"""A dry run of a language model's chunks at the end of its context, over a cache in pages.
+
+Two tokens show what each layer of the cache holds. The cache is then stretched to the context, so
+the run takes no longer for a long context than for a short one.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+
+from torch_tiers._base.torch_private import DispatchMode, tensors_in
+from torch_tiers._base.units import round_up
+from torch_tiers.decode import kv_cache
+from torch_tiers.decode.chunks import CACHE_NAMES
+from torch_tiers.decode.pages.shape import PageShape
+from torch_tiers.decode.pages.span import PageSpan
+from torch_tiers.decode.pages.states import states_of
+from torch_tiers.decode.prefill import stacks_of
+from torch_tiers.integrations.huggingface.load.block_replay import BlockReplay
+from torch_tiers.integrations.huggingface.load.sample_inputs import allowed_tokens, sample_inputs
+from torch_tiers.kernels.paged_attention import carried_floats
+from torch_tiers.tiers.module.dry_run import dry_run
+from torch_tiers.tiers.module.live_bytes import has_storage, tensors_among
+from torch_tiers.tiers.plan.budget_split import PAGES_IN_FLIGHT
+from torch_tiers.tiers.plan.chunking import chunk_range
+from torch_tiers.tiers.runtime.pages import PageSpace
+from torch_tiers.training.recompute.blocks import find_blocks
+
+# The kinds of layer that are known to go on from several tokens as they do from one.
+_LAYERS = (
+    *("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer", "DummyLayer"),
+    *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
+)
+_OWN_CACHE = "the model has a cache of its own kind"
+_STATES = "conv_states", "recurrent_states"
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class ChunkRun:
+    """Activations are the bytes of live tensors. Sizes of chunks count the whole batch."""
+
+    cache_name: str
+    layers: int
+    context: int
+    fixed_cache_bytes: int
+    """Recurrent states, and layers that are not paged."""
+    paged_bytes: int
+    least_paged_bytes: int
+    token_bytes: int
+    """What a token adds to the pages, on average."""
+    small: tuple[int, int]
+    large: tuple[int, int]
+    scored_bytes: int
+    """The small chunk with all its logits, and their loss."""
+    output_token_bytes: int
+    block_bytes: int
+    blocks: int
+
+
+class _HollowSpan(PageSpan):
+    """Allocates what a span would, on `meta`."""
+
+    __slots__ = ("_real_device",)
+    _real_device: torch.device
+
+    @property
+    def is_native(self) -> bool:
+        return self.shape.is_native_on(self._real_device)
+
+    def attend(self, query: Tensor, mask: Tensor | None, is_causal: bool, scale: float) -> Tensor:
+        rows = query.transpose(1, 2).contiguous()
+        size = *rows.shape[:3], carried_floats(rows.shape[3])
+        _carried = torch.empty(size, dtype=torch.float32, device=_META)
+        return torch.empty_like(rows).transpose(1, 2)
+
+    def read(self, half: int) -> Tensor:
+        out = torch.empty(self.size(half), dtype=self.shape.layout.dtype, device=_META)
+        torch.empty(
+            self.shape.unpacking_bytes(len(self), self._real_device),
+            dtype=torch.uint8,
+            device=_META,
+        )
+        return out
+
+
+def measure_chunks(
+    twin: Any, batch: int, context: int, kv_format: str | None, device: torch.device
+) -> ChunkRun | str:
+    """Or why prompts cannot go in chunks. `twin` is a hollow copy, whose code may raise."""
+    if not stacks_of(twin):
+        return _OWN_CACHE
+    context = allowed_tokens(twin, context)
+    sizes = chunk_range(batch)
+    small, large = min(sizes[0], context), min(sizes[-1], context)
+    takes = inspect.signature(twin.forward).parameters
+    with dry_run(twin, max(batch * context * 8, 1 << 20)) as counter:
+        output = twin(**sample_inputs(twin, batch, min(context, 2)), use_cache=True)
+        name = next((name for name in CACHE_NAMES if name in takes), None)
+        cache = _cache_in(output)
+        if name is None or cache is None:
+            return _OWN_CACHE
+        logits = output.logits
+        output_token_bytes = logits.shape[-1] * logits.element_size()
+        output_token_bytes += twin.get_input_embeddings().weight.shape[1] * twin.dtype.itemsize
+        del output, logits
+        shapes = _hollow_out(cache, kv_format, device)
+        blocks = [block.module for block in find_blocks(twin) if block.start is None]
+        # A block that is skipped shares no keys with later ones.
+        is_shared = len(cache.layers) < len(blocks) or any(map(_is_idle, cache.layers))
+        replay = BlockReplay(blocks, counter, skips=not is_shared)
+
+        def peak_bytes(tokens: int, is_scored: bool) -> int:
+            _stretch(cache, context - tokens)
+            inputs = sample_inputs(twin, batch, tokens, context - tokens, has_labels=is_scored)
+            if "logits_to_keep" in takes and not is_scored:
+                inputs["logits_to_keep"] = 1
+            counter.peak_bytes, growth_bytes = counter.live_bytes, _plain_bytes(cache, tokens)
+            before_bytes = counter.live_bytes + growth_bytes
+            twin(**inputs, **{name: cache}, use_cache=True)
+            return max(counter.peak_bytes - before_bytes, 0)
+
+        if context > small and not _reads_states(cache, lambda: peak_bytes(3, False)):
+            return "its recurrent layers cannot go on from a cache with several tokens at once"
+        scored_bytes = peak_bytes(small, True)
+        block_bytes, calls = replay.largest_bytes, replay.calls
+        peaks = {tokens: peak_bytes(tokens, False) for tokens in {small, large}}
+        _stretch(cache, context)
+        fixed_bytes = _plain_bytes(cache, context)
+        fixed_bytes += sum(each.nbytes for name in _STATES for each in _states(cache, name))
+    held = [(shape, _held_tokens(shape, window, context)) for shape, window in shapes]
+    paged_bytes = sum(shape.nbytes * tokens // shape.tokens for shape, tokens in held)
+    # A short cache need not spill, but takes whole panels and whole pages of memory.
+    whole_bytes = sum(
+        tokens // shape.tokens * shape.nbytes + shape.filled_bytes(tokens % shape.tokens)
+        for shape, tokens in held
+    )
+    least_bytes = sum(shape.filled_bytes(context) for shape, _ in shapes)
+    least_bytes += PAGES_IN_FLIGHT * max((shape.nbytes for shape, _ in shapes), default=0)
+    return ChunkRun(
+        cache_name=name,
+        layers=len(cache.layers),
+        context=context,
+        fixed_cache_bytes=fixed_bytes,
+        paged_bytes=paged_bytes,
+        least_paged_bytes=min(least_bytes, whole_bytes),
+        token_bytes=paged_bytes // (batch * context),
+        small=(batch * small, peaks[small]),
+        large=(batch * large, max(peaks.values())),
+        scored_bytes=max(scored_bytes, peaks[small]),
+        output_token_bytes=output_token_bytes,
+        block_bytes=block_bytes,
+        blocks=calls,
+    )
+
+
+def _cache_in(output: Any) -> Any:
+    fields = output if isinstance(output, Mapping) and "logits" in output else {}
+    cache = next((value for name, value in fields.items() if name in CACHE_NAMES), None)
+    known = {getattr(cache_utils, name, None) for name in _LAYERS}
+    is_usual = kv_cache.is_dynamic(cache) and all(type(layer) in known for layer in cache.layers)
+    return cache if is_usual and cache.get_seq_length() else None
+
+
+class _HollowLayer:
+    """Stands in for `update`, and stores nothing."""
+
+    def __init__(self, layer: Any, shape: PageShape, device: torch.device) -> None:
+        self._layer, self._shape, self._device = layer, shape, device
+
+    def __call__(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        length, _offset = self._layer.get_mask_sizes(keys.shape[2])
+        torch.cat((keys, values), -1)
+        span = _HollowSpan(self._shape, PageSpace(), _META, [], 0, length)
+        span._real_device = self._device
+        return states_of(span)
+
+
+def _hollow_out(
+    cache: Any, kv_format: str | None, device: torch.device
+) -> list[tuple[PageShape, int | None]]:
+    """The shape of each paged layer, and its window."""
+    shapes = []
+    for layer in cache.layers:
+        if type(layer) in kv_cache.PAGED_CLASSES and _has_keys(layer):
+            window = layer.sliding_window if layer.is_sliding else None
+            shapes.append((PageShape.holding(layer.keys, layer.values, kv_format, window), window))
+            layer.update = _HollowLayer(layer, shapes[-1][0], device)
+    return shapes
+
+
+def _has_keys(layer: Any) -> bool:
+    return isinstance(keys := getattr(layer, "keys", None), Tensor) and keys.ndim == 4
+
+
+def _is_idle(layer: Any) -> bool:
+    return isinstance(layer, cache_utils.DynamicLayer) and not _has_keys(layer)
+
+
+def _stretch(cache: Any, length: int) -> None:
+    for layer in filter(_has_keys, cache.layers):
+        for name in "keys", "values":
+            batch, heads, _, width = (old := getattr(layer, name)).shape
+            size = batch, heads, _kept(layer, length), width
+            setattr(layer, name, old.new_empty(size))
+        if layer.is_sliding:
+            layer.cumulative_length = length
+    for layer in cache.layers:
+        if isinstance(vars(layer).get("cumulative_length_linear"), Tensor):
+            layer.cumulative_length_linear = torch.tensor(length)
+
+
+def _kept(layer: Any, length: int) -> int:
+    return min(length, layer.sliding_window - 1) if layer.is_sliding else length
+
+
+def _plain_bytes(cache: Any, tokens: int) -> int:
+    """What `tokens` take in the layers of attention that are not paged."""
+    plain = (layer for layer in filter(_has_keys, cache.layers) if "update" not in vars(layer))
+    halves = ((layer, half) for layer in plain for half in (layer.keys, layer.values))
+    return sum(
+        half.shape[0] * half.shape[1] * _kept(layer, tokens) * half.shape[3] * half.element_size()
+        for layer, half in halves
+    )
+
+
+def _states(cache: Any, name: str) -> list[Tensor]:
+    held = tensors_in([getattr(layer, name, None) for layer in cache.layers])
+    return [each for each in held if isinstance(each, Tensor)]
+
+
+class _Reads(DispatchMode):
+    """Notes the storages whose values ops use."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: list[Any] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not op.is_view:
+            read = tensors_among(args[op is torch.ops.aten.copy_.default :])
+            self.storages += (each.untyped_storage() for each in filter(has_storage, read))
+        return op(*args, **(kwargs or {}))
+
+
+def _reads_states(cache: Any, run: Callable[[], object]) -> bool:
+    """Some recurrences start afresh at every call of several tokens, and say nothing."""
+    kinds = [{id(s): s for s in map(Tensor.untyped_storage, _states(cache, n))} for n in _STATES]
+    if not any(kinds):
+        return True
+    with _Reads() as reads:
+        run()
+    return all(kind.keys() & map(id, reads.storages) for kind in kinds if kind)
+
+
+def _held_tokens(shape: PageShape, window: int | None, context: int) -> int:
+    if window is None:
+        return context
+    return min(context, round_up(window, shape.tokens) + shape.tokens)

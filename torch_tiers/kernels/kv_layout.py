@@ -1,0 +1,134 @@
+"""The bytes of a KV cache's pages, and plain torch that writes and reads them on any device.
+
+`csrc/program/kv_layout.h` describes a panel, and `csrc/generic/kv_panels.h` is the native side.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_tiers._base.units import round_up
+from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS
+
+PANEL_TOKENS = 16
+TILE_TOKENS = 64
+"""Attention takes this many keys at a time, and a page holds whole tiles."""
+KV_FORMATS = ("fp16", "int8", "q4")
+_BLOCK = 32
+_Q4_GRID = GRIDS["iq4_nl"]
+_Q4_TRIALS = (-136.0, -124.0, -112.0, 112.0, 124.0, 136.0)
+
+
+@dataclass(frozen=True)
+class KvLayout:
+    """One head's keys and values of `dtype`, stored in `format` or else as they are.
+
+    Panels are uint8 tensors of `[..., count, panel_bytes]`.
+    """
+
+    format: str | None
+    dtype: torch.dtype
+    key_width: int
+    value_width: int
+
+    @property
+    def is_packed(self) -> bool:
+        return self.format in ("int8", "q4")
+
+    @functools.cached_property
+    def number(self) -> int:
+        """The format, as the native library names it."""
+        return GRIDS[str(self.format)].number if self.is_packed else DTYPE_NUMBERS[self._element]
+
+    @functools.cached_property
+    def panel_bytes(self) -> int:
+        return sum(self._section_bytes)
+
+    def write(self, panels: Tensor, start: int, keys: Tensor, values: Tensor) -> None:
+        """Stores `[..., tokens, width]` keys and values, from token `start` of the panels on."""
+        places = torch.arange(start, start + keys.shape[-2], device=panels.device)
+        where = ..., places // PANEL_TOKENS, places % PANEL_TOKENS, slice(None)
+        for (elements, scales), rows in zip(self._views(panels), (keys, values), strict=True):
+            rows = F.pad(rows, (0, self._padded(rows.shape[-1]) - rows.shape[-1]))
+            if self.is_packed:
+                elements[where], scales[where] = self._round(hadamard(rows.float()))
+            else:
+                elements[where] = rows.to(self._element)
+
+    def read(self, panels: Tensor, half: int) -> Tensor:
+        """All keys (`half` 0) or values (1) as `[..., tokens, width]`. It may be a view."""
+        elements, scales = self._views(panels)[half]
+        if self.is_packed:
+            blocks = elements.unflatten(-1, (scales.shape[-1], -1))
+            if self.format == "q4":
+                codes = torch.cat((blocks & 15, blocks >> 4 & 15), -1)
+                blocks = _Q4_GRID.levels_of(codes)
+            elements = hadamard((blocks * scales.float()[..., None]).flatten(-2))
+        width = (self.key_width, self.value_width)[half]
+        return elements[..., :width].flatten(-3, -2).to(self.dtype)
+
+    @property
+    def _element(self) -> torch.dtype:
+        return torch.int8 if self.is_packed else torch.float16 if self.format else self.dtype
+
+    def _padded(self, width: int) -> int:
+        return round_up(width, _BLOCK if self.is_packed else PANEL_TOKENS)
+
+    @functools.cached_property
+    def _section_bytes(self) -> list[int]:
+        widths = [PANEL_TOKENS * self._padded(w) for w in (self.key_width, self.value_width)]
+        bits = 4 if self.format == "q4" else 8 * self._element.itemsize
+        return [n * bits // 8 for n in widths] + [n // _BLOCK * 2 * self.is_packed for n in widths]
+
+    def _views(self, panels: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The elements and scales of the keys and of the values, as `[..., count, token, any]`."""
+        keys, values, *scales = panels.split(self._section_bytes, -1)
+        keys = keys.view(self._element).unflatten(-1, (-1, PANEL_TOKENS)).mT
+        values = values.view(self._element).unflatten(-1, (PANEL_TOKENS, -1))
+        if self.is_packed:
+            scales = [s.view(torch.float16).unflatten(-1, (-1, PANEL_TOKENS)).mT for s in scales]
+        return [(keys, scales[0]), (values, scales[1])]
+
+    def _round(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = rows.unflatten(-1, (-1, _BLOCK))
+        peaks = blocks.abs().amax(-1, keepdim=True)
+        scales = (_q4_scales(blocks, peaks) if self.format == "q4" else peaks / 127).half()
+        positions = (blocks / scales).nan_to_num_(0, 0, 0)
+        if self.format == "q4":
+            low, high = _Q4_GRID.codes_of(positions).chunk(2, -1)
+            codes = (low | high << 4).view(torch.int8)
+        else:
+            codes = positions.round_().clamp_(-127, 127).to(torch.int8)
+        return codes.flatten(-2), scales.squeeze(-1)
+
+
+def hadamard(rows: Tensor) -> Tensor:
+    """Turns fp32 rows by an orthogonal matrix that is its own inverse.
+
+    Sums of pairs, unlike a matrix product, give a row the same bits among any others.
+    """
+    width = rows.shape[-1]
+    size = width & -width
+    runs = rows.unflatten(-1, (-1, size))
+    for _ in range(size.bit_length() - 1):
+        first, second = runs.chunk(2, -1)
+        runs = torch.stack((first + second, first - second), -1).flatten(-2)
+    return runs.flatten(-2) * size**-0.5
+
+
+def _q4_scales(blocks: Tensor, peaks: Tensor) -> Tensor:
+    """Tries the largest value at several levels near either end, and fits the scale to the best."""
+    best, scales = torch.zeros_like(peaks), peaks / 127
+    for level in _Q4_TRIALS:
+        levels = _Q4_GRID.round_(blocks * (level / peaks))
+        products = (levels * blocks).sum(-1, keepdim=True)
+        fitted = products / levels.square().sum(-1, keepdim=True)
+        is_better = fitted * products > best
+        best = torch.where(is_better, fitted * products, best)
+        scales = torch.where(is_better, fitted, scales)
+    return scales

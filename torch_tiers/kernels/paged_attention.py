@@ -1,0 +1,86 @@
+"""The program's two ops on a KV cache, run by themselves on torch's tensors."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+
+import torch
+from torch import Tensor
+
+from torch_tiers._base.units import round_up
+from torch_tiers.kernels import library
+from torch_tiers.kernels.chunks import Reading
+from torch_tiers.kernels.decoder import (
+    ABSENT,
+    Buffer,
+    Code,
+    Inputs,
+    MaskKind,
+    NativeProgram,
+    Op,
+    Span,
+    pack_mask,
+    pack_ops,
+    pack_tokens,
+)
+from torch_tiers.kernels.native import Native
+
+# These ops keep nothing in a workspace, but the library wants one to align.
+_WORKSPACE = ctypes.create_string_buffer(256)
+
+
+def carried_floats(width: int) -> int:
+    """What a query keeps between two parts of the keys."""
+    return round_up(width, 32) + 32
+
+
+def store(keys: Tensor, values: Tensor, cache: bytes) -> None:
+    """Writes `[batch, heads, tokens, width]` keys and values where the `tt_cache` says."""
+    _, heads, _, width = keys.shape
+    rows = torch.cat((keys.transpose(1, 2), values.transpose(1, 2)), 2).contiguous().flatten(2)
+    first = Span(Buffer.X, 0, heads, width, width)
+    op = Op(Code.STORE, ABSENT, first, first._replace(col=heads * width))
+    _run(op, rows, rows, Inputs(), cache, None)
+
+
+def attend(
+    query: Tensor,
+    kv_heads: int,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float,
+    cache: bytes,
+    reading: Reading | None,
+) -> Tensor:
+    """`mask` has all four dimensions of the scores."""
+    _, heads, _, width = query.shape
+    rows = query.transpose(1, 2).contiguous().flatten(2)
+    out, inputs = torch.empty_like(rows), Inputs()
+    if mask is None:
+        inputs.mask = pack_mask(MaskKind.SEE_EARLIER if is_causal else MaskKind.SEE_ALL)
+    else:
+        is_boolean = mask.dtype is torch.bool
+        inputs.mask = pack_mask(
+            MaskKind.SEE_WHERE_TRUE if is_boolean else MaskKind.ADD_TO_SCORES, mask
+        )
+    spans = (Span(buffer, 0, heads, width, width) for buffer in (Buffer.OUT, Buffer.X))
+    _run(Op(Code.ATTEND, *spans, count=kv_heads, scale=scale), rows, out, inputs, cache, reading)
+    return out.unflatten(2, (heads, width)).transpose(1, 2)
+
+
+def _run(
+    op: Op, x: Tensor, out: Tensor, inputs: Inputs, cache: bytes, reading: Reading | None
+) -> None:
+    native = library.load()
+    assert native is not None
+    program = _program(native, op, x.shape[2])
+    tokens = pack_tokens(x, out, ctypes.addressof(_WORKSPACE), len(_WORKSPACE))
+    inputs.cache = cache
+    native.run([inputs.pack_pass(program, tokens)], reading)
+
+
+@functools.lru_cache(maxsize=64)
+def _program(native: Native, op: Op, cols: int) -> NativeProgram:
+    widths = [cols * (buffer in (Buffer.X, Buffer.OUT)) for buffer in Buffer]
+    return NativeProgram(native, pack_ops([op]), [], widths)

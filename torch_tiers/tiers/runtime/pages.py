@@ -1,0 +1,242 @@
+"""Pages: runs of bytes that are filled once and then only read, as those of a KV cache are.
+
+An open page is being filled, on the device that computes. A sealed one never changes again, so it
+may move to any tier, is written to disk at most once, and can be shared by copies of a cache.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from torch_tiers._base.mappings import mapping
+from torch_tiers.errors import BudgetError, StorageError
+from torch_tiers.storage import Scratch, pages
+from torch_tiers.tiers.plan.budget_split import PAGES_IN_FLIGHT
+from torch_tiers.tiers.plan.placement import Tier, TierBytes
+from torch_tiers.tiers.runtime.handle import HandleGroup
+from torch_tiers.tiers.runtime.ledger import Ledger
+from torch_tiers.tiers.runtime.native_reads import NativeReads, PageCopy
+from torch_tiers.tiers.runtime.reader import Prefetcher, Read, Reader
+
+_NO_LIMITS = TierBytes(1 << 62, 1 << 62)
+_serials = itertools.count()
+
+
+class Recency:
+    """When some pages were last used. Those of an idle cache leave memory first."""
+
+    __slots__ = ("tick",)
+
+    def __init__(self, tick: int) -> None:
+        self.tick = tick
+
+
+class Page:
+    """`data` is None while the page is on disk. A reader holds the tensor that it has found."""
+
+    __slots__ = (
+        *("__weakref__", "_ledger", "counted_bytes", "data", "disk"),
+        *("is_open", "nbytes", "recency", "serial", "tier"),
+    )
+
+    def __init__(self, data: Tensor, recency: Recency, ledger: Ledger | None) -> None:
+        self.data: Tensor | None = data
+        self.disk: PageCopy | None = None
+        self.nbytes, self.recency, self.is_open = data.numel(), recency, True
+        self.serial, self.tier = next(_serials), Tier.RAM if data.is_cpu else Tier.GPU
+        self.counted_bytes, self._ledger = 0, ledger
+
+    def count(self, tier: Tier, nbytes: int) -> None:
+        """From now on it takes `nbytes` of `tier`."""
+        if self._ledger is not None:
+            self._ledger.subtract({self.tier: self.counted_bytes})
+            self._ledger.add({tier: nbytes})
+        self.tier, self.counted_bytes = tier, nbytes
+
+    def __del__(self) -> None:
+        self.count(self.tier, 0)
+
+
+class PageSpace:
+    """Pages under no budget, which stay where they were made."""
+
+    __slots__ = ()
+    tick = 0
+
+    def open(self, nbytes: int, device: torch.device, recency: Recency) -> Page:
+        """A page of zeros. In RAM it takes memory only as it is filled."""
+        return Page(_zeros(nbytes, device), recency, None)
+
+    def make_room(self, nbytes: int) -> None:
+        """So many bytes are about to be allocated."""
+
+    def seal(self, full: Iterable[Page]) -> None:
+        for page in full:
+            page.is_open = False
+
+    def fetch(self, page: Page, upcoming: Iterable[Page] = ()) -> Tensor:
+        """A page's bytes in some memory. Those of `upcoming` will be asked for next."""
+        assert page.data is not None
+        return page.data
+
+
+class PageStore(PageSpace):
+    """Pages under a store's budget. The group's lock guards every move."""
+
+    # Without a `__dict__`, a search for the tensors that a cache holds ends here.
+    __slots__ = (
+        *("_caps", "_group", "_limits", "_make_room", "_native_reads", "_prefetcher", "_reader"),
+        *("_scratch", "_sealed", "ledger", "tick"),
+    )
+
+    def __init__(
+        self,
+        group: HandleGroup,
+        reader: Reader,
+        native_reads: NativeReads,
+        scratch: Scratch,
+        make_room: weakref.WeakMethod[Callable[[int], None]],
+    ) -> None:
+        self.ledger, self.tick = Ledger(), 0
+        self._group, self._reader, self._make_room = group, reader, make_room
+        # A file of their own closes with the last page. A cap must see all that is written.
+        self._scratch = Scratch(scratch.folder) if scratch.limit_bytes is None else scratch
+        self._sealed: weakref.WeakSet[Page] = weakref.WeakSet()
+        self._limits = self._caps = _NO_LIMITS
+        """What the plan leaves the pages, and what measured memory does."""
+        self._native_reads = native_reads
+        self._prefetcher = Prefetcher(PAGES_IN_FLIGHT - 2)
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.ledger[tier] for tier in Tier)
+
+    def open(self, nbytes: int, device: torch.device, recency: Recency) -> Page:
+        """Others spill first, so a full disk is found before a call has changed anything."""
+        with self._group.lock:
+            self._lower()
+        return Page(_zeros(nbytes, device), recency, self.ledger)
+
+    def make_room(self, nbytes: int) -> None:
+        if (make_room := self._make_room()) is not None:
+            make_room(nbytes)
+
+    def seal(self, full: Iterable[Page]) -> None:
+        with self._group.lock:
+            for page in full:
+                page.is_open = False
+                self._sealed.add(page)
+
+    def fetch(self, page: Page, upcoming: Iterable[Page] = ()) -> Tensor:
+        if (data := page.data) is not None:
+            return data
+        reads = (self._read(each, self._staging) for each in upcoming if each.data is None)
+        return self._prefetcher.take(self._read(page, self._staging), reads)
+
+    def next_call(self) -> PageStore:
+        """Pages count as idle until their recency is given the new tick."""
+        self.tick += 1
+        return self
+
+    def limit(self, limits: TierBytes) -> None:
+        """From now on the pages may take so much. Those in use come back if that leaves room."""
+        with self._group.lock:
+            self._limits = limits
+            self._lower()
+            if any(self.ledger[tier] for tier in Tier if tier > self._group.near):
+                self._lift()
+
+    def give_way(self, tier: Tier, nbytes: int) -> None:
+        """Frees `nbytes` of a tier if it can, and keeps them free until `regain`."""
+        if held_bytes := self.ledger[tier]:
+            self._caps = self._caps.replacing(tier, max(held_bytes - nbytes, 0))
+            self._lower(is_needed=False)
+
+    def regain(self, tier: Tier, free_bytes: int) -> bool:
+        """Takes free memory at the next `limit`. Returns whether it had given any up."""
+        if self._caps[tier] == _NO_LIMITS[tier]:
+            return False
+        cap_bytes = self.ledger[tier] + free_bytes
+        is_over = cap_bytes >= min(self.total_bytes, self._limits[tier])
+        self._caps = self._caps.replacing(tier, _NO_LIMITS[tier] if is_over else cap_bytes)
+        return True
+
+    def _free_bytes(self, tier: Tier) -> int:
+        return min(self._limits[tier], self._caps[tier]) - self.ledger[tier]
+
+    def _ranked(self, tier: Tier) -> list[Page]:
+        """The last to leave is first. Layers grow in step, so the newest pages are of them all."""
+        on_tier = (page for page in self._sealed if page.tier is tier)
+        return sorted(on_tier, key=lambda page: (-page.recency.tick, page.serial))
+
+    def _lower(self, *, is_needed: bool = True) -> None:
+        """Pages that cannot be written stay, and the governor tells of them.
+
+        A full disk is an error only if that `is_needed` for the cache in use to go on.
+        """
+        for tier in Tier.GPU, Tier.RAM:
+            leaving = self._ranked(tier) if self._free_bytes(tier) < 0 else []
+            try:
+                while leaving and self._free_bytes(tier) < 0:
+                    self._take_down(leaving[-1])
+                    leaving.pop()
+            except BudgetError:
+                return
+            except StorageError:
+                if is_needed and leaving[0].recency.tick == self.tick:
+                    raise
+
+    def _lift(self) -> None:
+        near = self._group.near
+        idle = [page for page in self._ranked(near) if page.recency.tick < self.tick]
+        away = [page for tier in Tier if tier > near for page in self._ranked(tier)]
+        with suppress(BudgetError, StorageError):  # These moves only save time.
+            for page in (page for page in away if page.recency.tick == self.tick):
+                while idle and self._free_bytes(near) < page.nbytes:
+                    self._take_down(idle.pop())
+                if self._free_bytes(near) < page.nbytes:
+                    return
+                data = self._read(page, pages).run() if page.data is None else page.data
+                with torch.inference_mode(False):
+                    page.data = data.to(self._group.device)
+                page.count(near, page.nbytes)
+
+    def _take_down(self, page: Page) -> None:
+        """Moves a page to the next tier that has room. A failure leaves it where it is."""
+        data = page.data
+        assert data is not None
+        if page.tier is Tier.GPU:
+            data = pages(page.nbytes).copy_(data)
+            if self._free_bytes(Tier.RAM) >= page.nbytes:
+                page.data = data
+                return page.count(Tier.RAM, page.nbytes)
+        if page.disk is None:
+            extent = self._scratch.allocate(page.nbytes)
+            extent.write(0, data)
+            page.disk = PageCopy(page.serial, extent, self._native_reads)
+            self._group.ledger.bytes_written += page.nbytes
+        page.data = None
+        return page.count(Tier.DISK, page.nbytes)
+
+    def _read(self, page: Page, allocate: Callable[[int], Tensor]) -> Read:
+        assert page.disk is not None
+        name, extent = page.disk.NAME, page.disk.extent
+        run = functools.partial(self._reader.read, name, extent, 0, page.nbytes, allocate)
+        return Read(page.serial, name, run)
+
+    def _staging(self, nbytes: int) -> Tensor:
+        return self._native_reads.page_pool.empty(nbytes, torch.uint8)
+
+
+def _zeros(nbytes: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        if device.type == "cpu":
+            return torch.frombuffer(mapping(nbytes, is_sparse=True), dtype=torch.uint8)
+        return torch.zeros(nbytes, dtype=torch.uint8, device=device)
