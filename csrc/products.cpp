@@ -49,10 +49,13 @@ Rounded rounded_in(const KernelSet& kernels, RoundedBlock* room, int64_t tokens,
     return {room, tokens, divide_up(cols, kInputBlock), group, false};
 }
 
+int64_t packed_step(const KernelSet& kernels, int64_t cols, int64_t tokens) {
+    int64_t unit = tokens <= kernels.direct_tokens ? kStreams : kernels.tile_panels;
+    return divide_up(panel_step(cols, tokens), unit) * unit;
+}
+
 void multiply(const KernelSet& kernels, const Rounded& x, const Product* products, int count) {
-    int64_t step = panel_step(products->matrix.cols, x.tokens);
-    int64_t unit = x.tokens <= kernels.direct_tokens ? kStreams : kernels.tile_panels;
-    step = divide_up(step, unit) * unit;
+    int64_t step = packed_step(kernels, products->matrix.cols, x.tokens);
     // The matrices' panels count on from one to the next, each starting at a whole step.
     auto span = [&](int i) { return divide_up(products[i].matrix.rows, kPanel * step) * step; };
     int64_t total = 0;

@@ -29,6 +29,9 @@ static inline void each_token(const Rounded& x, Work work) {
     });
 }
 
+// How many panels of a packed matrix make a step of shared work.
+int64_t packed_step(const KernelSet&, int64_t cols, int64_t tokens);
+
 // Multiplies packed matrices that share an input, which the same kernels have rounded.
 void multiply(const KernelSet&, const Rounded& x, const Product* products, int count);
 

@@ -15,7 +15,6 @@ namespace {
 
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kFewestWavePairs = 256;
-constexpr int64_t kStepWeights = 1 << 17;  // A step of shared work takes some microseconds.
 
 float* wide_row(const Frame& frame, const tt_span& span, int64_t token) {
     return reinterpret_cast<float*>(element(rows_of(frame, span), token, 0));
@@ -281,9 +280,7 @@ class Experts {
         whole.output.out.data = element(stack.out, group.first, 0);
         if (stack.bias.data) whole.output.bias += group.expert * whole.matrix.rows * element_bytes(stack.bias.format);
         Product piece = piece_of(whole, stack.cache.offset_in_expert(chunk), chunk.nbytes, data);
-        int64_t step = divide_up(kStepWeights / kPanel / divide_up(group.count, 4), piece.matrix.cols);
-        int64_t unit = group.count <= kernels.direct_tokens ? kStreams : kernels.tile_panels;
-        step = divide_up(step, unit) * unit;
+        int64_t step = packed_step(kernels, piece.matrix.cols, group.count);
         int64_t before = jobs.empty() ? 0 : jobs.back().end_step;
         jobs.push_back({group, piece, step, before + divide_up(piece.matrix.rows, kPanel * step)});
     }

@@ -169,6 +169,18 @@ def auto_classes() -> list[Any]:
     return [auto for name, auto in vars(modeling_auto).items() if name.startswith("AutoModel")]
 
 
+def causal_class_name(model_type: str) -> str:
+    from transformers.models.auto import modeling_auto
+
+    return modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
+
+
+def experts_registry() -> Any:
+    from transformers.integrations import moe
+
+    return moe.ALL_EXPERTS_FUNCTIONS
+
+
 def is_auto_class(cls: type) -> bool:
     return hasattr(cls, "_model_mapping")
 

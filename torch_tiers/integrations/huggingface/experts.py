@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from torch_tiers._base import transformers_private
 from torch_tiers.quant import stacks
 
 NAME = "torch_tiers"
+_REGISTRY = transformers_private.experts_registry()
 # What transformers chooses unasked. On a GPU both may copy or unpack whole stacks.
 _DEFAULTS = ("auto", "grouped_mm")
 
@@ -21,7 +21,7 @@ def experts_forward(
     """For each token of `x`, the sum of the experts in `picks` times their `weights`."""
     first = "gate_up_proj" if module.has_gate else "up_proj"
     if not all(stacks.is_stored(getattr(module, name)) for name in (first, "down_proj")):
-        return ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, x, picks, weights)
+        return _REGISTRY["grouped_mm"](module, x, picks, weights)
     experts, order = picks.flatten().sort(stable=True)
     numbers = torch.arange(module.down_proj.shape[0], device=x.device)
     ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
@@ -58,4 +58,4 @@ def _replace(model: torch.nn.Module, names: tuple[str, ...], name: str) -> None:
             transformers_private.set_experts_implementation(config, name)
 
 
-ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+_REGISTRY.register(NAME, experts_forward)

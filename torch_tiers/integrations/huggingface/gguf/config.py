@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from torch_tiers._base.transformers_private import causal_class_name
 from torch_tiers.checkpoints.gguf.metadata import Metadata
 from torch_tiers.checkpoints.gguf.reader import GgufCheckpoint
 from torch_tiers.errors import FormatError
@@ -92,7 +92,7 @@ def read_fields(checkpoint: GgufCheckpoint, architecture: Architecture) -> Field
         fields[name] = index if 0 <= index < vocab_size else None
     fields |= {name: True for name, bias in _BIASES.items() if bias in tensors}
     fields |= {
-        "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[architecture.model_type]],
+        "architectures": [causal_class_name(architecture.model_type)],
         "dtype": checkpoint.dtype,
         "vocab_size": vocab_size,
         "tie_word_embeddings": "output.weight" not in tensors,
