@@ -48,7 +48,7 @@ def edges(large):
     def least(**options):
         start = plan(large, ram="1GiB", **options)
         budgets = range(start.least_ram_bytes + start.weight_bytes - 2 * MiB, 1 << 30, MiB)
-        return next(n for n in budgets if not plan(large, ram=n, **options).disk_bytes)
+        return next(n for n in budgets if not plan(large, ram=n, **options).end_disk_bytes)
 
     return least(bits=4.26), least(format="int8")
 
@@ -57,18 +57,18 @@ def test_auto_fills_a_budget_and_streams_only_when_four_bits_do_not_fit(large, e
     low, high = edges
     budgets = [low + (high - low) * i // 4 for i in range(5)]
     plans = [plan(large, ram=ram) for ram in budgets]
-    assert all(p.fits and not p.disk_bytes for p in plans)
+    assert all(p.fits and not p.end_disk_bytes for p in plans)
     assert all(a.weight_bytes < b.weight_bytes for a, b in pairwise(plans))
     assert [p.format for p in plans[1:3]] == ["mixed"] * 2 and plans[-1].format == "int8"
     below, above = plan(large, ram=low - 2 * MiB), plan(large, ram="4GiB")
-    assert (below.format, above.format) == ("iq4_xs", "int8") and below.disk_bytes
+    assert (below.format, above.format) == ("iq4_xs", "int8") and below.end_disk_bytes
 
 
 def test_a_plan_that_streams_says_which_bits_would_fit(large, edges):
     ram = edges[0] - 2 * MiB
     bits = float(re.search(r"bits=([\d.]+) would fit", plan(large, ram=ram).chosen)[1])
-    assert 2.6 < bits < 4.25 and not plan(large, ram=ram, bits=bits).disk_bytes
-    assert plan(large, ram=ram, bits=bits + 0.1).disk_bytes
+    assert 2.6 < bits < 4.25 and not plan(large, ram=ram, bits=bits).end_disk_bytes
+    assert plan(large, ram=ram, bits=bits + 0.1).end_disk_bytes
     assert "with any bits" in plan(large, ram=edges[0] - 6 * MiB).chosen
 
 
