@@ -49,7 +49,7 @@ def generating(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> 
 
 def note_kept_logits(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Is given the arguments of a language model's forward."""
-    count, x = kwargs.get("logits_to_keep"), args[0] if args else main_input(kwargs)
+    count, x = kwargs.get("logits_to_keep", 0), args[0] if args else main_input(kwargs)
     is_known = type(count) is int and count > 0 and isinstance(x, Tensor) and len(args) < 2
     hints.kept = (weakref.ref(x), count) if is_known and kwargs.get("labels") is None else None
 

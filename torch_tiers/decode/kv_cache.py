@@ -41,7 +41,7 @@ def _half(half: int) -> Any:
 
     def assign(layer: PagedLayer, value: Any) -> None:
         layer._leave_pages()
-        vars(layer)[name] = value
+        layer.__dict__[name] = value
 
     return property(read, assign)
 
@@ -98,7 +98,7 @@ class PagedLayer(DynamicLayer):
 
     def reset(self) -> None:
         if self.sequence is not None:
-            vars(self).update(keys=None, values=None, is_initialized=False)
+            self.__dict__.update(keys=None, values=None, is_initialized=False)
             self.sequence = self._shown = None
         super().reset()
 
@@ -134,7 +134,7 @@ class PagedLayer(DynamicLayer):
         """The copy shares the pages, so it takes no memory until either goes on."""
         sequence, twin = self._current(), object.__new__(type(self))
         state = {name: value for name, value in vars(self).items() if name not in _OWN_STATE}
-        vars(twin).update(copy.deepcopy(state, memo), kv_format=self.kv_format, space=self.space)
+        twin.__dict__.update(copy.deepcopy(state, memo), kv_format=self.kv_format, space=self.space)
         twin.sequence = None if sequence is None else sequence.copy()
         return twin
 
@@ -197,13 +197,13 @@ class PagedLayer(DynamicLayer):
             sequence.reserve(run[0].shape[2], make_room)
             sequence.write(*run)
             sequence.advance(run[0].shape[2])
-        vars(self).update(keys=None, values=None)
+        self.__dict__.update(keys=None, values=None)
         self.sequence, self._heads = sequence, None
         return sequence
 
     def _leave_pages(self) -> None:
         if self.sequence is not None:
-            vars(self).update(zip(_NAMES, [self._show(0), self._show(1)], strict=True))
+            self.__dict__.update(zip(_NAMES, [self._show(0), self._show(1)], strict=True))
             self.sequence = self._shown = None
 
     def _current(self) -> PageSequence | None:

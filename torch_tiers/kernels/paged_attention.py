@@ -64,8 +64,10 @@ def attend(
         inputs.mask = pack_mask(
             MaskKind.SEE_WHERE_TRUE if is_boolean else MaskKind.ADD_TO_SCORES, mask
         )
-    spans = (Span(buffer, 0, heads, width, width) for buffer in (Buffer.OUT, Buffer.X))
-    _run(Op(Code.ATTEND, *spans, count=kv_heads, scale=scale), rows, out, inputs, cache, reading)
+    result, own = (Span(buffer, 0, heads, width, width) for buffer in (Buffer.OUT, Buffer.X))
+    _run(
+        Op(Code.ATTEND, result, own, count=kv_heads, scale=scale), rows, out, inputs, cache, reading
+    )
     return out.unflatten(2, (heads, width)).transpose(1, 2)
 
 

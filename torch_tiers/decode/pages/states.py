@@ -26,10 +26,10 @@ _NEW_AXIS = slice(None), slice(None), None, slice(None), slice(None)
 
 
 class PagedStates(Tensor):
-    """The keys (`half` 0) or values of a span, with each head repeated as its shape says."""
+    """The keys (`which` 0) or values of a span, with each head repeated as its shape says."""
 
     span: PageSpan
-    half: int
+    which: int
     dense: Tensor | None
 
     @classmethod
@@ -60,7 +60,7 @@ def span_of(keys: Any, values: Any) -> PageSpan | None:
     """The span that both stand for, unless one has been read and so may have been changed."""
     if type(keys) is type(values) is PagedStates and keys.dense is values.dense is None:
         return (
-            keys.span if keys.span is values.span and (keys.half, values.half) == (0, 1) else None
+            keys.span if keys.span is values.span and (keys.which, values.which) == (0, 1) else None
         )
     return None
 
@@ -68,7 +68,7 @@ def span_of(keys: Any, values: Any) -> PageSpan | None:
 def _states(span: PageSpan, half: int, size: tuple[int, ...]) -> Tensor:
     stride = tuple(math.prod(size[dim + 1 :]) for dim in range(len(size)))
     states: Any = wrapper_tensor(PagedStates, size, stride, 0, span.shape.layout.dtype, span.device)
-    states.span, states.half, states.dense = span, half, None
+    states.span, states.which, states.dense = span, half, None
     return states
 
 
@@ -78,7 +78,8 @@ def _followed(func: Any, x: Any = None, *rest: Any) -> Tensor | None:
         return None
     if func is Tensor.to and all(each in (x.device, x.dtype) for each in rest):
         return x
-    batch, heads, length, width = x.span.size(x.half)
+    size: tuple[int, ...] | None
+    batch, heads, length, width = x.span.size(x.which)
     if func is Tensor.__getitem__ and x.shape == (batch, heads, length, width):
         is_new_axis = type(rest[0]) is tuple and not any(map(torch.is_tensor, rest[0]))
         size = (batch, heads, 1, length, width) if is_new_axis and rest[0] == _NEW_AXIS else None
@@ -89,7 +90,7 @@ def _followed(func: Any, x: Any = None, *rest: Any) -> Tensor | None:
     else:
         return None
     is_step = size is not None and (func is Tensor.__getitem__ or size == rest)
-    return _states(x.span, x.half, size) if size and is_step else None
+    return _states(x.span, x.which, size) if size and is_step else None
 
 
 def _attend(
@@ -146,7 +147,7 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _read(states: PagedStates) -> Tensor:
-    rows, shape = states.span.read(states.half), states.shape
+    rows, shape = states.span.read(states.which), states.shape
     if shape == rows.shape:
         return rows
     repeats = shape[2] if len(shape) == 5 else shape[1] // rows.shape[1]

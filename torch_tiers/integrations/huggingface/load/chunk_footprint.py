@@ -163,7 +163,7 @@ def measure_chunks(
 
 def _cache_in(output: Any) -> Any:
     fields = output if isinstance(output, Mapping) and "logits" in output else {}
-    cache = next((value for name, value in fields.items() if name in CACHE_NAMES), None)
+    cache: Any = next((value for name, value in fields.items() if name in CACHE_NAMES), None)
     known = {getattr(cache_utils, name, None) for name in _LAYERS}
     is_usual = kv_cache.is_dynamic(cache) and all(type(layer) in known for layer in cache.layers)
     return cache if is_usual and cache.get_seq_length() else None
