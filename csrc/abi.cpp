@@ -59,6 +59,18 @@ int32_t tt_quantize(const tt_quantize_call* call, double* sums) {
     return TT_OK;
 }
 
+int32_t tt_convert_moments(const tt_moments_call* call) {
+    const KernelSet* kernels = find_kernels(call->kernel);
+    if (!kernels || product(call->rows, call->cols) <= 0 || !call->data || !call->values ||
+        call->nbytes != call->rows * (call->cols + 2 * divide_up(call->cols, kMomentBlock))) {
+        return TT_BAD_CALL;
+    }
+    share(call->rows, divide_up(kStepWeights, call->cols), [&](int64_t begin, int64_t end) {
+        for (int64_t row = begin; row < end; ++row) kernels->convert_moments(*call, row);
+    });
+    return TT_OK;
+}
+
 int32_t tt_unpack(const tt_unpack_call* call) {
     const KernelSet* kernels = find_kernels(call->kernel);
     const tt_matrix& matrix = call->matrix;

@@ -64,6 +64,8 @@ struct SquaredSums {
     double error, norm;
 };
 
+constexpr int kMomentBlock = 32;  // Moments that share a header.
+
 struct OpKernels;
 
 struct KernelSet {
@@ -90,6 +92,7 @@ struct KernelSet {
                                 int64_t begin, int64_t end);
 
     const OpKernels* ops;
+    void (*convert_moments)(const tt_moments_call&, int64_t row);
 };
 
 // The sets that this CPU runs, slowest first. Null for any other number.

@@ -53,6 +53,17 @@ typedef struct {
     int64_t count;
 } tt_unpack_call;
 
+// Rows of an optimizer's moments, as torch_tiers/kernels/moments.py describes them.
+typedef struct {
+    int64_t kernel;
+    uint8_t* data;
+    int64_t nbytes;
+    uint8_t* values;  // Contiguous fp32.
+    int64_t rows, cols, is_signed;
+    int64_t packs;          // Whether `data` is filled from `values`, or the reverse.
+    int64_t phase, stride;  // The dither, for packing.
+} tt_moments_call;
+
 typedef struct {
     int64_t kernel;
     tt_matrix matrix;
@@ -86,6 +97,7 @@ TT_EXPORT void tt_use_threads(tt_parallel_for, tt_thread_count);
 
 // `sums` gets the squared error and the squared norm; NaN if the format cannot hold the values.
 TT_EXPORT int32_t tt_quantize(const tt_quantize_call*, double* sums);
+TT_EXPORT int32_t tt_convert_moments(const tt_moments_call*);
 TT_EXPORT int32_t tt_unpack(const tt_unpack_call*);
 TT_EXPORT int32_t tt_linear(const tt_linear_call*);
 TT_EXPORT int32_t tt_add_transposed(const tt_transposed_call*);

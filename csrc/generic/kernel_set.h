@@ -33,6 +33,7 @@
 #include "attention.h"
 #include "low_rank.h"
 #include "delta_net.h"
+#include "moments.h"
 // clang-format on
 
 namespace tt {
@@ -43,7 +44,7 @@ constexpr OpKernels kOps = {apply, multiply_floats, add_low_rank, attend, convol
 constexpr KernelSet kernel_set(const char* name) {
     return {name,        kDirectTokens,    kTileTokens, kTilePanels,     quantize_panel,
             unpack_rows, round_token,      widen_token, multiply_packed, multiply_plain,
-            bound_token, multiply_transposed, &kOps};
+            bound_token, multiply_transposed, &kOps, convert_moments};
 }
 
 }  // namespace

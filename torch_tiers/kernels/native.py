@@ -24,6 +24,7 @@ MatrixFields = tuple[int, int, int, int, int]
 
 # One packed argument is several times cheaper than having ctypes convert each field.
 _QUANTIZE_CALL = struct.Struct("15qd").pack
+_MOMENTS_CALL = struct.Struct("10q").pack
 _UNPACK_CALL = struct.Struct("12q").pack
 _LINEAR_CALL = struct.Struct("17q").pack
 _TRANSPOSED_CALL = struct.Struct("15q").pack
@@ -105,6 +106,17 @@ class Native:
         if status := self._quantize(call, sums):
             raise _failure(status, "quantize")
         return sums[0], sums[1]
+
+    def convert_moments(
+        self, data: Tensor, values: Tensor, is_signed: bool, dither: tuple[int, int] | None
+    ) -> None:
+        """Fills `data` from `values` if there is a dither, and otherwise the reverse."""
+        call = _MOMENTS_CALL(
+            *(self.number, data.data_ptr(), data.numel(), values.data_ptr(), *values.shape),
+            *(is_signed, dither is not None, *(dither or (0, 0))),
+        )
+        if status := self.library.tt_convert_moments(call):
+            raise _failure(status, "conversion of moments")
 
     def unpack(self, matrix: MatrixFields, indices: Tensor | None, out: Tensor) -> bool:
         """Fills `out` with the rows at `indices`, or all of them. False if one is out of range."""

@@ -19,6 +19,8 @@ from torch_tiers import hardware
 from torch_tiers._base.notes import notes
 from torch_tiers.errors import TiersError
 from torch_tiers.hardware.nested import move
+from torch_tiers.training.optim.adamw import AdamW
+from torch_tiers.training.optim.in_backward import updating
 from torch_tiers.training.recompute.checkpoint import checkpoint as checkpoint_module
 from torch_tiers.training.recompute.strategies import Strategy, check_strategy
 from torch_tiers.training.step_pool import StepPool
@@ -37,6 +39,7 @@ def training_step(
     checkpoint: Strategy | None = None,
     autocast: bool | torch.dtype = True,
     pool: bool = True,
+    update_in_backward: bool = False,
 ) -> Callable[[Callable[..., Any]], TrainingStep]:
     """Decorates a function that returns a loss, so that calling it trains `model`.
 
@@ -45,6 +48,10 @@ def training_step(
     the optimizer and `scheduler` step. `autocast` is a half dtype, False, or True for the one that
     the device has natively, if any; float16 comes with loss scaling. `pool` reuses the memory of
     tensors from step to step.
+
+    With `update_in_backward`, `tt.AdamW` updates each offloaded weight as its gradient arrives, and
+    never stores that. This rules out clipping, accumulation, float16 and several ranks, and a step
+    that fails midway is partly applied.
 
         @tt.training_step(model, optimizer, accumulate=4, max_grad_norm=1.0)
         def step(batch):
@@ -77,12 +84,14 @@ def training_step(
         )
     if checkpoint is not None:
         check_strategy(checkpoint)
+    if update_in_backward:
+        _check_update_in_backward(model, optimizer, accumulate, max_grad_norm, autocast)
 
     def decorate(function: Callable[..., Any]) -> TrainingStep:
         if checkpoint is not None:
             checkpoint_module(model, checkpoint)
         update = Update(optimizer, scheduler, max_grad_norm)
-        return TrainingStep(function, model, update, accumulate, autocast, pool)
+        return TrainingStep(function, model, update, accumulate, autocast, pool, update_in_backward)
 
     return decorate
 
@@ -98,10 +107,12 @@ class TrainingStep:
         accumulate: int,
         autocast: bool | torch.dtype,
         pool: bool,
+        update_in_backward: bool,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._model, self._update = function, model, update
         self._accumulate, self._autocast = accumulate, autocast
+        self._in_backward = update_in_backward
         self._ddp = next(
             (m for m in model.modules() if isinstance(m, DistributedDataParallel)), None
         )
@@ -155,8 +166,14 @@ class TrainingStep:
         self._update.loss_scale.load_state_dict(state)
 
     def _gather(self, batch: Callable[[], torch.Tensor], is_last: bool) -> torch.Tensor:
+        optimizer = self._update.optimizer
+        if self._in_backward:
+            # These may have changed since the step was made.
+            dtype = self._dtype_on(_device_of(self._model))
+            _check_update_in_backward(self._model, optimizer, self._accumulate, None, dtype)
+            optimizer._spills.updates_in_backward = True
         if not self._pending:
-            self._update.optimizer.zero_grad()
+            optimizer.zero_grad()
         self._pending += 1
         if self._needs_closure:
             self._batches.append(batch)
@@ -170,7 +187,8 @@ class TrainingStep:
                     "The loss depends on no trainable weight. Return it without detach() or "
                     "no_grad(), and check that some weights have requires_grad."
                 )
-            (loss * (self._update.loss_scale.factor / self._accumulate)).backward()
+            with updating(optimizer, loss) if self._in_backward else nullcontext():
+                (loss * (self._update.loss_scale.factor / self._accumulate)).backward()
         return loss.detach()
 
     def _forward(
@@ -188,12 +206,15 @@ class TrainingStep:
         # A float16 loss would overflow as soon as it is scaled.
         return loss.float() if loss.dtype is torch.float16 else loss
 
-    def _precision(self, device: torch.device) -> AbstractContextManager[Any]:
+    def _dtype_on(self, device: torch.device) -> torch.dtype | None:
         if device not in self._dtypes:
             dtype = _half_dtype(self._model, device, self._autocast)
             is_unsafe = dtype is torch.float16 and self._needs_closure
             self._dtypes[device] = None if is_unsafe else dtype
-        dtype = self._dtypes[device]
+        return self._dtypes[device]
+
+    def _precision(self, device: torch.device) -> AbstractContextManager[Any]:
+        dtype = self._dtype_on(device)
         self._update.loss_scale.enabled = dtype is torch.float16
         # The cache would hold a cast copy of every trainable weight until the forward pass ends.
         return torch.autocast(device.type, dtype, cache_enabled=False) if dtype else nullcontext()
@@ -226,6 +247,28 @@ class TrainingStep:
             **self._pool.describe(),
         )
         notes(self._model)["training_step"] = self._note
+
+
+def _check_update_in_backward(
+    model: nn.Module, optimizer: Any, accumulate: int, max_grad_norm: float | None, dtype: object
+) -> None:
+    ranks = torch.distributed
+    if not isinstance(optimizer, AdamW):
+        kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+        problem = f"needs tt.AdamW, not {kind}. Use that"
+    elif accumulate > 1:
+        problem = f"keeps no gradient for accumulate={accumulate} to add to. Use a larger batch"
+    elif max_grad_norm is not None or optimizer.max_grad_norm is not None:
+        problem = "cannot clip, which needs all gradients before any update. Drop max_grad_norm"
+    elif dtype is torch.float16:
+        problem = "cannot undo a step in which float16 overflows. Use bfloat16 or float32"
+    elif ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1:
+        problem = "would update before the ranks have averaged their gradients. Use one process"
+    elif any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        problem = "leaves no gradient for DistributedDataParallel. Train the module inside it"
+    else:
+        return
+    raise TiersError(f"update_in_backward {problem}, or pass update_in_backward=False.")
 
 
 def _required(method: Callable[..., Any]) -> bool:

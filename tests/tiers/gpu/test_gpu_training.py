@@ -29,6 +29,20 @@ def test_adamw_keeps_its_state_on_every_tier_and_steps_as_torchs(rig, policy):
         assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_int8_moments_step_as_they_do_on_the_cpu(rig, in_backward):
+    net, twin = offloaded(stack(3), gpu=14 * MiB, ram=9 * MiB)
+    for module in (net, twin):
+        optimizer = tt.AdamW(module.parameters(), eps=1e-5, state_format="int8")
+        make = tt.training_step(module, optimizer, autocast=False, update_in_backward=in_backward)
+        step = make(lambda x, module=module: module(x).square().mean())
+        for tokens in (16, 17):
+            step(inputs(tokens))
+    assert rig.peak_bytes <= 14 * MiB
+    for ours, theirs in zip(net.parameters(), twin.parameters(), strict=True):
+        assert_close(ours, theirs)
+
+
 def test_adamw_resumes_from_a_file(rig, tmp_path):
     net, twin = offloaded(stack(4), gpu=8 * MiB)
     first, second = (tt.AdamW(net.parameters(), eps=1e-5) for _ in range(2))

@@ -24,17 +24,31 @@ import torch_tiers as tt
 from torch_tiers.storage import direct
 
 
+@pytest.mark.parametrize("state_format", [None, "int8"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_resumed_run_has_the_weights_of_one_that_was_not_stopped(offload, tmp_path, dtype):
+def test_a_resumed_run_has_the_weights_of_one_that_was_not_stopped(
+    offload, tmp_path, dtype, state_format
+):
     net, steady = offload(plain(dtype)), offload(plain(dtype))
-    optimizer = ours(net)
+    optimizer = ours(net, state_format=state_format)
     train(net, optimizer, [0, 1])
     tt.save(net, tmp_path / "saved")
     optimizer.save(tmp_path / "saved")
     net = offload(tt.load(Tied(), tmp_path / "saved", offload_folder=tmp_path))
     optimizer = tt.AdamW(net.parameters(), lr=1.0)
     optimizer.load(tmp_path / "saved")
-    assert_same(train(net, optimizer, [2, 3]), train(steady, ours(steady), range(4)))
+    expected = train(steady, ours(steady, state_format=state_format), range(4))
+    assert_same(train(net, optimizer, [2, 3]), expected)
+
+
+def test_an_optimizer_from_another_step_than_the_weights_gives_a_warning(on_disk, tmp_path):
+    net = on_disk(plain())
+    optimizer = ours(net)
+    train(net, optimizer, [0])
+    optimizer.save(tmp_path / "saved")
+    train(net, optimizer, [1])
+    with pytest.warns(tt.TiersWarning, match="saved with other weights"):
+        optimizer.load(tmp_path / "saved")
 
 
 @pytest.mark.parametrize("from_torch", [False, True])
@@ -82,10 +96,12 @@ needs_fallocate = pytest.mark.skipif(sys.platform != "linux", reason="no falloca
 
 
 @needs_fallocate
-@pytest.mark.parametrize("after", [0, 7])
-def test_a_full_disk_stops_a_step_before_it_changes_anything(on_disk, monkeypatch, after):
+@pytest.mark.parametrize(("after", "state_format"), [(0, None), (7, None), (7, "int8")])
+def test_a_full_disk_stops_a_step_before_it_changes_anything(
+    on_disk, monkeypatch, after, state_format
+):
     net, steady = on_disk(plain()), on_disk(plain())
-    optimizer = ours(net)
+    optimizer = ours(net, state_format=state_format)
     net(batch(0)).backward()
     with monkeypatch.context() as patch:
         fill_disk(patch, after)
@@ -94,7 +110,7 @@ def test_a_full_disk_stops_a_step_before_it_changes_anything(on_disk, monkeypatc
     assert_same(values(net), values(steady))
     assert not optimizer.state_dict()["state"]
     optimizer.zero_grad()
-    assert_same(train(net, optimizer), train(steady, ours(steady)))
+    assert_same(train(net, optimizer), train(steady, ours(steady, state_format=state_format)))
 
 
 @needs_fallocate

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.trainer import SCHEDULER_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from torch_tiers._base.transformers_private import TrainerHooks
 from torch_tiers.errors import StorageError
@@ -32,6 +34,16 @@ class Trainer(TrainerHooks, transformers.Trainer):
         if cls is not torch.optim.AdamW:
             return cls, options
         return AdamW, {k: v for k, v in options.items() if k not in ("fused", "foreach")}
+
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any
+    ) -> Any:
+        """As transformers', but `True` passes over a checkpoint whose saving was cut short."""
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = (
+                _last_whole_checkpoint(Path(self.args.output_dir or "")) or True
+            )
+        return super().train(resume_from_checkpoint, *args, **options)
 
     def _own_optimizer(self) -> AdamW | None:
         optimizer: Any = self.optimizer
@@ -78,3 +90,24 @@ class Trainer(TrainerHooks, transformers.Trainer):
                 else:
                     targets[key].copy_(values)
         return True
+
+
+def _last_whole_checkpoint(output: Path) -> str | None:
+    """None if there is no checkpoint at all."""
+    names = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in output.glob("*/"))
+    folders = [output / name[0] for name in sorted(filter(None, names), key=lambda n: -int(n[1]))]
+    whole = next(filter(_is_whole, folders), None)
+    if folders and whole is None:
+        raise StorageError(
+            f"No checkpoint in {output} was saved to its end. Train without resume_from_checkpoint."
+        )
+    return None if whole is None else str(whole)
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    """The trainer's state is the last file of a checkpoint."""
+    try:
+        json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return False
+    return True

@@ -9,6 +9,7 @@ from torch_tiers.quant.codecs.base import Codec, FixedScales, Loss
 from torch_tiers.quant.codecs.bitsandbytes import BitsandbytesCodec
 from torch_tiers.quant.codecs.floats import FloatCodec
 from torch_tiers.quant.codecs.grids import GridCodec
+from torch_tiers.quant.codecs.moments import FIRST_MOMENT, SECOND_MOMENT
 
 __all__ = [
     "FLOAT_FORMATS",
@@ -66,3 +67,5 @@ register(GridCodec.of("q6_k", for_tables="int8", noise=2.75e-4))
 register(BitsandbytesCodec.of("nf4", for_tables="int8"))
 register(FloatCodec.of("fp64", torch.float64), selectable=False)
 register(BitsandbytesCodec.of("fp4"), selectable=False)
+register(FIRST_MOMENT, selectable=False)
+register(SECOND_MOMENT, selectable=False)

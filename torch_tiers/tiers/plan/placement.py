@@ -44,6 +44,8 @@ class Item:
     """The size of a stack's slices. No chunk spans two of them."""
     has_product: bool = True
     """Whether its format is multiplied as it is stored."""
+    unpacked_granule_bytes: int = 0
+    """If its chunks are unpacked whole, what a granule then takes. They are cut to suit that."""
 
     @property
     def slices(self) -> int:
@@ -54,10 +56,11 @@ class Item:
         """The offsets at which chunks of about equal size begin, and the end."""
         step = self.slice_bytes or max(self.nbytes, 1)
         edges = sorted({*range(0, self.nbytes, step), *also, self.nbytes})
+        most_granules = max(chunk_bytes // max(self.granule_bytes, self.unpacked_granule_bytes), 1)
         cuts = []
         for start, stop in itertools.pairwise(edges):
             granules = -((start - stop) // self.granule_bytes)
-            count = -(-granules // max(chunk_bytes // self.granule_bytes, 1))
+            count = -(-granules // most_granules)
             cuts += [start + granules * i // count * self.granule_bytes for i in range(count)]
         return [*cuts, self.nbytes]
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -13,12 +15,12 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from torch_tiers._base.paths import PathLike
-from torch_tiers.errors import TiersError
-from torch_tiers.quant.tensor import plain_values
+from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers.training.optim import optimizer_file
 from torch_tiers.training.optim.gradients import Spills, total_norm
-from torch_tiers.training.optim.state import float_weight, make_writable, new_state, stored_copy
-from torch_tiers.training.optim.streamed_update import WeightUpdate, stream
+from torch_tiers.training.optim.moments import is_streamed, placed, ready_moments
+from torch_tiers.training.optim.state import as_weight, float_weight, make_writable
+from torch_tiers.training.optim.streamed_update import Updates, WeightUpdate
 
 _Group = dict[str, Any]
 _PLAIN = (torch.Tensor, nn.Parameter)
@@ -29,6 +31,7 @@ class AdamW(torch.optim.Optimizer):
 
     Updates have fp32 precision whatever the parameter's dtype. `max_grad_norm` clips the global
     norm. A step whose gradients are not finite changes nothing, and sets `step_was_skipped`.
+    `state_format="int8"` keeps the moments of matrices in a byte each between steps.
 
     >>> layer = torch.nn.Linear(4, 1)
     >>> optimizer = AdamW(layer.parameters(), lr=1e-4, max_grad_norm=1.0)
@@ -41,6 +44,8 @@ class AdamW(torch.optim.Optimizer):
     step_was_skipped = False
     grad_norm: float | None = None
     """The last step's global norm, before clipping."""
+    # The norm of the gradients that backward has used up for this step, and how many it applied.
+    _spent_norm, _spent_count = 0.0, 0
 
     def __init__(
         self,
@@ -53,6 +58,7 @@ class AdamW(torch.optim.Optimizer):
         *,
         maximize: bool = False,
         max_grad_norm: float | None = None,
+        state_format: str | None = None,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise TiersError(f"max_grad_norm={max_grad_norm!r} must be above 0, or None.")
@@ -60,7 +66,8 @@ class AdamW(torch.optim.Optimizer):
         self._divisor = 1.0
         self._spills = Spills()
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, {**defaults, "amsgrad": amsgrad, "maximize": maximize})
+        options = {"amsgrad": amsgrad, "maximize": maximize, "state_format": state_format}
+        super().__init__(params, {**defaults, **options})
 
     def add_param_group(self, param_group: _Group) -> None:
         _check_settings({**self.defaults, **param_group})
@@ -75,7 +82,7 @@ class AdamW(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        self._divisor = 1.0
+        self._forget_gradients()
         self._watch()
 
     @torch.no_grad()
@@ -87,14 +94,23 @@ class AdamW(torch.optim.Optimizer):
         pairs = [(group, p) for group, p in self._members() if p.grad is not None]
         if any(p.grad.layout != torch.strided for _, p in pairs):
             raise TiersError("AdamW takes no sparse gradients. Make the layer with sparse=False.")
-        self.grad_norm = total_norm(p.grad for _, p in pairs) / self._divisor
+        norm = math.hypot(total_norm(p.grad for _, p in pairs), self._spent_norm)
+        self.grad_norm = norm / self._divisor
         self.step_was_skipped = not math.isfinite(self.grad_norm)
         if not self.step_was_skipped:
             scale = 1 / self._divisor
             if self.max_grad_norm is not None:
                 scale *= min(self.max_grad_norm / (self.grad_norm + 1e-6), 1.0)
             self._update(pairs, scale)
-        self._divisor = 1.0
+        elif self._spent_count:
+            warnings.warn(
+                f"A gradient was not finite, after backward had updated {self._spent_count} "
+                "weights from finite ones. The others skip this step. With "
+                "update_in_backward=False, such a step changes nothing.",
+                TiersWarning,
+                stacklevel=2,
+            )
+        self._forget_gradients()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -110,6 +126,7 @@ class AdamW(torch.optim.Optimizer):
 
         # torch would cast the moments to their parameter's dtype, so it sees only the groups.
         def take(_: object, contents: dict[str, Any]) -> dict[str, Any]:
+            contents = {**contents, "param_groups": self._restored_groups(contents)}
             states.update(self._restored(contents))
             return {**contents, "state": {}}
 
@@ -121,11 +138,13 @@ class AdamW(torch.optim.Optimizer):
 
     def save(self, folder: PathLike) -> None:
         """Writes `state_dict()` to `optimizer.safetensors`, whole or not at all, within budget."""
-        optimizer_file.write(self.state_dict(), folder)
+        optimizer_file.write(self.state_dict(), folder, self._trained())
 
     def load(self, folder: PathLike) -> None:
-        """Resumes from what `save` wrote, within the budget."""
-        self.load_state_dict(optimizer_file.read(folder))
+        """Resumes from what `save` wrote, within the budget. Load the weights first."""
+        file = optimizer_file.open_file(folder)
+        self.load_state_dict(optimizer_file.read(file))
+        optimizer_file.warn_of_other_weights(file, self._trained())
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"max_grad_norm": self.max_grad_norm, "_divisor": self._divisor}
@@ -133,6 +152,8 @@ class AdamW(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for settings in (self.defaults, *self.param_groups):
+            settings.setdefault("state_format", None)
         if "_spills" not in vars(self):
             self._spills = Spills()
         self._watch()
@@ -140,63 +161,64 @@ class AdamW(torch.optim.Optimizer):
     def _members(self) -> Iterator[tuple[_Group, Any]]:
         return ((group, p) for group in self.param_groups for p in group["params"])
 
+    def _trained(self) -> list[torch.Tensor]:
+        return [p for _, p in self._members() if self.state.get(p, {}).get("step", 0)]
+
     def _watch(self) -> None:
         self._spills.watch(parameter for _, parameter in self._members())
+
+    def _forget_gradients(self) -> None:
+        self._divisor, self._spent_norm, self._spent_count = 1.0, 0.0, 0
 
     def _update(self, pairs: list[tuple[_Group, Any]], scale: float) -> None:
         jobs, plain = [], []
         for group, parameter in pairs:
-            if (weight := float_weight(parameter)) is not None:
-                make_writable(weight, parameter.dtype)
-            moments = self._moments(group, parameter)
-            count = self.state[parameter]["step"]
-            edit = functools.partial(_edit, group, count, scale)
-            if weight is None:
-                plain.append(functools.partial(edit, parameter, parameter.grad, moments))
+            if is_streamed(group, parameter):
+                jobs.append(self._weight_update(group, parameter, scale))
             else:
-                stored = {name: moment._weight for name, moment in moments.items()}
-                jobs.append(WeightUpdate(weight, parameter.grad, stored, not count, edit))
-        stream(jobs)
+                state = self.state[parameter]
+                tensors = parameter, parameter.grad, ready_moments(state, group, parameter)
+                plain.append(functools.partial(_edit, group, state["step"], scale, *tensors))
+        with closing(Updates()) as updates:
+            updates.run(jobs)
+            updates.finish()
         for update in plain:
             update()
-        for _, parameter in pairs:
+        self._count_step(parameter for _, parameter in pairs)
+
+    def _weight_update(self, group: _Group, parameter: Any, scale: float) -> WeightUpdate:
+        """Claims the disk space for an update, which is left to the caller."""
+        if (weight := float_weight(parameter)) is not None:
+            make_writable(weight, parameter.dtype)
+        state = self.state[parameter]
+        moments = {k: as_weight(v) for k, v in ready_moments(state, group, parameter).items()}
+        edit = functools.partial(_edit, group, state["step"], scale)
+        return WeightUpdate(as_weight(parameter), parameter.grad, moments, int(state["step"]), edit)
+
+    def _count_step(self, parameters: Iterable[torch.Tensor]) -> None:
+        for parameter in parameters:
             self.state[parameter]["step"] += 1
             torch.autograd.graph.increment_version(parameter)
 
-    def _moments(self, group: _Group, parameter: torch.Tensor) -> dict[str, Any]:
-        """Ready to be written, and in the parameter's place even if that has changed."""
-        state, weight = self.state[parameter], float_weight(parameter)
-        is_fresh = not state.setdefault("step", torch.tensor(0.0, device="cpu"))
-        dtype = _wide(parameter)
-        names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
-        if (weight.layout.format.dtype if weight else parameter.dtype) != dtype:
-            names.append("remainder")
-        for name in state.keys() - {"step", *names}:
-            del state[name]
-        for name in names:
-            if weight is not None and is_fresh:
-                state.pop(name, None)
-                state[name] = new_state(weight, dtype, name)
-            elif name not in state:
-                zeros = torch.zeros((), dtype=dtype).expand(parameter.shape)
-                state[name] = _placed(zeros, parameter, name)
-            elif not _is_placed(state[name], parameter):
-                state[name] = _placed(state[name], parameter, name)
-            if weight is not None:
-                make_writable(state[name]._weight, dtype, is_new=is_fresh)
-                state[name]._weight.norm = None
-        return {name: state[name] for name in names}
-
-    def _restored(self, contents: dict[str, Any]) -> dict[torch.Tensor, dict[str, Any]]:
+    def _restored_groups(self, contents: dict[str, Any]) -> list[_Group]:
+        """The saved settings. A group that was saved with float moments takes this one's format."""
         saved = [len(group["params"]) for group in contents["param_groups"]]
         if saved != (own := [len(group["params"]) for group in self.param_groups]):
             raise TiersError(
                 f"The saved optimizer has groups of {saved} parameters, and this one of {own}. "
                 "Make it with the same groups."
             )
-        keys = (key for group in contents["param_groups"] for key in group["params"])
+        groups = []
+        for group, present in zip(contents["param_groups"], self.param_groups, strict=True):
+            state_format = group.get("state_format") or present["state_format"]
+            _check_state_format(state_format)
+            groups.append({**group, "state_format": state_format})
+        return groups
+
+    def _restored(self, contents: dict[str, Any]) -> dict[torch.Tensor, dict[str, Any]]:
+        keys = ((group, key) for group in contents["param_groups"] for key in group["params"])
         states = {}
-        for key, (_, parameter) in zip(keys, self._members(), strict=True):
+        for (group, key), (_, parameter) in zip(keys, self._members(), strict=True):
             if not (state := dict(contents["state"].get(key, {}))):
                 continue
             if not {"step", "exp_avg", "exp_avg_sq"} <= state.keys():
@@ -209,7 +231,8 @@ class AdamW(torch.optim.Optimizer):
                         f"not {tuple(parameter.shape)}. Pass the same parameters in the same order."
                     )
                 is_own = values is self.state.get(parameter, {}).get(name)
-                states[parameter][name] = values if is_own else _placed(values, parameter, name)
+                moment = values if is_own else placed(values, group, parameter, name)
+                states[parameter][name] = moment
         return states
 
 
@@ -219,29 +242,12 @@ def _check_settings(group: _Group) -> None:
             raise TiersError(f"{name}={group[name]!r} must be a finite number, 0 or more.")
     if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
         raise TiersError(f"betas={group['betas']!r} must be two numbers from 0 to below 1.")
+    _check_state_format(group["state_format"])
 
 
-def _wide(parameter: torch.Tensor) -> torch.dtype:
-    weight = float_weight(parameter)
-    stored_dtype = weight.layout.format.dtype if weight else None
-    dtype = torch.promote_types(parameter.dtype, stored_dtype or parameter.dtype)
-    return torch.promote_types(dtype, torch.float32)
-
-
-def _is_placed(moment: torch.Tensor, parameter: torch.Tensor) -> bool:
-    own, home = (weight and weight.blob.pool for weight in map(float_weight, (moment, parameter)))
-    return own is home and (moment.dtype, moment.device) == (_wide(parameter), parameter.device)
-
-
-def _placed(values: torch.Tensor, parameter: torch.Tensor, name: str) -> torch.Tensor:
-    """A copy of `values` where the moments of `parameter` belong."""
-    if (weight := float_weight(parameter)) is not None:
-        return stored_copy(values, weight, _wide(parameter), name)
-    moment = torch.zeros_like(parameter, dtype=_wide(parameter), requires_grad=False)
-    if type(moment) is torch.Tensor:
-        return moment.copy_(plain_values(values))
-    # A sharded moment can be filled only from another, and what is not one is the zeros.
-    return moment if not any(values.stride()) else moment.copy_(values)
+def _check_state_format(state_format: object) -> None:
+    if state_format not in (None, "int8"):
+        raise TiersError(f'state_format={state_format!r} must be "int8", or None for floats.')
 
 
 def _edit(

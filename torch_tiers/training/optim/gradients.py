@@ -5,22 +5,27 @@ from __future__ import annotations
 import dataclasses
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from torch_tiers.quant.blob import Blob
+from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.tensor import WeightTensor
 from torch_tiers.tiers.plan.budget_split import split_budget
 from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.runtime.store import Store, store_of
 from torch_tiers.training.optim.state import State, float_weight, norm_of, stored_copy, stored_norm
+from torch_tiers.training.optim.streamed_update import PIECES_AHEAD
 
 # A tied weight's gradient is the sum of two that exist at once.
 _DENSE_GRADIENTS = 2
 # The pieces that an update holds, beside those that are read ahead.
 _UPDATE_SLOTS = 12
+# A weight, its two moments, and a remainder or amsgrad's maximum.
+_SLOTS_A_PIECE = 4
 
 _reserved: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
 
@@ -29,6 +34,7 @@ class Spills:
     """The hooks of one optimizer, which end with it. They save memory, and change no result."""
 
     def __init__(self) -> None:
+        self.updates_in_backward = False
         self._hooks: dict[int, tuple[RemovableHandle, _Spill]] = {}
         weakref.finalize(self, _remove, self._hooks).atexit = False
 
@@ -47,12 +53,29 @@ class Spills:
                 nbytes = parameter.numel() * max(parameter.element_size(), 4)
                 largest[store] = max(largest.get(store, 0), nbytes)
         for store, nbytes in largest.items():
-            update_bytes = _UPDATE_SLOTS * store.split.slot_bytes
-            _reserve(store, max(_DENSE_GRADIENTS * nbytes, update_bytes))
+            gradient_bytes, slot_bytes = _DENSE_GRADIENTS * nbytes, store.split.slot_bytes
+            if self.updates_in_backward:
+                slots = _UPDATE_SLOTS + (PIECES_AHEAD - 1) * _SLOTS_A_PIECE
+                _reserve(store, gradient_bytes + slots * slot_bytes)
+            else:
+                _reserve(store, max(gradient_bytes, _UPDATE_SLOTS * slot_bytes))
+
+    @contextmanager
+    def diverted(self, take: Callable[[torch.Tensor], None]) -> Iterator[None]:
+        """Meanwhile, `take` gets each offloaded weight whose gradient is finished."""
+        spills = [spill for _, spill in self._hooks.values()]
+        for spill in spills:
+            spill.take = take
+        try:
+            yield
+        finally:
+            for spill in spills:
+                spill.take = None
 
 
 class _Spill:
     def __init__(self) -> None:
+        self.take: Callable[[torch.Tensor], None] | None = None
         self.spare: Blob | None = None
         """The last gradient's bytes, kept so that each step writes to space already claimed."""
 
@@ -61,10 +84,14 @@ class _Spill:
         if weight is None or not isinstance(weight.blob, Handle):
             self.spare = None
             return
-        if gradient is None or isinstance(gradient, WeightTensor):
+        if gradient is None or gradient.layout != torch.strided or gradient.requires_grad:
             return
-        if gradient.layout == torch.strided and not gradient.requires_grad:
-            stored = stored_copy(gradient, weight, gradient.dtype, "gradient", self.spare)
+        if self.take is not None:
+            self.spare = None
+            self.take(parameter)
+        elif not isinstance(gradient, WeightTensor):
+            format = FLOAT_FORMATS[gradient.dtype]
+            stored = stored_copy(gradient, weight, format, "gradient", self.spare)
             parameter.grad, self.spare = stored, stored._weight.blob
 
 

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import json
+import warnings
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torch_tiers._base.paths import PathLike, as_path
-from torch_tiers.errors import StorageError, TiersError
+from torch_tiers.errors import StorageError, TiersError, TiersWarning
 from torch_tiers.quant.parameters import is_ordinary
+from torch_tiers.quant.tensor import plain_values
 from torch_tiers.storage import StoredFile, staged_folder
 from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite, read_file
 
 NAME = "optimizer.safetensors"
+_SAMPLED_VALUES = 64
 
 
-def write(state_dict: dict[str, Any], folder: PathLike) -> None:
+def write(state_dict: dict[str, Any], folder: PathLike, trained: Sequence[torch.Tensor]) -> None:
+    """`trained` are the parameters that have a state."""
     tensors: dict[str, TensorToWrite] = {}
     steps = {}
     for key, state in state_dict["state"].items():
@@ -27,13 +33,17 @@ def write(state_dict: dict[str, Any], folder: PathLike) -> None:
     if not all(is_ordinary(outgoing.tensor) for outgoing in tensors.values()):
         raise TiersError("This state is sharded. Save it with torch.distributed.checkpoint.")
     groups = json.dumps(state_dict["param_groups"], default=_number)
+    metadata = {"param_groups": groups, "steps": steps, "parameters_crc32": _fingerprint(trained)}
     with staged_folder(folder, last=NAME) as staging:
-        FileContents(tensors, {}, {"param_groups": groups, "steps": steps}).write(staging / NAME)
+        FileContents(tensors, {}, metadata).write(staging / NAME)
 
 
-def read(folder: PathLike) -> dict[str, Any]:
+def open_file(folder: PathLike) -> StoredFile:
+    return StoredFile(as_path(folder) / NAME)
+
+
+def read(file: StoredFile) -> dict[str, Any]:
     """Large tensors stay in the file until they are used."""
-    file = StoredFile(as_path(folder) / NAME)
     tensors = read_file(file)
     try:
         groups = json.loads(file.metadata["param_groups"])
@@ -48,6 +58,25 @@ def read(folder: PathLike) -> dict[str, Any]:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StorageError(f"{file.path} does not describe an optimizer ({error!r}).") from error
     return {"state": states, "param_groups": groups}
+
+
+def warn_of_other_weights(file: StoredFile, trained: Sequence[torch.Tensor]) -> None:
+    """The weights are in a file of their own, so a kill can fall between the two saves."""
+    saved = file.metadata.get("parameters_crc32")
+    if saved is not None and all(map(is_ordinary, trained)) and saved != _fingerprint(trained):
+        warnings.warn(
+            f"{file.path} was saved with other weights than the model has now, so training will "
+            "not go on exactly. Load the weights first, from the same checkpoint. If a save was "
+            "cut short, resume from the checkpoint before it.",
+            TiersWarning,
+            stacklevel=3,
+        )
+
+
+def _fingerprint(parameters: Sequence[torch.Tensor]) -> int:
+    firsts = (plain_values(p.detach().reshape(-1)[:_SAMPLED_VALUES]) for p in parameters)
+    copies = (first.clone(memory_format=torch.contiguous_format) for first in firsts)
+    return zlib.crc32(b"".join(bytes(copy.view(torch.uint8).tolist()) for copy in copies))
 
 
 def _number(value: object) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +11,11 @@ from typing import Any
 import torch
 
 from torch_tiers._base.torch_private import Op, without_subclass_functions
-from torch_tiers.quant.blob import Blob, Use
-from torch_tiers.quant.codecs import FLOAT_FORMATS
+from torch_tiers.quant.blob import Blob, MemoryBlob, Use
+from torch_tiers.quant.codecs import FLOAT_FORMATS, Codec, Loss
 from torch_tiers.quant.geometry import Geometry
 from torch_tiers.quant.layout import Layout
-from torch_tiers.quant.tensor import WeightTensor, rows_of, whole_weight
+from torch_tiers.quant.tensor import WeightTensor, rows_of, whole_weight, wrap
 from torch_tiers.quant.weight import Record, Weight
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier
 from torch_tiers.tiers.runtime.handle import Handle
@@ -54,31 +55,50 @@ def float_weight(tensor: torch.Tensor) -> Weight | None:
     return None if weight is None or weight.fixed else weight
 
 
-def new_state(
-    weight: Weight, dtype: torch.dtype, role: str, spare: Blob | None = None
-) -> StateTensor:
+def as_weight(tensor: torch.Tensor) -> Weight:
+    """The weight behind a tensor of ours, or one over the memory of a plain contiguous tensor."""
+    if (weight := whole_weight(tensor)) is not None:
+        return weight
+    layout = Layout.of(tensor.shape, FLOAT_FORMATS[tensor.dtype])
+    blob = MemoryBlob(tensor.detach().view(-1).view(torch.uint8), layout.panel_bytes)
+    return Weight(layout, blob, Record("a parameter", layout.nbytes), fixed=False)
+
+
+def new_state(weight: Weight, format: Codec, role: str, spare: Blob | None = None) -> WeightTensor:
     """An unwritten tensor of the weight's shape, in `spare` if nothing else has that now."""
-    layout = Layout.of(weight.layout.shape, FLOAT_FORMATS[dtype])
+    layout = Layout.of(weight.layout.shape, format)
+    dtype = format.dtype or torch.float32
     name, home = f"{role} of {weight.record.name}", weight.blob
     is_free = spare is not None and not spare.owners and spare.pool is home.pool
     if spare is not None and is_free and spare.nbytes == layout.nbytes:
         blob = spare
     elif isinstance(home, Handle):
         item = Item(layout.nbytes, layout.panel_bytes, Kind.STATE)
+        item = dataclasses.replace(item, unpacked_granule_bytes=layout.cols * dtype.itemsize)
         blob = home.store.allocate(name, item, home.position)
     else:
         blob = home.like(layout.nbytes, layout.panel_bytes)
-    state = State(layout, blob, Record(name, layout.nbytes), fixed=False)
+    record = Record(name, math.prod(layout.shape) * dtype.itemsize)
+    if format.packed:
+        return wrap(Weight(layout, blob, record, fixed=True), dtype)
+    state = State(layout, blob, record, fixed=False)
     return StateTensor(state.key, layout, Geometry.whole(layout.shape), dtype, blob.device)
 
 
 def stored_copy(
-    values: torch.Tensor, weight: Weight, dtype: torch.dtype, role: str, spare: Blob | None = None
-) -> StateTensor:
+    values: torch.Tensor, weight: Weight, format: Codec, role: str, spare: Blob | None = None
+) -> WeightTensor:
     """`values`, which may be of any class, put beside `weight` a piece at a time."""
-    tensor = new_state(weight, dtype, role, spare)
-    state, rows = tensor._weight, rows_of(values, tensor._layout)
-    _fill(state, ((a, rows(a, b).to(state.blob.device, dtype)) for a, b in row_spans(state)))
+    tensor = new_state(weight, format, role, spare)
+    state, rows, source = tensor._weight, rows_of(values, tensor._layout), whole_weight(values)
+    pieces = ((a, rows(a, b).to(state.blob.device, tensor.dtype)) for a, b in row_spans(state))
+    if not format.packed:
+        _fill(state, pieces)
+    elif source is not None and source.layout == state.layout:
+        state.take(source)
+    else:
+        for row, floats in pieces:
+            put(state, row, format.encode(floats, Loss()))
     return tensor
 
 
@@ -99,12 +119,26 @@ def announce(ranges: Sequence[tuple[Weight, int, int]]) -> None:
 
 def fetch(weight: Weight, start: int, stop: int) -> torch.Tensor:
     """Rows as they are stored, and not always a copy: whoever edits them must `put` them."""
-    parts = [data for _, _, data in weight.pieces(start, stop, Use.COPY)]
-    return weight.layout.as_floats(parts[0] if len(parts) == 1 else torch.cat(parts))
+    return _joined(weight, [data for _, _, data in weight.pieces(start, stop, Use.COPY)])
+
+
+def fetch_aside(weight: Weight, start: int, stop: int) -> torch.Tensor:
+    """As `fetch` on the CPU, for any thread. It leaves alone what the store is reading ahead."""
+    blob, wanted = weight.blob, weight.layout.byte_range(start, stop)
+    if not isinstance(blob, Handle) or blob.resident is not None:
+        return _joined(weight, [blob.read(*wanted)])
+    reads = ((span, next(blob.reads([span]), None)) for span in blob.spans(*wanted))
+    return _joined(weight, [read.run() if read else blob.read(*span[1:]) for span, read in reads])
+
+
+def _joined(weight: Weight, parts: list[torch.Tensor]) -> torch.Tensor:
+    """Floats as rows, and a packed format as bytes."""
+    data = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return data if weight.layout.format.packed else weight.layout.as_floats(data)
 
 
 def put(weight: Weight, start: int, rows: torch.Tensor) -> None:
-    """Stores rows of the stored dtype, in a weight that `make_writable` has seen."""
+    """Stores rows such as `fetch` gives, in a weight that `make_writable` has seen."""
     offset = start * weight.layout.panel_bytes
     weight.blob.write(offset, rows.contiguous().view(-1).view(torch.uint8))
 
@@ -112,8 +146,7 @@ def put(weight: Weight, start: int, rows: torch.Tensor) -> None:
 def make_writable(weight: Weight, dtype: torch.dtype, *, is_new: bool = False) -> None:
     """Gives it a blob of its own that is wide enough for `dtype`, and its space on the disk."""
     blob, stored_dtype = weight.blob, weight.layout.format.dtype
-    assert stored_dtype is not None
-    is_wide = torch.promote_types(stored_dtype, dtype) == stored_dtype
+    is_wide = stored_dtype is None or torch.promote_types(stored_dtype, dtype) == stored_dtype
     if is_wide and len(blob.owners) == 1 and blob.source is None and not is_new:
         return
     # Writing any one row does all three, provided that it is a row on the disk.
@@ -121,7 +154,10 @@ def make_writable(weight: Weight, dtype: torch.dtype, *, is_new: bool = False) -
     if isinstance(blob, Handle) and Tier.DISK in blob.tiers:
         row = blob.cuts[blob.tiers.index(Tier.DISK)] // weight.layout.panel_bytes
     values = fetch(weight, row, row + 1).clone()
-    weight.write(row, row + 1, lambda start, stop: values, dtype)
+    if stored_dtype is None:
+        weight._store([(row, row + 1)], [values])
+    else:
+        weight.write(row, row + 1, lambda start, stop: values, dtype)
 
 
 def norm_of(values: torch.Tensor) -> torch.Tensor:

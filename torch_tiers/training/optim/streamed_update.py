@@ -2,80 +2,156 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 
+from torch_tiers.kernels.moments import Dither, pack, unpack
+from torch_tiers.quant.codecs.moments import MomentCodec
 from torch_tiers.quant.tensor import rows_of
 from torch_tiers.quant.weight import Weight
-from torch_tiers.training.optim.state import announce, fetch, float_weight, put, row_spans
+from torch_tiers.training.optim.state import (
+    announce,
+    fetch,
+    fetch_aside,
+    float_weight,
+    put,
+    row_spans,
+)
+
+PIECES_AHEAD = 3
+"""How many pieces `Updates.start` leaves to be read while its caller goes on."""
 
 Edit = Callable[[torch.Tensor, torch.Tensor, Mapping[str, torch.Tensor]], None]
 """Takes the same rows of a weight, its gradient and its moments, and changes all but the second."""
 
+_Span = tuple[int, int]
+_Piece = dict[Weight, torch.Tensor]
+
 
 @dataclass(frozen=True)
 class WeightUpdate:
-    """One weight's update. Moments that are `fresh` count as zeros, and are not read."""
+    """One weight's update. Before the first step its moments count as zeros, and are not read."""
 
     weight: Weight
     gradient: torch.Tensor
     moments: Mapping[str, Weight]
-    fresh: bool
+    steps_done: int
     edit: Edit
 
-    def spans(self) -> list[tuple[int, int]]:
-        return row_spans(self.moments["exp_avg"])
+    def spans(self) -> list[_Span]:
+        """Runs of values that are whole rows of every tensor."""
+        widest = self.moments["exp_avg"]
+        return [(a * widest.layout.cols, b * widest.layout.cols) for a, b in row_spans(widest)]
 
-    def stored_gradient(self) -> Weight | None:
+    def reads(self, span: _Span) -> Iterator[tuple[Weight, int, int]]:
+        moments = self.moments.values() if self.steps_done else ()
+        sources = filter(None, (self.weight, self._stored_gradient(), *moments))
+        return ((source, *_rows(source, span)) for source in sources)
+
+    def fetched(self, span: _Span, read: Callable[[Weight, int, int], torch.Tensor]) -> _Piece:
+        return {source: read(source, start, stop) for source, start, stop in self.reads(span)}
+
+    def edited(self, span: _Span, piece: _Piece) -> _Piece:
+        """What is to be written. The piece is used up."""
+        values = piece[self.weight]
+        if (stored := self._stored_gradient()) is not None:
+            gradient = piece.pop(stored)
+        else:
+            gradient = rows_of(self.gradient, self.weight.layout)(*_rows(self.weight, span))
+        floats = {name: _floats(moment, span, piece) for name, moment in self.moments.items()}
+        self.edit(values, gradient, {name: rows.view_as(values) for name, rows in floats.items()})
+        dither = Dither.of_step(self.steps_done, span[0])
+        for name, moment in self.moments.items():
+            if isinstance(codec := moment.layout.format, MomentCodec):
+                pack(floats[name], piece[moment], codec.is_signed, dither)
+        return piece
+
+    def _stored_gradient(self) -> Weight | None:
         stored = float_weight(self.gradient)
         return stored if stored and stored.layout.format.dtype == self.gradient.dtype else None
 
-    def reads(self) -> Iterator[tuple[Weight, int, int]]:
-        moments = () if self.fresh else self.moments.values()
-        sources = [each for each in (self.weight, self.stored_gradient(), *moments) if each]
-        return ((source, start, stop) for start, stop in self.spans() for source in sources)
+
+class Updates:
+    """Carries out updates in order. One piece is written while the next is computed."""
+
+    def __init__(self) -> None:
+        self._readers = ThreadPoolExecutor(PIECES_AHEAD, "torch_tiers-read")
+        self._writer = ThreadPoolExecutor(1, "torch_tiers-write")
+        self._reading: deque[tuple[WeightUpdate, _Span, Future[_Piece]]] = deque()
+        self._writing: Future[None] | None = None
+
+    def run(self, jobs: Sequence[WeightUpdate]) -> None:
+        """Computes the jobs now, with the reading ahead of the weights' own store."""
+        work = [(job, span) for job in jobs for span in job.spans()]
+        announce([read for job, span in work for read in job.reads(span)])
+        for job, span in work:
+            self._edit(job, span, job.fetched(span, fetch))
+
+    def start(self, job: WeightUpdate) -> None:
+        """For a caller that streams weights itself. The last pieces wait for a later call."""
+        if not _uses_threads(job):
+            return self.run([job])
+        for span in job.spans():
+            if len(self._reading) == PIECES_AHEAD:
+                self._edit_oldest()
+            self._reading.append((job, span, self._readers.submit(job.fetched, span, fetch_aside)))
+
+    def finish(self) -> None:
+        while self._reading:
+            self._edit_oldest()
+        self._wait_for_write()
+
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        self._writer.shutdown()
+        self._reading.clear()
+
+    def _edit_oldest(self) -> None:
+        job, span, piece = self._reading.popleft()
+        self._edit(job, span, piece.result())
+
+    def _edit(self, job: WeightUpdate, span: _Span, piece: _Piece) -> None:
+        piece = job.edited(span, piece)
+        self._wait_for_write()
+        if _uses_threads(job):
+            self._writing = self._writer.submit(_put_all, span, piece)
+        else:
+            _put_all(span, piece)
+
+    def _wait_for_write(self) -> None:
+        if self._writing is not None:
+            self._writing.result()
 
 
-def stream(jobs: Sequence[WeightUpdate]) -> None:
-    """Carries out the jobs. One piece is written while the next is computed."""
-    announce([read for job in jobs for read in job.reads()])
-    writing: Future[None] | None = None
-    with ThreadPoolExecutor(1, "torch_tiers-write") as writer:
-        for job in jobs:
-            for start, stop in job.spans():
-                edited = _edited(job, start, stop)
-                if writing is not None:
-                    writing.result()
-                if job.weight.blob.device.type == "cpu":
-                    writing = writer.submit(_put_all, start, edited)
-                else:  # Another thread would copy on another stream than the one that computes.
-                    _put_all(start, edited)
-        if writing is not None:
-            writing.result()
+def _uses_threads(job: WeightUpdate) -> bool:
+    """On a GPU, another thread would copy on another stream than the one that computes."""
+    return job.weight.blob.device.type == "cpu"
 
 
-def _edited(job: WeightUpdate, start: int, stop: int) -> list[tuple[Weight, torch.Tensor]]:
-    values = fetch(job.weight, start, stop)
-    if (stored := job.stored_gradient()) is not None:
-        gradient = fetch(stored, start, stop)
-    else:
-        gradient = rows_of(job.gradient, job.weight.layout)(start, stop)
-    read = _zeros if job.fresh else fetch
-    moments = {name: read(moment, start, stop) for name, moment in job.moments.items()}
-    job.edit(values, gradient, moments)
-    return [(job.weight, values), *((job.moments[name], rows) for name, rows in moments.items())]
+def _rows(weight: Weight, span: _Span) -> _Span:
+    return span[0] // weight.layout.cols, span[1] // weight.layout.cols
 
 
-def _zeros(moment: Weight, start: int, stop: int) -> torch.Tensor:
-    layout = moment.layout
-    return torch.zeros(
-        stop - start, layout.cols, dtype=layout.format.dtype, device=moment.blob.device
-    )
+def _floats(moment: Weight, span: _Span, piece: _Piece) -> torch.Tensor:
+    """A moment's rows, to be edited. The piece gains a place for them if it has none."""
+    layout, (start, stop) = moment.layout, _rows(moment, span)
+    floats = layout.format.dtype or torch.float32
+    if not isinstance(layout.format, MomentCodec):
+        if moment not in piece:
+            piece[moment] = moment._empty((stop - start, layout.cols), floats).zero_()
+        return piece[moment]
+    rows = moment._empty((stop - start, layout.cols), floats)
+    if moment in piece:
+        unpack(piece[moment], rows, layout.format.is_signed)
+        return rows
+    piece[moment] = moment._empty(((stop - start) * layout.panel_bytes,), torch.uint8)
+    return rows.zero_()
 
 
-def _put_all(start: int, edited: list[tuple[Weight, torch.Tensor]]) -> None:
-    for weight, rows in edited:
-        put(weight, start, rows)
+def _put_all(span: _Span, piece: _Piece) -> None:
+    for weight, rows in piece.items():
+        put(weight, _rows(weight, span)[0], rows)
