@@ -14,6 +14,7 @@ from torch_tiers.quant.codecs import FORMATS
 from torch_tiers.quant.layout import Layout
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.plan.placement import Kind, Tier, spell_tiers, tier_totals
+from torch_tiers.tiers.plan.speed import TokenBytes, TokenCost, assumption, decode_rate
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,6 @@ class MachineFacts:
 
     free_disk_bytes: int | None
     bandwidth: Bandwidth | None
-
-
-@dataclass(frozen=True)
-class TokenCost:
-    """What a decoded token costs beside its bytes."""
-
-    routed_share: float = 1.0
-    """The share of a stack of experts that a token reads."""
-    seconds_per_token: float = 0.0
-    """Python and small ops."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,6 +78,8 @@ class Plan(Tabular):
     end_tokens_per_s: float | None = None
     advice: str | None = None
     """If the cache spills or sends weights to disk: the ways to need less."""
+    assumes: str | None = None
+    """For a mixture of experts, what the speeds rest on."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
@@ -140,6 +133,7 @@ class Plan(Tabular):
                 "Room for", [", ".join(f"{n / 1e6:,.0f}M in {f}" for f, n in self.capacity.items())]
             ),
             ("Decode", speed),
+            *listed("Assumes", [self.assumes] if self.assumes else []),
         ]
 
     def _cache_text(self) -> str:
@@ -202,7 +196,7 @@ def forecast(
         },
         ram_bytes_per_s=rates.ram_bytes_per_s if rates else None,
         disk_bytes_per_s=rates.disk_bytes_per_s if rates else None,
-        tokens_per_s=_decode_rate(split, rates, workload, dict.fromkeys(Tier, 0)),
+        tokens_per_s=decode_rate(split, rates, workload, dict.fromkeys(Tier, 0)),
         activation_basis=None if needs.activation_bytes is None else needs.basis,
         kv_format=needs.cache.format,
         dtype=needs.cache.dtype,
@@ -210,14 +204,15 @@ def forecast(
         kv_ram_bytes=cache[Tier.RAM],
         kv_disk_bytes=cache[Tier.DISK],
         end_disk_bytes=end.totals[Tier.DISK],
-        end_tokens_per_s=_decode_rate(end, rates, workload, cache),
+        end_tokens_per_s=decode_rate(end, rates, workload, cache),
         advice=None if text else _advice(split),
+        assumes=assumption(split, workload),
     )
 
 
 def _advice(split: BudgetSplit) -> str | None:
     def read_bytes(split: BudgetSplit) -> int:
-        return _token_bytes(split, TokenCost())[1]
+        return TokenBytes.of(split).on_disk.total()
 
     if split.cache_totals()[Tier.DISK]:
         what = "The cache spills to disk"
@@ -226,28 +221,3 @@ def _advice(split: BudgetSplit) -> str | None:
     else:
         return None
     return f"{what}, which slows the end of the context. Raise ram, or {split.needs.remedy}."
-
-
-def _token_bytes(split: BudgetSplit, workload: TokenCost) -> tuple[int, int]:
-    """The weights that a token uses, and the part of them that is on disk."""
-    shares = {Kind.DENSE: 1.0, Kind.ROUTED: workload.routed_share}
-    used_bytes = streamed_bytes = 0.0
-    for item, tiers in zip(split.needs.items, split.tiers, strict=True):
-        share = shares.get(item.kind, 0.0)
-        used_bytes += share * item.nbytes
-        streamed_bytes += share * tier_totals([split.cuts(item)], [tiers])[Tier.DISK]
-    return round(used_bytes), round(streamed_bytes)
-
-
-def _decode_rate(
-    split: BudgetSplit, rates: Bandwidth | None, workload: TokenCost, cache: Mapping[Tier, int]
-) -> float | None:
-    """Every byte that a token uses is read from RAM, while the disk works alongside."""
-    if rates is None or split.budget.gpu_bytes:
-        return None
-    used_bytes, streamed_bytes = _token_bytes(split, workload)
-    used_bytes += sum(cache.values())
-    streamed_bytes += cache[Tier.DISK]
-    compute_s = used_bytes / rates.ram_bytes_per_s + workload.seconds_per_token
-    seconds = max(compute_s, streamed_bytes / rates.disk_bytes_per_s)
-    return 1 / seconds if seconds else None

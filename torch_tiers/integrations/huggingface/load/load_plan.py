@@ -25,15 +25,16 @@ from torch_tiers.tiers.machine import read_machine
 from torch_tiers.tiers.module.needs import needs_of
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.budget_split import BudgetSplit, split_budget
-from torch_tiers.tiers.plan.forecast import Plan, TokenCost, forecast
+from torch_tiers.tiers.plan.forecast import Plan, forecast
 from torch_tiers.tiers.plan.placement import Tier
+from torch_tiers.tiers.plan.speed import TokenCost
 from torch_tiers.tiers.runtime.store import Store
 
 # Measured: code that is paged in on first use, threads' stacks, and the tiles of a conversion.
 _OVERHEAD_BYTES = 44 * MiB
 _OBJECT_BYTES_PER_PARAMETER = 12 * KiB
-# transformers' eager code, for each block of each decoded token.
-_SECONDS_PER_BLOCK = 3e-4
+# Python and small ops, for each fused block of each decoded token.
+_SECONDS_PER_BLOCK = 1e-4
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,9 @@ class LoadPlan:
         original_bytes = sum(slot.tensor.numel() for slot in choice.slots) * stored_dtype.itemsize
         config = model.config.get_text_config()
         experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", default=1)
-        routes = setting(config, "num_experts_per_tok", "moe_topk", default=experts)
+        routes = setting(
+            config, "num_experts_per_tok", "moe_topk", "top_k_experts", default=experts
+        )
         blocks = setting(config, "num_hidden_layers", default=1)
         cost = TokenCost(min(routes / experts, 1.0), blocks * _SECONDS_PER_BLOCK)
         machine = read_machine(self.split.budget)

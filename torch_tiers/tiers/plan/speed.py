@@ -1,0 +1,77 @@
+"""How fast a model would decode, from the bytes that a token reads on each tier."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch_tiers.hardware import Bandwidth
+from torch_tiers.tiers.plan.budget_split import BudgetSplit
+from torch_tiers.tiers.plan.placement import Kind, Tier, tier_totals
+
+# A token misses this power of the share of experts that is on disk. It is 1 for a router that picks
+# at random, and this is the fit to Granite's in benchmarks/expert_cache.py.
+_LOCALITY = 2.1
+
+
+@dataclass(frozen=True)
+class TokenCost:
+    """What a decoded token costs beside its bytes."""
+
+    routed_share: float = 1.0
+    """The share of a stack of experts that a token reads."""
+    seconds_per_token: float = 0.0
+    """Python and small ops."""
+
+
+@dataclass(frozen=True)
+class TokenBytes:
+    """The weights that a token may use, by kind, and the part of them that is on disk."""
+
+    total: Counter[Kind]
+    on_disk: Counter[Kind]
+
+    @classmethod
+    def of(cls, split: BudgetSplit) -> TokenBytes:
+        found = cls(Counter(), Counter())
+        for item, tiers in zip(split.needs.items, split.tiers, strict=True):
+            if item.kind in (Kind.DENSE, Kind.ROUTED):
+                found.total[item.kind] += item.nbytes
+                found.on_disk[item.kind] += tier_totals([split.cuts(item)], [tiers])[Tier.DISK]
+        return found
+
+    @property
+    def missed_share(self) -> float:
+        """Of the experts that are picked."""
+        return (self.on_disk[Kind.ROUTED] / max(self.total[Kind.ROUTED], 1)) ** _LOCALITY
+
+
+def decode_rate(
+    split: BudgetSplit, rates: Bandwidth | None, cost: TokenCost, cache: Mapping[Tier, int]
+) -> float | None:
+    """Every byte that a token uses is read from RAM, while the disk works alongside.
+
+    An expert cannot be read until it has been picked, so the time of those reads is added.
+    """
+    if rates is None or split.budget.gpu_bytes:
+        return None
+    weights = TokenBytes.of(split)
+    picked_bytes = cost.routed_share * weights.total[Kind.ROUTED]
+    used_bytes = weights.total[Kind.DENSE] + picked_bytes + sum(cache.values())
+    compute_s = used_bytes / rates.ram_bytes_per_s + cost.seconds_per_token
+    ahead_s = (weights.on_disk[Kind.DENSE] + cache[Tier.DISK]) / rates.disk_bytes_per_s
+    picked_s = weights.missed_share * picked_bytes / rates.disk_bytes_per_s
+    seconds = max(compute_s, ahead_s) + picked_s
+    return 1 / seconds if seconds else None
+
+
+def assumption(split: BudgetSplit, cost: TokenCost) -> str | None:
+    """What the rate of a mixture rests on."""
+    weights = TokenBytes.of(split)
+    if not weights.total[Kind.ROUTED] or split.budget.gpu_bytes:
+        return None
+    return (
+        f"a token uses {cost.routed_share:.0%} of the experts, and finds "
+        f"{1 - weights.missed_share:.0%} of those in memory"
+    )
