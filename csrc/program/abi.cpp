@@ -33,9 +33,6 @@ class OpCheck {
                 return maps() && may_be_vector(op.weight, 1) && (is_absent(op.other) || fits(op.other));
             case TT_ROTATE: return rotates();
             case TT_STORE: return fits(op.in) && pairs();
-            case TT_GATHER:
-                return is_output() && op.out.groups == 1 && is_weight(op.weight) &&
-                       program.weights[op.weight].cols == op.out.cols;
             case TT_ROUND: return fits(op.in) && op.in.groups == 1;
             case TT_PRODUCT:
                 return is_flat() && is_matrix(op.weight, op.out.cols, op.in.cols) &&
@@ -197,7 +194,6 @@ bool serves(const tt_pass& pass, const tt_op& op, const tt_reading* reading) {
         if (span->buffer == TT_EXTRA && !pass.extra.data && !is_optional) return false;
     }
     switch (op.code) {
-        case TT_GATHER: return pass.program->weights[op.weight].data;
         case TT_PRODUCT: return has_matrix(*pass.program, op.weight, 1, reading);
         case TT_EXPERTS:
             return has_matrix(*pass.program, op.weight, op.count, reading) &&
@@ -228,10 +224,6 @@ int32_t check(const tt_pass& pass, const tt_reading* reading) {
     }
     for (const tt_op* op = program.ops; op < program.ops + program.op_count; ++op) {
         if (!serves(pass, *op, reading)) return TT_BAD_CALL;
-        for (int64_t token = 0; op->code == TT_GATHER && token < tokens; ++token) {
-            int64_t row = load<int64_t>(given.x + token * 8);
-            if (row < 0 || row >= program.weights[op->weight].rows) return TT_BAD_INDEX;
-        }
     }
     return TT_OK;
 }

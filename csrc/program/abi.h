@@ -29,8 +29,6 @@ enum {
     TT_ROTATE,
     // Writes the keys `in` and the values `other` to the cache.
     TT_STORE,
-    // out = the row of `weight` that the token names. The pass's `x` holds an int64 for each token.
-    TT_GATHER,
     // Picks the largest of the scores `in`. `out` gets their numbers and then their softmax, over
     // the scores that `kind` says, times each one's entry in `weight` if any. Both lie in TT_WIDE.
     TT_ROUTE,

@@ -30,7 +30,7 @@ static inline tt_floats rows_of(const Frame& frame, const tt_span& span, int64_t
 static inline int64_t most_queries(int64_t width) { return width > 256 ? 48 : 96; }
 
 struct OpKernels {
-    // Any op before TT_ROUND, for one token. Not a gather from packed rows.
+    // Any op before TT_ROUND, for one token.
     void (*apply)(const Frame&, const tt_op&, int64_t token);
     // Rows `begin` to `end` of a float matrix, where `begin` is a multiple of 4.
     void (*multiply_floats)(const tt_matrix&, const tt_floats& x, int64_t tokens, const Output&,

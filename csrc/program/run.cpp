@@ -97,9 +97,7 @@ class Run {
         for (; last < end && last->code < TT_ROUND; ++last) cols += last->out.groups * last->out.cols;
         auto apply = [&](int64_t token) {
             for (const tt_op* op = first; op < last; ++op) {
-                if (op->code == TT_GATHER) {
-                    gather(*op, token);
-                } else if (op->code == TT_ROUTE) {
+                if (op->code == TT_ROUTE) {
                     route(kernels, frame, *op, token);
                 } else {
                     kernels.ops->apply(frame, *op, token);
@@ -121,19 +119,6 @@ class Run {
             });
         });
         return last + 1;
-    }
-
-    void gather(const tt_op& op, int64_t token) const {
-        const tt_matrix& table = program.weights[op.weight];
-        // It has been checked, but another thread may be writing the indices.
-        int64_t row = most(0, least(load<int64_t>(frame.pass.tokens.x + token * 8), table.rows - 1));
-        if (is_packed(table.format)) return kernels.unpack_rows(table, row, 1, rows_of(frame, op.out), token);
-        Frame from = frame;
-        from.buffers[TT_X] = {table.data + row * table.cols * element_bytes(table.format), table.format, 0, 1};
-        tt_op copy = op;
-        copy.code = TT_ACTIVATE, copy.kind = TT_IDENTITY, copy.other.buffer = TT_NONE;
-        copy.in = {TT_X, 0, 1, table.cols, 0};
-        kernels.ops->apply(from, copy, token);
     }
 
     Product product(const tt_op& op) const {
