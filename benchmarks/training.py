@@ -1,6 +1,6 @@
 """Training speed and peak memory, beside the peers. Each job runs in a process of its own.
 
-python benchmarks/training.py lora lora-bitsandbytes
+python benchmarks/training.py lora lora-bitsandbytes --steps 2
 python benchmarks/training.py lora --steps 20 --held-out 2
 python benchmarks/training.py lora --tokens 2048 --ram 1GiB --steps 2
 python benchmarks/training.py full full-in-memory --steps 5
@@ -33,7 +33,7 @@ MODELS = {
     "lora": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "full": "HuggingFaceTB/SmolLM2-360M-Instruct",
 }
-BUDGETS = {"lora": "768MiB", "full": "1GiB"}
+BUDGETS = {"lora": "384MiB", "full": "1GiB"}
 
 
 def load(job: str, name: str, arguments: argparse.Namespace) -> Any:
@@ -151,9 +151,16 @@ def main() -> None:
     compares = {"full", "full-in-memory"} <= set(arguments.jobs)
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.keep or Path(temporary)
+        speeds = {}
         for job in arguments.jobs:
             keep = ["--keep", str(folder)] if compares else []
-            subprocess.run([sys.executable, *sys.argv, *keep, "--only", job], check=True)
+            command = [sys.executable, *sys.argv, *keep, "--only", job]
+            line = subprocess.check_output(command, text=True).splitlines()[-1]
+            print(line, flush=True)
+            speeds[job] = json.loads(line)["tokens_per_second"]
+        for job, speed in speeds.items():
+            if (ours := job.partition("-")[0]) != job and ours in speeds:
+                print(json.dumps({f"{ours} over {job}": round(speeds[ours] / speed, 2)}))
         if compares:
             print(json.dumps(difference(folder)))
 
