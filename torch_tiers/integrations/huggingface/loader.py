@@ -20,7 +20,6 @@ import torch
 from torch_tiers import training
 from torch_tiers._base.notes import notes
 from torch_tiers._base.paths import PathLike
-from torch_tiers._base.units import MiB
 from torch_tiers.decode.optimize import optimize_module
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations import distributed
@@ -43,10 +42,9 @@ from torch_tiers.quant import parameters
 from torch_tiers.tiers.module.needs import measure_activations
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.forecast import Plan
-from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
-from torch_tiers.training import Adaptive, RecomputeAll
+from torch_tiers.training.recompute.planned import Planned
 
 
 def load_model(name: PathLike, options: LoadOptions) -> Any:
@@ -178,7 +176,7 @@ def _finish(
     notes(model).update(plan.choice.note)
     if options.training:
         store.plan_for_training()
-        _prepare_training(model, plan)
+        _prepare_training(model, plan, options.batch * options.context)
     elif options.example is not None and plan.footprint.is_bound:
         # This tells an example that needs its data from one that is wrong.
         measure_activations(model, options.example)
@@ -191,15 +189,11 @@ def _finish(
     distributed.adapt(model)
 
 
-def _prepare_training(model: Any, plan: LoadPlan) -> None:
-    """Activations may take what the weights leave over, and the rest is recomputed."""
-    use, split = plan.footprint, plan.split
-    near = Tier.GPU if split.budget.gpu_bytes else Tier.RAM
-    # Half of it is left for adapters, their gradients and their optimizer.
-    spare_bytes = max(split.weight_limits[near] - sum(i.nbytes for i in split.needs.items), 0) // 2
-    notes(model)["activation_bytes"] = use.activation_bytes + spare_bytes
-    is_tight = spare_bytes < max(use.block_bytes, MiB)
-    training.checkpoint(model, RecomputeAll() if is_tight else Adaptive(spare_bytes))
+def _prepare_training(model: Any, plan: LoadPlan, tokens: int) -> None:
+    """Activations may take what the budget leaves over, and the rest is recomputed."""
+    strategy = Planned(model, plan.split, plan.footprint.block_bytes, tokens)
+    notes(model)["activation_bytes"] = plan.footprint.activation_bytes + strategy.least_bytes
+    training.checkpoint(model, strategy)
     if model.get_output_embeddings() is not None:
         use_chunked_loss(model)
     model.train()
