@@ -55,7 +55,7 @@ def is_top_level_module(name):
 
 
 def test_transformers_private_names_are_used_in_one_file(private_names):
-    folders = ("integrations", "decode", "cli", "checkpoints", "quality")
+    folders = ("integrations", "decode", "cli", "checkpoints", "quality", "serving")
     paths = [PACKAGE / "api.py", *(p for name in folders for p in (PACKAGE / name).rglob("*.py"))]
     uses = {p.name: set(private_uses(p.read_text(), private_names)) for p in paths}
     assert {name: found for name, found in uses.items() if found} == {}

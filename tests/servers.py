@@ -1,0 +1,75 @@
+"""Tiny models with a tokenizer, and servers for them on loopback."""
+
+import random
+import threading
+from contextlib import contextmanager
+
+import openai
+import tokenizers
+import torch
+import transformers
+from tiny_models import build_tiny
+
+from torch_tiers.serving.answers import Service
+from torch_tiers.serving.engine import Engine
+from torch_tiers.serving.guard import Limits
+from torch_tiers.serving.listener import listen, serve, url_of
+from torch_tiers.serving.sampling import Sampling
+
+TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }} Call them in <tool_call>.{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+
+
+def byte_tokenizer(template=TEMPLATE, special=()):
+    """A token for each byte, so a character may take several."""
+    names = ["<pad>", "<|im_start|>", "<|im_end|>", *special]
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    own = tokenizers.Tokenizer(
+        tokenizers.models.BPE({name: i for i, name in enumerate(names + letters)}, [])
+    )
+    own.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    own.decoder = tokenizers.decoders.ByteLevel()
+    own.add_special_tokens(names)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=own, eos_token="<|im_end|>", chat_template=template
+    )
+
+
+def save_tiny(folder, name="llama", **config):
+    """Its weights are large enough that each token depends on all before it."""
+    tokenizer = byte_tokenizer()
+    model, _ = build_tiny(name, vocab_size=len(tokenizer), initializer_range=0.2, **config)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def generated(model, ids, count, **options):
+    """What transformers writes for one prompt alone."""
+    ids = torch.tensor([ids])
+    options = {"do_sample": False, "attention_mask": torch.ones_like(ids)} | options
+    return model.generate(ids, max_new_tokens=count, **options)[0, ids.shape[1] :].tolist()
+
+
+@contextmanager
+def serving(model, tokenizer, *, context=256, batch=4, queue=8, api_key=None, body_s=60):
+    """Gives OpenAI's own client."""
+    engine, stop = Engine(model, batch=batch, context=context), threading.Event()
+    sampling = Sampling().completed(model.generation_config)
+    service = Service("tiny", engine, tokenizer, sampling, random.Random(0))
+    limits = Limits.of(context=context, batch=batch, queue=queue)
+    limits = Limits(limits.body_bytes, limits.open_requests, body_s)
+    with listen("127.0.0.1", 0) as listener:
+        client = openai.OpenAI(base_url=url_of(listener), api_key=api_key or "-", max_retries=0)
+        thread = threading.Thread(target=serve, args=(service, listener, limits, api_key, stop))
+        thread.start()
+        try:
+            with client:
+                yield client
+        finally:
+            stop.set()
+            thread.join()
