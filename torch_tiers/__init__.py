@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from torch_tiers._base import moved
+from torch_tiers._base import command, moved
 
-# This lets `torch.load` take packed tensors, and changes nothing that torch does.
-# All else waits for its first use.
-from torch_tiers.quant import QuantizedTensor
+# This lets `torch.load` take packed tensors, and changes nothing that torch does. All else waits
+# for its first use. The command imports torch later, so that its help needs none.
+if not command.is_starting():
+    from torch_tiers.quant import QuantizedTensor
 
 if TYPE_CHECKING:
     from torch_tiers.exports import *

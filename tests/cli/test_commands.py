@@ -134,6 +134,11 @@ def test_output_survives_an_encoding_that_lacks_a_character(monkeypatch, tmp_pat
         ("Pass original=.", "Pass --original."),
         ("Then pass trust_remote_code=True.", "Then pass --trust-remote-code."),
         ("Cannot read /runs/batch=4/a.txt.", "Cannot read /runs/batch=4/a.txt."),
+        ("Too high: use a smaller context.", "Too high: use a smaller --context."),
+        ("bits=-1.0 is out of reach.", "--bits -1.0 is out of reach."),
+        ("kv_format='q4' needs it.", "--kv-format q4 needs it."),
+        ("Add it with PeftModel.from_pretrained.", "Add it with --adapter."),
+        ("Run `hf auth login` or pass token=.", "Run `hf auth login` or set HF_TOKEN."),
         ("A lower ram budget pins less.", "A lower --ram budget pins less."),
     ],
 )
@@ -213,6 +218,10 @@ def test_ctrl_c_ends_a_run_cleanly():
         ([], "COMMAND"),
         ([*RUN, "-p", "Hi", "--ram", "16MiB"], "--ram 16MiB .* Raise --ram or lower --context"),
         ([*RUN, "-p", "Hi", "--seed", 2**64], "--seed"),
+        ([*RUN, "-p", "Hi", "--top-p", 1.5], "--top-p: '1.5' is not a number from 0 to 1"),
+        ([*RUN, "-p", "Hi", "--temperature", "nan"], "--temperature"),
+        (["serve", MODEL, "--port", 70000], "--port"),
+        (["serve", MODEL, "--api-key", ""], "--api-key must be"),
         ([*RUN, "-p", "caf\udce9"], "not UTF-8"),
         ([*RUN, "Hello"], r'--prompt "TEXT".*torch-tiers run --help'),
         (["plan", MODEL, "--rom", "1GB"], r"--rom 1GB \(see torch-tiers plan --help"),
@@ -271,7 +280,7 @@ def test_plan_estimates_decoding_once_the_machine_is_measured(command):
     assert status == 1 and "Least RAM" in out and "at least" in err
 
 
-@pytest.mark.parametrize("name", ["detect", "plan", "run", "convert", "eval", "cache"])
+@pytest.mark.parametrize("name", ["detect", "plan", "run", "serve", "convert", "eval", "cache"])
 def test_help_has_examples(name, command):
     status, out, _ = command(name, "--help")
     assert status == 0 and f"examples:\n  torch-tiers {name}" in out and "--json" in out

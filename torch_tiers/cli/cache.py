@@ -9,21 +9,8 @@ import time
 
 from torch_tiers._base.paths import as_path, cache_folder
 from torch_tiers._base.units import format_size
-from torch_tiers.cli import options
 from torch_tiers.errors import TiersError, printable
 from torch_tiers.storage import Listed, clear_entries, list_entries
-
-
-def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
-    parser = options.add_command(
-        commands, "cache", "list or clear the converted models", "", "clear SmolLM2-135M", "clear"
-    )
-    add = parser.add_argument
-    add("action", nargs="?", choices=("list", "clear"), default="list", help="default: list")
-    add("name", nargs="?", metavar="NAME", help="clear only the models with this in their name")
-    add("--offload-folder", metavar="FOLDER", help="in place of the cache folder")
-    options.add_json(parser)
-    return parser
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from torch_tiers.errors import TiersError
+from torch_tiers.serving.sampling import Sampling
 from torch_tiers.tiers.module.report import report
 
 Stop = Literal["model", "max_new_tokens", "context", "interrupt"]
@@ -42,6 +43,9 @@ class Conversation:
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
 
+    def clear(self) -> None:
+        self._turns.clear()
+
     def encode(self, text: str, turns: Sequence[dict[str, str]] = ()) -> list[int]:
         messages = [*self._opening, *turns, {"role": "user", "content": text}]
         # Python keeps the bytes of an argument that it cannot decode as surrogates.
@@ -60,13 +64,13 @@ class Conversation:
         *,
         context: int,
         max_new_tokens: int,
-        temperature: float,
+        sampling: Sampling,
         draft: Any,
         echo: bool,
         stop: Event,
     ) -> Answer:
         """Setting `stop` ends the answer after its next token. A refused text changes nothing."""
-        limit = getattr(model.config, "max_position_embeddings", None)
+        limit = longest_context(model)
         context = min(context, limit or context)
         check_fit(len(self.encode(text)), context, can_grow=context != limit)
         room, dropped_turns = min(max_new_tokens, context // 2), 0
@@ -75,11 +79,9 @@ class Conversation:
             dropped_turns += 1
         most = min(max_new_tokens, context - len(ids))
         inputs = torch.tensor([ids], device=model.device)
-        sampling: dict[str, Any] = {"do_sample": temperature > 0}
-        if temperature > 0:
-            sampling["temperature"] = temperature
+        settings = sampling.generate_options()
         if model.generation_config.pad_token_id is None:
-            sampling["pad_token_id"] = self._tokenizer.eos_token_id
+            settings["pad_token_id"] = self._tokenizer.eos_token_id
         stream = _Stream(model, self._tokenizer, echo)
         with torch.inference_mode():
             model.generate(
@@ -90,7 +92,7 @@ class Conversation:
                 assistant_model=draft,
                 streamer=stream,
                 stopping_criteria=[lambda *_, **__: stop.is_set()],
-                **sampling,
+                **settings,
             )
         written, ends = stream.ids(), model.generation_config.eos_token_id
         stopped_by: Stop = "model"
@@ -106,6 +108,10 @@ class Conversation:
                 {"role": "assistant", "content": reply},
             ]
         return Answer(reply, len(written), *stream.rates(), stopped_by, dropped_turns)
+
+
+def longest_context(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
 def check_fit(tokens: int, context: int, *, can_grow: bool = True) -> None:

@@ -12,23 +12,6 @@ from torch_tiers.cli import options
 from torch_tiers.errors import StorageError
 
 
-def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
-    parser = options.add_command(
-        commands,
-        "convert",
-        "write a model to a folder, packed or as floats, or to a GGUF file",
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct ./smol-q4 --format q4",
-        "./smol-q4 ./smol-bf16 --format bf16",
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct ./tuned --adapter ./my-lora --format bf16",
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct smol.gguf --bits 4.8 --calibration",
-    )
-    options.add_model(parser)
-    parser.add_argument("folder", metavar="FOLDER", help="where to write it, or FILE.gguf")
-    parser.add_argument("--adapter", metavar="FOLDER", help="a LoRA or DoRA adapter to merge in")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model in FOLDER")
-    return parser
-
-
 def run(arguments: argparse.Namespace) -> None:
     folder = as_path(arguments.folder)
     kind, model = ("name", folder) if names_gguf(folder) else ("folder", folder / "config.json")

@@ -7,20 +7,6 @@ import dataclasses
 import json
 
 from torch_tiers import hardware
-from torch_tiers.cli import options
-
-
-def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
-    parser = options.add_command(
-        commands, "detect", "describe this machine and its container", "", "--measure --json"
-    )
-    add = parser.add_argument
-    add(
-        "--measure", action="store_true", help="time RAM and disk reads, and remember them for plan"
-    )
-    add("--offload-folder", metavar="FOLDER", help="the disk to time (default: the cache's)")
-    options.add_json(parser)
-    return parser
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import json
-import secrets
-import shlex
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from threading import Event
-from typing import Any
 
 import torch
 
-from torch_tiers import api, hardware
-from torch_tiers._base.units import MiB, format_size
-from torch_tiers.cli import options
+from torch_tiers._base.units import format_size
+from torch_tiers.cli import loading, options
 from torch_tiers.cli.conversation import Answer, Conversation, PromptTooLong, check_fit
 from torch_tiers.cli.messages import complain
-from torch_tiers.cli.terminal import deferred_interrupt, typed_lines
-from torch_tiers.errors import BudgetError, TiersError, printable
-from torch_tiers.tiers.machine import BudgetOptions
-from torch_tiers.tiers.module.report import report
+from torch_tiers.cli.parser import CHAT_CONTEXT
+from torch_tiers.cli.terminal import END_OF_INPUT, deferred_interrupt, typed_lines
+from torch_tiers.errors import TiersError
+from torch_tiers.serving.sampling import Sampling
 
-_CHAT_CONTEXT = 1024
+_HELP = f"""\
+/clear  Forget the earlier turns. A --system message stays.
+/bye    End the chat, as {END_OF_INPUT} does.
+/help   Show this.
+Ctrl-C stops an answer."""
 _CUTS = {
     "model": "",
     "max_new_tokens": " (cut off by --max-new-tokens)",
@@ -34,88 +34,36 @@ _CUTS = {
 }
 
 
-def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
-    large, small = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
-    parser = options.add_command(
-        commands,
-        "run",
-        "answer a prompt, or chat when there is none",
-        f'{large} --format q4 --ram 512MiB --prompt "Why is the sky blue?"',
-        f"{large} --ram 1GiB",
-        "./smol-q4 --prompt-file question.txt --quiet > answer.txt",
-        f"{large} --ram 512MiB --context 256 --draft {small}",
-    )
-    options.add_model(parser)
-    prompts = parser.add_mutually_exclusive_group()
-    prompts.add_argument("-p", "--prompt", help="the text to answer or go on from")
-    prompts.add_argument(
-        "--prompt-file", metavar="FILE", help="the same from a file; - for standard input"
-    )
-    add = parser.add_argument
-    add("--system", metavar="TEXT", help="a system message")
-    add(
-        "--max-new-tokens",
-        type=options.positive,
-        default=256,
-        metavar="N",
-        help="the most in an answer (default: 256)",
-    )
-    add(
-        "--context",
-        type=options.positive,
-        help=f"tokens (default: the prompt and its answer, or {_CHAT_CONTEXT} in a chat)",
-    )
-    add("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
-    add(
-        "--seed",
-        type=_seed,
-        default=0,
-        help="for sampling: a number, or random for another answer at each run (default: 0)",
-    )
-    add("--draft", metavar="MODEL", help="a small model that drafts tokens, within the same budget")
-    add("--adapter", metavar="FOLDER", help="a LoRA or DoRA adapter to run with, unmerged")
-    add("--no-optimize", action="store_true", help="run transformers' own code for every block")
-    return parser
-
-
 def run(arguments: argparse.Namespace) -> None:
-    _check(arguments)
+    sampling = _sampling_of(arguments)
     prompt = arguments.prompt
     if arguments.prompt_file is not None:
         prompt = options.read_input(arguments.prompt_file)
     if prompt is not None and not prompt.strip():
         raise TiersError("The prompt is empty. Give some text, or leave it out to chat.")
     is_typed = prompt is None and sys.stdin.isatty()
-    texts = typed_lines() if is_typed else _piped_lines() if prompt is None else [prompt]
+    texts: Iterable[str] = [prompt] if prompt is not None else [] if is_typed else _piped_lines()
     keywords = options.model_options(arguments)
-    names = "gpu", "ram", "disk", "device"
-    budget = BudgetOptions(*(keywords.get(name) for name in names)).resolve()
+    ram_bytes = loading.ram_budget_bytes(keywords)
     talk = Conversation(options.load_tokenizer(arguments.model, arguments), arguments.system)
-    context = arguments.context or _CHAT_CONTEXT
+    context = arguments.context or CHAT_CONTEXT
     if prompt is not None:
         tokens = len(talk.encode(prompt))
         context = arguments.context or tokens + arguments.max_new_tokens
         check_fit(tokens, context)
-    keywords |= {"context": context, "optimize": not arguments.no_optimize}
-
-    # Planning also imports the model's code, which is no part of the budget. Nor is peft's.
-    add_adapter = _adapter_of(arguments)
-    plan = api.plan(arguments.model, **keywords)
-    before_bytes = hardware.restart_peak()
-    model, draft = _load(arguments, keywords, budget.ram_bytes, plan.least_ram_bytes)
-    add_adapter(model)
+    loaded = loading.load(arguments, keywords | {"context": context}, ram_bytes)
 
     torch.manual_seed(arguments.seed)
-    for text in texts:
+    for text in _typed_messages(talk) if is_typed else texts:
         try:
             with deferred_interrupt() if is_typed else nullcontext(Event()) as stop:
                 answer = talk.answer(
-                    model,
+                    loaded.model,
                     text,
                     context=context,
                     max_new_tokens=arguments.max_new_tokens,
-                    temperature=arguments.temperature,
-                    draft=draft,
+                    sampling=sampling,
+                    draft=loaded.draft,
                     echo=not arguments.json,
                     stop=stop,
                 )
@@ -124,34 +72,33 @@ def run(arguments: argparse.Namespace) -> None:
                 raise
             complain("error", error)
             continue
-        _summarise(
-            answer, hardware.peak_resident_bytes() - before_bytes, budget.ram_bytes, arguments
-        )
+        _summarise(answer, loaded.peak_bytes(), ram_bytes, arguments)
 
 
-def _adapter_of(arguments: argparse.Namespace) -> Callable[[Any], None]:
-    """Checks the folder at once, and gives the function that puts it on the model."""
-    if arguments.adapter is None:
-        return lambda _: None
-    from torch_tiers.integrations.peft.adapter import Adapter
-    from torch_tiers.integrations.peft.attach import attach
-
-    adapter = Adapter.open(arguments.adapter)
-    return functools.partial(attach, folder=adapter.folder, layers=list(adapter.updates))
+def _sampling_of(arguments: argparse.Namespace) -> Sampling:
+    sampling = Sampling().updated(arguments)
+    given = [name for name in ("top_k", "top_p", "min_p") if getattr(sampling, name) is not None]
+    if given and not sampling.is_random:
+        flag = f"--{given[0].replace('_', '-')}"
+        complain("warning", f"{flag} does nothing at --temperature 0. Try --temperature 0.7.")
+    return sampling
 
 
-def _seed(text: str) -> int:
-    try:
-        return secrets.randbits(63) if text == "random" else int(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor random") from None
-
-
-def _check(arguments: argparse.Namespace) -> None:
-    if not 0 <= arguments.temperature < float("inf"):
-        raise TiersError(f"--temperature {arguments.temperature} is not a number of 0 or more.")
-    if not -(2**63) <= arguments.seed < 2**64:
-        raise TiersError(f"--seed {arguments.seed} does not fit in 64 bits.")
+def _typed_messages(talk: Conversation) -> Iterator[str]:
+    """What the user types for the model. The chat's own commands are carried out here."""
+    print("Type a message, or /help.", file=sys.stderr)
+    for text in typed_lines():
+        if text == "/bye":
+            return
+        if text == "/clear":
+            talk.clear()
+            print("The earlier turns are forgotten.", file=sys.stderr)
+        elif text in ("/help", "/?"):
+            print(_HELP, file=sys.stderr)
+        elif re.fullmatch(r"/[a-z]+", text):
+            complain("error", f"{text} is no command. See /help, or send it as /{text}.")
+        else:
+            yield text[1:] if re.fullmatch(r"//[a-z]+", text) else text
 
 
 def _piped_lines() -> list[str]:
@@ -159,55 +106,6 @@ def _piped_lines() -> list[str]:
     if not lines:
         raise TiersError("The input is empty. Give --prompt, pipe in lines, or chat in a terminal.")
     return lines
-
-
-def _load(
-    arguments: argparse.Namespace, keywords: dict[str, Any], ram_bytes: int, least_bytes: int
-) -> tuple[Any, Any]:
-    """The model and its draft, if it has one."""
-    draft = None
-    if arguments.draft is not None:
-        draft, taken_bytes = _load_draft(arguments, keywords, ram_bytes - least_bytes)
-        keywords = keywords | {"ram": ram_bytes - taken_bytes}
-    model = api.from_pretrained(
-        arguments.model, progress=options.progress_of(arguments), **keywords
-    )
-    if not model.can_generate():
-        raise TiersError(f"{arguments.model} is a {type(model).__name__}, which writes no text.")
-    cache = report(model).notes.get("cache", {})
-    if cache.get("written") and not arguments.quiet:
-        clear = "torch-tiers cache clear"
-        if arguments.offload_folder:
-            clear += f" --offload-folder {shlex.quote(arguments.offload_folder)}"
-        print(printable(f"Wrote {cache['path']}. Remove it with: {clear}"), file=sys.stderr)
-    return model, draft
-
-
-def _load_draft(
-    arguments: argparse.Namespace, keywords: dict[str, Any], spare_bytes: int
-) -> tuple[Any, int]:
-    """The draft model, wholly resident, and the RAM that it takes from the budget."""
-    shared = ["context", "optimize", "offload_folder", "dtype"]
-    own = {key: value for key, value in keywords.items() if key in shared}
-    own.update(format="q4", gpu=0)
-    plan = api.plan(arguments.draft, **own)
-    # Drafting needs the logits of one token at a time, and the threads and code are shared.
-    taken_bytes = plan.weight_bytes + plan.kv_cache_bytes + 8 * MiB
-    if taken_bytes > spare_bytes:
-        raise BudgetError(
-            f"The draft model needs {format_size(taken_bytes)}, and the budget has "
-            f"{format_size(max(spare_bytes, 0))} to spare. Raise --ram or lower --context."
-        )
-    sizes = [
-        len(options.load_tokenizer(name, arguments)) for name in (arguments.model, arguments.draft)
-    ]
-    if sizes[0] != sizes[1]:
-        raise TiersError(
-            f"{arguments.draft} has another vocabulary. Pick a draft of the same family."
-        )
-    return api.from_pretrained(
-        arguments.draft, progress=options.progress_of(arguments), **own
-    ), taken_bytes
 
 
 def _summarise(

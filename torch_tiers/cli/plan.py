@@ -11,28 +11,6 @@ from torch_tiers.cli.messages import in_flags
 from torch_tiers.errors import BudgetError
 
 
-def add_parser(commands: options.Commands) -> argparse.ArgumentParser:
-    parser = options.add_command(
-        commands,
-        "plan",
-        "say whether a model fits and what would go where, from its config alone",
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct --format q4 --ram 512MiB --context 512",
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct --format q4 --ram 1GiB --context 256 --training",
-        "./my-model --gpu 24GiB --ram 32GiB --json",
-    )
-    options.add_model(parser)
-    add = parser.add_argument
-    add(
-        "--context",
-        type=options.positive,
-        default=1024,
-        help="tokens of prompt and answer together (default: 1024)",
-    )
-    add("--batch", type=options.positive, default=1, help="sequences at once (default: 1)")
-    add("--training", action="store_true", help="plan for training")
-    return parser
-
-
 def run(arguments: argparse.Namespace) -> None:
     options.start_transformers(arguments)
     plan = api.plan(

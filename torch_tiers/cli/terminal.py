@@ -17,6 +17,8 @@ from typing import Any
 
 from torch_tiers.errors import printable
 
+END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+
 
 class _TextOnly:
     def __init__(self, stream: Any) -> None:
@@ -42,8 +44,6 @@ def typed_lines() -> Iterator[str]:
         # Importing it gives `input` arrow keys and a history. Windows has those without it.
         with suppress(ImportError):
             import readline  # noqa: F401
-    end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
-    print(f"Type a message. Ctrl-C stops an answer, and {end} ends the chat.", file=sys.stderr)
     while True:
         if not is_shown:
             print("> ", end="", file=sys.stderr, flush=True)
@@ -57,17 +57,25 @@ def typed_lines() -> Iterator[str]:
 
 
 @contextmanager
-def deferred_interrupt() -> Iterator[Event]:
-    """The first Ctrl-C only sets the event, so that no pass is left half done. A second raises."""
+def deferred_interrupt(*others: signal.Signals) -> Iterator[Event]:
+    """The first Ctrl-C only sets the event, so that no pass is left half done. A second raises.
+
+    Each of the `others` is treated alike.
+    """
     pressed = Event()
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, *others)}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
     def note(*_: object) -> None:
-        signal.signal(signal.SIGINT, before)
+        restore()
         pressed.set()
 
-    before = signal.getsignal(signal.SIGINT)
-    signal.signal(signal.SIGINT, note)
+    for number in before:
+        signal.signal(number, note)
     try:
         yield pressed
     finally:
-        signal.signal(signal.SIGINT, before)
+        restore()

@@ -1,0 +1,106 @@
+"""What `run` and `serve` share: a model with its draft and its adapter, in one budget."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import shlex
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch_tiers import api, hardware
+from torch_tiers._base.units import MiB, format_size
+from torch_tiers.cli import options
+from torch_tiers.errors import BudgetError, TiersError, printable
+from torch_tiers.tiers.machine import BudgetOptions
+from torch_tiers.tiers.module.report import report
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    draft: Any
+    before_bytes: int
+
+    def peak_bytes(self) -> int:
+        """What the process has added at most, since just before the load."""
+        return hardware.peak_resident_bytes() - self.before_bytes
+
+
+def ram_budget_bytes(keywords: dict[str, Any]) -> int:
+    names = "gpu", "ram", "disk", "device"
+    return BudgetOptions(*map(keywords.get, names)).resolve().ram_bytes
+
+
+def load(arguments: argparse.Namespace, keywords: dict[str, Any], ram_bytes: int) -> Loaded:
+    """`keywords` are those of `from_pretrained`."""
+    keywords = keywords | {"optimize": not arguments.no_optimize}
+    # Planning also imports the model's code, which is no part of the budget. Nor is peft's.
+    add_adapter = _adapter_of(arguments)
+    plan = api.plan(arguments.model, **keywords)
+    before_bytes = hardware.restart_peak()
+    model, draft = _load_models(arguments, keywords, ram_bytes, plan.least_ram_bytes)
+    add_adapter(model)
+    return Loaded(model, draft, before_bytes)
+
+
+def _adapter_of(arguments: argparse.Namespace) -> Callable[[Any], None]:
+    """Checks the folder at once, and gives the function that puts it on the model."""
+    if arguments.adapter is None:
+        return lambda _: None
+    from torch_tiers.integrations.peft.adapter import Adapter
+    from torch_tiers.integrations.peft.attach import attach
+
+    adapter = Adapter.open(arguments.adapter)
+    return functools.partial(attach, folder=adapter.folder, layers=list(adapter.updates))
+
+
+def _load_models(
+    arguments: argparse.Namespace, keywords: dict[str, Any], ram_bytes: int, least_bytes: int
+) -> tuple[Any, Any]:
+    """The model and its draft, if it has one."""
+    draft = None
+    if arguments.draft is not None:
+        draft, taken_bytes = _load_draft(arguments, keywords, ram_bytes - least_bytes)
+        keywords = keywords | {"ram": ram_bytes - taken_bytes}
+    model = api.from_pretrained(
+        arguments.model, progress=options.progress_of(arguments), **keywords
+    )
+    if not model.can_generate():
+        raise TiersError(f"{arguments.model} is a {type(model).__name__}, which writes no text.")
+    cache = report(model).notes.get("cache", {})
+    if cache.get("written") and not arguments.quiet:
+        clear = "torch-tiers cache clear"
+        if arguments.offload_folder:
+            clear += f" --offload-folder {shlex.quote(arguments.offload_folder)}"
+        print(printable(f"Wrote {cache['path']}. Remove it with: {clear}"), file=sys.stderr)
+    return model, draft
+
+
+def _load_draft(
+    arguments: argparse.Namespace, keywords: dict[str, Any], spare_bytes: int
+) -> tuple[Any, int]:
+    """The draft model, wholly resident, and the RAM that it takes from the budget."""
+    shared = ["context", "optimize", "offload_folder", "dtype"]
+    own = {key: value for key, value in keywords.items() if key in shared}
+    own.update(format="q4", gpu=0)
+    plan = api.plan(arguments.draft, **own)
+    # Drafting needs the logits of one token at a time, and the threads and code are shared.
+    taken_bytes = plan.weight_bytes + plan.kv_cache_bytes + 8 * MiB
+    if taken_bytes > spare_bytes:
+        raise BudgetError(
+            f"The draft model needs {format_size(taken_bytes)}, and the budget has "
+            f"{format_size(max(spare_bytes, 0))} to spare. Raise --ram or lower --context."
+        )
+    sizes = [
+        len(options.load_tokenizer(name, arguments)) for name in (arguments.model, arguments.draft)
+    ]
+    if sizes[0] != sizes[1]:
+        raise TiersError(
+            f"{arguments.draft} has another vocabulary. Pick a draft of the same family."
+        )
+    return api.from_pretrained(
+        arguments.draft, progress=options.progress_of(arguments), **own
+    ), taken_bytes
