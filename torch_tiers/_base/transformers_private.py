@@ -13,6 +13,8 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -299,23 +301,102 @@ def _require_overridden(hooks: type, inherited: Any) -> None:
     _require([name for name in names if hasattr(inherited, name)], *names)
 
 
-class QuantizerHooks:
-    """Goes before `HfQuantizer` among a class's bases, and calls two methods of that class."""
+@dataclass(frozen=True)
+class FoundCheckpoint:
+    """What `from_pretrained` has made of its arguments. `options` are under their names there."""
 
-    before_weights: Callable[[Sequence[str]], None]
+    name: str
+    files: tuple[Path, ...]
+    dtype: torch.dtype
+    options: dict[str, Any]
+
+
+class QuantizerHooks:
+    """Goes before `HfQuantizer` among a class's bases, and calls three methods of that class.
+
+    `load_weights` takes the place of transformers' reading of files, once `hand_over_loads` has
+    run. It returns what `load_tensors` does.
+    """
+
+    before_files: Callable[[Any], None]
+    load_weights: Callable[[Any, FoundCheckpoint], Any]
     after_weights: Callable[[Any], None]
+    is_loading = has_loaded = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         _require_overridden(QuantizerHooks, super())
 
-    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+    def update_attn_implementation(self, config: Any) -> Any:
         check_names()
-        self.before_weights(options.get("checkpoint_files") or ())
+        self.is_loading = True
+        self.before_files(config)
+        return config
+
+    update_tp_plan = update_attn_implementation  # The same moment in earlier releases.
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        if not self.is_loading:
+            raise _untested("shows a quantizer no config")
+        self.is_loading = self.has_loaded = False
         self.after_weights(model)
         return model
+
+
+@_checked
+def hand_over_loads(config_class: Any, merge_configs: Callable[[Any, Any], Any]) -> None:
+    """Wraps three steps of `from_pretrained`. Loads without our quantizer pass through as before.
+
+    A quantizer's own hooks get only whole tensors that are read already, and never the caller's
+    config if the folder has one. `merge_configs` takes those two configs, in that order.
+    """
+    from transformers import PreTrainedModel
+    from transformers.quantizers.auto import AutoHfQuantizer, AutoQuantizationConfig
+
+    load, finalize = PreTrainedModel._load_pretrained_model, PreTrainedModel._finalize_model_loading
+    merge = AutoHfQuantizer.merge_quantization_configs
+
+    def load_ours(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kw: Any
+    ) -> Any:
+        hooks = load_config.hf_quantizer
+        if not (isinstance(hooks, QuantizerHooks) and hooks.is_loading and checkpoint_files):
+            return load(model, state_dict, checkpoint_files, load_config, *args, **kw)
+        hooks.has_loaded = True
+        return hooks.load_weights(model, _found(model, checkpoint_files, load_config)), None
+
+    def finalize_ours(model: Any, load_config: Any, loading_info: Any) -> Any:
+        hooks = load_config.hf_quantizer
+        is_done = isinstance(hooks, QuantizerHooks) and hooks.has_loaded
+        return loading_info if is_done else finalize(model, load_config, loading_info)
+
+    def merge_ours(quantization_config: Any, quantization_config_from_args: Any) -> Any:
+        stored, given = quantization_config, quantization_config_from_args
+        if isinstance(given, config_class):
+            stored = AutoQuantizationConfig.from_dict(stored) if type(stored) is dict else stored
+            if isinstance(stored, config_class):
+                return merge_configs(given, stored)
+        return merge(stored, given)
+
+    PreTrainedModel._load_pretrained_model = staticmethod(load_ours)
+    PreTrainedModel._finalize_model_loading = staticmethod(finalize_ours)
+    AutoHfQuantizer.merge_quantization_configs = staticmethod(merge_ours)
+
+
+@_checked
+def _found(model: Any, files: Sequence[str], settings: Any) -> FoundCheckpoint:
+    hub = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+    options = {name: settings.download_kwargs[name] for name in hub}
+    # The caller's `key_mapping` comes before the conversions that the model has anyway.
+    own_count = len(settings.weight_mapping) - len(weight_conversions(model, None))
+    renamed = {
+        each._original_source_patterns[0]: each._original_target_patterns[0]
+        for each in settings.weight_mapping[:own_count]
+    }
+    options["key_mapping"] = renamed or None
+    options["ignore_mismatched_sizes"] = settings.ignore_mismatched_sizes
+    name = str(settings.pretrained_model_name_or_path)
+    return FoundCheckpoint(name, tuple(map(Path, files)), settings.dtype, options)
 
 
 class CompilesOnRequest:

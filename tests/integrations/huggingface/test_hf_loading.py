@@ -229,8 +229,6 @@ def test_tiers_config_keeps_ties_saves_and_can_be_undone(folder, tmp_path):
     assert tt.report(model).weight_bytes == tt.report(load(folder)).weight_bytes
     model.save_pretrained(tmp_path / "packed")
     assert torch.equal(logits(load(tmp_path / "packed")), logits(model))
-    with pytest.raises(tt.TiersError, match="from_pretrained"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed")
     assert not hasattr(tt.materialize(model).config, "quantization_config")
     with pytest.raises(tt.BudgetError):
         tt.TiersConfig(ram="8")
@@ -258,11 +256,12 @@ def test_weights_that_the_config_has_no_place_for_are_named(folder, caplog):
     assert re.search(r"model\.layers\.3\..* no place", caplog.text)
 
 
-def test_tiers_config_does_not_calibrate_other_weights_than_it_loads(folder):
+def test_tiers_config_calibrates_the_weights_that_it_loads(folder):
     other = build_tiny("llama", tie_word_embeddings=True, **WIDE)[0]
+    torch.nn.init.normal_(other.model.layers[0].mlp.up_proj.weight, std=0.1)
     other.save_pretrained(folder, variant="v2")
     config = tt.TiersConfig("q4", context=32, calibration=IDS)
-    with pytest.raises(tt.TiersError, match=r"default weights, not .*model\.v2\.safetensors"):
-        transformers.AutoModelForCausalLM.from_pretrained(
-            folder, variant="v2", quantization_config=config
-        )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, variant="v2", quantization_config=config
+    )
+    assert torch.equal(logits(model), logits(load(folder, variant="v2", calibration=IDS)))

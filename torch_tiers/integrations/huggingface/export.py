@@ -40,7 +40,11 @@ _INDEX = "model.safetensors.index.json"
 _TRAINED = "trained.safetensors"
 # transformers refuses a config whose weights have this name, and shows it in its error. Float
 # weights that were in the folder before therefore cannot be taken for the packed ones.
-_NOT_FOR_TRANSFORMERS = "packed by torch_tiers: open this folder with torch_tiers.from_pretrained"
+_PACKED_MARK = "packed by torch_tiers: "
+_NOT_FOR_TRANSFORMERS = (
+    f"{_PACKED_MARK}first run `from torch_tiers import TiersConfig`, or open this folder with "
+    "torch_tiers.from_pretrained"
+)
 
 
 def save_model(model: Any, folder: PathLike, *, packed: bool, for_trainer: bool = False) -> None:
@@ -153,7 +157,7 @@ def write_folder(
 
 def _is_packed(folder: Path) -> bool:
     config = folder / _CONFIG
-    return os.access(config, os.R_OK) and _NOT_FOR_TRANSFORMERS.encode() in config.read_bytes()
+    return os.access(config, os.R_OK) and _PACKED_MARK.encode() in config.read_bytes()
 
 
 def _copy_side_files(source: Source, target: Path) -> None:
@@ -166,7 +170,7 @@ def _copy_side_files(source: Source, target: Path) -> None:
     config = source.file(_CONFIG)
     for path in source.side_files():
         name = path.relative_to(config.parent) if config else Path(path.name)
-        (target / name).parent.mkdir(exist_ok=True)
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target / name)
 
 

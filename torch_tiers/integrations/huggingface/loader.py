@@ -1,18 +1,15 @@
 """The loader of transformers models: open, choose formats, plan, convert, place.
 
 `from_pretrained` and `evaluate` take all five steps, in `load_model`. `plan` stops after the third.
-`convert` takes the first two and writes a folder. Under a `TiersConfig`, transformers does the
-opening and brings the weights, and the steps between are the same.
+`convert` takes the first two and writes a folder. Under a `TiersConfig`, transformers finds the
+files and builds the model, and the other steps are the same.
 """
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import sys
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,17 +27,13 @@ from torch_tiers.integrations.huggingface.load.conversion import convert_to_cach
 from torch_tiers.integrations.huggingface.load.format_choice import (
     FormatChoice,
 )
-from torch_tiers.integrations.huggingface.load.handover import Handover
 from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_load
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.load.placement import place
 from torch_tiers.integrations.huggingface.load.request import LoadRequest
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
-from torch_tiers.integrations.huggingface.source.tokenizer import load_tokenizer
-from torch_tiers.quant import parameters
 from torch_tiers.tiers.module.needs import measure_activations
-from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
@@ -57,10 +50,17 @@ def load_model(name: PathLike, options: LoadOptions) -> Any:
         request.source.weight_files()
     request.source.warn_of_adapter()
     model = request.build()
+    finish_load(request, model, meter, is_promised=True)
+    return model
 
+
+def finish_load(request: LoadRequest, model: Any, meter: Meter, *, is_promised: bool) -> None:
+    """The steps after opening. A budget `is_promised` if `check_budget` has accepted it."""
+    options = request.options
     choice, calibrated = choose_and_calibrate(request, model)
 
-    plan = request.plan(model, choice).as_promised()
+    plan = request.plan(model, choice)
+    plan = plan.as_promised() if is_promised else plan
     plan.split.check()
     if choice.chosen and not request.keeps_quantized and options.progress is not False:
         print(f"torch_tiers: format auto chose {choice.chosen}.", file=sys.stderr)
@@ -72,7 +72,6 @@ def load_model(name: PathLike, options: LoadOptions) -> Any:
     store = place(model, plan, converted, meter, options.progress if is_converting else False)
 
     _finish(model, store, plan, options, _origin(request, cached))
-    return model
 
 
 def plan_model(name: PathLike, options: LoadOptions) -> Plan:
@@ -116,49 +115,15 @@ def choose_and_calibrate(
     return choice, {}
 
 
-def start_handover(model: Any, options: LoadOptions, files: Sequence[str]) -> Handover:
-    """Chooses formats and plans for a model on `meta`, which transformers loads from `files`."""
+def finish_from_memory(model: Any, options: LoadOptions) -> None:
+    """As `finish_load`, for weights that come from no file and so have no entry in the cache."""
+    if options.calibration is not None:
+        raise TiersError("calibration needs a checkpoint in files, not a state_dict.")
     budget = options.limits.resolve()
     meter = Meter(budget.ram_bytes)
-    choose = functools.partial(auto_format.choose_formats, model, options, budget, model.dtype)
-    ties = {a: model.get_parameter_or_buffer(b) for a, b in model.all_tied_weights_keys.items()}
-    with parameters.standing_in(model, ties):
-        plan = plan_load(model, choose(), options, budget)
-        calibrated: dict[str, torch.Tensor] = {}
-        if (calibrator := _calibrator_for_files(model, options, budget, files)) is not None:
-            choice, calibrated = calibrator.run(choose)
-            plan = plan_load(model, choice, options, budget)
-    return Handover(plan, calibrated, meter, files)
-
-
-def finish_handover(model: Any, handover: Handover, options: LoadOptions) -> None:
-    """What follows once transformers has handed over the last weight."""
-    plan = dataclasses.replace(handover.plan, choice=handover.finish(model))
-    _finish(model, handover.store, plan, options, {})
-
-
-def _calibrator_for_files(
-    model: Any, options: LoadOptions, budget: Budget, files: Sequence[str]
-) -> Calibrator | None:
-    """It reads the checkpoint our own way, before transformers hands any of it over."""
-    if options.calibration is None:
-        return None
-    if not files:
-        raise TiersError("calibration needs a checkpoint in files, not a state_dict.")
-    config = copy.deepcopy(model.config)
-    vars(config).pop("quantization_config", None)
-    options = dataclasses.replace(options, model_class=type(model), hf_options={"config": config})
-    request = LoadRequest.open(Path(files[0]).parent, options, budget)
-    if not {Path(file).name for file in files} <= {p.name for p in request.source.weight_files()}:
-        raise TiersError(
-            f"Through TiersConfig, calibration reads a folder's default weights, not {files[0]}. "
-            "Use torch_tiers.from_pretrained, which takes variant= and use_safetensors=."
-        )
-    calibrator = Calibrator.of(request, request.choose_formats(request.build()))
-    if calibrator is not None:
-        # The hub's cache may hold the weights and not yet the tokenizer.
-        calibrator.tokenizer = lambda: load_tokenizer(model.config.name_or_path, {})
-    return calibrator
+    choice = auto_format.choose_formats(model, options, budget, model.dtype)
+    plan = plan_load(model, choice, options, budget)
+    _finish(model, place(model, plan, {}, meter, False), plan, options, {})
 
 
 def _origin(request: LoadRequest, cached: cache_entries.Cached | None) -> dict[str, Any]:

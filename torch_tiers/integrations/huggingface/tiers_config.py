@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_tiers._base.paths import PathLike
-from torch_tiers._base.transformers_private import QuantizerHooks
+from torch_tiers._base.transformers_private import FoundCheckpoint, QuantizerHooks, hand_over_loads
 from torch_tiers._base.units import Size
 from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.decode.optimize import deoptimize_module
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations import distributed
 from torch_tiers.integrations.huggingface import export, loader
-from torch_tiers.integrations.huggingface.load.handover import Handover
+from torch_tiers.integrations.huggingface.load import handover
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
+from torch_tiers.integrations.huggingface.load.request import LoadRequest
 from torch_tiers.integrations.huggingface.source.corpus import Corpus
-from torch_tiers.quant import parameters
 from torch_tiers.quant.selection import Formats, Skip
 from torch_tiers.tiers.machine import DeviceLike
 from torch_tiers.tiers.module.offload import materialize_module
+from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
 from torch_tiers.tiers.plan.policies import Policy
+from torch_tiers.tiers.runtime.meter import Meter
 
 _KEYWORDS = (
     *("format", "skip", "calibration", "bits", "batch", "context", "training", "optimize"),
@@ -38,12 +40,14 @@ _KEYWORDS = (
 class TiersConfig(QuantizationConfigMixin):
     """The options of `from_pretrained`, for transformers' own loader.
 
-    That loader hands over whole tensors, so the load may pass the budget by the largest of them.
-    Only a calibration is cached: each load converts the other weights again.
+    Importing this name is enough for that loader to open a packed folder, within the free memory.
 
         config = tt.TiersConfig(format="q4", ram="2GiB")
         model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config)
     """
+
+    _version: Any = None
+    """That of the packed folder which is being opened, if one is."""
 
     kv_format: str | None = None
     """Also for a config that was pickled without one."""
@@ -78,14 +82,16 @@ class TiersConfig(QuantizationConfigMixin):
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        own = {k: v for k, v in config_dict.items() if k not in ("quant_method", "version")}
+        made = super().from_dict(own, return_unused_kwargs, **kwargs)
         if "version" in config_dict:
-            raise TiersError("This folder is packed. Open it with torch_tiers.from_pretrained.")
-        own = {key: value for key, value in config_dict.items() if key != "quant_method"}
-        return super().from_dict(own, return_unused_kwargs, **kwargs)
+            (made[0] if return_unused_kwargs else made)._version = config_dict["version"]
+        return made
 
     def to_dict(self) -> dict[str, Any]:
         """The options as JSON can hold them. A policy, a predicate or data is left out."""
         plain = {k: v for k, v in vars(self).items() if not callable(v) and k != "policy"}
+        plain.pop("_version", None)
         plain["calibration"] = (
             True if self.calibration and self.calibration.is_self_written else None
         )
@@ -94,39 +100,64 @@ class TiersConfig(QuantizationConfigMixin):
     def _options(self) -> LoadOptions:
         return LoadOptions.of(**{name: getattr(self, name) for name in _KEYWORDS})
 
+    def _for_folder(self, stored: TiersConfig) -> TiersConfig:
+        """These options, for a folder whose config has `stored`."""
+        merged = copy.copy(self)
+        merged._version = stored._version
+        return merged
+
 
 @register_quantizer(QUANT_METHOD)
 class _Quantizer(QuantizerHooks, HfQuantizer):
     """Keeps its state only while a model loads, so that the model can be copied and freed."""
 
-    _load: Handover | None = None
-    _files: Sequence[str] | None = None
+    _device: torch.device | None = None
+    _config: Any = None
+    _load: tuple[LoadRequest, Meter] | None = None
 
     def update_device_map(self, device_map: Any) -> None:
-        places = device_map.values() if isinstance(device_map, dict) else [device_map]
-        if any(place not in (None, "auto") and str(place) != "cpu" for place in places):
+        """A map that names one device stands for `device`. lm-eval always passes one."""
+        places = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
+        if places <= {None, "auto"}:
+            return
+        place = places.pop()
+        if places or place in ("disk", "balanced", "balanced_low_0", "sequential"):
             raise TiersError("With TiersConfig, its gpu, ram and device take device_map's place.")
+        if self.quantization_config.device is None and self.quantization_config.gpu is None:
+            self._device = torch.device(place)
 
-    def before_weights(self, files: Sequence[str]) -> None:
-        self._files = files
+    def before_files(self, config: Any) -> None:
+        self._config = own = copy.deepcopy(config)
+        vars(own).pop("quantization_config")
+        if (version := vars(self.quantization_config).get("_version")) is not None:
+            own.quantization_config = {"quant_method": QUANT_METHOD, "version": version}
+            config.transformers_weights = WEIGHTS_NAME
 
-    def _started(self, model: Any) -> Handover:
-        # Not any earlier: while transformers builds a model, no other can be built and run.
-        if self._load is None:
-            options = self.quantization_config._options()
-            self._load = loader.start_handover(model, options, self._files or ())
-        return self._load
-
-    def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
-        return self._files is not None and param_name in self._started(model).stored_as
-
-    def get_quantize_ops(self) -> ConversionOps:
-        return _Convert(self)
+    def load_weights(self, model: Any, found: FoundCheckpoint) -> Any:
+        options = self._options()
+        budget = options.limits.resolve()
+        meter = Meter(budget.ram_bytes)
+        request = handover.request_for(model, self._config, found, options, budget)
+        self._load = request, meter
+        return handover.fill(request, model)
 
     def after_weights(self, model: Any) -> None:
-        load, self._load, self._files = self._started(model), None, None
-        loader.finish_handover(model, load, self.quantization_config._options())
-        parameters.unite(model.parameters())
+        load, self._load, self._config = self._load, None, None
+        # The model's config may be used again, for any folder.
+        vars(self.quantization_config).pop("_version", None)
+        if load is None:
+            handover.as_unread(model)
+            loader.finish_from_memory(model, self._options())
+            return
+        request, meter = load
+        if request.source.packed:
+            del model.config.transformers_weights
+        loader.finish_load(request, model, meter, is_promised=False)
+
+    def _options(self) -> LoadOptions:
+        options = self.quantization_config._options()
+        limits = dataclasses.replace(options.limits, device=self._device or options.limits.device)
+        return dataclasses.replace(options, limits=limits)
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         """What `materialize` does."""
@@ -144,14 +175,4 @@ class _Quantizer(QuantizerHooks, HfQuantizer):
         return True
 
 
-class _Convert(ConversionOps):
-    def __init__(self, quantizer: _Quantizer) -> None:
-        self._quantizer = quantizer
-
-    def convert(self, input_dict: dict[str, Any], **options: Any) -> dict[str, torch.Tensor]:
-        load, found = self._quantizer._load, {}
-        assert load is not None
-        for name, value in input_dict.items():
-            tensor = value[0] if isinstance(value, list) else value
-            found[name] = load.take(name, tensor) if name in load.stored_as else tensor
-        return found
+hand_over_loads(TiersConfig, TiersConfig._for_folder)

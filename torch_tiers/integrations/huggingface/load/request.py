@@ -55,7 +55,11 @@ class LoadRequest:
         hf_options = dict(options.hf_options)
         old_spelling = hf_options.pop("torch_dtype", None)
         asked = hf_options.pop("dtype", None) or old_spelling
-        source = Source.open(name, **hf_options)
+        return cls.of(Source.open(name, **hf_options), asked, options, budget)
+
+    @classmethod
+    def of(cls, source: Source, asked: Any, options: LoadOptions, budget: Budget) -> LoadRequest:
+        """`asked` is the caller's dtype, if there is one."""
         stored_dtype = skeleton.checkpoint_dtype(source)
         # A quantized GGUF names no dtype. It decodes to float32, which a GPU has no need of.
         is_free = source.gguf and source.importer.is_quantized and budget.device.type != "cpu"

@@ -65,6 +65,7 @@ _SIDE_FILES = (
     "normalizer.json",
     "tekken.json",
     "emoji.json",
+    "modules.json",
     "tokenizer.model*",
     "*.model",
     "*.spm",
@@ -72,7 +73,8 @@ _SIDE_FILES = (
     "*.tiktoken",
     "*.py",
 )
-_SIDE_FOLDERS = ("additional_chat_templates/*.jinja", "custom_generate/*")
+# The last is for sentence-transformers, which would pool by the mean without its `1_Pooling`.
+_SIDE_FOLDERS = ("additional_chat_templates/*.jinja", "custom_generate/*", "[1-9]_[A-Z]*/*")
 _MODELOPT_CONFIG = "hf_quant_config.json"
 # Beside saved weights, these would make a loader look for files that are not there.
 _NOT_SIDE_FILES = (
@@ -101,6 +103,8 @@ class Source:
     quantization: Quantization | None
     load_options: dict[str, Any]
     model_arguments: dict[str, Any]
+    chosen_files: tuple[Path, ...] = ()
+    """The files of weights, where another loader has picked them."""
 
     @classmethod
     def open(cls, source: PathLike, **options: Any) -> Source:
@@ -168,6 +172,12 @@ class Source:
         """A file beside the config, downloaded if need be; None where there is none."""
         return self.repository.file(name)
 
+    def restore_dtype(self) -> None:
+        """Gives a config that was passed in the checkpoint's dtype, in place of one asked for."""
+        if (path := self.file("config.json")) is not None:
+            stored = _read_json(path)
+            self.config.dtype = stored.get("dtype") or stored.get("torch_dtype")
+
     def weight_files(self) -> list[Path]:
         """The files of the one kind of weights that transformers would choose, downloaded."""
         return list(self._weight_files)
@@ -222,6 +232,8 @@ class Source:
 
     @functools.cached_property
     def _weight_files(self) -> list[Path]:
+        if self.chosen_files:
+            return list(self.chosen_files)
         if isinstance(self.repository, GgufRepository):
             return self.repository.downloaded().checkpoint.paths
         names = self._weight_names()

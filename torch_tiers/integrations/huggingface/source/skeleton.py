@@ -80,11 +80,34 @@ def build(
     >>> model.lm_head.weight  # doctest: +SKIP
     LazyTensor(shape=(50257, 768), dtype=torch.float16)
     """
+    if tensors is None:
+        source.weight_files()  # A download must not hold up other threads' models.
+    with _building():
+        model = _construct(source, dtype, model_class)
+        fill(source, model, dtype, tensors=tensors, new_head=model_class is not None)
+        model.eval()
+        model.set_use_kernels(bool(source.load_options.get("use_kernels")))
+    _set_generation(model, source)
+    return model
+
+
+def fill(
+    source: Source,
+    model: Any,
+    dtype: torch.dtype,
+    *,
+    tensors: Mapping[str, LazyTensor] | None = None,
+    new_head: bool,
+    strict: bool = True,
+) -> Any:
+    """Gives a model on `meta` the tensors of `build`, and says what did not fit.
+
+    Unless it is `strict`, any weight may be missing.
+    """
     if tensors is None and (source.packed or source.gguf):
         tensors = source.tensors()
     stored = source.tensors() if tensors is None else tensors
     with _building():
-        model = _construct(source, dtype, model_class)
         ties = _tied_groups(model)
         if tensors is None and source.importer.inputs_last:
             stored = _with_inputs_first(model, stored)
@@ -101,16 +124,15 @@ def build(
         absent = _tie(model, ties, absent=info.missing_keys | mismatched)
         resized = mismatched.union(*(group for group in ties if mismatched.intersection(group)))
         info.missing_keys = absent - resized
-        _check_missing(source, model, info, new_head=model_class is not None)
-        if info.unexpected_keys and tensors is None and model_class is None:
+        transformers_private.drop_optional_keys(model, info)
+        if strict:
+            _check_missing(source, model, info, new_head)
+        if info.unexpected_keys and tensors is None and not new_head:
             unused = _some(info.unexpected_keys)
             _logger.warning("%s has %s, which its config has no place for.", source.name, unused)
         _start_fresh(model, ties, absent)
         _tie_equal(model, tensors)
-        model.eval()
-        model.set_use_kernels(bool(source.load_options.get("use_kernels")))
-    _set_generation(model, source)
-    return model
+    return info
 
 
 @contextlib.contextmanager
@@ -220,7 +242,6 @@ def _check_shapes(source: Source, info: Any) -> None:
 
 
 def _check_missing(source: Source, model: Any, info: Any, new_head: bool) -> None:
-    transformers_private.drop_optional_keys(model, info)
     missing = info.missing_keys
     if missing and new_head:
         missing = missing - _new_head(source, model, missing)
