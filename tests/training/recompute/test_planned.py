@@ -1,6 +1,7 @@
 """A model that is loaded for training recomputes only what its budget demands."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch_tiers as tt
 from torch_tiers._base.notes import read_notes
 from torch_tiers._base.units import MiB
 from torch_tiers.tiers.machine import BudgetOptions
-from torch_tiers.tiers.plan.budget_split import BudgetSplit, MemoryNeeds
+from torch_tiers.tiers.plan.budget_split import MemoryNeeds, split_budget
 from torch_tiers.tiers.plan.placement import Item, TierBytes
 from torch_tiers.training.recompute.planned import Planned
 
@@ -26,7 +27,7 @@ def planned(weight_mib, tokens=MANY_TOKENS, *, trains=False, is_saved=True):
     model = nn.Sequential(*blocks).requires_grad_(trains)
     needs = MemoryNeeds((Item(weight_mib * MiB, 1),), is_saved=is_saved)
     budget = BudgetOptions(ram="16MiB", device="cpu").resolve()
-    split = BudgetSplit(needs, budget, MiB, 3, TierBytes(0, 12 * MiB), 0, 0)
+    split = replace(split_budget(needs, budget), weight_limits=TierBytes(0, 12 * MiB))
     return tt.checkpoint(model, Planned(model, split, 2 * MiB, tokens))
 
 
