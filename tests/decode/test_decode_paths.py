@@ -189,6 +189,12 @@ def test_a_block_that_only_looks_alike_is_left_alone(family, settings, reason):
     assert reason in told
 
 
+def test_a_scale_that_grows_with_the_length_of_the_cache_is_kept():
+    settings = {"no_rope_layers": [0, 0], "moe_layers": [], "intermediate_size_mlp": 256}
+    ids, models = tokens(1, 40), pair("llama4_text", floor_scale=8, attn_scale=2.0, **settings)
+    assert_as_good(*models, lambda model: model(ids).logits)
+
+
 @pytest.mark.parametrize(("format", "reason"), [(None, "are in fp32"), ("nf4", "not read nf4")])
 def test_other_formats_are_left_alone(format, reason):
     model = tt.optimize(tt.quantize(floats(), format) if format else floats())

@@ -98,7 +98,9 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
             x[1] *= _FAINT
             samples = pattern.samples(tokens, past, random)
             theirs, ours = (arguments(twin, samples, cache) for cache in caches)
-            expected = call(twin, x.clone(), theirs | ({unread: _Unreadable()} if unread else {}))
+            with _seeming_long(caches[0]):
+                unreadable = {unread: _Unreadable()} if unread else {}
+                expected = call(twin, x.clone(), theirs | unreadable)
             actual = runner.run([twin], x, [ours])
             if pattern.returns_pair and type(expected) is tuple and len(expected) == 2:
                 expected = expected[0]
@@ -107,6 +109,24 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
             if not all(map(_is_alike, actual, expected)) or not _is_alike(ours, theirs):
                 raise NotFusable(DIFFERS)
             past += tokens
+
+
+@contextlib.contextmanager
+def _seeming_long(cache: Any) -> Iterator[None]:
+    """A block may take its position from the cache, so one that has tokens reports a far one."""
+    if cache is None:
+        yield
+        return
+    length_of = cache.get_seq_length
+
+    def far_length(*args: Any, **kwargs: Any) -> Any:
+        return (length := length_of(*args, **kwargs)) and length + _FAR_POSITION
+
+    cache.get_seq_length = far_length
+    try:
+        yield
+    finally:
+        del cache.get_seq_length
 
 
 def position_samples(tokens: int, past: int) -> dict[str, Any]:
