@@ -69,6 +69,15 @@ def test_a_router_with_another_rule_leaves_only_its_half_unfused(monkeypatch):
     assert (note(tt.optimize(model))["fused_blocks"], note(model)["fused_halves"]) == (0, 2)
 
 
+def test_a_later_change_to_the_number_of_picks_in_the_config_takes_effect():
+    ids, models = tokens(), pair("gemma4_text", **MIXTURES["gemma4_text"])
+    for model in models:
+        model(ids)
+        model.config.top_k_experts = 4
+    assert median_error(*(model(ids).logits for model in models)) < 0.02
+    assert note(models[0])["fused_calls"] == 4
+
+
 @pytest.mark.parametrize("in_config", [False, True])
 def test_router_logits_are_given_when_they_are_wanted(in_config):
     fused, ordinary = pair("mixtral", **MIXTURES["mixtral"], output_router_logits=in_config)

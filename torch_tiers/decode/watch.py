@@ -56,8 +56,8 @@ class Watch:
         entries = [(table, name) for table in tables for name in table]
         entries += [(vars(part), name) for part in parts for name in ("forward", *_settings(part))]
         configs = (vars(part).get("config") for part in (module, *parts))
-        settings = {id(config): vars(config) for config in configs if hasattr(config, "__dict__")}
-        entries += [(table, ATTENTION_KEY) for table in settings.values()]
+        for config in {id(each): each for each in configs if hasattr(each, "__dict__")}.values():
+            entries += [(vars(config), name) for name in (ATTENTION_KEY, *_settings(config))]
         self._entries = Entries(entries, [*tables])
         self._own_names = _settings(module)
         self._trainable = [vars(part) for part in parts if _differs_in_training(part)]
@@ -88,8 +88,9 @@ def has_hooks(tables: list[dict[int, Any]]) -> bool:
     return any(getattr(hook, "__module__", None) != CAPTURING_HOOKS_MODULE for hook in hooks)
 
 
-def _settings(part: nn.Module) -> list[str]:
-    if linear.is_linear(part):
+def _settings(part: object) -> list[str]:
+    """Of a module or a config."""
+    if isinstance(part, nn.Module) and linear.is_linear(part):
         return []
     public = ((k, v) for k, v in vars(part).items() if k[0] != "_" and k != "training")
     return [name for name, value in public if isinstance(value, _SETTING_TYPES) or name == "config"]
