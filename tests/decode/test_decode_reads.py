@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -140,6 +141,22 @@ def test_ctrl_c_during_a_read_surfaces_and_the_next_call_works(subject, monkeypa
     with pytest.raises(KeyboardInterrupt):
         subject.model.model.layers[0](**first_block_inputs(subject))
     assert subject.is_right()
+
+
+def test_ctrl_c_surfaces_in_a_trace_too(mixture, monkeypatch, tmp_path):
+    read, once = Extent.read, threading.Lock()
+
+    def interrupted(*args):
+        if once.acquire(blocking=False):
+            time.sleep(0.1)  # By now the caller waits in the library.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return read(*args)
+
+    monkeypatch.setattr(Extent, "read", interrupted)
+    with pytest.raises(KeyboardInterrupt), tt.trace(tmp_path / "trace.json"):
+        mixture.model.model.layers[0](**first_block_inputs(mixture))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert mixture.is_right()
 
 
 def test_a_trace_shows_every_read_and_wait(subject, tmp_path):
