@@ -5,7 +5,7 @@ python examples/generate.py [MODEL [RAM]]
 
 import argparse
 
-from transformers import AutoTokenizer, TextStreamer
+from transformers import TextStreamer
 
 import torch_tiers as tt
 
@@ -15,7 +15,7 @@ parser.add_argument("ram", nargs="?", default="128MiB")
 args = parser.parse_args()
 
 model = tt.from_pretrained(args.model, format="q4", ram=args.ram, context=128)
-tokenizer = AutoTokenizer.from_pretrained(args.model)
+tokenizer = tt.load_tokenizer(args.model)
 chat = [{"role": "user", "content": "What is the capital of France?"}]
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

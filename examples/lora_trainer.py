@@ -2,6 +2,7 @@
 
 python examples/lora_trainer.py
 python examples/lora_trainer.py --resume --steps 40
+python examples/lora_trainer.py --model base.gguf --format auto
 """
 
 import argparse
@@ -15,6 +16,7 @@ import torch_tiers as tt
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+parser.add_argument("--format", default="q4", help="auto keeps the values of a GGUF file")
 parser.add_argument("--ram", default="768MiB")
 parser.add_argument(
     "--text", type=Path, help="a UTF-8 file; by default, Python's language reference"
@@ -25,7 +27,7 @@ parser.add_argument("--output", default="lora")
 parser.add_argument("--resume", action="store_true")
 args = parser.parse_args()
 
-tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+tokenizer = tt.load_tokenizer(args.model)
 text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n".join(topics.values())
 ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]
 if ids.numel() < args.tokens:
@@ -33,7 +35,7 @@ if ids.numel() < args.tokens:
 data = [{"input_ids": row, "labels": row} for row in ids.unfold(0, args.tokens, args.tokens)]
 
 model = tt.from_pretrained(
-    args.model, format="q4", ram=args.ram, context=args.tokens, training=True
+    args.model, format=args.format, ram=args.ram, context=args.tokens, training=True
 )
 lora = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
 model = peft.get_peft_model(model, lora)

@@ -15,7 +15,6 @@ from pydoc_data.topics import topics
 import peft
 import torch
 import torch.distributed as dist
-import transformers
 
 import torch_tiers as tt
 from torch_tiers.integrations.distributed import fully_shard
@@ -36,7 +35,7 @@ if "RANK" not in os.environ:
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
 
-tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+tokenizer = tt.load_tokenizer(args.model)
 text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n".join(topics.values())
 ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
 if ids.numel() < args.tokens:

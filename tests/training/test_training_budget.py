@@ -44,6 +44,17 @@ for _ in range(2):
     peaks.append(tt.report(model).peak_bytes)
     del model, optimizer
 """,
+    "every weight, with int8 moments, in backward": """
+model = load(source, "fp32")
+optimizer = tt.AdamW(model.parameters(), state_format="int8")
+make = tt.training_step(model, optimizer, update_in_backward=True, pool=False)
+step = make(lambda ids: model(input_ids=ids, labels=ids))
+for ids in TOKENS[:2, None]:
+    step(ids)
+optimizer.save(output)
+optimizer.load(output)
+peaks.append(tt.report(model).peak_bytes)
+""",
     "every weight, by a resumed Trainer": """
 model = load(source, "fp32")
 for steps in (1, 2):

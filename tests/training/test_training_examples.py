@@ -1,5 +1,6 @@
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -39,11 +40,12 @@ def test_lora_with_trainer_learns_and_resumes(run, tmp_path):
     assert len(run("lora_trainer.py", "--resume", "--steps", "12")) == 2
 
 
-def test_the_plain_loop_learns_and_resumes(run):
-    losses = run("plain_loop.py", "--steps", "2", "--output", "tuned")
-    losses += run("plain_loop.py", "--steps", "2", "--model", "tuned", "--resume")
+@pytest.mark.parametrize("flags", [(), ("--spare-disk",)])
+def test_the_plain_loop_learns_and_resumes(run, flags):
+    losses = run("plain_loop.py", *flags, "--steps", "2", "--output", "tuned")
+    losses += run("plain_loop.py", *flags, "--steps", "2", "--model", "tuned", "--resume")
     assert losses[-1] < losses[0]
-    assert losses == run("plain_loop.py", "--steps", "4")
+    assert losses == run("plain_loop.py", *flags, "--steps", "4")
 
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone"]
@@ -54,6 +56,14 @@ def test_two_ranks_learn_alike_under_ddp_and_fsdp(run):
     losses = run("two_ranks.py", launcher=TORCHRUN)
     assert losses[-1] < losses[0]
     assert run("two_ranks.py", "--fsdp", launcher=TORCHRUN) == pytest.approx(losses, abs=2e-3)
+
+
+def test_accelerate_launches_two_ranks(run):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
+    losses = run("two_ranks.py", launcher=[*launcher, "--main_process_port", port])
+    assert len(losses) == 10 and losses[-1] < losses[0]
 
 
 def test_trainer_runs_on_two_ranks(run, tmp_path):
