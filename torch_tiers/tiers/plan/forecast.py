@@ -16,6 +16,9 @@ from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.plan.placement import Kind, Tier, spell_tiers, tier_totals
 from torch_tiers.tiers.plan.speed import TokenBytes, TokenCost, assumption, decode_rate
 
+# `capacity` has every format, which is too many for a line.
+_SHOWN = "bf16", "int8", "q4", "q2_k"
+
 
 @dataclass(frozen=True)
 class MachineFacts:
@@ -129,9 +132,7 @@ class Plan(Tabular):
             ("Disk needed", format_size(self.file_bytes)),
             ("Least RAM", format_size(self.least_ram_bytes)),
             *[("Least GPU", format_size(self.least_gpu_bytes))] * bool(self.gpu_budget_bytes),
-            *listed(
-                "Room for", [", ".join(f"{n / 1e6:,.0f}M in {f}" for f, n in self.capacity.items())]
-            ),
+            ("Room for", ", ".join(f"{self.capacity[f] / 1e6:,.0f}M in {f}" for f in _SHOWN)),
             ("Decode", speed),
             *listed("Assumes", [self.assumes] if self.assumes else []),
         ]
