@@ -47,12 +47,11 @@ class GridConstants(NamedTuple):
 
 @functools.cache
 def constants_of(grid: Grid) -> GridConstants:
-    return GridConstants(
-        *(grid.planes[0], grid.bits - grid.planes[0], grid.block, grid.code_offset),
-        *(grid.has_minimum, grid.exponent_scales, grid.sub_bits, grid.sub_lowest),
-        *(grid.span // TILE, grid.header_bytes, grid.sub_bytes, grid.tile_bytes, bool(grid.table)),
-        *struct.unpack("<4i", struct.pack("16b", *grid.table or [0] * 16)),
-    )
+    codes = grid.planes[0], grid.bits - grid.planes[0], grid.block, grid.code_offset
+    scales = grid.has_minimum, grid.exponent_scales, grid.sub_bits, grid.sub_lowest
+    sizes = grid.span // TILE, grid.header_bytes, grid.sub_bytes, grid.tile_bytes
+    table = struct.unpack("<4i", struct.pack("16b", *grid.table or [0] * 16))
+    return GridConstants._make((*codes, *scales, *sizes, bool(grid.table), *table))
 
 
 def _kernel(function: Callable[..., None]) -> Any:

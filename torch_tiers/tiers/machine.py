@@ -21,6 +21,8 @@ from torch_tiers.tiers.plan.forecast import MachineFacts
 from torch_tiers.tiers.plan.policies import Policy, check_policy
 from torch_tiers.tiers.plan.rates import Rates
 
+_DESCRIBED_CAPABILITY = 8, 0
+
 DeviceLike = torch.device | str | int
 MaxMemory = Mapping[int | str, Size]
 """accelerate's spelling of a budget: `{0: "6GiB", "cpu": "16GiB"}`."""
@@ -76,8 +78,11 @@ class BudgetOptions:
         budget = Budget(ram_bytes, gpu_bytes, disk_bytes, device, folder, policy, spelled, is_free)
         if not gpu_bytes:
             return budget
-        has_bf16 = all(gpu.bf16 for gpu in find_gpus() if gpu.device == device and gpu.capability)
-        return dataclasses.replace(budget, rates=_read_rates(folder), gpu_has_bf16=has_bf16)
+        found = (gpu.capability for gpu in find_gpus() if gpu.device == device)
+        capability = next(found, _DESCRIBED_CAPABILITY if device.type == "cuda" else None)
+        return dataclasses.replace(
+            budget, rates=_read_rates(folder), cuda_major=capability[0] if capability else None
+        )
 
     def _gpu(self, described: bool, held_bytes: int) -> tuple[torch.device, int]:
         asked, cpu = _as_device(self.device), torch.device("cpu")
@@ -147,7 +152,8 @@ def read_machine(budget: Budget) -> MachineFacts:
 def _read_rates(folder: Path) -> Rates:
     has_kernels = kernels.available_kernels()[-1] not in ("reference", "scalar")
     measured = hardware.remembered(folder)
-    return Rates(torch.get_num_threads() * has_kernels, measured and measured.ram_bytes_per_s)
+    ram_bytes_per_s = None if measured is None else measured.ram_bytes_per_s
+    return Rates(torch.get_num_threads() * has_kernels, ram_bytes_per_s)
 
 
 def _as_device(device: DeviceLike | None) -> torch.device | None:

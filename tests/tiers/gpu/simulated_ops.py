@@ -205,6 +205,14 @@ def _convolution(*args):
     return _run(aten.convolution.default, *args)
 
 
+def _attention(*args, **kwargs):
+    """One op that holds no scores, as on CUDA. With gradients it is written out."""
+    op = aten.scaled_dot_product_attention.default
+    if torch.is_grad_enabled() and any(part.requires_grad for part in args[:3]):
+        return op.decompose(*args, **kwargs)
+    return _run(op, *args, **kwargs)
+
+
 def _clone_storage(storage, clone=torch.UntypedStorage.clone):
     """For `deepcopy`. torch's own way needs an allocator in C++."""
     if storage.device.type != NAME:
@@ -238,4 +246,6 @@ def install():
     }
     for op, function in own.items():
         ops.impl(op, function, "PrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        ops.impl("scaled_dot_product_attention", _attention, key)
     rest.fallback(_run, "PrivateUse1")

@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 import transformers
+from tiny_models import build_tiny
 
 import torch_tiers as tt
 from torch_tiers import cli, hardware
@@ -102,6 +103,17 @@ def test_a_gpu_without_bfloat16_computes_in_float32(major, dtype, llama_70b, mon
     )
     plan = tt.plan(llama_70b, format="q4", context=128, **BUDGET)
     assert plan.kv_cache_bytes == 80 * 2 * 8 * 128 * 128 * dtype.itemsize
+
+
+def test_the_plan_allows_for_attention_that_an_old_gpu_does_not_fuse(tmp_path, monkeypatch):
+    def activation_bytes(major):
+        describe(monkeypatch, Gpu(torch.device("cuda", 0), "Described", GiB, (major, 0), major > 7))
+        options = {"dtype": torch.bfloat16, "context": 2048, "training": True}
+        return tt.plan(tmp_path, format="q4", **options).activation_bytes
+
+    build_tiny("llama", max_position_embeddings=2048)[0].save_pretrained(tmp_path)
+    # Four heads of scores in float32.
+    assert activation_bytes(7) - activation_bytes(8) > 4 * 2048 * 2048 * 4
 
 
 def test_a_mac_computes_on_its_cpu_unless_asked_and_counts_its_memory_once(monkeypatch):

@@ -88,15 +88,28 @@ class PageSpan:
         out = torch.empty(self.size(half), dtype=shape.layout.dtype, device=self.device)
         for index in range(0, len(self.pages), step):
             run = range(index, min(index + step, len(self.pages)))
-            found = [shape.panels(self._fetch(i).to(self.device)) for i in run]
-            panels = found[0] if len(found) == 1 else torch.cat(found, 2)
+            panels = self._joined(run)
             base = index * shape.tokens
             start, stop = max(self.first, base), min(self.end, run.stop * shape.tokens)
             rows = shape.layout.read(panels[:, :, : -((base - stop) // PANEL_TOKENS)], half)
             out[:, :, start - self.first : stop - self.first] = rows[
                 :, :, start - base : stop - base
             ]
+            del panels, rows
         return out
+
+    def _joined(self, run: range) -> Tensor:
+        """The panels of these pages on the device. Spilled ones come one at a time."""
+        parts = (self.shape.panels(self._fetch(index).to(self.device)) for index in run)
+        if len(run) == 1:
+            return next(parts)
+        joined = None
+        for place, part in enumerate(parts):
+            if joined is None:
+                joined = part.new_empty((*part.shape[:2], len(run), *part.shape[2:]))
+            joined[:, :, place] = part
+        assert joined is not None
+        return joined.flatten(2, 3)
 
     def _fetch(self, index: int) -> Tensor:
         upcoming = itertools.chain(itertools.islice(self.pages, index + 1, None), self.following)

@@ -104,8 +104,12 @@ def hollow_copy(module: nn.Module) -> Any:
 
 
 @contextlib.contextmanager
-def dry_run(twin: nn.Module, real_bytes: int = MiB) -> Iterator[LiveBytes]:
+def dry_run(
+    twin: nn.Module, real_bytes: int = MiB, cuda_major: int | None = None
+) -> Iterator[LiveBytes]:
     """Counts what the block would allocate. No tensor over `real_bytes` gets memory.
+
+    Attention is fused as on a CPU, or as on a CUDA device of that compute capability.
 
     twin = hollow_copy(module)
     with dry_run(twin) as counter:
@@ -116,7 +120,7 @@ def dry_run(twin: nn.Module, real_bytes: int = MiB) -> Iterator[LiveBytes]:
         forgetting_results(twin),
         torch.inference_mode(False),
         torch.no_grad(),
-        _DryFunctions(),
+        _DryFunctions(cuda_major),
         counter,
     ):
         yield counter
@@ -265,17 +269,23 @@ _OWN_SHAPES: dict[Any, Any] = {
 class _DryFunctions(TorchFunctionMode):
     """The functions that decide by device before any op is seen."""
 
+    def __init__(self, cuda_major: int | None) -> None:
+        super().__init__()
+        self._cuda_major = cuda_major
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Keys of a subclass say for themselves what attention over them takes.
         if func is F.scaled_dot_product_attention and set(types) <= {Tensor}:
-            return _attention(*args, **kwargs)
+            return _attention(self._cuda_major, *args, **kwargs)
         if func in (torch.tensor, torch.as_tensor) and not isinstance(args[0], Tensor):
             kwargs = kwargs | {"device": _CPU}
         return func(*args, **kwargs)
 
 
 def _attention(
+    cuda_major: int | None,
+    /,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -284,7 +294,7 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    """Fused where torch fuses it on a CPU. On `meta` it would always write out the scores."""
+    """Fused where torch fuses it. On `meta` it would always write out the scores."""
     parts, mask = (query, key, value), attn_mask
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.empty(mask.shape, dtype=query.dtype, device=_META)
@@ -292,6 +302,12 @@ def _attention(
         mask = hollow(mask)
     is_even = all(p.ndim == 4 and p.stride(-1) == 1 for p in parts)
     is_even = is_even and len({(len(p), p.shape[-1]) for p in parts}) == 1
+    if cuda_major is not None:
+        # Only the flash kernel takes fewer heads of keys than of queries.
+        has_flash = cuda_major >= 8 and query.itemsize == 2 and mask is None
+        has_other = query.shape[:-2] == key.shape[:-2]
+        has_other = has_other and (cuda_major >= 8 or query.dtype != torch.bfloat16)
+        is_even = is_even and (has_flash or has_other)
     if dropout_p or not is_even or (mask is not None and (mask.requires_grad or mask.ndim == 3)):
         return F.scaled_dot_product_attention(*parts, mask, dropout_p, is_causal, **options)
     return aten._scaled_dot_product_flash_attention_for_cpu(*parts, attn_mask=mask)[0]

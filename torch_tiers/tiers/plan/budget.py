@@ -28,8 +28,8 @@ class Budget:
     ram_is_free: bool = False
     """Whether the RAM is what happened to be free, and so differs from run to run."""
     rates: Rates = field(default_factory=Rates)
-    gpu_has_bf16: bool = True
-    """False for a GPU that only emulates bfloat16."""
+    cuda_major: int | None = None
+    """A CUDA device's compute capability. Below 8, bfloat16 is only emulated."""
 
     def cpu_tokens(self, item: Item) -> int:
         """For up to so many tokens, the CPU multiplies what a GPU does not hold of `item`."""

@@ -92,7 +92,12 @@ class _HollowSpan(PageSpan):
 
 
 def measure_chunks(
-    twin: Any, batch: int, context: int, kv_format: str | None, device: torch.device
+    twin: Any,
+    batch: int,
+    context: int,
+    kv_format: str | None,
+    device: torch.device,
+    cuda_major: int | None,
 ) -> ChunkRun | str:
     """Or why prompts cannot go in chunks. `twin` is a hollow copy, whose code may raise."""
     if not stacks_of(twin):
@@ -101,7 +106,7 @@ def measure_chunks(
     sizes = chunk_range(batch)
     small, large = min(sizes[0], context), min(sizes[-1], context)
     takes = inspect.signature(twin.forward).parameters
-    with dry_run(twin, max(batch * context * 8, 1 << 20)) as counter:
+    with dry_run(twin, max(batch * context * 8, 1 << 20), cuda_major) as counter:
         output = twin(**sample_inputs(twin, batch, min(context, 2)), use_cache=True)
         name = next((name for name in CACHE_NAMES if name in takes), None)
         cache = _cache_in(output)
@@ -143,6 +148,9 @@ def measure_chunks(
         for shape, tokens in held
     )
     least_bytes = sum(shape.filled_bytes(context) for shape, _ in shapes)
+    if device.type != "cpu":  # There a page takes all its memory at once.
+        whole_bytes = sum(-(-tokens // shape.tokens) * shape.nbytes for shape, tokens in held)
+        least_bytes = sum(shape.nbytes for shape, _ in shapes)
     least_bytes += PAGES_IN_FLIGHT * max((shape.nbytes for shape, _ in shapes), default=0)
     return ChunkRun(
         cache_name=name,

@@ -77,6 +77,8 @@ class Workload:
     training: bool = False
     chunked_on: torch.device | None = None
     kv_format: str | None = None
+    cuda_major: int | None = None
+    """The compute capability of a CUDA device, on which less attention is fused than on a CPU."""
 
     def __post_init__(self) -> None:
         for name, value in (("batch", self.batch), ("context", self.tokens)):
@@ -188,7 +190,9 @@ def _in_chunks(model: Any, work: Workload) -> Footprint | str | None:
     if work.batch * work.tokens > _MOST_TOKENS:
         return f"the context has more than {_MOST_TOKENS:,} tokens"
     try:
-        run = measure_chunks(_twin(model), work.batch, work.tokens, work.kv_format, work.chunked_on)
+        run = measure_chunks(
+            _twin(model), work.batch, work.tokens, work.kv_format, work.chunked_on, work.cuda_major
+        )
     # The model's code is foreign. It fails in its own way where it wants data.
     except Exception as error:
         return f"a dry run of the model in chunks failed ({one_line(error)})"
@@ -316,7 +320,10 @@ def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
         _prepare_training(twin)
     blocks = [block.module for block in find_blocks(twin) if block.start is None]
     token_bytes = min(work.batch * work.tokens, _MOST_TOKENS) * 8
-    with dry_run(twin, max(token_bytes, MiB)) as counter, torch.set_grad_enabled(work.training):
+    with (
+        dry_run(twin, max(token_bytes, MiB), work.cuda_major) as counter,
+        torch.set_grad_enabled(work.training),
+    ):
         replay = BlockReplay(blocks, counter, skips=skips)
         output = run(twin, counter)
         if work.training:

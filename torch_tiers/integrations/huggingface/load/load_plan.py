@@ -124,7 +124,7 @@ def plan_load(
     device = budget.device if takes_chunks and not options.training else None
     use = footprint(
         model,
-        Workload(batch, context, options.training, device, options.kv_format),
+        Workload(batch, context, options.training, device, options.kv_format, budget.cuda_major),
         options.example,
     )
     if options.kv_format and takes_chunks and not use.cache.paged_bytes:

@@ -115,7 +115,7 @@ def activation_dtype(
         return torch.float32
     if budget.gpu_bytes:
         # float16 would be faster there, but a model that was trained in bfloat16 may overflow it.
-        is_slow = stored_dtype == torch.bfloat16 and not budget.gpu_has_bf16
+        is_slow = stored_dtype == torch.bfloat16 and (budget.cuda_major or 8) < 8
     else:
         is_slow = stored_dtype not in hardware.fast_half_dtypes()
     return torch.float32 if stored_dtype.itemsize == 2 and is_slow else stored_dtype
