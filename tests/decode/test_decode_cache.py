@@ -9,8 +9,10 @@ import transformers
 from decoders import assert_as_good, in_steps, note, pair, tokens
 from transformers.cache_utils import DynamicLayer
 
+import torch_tiers as tt
 from torch_tiers import hardware
 from torch_tiers._base.units import MiB
+from torch_tiers.decode import runner
 from torch_tiers.decode.pages import shape
 
 
@@ -137,6 +139,23 @@ def test_a_cache_from_inference_mode_serves_outside_it():
     cache.reorder_cache(torch.tensor([0, 1]))
     assert isinstance(cache.layers[0], DynamicLayer)
     assert torch.equal(fused(ids[:, -1:], cache=cache).logits, fused(ids).logits[:, -1:])
+
+
+def test_a_recurrence_that_an_interrupted_call_has_moved_is_refused(monkeypatch):
+    (fused, _), ids, execute = pair("qwen3.5"), tokens(1, 6), runner.execute
+    expected, cache = fused(ids).logits, fused(ids[:, :5]).cache
+
+    def interrupted(*arguments):
+        execute(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(runner, "execute", interrupted)
+        fused(ids[:, 5:], cache=cache)
+    with pytest.raises(tt.TiersError, match="Start a new one"):
+        fused(ids[:, 5:], cache=cache)
+    cache.reset()
+    assert torch.equal(fused(ids, cache=cache).logits, expected)
 
 
 def test_a_cache_of_another_batch_fails_as_it_does_unfused():

@@ -74,7 +74,7 @@ def mask(given: Any, heads: int, keys: KeyView, is_eager: bool, step: Step) -> b
 
 def own_keys(cache: Any, index: int, heads: Heads, step: Step) -> KeyView:
     """Finds space for a block's new keys and values. The cache shows them after the call."""
-    tokens = step.tokens
+    tokens, step.cache = step.tokens, cache
     if cache is None:
         return _view_of(*_new_pair(heads, tokens), 0, step)
     if type(cache) is StaticCache:

@@ -85,8 +85,6 @@ def run_in_chunks(
 
 def _cut(options: Mapping[str, Any], start: int, stop: int, past: int) -> dict[str, Any]:
     chunk = dict(options)
-    if "return_dict" in chunk:
-        chunk["return_dict"] = True
     for name, dimension in _TOKEN_DIMENSIONS.items():
         if chunk.get(name) is not None:
             chunk[name] = chunk[name].narrow(dimension, start, stop - start)

@@ -22,7 +22,7 @@ from transformers import DynamicCache, PreTrainedModel
 from torch_tiers._base.mixins import add_mixin, original_class
 from torch_tiers._base.notes import notes
 from torch_tiers._base.torch_private import is_transformed
-from torch_tiers.decode import chunks, kv_cache, scored_head
+from torch_tiers.decode import chunks, failed_call, kv_cache, scored_head
 from torch_tiers.decode.call_hints import (
     hinting,
     hints,
@@ -38,7 +38,6 @@ from torch_tiers.tiers.runtime.pages import PageSpace
 from torch_tiers.tiers.runtime.store import Store
 
 _KEY = "_tiers_prefill"
-_FAILED_KEY = "_tiers_failed_lengths"
 # Room is taken for this many tokens, since `generate` may repeat a step so often without a call.
 _TOKENS_AHEAD = 64
 _UNBUDGETED = PageSpace()
@@ -138,10 +137,12 @@ class _Prefill:
             self.note["chunked_prompts"] += 1
             self.note["chunk_tokens"] = size
             kept *= not chunks.asks_for("output_hidden_states", options, stack.config)
+            if is_tuple := not chunks.asks_for("return_dict", options, stack.config):
+                options["return_dict"] = True
             output = chunks.run_in_chunks(run, options, size, past, kept)
         except BaseException:
             if given is not None and is_dynamic:
-                _roll_back(given, past)
+                failed_call.roll_back(given, past)
             raise
         finally:
             hints.planner = outer
@@ -149,13 +150,11 @@ class _Prefill:
             output = type(output)(
                 **{key: each for key, each in output.items() if each is not cache}
             )
-        is_tuple = "return_dict" in options and options["return_dict"] is False
-        return output.to_tuple() if is_tuple or not stack.config.return_dict else output
+        return output.to_tuple() if is_tuple else output
 
     def _take_on(self, cache: Any, kv_format: str | None) -> int:
         """Gives the tokens that the cache holds."""
-        if _FAILED_KEY in vars(cache) and vars(cache)[_FAILED_KEY] == _lengths(cache):
-            raise TiersError("A call failed while it was writing to this cache. Start a new one.")
+        failed_call.check(cache)
         if self.plan.pages_cache:
             space = _UNBUDGETED if (store := self.store()) is None else store.pages.next_call()
             kv_cache.extend(cache, self.plan.layers)
@@ -249,20 +248,3 @@ def _why_whole(stack: Any, options: dict[str, Any], cache: Any, past: int) -> st
     if cache is None and chunks.is_packed(options):
         return "sequences are packed into one row"
     return chunks.why_whole(options, stack.config, past)
-
-
-def _lengths(cache: Any) -> list[int]:
-    layers = (layer for layer in cache.layers if isinstance(layer, kv_cache.PagedLayer))
-    return [int(cache.get_seq_length()), *(layer.get_seq_length() for layer in layers)]
-
-
-def _roll_back(cache: Any, past: int) -> None:
-    """Takes back what a failed call has added. A window or a recurrence cannot, and is marked."""
-    if max(lengths := _lengths(cache)) <= past:
-        return
-    if all(type(layer) is kv_cache.PagedLayer for layer in cache.layers):
-        for layer in cache.layers:
-            if (extra := layer.get_seq_length() - past) > 0:
-                layer.crop(-extra)
-    else:
-        vars(cache)[_FAILED_KEY] = lengths

@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 def states(cache: Any, index: int, window_shape: Shape, memory_shape: Shape, step: Step) -> bytes:
     """The `tt_recurrence` of a block. The call updates both states in place."""
     layer = None if cache is None else _find_layer(cache, index)
+    step.cache = cache
     if layer is not None and layer.has_previous_state[0]:
         window, memory = layer.conv_states[0], layer.recurrent_states[0]
         for state, shape, dtype in (
@@ -27,6 +28,7 @@ def states(cache: Any, index: int, window_shape: Shape, memory_shape: Shape, ste
         ):
             if not (is_plain(state, dtype) and state.shape == shape and state.is_contiguous()):
                 raise NotFusable("the cache holds another shape, dtype or device")
+        step.changes_cache = True
         step.commits.append(functools.partial(layer.cumulative_length_linear.add_, step.tokens))
     else:
         step.make_room(2 * math.prod(memory_shape) * torch.float32.itemsize)

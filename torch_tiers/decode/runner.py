@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torch_tiers import hardware
 from torch_tiers._base.units import MiB
-from torch_tiers.decode import linear
+from torch_tiers.decode import failed_call, linear
 from torch_tiers.decode.execute import execute
 from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.decode.pattern import Options, Pattern
@@ -113,7 +113,15 @@ class Runner:
         sizes = [pack_tokens(out, out, workspace, nbytes)] * len(inputs)
         sizes[0] = pack_tokens(x, out, workspace, nbytes)
         passes = [*map(Inputs.pack_pass, inputs, binding.programs, sizes)]
-        execute(binding, passes, held, step.spilled)
-        for commit in step.commits:
-            commit()
+        if step.cache is not None:
+            failed_call.check(step.cache)
+        try:
+            execute(binding, passes, held, step.spilled)
+            step.changes_cache = True
+            for commit in step.commits:
+                commit()
+        except BaseException:
+            if step.changes_cache and step.cache is not None:
+                failed_call.mark(step.cache)
+            raise
         return out

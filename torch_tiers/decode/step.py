@@ -36,6 +36,9 @@ class Step:
         """Whatever must outlive the call, as the library has its address."""
         self.spilled: list[PageCopy] = []
         """The pages of the cache that the call will read from disk."""
+        self.cache: Any = None
+        self.changes_cache = False
+        """Whether a failure from here on would leave the cache half changed."""
         self.commits: list[Callable[[], object]] = []
         """Run after the call, to show its results in the cache."""
         self.known: dict[object, bytes] = {}

@@ -1,0 +1,39 @@
+"""What becomes of a cache when a call fails, or is interrupted, while it writes to it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch_tiers.decode.kv_cache import PagedLayer
+from torch_tiers.errors import TiersError
+
+_KEY = "_tiers_is_torn"
+
+
+def mark(cache: Any) -> None:
+    """Its layers may disagree on which tokens they hold."""
+    vars(cache)[_KEY] = True
+
+
+def check(cache: Any) -> None:
+    """Refuses a marked cache, until it has been reset."""
+    if _KEY in vars(cache):
+        if _greatest_length(cache):
+            raise TiersError("A call failed while it was writing to this cache. Start a new one.")
+        del vars(cache)[_KEY]
+
+
+def roll_back(cache: Any, length: int) -> None:
+    """Takes back the tokens after `length`. A window or a recurrence cannot, and is marked."""
+    if all(type(layer) is PagedLayer for layer in cache.layers):
+        for layer in cache.layers:
+            if (extra := layer.get_seq_length() - length) > 0:
+                layer.crop(-extra)
+        vars(cache).pop(_KEY, None)
+    elif _greatest_length(cache) > length:
+        mark(cache)
+
+
+def _greatest_length(cache: Any) -> int:
+    layers = (layer for layer in cache.layers if isinstance(layer, PagedLayer))
+    return max([int(cache.get_seq_length()), *(layer.get_seq_length() for layer in layers)])
