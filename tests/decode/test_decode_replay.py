@@ -101,6 +101,19 @@ def test_weights_may_leave_memory_in_the_middle_of_an_answer(tmp_path):
     assert tt.report(fused).bytes_read > 0
 
 
+def test_experts_may_come_under_another_budget_in_the_middle_of_an_answer(tmp_path):
+    def offload_again(ids, _):
+        if ids.shape[1] == 9:
+            tt.offload(fused, ram="2GiB", offload_folder=tmp_path)
+        return torch.tensor([False])
+
+    fused, _ = pair("mixtral", num_local_experts=4, num_experts_per_tok=2)
+    tt.offload(fused, ram="1GiB", offload_folder=tmp_path)
+    logits_of(fused, tokens(1, 3), stopping_criteria=[offload_again])
+    assert note(fused)["replayed_steps"] > 0
+    assert tt.report(fused).hit_rate == 1  # Picks are counted in the new handles' memory.
+
+
 def test_torch_keeps_to_one_thread_only_while_a_core_is_busy(monkeypatch):
     def count(_, scores):
         seen.append(torch.get_num_threads())

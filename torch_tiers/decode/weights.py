@@ -26,7 +26,7 @@ _stored_form = attrgetter(
 )
 _blob = attrgetter("_weight.blob")
 _resident = attrgetter("_weight.blob.resident")
-_weights_resident = attrgetter("blob.resident")
+_weights_blob, _weights_resident = attrgetter("blob"), attrgetter("blob.resident")
 _plain_form = attrgetter("dtype", "shape", "is_cpu")
 
 
@@ -127,11 +127,16 @@ class Weights:
         if binding.streamed:
             return None
         weights = [tensor._weight for tensor in self._stored.read()]
-        known = [weakref.ref(weight.blob.resident) for weight in weights]
+
+        def places() -> list[Any]:
+            """The blobs too, since the programs point to their tables of chunks."""
+            return [*map(_weights_blob, weights), *map(_weights_resident, weights)]
+
+        known = [*map(weakref.ref, places())]
         plain = [tensor.detach() for tensor in held[2 * len(weights) :]]
 
         def rebind() -> tuple[Binding, list[Any]]:
-            now = [*map(_weights_resident, weights)]
+            now = places()
             if type(None) in map(type, now) or not all(map(is_, now, map(call, known))):
                 raise NotFusable("a weight has moved")
             return binding, [now, plain]
