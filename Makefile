@@ -18,6 +18,7 @@ test: $(VENV)/.package $(VENV)/.dev
 
 # Huge models, sanitizers, emulation and endurance.
 test-slow: $(VENV)/.package $(VENV)/.dev
+	$(BIN)/pip install -q -r requirements-slow.txt
 	$(PYTEST) -m slow
 
 lint: $(VENV)/.package $(VENV)/.dev

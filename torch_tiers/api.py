@@ -9,12 +9,15 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
-from torch_tiers._base import transformers_private
+from torch_tiers._base import diffusers_private, transformers_private
 from torch_tiers._base.paths import PathLike, names_gguf
 from torch_tiers._base.units import Size
 from torch_tiers.decode.optimize import deoptimize_module, optimize_module
 from torch_tiers.errors import FormatError, TiersError
 from torch_tiers.integrations import bitsandbytes, distributed, model_methods
+from torch_tiers.integrations.diffusers import export as diffusers_export
+from torch_tiers.integrations.diffusers.footprint import measure_turns
+from torch_tiers.integrations.diffusers.pipeline import changing, models_of, module_of
 from torch_tiers.quality.metrics import Quality
 from torch_tiers.quality.modules import examples_for, quantize_calibrated
 from torch_tiers.quant import QuantizedTensor, parameters
@@ -22,6 +25,7 @@ from torch_tiers.quant.quantize import quantize_module, quantize_tensor
 from torch_tiers.quant.selection import Formats, Skip, check_calibratable
 from torch_tiers.storage import staged_folder
 from torch_tiers.tiers.machine import BudgetOptions, DeviceLike, MaxMemory
+from torch_tiers.tiers.module import report as reports
 from torch_tiers.tiers.module.offload import materialize_module, offload_module, plan_module
 from torch_tiers.tiers.module.save import contents_of, load_module, named_tensors
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
@@ -29,6 +33,8 @@ from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.plan.policies import Policy
 
 M = TypeVar("M", bound=nn.Module)
+P = TypeVar("P")
+"""A module, or a pipeline of diffusers."""
 
 
 def from_pretrained(
@@ -57,6 +63,8 @@ def from_pretrained(
 ) -> Any:
     """Loads a hub name, a folder or a GGUF file within a budget, as the class its config names.
 
+    It may be a model of transformers, or a pipeline or model of diffusers.
+
     `ram` is the most that the model adds to the process's peak memory, from this call on, at
     `batch` and `context`. The weights are converted piece by piece, once, into the cache or
     `offload_folder`. `format=None` keeps the checkpoint's precision. `model_class` picks another
@@ -72,6 +80,7 @@ def from_pretrained(
     require_transformers("from_pretrained")
     from torch_tiers.integrations.huggingface import loader
     from torch_tiers.integrations.huggingface.load.options import LoadOptions
+    from torch_tiers.integrations.huggingface.source.model_source import OfDiffusers
 
     options = LoadOptions.of(
         format=format,
@@ -95,7 +104,11 @@ def from_pretrained(
         progress=progress,
         **hf_options,
     )
-    return loader.load_model(source, options)
+    try:
+        return loader.load_model(source, options)
+    except OfDiffusers as other:
+        repository = other.repository
+    return _adapted(_diffusers_loader().load(repository, options))
 
 
 def load_tokenizer(source: PathLike, **hf_options: Any) -> Any:
@@ -111,7 +124,7 @@ def load_tokenizer(source: PathLike, **hf_options: Any) -> Any:
 
 
 def plan(
-    source_or_module: PathLike | nn.Module,
+    source_or_module: Any,
     *,
     format: Formats | None = "auto",
     gpu: Size | None = None,
@@ -135,12 +148,12 @@ def plan(
 ) -> Plan:
     """What `from_pretrained` would put where, and whether it fits, without reading weights.
 
-    For a module it is what `offload` would do, after `quantize` if a format is named. The GPU
-    need not be there. A budget that is too small is no error: see `fits` and `problem`.
+    For a module or a pipeline it is what `offload` would do, after `quantize` if a format is named.
+    The GPU need not be there. A budget that is too small is no error: see `fits` and `problem`.
 
         print(tt.plan("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB"))
     """
-    if isinstance(source_or_module, nn.Module):
+    if isinstance(module := module_of(source_or_module), nn.Module):
         if bits is not None:
             raise TiersError("bits= is for a model's name. Give a module's formats by name.")
         if kv_format is not None:
@@ -149,10 +162,11 @@ def plan(
             raise TiersError(f"{next(iter(hf_options), 'model_class')}= is for a model's name.")
         wanted = None if format == "auto" else format
         limits = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
-        return plan_module(source_or_module, limits, wanted, skip, example)
+        return plan_module(module, limits, wanted, skip, _example_for(source_or_module, example))
     require_transformers("Planning from a name")
     from torch_tiers.integrations.huggingface import loader
     from torch_tiers.integrations.huggingface.load.options import LoadOptions
+    from torch_tiers.integrations.huggingface.source.model_source import OfDiffusers
 
     options = LoadOptions.of(
         format=format,
@@ -175,23 +189,27 @@ def plan(
         optimize=optimize,
         **hf_options,
     )
-    return loader.plan_model(source_or_module, options)
+    try:
+        return loader.plan_model(source_or_module, options)
+    except OfDiffusers as other:
+        repository = other.repository
+    return _diffusers_loader().plan(repository, options)
 
 
 @overload
 def quantize(tensor_or_module: torch.Tensor, format: str = "q4") -> QuantizedTensor: ...
 @overload
 def quantize(
-    tensor_or_module: M, format: Formats = "q4", *, skip: Skip = (), calibration: Any = None
-) -> M: ...
+    tensor_or_module: P, format: Formats = "q4", *, skip: Skip = (), calibration: Any = None
+) -> P: ...
 def quantize(
-    tensor_or_module: torch.Tensor | nn.Module,
+    tensor_or_module: Any,
     format: Formats = "q4",
     *,
     skip: Skip = (),
     calibration: Any = None,
-) -> torch.Tensor | nn.Module:
-    """A `QuantizedTensor`, or the module itself with its large weights replaced by such tensors.
+) -> Any:
+    """A `QuantizedTensor`, or the module or pipeline itself with such tensors as weights.
 
     `skip` takes names or globs of parameters or modules, or a predicate of a parameter's name;
     one that matches nothing is an error. Vectors and buffers stay as they are. Under `q4` and
@@ -205,7 +223,10 @@ def quantize(
     format = "int8" if format == "auto" else format
     if not isinstance(tensor_or_module, torch.Tensor):
         if calibration is None or calibration is False:
-            quantize_module(tensor_or_module, format, skip)
+            with changing(tensor_or_module) as module:
+                quantize_module(module, format, skip)
+        elif diffusers_private.is_pipeline(tensor_or_module):
+            raise FormatError("calibration is for one model of a pipeline, with its own inputs.")
         else:
             _quantize_calibrated(tensor_or_module, format, skip, calibration)
         return _adapted(tensor_or_module)
@@ -217,7 +238,7 @@ def quantize(
 
 
 def offload(
-    module: M,
+    module: P,
     *,
     gpu: Size | None = None,
     ram: Size | None = None,
@@ -227,35 +248,47 @@ def offload(
     policy: Policy | None = None,
     max_memory: MaxMemory | None = None,
     example: Any = None,
-) -> M:
+) -> P:
     """Spreads the module's weights over GPU, RAM and disk, in place, and returns it.
 
     The budget counts the weights, and holds from the return. `example` is an input from which to
     measure activations: a tensor, a tuple of arguments or a dict of keywords. A call that fails
     changes nothing.
 
+    The models of a diffusers pipeline share the budget, and the one at work gets the room. Its
+    `example` is the keywords of a call.
+
         tt.offload(net, ram="2GiB")
     """
     options = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
-    with bitsandbytes.taking_over(module):
-        offload_module(module, options, example)
+    with changing(module) as whole, bitsandbytes.taking_over(whole):
+        offload_module(whole, options, _example_for(module, example))
     return _adapted(module)
 
 
-def materialize(module: M) -> M:
+def materialize(module: P) -> P:
     """Undoes `quantize`, `offload` and `optimize`: plain tensors and no hooks. Rounding stays.
 
     tt.materialize(net)
     """
-    materialize_module(module)
-    deoptimize_module(module)
-    distributed.release(module)
-    model_methods.release(module)
-    if _holds_transformers(module):
-        from torch_tiers.integrations.huggingface import export
+    materialize_module(module_of(module))
+    for model in models_of(module):
+        deoptimize_module(model)
+        distributed.release(model)
+        model_methods.release(model)
+        if _holds_transformers(model):
+            from torch_tiers.integrations.huggingface import export
 
-        export.release(module)
+            export.release(model)
     return module
+
+
+def report(module: Any) -> reports.Report:
+    """Sizes, placement, errors and slow paths of a module or a pipeline. It prints as a table.
+
+    print(tt.report(model))
+    """
+    return reports.report(module_of(module))
 
 
 def optimize(module: M, *, compile: bool = False) -> M:
@@ -268,15 +301,15 @@ def optimize(module: M, *, compile: bool = False) -> M:
     return module
 
 
-def save(module: M, folder: PathLike) -> M:
+def save(module: P, folder: PathLike) -> P:
     """Stores the weights as they are, packed or float, all or nothing and within the budget.
 
-    A Hugging Face model also gets its config and tokenizer, and `from_pretrained` opens it. A
-    name that ends in `.gguf` gives one file for llama.cpp.
+    A model or pipeline of transformers or diffusers also gets its configs and tokenizers, and
+    `from_pretrained` opens it. A name that ends in `.gguf` gives one file for llama.cpp.
 
         tt.save(net, "packed")
     """
-    parameters.check_module(module)
+    parameters.check_module(whole := module_of(module))
     if transformers_private.is_model(module):
         from torch_tiers.integrations.huggingface import export
 
@@ -289,8 +322,12 @@ def save(module: M, folder: PathLike) -> M:
             f"GGUF holds a language model of transformers, not {type(module).__name__}. To add "
             "an adapter, save it and run `torch-tiers convert MODEL out.gguf --adapter FOLDER`."
         )
+    elif diffusers_private.is_pipeline(module):
+        diffusers_export.save_pipeline(module, folder)
+    elif diffusers_private.is_model(module):
+        diffusers_export.save_model(module, folder)
     else:
-        contents = contents_of(named_tensors(module), module)
+        contents = contents_of(named_tensors(whole), whole)
         with staged_folder(folder, last=WEIGHTS_NAME) as staging:
             contents.write(staging / WEIGHTS_NAME)
     return module
@@ -374,12 +411,25 @@ def _holds_transformers(module: nn.Module) -> bool:
     return any(map(transformers_private.is_model, module.modules()))
 
 
-def _adapted(module: M) -> M:
-    if _holds_transformers(module):
-        from torch_tiers.integrations.huggingface import export
+def _adapted(target: P) -> P:
+    for module in models_of(target):
+        if _holds_transformers(module):
+            from torch_tiers.integrations.huggingface import export
 
-        export.adapt(module)
-    else:
-        model_methods.adapt(module)
-    distributed.adapt(module)
-    return module
+            export.adapt(module)
+        else:
+            model_methods.adapt(module)
+        distributed.adapt(module)
+    return target
+
+
+def _example_for(target: Any, example: Any) -> Any:
+    return measure_turns(target, example) if diffusers_private.is_pipeline(target) else example
+
+
+def _diffusers_loader() -> Any:
+    if importlib.util.find_spec("diffusers") is None:
+        raise TiersError("This model needs diffusers. Run: pip install diffusers")
+    from torch_tiers.integrations.diffusers import loader
+
+    return loader

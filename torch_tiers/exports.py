@@ -12,6 +12,7 @@ from torch_tiers.api import (
     optimize,
     plan,
     quantize,
+    report,
     save,
 )
 from torch_tiers.errors import BudgetError, FormatError, StorageError, TiersError, TiersWarning
@@ -22,7 +23,7 @@ from torch_tiers.memory.events import trace
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quality.metrics import Quality
 from torch_tiers.quant import QuantizedTensor
-from torch_tiers.tiers.module.report import Report, report
+from torch_tiers.tiers.module.report import Report
 from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.plan.policies import Hybrid, KeepOnGpu, OffloadToDisk, OffloadToRam, Smart
 from torch_tiers.tiers.streamed.tensor import StreamedTensor

@@ -92,8 +92,8 @@ def _kept_bytes(output: object) -> int | None:
     return sum(each.numel() * each.element_size() for each in tensors if id(each) not in viewed)
 
 
-def watch(module: nn.Module, store: Store) -> None:
-    """Hooks the module, and the parts that are called by themselves, such as an encoder."""
+def watch(module: nn.Module, store: Store) -> list[nn.Module]:
+    """Hooks and returns the module, and the parts that are called alone, such as an encoder."""
     unwatch(module)
     parts = [child for child in module.children() if next(child.children(), None) is not None]
     for part in (module, *parts):
@@ -105,6 +105,7 @@ def watch(module: nn.Module, store: Store) -> None:
             part.register_forward_pre_hook(watcher.enter, prepend=True, with_kwargs=True),
             part.register_forward_hook(watcher.leave, always_call=True),
         )
+    return [part for part in (module, *parts) if _WATCH in part.__dict__]
 
 
 def run_before(module: nn.Module, hook: Callable[[nn.Module, Any, Any], None]) -> None:

@@ -22,6 +22,7 @@ from torch_tiers.tiers.module import hooks
 from torch_tiers.tiers.module.install import SlotValues, install, move_buffers
 from torch_tiers.tiers.module.needs import layout_in_place, measure_activations, needs_of
 from torch_tiers.tiers.module.report import report
+from torch_tiers.tiers.module.turns import TurnSizes, take_turns
 from torch_tiers.tiers.module.weights_file import STORED_NOTES
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.budget_split import MemoryNeeds, split_budget
@@ -49,6 +50,8 @@ def layouts_in_place(slots: list[Slot]) -> dict[str, Layout]:
 def with_example(needs: MemoryNeeds, module: nn.Module, example: Any) -> MemoryNeeds:
     if example is None:
         return needs
+    if isinstance(example, TurnSizes):
+        return example.added_to(needs)
     nbytes = measure_activations(module, example)
     return dataclasses.replace(needs, activation_bytes=nbytes, occasion="the size of its example")
 
@@ -78,12 +81,15 @@ def budget_for(slots: list[Slot], options: BudgetOptions, *, described: bool = F
 
 
 def offload_module(module: nn.Module, options: BudgetOptions, example: Any) -> None:
+    """With `TurnSizes` in place of an example, the module's children take turns."""
     slots = parameters.slots(module)
     budget = budget_for(slots, options)
     layouts = layouts_in_place(slots)
     split = split_budget(with_example(needs_of(module, slots, layouts), module, example), budget)
     arrivals = (SlotValues(slot, slot.tensor, layouts.get(slot.name)) for slot in slots)
-    install(module, arrivals, split)
+    store = install(module, arrivals, split)
+    if isinstance(example, TurnSizes):
+        take_turns(dict(module.named_children()), store, example)
 
 
 def plan_module(

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.storage import Scratch
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
-from torch_tiers.tiers.plan.placement import Kind, Tier, TierBytes
+from torch_tiers.tiers.plan.placement import Kind, Tier, TierBytes, tier_totals
 from torch_tiers.tiers.plan.policies import Heat
 from torch_tiers.tiers.runtime.handle import Handle, HandleGroup
 from torch_tiers.tiers.runtime.read_schedule import Member
@@ -33,6 +33,8 @@ class Mover:
         """What weights may take at present, which is less than planned under pressure."""
         self.planned_limits = split.weight_limits
         """What the plan leaves them beside the cache and the prompt of the moment."""
+        self.favoured: frozenset[int] | None = None
+        """The positions of the weights that get their places first, where models take turns."""
         self._scratch = scratch
 
     def settle(
@@ -45,11 +47,9 @@ class Mover:
         with self.group.lock:
             if limit_bytes is not None:
                 self.weight_limits = self.weight_limits.replacing(tier, max(limit_bytes, 0))
-            handles, policy = self.group.in_order(), self.split.budget.policy
-            items, cuts = [h.item for h in handles], [h.cuts for h in handles]
-            wanted = policy._place(items, cuts, self.weight_limits, self._heat(handles))
+            handles = self.group.in_order()
             try:
-                self._rearrange(list(zip(handles, wanted, strict=True)), fill)
+                self._rearrange(self._targets(handles), fill)
             finally:
                 self.group.schedule.set_structure([self._member(h) for h in handles])
 
@@ -80,6 +80,23 @@ class Mover:
         self.settle()
         for handle in self.group.in_order():
             handle.heat = [heat * _COOLING for heat in handle.heat]
+
+    def _targets(self, handles: list[Handle]) -> list[Target]:
+        """Weights that are not favoured stay in memory where there is room, and are not read."""
+        if self.favoured is None:
+            return self._placed(handles, self.weight_limits)
+        first = self._placed(
+            [h for h in handles if h.position in self.favoured], self.weight_limits
+        )
+        taken = tier_totals([h.cuts for h, _ in first], [list(tiers) for _, tiers in first])
+        left = TierBytes(*(self.weight_limits[tier] - taken[tier] for tier in (Tier.GPU, Tier.RAM)))
+        others = self._placed([h for h in handles if h.position not in self.favoured], left)
+        return first + [(handle, _without_reads(handle, tiers)) for handle, tiers in others]
+
+    def _placed(self, handles: list[Handle], limits: TierBytes) -> list[Target]:
+        items, cuts = [h.item for h in handles], [h.cuts for h in handles]
+        wanted = self.split.budget.policy._place(items, cuts, limits, self._heat(handles))
+        return list(zip(handles, wanted, strict=True))
 
     def _member(self, handle: Handle) -> Member:
         is_streamed = handle.tier_bytes(self.group.near) < handle.nbytes

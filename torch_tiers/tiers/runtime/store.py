@@ -7,9 +7,11 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import torch
 
+from torch_tiers.errors import BudgetError
 from torch_tiers.memory.device import open_device
 from torch_tiers.memory.device_link import Link, PinnedPool
 from torch_tiers.memory.pool import MemoryPool
@@ -147,6 +149,16 @@ class Store:
                 governor.expect_pass(weights[governor.tier], activation_bytes)
             near_bytes = max(cache[split.near] - growth_bytes, 0)
             self.pages.limit(cache.replacing(split.near, near_bytes))
+
+    def favour(self, positions: frozenset[int], activation_bytes: int) -> None:
+        """The weights at these positions are used next, and the others get what room is left."""
+        mover, near = self._mover, self._group.near
+        with self._group.lock:
+            mover.favoured = positions
+            self.expect_pass(activation_bytes)
+            # This only saves time, so a cap on the disk that stops it fails no pass.
+            with suppress(BudgetError):
+                mover.settle(mover.weight_limits[near], near)
 
     def expect_outputs(self, nbytes: int) -> None:
         """This pass returns `nbytes` that its caller has asked for, outside the budget."""

@@ -24,7 +24,7 @@ from torch_tiers.integrations.huggingface.source.architecture import setting
 from torch_tiers.tiers.machine import read_machine
 from torch_tiers.tiers.module.needs import needs_of
 from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.plan.budget_split import BudgetSplit, split_budget
+from torch_tiers.tiers.plan.budget_split import BudgetSplit, MemoryNeeds, split_budget
 from torch_tiers.tiers.plan.forecast import Plan, forecast
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.plan.speed import TokenCost
@@ -110,6 +110,17 @@ class LoadPlan:
         return dataclasses.replace(plan, chosen=choice.chosen)
 
 
+def loading_needs(model: Any, choice: FormatChoice) -> MemoryNeeds:
+    """The weights, and what it takes to load them. Activations are left unknown."""
+    needs, layouts = needs_of(model, choice.slots, choice.layouts), choice.layouts.values()
+    tiles = (min(layout.tile_rows, layout.rows) * layout.cols * 4 for layout in layouts)
+    return dataclasses.replace(
+        needs,
+        workspace_bytes=max(needs.workspace_bytes, *tiles, 0),
+        overhead_bytes=_OVERHEAD_BYTES + len(choice.slots) * _OBJECT_BYTES_PER_PARAMETER,
+    )
+
+
 def plan_load(
     model: Any,
     choice: FormatChoice,
@@ -119,7 +130,6 @@ def plan_load(
     takes_chunks: bool = True,
 ) -> LoadPlan:
     """`model` is on `meta`, or has lazy weights. `takes_chunks` needs `install_prefill`."""
-    slots, layouts = choice.slots, choice.layouts
     batch, context = _extent(options)
     device = budget.device if takes_chunks and not options.training else None
     use = footprint(
@@ -136,17 +146,14 @@ def plan_load(
     idle_bytes = (
         use.prefill.costs.activation_bytes(batch, 1, 1) if use.prefill else use.activation_bytes
     )
-    needs = needs_of(model, slots, layouts)
-    tiles = (min(layout.tile_rows, layout.rows) * layout.cols * 4 for layout in layouts.values())
-    object_bytes = len(slots) * _OBJECT_BYTES_PER_PARAMETER + listing_bytes(model, slots)
+    needs = loading_needs(model, choice)
     needs = dataclasses.replace(
         needs,
         kv_bytes=use.kv_bytes,
         cache=use.cache,
         activation_bytes=use.activation_bytes,
         lent_activation_bytes=max(use.activation_bytes - idle_bytes, 0),
-        workspace_bytes=max(needs.workspace_bytes, *tiles, 0),
-        overhead_bytes=_OVERHEAD_BYTES + object_bytes,
+        overhead_bytes=needs.overhead_bytes + listing_bytes(model, choice.slots),
         occasion=f"batch={batch}, context={context}" if batch > 1 else f"context={context}",
         remedy=_remedy(model, options, use, batch),
         basis=use.basis,

@@ -12,10 +12,12 @@ import torch
 
 from torch_tiers._base.progress import progress_bar
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, values_for
+from torch_tiers.integrations.huggingface.load.format_choice import FormatChoice
 from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan
 from torch_tiers.memory.caches import empty_cache
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.tiers.module.install import SlotValues, install
+from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
 
@@ -31,18 +33,31 @@ def place(
     title: str = "Converting",
 ) -> Store:
     """Weights that are not among the `converted` ones are converted on the way."""
+    return place_split(model, plan.choice, plan.split, converted, meter, progress, title)
+
+
+def place_split(
+    model: Any,
+    choice: FormatChoice,
+    split: BudgetSplit,
+    converted: Mapping[str, torch.Tensor],
+    meter: Meter,
+    progress: bool | None,
+    title: str = "Converting",
+) -> Store:
+    """As `place`, for a module of any library."""
     incoming = []
-    for slot in plan.choice.slots:
-        if (layout := plan.choice.layouts.get(slot.name)) is not None:
+    for slot in choice.slots:
+        if (layout := choice.layouts.get(slot.name)) is not None:
             values = converted.get(slot.name)
             values = values_for(slot.tensor, layout, slot.name) if values is None else values
             incoming.append(SlotValues(slot, values, layout, slot.tensor.dtype))
         else:
             incoming.append(SlotValues(slot, _read(slot.tensor)))
-    _read_buffers(model, plan.split.budget.device)
-    total = sum(layout.nbytes for layout in plan.choice.layouts.values())
+    _read_buffers(model, split.budget.device)
+    total = sum(layout.nbytes for layout in choice.layouts.values())
     with progress_bar(title, total, progress) as advance:
-        return install(model, incoming, plan.split, meter=meter, advance=advance)
+        return install(model, incoming, split, meter=meter, advance=advance)
 
 
 @contextmanager

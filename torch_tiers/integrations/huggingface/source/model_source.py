@@ -10,11 +10,11 @@ import json
 import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import transformers
 
-from torch_tiers._base import transformers_private
+from torch_tiers._base import diffusers_private, transformers_private
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.checkpoints.importers import PACKED, Importer, Quantization, find_importer
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
@@ -75,6 +75,7 @@ _SIDE_FILES = (
 )
 # The last is for sentence-transformers, which would pool by the mean without its `1_Pooling`.
 _SIDE_FOLDERS = ("additional_chat_templates/*.jinja", "custom_generate/*", "[1-9]_[A-Z]*/*")
+PIPELINE_INDEX = "model_index.json"
 _MODELOPT_CONFIG = "hf_quant_config.json"
 # Beside saved weights, these would make a loader look for files that are not there.
 _NOT_SIDE_FILES = (
@@ -84,6 +85,17 @@ _NOT_SIDE_FILES = (
     "quant_config.json",
     _MODELOPT_CONFIG,
 )
+
+
+class OfDiffusers(StorageError):
+    """The source is for another loader. Calls that have none pass this on to their caller."""
+
+    def __init__(self, repository: Repository) -> None:
+        super().__init__(
+            f"{repository.label} is a pipeline or model of diffusers. Open it in Python, with "
+            "torch_tiers.from_pretrained."
+        )
+        self.repository = repository
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +117,8 @@ class Source:
     model_arguments: dict[str, Any]
     chosen_files: tuple[Path, ...] = ()
     """The files of weights, where another loader has picked them."""
+    weight_stems: ClassVar = ("model", "pytorch_model")
+    """What files of safetensors are called, and those of `torch.save`."""
 
     @classmethod
     def open(cls, source: PathLike, **options: Any) -> Source:
@@ -164,7 +178,7 @@ class Source:
         if (path := self.file("generation_config.json")) is None:
             return None
         try:
-            return transformers.GenerationConfig.from_dict(_read_json(path))
+            return transformers.GenerationConfig.from_dict(read_json(path))
         except (TypeError, ValueError) as error:
             raise StorageError(f"{path} is not valid: {one_line(error)}.") from error
 
@@ -175,7 +189,7 @@ class Source:
     def restore_dtype(self) -> None:
         """Gives a config that was passed in the checkpoint's dtype, in place of one asked for."""
         if (path := self.file("config.json")) is not None:
-            stored = _read_json(path)
+            stored = read_json(path)
             self.config.dtype = stored.get("dtype") or stored.get("torch_dtype")
 
     def weight_files(self) -> list[Path]:
@@ -224,11 +238,14 @@ class Source:
             except OSError as error:
                 raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
             weights.append([path.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-        config = json.loads(self.config.to_json_string(use_diff=False))
-        config.pop("transformers_version", None)
-        settings = [config, self.model_arguments, self.load_options.get("key_mapping")]
+        settings = [self.plain_config(), self.model_arguments, self.load_options.get("key_mapping")]
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=repr).encode())
         return {"name": self.repository.label, "config": digest.hexdigest(), "weights": weights}
+
+    def plain_config(self) -> dict[str, Any]:
+        config = json.loads(self.config.to_json_string(use_diff=False))
+        config.pop("transformers_version", None)
+        return config
 
     @functools.cached_property
     def _weight_files(self) -> list[Path]:
@@ -254,8 +271,8 @@ class Source:
             return [str(named)]
         safe = self.load_options.get("use_safetensors")
         variant = self.load_options.get("variant")
-        kinds = [("model", "safetensors")] if safe is not False else []
-        kinds += [] if safe else [("pytorch_model", "bin")]
+        kinds = [(self.weight_stems[0], "safetensors")] if safe is not False else []
+        kinds += [] if safe else [(self.weight_stems[1], "bin")]
         tag = f".{variant}" if variant else ""
         return [
             name
@@ -264,7 +281,7 @@ class Source:
         ]
 
     def _shards(self, index: Path) -> list[Path]:
-        places = _read_json(index).get("weight_map")
+        places = read_json(index).get("weight_map")
         names = list(places.values()) if isinstance(places, dict) else []
         if not names or not all(isinstance(name, str) for name in names):
             raise StorageError(
@@ -290,7 +307,7 @@ def _is_side_file(name: str) -> bool:
     return name not in _NOT_SIDE_FILES and any(fnmatch.fnmatchcase(name, p) for p in patterns)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -315,6 +332,8 @@ def _read_config(
         path, name, where = holder, str(holder), {}
     elif (found := holder.file("config.json")) is not None:
         path, name, where = found, holder.name, holder.options
+    elif holder.file(PIPELINE_INDEX) is not None:
+        raise OfDiffusers(holder)
     elif holder.file("adapter_config.json") is not None:
         raise StorageError(
             f"{holder.label} is a PEFT adapter. Load its base model, then add the adapter with "
@@ -322,7 +341,10 @@ def _read_config(
         )
     else:
         raise StorageError(f"{holder.label} has no config.json. {holder.remedy}")
-    content = _read_json(path)
+    content = read_json(path)
+    is_of_diffusers = diffusers_private.CLASS_KEY in content and "model_type" not in content
+    if is_of_diffusers and isinstance(holder, Repository):
+        raise OfDiffusers(holder)
     check_sizes(content | overrides, name)
     trusted = bool(load_options.get("trust_remote_code"))
     model_type = overrides.get("model_type", content.get("model_type"))
@@ -385,7 +407,7 @@ def _modelopt(repository: Repository) -> Quantization | None:
     """ModelOpt's older exports keep their settings in a file of their own."""
     if (path := repository.file(_MODELOPT_CONFIG)) is None:
         return None
-    if not isinstance(settings := _read_json(path).get("quantization"), dict):
+    if not isinstance(settings := read_json(path).get("quantization"), dict):
         raise StorageError(f'{path} has no "quantization" settings. Fetch it again.')
     found = settings | {"quant_method": "modelopt"}
     find_importer(found, repository.label)

@@ -70,6 +70,9 @@ class Repository:
         """What to do about a file that is not there."""
         return "Check that the folder is a whole copy of the model."
 
+    def inside(self, folder: str) -> Repository:
+        return replace(self, subfolder=str(PurePosixPath(self.subfolder, folder)))
+
     def offline(self) -> Repository:
         """The same, with only the files that are on this machine."""
         return self

@@ -52,7 +52,7 @@ def checkpoint_dtype(source: Source) -> torch.dtype:
 
 def outline(source: Source, *, dtype: torch.dtype, model_class: Any = None) -> Any:
     """The names, shapes, dtypes and ties that `build` gives, on `meta`, from the config alone."""
-    with _building():
+    with building():
         model = _construct(source, dtype, model_class)
         stand_ins = {name: tensor.detach() for name, tensor in model.state_dict().items()}
         ties = _tied_groups(model)
@@ -82,7 +82,7 @@ def build(
     """
     if tensors is None:
         source.weight_files()  # A download must not hold up other threads' models.
-    with _building():
+    with building():
         model = _construct(source, dtype, model_class)
         fill(source, model, dtype, tensors=tensors, new_head=model_class is not None)
         model.eval()
@@ -107,7 +107,7 @@ def fill(
     if tensors is None and (source.packed or source.gguf):
         tensors = source.tensors()
     stored = source.tensors() if tensors is None else tensors
-    with _building():
+    with building():
         ties = _tied_groups(model)
         if tensors is None and source.importer.inputs_last:
             stored = _with_inputs_first(model, stored)
@@ -136,7 +136,7 @@ def fill(
 
 
 @contextlib.contextmanager
-def _building() -> Iterator[None]:
+def building() -> Iterator[None]:
     """One thread at a time, and no progress bar from that thread."""
     builder = threading.get_ident()
 
