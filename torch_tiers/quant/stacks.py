@@ -77,8 +77,9 @@ def _adapt(func: Any, base: Any, *factors: Any, alpha: Any = 1, **options: Any) 
         return NotImplemented
     if any((factor.dtype, factor.device) != (base.dtype, base.device) for factor in factors):
         return NotImplemented
-    # Copies, since a later write to a factor must not change the sum.
-    return AdaptedStack(base, left.clone(), right.clone(), alpha)
+    # Copies, since a later write to a factor must not change the sum. And no graph may hold the
+    # parameter itself: torch would refuse to parametrize it again, as peft does in each forward.
+    return AdaptedStack(base.detach(), left.clone(), right.clone(), alpha)
 
 
 def is_stored(stack: _Tensor) -> bool:

@@ -79,6 +79,20 @@ def test_lora_on_the_experts_trains_and_unpacks_no_stack(family, unpacked_rows):
     assert max(unpacked_rows) <= 1 / 4
 
 
+def test_lora_on_the_experts_has_the_same_gradients_when_blocks_are_recomputed():
+    model, _, inputs = twins("mixtral")
+    config = peft.LoraConfig(
+        target_modules=["q_proj"], target_parameters=STACKS, init_lora_weights=False
+    )
+    model, gradients = peft.get_peft_model(model, config).train(), []
+    learning = [weight for weight in model.parameters() if weight.requires_grad]
+    for strategy in (tt.NoCheckpoint(), tt.RecomputeAll()):
+        tt.checkpoint(model, strategy)
+        loss = model(**inputs, labels=inputs["input_ids"], use_cache=False).loss
+        gradients.append(torch.autograd.grad(loss, learning))
+    torch.testing.assert_close(*gradients)
+
+
 def test_a_stack_with_an_update_acts_as_their_sum_anywhere_else():
     stack = tt.quantize(torch.nn.ParameterList([torch.randn(4, 64, 64)]), "int8")[0]
     left, right = torch.randn(4, 64, 2, requires_grad=True), torch.randn(4, 2, 64)
