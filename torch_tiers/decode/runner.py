@@ -104,7 +104,8 @@ class Runner:
             pattern.prepare(options, step, own)
         if nbytes > _SMALL_BYTES:
             make_room(nbytes + x.nbytes)
-            large = x.new_empty(nbytes, dtype=torch.uint8)
+            # From the heap, each block would leave a hole that the next does not fill.
+            large = pages(nbytes)
             workspace = large.data_ptr()
         if not held:
             binding, held = weights.bind()
