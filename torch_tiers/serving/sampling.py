@@ -13,7 +13,7 @@ from torch import Tensor
 # Dividing logits by less may overflow, and could not change the choice.
 _COLDEST = 1e-5
 # What `generate` takes where a model's generation config has nothing.
-_USUAL = {"top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_USUAL: dict[str, Any] = {"top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 @dataclass(frozen=True)
