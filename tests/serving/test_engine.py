@@ -22,7 +22,7 @@ def tokens(count, seed):
 
 
 def load(folder, name="llama", **options):
-    return tt.from_pretrained(save_tiny(folder, name), format="fp32", **options)
+    return tt.from_pretrained(save_tiny(folder, name), **{"format": "fp32"} | options)
 
 
 class Run:
@@ -76,13 +76,15 @@ def test_requests_that_wait_together_share_each_pass(tmp_path):
     assert run.passes == [(4, 26)] + [(4, 1)] * 5
 
 
-def test_a_late_request_joins_without_the_others_being_computed_again(tmp_path):
-    run, shared = Run(load(tmp_path)), tokens(70, 0)
+@pytest.mark.parametrize("kv_format", [None, "int8"])
+def test_a_late_request_joins_without_the_others_being_computed_again(kv_format, tmp_path):
+    run, shared = Run(load(tmp_path, format="int8", kv_format=kv_format)), tokens(70, 0)
     run.submit(shared + tokens(5, 1), 12)
     run.before_pass = lambda number: number == 3 and run.submit(shared + tokens(4, 2), 9)
     run.check()
     assert run.passes == [(1, 75), (1, 1), (1, 1), (2, 4)] + [(2, 1)] * 8
     assert [job.reused_tokens for job in run.jobs] == [0, 70]
+    assert tt.report(run.model).notes["fusion"]["ordinary_calls"] == {}
 
 
 def test_a_second_turn_computes_only_its_new_tokens(tmp_path):
