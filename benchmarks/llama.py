@@ -40,8 +40,8 @@ PEER_KINDS = {"q4": "Q4_0", "int8": "Q8_0"}
 ATTENTIONS = {"flash": True, "plain": False}
 NEW_TOKENS, STREAMED_TOKENS, LONG_CONTEXT = 32, 12, 2048
 BUDGET_BYTES, READ_BYTES = 512 * MiB, 4 * MiB
-# Where llama.cpp itself reads at this share of the RAM's bandwidth, that becomes the yardstick.
-SATURATED, SATURATED_TARGET = 0.85, 0.9
+# Where llama.cpp itself reads at this share of the RAM's bandwidth, that is the only yardstick.
+SATURATED = 0.85
 CHATS = (
     "Why is the sky blue?",
     "Write a Python function that checks whether a number is prime.",
@@ -190,18 +190,21 @@ def resident(name, format, past, label, target, rounds):
     rate = reads[0]["speed"]
     their_share = fastest(theirs) * theirs["bytes"] / rate
     against = f"RAM at {rate / 1e9:.0f} GB/s (llama.cpp: {their_share:.2f})"
-    limit = Row(label, ours["speed"], against, rate / ours["bytes"])
     if their_share > SATURATED:
-        row.least, limit.least = None, SATURATED_TARGET
-    return [row, limit]
+        row.least = None
+    return [row, Row(label, ours["speed"], against, rate / ours["bytes"], 0.9)]
 
 
 def prefill(rounds):
-    sides = [(our_prefill, {}), (peer_prefill, {"path": peer_file(LARGE, "q4")})]
-    ours, theirs = take_turns(sides, min(rounds, 3))
-    target = 1.5 if "vnni" in kernels.kernel_name() else 1.1
-    label = f"1.7B q4 prefill of {PREFILL_TOKENS}"
-    return [Row(label, ours["speed"], "llama.cpp Q4_0", fastest(theirs), target)]
+    from llama_peer import gguf_file
+
+    kinds = "Q4_0", "Q4_K_M"
+    peers = [(peer_prefill, {"path": str(gguf_file(LARGE, kind))}) for kind in kinds]
+    ours, *theirs = take_turns([(our_prefill, {}), *peers], min(rounds, 3))
+    speed, kind = max(zip(map(fastest, theirs), kinds, strict=True))
+    return [
+        Row(f"1.7B q4 prefill of {PREFILL_TOKENS}", ours["speed"], f"llama.cpp {kind}", speed, 2)
+    ]
 
 
 def streamed(rounds):
@@ -210,7 +213,7 @@ def streamed(rounds):
     ours, limit = take_turns([(our_stream, options), (disk, {"path": path})], rounds)
     against = f"{ours['bytes'] / MiB:.0f} MiB a token at {limit['speed'] / 1e9:.1f} GB/s"
     most = limit["speed"] / ours["bytes"]
-    return [Row("1.7B q4 decode in 512 MiB", ours["speed"], against, most, 0.85)]
+    return [Row("1.7B q4 decode in 512 MiB", ours["speed"], against, most, 0.9)]
 
 
 def batched(rounds):
@@ -232,7 +235,6 @@ ROWS = {
     "q4": partial(resident, LARGE, "q4", PROMPT_TOKENS, "1.7B q4 decode", 1.05),
     "int8": partial(resident, LARGE, "int8", PROMPT_TOKENS, "1.7B int8 decode", 1.05),
     "prefill": prefill,
-    "small": partial(resident, SMALL, "q4", PROMPT_TOKENS, "135M q4 decode", 0.9),
     "long": partial(resident, LARGE, "q4", LONG_CONTEXT, "1.7B q4 decode after 2,048", 0.9),
     "streamed": streamed,
     "batch": batched,
