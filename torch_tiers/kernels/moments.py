@@ -71,7 +71,8 @@ def _ran_natively(values: Tensor, data: Tensor, is_signed: bool, dither: Dither 
     is_at_hand = values.is_cpu and values.is_contiguous() and data.is_contiguous()
     if not is_at_hand or (native := library.load()) is None:
         return False
-    native.convert_moments(data, values, is_signed, dither and (dither.phase, dither.stride))
+    fields = None if dither is None else (dither.phase, dither.stride)
+    native.convert_moments(data, values, is_signed, fields)
     return True
 
 
