@@ -144,7 +144,7 @@ class _Quantizer(QuantizerHooks, HfQuantizer):
     def after_weights(self, model: Any) -> None:
         load, self._load, self._config = self._load, None, None
         # The model's config may be used again, for any folder.
-        vars(self.quantization_config).pop("_version", None)
+        self.quantization_config.__dict__.pop("_version", None)
         if load is None:
             handover.as_unread(model)
             loader.finish_from_memory(model, self._options())
