@@ -18,6 +18,7 @@ from torch import nn
 from torch_tiers._base import diffusers_private
 from torch_tiers._base.notes import notes
 from torch_tiers._base.progress import progress_bar
+from torch_tiers._base.units import MiB
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.diffusers.footprint import measure_turns
@@ -54,6 +55,8 @@ _NOT_FOR_DIFFUSERS = {
     "training": "Load it for inference, then call torch_tiers.checkpoint on the model that trains",
     "batch": "Pass an example",
 }
+# For what is imported or runs between the models' passes, which the meter leaves out.
+_PIPELINE_OVERHEAD_BYTES = 24 * MiB
 _LOAD_OPTIONS = ("variant", "use_safetensors")
 _IDLE_OPTIONS = (*HUB_OPTIONS, "subfolder", "low_cpu_mem_usage", "disable_mmap")
 
@@ -160,7 +163,8 @@ class _Request:
         needs = loading_needs(module, choice)
         if isinstance(module, Components):
             example = measure_turns(target, example)
-            needs = example.added_to(needs)
+            overhead_bytes = needs.overhead_bytes + _PIPELINE_OVERHEAD_BYTES
+            needs = example.added_to(dataclasses.replace(needs, overhead_bytes=overhead_bytes))
         else:
             needs = with_example(needs, hollow_copy(module), example)
         uncached = frozenset(
