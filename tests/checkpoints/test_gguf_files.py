@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from torch_tiers.checkpoints.gguf.reader import GgufCheckpoint
 from torch_tiers.checkpoints.gguf.writer import writing
 from torch_tiers.errors import FormatError, StorageError, TiersError
+from torch_tiers.storage import DiskFile
 
 KEYS = {
     "n": 7,
@@ -42,9 +43,9 @@ def write(path, alignment=None, **options):
 
 def opened(path):
     def find(name):
-        return path.with_name(name) if path.with_name(name).exists() else None
+        return DiskFile(path.with_name(name)) if path.with_name(name).exists() else None
 
-    return GgufCheckpoint.open(path, find)
+    return GgufCheckpoint.open(DiskFile(path), find)
 
 
 def refusal(path, kind=StorageError):

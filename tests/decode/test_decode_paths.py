@@ -99,7 +99,9 @@ def test_an_argument_that_attention_reads():
 
 def test_a_strided_mask():
     ids, mask = tokens(), torch.ones(2, 1, 12, 12, dtype=torch.bool).triu().mT
-    assert_ordinary(*pair(), lambda model: model(ids, attention_mask=mask).logits, "mask")
+    # Over the pages of a cache, the ordinary path would attend natively, with other roundings.
+    options = {"attention_mask": mask, "use_cache": False}
+    assert_ordinary(*pair(), lambda model: model(ids, **options).logits, "mask")
 
 
 @pytest.mark.parametrize("name", ["self_attn", "mlp.act_fn", "self_attn.k_proj", "input_layernorm"])
