@@ -132,7 +132,12 @@ class Plan(Tabular):
             ("Disk needed", format_size(self.file_bytes)),
             ("Least RAM", format_size(self.least_ram_bytes)),
             *[("Least GPU", format_size(self.least_gpu_bytes))] * bool(self.gpu_budget_bytes),
-            ("Room for", ", ".join(f"{self.capacity[f] / 1e6:,.0f}M in {f}" for f in _SHOWN)),
+            (
+                "Room for",
+                ", ".join(
+                    f"{n / 1e6:,.0f}M in {f}" for f, n in self.capacity.items() if f in _SHOWN
+                ),
+            ),
             ("Decode", speed),
             *listed("Assumes", [self.assumes] if self.assumes else []),
         ]
