@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -60,8 +60,8 @@ class Report(Tabular):
     """By op, how often packed weights were unpacked for want of a kernel."""
     notes: dict[str, Any]
     """What loading, fusion, checkpointing and training steps have to tell."""
-    kv_cache_bytes: dict[str, int] = field(default_factory=dict)
-    """By tier, the pages of the KV caches that are alive."""
+    kv_cache_bytes: dict[str, int] | None = None
+    """By tier, the pages of the KV caches that are alive. An old pickle has None."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
@@ -83,7 +83,7 @@ class Report(Tabular):
             *[("Written to disk", format_size(self.bytes_written))] * bool(self.bytes_written),
             *[("Sent to the GPU", format_size(self.bytes_sent))] * bool(self.bytes_sent),
         ]
-        if cache := spell_tiers(self.kv_cache_bytes.get(str(tier), 0) for tier in Tier):
+        if cache := spell_tiers((self.kv_cache_bytes or {}).get(str(tier), 0) for tier in Tier):
             rows.append(("KV cache", cache))
         if self.ram_budget_bytes is not None:
             peak = "" if self.peak_bytes is None else f", peak {format_size(self.peak_bytes)}"
