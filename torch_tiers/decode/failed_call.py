@@ -15,12 +15,17 @@ def mark(cache: Any) -> None:
     vars(cache)[_KEY] = True
 
 
+def clear(cache: Any) -> None:
+    """Its layers agree again."""
+    vars(cache).pop(_KEY, None)
+
+
 def check(cache: Any) -> None:
     """Refuses a marked cache, until it has been reset."""
     if _KEY in vars(cache):
         if _greatest_length(cache):
             raise TiersError("A call failed while it was writing to this cache. Start a new one.")
-        del vars(cache)[_KEY]
+        clear(cache)
 
 
 def roll_back(cache: Any, length: int) -> None:
@@ -29,7 +34,7 @@ def roll_back(cache: Any, length: int) -> None:
         for layer in cache.layers:
             if (extra := layer.get_seq_length() - length) > 0:
                 layer.crop(-extra)
-        vars(cache).pop(_KEY, None)
+        clear(cache)
     elif _greatest_length(cache) > length:
         mark(cache)
 

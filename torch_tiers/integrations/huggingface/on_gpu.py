@@ -14,6 +14,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from torch_tiers._base.mixins import add_mixin
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.transformers_private import CompilesOnRequest
+from torch_tiers.decode import failed_call
 from torch_tiers.tiers.module import hooks
 
 _VALUES = (torch.Tensor, int, float, str, type(None))
@@ -75,3 +76,4 @@ def _crop(cache: Any, lengths: list[int]) -> None:
             own.update({name: own[name][..., :length, :] for name in ("keys", "values")})
         elif layer.get_seq_length() > length:
             layer.crop(length - layer.get_seq_length())
+    failed_call.clear(cache)
