@@ -220,8 +220,8 @@ def _squared(values: torch.Tensor) -> float:
 
 
 def _sketch(values: torch.Tensor) -> torch.Tensor:
-    signs = _signs(values.shape[1]).to(values.device)
-    return (values * signs).sum(1).cpu().double()
+    # A sum in float32 would add as much noise as the caller's own rounding, which it must tell.
+    return (values.cpu() * _signs(values.shape[1])).sum(1, dtype=torch.float64)
 
 
 @functools.lru_cache(maxsize=8)
