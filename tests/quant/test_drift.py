@@ -87,6 +87,26 @@ def test_an_edit_after_a_write_that_was_lost_is_not_taken_for_an_undo(tmp_path):
     assert abs(weight[5, 9] - mlp()[0].weight[5, 9] - 0.13) < 0.02
 
 
+@pytest.mark.filterwarnings("ignore:.*of a write to")
+def test_other_values_that_round_as_well_as_the_first_are_not_taken_for_them(tmp_path):
+    weight, doubled = from_file(tmp_path)[0].weight, 2 * mlp()[0].weight.detach()
+    weight.data.copy_(doubled)
+    weight.data += change(0.5)
+    weight.data -= change(0.5)
+    assert relative_error(weight.dequantize(), doubled) < 0.2
+
+
+@pytest.mark.filterwarnings("ignore:.*of a write to")
+def test_no_swap_of_columns_is_taken_for_an_undo(tmp_path):
+    for other in range(40, 46):
+        weight = from_file(tmp_path / str(other))[0].weight
+        expected = weight.dequantize()
+        for pair in [0, other], [1, other + 50]:
+            expected[:, pair] = expected[:, pair[::-1]]
+            weight.data[:, pair] = weight.dequantize()[:, pair[::-1]]
+        assert relative_error(weight.dequantize()[:, :2], expected[:, :2]) < 0.2
+
+
 @pytest.mark.parametrize("place", [lambda net: net, to_disk])
 def test_without_a_file_one_warning_a_round_gives_the_true_drift(place):
     net = place(tt.quantize(mlp(), "q4"))

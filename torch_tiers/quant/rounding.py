@@ -72,6 +72,8 @@ class Drift:
     """That of earlier values, which these seem unrelated to. A rotation can still be undone."""
     last: torch.Tensor | None = None
     """Of the last write's change, if that was to the whole weight."""
+    reach: float = 0.0
+    """The norms of those roundings, summed. An undo ends no further from the first values."""
 
     @classmethod
     def none(cls, rows: int, source: Extent | None, error: float) -> Drift:
@@ -156,19 +158,25 @@ def round_write(
         return None
     tiles, error, norm = write.tiles, write.loss.relative, math.sqrt(write.squared_new)
     is_whole = len(write.asked) == layout.rows
-    if is_whole and error and math.isclose(error, drift.first_error, rel_tol=1e-5):
-        # These are the very values that the weight was made from.
-        return Rounded(tiles, Drift.none(layout.rows, drift.source, error), error)
-
     first = drift.first.clone()
     first[part] = torch.where(first[part].isnan(), write.old, first[part])
     drift = replace(drift, first=first)
     # The caller's own arithmetic has rounded too, to the dtype of the values.
     noise = torch.finfo(write.dtype).eps / 3 * math.sqrt(max(write.squared_old, write.squared_new))
+    has_first_error = is_whole and error and math.isclose(error, drift.first_error, rel_tol=1e-5)
+    if has_first_error and (write.stored - first).norm() <= _FAR * noise:
+        # These are the very values that the weight was made from.
+        return Rounded(tiles, Drift.none(layout.rows, drift.source, error), error)
+
+    def is_undone(earlier: Drift) -> bool:
+        if not earlier.is_undone(part, write.old, write.asked, noise):
+            return False
+        # A sketch is blind to some changes, such as a swap of two columns of the same sign.
+        limit = 2 * earlier.reach + _FAR * noise
+        return earlier.source is None or _distance(layout, earlier.source, spans, rows) <= limit
+
     known = [drift, drift.replaced if is_whole else None]
-    undone = next(
-        (d for d in known if d and d.is_undone(part, write.old, write.asked, noise)), None
-    )
+    undone = next((earlier for earlier in known if earlier and is_undone(earlier)), None)
     drift = undone or drift
     added = drift.added.clone()
     lost = min(math.sqrt(write.loss.squared_error / write.squared_change), 1.0)
@@ -180,7 +188,9 @@ def round_write(
         tiles = [undone.source.read(*layout.byte_range(*span)) for span in spans]
         added[part], lost = 0.0, 0.0
     last = write.asked - write.old if is_whole else None
-    had_drifted, drift = bool(drift.added.any()), replace(drift, added=added, last=last)
+    reach = drift.reach + math.sqrt(write.loss.squared_error) if added.any() else 0.0
+    had_drifted = bool(drift.added.any())
+    drift = replace(drift, added=added, last=last, reach=reach)
     if undone is None and is_whole and write.is_unrelated:
         fresh = Drift.none(layout.rows, None, error)
         return Rounded(tiles, replace(fresh, replaced=replace(drift, replaced=None)), error)
@@ -215,13 +225,25 @@ def _encode(layout: Layout, blob: Blob, spans: list[Span], rows: Rows, edit: boo
     return _Write(tiles, loss, values.dtype, old, asked, stored, *squares)
 
 
+def _distance(layout: Layout, source: Extent, spans: list[Span], rows: Rows) -> float:
+    """The norm of what `rows` differ by from the values in `source`."""
+    squared = 0.0
+    for span in spans:
+        values = rows(*span).cpu()
+        layout.decode(
+            source.read(*layout.byte_range(*span)), held := values.new_empty(values.shape)
+        )
+        squared += _squared(values.float() - held.float())
+    return math.sqrt(squared)
+
+
 def _squared(values: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(values.float())) ** 2
 
 
 def _sketch(values: torch.Tensor) -> torch.Tensor:
-    # A sum in float32 would add as much noise as the caller's own rounding, which it must tell.
-    return (values.cpu() * _signs(values.shape[1])).sum(1, dtype=torch.float64)
+    signs = _signs(values.shape[1]).to(values.device)
+    return (values * signs).sum(1).cpu().double()
 
 
 @functools.lru_cache(maxsize=8)
