@@ -61,6 +61,19 @@ def test_safetensors_saves_a_model_with_ties_and_transposed_weights(treatment, t
     torch.testing.assert_close(opened.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("outputs", [48, 40])
+def test_safetensors_saves_experts_whose_inputs_come_first(outputs, tmp_path):
+    experts = nn.Module()
+    experts.is_transposed = True  # As those of gpt-oss.
+    experts.stack = nn.Parameter(original := torch.randn(3, 64, outputs))
+    state = tt.quantize(experts, "int8").state_dict()
+    for values in original, torch.randn_like(original):
+        experts.stack.data.copy_(values)
+        safetensors.torch.save_file(state, tmp_path / "experts")
+        saved = safetensors.torch.load_file(tmp_path / "experts")["stack"]
+        assert relative_error(saved, values) < 0.01
+
+
 @each_treatment
 def test_accelerate_saves_a_model_and_a_state(treatment, tmp_path):
     (net, twin), accelerator = treated(mlp(), treatment), accelerate.Accelerator(cpu=True)

@@ -52,12 +52,15 @@ def _data_ptr(func: Any, tensor: WeightTensor) -> Any:
     ) is None:
         return NotImplemented
     layout, values = weight.layout, copy.view(tensor._dtype)
-    matrix = values.view(layout.shape).t() if layout.transposed else values.view(-1, layout.cols)
     start, stop = covering_rows(tensor._geometry, layout)
     for row, tile in weight.tiles(start, stop, tensor._dtype, Use.COPY) if start < stop else ():
-        target, tile = matrix[row : row + len(tile)], tile.cpu()
-        if not torch.equal(target, tile):  # A page that is not written need not reach the disk.
-            target.copy_(tile)
+        if layout.transposed:
+            targets = layout.transposed_rows(values, row, row + len(tile))
+        else:
+            targets = [values.view(-1, layout.cols)[row : row + len(tile)]]
+        for target, rows in zip(targets, tile.cpu().split([*map(len, targets)]), strict=True):
+            if not torch.equal(target, rows):  # A page that is not written need not reach the disk.
+                target.copy_(rows)
     return copy.data_ptr() + tensor._geometry.offset * tensor._dtype.itemsize
 
 
@@ -69,7 +72,8 @@ def _unpacked_copy(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
 
     def pieces() -> Iterator[torch.Tensor]:
         if layout.transposed:
-            tiles = iter([weight.unpack(0, layout.rows, dtype, Use.COPY).t()])
+            starts = range(0, layout.rows, height := layout.shape[-1])
+            tiles = (weight.unpack(row, row + height, dtype, Use.COPY).t() for row in starts)
         else:
             tiles = (tile for _, tile in weight.tiles(0, layout.rows, dtype, Use.COPY))
         return (tile.cpu().reshape(-1).view(torch.uint8) for tile in tiles)
