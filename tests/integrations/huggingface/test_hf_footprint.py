@@ -134,9 +134,9 @@ def test_a_checkpoint_that_differs_from_its_config_loads_in_the_planned_budget(n
         model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
     model.save_pretrained(tmp_path)
     options = {"format": "q4", "context": 32, "batch": 2}
-    loaded = tt.from_pretrained(
-        tmp_path, ram=tt.plan(tmp_path, **options).least_ram_bytes, **options
-    )
+    options["ram"] = tt.plan(tmp_path, **options).least_ram_bytes
+    type(model).from_pretrained(tmp_path, quantization_config=tt.TiersConfig(**options))
+    loaded = tt.from_pretrained(tmp_path, **options)
     with torch.no_grad():
         cosine = torch.cosine_similarity(loaded(**inputs).logits, model(**inputs).logits, dim=-1)
     assert cosine.min() > 0.95

@@ -24,9 +24,7 @@ from torch_tiers.integrations.huggingface import export
 from torch_tiers.integrations.huggingface.calibrate.calibrator import Calibrator
 from torch_tiers.integrations.huggingface.load import auto_format, cache_entries
 from torch_tiers.integrations.huggingface.load.conversion import convert_to_cache
-from torch_tiers.integrations.huggingface.load.format_choice import (
-    FormatChoice,
-)
+from torch_tiers.integrations.huggingface.load.format_choice import FormatChoice
 from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_load
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.load.placement import place
@@ -50,18 +48,20 @@ def load_model(name: PathLike, options: LoadOptions) -> Any:
         request.source.weight_files()
     request.source.warn_of_adapter()
     model = request.build()
-    finish_load(request, model, meter, is_promised=True)
+    finish_load(request, model, meter)
     return model
 
 
-def finish_load(request: LoadRequest, model: Any, meter: Meter, *, is_promised: bool) -> None:
-    """The steps after opening. A budget `is_promised` if `check_budget` has accepted it."""
+def finish_load(request: LoadRequest, model: Any, meter: Meter) -> None:
+    """The steps after opening."""
     options = request.options
     choice, calibrated = choose_and_calibrate(request, model)
 
     plan = request.plan(model, choice)
-    plan = plan.as_promised() if is_promised else plan
-    plan.split.check()
+    if plan.split.problem() is not None:
+        check_budget(request)
+        plan = plan.as_promised()
+        plan.split.check()
     if choice.chosen and not request.keeps_quantized and options.progress is not False:
         print(f"torch_tiers: format auto chose {choice.chosen}.", file=sys.stderr)
 

@@ -152,7 +152,7 @@ class _Quantizer(QuantizerHooks, HfQuantizer):
         request, meter = load
         if request.source.packed:
             del model.config.transformers_weights
-        loader.finish_load(request, model, meter, is_promised=False)
+        loader.finish_load(request, model, meter)
 
     def _options(self) -> LoadOptions:
         options = self.quantization_config._options()

@@ -16,9 +16,7 @@ from torch_tiers.decode import prefill
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.load.expert_tensors import listing_bytes
 from torch_tiers.integrations.huggingface.load.footprint import Footprint, Workload, footprint
-from torch_tiers.integrations.huggingface.load.format_choice import (
-    FormatChoice,
-)
+from torch_tiers.integrations.huggingface.load.format_choice import FormatChoice
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.source.architecture import setting
 from torch_tiers.tiers.machine import read_machine
