@@ -113,6 +113,12 @@ def has_causal_loss(model: Any) -> bool:
     return vars(model).get("_loss_function", LOSS_MAPPING.get(model.loss_type, usual)) is usual
 
 
+def forget_loss_function(model: Any, function: Callable[..., Any]) -> None:
+    """If `model.loss_function` was set to `function`, it is the class's own again."""
+    if vars(model).get("_loss_function") is function:
+        del vars(model)["_loss_function"]
+
+
 def forget_output_hooks(model: Any) -> None:
     """For a copy without hooks, so that those which collect hidden states are installed again."""
     for part in model.modules():

@@ -1,6 +1,7 @@
 """Whole tasks with adapters, heads and `Trainer`, over a packed model."""
 
 import copy
+import pickle
 import warnings
 
 import pytest
@@ -147,3 +148,4 @@ def test_the_footprint_is_what_is_stored_until_the_model_is_dequantized(folder):
     assert model.get_memory_footprint() == twin.get_memory_footprint()
     assert torch.equal(logits(model), logits(twin))
     assert not hasattr(model.config, "quantization_config") and not model.model_tags
+    assert b"torch_tiers" not in pickle.dumps(model)

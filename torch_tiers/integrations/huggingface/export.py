@@ -23,7 +23,7 @@ from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
 from torch_tiers.integrations import model_methods
 from torch_tiers.integrations.bitsandbytes import was_taken_over
-from torch_tiers.integrations.huggingface import experts, on_gpu
+from torch_tiers.integrations.huggingface import experts, on_gpu, scoring
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.peft import base_tag
 from torch_tiers.quant import parameters
@@ -246,6 +246,7 @@ def release(module: Any) -> None:
     for model in module.modules():
         if _SavePretrained.remove(model):
             base_tag.remove_tag(model)
+            scoring.remove_chunked_scoring(model)
             method = getattr(model, "quantization_method", None)
             if method == QUANT_METHOD or (method and was_taken_over(model)):
                 model.hf_quantizer.remove_quantization_config(model)

@@ -23,6 +23,10 @@ def use_chunked_scoring(model: Any) -> None:
         model.loss_function = causal_loss
 
 
+def remove_chunked_scoring(model: Any) -> None:
+    transformers_private.forget_loss_function(model, causal_loss)
+
+
 def causal_loss(
     logits: Tensor,
     labels: Tensor,
@@ -41,7 +45,7 @@ def causal_loss(
         return whole_loss(logits, labels, vocab_size, *given, **options)
     if shift_labels is None:
         shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    rows, targets = logits.view(-1, vocab_size), shift_labels.reshape(-1).to(logits.device)
+    rows, targets = logits.reshape(-1, vocab_size), shift_labels.reshape(-1).to(logits.device)
     if num_items_in_batch is None:
         num_items_in_batch = (targets != ignore_index).sum()
     # At most 64 chunks, since each costs a few calls.
