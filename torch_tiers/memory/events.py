@@ -13,12 +13,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch_tiers import hardware
+from torch_tiers._base.logs import get_logger
 from torch_tiers._base.paths import PathLike
 from torch_tiers._base.units import format_size
 from torch_tiers.errors import TiersWarning
 from torch_tiers.memory.timeline import Event, Timeline, plain, this_thread
 
-_logger = logging.getLogger("torch_tiers.memory")
+_logger = get_logger("torch_tiers.memory")
 _NO_SPAN = nullcontext()
 
 # The open traces. Readers take a copy, so that recording needs no lock.

@@ -7,7 +7,6 @@ gets the lock knows that the maker is dead.
 from __future__ import annotations
 
 import errno
-import logging
 import os
 import re
 import shutil
@@ -16,11 +15,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from torch_tiers._base.logs import get_logger
 from torch_tiers.errors import StorageError
 from torch_tiers.storage.locks import locked
 
 _LEFTOVER = re.compile(r"\.torch_tiers-([0-9a-f]{16})\.(?:lock|partial)")
-_logger = logging.getLogger("torch_tiers.memory")
+_logger = get_logger("torch_tiers.memory")
 
 
 def lock_path(folder: Path, token: str) -> Path:

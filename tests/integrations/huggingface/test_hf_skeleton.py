@@ -188,6 +188,13 @@ def test_a_missing_vector_of_its_own_starts_afresh_with_a_warning(tmp_path):
     torch.testing.assert_close(model(**inputs).logits, expected.eval()(**inputs).logits)
 
 
+def test_a_name_that_a_terminal_would_obey_is_logged_as_text(tmp_path, caplog):
+    save(tmp_path, "llama")
+    edit_weights(tmp_path, lambda state: state | {"a\x1b[2Jb": torch.ones(1)})
+    load(tmp_path)
+    assert r"has a\x1b[2Jb, which" in caplog.messages[-1]
+
+
 @pytest.mark.parametrize("parts", [["w1"], ["w1", "w3"]])
 def test_a_missing_expert_is_an_error(tmp_path, parts):
     save(tmp_path, "mixtral")

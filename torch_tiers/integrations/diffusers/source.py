@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,6 +13,7 @@ import transformers
 from torch import nn
 
 from torch_tiers._base import diffusers_private
+from torch_tiers._base.logs import get_logger
 from torch_tiers.checkpoints.importers import find_importer
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface.source import expected, skeleton
@@ -21,7 +21,7 @@ from torch_tiers.integrations.huggingface.source.architecture import check_sizes
 from torch_tiers.integrations.huggingface.source.model_source import Source, read_json
 from torch_tiers.integrations.huggingface.source.repository import Repository, one_line
 
-_logger = logging.getLogger("torch_tiers")
+_logger = get_logger()
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +9,14 @@ from typing import Any
 
 import torch
 
+from torch_tiers._base.logs import get_logger
 from torch_tiers.errors import StorageError
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.quant.layout import Layout
 from torch_tiers.storage import CacheEntry, StoredFile, check_folder, list_entries
 from torch_tiers.tiers.module.weights_file import read_file
 
-_logger = logging.getLogger("torch_tiers")
+_logger = get_logger()
 
 
 @dataclass(frozen=True)

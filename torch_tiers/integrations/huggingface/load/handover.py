@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from torch_tiers._base.logs import get_logger
 from torch_tiers._base.transformers_private import FoundCheckpoint
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.integrations.huggingface.load.expert_tensors import note_importer
@@ -20,7 +20,7 @@ from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.quant import parameters
 from torch_tiers.tiers.plan.budget import Budget
 
-_logger = logging.getLogger("torch_tiers")
+_logger = get_logger()
 
 
 def request_for(

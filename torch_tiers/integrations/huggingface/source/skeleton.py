@@ -13,7 +13,6 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from logging import getLogger
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from torch_tiers._base import transformers_private
+from torch_tiers._base.logs import get_logger
 from torch_tiers.checkpoints.containers import read_tensors
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, dropping_writes
 from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
@@ -37,7 +37,7 @@ _HUB_DEFAULTS = dict.fromkeys(
 # Guards what transformers changes for the whole process while it builds, and then puts back:
 # the default dtype, `torch.nn.init`, `torch.linspace` and `PreTrainedModel.tie_weights`.
 _lock = threading.RLock()
-_logger = getLogger("torch_tiers")
+_logger = get_logger()
 
 
 def checkpoint_dtype(source: Source) -> torch.dtype:
