@@ -10,6 +10,7 @@ import ctypes
 import threading
 import types
 import weakref
+import zlib
 
 import torch
 
@@ -85,22 +86,26 @@ class Block:
                 if copy.block is self and not self.declared & copy.waiters:
                     gpu.faults.append("device memory was freed under a copy")
             self.ram.fill_(POISON)
+            del self.ram
 
 
 class Copy:
-    """A queued copy. Like a DMA engine, it knows addresses and keeps nothing alive."""
+    """A queued copy. Like a DMA engine, it knows addresses and keeps no tensor alive.
+
+    A whole pass of them may be queued, so each holds no RAM that a meter would take for a model's.
+    """
 
     def __init__(self, target, source, stream):
         near, far = (source, target) if source.is_cpu else (target, source)
         self.block, self.stream, self.waiters = far.untyped_storage().block, stream, set()
         self.target, self.source, self.nbytes = target.data_ptr(), source.data_ptr(), near.nbytes
         self.near, self.is_upload = weakref.ref(near.untyped_storage()), source.is_cpu
-        self.is_sound, self.is_done = True, False
+        self.is_sound, self.is_done, self._far_ram = True, False, self.block.ram
         user, count = self.block.last_use
         if stream.seen.get(user, -1) < count and user is not stream:
             self._fault("a copy did not wait for the computation that uses its memory")
         earlier = [copy for copy in gpu.copies if copy.target == self.source and not copy.is_done]
-        self.snapshot = None if earlier else ctypes.string_at(self.source, self.nbytes)
+        self._checksum = None if earlier else self._source_checksum()
         ctypes.memset(self.target, POISON, self.nbytes)
         self.count, self.ends_at = stream.book(self.nbytes / gpu.bus_bytes_per_s)
         gpu.bus_s += self.nbytes / gpu.bus_bytes_per_s
@@ -111,7 +116,7 @@ class Copy:
         if not self.is_done and self._has_its_ram() and self.is_sound:
             self._check_source()
             ctypes.memmove(self.target, self.source, self.nbytes)
-        self.is_done = True
+        self.is_done, self._far_ram = True, None
 
     def finish(self):
         """The CPU knows it to be complete. Up to here it could have read its source at any time."""
@@ -126,8 +131,11 @@ class Copy:
             self._fault("RAM was let go under a copy")
         return self.near() is not None
 
+    def _source_checksum(self):
+        return zlib.crc32((ctypes.c_char * self.nbytes).from_address(self.source))
+
     def _check_source(self):
-        if self.snapshot not in (None, ctypes.string_at(self.source, self.nbytes)):
+        if self._checksum not in (None, self._source_checksum()):
             self._fault("a source was overwritten under a copy")
 
     def _fault(self, text):
