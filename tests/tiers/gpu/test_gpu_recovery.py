@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from gpu_subjects import assert_close, inputs, offloaded, stack
 from tiny_models import build_tiny
 from torch import nn
@@ -78,3 +79,17 @@ def test_a_language_model_goes_on_from_its_cache_wherever_it_ran_out(
             failures += 1
     machine.fails_at = None
     assert failures >= 3
+
+
+def test_a_model_goes_on_if_it_ran_out_in_a_part_that_can_be_called_alone(machine, rig, tmp_path):
+    def fail_once(*_):
+        hook.remove()
+        machine.fails_at = 0
+        torch.empty(1, device=rig.device)
+
+    plain = transformers.BertModel(build_tiny("bert")[0].config).eval()
+    plain.save_pretrained(tmp_path)
+    model = tt.from_pretrained(tmp_path, format=None, gpu="256MiB", ram="1GiB", context=32)
+    hook = model.encoder.layer[-1].register_forward_pre_hook(fail_once)
+    with gives_way():
+        assert_close(model(IDS.to(rig.device))[0], plain(IDS)[0])

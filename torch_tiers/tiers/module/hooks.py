@@ -42,7 +42,9 @@ class _Watch:
 
     def leave(self, module: nn.Module, args: object, output: object) -> None:
         if store := self.store():
-            if output is None and isinstance(sys.exception(), torch.OutOfMemoryError):
+            has_run_out = output is None and isinstance(sys.exception(), torch.OutOfMemoryError)
+            # A part leaves this to the module around it, which may be able to try again.
+            if has_run_out and store.began_pass(self):
                 store.recover()  # Any module may have state, so only its caller can try again.
             store.leave_pass(self, lambda: _kept_bytes(output))
 

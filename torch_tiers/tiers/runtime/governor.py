@@ -138,13 +138,16 @@ class Governor(ABC):
                 with suppress(BudgetError):
                     self._regain(max(last_need_bytes, self._need_bytes))
 
+    def began_pass(self, token: object) -> bool:
+        """Whether `token` began the pass that this thread is in."""
+        return self._passes.get(threading.get_ident()) is token
+
     def leave(self, token: object, kept: Kept) -> None:
-        thread, usage = threading.get_ident(), self._usage
-        if usage is None or self._passes.get(thread) is not token:
+        if (usage := self._usage) is None or not self.began_pass(token):
             return
         with self._group.lock:
             self._look(usage)
-            del self._passes[thread]
+            del self._passes[threading.get_ident()]
             if in_backward():
                 return
             has_graph = torch.is_grad_enabled() and kept() is None

@@ -177,6 +177,9 @@ class Store:
                 if not self.recover():
                     raise
 
+    def began_pass(self, token: object) -> bool:
+        return self._governors[0].began_pass(token)
+
     def leave_pass(self, token: object, kept: Kept) -> None:
         for governor in self._governors:
             governor.leave(token, kept)
