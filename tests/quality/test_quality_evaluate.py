@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from quality_subjects import IDS, WORDS, divergence, original, save_tiny, text
@@ -61,6 +62,11 @@ def test_only_the_start_of_a_long_text_is_used_and_the_table_says_so(folder):
     assert "the first 256 tokens" in str(part) and "all 256 tokens" in str(whole)
 
 
+def test_numpy_arrays_of_texts_and_of_ids_are_taken(folder):
+    texts, ids = (evaluate(folder, np.array(data)) for data in ([TEXT], IDS.tolist()))
+    assert texts.kl == ids.kl > 0
+
+
 def test_a_packed_folder_is_compared_with_its_source(tmp_path):
     source = save_tiny(tmp_path / "source")
     tt.save(tt.from_pretrained(source, format="q4"), tmp_path / "packed")
@@ -78,11 +84,13 @@ def test_a_packed_folder_is_compared_with_its_source(tmp_path):
         ("", {}, "holds no text"),
         ("w5", {}, "nothing to predict"),
         (True, {}, "text is a string"),
+        ("my texts/tset.txt", {}, "Cannot read .*tset.txt"),
+        (TEXT, {"calibration": [__file__, "vaild.txt"]}, "Cannot read .*vaild.txt"),
         (TEXT, {"tokens": 0}, "tokens=0"),
         (TEXT, {"context": 0}, "context=0"),
         (TEXT, {"ram": "2MiB"}, "needs at least"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_bad_input_is_refused(folder, data, options, words):
     with pytest.raises(tt.TiersError, match=words):

@@ -6,9 +6,11 @@ import hashlib
 import inspect
 import os
 import random
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ WINDOW = 256
 _PASSAGE_CHARACTERS = 1000
 _TOKEN_KEYS = {"input_ids", "attention_mask", "labels"}
 _LONGEST_FILE_NAME = 1024
+_NAME_OF_A_TEXT = re.compile(r".{1,255}\.(txt|md|csv|tsv|jsonl?|py|raw)", re.IGNORECASE)
 
 Example = dict[str, Any]
 
@@ -45,7 +48,7 @@ class Corpus:
             return data or None
         if data is True:
             return cls()
-        items = list(_items(data, argument))
+        items = list(_items(_as_paths(data), argument))
         corpus = cls(
             tuple(x for x in items if isinstance(x, str) and x.strip()),
             tuple(x for x in items if _is_tokens(x) and len(x)),
@@ -132,6 +135,14 @@ def check_tokens(row: torch.Tensor, model: Any) -> torch.Tensor:
     return row
 
 
+def _as_paths(data: Any) -> Any:
+    """A mistyped file name must not pass for a very short text. Among real texts it is one."""
+    parts = data if isinstance(data, (list, tuple)) else [data]
+    if all(isinstance(part, str) and _NAME_OF_A_TEXT.fullmatch(part) for part in parts):
+        return list(map(Path, parts))
+    return data
+
+
 def _items(data: Any, argument: str) -> Iterator[Any]:
     if isinstance(data, os.PathLike) or (isinstance(data, str) and _is_file(data)):
         yield read_text(data)
@@ -145,7 +156,7 @@ def _items(data: Any, argument: str) -> Iterator[Any]:
             yield from torch.atleast_2d(data).flatten(0, -2).long()
     elif isinstance(data, Mapping):
         yield from _from_mapping(dict(data), argument)
-    elif hasattr(data, "__array__") and getattr(data, "dtype", object) not in (object, str):
+    elif hasattr(data, "__array__") and data.__array__().dtype.kind in "iuf":
         yield from _items(torch.as_tensor(data), argument)
     elif isinstance(data, Iterable) and not isinstance(data, bytes):
         parts = list(data)
