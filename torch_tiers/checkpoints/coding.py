@@ -150,7 +150,7 @@ class _Repacked(ReadOnlyBlob):
 def repacked(coding: Coding, layout: Layout, name: str, dtype: torch.dtype) -> torch.Tensor:
     """A `QuantizedTensor` with the checkpoint's codes, in a layout that keeps them."""
     assert coding.blocks is not None
-    record = Record(name, math.prod(layout.shape) * dtype.itemsize)
+    record = Record(name, math.prod(coding.blocks.shape))
     return wrap(Weight(layout, _Repacked(coding.blocks, layout), record, fixed=True), dtype)
 
 

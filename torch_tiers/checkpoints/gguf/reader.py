@@ -71,6 +71,11 @@ class GgufCheckpoint:
         return any(stored.type not in FLOAT_TYPES for stored in self.tensors.values())
 
     @property
+    def nbytes(self) -> int:
+        """Of the tensors, without the vocabulary."""
+        return sum(tensor_bytes(stored.shape, stored.type) for stored in self.tensors.values())
+
+    @property
     def dtype(self) -> torch.dtype:
         """That of a float file's matrices. Quantized ones decode to float32."""
         halves = {stored.type for stored in self.tensors.values()} - {GGMLQuantizationType.F32}

@@ -85,7 +85,7 @@ def plan_model(name: PathLike, options: LoadOptions) -> Plan:
         calibrator = None if is_done else calibrator
     plan = request.plan(model, choice)
     problem = calibrator.problem(plan.split.least_ram_bytes) if calibrator else None
-    shown = plan.forecast(model, request.stored_dtype)
+    shown = plan.forecast(model, request.original_bytes(choice))
     return dataclasses.replace(shown, fits=False, problem=str(problem)) if problem else shown
 
 

@@ -58,6 +58,7 @@ def test_values_are_those_of_the_gguf_package_in_as_many_bytes(qwen, tmp_path, t
     assert_holds_values_of(model, path)
     file_bytes = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
     assert tt.report(model).weight_bytes <= 1.05 * file_bytes
+    assert tt.plan(path).original_bytes == tt.report(model).original_bytes == file_bytes
 
 
 def test_a_type_without_a_kernel_gains_little_error_and_the_plan_says_so(tmp_path):

@@ -92,10 +92,9 @@ class LoadPlan:
         is_plain = is_plain and split.cache_totals()[Tier.GPU] == split.needs.kv_bytes
         prefill.install(model, store, dataclasses.replace(plan, pages_cache=not is_plain))
 
-    def forecast(self, model: Any, stored_dtype: torch.dtype) -> Plan:
+    def forecast(self, model: Any, original_bytes: int) -> Plan:
         """What `plan` shows the caller."""
         choice = self.choice
-        original_bytes = sum(slot.tensor.numel() for slot in choice.slots) * stored_dtype.itemsize
         config = model.config.get_text_config()
         experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", default=1)
         routes = setting(

@@ -94,6 +94,12 @@ class LoadRequest:
             model, self.options, self.budget, self.stored_dtype, measured, history
         )
 
+    def original_bytes(self, choice: FormatChoice) -> int:
+        """The weights in the checkpoint's float dtype, or as a GGUF file stores them."""
+        if self.source.gguf is not None:
+            return self.source.gguf.checkpoint.nbytes
+        return sum(slot.tensor.numel() for slot in choice.slots) * self.stored_dtype.itemsize
+
     def plan(self, model: Any, choice: FormatChoice) -> LoadPlan:
         """The weights that do not fit are read from our own folder, or else from the cache."""
         plan = plan_load(model, choice, self.options, self.budget)
