@@ -2,6 +2,7 @@
 
 import json
 import sys
+import types
 
 import pytest
 import torch
@@ -73,6 +74,20 @@ def test_trls_loss_keeps_to_the_chunk_size_and_to_its_value(tmp_path):
     theirs = loss_and_gradients(plain(folder))
     assert relative_error(ours[0], theirs[0]) < 1e-5 and relative_error(ours[1], theirs[1]) < 1e-4
     assert ours[2] < 1 << 20 and theirs[2] > 2 << 20
+
+
+def test_a_model_trains_beside_an_earlier_trl(tmp_path, monkeypatch):
+    class OfVersion110(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, last_hidden, weight, targets, temperature, chunk_size):
+            raise NotImplementedError
+
+    utils = types.SimpleNamespace(_ChunkedLogProbFunction=OfVersion110)
+    model = plain(save_llama(tmp_path, num_hidden_layers=1))
+    expected = model(input_ids=TOKENS[:1], labels=TOKENS[:1]).loss
+    monkeypatch.setitem(sys.modules, "trl.trainer.utils", utils)
+    loss = use_chunked_loss(model)(input_ids=TOKENS[:1], labels=TOKENS[:1]).loss
+    assert relative_error(loss, expected) < 1e-5 and utils._ChunkedLogProbFunction is OfVersion110
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ import torch
 from torch_tiers.kernels import PANEL
 
 _MODULE, _FUNCTION = "trl.trainer.utils", "_ChunkedLogProbFunction"
+_ARGUMENTS = "hidden", "weight", "chunk_size"
 _LIVE_TILES = 10
 # A slice of the weight is unpacked, and then widened to fp32.
 _LIVE_SLICES = 2
@@ -26,21 +27,22 @@ _thread = threading.local()
 def limit_tiles(weight: torch.Tensor, chunk_bytes: int) -> None:
     """If this thread's next loss in TRL is over `weight`, it will take about `chunk_bytes`."""
     module = sys.modules.get(_MODULE)
-    # Earlier versions of TRL call the head, as other trainers do.
     if (function := getattr(module, _FUNCTION, None)) is None:
         return
     if not isinstance(function, _Narrowed):
-        setattr(module, _FUNCTION, _Narrowed(function))
+        names = list(inspect.signature(function.forward).parameters)[1:]
+        # Earlier versions have another function of this name, which their SFTTrainer does not use.
+        if not set(_ARGUMENTS) <= set(names):
+            return
+        setattr(module, _FUNCTION, _Narrowed(function, [names.index(name) for name in _ARGUMENTS]))
     _thread.limit = id(weight), chunk_bytes
 
 
 class _Narrowed:
     """TRL's function, which is given narrower slices. Other models' calls pass through."""
 
-    def __init__(self, function: Any) -> None:
-        self._function = function
-        names = list(inspect.signature(function.forward).parameters)[1:]
-        self._places = [names.index(name) for name in ("hidden", "weight", "chunk_size")]
+    def __init__(self, function: Any, places: list[int]) -> None:
+        self._function, self._places = function, places
 
     def apply(self, *arguments: Any) -> Any:
         hidden, weight, rows = (arguments[place] for place in self._places)
