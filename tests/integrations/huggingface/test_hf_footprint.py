@@ -36,7 +36,7 @@ def assert_covers_closely(planned, used):
 @pytest.mark.parametrize(
     "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in ARCHITECTURES]
 )
-def test_the_footprint_is_close_above_what_a_forward_pass_allocates(name, request):
+def test_the_footprint_is_close_above_what_a_forward_pass_allocates(name):
     model, given = build_tiny(name)
     use_chunked_scoring(model)
     inputs, labels = inputs_for(model, BATCH, CONTEXT, picture_tokens=4)
@@ -49,9 +49,6 @@ def test_the_footprint_is_close_above_what_a_forward_pass_allocates(name, reques
         )
     planned = footprint(model, Workload(BATCH, CONTEXT))
     assert not planned.is_bound
-    if name == "segformer":
-        assert used <= planned.peak_bytes
-        request.applymarker(pytest.mark.xfail(reason="It is planned 1.8 times what it allocates."))
     assert_covers_closely(planned.peak_bytes, used)
 
 

@@ -26,7 +26,7 @@ from torch_tiers._base.torch_private import (
     written_arguments,
 )
 from torch_tiers._base.units import MiB
-from torch_tiers.tiers.module.live_bytes import LiveBytes, tensors_among
+from torch_tiers.tiers.module.live_bytes import LiveBytes, is_channels_last, tensors_among
 from torch_tiers.tiers.module.memoized import forgetting_results
 
 aten = torch.ops.aten
@@ -258,7 +258,14 @@ def _grouped_product(x: Tensor, stack: Tensor, offs: Tensor | None = None, *_: A
     return x.new_empty((*groups, *x.shape[:-1], stack.shape[-1]))
 
 
+def _convolution(x: Tensor, *args: Any) -> Tensor:
+    """A real device keeps the channels last, and `meta` does not."""
+    result: Tensor = aten.convolution.default(x, *args)
+    return result.contiguous(memory_format=torch.channels_last) if is_channels_last(x) else result
+
+
 _OWN_SHAPES: dict[Any, Any] = {
+    aten.convolution.default: _convolution,
     aten._grouped_mm.default: _grouped_product,
     aten.histc.default: lambda x, bins=100, *_, **__: x.new_empty(bins),
     aten.nonzero.default: lambda x: x.new_empty((x.numel(), x.ndim), dtype=torch.int64),

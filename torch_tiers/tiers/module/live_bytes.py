@@ -87,6 +87,8 @@ class LiveBytes(DispatchMode):
             return 0
         result = outputs[0]
         if op is aten.convolution.default:
+            if is_channels_last(inputs[0]):
+                return 2 * _dense_bytes(inputs[1])  # Only the filters are reordered, twice.
             # oneDNN reorders the filters and the input, and once that is freed the result.
             return _dense_bytes(inputs[1]) + max(map(_dense_bytes, (inputs[0], result)))
         if op is aten.convolution_backward.default:
@@ -118,6 +120,10 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
 
 def has_storage(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return tensor.is_contiguous(memory_format=torch.channels_last) and not tensor.is_contiguous()
 
 
 def _dense_bytes(tensor: Tensor) -> int:
