@@ -11,6 +11,7 @@ import ctypes
 import tempfile
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -55,12 +56,12 @@ def answer(name, tokens, new_tokens, **options):
     }
 
 
-def plans(_):
+def plans(arguments):
     with tempfile.TemporaryDirectory() as folder:
         transformers.LlamaConfig(**LLAMA_8B, architectures=["LlamaForCausalLM"]).save_pretrained(
             folder
         )
-        options = {"format": "q4", "context": 32768, "gpu": 0}
+        options = {"format": "q4", "context": 32768, "gpu": 0, "dtype": arguments.dtype}
         least_bytes = tt.plan(folder, **options).least_ram_bytes
         plan = tt.plan(folder, ram="8.5GiB", kv_format="int8", **options)
     held_bytes = plan.weight_bytes + plan.kv_cache_bytes
@@ -71,10 +72,10 @@ def plans(_):
     )
 
 
-def budget(_):
+def budget(arguments):
+    options = {"name": SMALL, "tokens": 6000, "new_tokens": 16, "context": 6016}
     tight, roomy = (
-        run_side(answer, name=SMALL, tokens=6000, new_tokens=16, context=6016, ram=ram)
-        for ram in ("192MiB", "2GiB")
+        run_side(answer, ram=ram, dtype=arguments.dtype, **options) for ram in ("192MiB", "2GiB")
     )
     same = sum(a == b for a, b in zip(tight["text"], roomy["text"], strict=True))
     yield Row("135M, 6,000 tokens: peak MiB", tight["peak"], "budget", 192, most=1)
@@ -83,50 +84,45 @@ def budget(_):
     yield Row("Seconds for a token", tight["token_s"], "resident", roomy["token_s"])
 
 
-def lending(_):
-    early = run_side(answer, name=SMALL, tokens=64, new_tokens=32, context=2048, ram="200MiB")
+def lending(arguments):
+    run = partial(run_side, answer, dtype=arguments.dtype)
+    early = run(name=SMALL, tokens=64, new_tokens=32, context=2048, ram="200MiB")
     yield Row("135M in 200 MiB, early: MiB read", early["read"], "1 MiB", 1, most=1e-9)
     options = {"name": LARGE, "new_tokens": 8, "context": 512, "ram": "512MiB"}
-    early, full = (run_side(answer, tokens=tokens, **options) for tokens in (32, 504))
+    early, full = (run(tokens=tokens, **options) for tokens in (32, 504))
     yield Row("1.7B in 512 MiB, early: weights' MiB", early["resident"], "budget", 512, least=0.7)
     yield Row("At the full context: peak MiB", full["peak"], "budget", 512, most=1)
 
 
-def prompt_speed(tokens, is_whole, **options):
-    model, ids = load(SMALL, context=tokens + 1, **options), token_ids(tokens)
+def prompt_speed(is_whole, is_streamed, tokens=2048, **options):
+    policy = tt.OffloadToDisk(0) if is_streamed else None
+    model, ids = load(SMALL, context=tokens + 2, policy=policy, **options), token_ids(tokens)
     while True:
         clock = harness.generate(model, ids, 2, prefill_chunk_size=tokens if is_whole else None)
         chunk = tt.report(model).notes["context"]["chunk_tokens"] or tokens
         yield {"speed": tokens / (clock.marks[1][0] - clock.marks[0][0]), "chunk": chunk}
 
 
-def chunks(_):
+def chunks(arguments):
     """A whole prompt passes the tight budget, so its weights are kept out of RAM by a policy."""
-    for name, ram, fraction, least in (
-        ("resident", "290MiB", 1, 0.9),
-        ("streamed", "128MiB", 0, 0.75),
-    ):
+    for name, ram, least in ("resident", "290MiB", 0.9), ("streamed", "128MiB", 0.75):
+        options = {"is_streamed": name == "streamed", "dtype": arguments.dtype}
         sides = [
-            (prompt_with_policy, {"is_whole": is_whole, "ram": own, "fraction": fraction})
+            (prompt_speed, options | {"is_whole": is_whole, "ram": own})
             for is_whole, own in ((False, ram), (True, "2GiB"))
         ]
-        ours, whole = take_turns(sides, 2)
+        ours, whole = take_turns(sides, arguments.rounds)
         label = f"135M, 2,048 tokens, {name}, in chunks of {ours['chunk']:g}: tokens/s"
         yield Row(label, ours["speed"], "whole", whole["speed"], least)
 
 
-def prompt_with_policy(fraction, **options):
-    return prompt_speed(2048, policy=None if fraction else tt.OffloadToDisk(0), **options)
-
-
-def scaling(_):
+def scaling(arguments):
     """For ten times the tokens, products take 10 times the work and attention 100."""
-    short, long = (
-        run_side(answer, name=SMALL, tokens=tokens, new_tokens=8, context=tokens + 8, ram="128MiB")
-        for tokens in (800, 8000)
-    )
+    options = {"name": SMALL, "new_tokens": 8, "ram": "128MiB", "dtype": arguments.dtype}
+    short, long = (run_side(answer, tokens=n, context=n + 8, **options) for n in (800, 8000))
     config = transformers.AutoConfig.from_pretrained(SMALL)
-    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
+    values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    token_bytes = values * getattr(torch, arguments.dtype).itemsize
     weight_bytes = tt.plan(SMALL, format="q4", gpu=0).weight_bytes
     reads = (weight_bytes + 8000 * token_bytes) / (weight_bytes + 800 * token_bytes)
     yield Row("135M in 128 MiB, 8,000 tokens: peak MiB", long["peak"], "budget", 128, most=1)
@@ -273,7 +269,13 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--model", default=MEDIUM, help="for loss and decode")
     parser.add_argument("--text", help="for loss: a file of at least 2,048 tokens")
-    parser.add_argument("--rounds", type=int, default=3, help="for decode")
+    parser.add_argument("--rounds", type=int, default=3, help="for chunks and decode")
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        default="float32",
+        help="of the activations, but for loss and decode. The wider is harder on a budget",
+    )
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     if "loss" in arguments.parts and not arguments.text:
