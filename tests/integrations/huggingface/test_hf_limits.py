@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 import transformers
 from tiny_models import recipe
 from twins import run_python
@@ -49,6 +50,13 @@ def test_a_context_beyond_any_machine_is_planned_without_allocating_it(tmp_path)
     plan = tt.plan(write_config(tmp_path), context=10**10, ram="1GiB")
     assert not plan.fits
     assert plan.kv_cache_bytes > 10**10
+
+
+def test_the_work_of_a_plan_grows_no_faster_than_its_layers(tmp_path, monkeypatch):
+    walk, walks = torch.nn.Module.parameters, []
+    monkeypatch.setattr(torch.nn.Module, "parameters", lambda *a: walks.append(1) or walk(*a))
+    tt.plan(write_config(tmp_path, num_hidden_layers=40), format="q4", context=16)
+    assert 0 < len(walks) < 20 * 40
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from torch import nn
@@ -34,21 +35,27 @@ def has_forward(module: nn.Module) -> bool:
 
 def _stacked(module: nn.Module) -> list[nn.Module]:
     children = list(module.children())
-    found = []
+    is_container, found = isinstance(module, _CONTAINERS), []
+    repeated = _repeated(children) if is_container else set()
     for child in children:
-        is_member = isinstance(module, _CONTAINERS) and _is_composite(child)
-        if is_member and (_has_twin(child, children) or not _holds_stack(child)):
+        is_member = is_container and _is_composite(child)
+        if is_member and (original_class(child) in repeated or not _holds_stack(child)):
             found.append(child)
         else:
             found += _stacked(child)
     return found
 
 
-def _has_twin(member: nn.Module, siblings: list[nn.Module]) -> bool:
-    """Whether layers of the member's class repeat. Stages of growing width do not."""
-    kin = [other for other in siblings if original_class(other) is original_class(member)]
-    sizes = [sum(weight.numel() for weight in other.parameters()) for other in kin]
-    return len(set(sizes)) < len(sizes)
+def _repeated(layers: list[nn.Module]) -> set[type]:
+    """The classes whose layers repeat. Stages of growing width do not."""
+    counts = Counter(
+        (original_class(layer), sum(map(_size, layer.parameters()))) for layer in layers
+    )
+    return {kind for (kind, _), count in counts.items() if count > 1}
+
+
+def _size(weight: nn.Parameter) -> int:
+    return 0 if nn.parameter.is_lazy(weight) else weight.numel()
 
 
 def _holds_stack(module: nn.Module) -> bool:
