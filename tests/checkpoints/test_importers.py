@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from torch_tiers.checkpoints import expressions
-from torch_tiers.checkpoints.importers import open_checkpoint
+from torch_tiers.checkpoints.importers import find_importer
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.storage import Extent
@@ -30,6 +30,10 @@ def write(folder, tensors, form="safetensors"):
         path = folder / "pytorch_model.bin"
         torch.save(tensors, path, _use_new_zipfile_serialization=form == "zip")
     return path
+
+
+def open_checkpoint(files):
+    return find_importer(None).read(files, {})
 
 
 def stored(folder, form="safetensors", **tensors):
@@ -152,12 +156,12 @@ def test_rows_of_a_large_tensor_take_a_few_mib_beyond_the_result(tmp_path, form)
     path = write(tmp_path, {"w": torch.ones(4096, 4096)}, form)
     script = """
 import sys, torch
-from torch_tiers.checkpoints.importers import open_checkpoint
+from torch_tiers.checkpoints.importers import find_importer
 import torch.distributed.tensor  # torch imports this for the first op on any tensor subclass.
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 open("/proc/self/clear_refs", "w").write("5")
 before = peak()
-w = open_checkpoint([sys.argv[1]])["w"]
+w = find_importer(None).read([sys.argv[1]], {})["w"]
 assert w.t().half().rows(8, 72).sum(dtype=torch.float32) == 64 * 4096
 assert w.view(2, 2048, 4096).transpose(0, 1).reshape(4096, 4096).rows(3, 67).sum() == 64 * 4096
 assert torch.equal(w, w.view(2, -1).transpose(0, 1).transpose(0, 1).reshape(4096, 4096)[:])

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from torch_tiers.checkpoints import gptq
-from torch_tiers.checkpoints.importers import find_importer, open_checkpoint
+from torch_tiers.checkpoints.importers import find_importer
 from torch_tiers.checkpoints.lazy_tensor import values_for
 from torch_tiers.errors import FormatError, StorageError
 from torch_tiers.storage import Extent
@@ -31,7 +31,7 @@ DECODED = (
 def opened(tmp_path):
     def open_parts(parts, config):
         save_file(parts, tmp_path / "model.safetensors")
-        return open_checkpoint([tmp_path / "model.safetensors"], config)
+        return find_importer(config).read([tmp_path / "model.safetensors"], config or {})
 
     return open_parts
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,14 +78,3 @@ def find_importer(quantization: Quantization | None, label: str = "The checkpoin
         f"{label} is already quantized, by {method}, and torch_tiers reads only "
         f"{', '.join(others)} and {last}. Load the model that it was made from."
     )
-
-
-def open_checkpoint(
-    files: Iterable[Path], quantization: Quantization | None = None
-) -> dict[str, LazyTensor]:
-    """Every weight by name, not yet read.
-
-    >>> tensors = open_checkpoint(source.weight_files())  # doctest: +SKIP
-    >>> tensors["lm_head.weight"].rows(0, 16)  # doctest: +SKIP
-    """
-    return find_importer(quantization).read(list(files), quantization or {})

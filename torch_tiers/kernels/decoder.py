@@ -122,7 +122,7 @@ class NativeProgram:
 
 _TEN = struct.Struct("10q").pack
 _OP_BYTES = len(bytes(Op(Code.ADD)))
-_TWO, _FOUR, _FIVE, _SIX, _SEVEN = (struct.Struct(f"{n}q").pack for n in (2, 4, 5, 6, 7))
+_TWO, _FOUR, _FIVE, _SEVEN = (struct.Struct(f"{n}q").pack for n in (2, 4, 5, 7))
 
 
 def pack_tokens(x: Tensor, out: Tensor, workspace: int, workspace_bytes: int) -> bytes:
