@@ -94,10 +94,9 @@ def _load_draft(
             f"The draft model needs {format_size(taken_bytes)}, and the budget has "
             f"{format_size(max(spare_bytes, 0))} to spare. Raise --ram or lower --context."
         )
-    sizes = [
-        len(options.load_tokenizer(name, arguments)) for name in (arguments.model, arguments.draft)
-    ]
-    if sizes[0] != sizes[1]:
+    tokenizer = options.load_tokenizer(arguments.model, arguments)
+    # --revision is the main model's.
+    if len(api.load_tokenizer(arguments.draft)) != len(tokenizer):
         raise TiersError(
             f"{arguments.draft} has another vocabulary. Pick a draft of the same family."
         )
