@@ -1,5 +1,6 @@
 """Sampling flags and the chat's own commands on a tiny model, and help that needs no torch."""
 
+import io
 import json
 import shutil
 import subprocess
@@ -7,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from servers import generated, save_tiny
+from servers import TEMPLATE, byte_tokenizer, generated, save_tiny
 
 import torch_tiers as tt
 from torch_tiers.cli import main, parser
@@ -48,6 +49,33 @@ def test_a_typed_chat_has_commands_that_the_model_never_sees(folder, capsys, mon
     assert first == afresh != second and list(lines) == ["Unsent"]
     assert "/bye    End the chat" in err and "/cleer is no command" in err
     assert "--top-k does nothing at --temperature 0" in err
+
+
+@pytest.mark.parametrize(("name", "reuses"), [("llama", True), ("mamba", False)])
+def test_a_later_turn_computes_only_what_is_new(name, reuses, tmp_path, capsys, monkeypatch):
+    folder = str(save_tiny(tmp_path, name))
+    model, tokenizer = tt.from_pretrained(folder, format="fp32"), tt.load_tokenizer(folder)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\nWhy?\nBye")))
+    run(folder)
+    chat, earlier = [], []
+    for text, line in zip(("Hi", "Why?", "Bye"), capsys.readouterr().out.splitlines(), strict=True):
+        answer = json.loads(line)
+        chat.append({"role": "user", "content": text})
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        expected = tokenizer.decode(generated(model, ids, 8), skip_special_tokens=True)
+        assert answer["text"] == expected
+        cached = answer["cached_tokens"]
+        assert len(earlier) <= cached < len(ids) if reuses else cached == 0
+        chat.append({"role": "assistant", "content": expected})
+        earlier = ids
+
+
+def test_a_template_that_refuses_a_system_message_gets_one_line(folder, tmp_path, capsys):
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+    byte_tokenizer(refusal + TEMPLATE).save_pretrained(shutil.copytree(folder, tmp_path / "strict"))
+    assert main(["run", str(tmp_path / "strict"), "--system", "Be kind.", "-p", "Hi"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "(No system)" in line and "without --system" in line
 
 
 def test_help_and_mistakes_are_answered_without_torch(tmp_path):

@@ -10,8 +10,12 @@ from threading import Event
 from typing import Any, Literal
 
 import torch
+from jinja2 import TemplateError
 
+from torch_tiers._base.transformers_private import cache_argument
 from torch_tiers.errors import TiersError
+from torch_tiers.serving.batch import arrange
+from torch_tiers.serving.kept_cache import KeptCache
 from torch_tiers.serving.sampling import Sampling
 from torch_tiers.tiers.module.report import report
 
@@ -29,6 +33,8 @@ class Answer:
     stopped_by: Stop
     dropped_turns: int
     """How many earlier turns were forgotten to make room for this one."""
+    cached_tokens: int
+    """Those of the prompt that an earlier turn had computed."""
 
 
 class PromptTooLong(TiersError):
@@ -42,6 +48,7 @@ class Conversation:
         self._tokenizer = tokenizer
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
+        self._kept: KeptCache | None = None
 
     def clear(self) -> None:
         self._turns.clear()
@@ -51,11 +58,17 @@ class Conversation:
         # Python keeps the bytes of an argument that it cannot decode as surrogates.
         if any(re.search(r"[\ud800-\udfff]", m["content"]) for m in messages):
             raise TiersError("The text has bytes that are not UTF-8. Set the terminal to UTF-8.")
-        if self._tokenizer.chat_template:
-            encoded = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-        else:
-            encoded = self._tokenizer("\n".join(m["content"] for m in messages), verbose=False)
-        return encoded["input_ids"]
+        if not self._tokenizer.chat_template:
+            whole = "\n".join(m["content"] for m in messages)
+            return self._tokenizer(whole, verbose=False)["input_ids"]
+        options = {"add_generation_prompt": True, "tokenizer_kwargs": {"verbose": False}}
+        try:
+            return self._tokenizer.apply_chat_template(messages, **options)["input_ids"]
+        except TemplateError as error:
+            remedy = " Try it without --system." if self._opening else ""
+            raise TiersError(
+                f"The model's chat template does not take this message ({error}).{remedy}"
+            ) from error
 
     def answer(
         self,
@@ -83,8 +96,14 @@ class Conversation:
         if model.generation_config.pad_token_id is None:
             settings["pad_token_id"] = self._tokenizer.eos_token_id
         stream = _Stream(model, self._tokenizer, echo)
+        cached_tokens = 0
         with torch.inference_mode():
-            model.generate(
+            if self._kept is not None:
+                arrangement = arrange([ids], self._kept.contents, context)
+                cached_tokens = arrangement.kept_columns
+                if (cache := self._kept.take(arrangement)) is not None:
+                    settings |= {cache_argument(): cache, "cache_implementation": None}
+            output = model.generate(
                 inputs,
                 attention_mask=torch.ones_like(inputs),
                 max_new_tokens=most,
@@ -92,9 +111,15 @@ class Conversation:
                 assistant_model=draft,
                 streamer=stream,
                 stopping_criteria=[lambda *_, **__: stop.is_set()],
+                return_dict_in_generate=True,
                 **settings,
             )
         written, ends = stream.ids(), model.generation_config.eos_token_id
+        # transformers drafts only from an empty cache.
+        if draft is None:
+            cache = output.get(cache_argument())
+            self._kept = self._kept or KeptCache(model, cache)
+            self._kept.keep(cache, [[*ids, *written]])
         stopped_by: Stop = "model"
         if written[-1] not in (ends if isinstance(ends, list) else [ends]):
             if len(written) >= most:
@@ -107,7 +132,8 @@ class Conversation:
                 {"role": "user", "content": text},
                 {"role": "assistant", "content": reply},
             ]
-        return Answer(reply, len(written), *stream.rates(), stopped_by, dropped_turns)
+        rates = stream.rates()
+        return Answer(reply, len(written), *rates, stopped_by, dropped_turns, cached_tokens)
 
 
 def longest_context(model: Any) -> int | None:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicCache, DynamicSlidingWindowLayer
 
 from torch_tiers.serving.batch import Arrangement, Cached, Row
 
@@ -19,6 +18,8 @@ class KeptCache:
     """`sample` is a cache that the model has made, which shows whether one can be reused."""
 
     def __init__(self, model: Any, sample: Any) -> None:
+        from transformers import DynamicCache
+
         self._config, config = model.config, model.config.get_text_config()
         self._is_reusable = type(sample) is DynamicCache and all(
             map(_holds_only_tokens, sample.layers)
@@ -39,10 +40,13 @@ class KeptCache:
         return Cached([row[:length] for row in rows], can_crop, self._can_skip and not windows)
 
     def keep(self, cache: Any, rows: Sequence[Row]) -> None:
-        self._cache, self.contents = cache, self.describe(cache, rows)
+        self._cache = cache if self._is_reusable else None
+        self.contents = self.describe(self._cache, rows)
 
     def take(self, arrangement: Arrangement) -> Any:
         """Hands over the cache, cut to what is reused. None leaves it to the model to make one."""
+        from transformers import DynamicCache
+
         cache, rows = self._cache, self.contents.rows
         self._cache, self.contents = None, Cached()
         if not arrangement.kept_columns:
@@ -56,5 +60,7 @@ class KeptCache:
 
 def _holds_only_tokens(layer: object) -> bool:
     """transformers' other layers have a state too, which cannot be taken back to a prefix."""
+    from transformers.cache_utils import DynamicSlidingWindowLayer
+
     theirs = {cls for cls in type(layer).__mro__ if cls.__module__.startswith("transformers")}
     return bool(theirs) and theirs <= set(DynamicSlidingWindowLayer.__mro__)
