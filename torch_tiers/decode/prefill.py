@@ -31,6 +31,7 @@ from torch_tiers.decode.call_hints import (
     take_kept_tokens,
 )
 from torch_tiers.errors import TiersError
+from torch_tiers.kernels.kv_layout import PANEL_TOKENS
 from torch_tiers.tiers.module import hooks
 from torch_tiers.tiers.module.offload import RemovableMixin
 from torch_tiers.tiers.plan.chunking import ChunkCosts, chunk_range
@@ -39,6 +40,7 @@ from torch_tiers.tiers.runtime.store import Store
 
 _KEY = "_tiers_prefill"
 # Room is taken for this many tokens, since `generate` may repeat a step so often without a call.
+# It repeats none that reads weights from disk, and the cache then grows by a panel at most.
 _TOKENS_AHEAD = 64
 _UNBUDGETED = PageSpace()
 
@@ -109,7 +111,8 @@ class _Prefill:
                 f"{type(cache).__name__}. Drop one of the two."
             )
 
-        growth_bytes = batch * max(tokens, _TOKENS_AHEAD) * plan.cache_token_bytes
+        ahead = PANEL_TOKENS if store is not None and store.split.is_streamed else _TOKENS_AHEAD
+        growth_bytes = batch * max(tokens, ahead) * plan.cache_token_bytes
         size = self._chunk_tokens(batch, tokens, past, growth_bytes)
         if size < tokens and (reason := _why_whole(stack, options, cache, past)):
             if stack is not (inner := _inner_stack(stack)) and _KEY in vars(inner):

@@ -240,6 +240,18 @@ def test_weights_hold_the_room_of_an_unwritten_cache_and_give_it_back(tmp_path):
     assert tt.report(model).disk_bytes == 0
 
 
+def test_a_streamed_model_gives_up_no_weights_for_tokens_far_ahead(tmp_path):
+    saved(tmp_path, **WIDE_CACHE, num_hidden_layers=16)
+    options = {"format": None, "context": 128}
+    ram = tt.plan(tmp_path, **options).least_ram_bytes + 8 * MiB
+    model = load(tmp_path, ram=ram, **options)
+    before = tt.report(model)
+    assert before.disk_bytes > 0 and before.ram_bytes > 8 * MiB
+    model.generate(tokens(4), max_new_tokens=3)
+    # A token takes 128 KiB: 2 MiB for the panel that is written, and 2 for the next.
+    assert before.ram_bytes - tt.report(model).ram_bytes < 6 * MiB
+
+
 def test_a_loss_over_more_logits_than_fit_is_taken_in_chunks(tmp_path):
     original, ids = saved(tmp_path, "gemma2", vocab_size=20000), tokens(400)
     ram = tt.plan(tmp_path, format=None, context=400).least_ram_bytes

@@ -95,6 +95,11 @@ class BudgetSplit:
     def near(self) -> Tier:
         return Tier.GPU if self.budget.gpu_bytes else Tier.RAM
 
+    @property
+    def is_streamed(self) -> bool:
+        """Whether a token needs weights that the near tier lacks, even beside an empty cache."""
+        return self._used_weight_bytes > self.weight_limits[self.near]
+
     def shares(self, prompt_bytes: int, cache_bytes: int) -> tuple[TierBytes, TierBytes]:
         """The limits of the weights and of the cache, beside a prompt's activations.
 
