@@ -11,6 +11,10 @@ import huggingface_hub
 COMMIT = "c" * 40
 
 
+def entry(folder, name):
+    return {"type": "file", "path": name, "size": (folder / name).stat().st_size, "oid": COMMIT}
+
+
 class Hub(http.server.BaseHTTPRequestHandler):
     """Serves the server's `folder` as us/model and, behind a gate, as us/gated."""
 
@@ -26,9 +30,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
         elif path.startswith("/api/"):
             paths = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
             files = [{"rfilename": str(name)} for name in paths]
-            self.reply(
-                200, json.dumps({"id": "us/model", "sha": COMMIT, "siblings": files}).encode()
-            )
+            info = {"id": "us/model", "sha": COMMIT, "siblings": files}
+            tree = [entry(folder, file["rfilename"]) for file in files]
+            self.reply(200, json.dumps(tree if "/tree/" in path else info).encode())
         elif "gated" in path:
             self.reply(403, code="GatedRepo")
         elif not (file := folder / path.partition("/resolve/")[2].partition("/")[2]).is_file():
@@ -63,6 +67,7 @@ def serving(folder, cache, monkeypatch):
     address = f"http://127.0.0.1:{server.server_port}"
     template = address + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
     monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)

@@ -8,6 +8,7 @@ import diffusers
 import peft
 import pytest
 import torch
+from mock_hub import serving
 from tiny_pipelines import CALL, PIPELINES, call_of, picture, unet_pipeline
 from twins import relative_error, run_python
 
@@ -53,6 +54,17 @@ def test_a_streamed_pipeline_in_fp32_draws_the_plain_picture(saved):
     models = [each for each in pipeline.components.values() if isinstance(each, torch.nn.Module)]
     assert report.weight_bytes == sum(4 * p.numel() for m in models for p in m.parameters())
     assert report.bytes_read > report.disk_bytes > 0 and report.ram_budget_bytes == 2**30
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_a_pipeline_on_the_hub_is_planned_without_its_weights(unet, tmp_path, monkeypatch, capsys):
+    with serving(unet.folder, tmp_path / "hub", monkeypatch):
+        plan = tt.plan("us/model", format="fp32", example=unet.call)
+        assert not list((tmp_path / "hub").rglob("*.safetensors"))
+        pipeline = unet.load("us/model", format="fp32", progress=False)
+    assert "Loading" not in capsys.readouterr().err
+    assert plan.weight_bytes == tt.report(pipeline).weight_bytes
+    torch.testing.assert_close(unet.draw(pipeline), unet.picture, atol=1e-4, rtol=0)
 
 
 def test_a_saved_pipeline_opens_with_the_same_picture_and_no_conversion(saved, tmp_path, own_cache):
@@ -224,3 +236,17 @@ def test_a_pipeline_runs_in_a_third_of_its_size(tmp_path):
         assert "error" not in result and result["peak"] <= budgets[denoiser]
         found = torch.load(tmp_path / f"{denoiser}.pt")
         torch.testing.assert_close(found, expected[denoiser], atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_published_pipeline_streams_and_draws_its_own_picture():
+    def draw(pipeline):
+        options = {"num_inference_steps": 3, "output_type": "np"}
+        return torch.tensor(pipeline(generator=torch.Generator().manual_seed(0), **options).images)
+
+    name = "google/ddpm-cifar10-32"
+    expected = draw(diffusers.DDPMPipeline.from_pretrained(name))
+    pipeline = tt.from_pretrained(name, format="fp32", ram="128MiB")
+    torch.testing.assert_close(draw(pipeline), expected, atol=1e-4, rtol=0)
+    assert tt.report(pipeline).disk_bytes > 0
+    assert relative_error(draw(tt.from_pretrained(name, ram="128MiB")), expected) < 0.01

@@ -6,7 +6,8 @@ All the models of a pipeline are planned as one module, and converted into one e
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -151,9 +152,10 @@ class _Request:
         hub = dict(self.repository.options)
         name = self.repository.label if hub.pop("subfolder") else self.repository.name
         try:
-            return self.pipeline_class.from_pretrained(
-                name, torch_dtype=self.dtype, **hub, **models, **self.pipeline_options
-            )
+            with _without_bars():
+                return self.pipeline_class.from_pretrained(
+                    name, dtype=self.dtype, **hub, **models, **self.pipeline_options
+                )
         except (OSError, ValueError, AttributeError) as error:
             raise StorageError(f"diffusers cannot open {name}: {error}") from error
 
@@ -209,6 +211,19 @@ class _Request:
         packed = (each.source for each in self.models.values() if each.source.packed)
         formats = {read_note(StoredFile(each.weight_files()[0]))["format"] for each in packed}
         return "mixed" if len(formats) > 1 else next(iter(formats), None)
+
+
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    """diffusers would count the components that it loads, though it is handed the large ones."""
+    bars = diffusers.utils.logging
+    was_on = bars.is_progress_bar_enabled()
+    bars.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            bars.enable_progress_bar()
 
 
 def _is_under(name: str, prefixes: list[str]) -> bool:
