@@ -62,13 +62,16 @@ class Case:
     picture_tokens: int = 0
     tiles: int = 0
     trains: bool = True
+    also_adapted: tuple = ()
 
 
 _PLAIN = """llama mistral qwen3 gemma2 phi3 gpt2 gpt_neox bloom falcon mixtral qwen2_moe granitemoe
-gpt_oss deepseek_v3 bert modernbert deberta_v2 t5 bart vit swin resnet convnext whisper wav2vec2
+gpt_oss deepseek_v3 bert modernbert deberta_v2 t5 bart vit swin convnext whisper wav2vec2
 clip"""
 CASES = {name: Case(name) for name in _PLAIN.split()} | {
     "llama in bfloat16": Case("llama", dtype="bfloat16"),
+    # Its one linear layer is the last, so no gradient would go through a block.
+    "resnet": Case("resnet", also_adapted=(torch.nn.Conv2d,)),
     "mamba": Case("mamba", batch=1, context=256),
     "jamba": Case("jamba", batch=1, context=256),
     "mamba2": Case("mamba2", {"head_dim": 64, "num_heads": 8, "chunk_size": 64}, 2, 768),
@@ -144,7 +147,7 @@ def infer(model, case, batch, context):
 
 
 def take_lora_step(model, case, batch, context):
-    kinds = torch.nn.Linear, transformers.pytorch_utils.Conv1D
+    kinds = torch.nn.Linear, transformers.pytorch_utils.Conv1D, *case.also_adapted
     # peft refuses these projections of a state-space layer, whose code reads their weights.
     unfit = ("lm_head", "out_proj", "dt_proj", "router", "gate", "decoder", "proj_out")
     layers = [n for n, m in model.named_modules() if isinstance(m, kinds) and not n.endswith(unfit)]
