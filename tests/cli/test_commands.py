@@ -139,6 +139,7 @@ def test_output_survives_an_encoding_that_lacks_a_character(monkeypatch, tmp_pat
         ("kv_format='q4' needs it.", "--kv-format q4 needs it."),
         ("Add it with PeftModel.from_pretrained.", "Add it with --adapter."),
         ("Run `hf auth login` or pass token=.", "Run `hf auth login` or set HF_TOKEN."),
+        ("Save one in its folder, or pass token ids.", "Save one in its folder."),
         ("A lower ram budget pins less.", "A lower --ram budget pins less."),
     ],
 )

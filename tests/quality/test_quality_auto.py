@@ -66,7 +66,7 @@ def test_auto_fills_a_budget_and_streams_only_when_four_bits_do_not_fit(large, e
 
 def test_a_plan_that_streams_says_which_bits_would_fit(large, edges):
     ram = edges[0] - 2 * MiB
-    bits = float(re.search(r"bits=([\d.]+) would fit", plan(large, ram=ram).chosen)[1])
+    bits = float(re.search(r"ask for ([\d.]+) bits to fit", plan(large, ram=ram).chosen)[1])
     assert 2.6 < bits < 4.25 and not plan(large, ram=ram, bits=bits).end_disk_bytes
     assert plan(large, ram=ram, bits=bits + 0.1).end_disk_bytes
     assert "with any bits" in plan(large, ram=edges[0] - 6 * MiB).chosen

@@ -18,6 +18,8 @@ _PHRASES = {
     "trust_remote_code=True": "--trust-remote-code",
     "calibration=True": "--calibration without a file",
     "Pass texts or example inputs instead": "Give it a text file",
+    ", or pass token ids": "",
+    "Pass token ids": "Use a file that has one",
     "pass token=": "set HF_TOKEN",
     "PeftModel.from_pretrained": "--adapter",
     "Correct the config, or pass ignore_mismatched_sizes=True to start those weights fresh": (

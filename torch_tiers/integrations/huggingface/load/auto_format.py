@@ -195,7 +195,7 @@ def _advice(mixes: _Mixes, fits: _Fits, share: float) -> str:
     count = bisect.bisect(sizes, False, key=lambda bits: not fits(mixes.for_bits(bits), share))
     if not count:
         return "some weights are streamed, as they would be with any bits"
-    return f"some weights are streamed, but bits={sizes[count - 1]:g} would fit, at a higher loss"
+    return f"some weights are streamed; ask for {sizes[count - 1]:g} bits to fit, at a higher loss"
 
 
 def _step_of(metadata: Mapping[str, Any]) -> int:

@@ -70,7 +70,7 @@ class LoadOptions:
                 "or None for the activations' dtype."
             )
         if self.kv_format and self.training:
-            raise FormatError("kv_format is for inference, since training keeps no cache. Drop it.")
+            raise FormatError("kv_format= is for inference, as training keeps no cache. Drop it.")
         if self.calibration is not None:
             check_calibratable(self.format)
         if self.bits is None:
