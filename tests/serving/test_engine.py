@@ -94,6 +94,23 @@ def test_a_second_turn_computes_only_its_new_tokens(tmp_path):
     assert run.passes == [(1, 90), (1, 1), (1, 1), (1, 3), (1, 1)]
 
 
+@pytest.mark.parametrize("name", ["llama", "phi3"])
+def test_keys_of_a_long_rotation_are_not_mixed_with_those_of_a_short_one(name, tmp_path):
+    width = build_tiny(name)[0].model.rotary_emb.inv_freq.numel()
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * width, "long_factor": [5.0] * width}
+    switch = {"original_max_position_embeddings": 32}
+    folder = save_tiny(tmp_path, name, rope_parameters=rope | switch | {"factor": 4.0}, **switch)
+    run, lengths = Run(tt.from_pretrained(folder, format="fp32")), [20, 24, 50, 60, 20]
+
+    def submit(_=None):
+        if lengths:
+            run.submit(tokens(60, 0)[: lengths.pop(0)], 4, submit)
+
+    submit()
+    run.check()
+    assert [job.reused_tokens for job in run.jobs][::2] == [0, 0, 0] and run.jobs[1].reused_tokens
+
+
 def test_a_long_prompt_is_not_padded_into_a_batch_of_short_ones(tmp_path):
     run = Run(load(tmp_path), context=256)
     for seed, length in enumerate((4, 4, 4, 240)):

@@ -25,6 +25,15 @@ class Cached:
     can_crop: bool = False
     can_skip: bool = False
     """Whether the model can pass over hidden columns between a row's tokens."""
+    switch_tokens: int | None = None
+    """Past this length all keys are rotated in another way, as under `longrope`."""
+
+    def suits(self, length: int) -> bool:
+        """Whether its keys are those of a batch whose longest sequence has this length."""
+        if self.switch_tokens is None:
+            return True
+        held = max(len(row) - row.count(None) for row in self.rows)
+        return (held > self.switch_tokens) == (length > self.switch_tokens)
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ class Arrangement:
 def arrange(sequences: Sequence[Sequence[int]], cached: Cached, context: int) -> Arrangement:
     """Each sequence is shorter than `context`, and so are the rows."""
     longest, count = max(map(len, sequences)), len(sequences)
-    if cached.rows:
+    if cached.rows and cached.suits(longest):
         reusing = _over(cached.rows, sequences)
         width, kept = len(reusing.rows[0]), reusing.kept_columns
         saved, hidden = longest - (width - kept), width - longest

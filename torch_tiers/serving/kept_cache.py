@@ -27,6 +27,9 @@ class KeptCache:
         self._can_skip = "position_ids" in inspect.signature(model.forward).parameters and not any(
             getattr(config, name, None) for name in _WINDOWS
         )
+        rope = getattr(config, "rope_parameters", None) or {}
+        switches = rope.get("rope_type") == "longrope"
+        self._switch_tokens = rope["original_max_position_embeddings"] if switches else None
         self._cache: Any = None
         self.contents = Cached()
 
@@ -37,7 +40,8 @@ class KeptCache:
         length = int(cache.get_seq_length())
         windows = [layer.sliding_window for layer in cache.layers if layer.is_sliding]
         can_crop = all(length < window for window in windows)
-        return Cached([row[:length] for row in rows], can_crop, self._can_skip and not windows)
+        can_skip = self._can_skip and not windows
+        return Cached([row[:length] for row in rows], can_crop, can_skip, self._switch_tokens)
 
     def keep(self, cache: Any, rows: Sequence[Row]) -> None:
         self._cache = cache if self._is_reusable else None
