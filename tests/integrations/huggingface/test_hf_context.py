@@ -161,6 +161,14 @@ def test_a_spilled_cache_gives_the_same_bits(wide, optimize, kv_format, kernel, 
     assert tt.report(model).kv_cache_bytes["disk"] > 0
 
 
+def test_a_prompt_whose_cache_fits_writes_none_of_it_to_disk(wide):
+    ram = tt.plan(wide, format="int8", context=1400).least_ram_bytes + 36 * MiB
+    assert tt.plan(wide, format="int8", context=1400, ram=ram).kv_disk_bytes == 0
+    model = load(wide, context=1400, ram=ram)
+    model(tokens(1400), logits_to_keep=1)
+    assert tt.report(model).bytes_written == 0
+
+
 def test_a_spilled_cache_can_be_copied_cropped_and_reused(wide):
     resident, model, ids = load(wide), at_least(wide, context=2048), tokens(600)
     cache = model(ids[:, :500]).cache

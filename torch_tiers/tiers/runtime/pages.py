@@ -145,13 +145,20 @@ class PageStore(PageSpace):
         self.tick += 1
         return self
 
-    def limit(self, limits: TierBytes) -> None:
-        """From now on the pages may take so much. Those in use come back if that leaves room."""
+    def limit(self, limits: TierBytes, growth_bytes: int) -> None:
+        """From now on the pages may take so much, with `growth_bytes` that are yet to be written.
+
+        Those in use come back if that leaves room.
+        """
+        near = self._group.near
         with self._group.lock:
-            self._limits = limits
-            self._lower()
-            if any(self.ledger[tier] for tier in Tier if tier > self._group.near):
-                self._lift()
+            self._limits = limits.replacing(near, max(limits[near] - growth_bytes, 0))
+            try:
+                self._lower()
+                if any(self.ledger[tier] for tier in Tier if tier > near):
+                    self._lift()
+            finally:
+                self._limits = limits
 
     def give_way(self, tier: Tier, nbytes: int) -> None:
         """Frees `nbytes` of a tier if it can, and keeps them free until `regain`."""
@@ -200,7 +207,11 @@ class PageStore(PageSpace):
         with suppress(BudgetError, StorageError):  # These moves only save time.
             for page in (page for page in away if page.recency.tick == self.tick):
                 while idle and self._free_bytes(near) < page.nbytes:
-                    self._take_down(idle.pop())
+                    if (other := idle.pop()).tier is near:
+                        self._take_down(other)
+                if self._free_bytes(near) >= page.nbytes:
+                    # The heap may still hold what the last prompt has freed.
+                    self.make_room(page.nbytes)
                 if self._free_bytes(near) < page.nbytes:
                     return
                 data = self._read(page, pages).run() if page.data is None else page.data

@@ -147,8 +147,7 @@ class Store:
             weights, cache = split.shares(prompt_bytes, cache_bytes)
             for governor in self._governors:
                 governor.expect_pass(weights[governor.tier], activation_bytes)
-            near_bytes = max(cache[split.near] - growth_bytes, 0)
-            self.pages.limit(cache.replacing(split.near, near_bytes))
+            self.pages.limit(cache, growth_bytes)
 
     def favour(self, positions: frozenset[int], activation_bytes: int) -> None:
         """The weights at these positions are used next, and the others get what room is left."""
