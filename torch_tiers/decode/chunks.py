@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_tiers.decode.call_hints import hinting, hints, main_input
+from torch_tiers.memory.heap import trim_heap
 from torch_tiers.tiers.module.offload import RemovableMixin
 
 CACHE_NAMES = "cache", "past_key_values", "cache_params"
@@ -72,6 +73,7 @@ def run_in_chunks(
             stop = min(start + size, tokens)
             output = None  # Or it would live on beside the next.
             output = run(**_cut(options, start, stop, past))
+            trim_heap()  # Each chunk's mask is longer than the last, and fits none of its holes.
             last = _put(last, output.last_hidden_state, start - first, tokens - first)
             if (states := output.get("hidden_states")) is not None:
                 pairs = zip(layers or [None] * len(states), states, strict=True)
