@@ -1,6 +1,7 @@
 """A run that is killed at any write resumes from its last checkpoint, to the same bits."""
 
 import sys
+from pathlib import Path
 
 import pytest
 from twins import run_python
@@ -91,6 +92,7 @@ def test_a_loop_of_ones_own(tmp_path):
 
 @pytest.mark.slow
 def test_the_trainer(tmp_path, tiny_lm):
-    printed = run_python(TRAINER + KILLING, tmp_path, 6, tiny_lm, timeout=900)
+    here = f"sys.path.insert(0, {str(Path(__file__).parent)!r})"
+    printed = run_python(here + TRAINER + KILLING, tmp_path, 6, tiny_lm, timeout=900)
     starts, cut_short = map(int, printed.split()[-2:])
     assert starts >= 3 and cut_short

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from torch.nn.parallel import DistributedDataParallel
-from tuning_subjects import TOKENS, loss_of, streamed, train, with_lora
+from tuning_subjects import TOKENS, loss_of, streamed, train, trainable, with_lora
 
 import torch_tiers as tt
 from torch_tiers._base.notes import read_notes
@@ -78,9 +78,16 @@ def ranks(tiny_lm, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_two_ranks_give_the_weights_of_one_process_with_the_doubled_batch(ranks, tiny_lm, case):
+def test_two_ranks_give_the_weights_of_one_process_that_takes_both_batches(ranks, tiny_lm, case):
     model = CASES[case][0](tiny_lm)
-    expected = train(model, tt.AdamW(model.parameters(), **SETTINGS), BATCHES.flatten(1, 2))
+    optimizer = tt.AdamW(model.parameters(), **SETTINGS)
+    for batches in BATCHES:
+        # One at a time, since products over packed weights may round a larger batch otherwise.
+        for ids in batches:
+            (loss_of(model, ids) / len(batches)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    expected = trainable(model)
     for found in ranks:
         torch.testing.assert_close(found[case][0], expected, rtol=0, atol=2e-5)
 
