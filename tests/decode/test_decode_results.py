@@ -147,7 +147,9 @@ def test_a_token_has_the_same_bits_however_it_is_fed(family):
     ("family", "format"),
     [("llama with biases", "int8"), ("gpt2", "int8"), ("qwen3.5", "int8"), ("phi3", "bf16")],
 )
-def test_streamed_and_resident_runs_have_the_same_bits(tmp_path, family, format):
+def test_streamed_and_resident_runs_have_the_same_bits(tmp_path, monkeypatch, family, format):
+    # A CPU with native bfloat16 would leave the prompt to torch.
+    monkeypatch.setattr("torch_tiers.decode.runner._fast_in_torch", frozenset)
     fused, _ = pair(family, format, hidden_size=512, intermediate_size=4096, n_inner=4096)
     ids = tokens(2, 20)
     expected = in_steps(fused, ids, [18, 1, 1])
