@@ -247,6 +247,17 @@ def test_an_example_raises_the_reserve(folder):
     small, large = (tt.plan(folder, context=32, example=e) for e in (None, example))
     assert large.kv_cache_bytes == 25 * small.kv_cache_bytes
     assert logits(load(folder, example=example)).isfinite().all()
+    with pytest.raises(tt.TiersError, match="batch='2' is not a whole number"):
+        tt.plan(folder, batch="2", example=example)
+
+
+def test_a_config_plans_for_its_example(folder):
+    options = {"format": "q4", "context": 32, "training": True}
+    options["ram"] = tt.plan(folder, **options).least_ram_bytes + 2**20
+    config = tt.TiersConfig(**options, example={"input_ids": torch.ones(256, 200).long()})
+    assert "example" not in config.to_json_string()
+    with pytest.raises(tt.BudgetError, match="batch=256, context=200"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
 
 
 def test_weights_that_the_config_has_no_place_for_are_named(folder, caplog):

@@ -32,7 +32,7 @@ from torch_tiers.tiers.runtime.meter import Meter
 
 _KEYWORDS = (
     *("format", "skip", "calibration", "bits", "batch", "context", "training", "optimize"),
-    *("gpu", "ram", "disk", "device", "offload_folder", "policy", "kv_format"),
+    *("gpu", "ram", "disk", "device", "offload_folder", "policy", "kv_format", "example"),
 )
 
 
@@ -50,7 +50,8 @@ class TiersConfig(QuantizationConfigMixin):
     """That of the packed folder which is being opened, if one is."""
 
     kv_format: str | None = None
-    """Also for a config that was pickled without one."""
+    example: Any = None
+    """These two are also for a config that was pickled without them."""
 
     def __init__(
         self,
@@ -70,6 +71,7 @@ class TiersConfig(QuantizationConfigMixin):
         bits: float | None = None,
         optimize: bool = True,
         kv_format: str | None = None,
+        example: Any = None,
     ) -> None:
         self.quant_method = QUANT_METHOD
         self.format, self.skip, self.optimize = format, skip, optimize
@@ -77,7 +79,7 @@ class TiersConfig(QuantizationConfigMixin):
         self.device, self.offload_folder, self.policy = device, offload_folder, policy
         self.batch, self.context, self.training = batch, context, training
         self.calibration, self.bits = Corpus.of(calibration), bits
-        self.kv_format = kv_format
+        self.kv_format, self.example = kv_format, example
         self._options().limits.resolve(described=True)
 
     @classmethod
@@ -90,8 +92,8 @@ class TiersConfig(QuantizationConfigMixin):
 
     def to_dict(self) -> dict[str, Any]:
         """The options as JSON can hold them. A policy, a predicate or data is left out."""
-        plain = {k: v for k, v in vars(self).items() if not callable(v) and k != "policy"}
-        plain.pop("_version", None)
+        left_out = "policy", "example", "_version"
+        plain = {k: v for k, v in vars(self).items() if not callable(v) and k not in left_out}
         plain["calibration"] = (
             True if self.calibration and self.calibration.is_self_written else None
         )

@@ -127,13 +127,10 @@ def plan_load(
     takes_chunks: bool = True,
 ) -> LoadPlan:
     """`model` is on `meta`, or has lazy weights. `takes_chunks` needs `install_prefill`."""
-    batch, context = _extent(options)
     device = budget.device if takes_chunks and not options.training else None
-    use = footprint(
-        model,
-        Workload(batch, context, options.training, device, options.kv_format, budget.cuda_major),
-        options.example,
-    )
+    how = options.training, device, options.kv_format, budget.cuda_major
+    batch, context = _extent(Workload(options.batch, options.context, *how), options.example)
+    use = footprint(model, Workload(batch, context, *how), options.example)
     if options.kv_format and takes_chunks and not use.cache.paged_bytes:
         reason = use.why_whole or "it is no decoder with plain layers of keys and values"
         raise TiersError(
@@ -170,10 +167,10 @@ def _remedy(model: Any, options: LoadOptions, use: Footprint, batch: int) -> str
     return ", or ".join(ways)
 
 
-def _extent(options: LoadOptions) -> tuple[int, int]:
+def _extent(asked: Workload, example: Any) -> tuple[int, int]:
     """The batch and context, raised to those of the example."""
-    example = dict(options.example) if isinstance(options.example, Mapping) else options.example
-    batch, context = options.batch, options.context
+    example = dict(example) if isinstance(example, Mapping) else example
+    batch, context = asked.batch, asked.tokens
     tensors = [t for t in tensors_in(example) if isinstance(t, torch.Tensor) and t.ndim > 1]
     # Beside tokens, the rows of other tensors may be patches or tiles, and a mask one of samples.
     tokens = [t for t in tensors if t.ndim == 2 and not t.is_floating_point()]
