@@ -70,6 +70,7 @@ import torch, transformers, torch_tiers as tt
 from torch_tiers.integrations.huggingface.trainer import Trainer
 from tuning_subjects import TOKENS, streamed, trainable
 starts, cut_short = [], []
+streamed(sys.argv[3], "fp32")  # A first conversion's writes are no part of a run.
 
 def train(folder):
     model = streamed(sys.argv[3], "fp32")

@@ -1,18 +1,22 @@
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from torch.nn.parallel import DistributedDataParallel
-from tuning_subjects import TOKENS, loss_of, streamed, train, trainable, with_lora
+from tuning_subjects import TOKENS, loss_of, streamed, train, with_lora
 
 import torch_tiers as tt
 from torch_tiers._base.notes import read_notes
 from torch_tiers.integrations import distributed
+from torch_tiers.quant.codecs import GridCodec
 
 BATCHES = TOKENS[:12].view(3, 2, 2, -1)
 SETTINGS = {"lr": 1e-3, "eps": 1e-4, "max_grad_norm": 0.1}
+# Rounding a gradient to int8 would magnify the last bits, in which sums over ranks differ.
+exact_backward = mock.patch.object(GridCodec, "multiplies_gradient", lambda *_: False)
 
 
 def sharded(model):
@@ -47,6 +51,7 @@ def refusal(attempt):
     return None
 
 
+@exact_backward
 def run_rank(rank, folder, source):
     torch.set_num_threads(1)
     os.environ.update(TORCH_TIERS_CACHE=str(folder / "cache"), LOCAL_WORLD_SIZE="2")
@@ -78,16 +83,10 @@ def ranks(tiny_lm, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_two_ranks_give_the_weights_of_one_process_that_takes_both_batches(ranks, tiny_lm, case):
+@exact_backward
+def test_two_ranks_give_the_weights_of_one_process_with_the_doubled_batch(ranks, tiny_lm, case):
     model = CASES[case][0](tiny_lm)
-    optimizer = tt.AdamW(model.parameters(), **SETTINGS)
-    for batches in BATCHES:
-        # One at a time, since products over packed weights may round a larger batch otherwise.
-        for ids in batches:
-            (loss_of(model, ids) / len(batches)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    expected = trainable(model)
+    expected = train(model, tt.AdamW(model.parameters(), **SETTINGS), BATCHES.flatten(1, 2))
     for found in ranks:
         torch.testing.assert_close(found[case][0], expected, rtol=0, atol=2e-5)
 
