@@ -31,11 +31,13 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     assert run("-c", "\n".join(blocks(ROOT / page, "python")), folder=tmp_path).strip()
 
 
+@pytest.mark.slow
 def test_the_tour_runs(tmp_path):
     output = run(ROOT / "examples" / "tour.py", folder=tmp_path)
     assert output.count("same bits: True") == 3 and "99 hits" in output
 
 
+@pytest.mark.slow
 def test_the_generation_example_answers(tmp_path):
     assert "Paris" in run(ROOT / "examples" / "generate.py", folder=tmp_path)
 

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -79,7 +80,7 @@ def test_a_template_that_refuses_a_system_message_gets_one_line(folder, tmp_path
 
 
 def test_help_and_mistakes_are_answered_without_torch(tmp_path):
-    script = shutil.copy(tt.__path__[0] + "/__main__.py", tmp_path / "torch-tiers")
+    script = shutil.copy(Path(tt.__file__).with_name("__main__.py"), tmp_path / "torch-tiers")
     for start in (["-m", "torch_tiers"], [script]):
         for flags, status in ((["--help"], 0), (["serve", "--help"], 0), (["run"], 2)):
             command = [sys.executable, "-X", "importtime", *start, *flags]

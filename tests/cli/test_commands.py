@@ -80,6 +80,7 @@ def test_an_answer_says_what_stopped_it(flags, reason, command):
     assert json.loads(command(*RUN, "-p", QUESTION, "--json", *flags)[1])["stopped_by"] == reason
 
 
+@pytest.mark.slow
 def test_a_dash_takes_all_of_the_input_as_one_prompt(command, monkeypatch):
     pipe_in(monkeypatch, f"Be brief.\r\n{QUESTION}")
     piped = command(*RUN, "-q", "--prompt-file", "-")
@@ -156,6 +157,7 @@ def test_convert_replaces_a_model_only_when_told_to(command, tmp_path):
     assert tt.report(tt.from_pretrained(tmp_path)).format == "q4"
 
 
+@pytest.mark.slow
 def test_a_draft_model_does_not_change_the_answer(command):
     arguments = [*RUN, "--prompt", QUESTION, "--json", "--ram", "256MiB"]
     alone, drafted = (
@@ -164,6 +166,7 @@ def test_a_draft_model_does_not_change_the_answer(command):
     assert "Paris" in alone["text"] and drafted["text"] == alone["text"]
 
 
+@pytest.mark.slow
 def test_an_adapter_answers_as_under_peft_and_must_fit_its_model(command, tmp_path):
     peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)
@@ -182,6 +185,7 @@ def test_an_adapter_answers_as_under_peft_and_must_fit_its_model(command, tmp_pa
     assert (status, out) == (1, "") and "does not fit this model" in err
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_run_cleanly():
     arguments = [
         sys.executable,
@@ -304,6 +308,7 @@ def test_a_zero_byte_does_not_make_utf8_read_as_utf16(text, tmp_path):
         read_text(tmp_path / "a")
 
 
+@pytest.mark.slow
 def test_only_a_random_seed_gives_another_answer(command):
     def answers(*flags):
         run = [*RUN, "-p", "Invent a name for a dragon.", "--temperature", 2, "--quiet", *flags]

@@ -49,6 +49,7 @@ class Chat:
         os.close(self._keys)
 
 
+@pytest.mark.slow
 def test_a_message_that_is_too_long_costs_neither_the_chat_nor_its_memory():
     with Chat("--context", "400", "--max-new-tokens", "16") as chat:
         chat.type(f"{TELLING}\n")
@@ -70,6 +71,7 @@ def test_ctrl_c_stops_an_answer_and_the_chat_goes_on():
         assert chat.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_the_up_arrow_brings_back_a_message():
     pytest.importorskip("readline")
     with Chat("--max-new-tokens", "1") as chat:
@@ -79,6 +81,7 @@ def test_the_up_arrow_brings_back_a_message():
         assert "Good morning" in chat.read_to("> ")
 
 
+@pytest.mark.slow
 def test_redirected_answers_hold_no_prompt(tmp_path):
     path = tmp_path / "answers"
     with path.open("w") as file, Chat("--max-new-tokens", "2", "--json", stdout=file) as chat:

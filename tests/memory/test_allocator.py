@@ -72,6 +72,7 @@ def fake_compiler(monkeypatch, folder, script):
     monkeypatch.setenv("TORCH_TIERS_CACHE", str(folder))
 
 
+@pytest.mark.slow
 def test_processes_that_race_to_build_both_work_and_exit_cleanly(first_users):
     outcomes = [(run.returncode, run.stdout, run.stderr) for run in first_users]
     assert outcomes == [(0, f"{3 << 20}\n", "")] * 2

@@ -84,6 +84,7 @@ def test_the_choice_is_planned_reported_and_stored(large, edges, tmp_path, capsy
 
 
 @pytest.mark.parametrize("start", [0.6, 1.0, 1.9])
+@pytest.mark.slow
 def test_the_choice_holds_while_free_memory_moves(large, edges, monkeypatch, start):
     memory = hardware.read_memory()
 

@@ -39,6 +39,7 @@ print(json.dumps([planned, pressed, peak, resident()]))
     assert peak <= 128 + 16  # The input is the caller's.
 
 
+@pytest.mark.slow
 def test_work_that_cannot_fit_gets_one_warning_that_names_the_excess():
     messages, resident = scenario("""
 net = tt.offload(mlp(width=1024, layers=12), ram="32MiB")

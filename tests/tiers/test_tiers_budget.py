@@ -28,6 +28,7 @@ print(json.dumps([*found, torch.allclose(net(x[:1]), expected, atol=1e-5)]))
 
 
 @on_linux
+@pytest.mark.slow
 def test_the_weights_that_a_load_replaces_hide_no_later_growth(tmp_path):
     peak = scenario(f"""
 net, x = mlp(width=1024, layers=24), torch.randn(4096, 1024)
@@ -43,6 +44,7 @@ print(added())
 
 @on_linux
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32], ids=str)
+@pytest.mark.slow
 def test_a_large_buffer_is_loaded_without_a_second_copy_of_it(dtype, tmp_path):
     net = nn.Module()
     net.table = nn.Buffer(torch.arange(10 << 20, dtype=dtype))

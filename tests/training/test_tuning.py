@@ -161,6 +161,7 @@ MODELS = {
         *((Trainer, kind) for kind in ("lora", "every weight", "bf16", "fp32 under bf16", "norms")),
     ],
 )
+@pytest.mark.slow
 def test_a_resumed_trainer_ends_with_the_same_weights(tiny_lm, tmp_path, cls, kind):
     make = MODELS[kind]
     steady = run_trainer(cls, make(tiny_lm), tmp_path / "steady")

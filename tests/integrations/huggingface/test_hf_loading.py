@@ -143,6 +143,7 @@ def test_two_loads_at_once_leave_torch_as_it_was(folder, own_cache):
     assert (weight.device.type, weight.dtype) == ("cpu", torch.float32)
 
 
+@pytest.mark.slow
 def test_two_processes_convert_the_same_model_once(folder, own_cache):
     code = """
         import torch, torch_tiers as tt

@@ -63,6 +63,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_real_model_matches_its_float_self(name):
     make_inputs, position = MODELS[name]
     inputs = make_inputs(name)

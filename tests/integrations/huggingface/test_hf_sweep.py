@@ -24,7 +24,12 @@ def dequantized_twin(model, plain):
     return twin
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+QUICK = "llama", "gpt2", "gpt_oss", "deepseek_v3", "jamba", "bert", "t5", "swin", "whisper", "llava"
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in ARCHITECTURES]
+)
 def test_architecture(name, tmp_path):
     plain, inputs = build_tiny(name)
     plain.save_pretrained(tmp_path / "float")

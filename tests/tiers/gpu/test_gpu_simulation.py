@@ -12,6 +12,7 @@ import torch_tiers
 from torch_tiers import kernels
 
 HERE = Path(__file__).parent
+CORE = "test_gpu_device or test_gpu_modules or test_gpu_experts or test_gpu_cache"
 # An editable install's finder would pass over a copy of the package.
 PYTEST = """
 import sys, pytest
@@ -29,8 +30,13 @@ def run_simulated(*arguments, copy=""):
     return result.returncode, result.stdout + result.stderr
 
 
-def test_the_suites_pass_on_the_simulated_gpu():
-    code, output = run_simulated(HERE)
+@pytest.mark.parametrize(
+    "chosen",
+    [CORE, pytest.param(f"not ({CORE})", marks=pytest.mark.slow)],
+    ids=["core", "others"],
+)
+def test_the_suites_pass_on_the_simulated_gpu(chosen):
+    code, output = run_simulated(HERE, "-k", chosen)
     assert code == 0, output
 
 
