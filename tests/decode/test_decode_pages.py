@@ -161,3 +161,13 @@ def test_a_nan_is_not_rounded_away(format):
     keys = torch.randn(1, 1, 70, 32)
     keys[0, 0, 9, 4] = torch.nan
     assert F.scaled_dot_product_attention(keys[:, :, :1], *layer.update(keys, keys)).isnan().all()
+
+
+def test_a_batch_that_grows_tells_the_budget_first(monkeypatch):
+    layer, _ = layers(None)
+    keys, values = torch.randn(2, 1, 3, 150, 128)
+    layer.update(keys, values)
+    asked = []
+    monkeypatch.setattr(PageSpace, "make_room", lambda _, nbytes: asked.append(nbytes))
+    layer.batch_select_indices(torch.zeros(8, dtype=torch.long))
+    assert 1 <= sum(asked) / (8 * (keys.nbytes + values.nbytes)) < 1.1

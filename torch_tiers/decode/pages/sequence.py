@@ -132,6 +132,9 @@ class PageSequence:
             after = tuple(before[sample] for sample in samples)
             is_full = self._base + (index + 1) * old.tokens <= self.end
             if after != before:
+                if new.batch > old.batch:
+                    tokens = self._panels_in(index) * PANEL_TOKENS
+                    self.space.make_room(self._filled_bytes(new, tokens))
                 pages[index] = self._open_copy(index, new, picks)
                 self.space.seal(pages[index : index + is_full])
             if is_full:
