@@ -25,9 +25,9 @@ def holding(nbytes, *items):
     ("items", "held", "milliseconds"),
     [
         ((DENSE,), 100 * MB, 10),
-        ((DENSE,), 0, 100),  # The products hide behind the reads.
+        ((DENSE,), 0, 10 + 100),
         ((DENSE, STACK), 500 * MB, 20),
-        ((DENSE, STACK), 100 * MB, 20 + 100),  # The reads of experts do not hide.
+        ((DENSE, STACK), 100 * MB, 20 + 100 + 0.2),  # One stack misses.
     ],
 )
 def test_a_token_takes_the_time_of_its_bytes(items, held, milliseconds):

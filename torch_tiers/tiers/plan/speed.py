@@ -13,6 +13,8 @@ from torch_tiers.tiers.plan.placement import Kind, Tier, tier_totals
 # A token misses this power of the share of experts that is on disk. It is 1 for a router that picks
 # at random, and this is the fit to Granite's in benchmarks/expert_cache.py.
 _LOCALITY = 2.1
+# What a miss costs its stack beyond the bytes, as measured with Granite on virtual disks.
+_MISS_S = 2e-4
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,9 @@ class TokenBytes:
 def decode_rate(
     split: BudgetSplit, rates: Bandwidth | None, cost: TokenCost, cache: Mapping[Tier, int]
 ) -> float | None:
-    """Every byte that a token uses is read from RAM, while the disk works alongside.
+    """Every byte that a token uses is read from RAM, and the time of the disk is added.
 
-    An expert cannot be read until it has been picked, so the time of those reads is added.
+    Dense weights are read ahead, but the disk then slows by about the time that they take in RAM.
     """
     if rates is None or split.budget.gpu_bytes:
         return None
@@ -60,9 +62,10 @@ def decode_rate(
     picked_bytes = cost.routed_share * weights.total[Kind.ROUTED]
     used_bytes = weights.total[Kind.DENSE] + picked_bytes + sum(cache.values())
     compute_s = used_bytes / rates.ram_bytes_per_s + cost.seconds_per_token
-    ahead_s = (weights.on_disk[Kind.DENSE] + cache[Tier.DISK]) / rates.disk_bytes_per_s
-    picked_s = weights.missed_share * picked_bytes / rates.disk_bytes_per_s
-    seconds = max(compute_s, ahead_s) + picked_s
+    missed = weights.missed_share
+    read_bytes = weights.on_disk[Kind.DENSE] + cache[Tier.DISK] + missed * picked_bytes
+    misses = sum(1 - (1 - missed) ** (cost.routed_share * i.slices) for i in split.needs.items)
+    seconds = compute_s + read_bytes / rates.disk_bytes_per_s + misses * _MISS_S
     return 1 / seconds if seconds else None
 
 
