@@ -9,6 +9,7 @@ python benchmarks/training.py full full-in-memory --steps 5
 from __future__ import annotations
 
 import argparse
+import importlib
 import json
 import pydoc_data.topics
 import statistics
@@ -67,6 +68,7 @@ def run(job: str, arguments: argparse.Namespace) -> dict[str, Any]:
     transformers.AutoModelForCausalLM._model_mapping[
         type(transformers.AutoConfig.from_pretrained(name))
     ]
+    importlib.import_module("bitsandbytes")  # By peft, over any base.
     before_bytes = hardware.resident_bytes()
 
     model = load(job, name, arguments)
