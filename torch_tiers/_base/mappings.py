@@ -8,7 +8,7 @@ import mmap
 from torch_tiers._base.units import MiB, format_size
 from torch_tiers.errors import BudgetError
 
-_HUGE_PAGE_BYTES = 2 * MiB
+HUGE_PAGE_BYTES = 2 * MiB
 
 
 def mapping(
@@ -22,7 +22,7 @@ def mapping(
         # ACCESS_COPY is the portable spelling of MAP_PRIVATE: a forked child must not share writes.
         buffer = (subclass or mmap.mmap)(-1, nbytes, access=mmap.ACCESS_COPY)
         # The kernel puts huge pages only wholly inside a mapping, so they never add to its size.
-        if (is_sparse or nbytes >= _HUGE_PAGE_BYTES) and hasattr(mmap, "MADV_HUGEPAGE"):
+        if (is_sparse or nbytes >= HUGE_PAGE_BYTES) and hasattr(mmap, "MADV_HUGEPAGE"):
             try:
                 buffer.madvise(mmap.MADV_NOHUGEPAGE if is_sparse else mmap.MADV_HUGEPAGE)
             except OSError as error:

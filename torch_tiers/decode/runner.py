@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_tiers import hardware
-from torch_tiers._base.units import MiB
+from torch_tiers._base.mappings import HUGE_PAGE_BYTES
+from torch_tiers._base.units import MiB, round_up
 from torch_tiers.decode import failed_call, linear
 from torch_tiers.decode.execute import execute
 from torch_tiers.decode.not_fusable import NotFusable
@@ -103,9 +104,11 @@ class Runner:
         for pattern, options, own in zip(self._patterns, calls, inputs, strict=True):
             pattern.prepare(options, step, own)
         if nbytes > _SMALL_BYTES:
-            make_room(nbytes + x.nbytes)
+            # Every block maps it anew, and one huge page spares hundreds of faults.
+            mapped_bytes = round_up(nbytes, HUGE_PAGE_BYTES)
+            make_room(mapped_bytes + x.nbytes)
             # From the heap, each block would leave a hole that the next does not fill.
-            large = pages(nbytes)
+            large = pages(mapped_bytes)
             workspace = large.data_ptr()
         if not held:
             binding, held = weights.bind()
