@@ -1,5 +1,6 @@
 """`generate` repeats a recorded step, and nothing but its speed shows that."""
 
+import copy
 import multiprocessing
 import sys
 
@@ -39,6 +40,17 @@ def test_repeats_give_the_same_bits(family):
 def test_a_long_answer_gives_the_same_bits():
     fused, _ = pair("qwen2")
     assert assert_same_without_repeats(fused, tokens(1, 60), 80) > 70
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+def test_streamed_steps_are_repeated_a_panel_at_a_time(family, tmp_path):
+    (fused, _), ids = pair(family, hidden_size=512, intermediate_size=2048), tokens(1, 3)
+    expected = logits_of(copy.deepcopy(fused), ids, 37)
+    tt.offload(fused, ram="16MiB", policy=tt.OffloadToDisk(0), offload_folder=tmp_path)
+    # Of the 36 steps, the first three and then each sixteenth are the model's own.
+    assert assert_same_without_repeats(fused, ids, 37) == 31
+    assert torch.equal(logits_of(fused, ids, 37), expected)
+    assert tt.report(fused).bytes_read > 0
 
 
 def test_a_branch_on_the_position_is_taken_when_it_comes():

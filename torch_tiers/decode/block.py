@@ -13,6 +13,7 @@ from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.decode.pattern import Options, Pattern
 from torch_tiers.decode.runner import Runner
 from torch_tiers.decode.watch import Watch
+from torch_tiers.decode.workspace import workspaces
 from torch_tiers.tiers.module.offload import RemovableMixin
 
 KEY = "_tiers_fusion"
@@ -110,6 +111,7 @@ class Fused(RemovableMixin, nn.Module):
             try:
                 out = fusion.run(self, args, kwargs)
             except NotFusable as reason:
+                workspaces.stop_sharing()
                 calls = note["ordinary_calls"]
                 calls[str(reason)] = calls.get(str(reason), 0) + 1
             else:

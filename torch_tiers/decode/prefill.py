@@ -39,10 +39,12 @@ from torch_tiers.tiers.runtime.pages import PageSpace
 from torch_tiers.tiers.runtime.store import Store
 
 _KEY = "_tiers_prefill"
-# Room is taken for this many tokens, since `generate` may repeat a step so often without a call.
-# It repeats none that reads weights from disk, and the cache then grows by a panel at most.
-_TOKENS_AHEAD = 64
 _UNBUDGETED = PageSpace()
+
+
+def tokens_ahead(is_streamed: bool) -> int:
+    """A call takes room for so many tokens, since `generate` may repeat its step without one."""
+    return PANEL_TOKENS if is_streamed else 4 * PANEL_TOKENS
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class _Prefill:
                 f"{type(cache).__name__}. Drop one of the two."
             )
 
-        ahead = PANEL_TOKENS if store is not None and store.split.is_streamed else _TOKENS_AHEAD
+        ahead = tokens_ahead(store is not None and store.split.is_streamed)
         growth_bytes = batch * max(tokens, ahead) * plan.cache_token_bytes
         size = self._chunk_tokens(batch, tokens, past, growth_bytes)
         if size < tokens and (reason := _why_whole(stack, options, cache, past)):

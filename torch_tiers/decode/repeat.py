@@ -22,16 +22,17 @@ def record(
     out: Tensor,
     count: Callable[[], None],
 ) -> None:
-    """Notes the call that was just made, unless it read from disk or its mask hid a token."""
-    weights = runner.bind(blocks)[0]
+    """Notes the call that was just made, unless its mask hid a token."""
     masks = {id(mask): mask for call in calls if (mask := call.get(_MASK)) is not None}
-    if (rebind := weights.rebinder()) is None or not all(map(_sees_all, masks.values())):
+    if not all(map(_sees_all, masks.values())):
         return
     if any(type(value) is dict for call in calls for value in call.values()):
         return  # A tape would give each block a copy of what they share.
     keys = [tuple(map(id, call.values())) + tuple(call) for call in calls]
     distinct = {key: {**call, _MASK: None} for key, call in zip(keys, calls, strict=True)}
     order = [*map(list(distinct).index, keys)]
+    weights = runner.bind(blocks)[0]
+    rebind = weights.rebinder()
 
     def run_blocks(x: Tensor, options: list[Options]) -> Tensor:
         out = runner.run(blocks, x, [*map(options.__getitem__, order)], (weights, *rebind()))

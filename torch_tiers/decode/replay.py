@@ -2,8 +2,8 @@
 
 A step that runs the model's own code is recorded: the torch calls from the token to the first
 block, the native call of all blocks, and the calls from there to the logits. The next steps make
-just those calls, so they give the same bits. Nothing is checked for changes meanwhile, so after
-`_MOST_REPEATS` steps the model's own code runs again.
+just those calls, so they give the same bits. Nothing is checked for changes meanwhile, and the
+budget is not reviewed, so after some steps the model's own code runs again.
 """
 
 from __future__ import annotations
@@ -19,11 +19,13 @@ from torch_tiers._base.torch_private import forward_hook_tables
 from torch_tiers._base.transformers_private import CAPTURING_HOOKS_MODULE, cache_argument
 from torch_tiers.decode.block import KEY, Fused
 from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.decode.prefill import tokens_ahead
 from torch_tiers.decode.stack import FusedStack, StackFusion
 from torch_tiers.decode.tape import Diverged, Recorder, Tape
 from torch_tiers.tiers.module import hooks
 
-_MOST_REPEATS = 63
+# Weights that gave way to the prompt come back in so many steps of the model's own.
+_SETTLING_STEPS = 3
 _MOST_FAILURES = 3
 _MASK = "attention_mask"
 # Their forwards are known to have no effect but their result.
@@ -38,6 +40,7 @@ class Steps:
     def __init__(self, model: Any, may_repeat: bool) -> None:
         self._model, self._failures = model, 0 if may_repeat else _MOST_FAILURES
         self._run: _Run | None = None
+        self._recorded = 0
 
     def __call__(self, inputs: Mapping[str, Any]) -> Any:
         if (run := self._run) is not None:
@@ -55,20 +58,23 @@ class Steps:
         with recorder.recording():
             output = self._model(**inputs)
         tape = _tape_of(recorder, output)
-        if tape is not None and _is_steady(
-            fusion, tape, int(inputs[cache_argument()].get_seq_length())
-        ):
-            self._run = _Run(tape, inputs, output, fusion.note)
-        else:
+        self._recorded += 1
+        length = int(inputs[cache_argument()].get_seq_length())
+        if tape is None or not _is_steady(fusion, tape, length):
             self._failures += 1
+        elif not fusion.is_streamed or self._recorded >= _SETTLING_STEPS:
+            self._run = _Run(tape, inputs, output, fusion)
         return output
 
 
 class _Run:
     """The repeats of one recorded step."""
 
-    def __init__(self, tape: Tape, inputs: Mapping[str, Any], output: Any, note: Any) -> None:
-        self._tape, self._note, self.repeats = tape, note, 0
+    def __init__(
+        self, tape: Tape, inputs: Mapping[str, Any], output: Any, fusion: StackFusion
+    ) -> None:
+        self._tape, self._note, self.repeats = tape, fusion.note, 0
+        self._most_repeats = tokens_ahead(fusion.is_streamed) - 1
         self._names = _tensor_names(inputs)
         self._form = self._form_of(inputs)
         self._output = type(output)(**output)
@@ -82,7 +88,7 @@ class _Run:
 
     def repeat(self, inputs: Mapping[str, Any]) -> Any:
         """None if it cannot, and then nothing has changed."""
-        if self.repeats == _MOST_REPEATS or self._form_of(inputs) != self._form:
+        if self.repeats == self._most_repeats or self._form_of(inputs) != self._form:
             return None
         if not _hides_nothing(inputs.get(_MASK)):
             return None

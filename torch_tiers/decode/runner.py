@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Sequence, Sized
 from typing import Any
 
@@ -11,8 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from torch_tiers import hardware
-from torch_tiers._base.mappings import HUGE_PAGE_BYTES
-from torch_tiers._base.units import MiB, round_up
 from torch_tiers.decode import failed_call, linear
 from torch_tiers.decode.execute import execute
 from torch_tiers.decode.not_fusable import NotFusable
@@ -21,22 +18,9 @@ from torch_tiers.decode.program import Program
 from torch_tiers.decode.step import Step, is_plain
 from torch_tiers.decode.watch import Entries
 from torch_tiers.decode.weights import Binding, Replaced, Weights
+from torch_tiers.decode.workspace import workspaces
 from torch_tiers.kernels.decoder import Inputs, pack_tokens
 from torch_tiers.quant.codecs.base import FEW_TOKENS
-from torch_tiers.storage import pages
-
-_SMALL_BYTES = MiB
-
-
-class _SmallWorkspace(threading.local):
-    """Serves every program that a thread runs on a few tokens. Its pages count once written."""
-
-    def __init__(self) -> None:
-        self._pages = pages(_SMALL_BYTES)
-        self.address = self._pages.data_ptr()
-
-
-_small_workspace = _SmallWorkspace()
 
 
 @functools.cache
@@ -54,6 +38,8 @@ class Runner:
     def __init__(self, patterns: Sequence[Pattern]) -> None:
         self._patterns = patterns
         self._written: tuple[Entries, Weights] | None = None
+        self.is_streamed = False
+        """Whether the last call had weights on disk."""
 
     def bind(self, modules: Sequence[nn.Module]) -> tuple[Weights, Binding, list[Any]]:
         """Writes the programs again if an adapter has been switched or a tensor replaced."""
@@ -99,20 +85,17 @@ class Runner:
         tokens = step.batch * step.tokens
         if tokens > FEW_TOKENS and binding.float_dtypes & _fast_in_torch():
             raise NotFusable("torch is faster at many tokens with these float weights")
-        nbytes, workspace = binding.workspace_bytes(tokens), _small_workspace.address
+        nbytes = binding.workspace_bytes(tokens)
         inputs = [Inputs() for _ in calls]
         for pattern, options, own in zip(self._patterns, calls, inputs, strict=True):
             pattern.prepare(options, step, own)
-        if nbytes > _SMALL_BYTES:
-            # Every block maps it anew, and one huge page spares hundreds of faults.
-            mapped_bytes = round_up(nbytes, HUGE_PAGE_BYTES)
-            make_room(mapped_bytes + x.nbytes)
-            # From the heap, each block would leave a hole that the next does not fill.
-            large = pages(mapped_bytes)
-            workspace = large.data_ptr()
+        if missing_bytes := workspaces.missing_bytes(nbytes):
+            make_room(missing_bytes + x.nbytes)
+        step.held.append(memory := workspaces.take(nbytes))
+        workspace = memory.data_ptr()
         if not held:
             binding, held = weights.bind()
-        x = x.contiguous()
+        x, self.is_streamed = x.contiguous(), bool(binding.streamed)
         out = torch.empty_like(x)
         sizes = [pack_tokens(out, out, workspace, nbytes)] * len(inputs)
         sizes[0] = pack_tokens(x, out, workspace, nbytes)

@@ -20,9 +20,11 @@ from torch_tiers._base.torch_private import child_table, forward_hook_tables
 from torch_tiers._base.transformers_private import OUTPUT_ATTENTIONS_KEY, cache_argument
 from torch_tiers.decode import call_checks, repeat, tape
 from torch_tiers.decode.block import KEY, Fused, Match
+from torch_tiers.decode.call_hints import main_input
 from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.decode.runner import Runner
 from torch_tiers.decode.watch import Watch, has_hooks
+from torch_tiers.decode.workspace import workspaces
 from torch_tiers.memory import events
 from torch_tiers.tiers.module.offload import RemovableMixin
 
@@ -143,11 +145,14 @@ class StackFusion:
     def __reduce__(self) -> Any:
         return StackFusion, (self.note,)
 
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the last step through all blocks had weights on disk."""
+        return self._plan is not None and self._plan.runner.is_streamed
+
     def plan_for(self, stack: nn.Module, options: Mapping[str, Any]) -> _Plan | None:
-        """None unless the call is a plain step of one token."""
-        if (x := options.get("input_ids")) is None:
-            x = options.get("inputs_embeds")
-        if type(x) is not Tensor or x.shape[1:2] != (1,) or stack.training or events.tracing():
+        """None unless the call is a plain one, in which nothing looks between the blocks."""
+        if type(main_input(options)) is not Tensor or stack.training or events.tracing():
             return None
         if any(map(options.get, _OUTPUTS)) or any(map(vars(stack.config).get, _OUTPUTS)):
             return None
@@ -229,8 +234,11 @@ class FusedStack(RemovableMixin, nn.Module):
                 FusedStack,
             )
             plan = fusion.plan_for(self, options) if is_usual else None
-            if plan is None or kind in plan.refused:
+            if plan is None:
                 return super().forward(*args, **kwargs)
+            if main_input(options).shape[1:2] != (1,) or kind in plan.refused:
+                with workspaces.shared(len(plan.blocks)):
+                    return super().forward(*args, **kwargs)
         if (output := _rehearse(self, plan, options)) is not None:
             output.last_hidden_state = fusion.finish(plan, output["last_hidden_state"])
             return output

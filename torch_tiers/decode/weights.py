@@ -118,28 +118,29 @@ class Weights:
             self._bound = forms, binding
         return binding, blobs + held + plain
 
-    def rebinder(self) -> Callable[[], tuple[Binding, list[Any]]] | None:
-        """A quicker `bind` for resident weights, which sees only whether their bytes have moved.
+    def rebinder(self) -> Callable[[], tuple[Binding, list[Any]]]:
+        """A quicker `bind`, which sees only whether whole weights have moved.
 
         It raises `NotFusable` if they have. Stored bytes are free to go meanwhile.
         """
         binding, held = self.bind()
-        if binding.streamed:
-            return None
         weights = [tensor._weight for tensor in self._stored.read()]
 
         def places() -> list[Any]:
             """The blobs too, since the programs point to their tables of chunks."""
             return [*map(_weights_blob, weights), *map(_weights_resident, weights)]
 
-        known = [*map(weakref.ref, places())]
-        plain = [tensor.detach() for tensor in held[2 * len(weights) :]]
+        absent = type(None)  # Calling it gives None, as calling a reference gives its object.
+        count = 2 * len(weights)
+        known = [absent if place is None else weakref.ref(place) for place in held[:count]]
+        kinds = [*map(type, held[:count])]
+        plain = [tensor.detach() for tensor in held[count:]]
 
         def rebind() -> tuple[Binding, list[Any]]:
             now = places()
-            if type(None) in map(type, now) or not all(map(is_, now, map(call, known))):
+            if [*map(type, now)] != kinds or not all(map(is_, now, map(call, known))):
                 raise NotFusable("a weight has moved")
-            return binding, [now, plain]
+            return binding, [*now, plain]
 
         return rebind
 

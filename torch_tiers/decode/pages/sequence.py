@@ -10,15 +10,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torch_tiers._base.units import KiB, round_up
+from torch_tiers._base.units import round_up
 from torch_tiers.decode.pages.shape import PageShape
 from torch_tiers.decode.pages.span import PageSpan
 from torch_tiers.kernels import paged_attention
 from torch_tiers.kernels.kv_layout import PANEL_TOKENS
 from torch_tiers.tiers.runtime.pages import Page, PageSpace, Recency
-
-# Growth by less than this is not worth a measurement of the process's memory.
-_NOTABLE_BYTES = 64 * KiB
 
 
 class PageSequence:
@@ -72,9 +69,8 @@ class PageSequence:
         indices = range((self.end - self._base) // size, -(-end // size))
         wanted = {index: self._filled_bytes(self.shape, end - index * size) for index in indices}
         opened = (page for page in pages[indices.start : indices.stop] if page.is_open)
-        if (
-            nbytes := sum(wanted.values()) - sum(p.counted_bytes for p in opened)
-        ) >= _NOTABLE_BYTES:
+        nbytes = sum(wanted.values()) - sum(page.counted_bytes for page in opened)
+        if self.space.is_notable(nbytes):
             make_room(nbytes)
         for index, nbytes in wanted.items():
             if index == len(pages):

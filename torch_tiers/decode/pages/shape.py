@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ class PageShape:
         tiles = _PAGE_BYTES // tile_bytes
         # A window frees a page only once it has passed all of it.
         tiles = tiles if window is None else min(tiles, window // (4 * TILE_TOKENS))
-        return cls(layout, batch, heads, max(tiles, 1) * TILE_TOKENS)
+        return _shared(layout, batch, heads, max(tiles, 1) * TILE_TOKENS)
 
     @classmethod
     def holding(
@@ -80,3 +80,7 @@ class PageShape:
         return (
             self.batch * self.heads * tokens * max(self.layout.key_width, self.layout.value_width)
         )
+
+
+# Layers share one shape, and so what it has worked out.
+_shared = lru_cache(PageShape)

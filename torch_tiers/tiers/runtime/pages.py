@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from torch_tiers._base.mappings import mapping
+from torch_tiers._base.units import KiB
 from torch_tiers.errors import BudgetError, StorageError
 from torch_tiers.storage import Scratch, pages
 from torch_tiers.tiers.plan.budget_split import PAGES_IN_FLIGHT
@@ -26,6 +27,8 @@ from torch_tiers.tiers.runtime.native_reads import NativeReads, PageCopy
 from torch_tiers.tiers.runtime.reader import Prefetcher, Read, Reader
 
 _NO_LIMITS = TierBytes(1 << 62, 1 << 62)
+# Growth by less than this, in all layers together, is not worth a measurement of the process.
+_NOTABLE_BYTES = 512 * KiB
 _serials = itertools.count()
 
 
@@ -77,6 +80,10 @@ class PageSpace:
     def make_room(self, nbytes: int) -> None:
         """So many bytes are about to be allocated."""
 
+    def is_notable(self, nbytes: int) -> bool:
+        """Whether the budget should hear that pages are about to grow by so much."""
+        return nbytes >= _NOTABLE_BYTES
+
     def seal(self, full: Iterable[Page]) -> None:
         for page in full:
             page.is_open = False
@@ -93,7 +100,7 @@ class PageStore(PageSpace):
     # Without a `__dict__`, a search for the tensors that a cache holds ends here.
     __slots__ = (
         *("_caps", "_group", "_limits", "_make_room", "_native_reads", "_prefetcher", "_reader"),
-        *("_scratch", "_sealed", "ledger", "tick"),
+        *("_scratch", "_sealed", "_untold_bytes", "ledger", "tick"),
     )
 
     def __init__(
@@ -104,7 +111,7 @@ class PageStore(PageSpace):
         scratch: Scratch,
         make_room: weakref.WeakMethod[Callable[[int], None]],
     ) -> None:
-        self.ledger, self.tick = Ledger(), 0
+        self.ledger, self.tick, self._untold_bytes = Ledger(), 0, 0
         self._group, self._reader, self._make_room = group, reader, make_room
         # A file of their own closes with the last page. A cap must see all that is written.
         self._scratch = Scratch(scratch.folder) if scratch.limit_bytes is None else scratch
@@ -127,6 +134,12 @@ class PageStore(PageSpace):
     def make_room(self, nbytes: int) -> None:
         if (make_room := self._make_room()) is not None:
             make_room(nbytes)
+
+    def is_notable(self, nbytes: int) -> bool:
+        untold_bytes = self._untold_bytes + nbytes
+        is_notable = super().is_notable(untold_bytes)
+        self._untold_bytes = 0 if is_notable else untold_bytes
+        return is_notable
 
     def seal(self, full: Iterable[Page]) -> None:
         with self._group.lock:
