@@ -10,16 +10,21 @@ from typing import Any, ParamSpec
 import torch
 import torch.nn.functional as F
 
-from torch_tiers import hardware, kernels
+from torch_tiers import hardware
 from torch_tiers._base.torch_private import in_backward
+from torch_tiers._base.units import KiB
 from torch_tiers.kernels import gpu
 from torch_tiers.memory import events
 from torch_tiers.quant import both_sides, input_gradient
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.codecs.base import FEW_TOKENS, Codec, Product
 from torch_tiers.quant.geometry import Run
+from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.weight import Weight
 
+# Reading so many bytes that nobody wants takes less time than one more read does.
+_GAP_BYTES = 64 * KiB
+_LARGEST_READ_BYTES = 512 * KiB
 _TERM_ELEMENTS = 1 << 20
 _P = ParamSpec("_P")
 
@@ -128,7 +133,7 @@ def grouped_on_gpu(x: torch.Tensor, weight: Weight, ends: torch.Tensor) -> Any:
 
 @_retried
 def gather(weight: Weight, run: Run, indices: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`F.embedding` with a run of the weight's rows. Only the panels named are fetched."""
+    """`F.embedding` with a run of the weight's rows. Only the panels near them are fetched."""
     layout, blob = weight.layout, weight.blob
     rows, height = indices.reshape(-1).long(), run.stop - run.start
     if len(rows) > FEW_TOKENS:
@@ -150,7 +155,7 @@ def gather(weight: Weight, run: Run, indices: torch.Tensor, dtype: torch.dtype) 
     out = torch.empty((len(rows), layout.cols), dtype=dtype, device="cpu")
     rows, order = rows.sort()
     done = 0
-    for start, stop, count in _neighbours(rows.tolist(), layout.tile_rows // 8):
+    for start, stop, count in _neighbours(rows.tolist(), layout):
         start, stop = layout.whole_panels(start, stop)
         data = blob.read_into_ram(*layout.byte_range(start, stop))
         part = slice(done, done + count)
@@ -160,11 +165,15 @@ def gather(weight: Weight, run: Run, indices: torch.Tensor, dtype: torch.dtype) 
     return out.to(blob.device).view(*indices.shape, layout.cols)
 
 
-def _neighbours(rows: list[int], most_rows: int) -> list[tuple[int, int, int]]:
+def _neighbours(rows: list[int], layout: Layout) -> list[tuple[int, int, int]]:
     """Sorted rows in runs worth one read each: first row, end row, and how many fall in it."""
+    gap_rows, most_rows = (
+        max(nbytes // layout.panel_bytes, 1) * layout.panel_rows
+        for nbytes in (_GAP_BYTES, _LARGEST_READ_BYTES)
+    )
     runs: list[tuple[int, int, int]] = []
     for row in rows:
-        if runs and row < min(runs[-1][1] + kernels.PANEL, runs[-1][0] + most_rows):
+        if runs and row < min(runs[-1][1] + gap_rows, runs[-1][0] + most_rows):
             runs[-1] = runs[-1][0], row + 1, runs[-1][2] + 1
         else:
             runs.append((row, row + 1, 1))
