@@ -89,8 +89,8 @@ class Runner:
         inputs = [Inputs() for _ in calls]
         for pattern, options, own in zip(self._patterns, calls, inputs, strict=True):
             pattern.prepare(options, step, own)
-        if missing_bytes := workspaces.missing_bytes(nbytes):
-            make_room(missing_bytes + x.nbytes)
+        if notable_bytes := workspaces.notable_bytes(nbytes, x.nbytes):
+            make_room(notable_bytes)
         step.held.append(memory := workspaces.take(nbytes))
         workspace = memory.data_ptr()
         if not held:

@@ -21,7 +21,7 @@ class _Workspaces(threading.local):
     def __init__(self) -> None:
         self._small = pages(_SMALL_BYTES)
         self._kept: Tensor | None = None
-        self._blocks_left = 0
+        self._blocks_left = self._untold_bytes = 0
 
     @contextmanager
     def shared(self, blocks: int) -> Iterator[None]:
@@ -32,16 +32,21 @@ class _Workspaces(threading.local):
         finally:
             self.stop_sharing()
 
-    def missing_bytes(self, nbytes: int) -> int:
-        """What `take` would map. One huge page spares hundreds of faults."""
-        if nbytes <= _SMALL_BYTES or (self._kept is not None and nbytes <= self._kept.nbytes):
+    def notable_bytes(self, nbytes: int, out_bytes: int) -> int:
+        """What the budget should hear of before a call with this workspace and output, or 0.
+
+        Outputs add up, as the heap seldom fills their holes.
+        """
+        missing_bytes = self._missing_bytes(nbytes)
+        self._untold_bytes += out_bytes * (nbytes > _SMALL_BYTES)
+        if not missing_bytes and self._untold_bytes < _SMALL_BYTES:
             return 0
-        self._kept = None
-        return round_up(nbytes, HUGE_PAGE_BYTES)
+        self._untold_bytes = 0
+        return missing_bytes + out_bytes
 
     def take(self, nbytes: int) -> Tensor:
         """The caller holds it for one native call."""
-        if missing_bytes := self.missing_bytes(nbytes):
+        if missing_bytes := self._missing_bytes(nbytes):
             self._kept = pages(missing_bytes)
         taken = self._small if self._kept is None else self._kept
         self._blocks_left -= 1
@@ -52,6 +57,13 @@ class _Workspaces(threading.local):
     def stop_sharing(self) -> None:
         """A block takes the ordinary path, whose activations need that room."""
         self._kept, self._blocks_left = None, 0
+
+    def _missing_bytes(self, nbytes: int) -> int:
+        """What `take` is to map. One that is kept and too small goes first."""
+        if nbytes <= _SMALL_BYTES or (self._kept is not None and nbytes <= self._kept.nbytes):
+            return 0
+        self._kept = None
+        return round_up(nbytes, HUGE_PAGE_BYTES)  # One huge page spares hundreds of faults.
 
 
 workspaces = _Workspaces()
