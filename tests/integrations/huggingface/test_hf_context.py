@@ -273,6 +273,14 @@ def test_a_loss_over_more_logits_than_fit_is_taken_in_chunks(tmp_path):
         torch.testing.assert_close(output.logits[:, -2:].clone(), expected.logits[:, -2:])
 
 
+def test_counting_what_a_pass_has_kept_computes_no_logits(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch_tiers.tiers.runtime.usage._LEAST_DOUBTED_BYTES", 0)
+    _, ids = saved(tmp_path, "gemma2", vocab_size=20000), tokens(400)
+    ram = tt.plan(tmp_path, format=None, context=400).least_ram_bytes
+    model = load(tmp_path, format=None, context=400, ram=ram)
+    assert model(ids, labels=ids).logits._recipe.value is None
+
+
 def test_a_copy_or_a_pickle_of_the_model_keeps_its_cache_format(wide):
     model, ids = load(wide, kv_format="q4"), tokens(20)
     expected = model(ids).logits

@@ -90,7 +90,8 @@ def _kept_bytes(output: object) -> int | None:
         elif not callable(each) and not isinstance(each, ModuleType):
             waiting += getattr(each, "__dict__", {}).values()
     # Of a buffer such as a cache's, only the parts that are viewed need have been written.
-    viewed = {id(base) for each in tensors if (base := view_base(each)) is not each}
+    with without_subclass_functions():  # To be asked for its base, a lazy tensor would compute.
+        viewed = {id(base) for each in tensors if (base := view_base(each)) is not each}
     return sum(each.numel() * each.element_size() for each in tensors if id(each) not in viewed)
 
 
