@@ -67,21 +67,21 @@ repeat(load, 50)
 """)
 
 
-def test_generating_far_past_the_context_gives_up_weights_and_then_warns():
+def test_generating_far_past_the_context_gives_up_weights_and_then_spills():
     code = """
 model = tt.from_pretrained(NAME, format="q4", ram="112MiB", context=32, dtype="float32")
 seen, cache = [], None
-with warnings.catch_warnings(record=True) as caught, torch.no_grad():
-    warnings.simplefilter("always")
+with torch.no_grad():
     for _ in range(100):
         cache = model(ids(32), past_key_values=cache, logits_to_keep=1).past_key_values
-        warned = sum(warning.category is tt.TiersWarning for warning in caught)
-        seen.append([tt.report(model).ram_bytes / 2**20, warned])
+        report = tt.report(model)
+        sizes = report.ram_bytes, report.bytes_written, report.peak_bytes
+        seen.append([nbytes / 2**20 for nbytes in sizes])
 print(json.dumps(seen))
 """
-    seen = json.loads(run_python(SETUP + code, timeout=1800))
-    assert seen[0][0] > 20 and seen[-1][1] == 1
-    assert all(resident < 1 for resident, warnings in seen if warnings)
+    resident, written, peaks = zip(*json.loads(run_python(SETUP + code, timeout=1800)), strict=True)
+    assert resident[0] > 20 and written[-1] > 50 and peaks[-1] <= 112
+    assert all(held < 1 for held, spilled in zip(resident, written, strict=True) if spilled)
 
 
 def test_ten_times_the_layers_hold_the_same_budget():

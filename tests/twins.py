@@ -69,5 +69,5 @@ def run_python(code, *arguments, timeout=240):
         text=True,
         timeout=timeout,
     )
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == 0 and "Exception ignored" not in done.stderr, done.stderr[-3000:]
     return done.stdout

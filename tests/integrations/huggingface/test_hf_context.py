@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from tiny_models import HEAD, build_tiny
+from twins import run_python
 
 import torch_tiers as tt
 from torch_tiers._base.units import GiB, MiB
@@ -338,3 +339,16 @@ def test_an_8b_model_at_32k_tokens_needs_a_gigabyte_and_the_plan_says_how(tmp_pa
     assert plan.kv_disk_bytes == plan.end_disk_bytes == 0
     main(["plan", str(tmp_path), "--format", "q4", "--ram", "64MiB", "--kv-format", "int8"])
     assert "set --kv-format to q4" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_cache_that_lives_until_the_program_ends_goes_quietly(wide):
+    code = """
+        import torch, torch_tiers as tt
+        model = tt.from_pretrained(sys.argv[1], format="q4", ram="256MiB", context=128)
+        with torch.no_grad():
+            cache = model(torch.ones(1, 100, dtype=torch.long)).past_key_values
+        # Modules that are still held have their globals cleared, and this one last.
+        sys.kept = list(sys.modules.values())
+        print(cache.get_seq_length())
+    """
+    assert run_python(code, wide) == "100\n"

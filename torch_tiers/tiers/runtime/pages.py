@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -63,8 +64,9 @@ class Page:
             self._ledger.add({tier: nbytes})
         self.tier, self.counted_bytes = tier, nbytes
 
-    def __del__(self) -> None:
-        self.count(self.tier, 0)
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then the modules' globals may be gone.
+            self.count(self.tier, 0)
 
 
 class PageSpace:
