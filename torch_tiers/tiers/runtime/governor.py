@@ -289,7 +289,7 @@ class Governor(ABC):
 
     @abstractmethod
     def _unclaimed_bytes(self) -> int:
-        """Staging that streaming will take, and has not yet."""
+        """What a streamed model keeps free: staging that it will take, and has not yet."""
 
     @abstractmethod
     def _unpacking_bytes(self) -> int:

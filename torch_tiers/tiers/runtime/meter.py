@@ -82,6 +82,9 @@ class Meter(TierMeter):
     Whatever is freed between passes is taken to be the model's, since its outputs die there.
     """
 
+    _earlier_code_bytes = 0
+    """The most that any model of this process has paged in."""
+
     def __init__(self, budget_bytes: int, known_bytes: int = 0) -> None:
         total_bytes, self._file_bytes = hardware.resident_parts()
         super().__init__(total_bytes, known_bytes)
@@ -114,8 +117,15 @@ class Meter(TierMeter):
             # It falls below none in a forked child, which pages its parent's code in again.
             self._code_bytes += paged_in
         code_bytes = min(max(self._code_bytes, 0), self.most_code_bytes)
+        Meter._earlier_code_bytes = max(Meter._earlier_code_bytes, code_bytes)
         self.used_bytes = known_bytes + max(self._extra_bytes, 0) + code_bytes
         return self.used_bytes
+
+    @property
+    def inherited_bytes(self) -> int:
+        """Code that is not counted as this model's only since an earlier one has paged it in."""
+        earlier_bytes = min(Meter._earlier_code_bytes, self.most_code_bytes)
+        return max(earlier_bytes - max(self._code_bytes, 0), 0)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -20,9 +20,10 @@ class RamGovernor(Governor):
 
     def __init__(self, mover: Mover, pages: PageStore) -> None:
         super().__init__(Tier.RAM, mover, pages)
+        self._meter: Meter | None = None
 
     def _new_meter(self, ram_meter: Meter | None) -> Meter:
-        meter = ram_meter or Meter(self._limit_bytes, self._known_bytes())
+        meter = self._meter = ram_meter or Meter(self._limit_bytes, self._known_bytes())
         meter.most_code_bytes = max(meter.most_code_bytes, self._mover.split.needs.overhead_bytes)
         return meter
 
@@ -33,8 +34,10 @@ class RamGovernor(Governor):
         return own_bytes + self._fixed_bytes() * (self._group.near is Tier.RAM)
 
     def _unclaimed_bytes(self) -> int:
+        """With inherited code, so that a model loaded again takes the process no higher."""
         pool = self._group.pool.stats()
-        return max(self._mover.split.staging_bytes - pool.live_bytes - pool.cached_bytes, 0)
+        staging_bytes = self._mover.split.staging_bytes - pool.live_bytes - pool.cached_bytes
+        return max(staging_bytes, 0) + (self._meter.inherited_bytes if self._meter else 0)
 
     def _unpacking_bytes(self) -> int:
         return 0
