@@ -2,6 +2,7 @@ import itertools
 import os
 import signal
 import threading
+from concurrent import futures
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 import torch_tiers as tt
 from torch_tiers.storage import Extent
+from torch_tiers.tiers.runtime.reader import Prefetcher, Read
 
 PARTS = [None, ..., True, 1, slice(1, None, 2), [0, 2], torch.eye(3).bool()]
 PARTS += [torch.arange(6) % 3 == 0, (torch.arange(6) % 3 == 0).byte()]
@@ -75,3 +77,19 @@ def test_a_buffer_that_is_a_view_is_saved_with_the_values_that_it_shows(values, 
     saved.view, loaded.view = nn.Buffer(values), nn.Buffer(torch.zeros_like(values))
     tt.save(saved, tmp_path)
     assert tt.load(loaded, tmp_path).view.tolist() == values.tolist()
+
+
+def test_a_failed_read_takes_the_failures_of_those_after_it_along():
+    def run():
+        if is_broken:
+            raise tt.StorageError("cut short")
+        return torch.ones(1)
+
+    prefetcher, is_broken = Prefetcher(2), True
+    first, second = (Read(key, "weight", run) for key in range(2))
+    prefetcher.expect([first, second])
+    futures.wait(prefetcher._ahead.values())
+    with pytest.raises(tt.StorageError):
+        prefetcher.take(first, [second])
+    is_broken = False
+    assert prefetcher.take(second, []).item() == 1

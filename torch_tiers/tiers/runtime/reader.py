@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from torch_tiers.errors import StorageError
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import register_cache, registered_caches
 from torch_tiers.memory.pool import MemoryPool
@@ -78,7 +79,11 @@ class Prefetcher:
             future = self._ahead.pop(read.key, None)
             self._follow(wanted)
         with events.span("wait", read.name):
-            return read.run() if future is None else future.result()
+            try:
+                return read.run() if future is None else future.result()
+            except StorageError:
+                self.trim()  # Others may have met the same fault, which the next call need not.
+                raise
 
     def take_if_done(self, read: Read) -> torch.Tensor | None:
         """The result of `read`, if it was started ahead and has succeeded."""
