@@ -124,8 +124,7 @@ class Meter(TierMeter):
     @property
     def inherited_bytes(self) -> int:
         """Code that is not counted as this model's only since an earlier one has paged it in."""
-        earlier_bytes = min(Meter._earlier_code_bytes, self.most_code_bytes)
-        return max(earlier_bytes - max(self._code_bytes, 0), 0)
+        return max(Meter._earlier_code_bytes - max(self._code_bytes, 0), 0)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -35,9 +35,11 @@ class RamGovernor(Governor):
 
     def _unclaimed_bytes(self) -> int:
         """With inherited code, so that a model loaded again takes the process no higher."""
-        pool = self._group.pool.stats()
-        staging_bytes = self._mover.split.staging_bytes - pool.live_bytes - pool.cached_bytes
-        return max(staging_bytes, 0) + (self._meter.inherited_bytes if self._meter else 0)
+        pool, split = self._group.pool.stats(), self._mover.split
+        staging_bytes = max(split.staging_bytes - pool.live_bytes - pool.cached_bytes, 0)
+        inherited_bytes = self._meter.inherited_bytes if self._meter else 0
+        # It stays well within what the plan has set aside, or the planned weights would leave.
+        return staging_bytes + min(inherited_bytes, split.needs.overhead_bytes // 2)
 
     def _unpacking_bytes(self) -> int:
         return 0
