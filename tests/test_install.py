@@ -38,9 +38,8 @@ def test_the_oldest_stack_runs_without_bitsandbytes_or_gguf(tmp_path):
         for library in Path(folder).glob("*.so"):
             shutil.copy(library, package / "kernels")
     env = os.environ | {"PYTHONPATH": str(package.parent), "CUDA_VISIBLE_DEVICES": ""}
-    env["PYTHONSAFEPATH"] = "1"  # Or a child would import the checkout, which has no library.
     for options in (["tests/test_any_stack.py", "-m", "slow"], ["tests/tiers/gpu"]):
-        command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options]
+        command = [python, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", *options]
         subprocess.run(command, cwd=ROOT, env=env, check=True)
 
 

@@ -24,7 +24,8 @@ sys.exit(pytest.main(sys.argv[1:]))
 
 
 def run_simulated(*arguments, copy=""):
-    command = [sys.executable, "-c", PYTEST.format(copy=str(copy)), "-q", "-p", "no:cacheprovider"]
+    code = PYTEST.format(copy=str(copy))
+    command = [sys.executable, "-P", "-c", code, "-q", "-p", "no:cacheprovider"]
     env = os.environ | {"SIMULATED_GPU": "1"}
     result = subprocess.run([*command, *arguments], env=env, capture_output=True, text=True)
     return result.returncode, result.stdout + result.stderr
