@@ -30,9 +30,11 @@ lint: $(VENV)/.package $(VENV)/.dev
 benchmark: $(VENV)/.package $(VENV)/.dev
 	$(BIN)/python benchmarks/inference.py
 
-# It takes the packages that $(PYTHON) has, and installs nothing. STEPS may name some steps.
+# It takes the packages that $(PYTHON) has, and installs nothing. STEPS may name some steps,
+# FOLDER gets the report and the logs, and WORK keeps the build for the next run.
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py $(STEPS)
+	$(PYTHON) benchmarks/gpu_check.py $(STEPS) $(if $(FOLDER),--folder "$(FOLDER)") \
+		$(if $(WORK),--work "$(WORK)")
 
 $(VENV)/.base: requirements.txt
 	$(PYTHON) -m venv $(VENV)

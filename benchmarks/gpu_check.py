@@ -1,25 +1,31 @@
-"""Checks this checkout on a GPU, offline, with the packages that are there. It writes one report.
+"""Checks this checkout on a GPU, offline, with the packages that are there.
 
-    python3 benchmarks/gpu_check.py [STEP ...]
+    python3 benchmarks/gpu_check.py [suites] [kernels] [decode] [--folder FOLDER]
 
-It needs CMake, a C++ compiler and pytest. Each step ends within eight minutes and can run alone.
+It needs CMake, a C++ compiler and pytest. Each step ends within seven minutes and can run alone.
+The folder gets report.md and a log for each step, which are written as the steps go.
 With SIMULATED_GPU=1 the steps are rehearsed, in small, on the simulated GPU.
 """
 
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from importlib import metadata
+from contextlib import suppress
+from importlib import metadata, util
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 IS_SIMULATED = os.environ.get("SIMULATED_GPU") == "1"
-MOST_SECONDS = 470
+MOST_SECONDS, GRACE_SECONDS = 400, 15
+CORES = len(os.sched_getaffinity(0))
+MOST_WORKERS = 12
 PACKAGES = (
     "torch",
     "triton",
@@ -30,83 +36,71 @@ PACKAGES = (
     "bitsandbytes",
 )
 SUITES = "tests/tiers/gpu"
-PYTEST = sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"
 DEVICE_NAME = (
     "import torch; print(torch.cuda.get_device_name(0), torch.cuda.get_device_capability(0))"
 )
+# What only the log keeps: pytest's lines for tests that start, pass or skip, and CMake's progress.
+PROGRESS = re.compile(
+    r"(\[gw\d+\] .* (PASSED|SKIPPED) |tests/\S+::(?!.* (FAILED|ERROR))|-- |\[ *\d+%\])"
+)
 
 
-def kernel_step(dtype):
+def suites():
+    """Each worker is a process, so a test that measures memory sees only its own."""
+    pytest = "pytest", "-v", "-rfEs", "--tb=short", "--durations=5", "-p", "no:cacheprovider"
+    workers = ["-n", str(min(CORES, MOST_WORKERS))] if util.find_spec("xdist") else []
+    chosen = [] if IS_SIMULATED else ["-m", "cuda"]
+    return "env", "OMP_NUM_THREADS=1", sys.executable, "-m", *pytest, *workers, *chosen, SUITES
+
+
+def kernels():
     if IS_SIMULATED:
-        command = sys.executable, f"{SUITES}/triton_cases.py", "interpret", dtype, "q4_k"
-        return "env", "TRITON_INTERPRET=1", *command
-    chosen = "compiled and " + {"float16": "float16 and not bfloat16"}.get(dtype, dtype)
-    return *PYTEST, "-m", "cuda", f"{SUITES}/test_gpu_triton.py", "-k", chosen
+        cases = f"{SUITES}/triton_cases.py", "interpret", "bfloat16", "q4_k"
+        return "env", "TRITON_INTERPRET=1", sys.executable, *cases
+    return sys.executable, "benchmarks/gpu_products.py"
 
 
-def suite_step(chosen):
-    return *PYTEST, *([] if IS_SIMULATED else ["-m", "cuda"]), SUITES, "-k", chosen
-
-
-def benchmark_step(part):
+def decode():
     if IS_SIMULATED:
-        small = "--layers", "1", "--width", "128", "--gpu", "512MiB", "--tokens", "2"
-        return sys.executable, f"{SUITES}/simulated_benchmark.py", part, *small
-    return sys.executable, "benchmarks/gpu.py", part
+        shape = "--layers", "4", "--width", "256", "--vocabulary", "1024"
+        lengths = "--context", "40", "--tokens", "2", "--rounds", "1"
+        return sys.executable, f"{SUITES}/simulated_benchmark.py", *shape, *lengths
+    return sys.executable, "benchmarks/gpu.py"
 
 
-STEPS = {
-    "build": None,
-    **{f"kernels-{dtype}": kernel_step(dtype) for dtype in ("float32", "float16", "bfloat16")},
-    "modules": suite_step("not (test_gpu_triton or test_gpu_models or test_gpu_experts)"),
-    "models": suite_step("test_gpu_models or test_gpu_experts"),
-    **{part: benchmark_step(part) for part in ("offloaded", "lora", "resident")},
-}
+STEPS = {"suites": suites, "kernels": kernels, "decode": decode}
 
 
-def run(commands, folder):
-    """Whether all passed within the time of one step, and what they printed."""
-    env = os.environ | {"PYTHONPATH": str(folder), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-    deadline, output = time.monotonic() + MOST_SECONDS, ""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-    for command in commands:
-        try:
-            process = subprocess.Popen(command, cwd=folder, env=env, process_group=0, **pipes)
-        except FileNotFoundError:
-            return False, f"{output}{command[0]} is not installed.\n"
-        try:
-            output += process.communicate(timeout=deadline - time.monotonic())[0]
-        except (subprocess.TimeoutExpired, KeyboardInterrupt) as error:
-            os.killpg(process.pid, signal.SIGKILL)
-            if isinstance(error, KeyboardInterrupt):
-                raise
-            return False, f"{output}{process.communicate()[0]}\nStopped after {MOST_SECONDS} s.\n"
-        if process.returncode:
-            return False, output
-    return True, output
+class Report:
+    """The latest result of each step on one device, also of earlier runs into the same folder."""
+
+    def __init__(self, folder, device):
+        self.folder, self.device = folder, device
+        self._record = folder / "results.json"
+        earlier = json.loads(self._record.read_text()) if self._record.exists() else {}
+        self._results = earlier.get(device, {})
+        packages = ", ".join(f"{package} {version(package)}" for package in PACKAGES)
+        self.versions = f"Python {sys.version.split()[0]}, {packages}"
+
+    def update(self, step, verdict, seconds, output):
+        at = time.strftime("%Y-%m-%d %H:%M")
+        self._results[step] = {"verdict": verdict, "seconds": seconds, "at": at, "output": output}
+        lines = ["# GPU check", "", self.device, "", self.versions, ""]
+        lines += ["| Step | Result | Seconds | At |", "|---|---|---|---|"]
+        for name in ("build", *STEPS):
+            found = self._results.get(name, {"verdict": "not run", "seconds": "", "at": ""})
+            lines.append(f"| {name} | {found['verdict']} | {found['seconds']} | {found['at']} |")
+        for name in filter(self._results.get, ("build", *STEPS)):
+            lines += ["", f"## {name}", "", "````", self._results[name]["output"].strip(), "````"]
+        write_whole(self._record, json.dumps({self.device: self._results}))
+        write_whole(self.folder / "report.md", "\n".join(lines) + "\n")
 
 
-def build(folder):
-    """Copies the sources, so that the library never shadows that of an installed package."""
-    tree, native = folder / "tree", folder / "native"
-    shutil.rmtree(tree, ignore_errors=True)
-    for name in ("torch_tiers", "tests", "benchmarks"):
-        shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("*.so", "*.pyc"))
-    shutil.copy(ROOT / "pyproject.toml", tree)
-    configure = "cmake", "-S", ROOT / "csrc", "-B", native, "-DCMAKE_BUILD_TYPE=Release"
-    compile = "cmake", "--build", native, "--parallel", str(len(os.sched_getaffinity(0)))
-    install = "cmake", "--install", native, "--prefix", tree
-    is_native = "from torch_tiers import kernels; assert len(kernels.available_kernels()) > 1"
-    return run([configure, compile, install, (sys.executable, "-c", is_native)], tree)
-
-
-def describe(folder):
-    """The device, or None and why there is none."""
-    if IS_SIMULATED:
-        return "A rehearsal on the simulated GPU. Its timings mean nothing.", ""
-    is_there, output = run([(sys.executable, "-c", DEVICE_NAME)], folder)
-    last_line = output.strip().rpartition("\n")[2]
-    return (last_line, "") if is_there else (None, last_line)
+def write_whole(path, text):
+    """A run that is killed leaves the old text or the new."""
+    partial = path.with_name("partial")
+    partial.write_text(text)
+    partial.replace(path)
 
 
 def version(package):
@@ -116,45 +110,110 @@ def version(package):
         return "absent"
 
 
-def write_report(path, device, results):
-    packages = ", ".join(f"{package} {version(package)}" for package in PACKAGES)
-    lines = ["# GPU check", "", device, "", f"Python {sys.version.split()[0]}, {packages}", ""]
-    lines += ["| Step | Result | Seconds | At |", "|---|---|---|---|"]
-    for step in STEPS:
-        found = results.get(step, {"verdict": "not run", "seconds": "", "at": ""})
-        lines.append(f"| {step} | {found['verdict']} | {found['seconds']} | {found['at']} |")
-    for step in filter(results.get, STEPS):
-        lines += ["", f"## {step}", "", "````", results[step]["output"].strip(), "````"]
-    path.write_text("\n".join(lines) + "\n")
+def run(command, work, log, deadline, on_wait):
+    """Whether the command passed by the deadline. Nothing that it started outlives it."""
+    tree = work / "tree"
+    env = os.environ | {"PYTHONPATH": str(tree), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    env |= {"TMPDIR": str(work / "scratch"), "COLUMNS": "200"}
+    streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    try:
+        process = subprocess.Popen(command, cwd=tree, env=env, process_group=0, **streams)
+    except FileNotFoundError:
+        print(f"{command[0]} is not installed.", file=log, flush=True)
+        return False
+    is_late = False
+    try:
+        while process.poll() is None and time.monotonic() < deadline + GRACE_SECONDS:
+            if not is_late and (is_late := time.monotonic() > deadline):
+                print(f"\nStopped after {MOST_SECONDS} s.", file=log, flush=True)
+                # An interrupted pytest still prints its failures.
+                os.killpg(process.pid, signal.SIGINT)
+            on_wait()
+            time.sleep(0.25)
+    finally:
+        with suppress(ProcessLookupError):  # All of its processes have ended.
+            os.killpg(process.pid, signal.SIGKILL)
+    return process.wait() == 0 and not is_late
+
+
+def run_step(step, commands, work, report):
+    """Whether all commands passed. Their output reaches log, terminal and report as it comes."""
+    path, start, shown = report.folder / f"{step}.log", time.monotonic(), []
+
+    def publish(verdict="unfinished"):
+        *lines, open_line = path.read_text(errors="replace").split("\n")
+        lines += [] if verdict == "unfinished" else [open_line]
+        new = [line for line in lines if line.strip() and not PROGRESS.match(line)][len(shown) :]
+        if new:
+            print(*new, sep="\n", flush=True)
+            shown.extend(new)
+        if new or verdict != "unfinished":
+            report.update(step, verdict, round(time.monotonic() - start), "\n".join(shown))
+
+    print(f"## {step}", flush=True)
+    report.update(step, "unfinished", 0, "")
+    path.write_text("")
+    with path.open("a") as log:
+        has_passed = all(run(each, work, log, start + MOST_SECONDS, publish) for each in commands)
+    publish(verdict := "passed" if has_passed else "FAILED")
+    print(f"{step}: {verdict} in {time.monotonic() - start:.0f} s", flush=True)
+    return has_passed
+
+
+def copy_sources(work):
+    """The library is built into a copy, so that it never shadows that of an installed package."""
+    tree, scratch = work / "tree", work / "scratch"
+    for folder in filter(Path.exists, (tree, scratch)):
+        shutil.rmtree(folder)
+    for name in ("torch_tiers", "tests", "benchmarks"):
+        shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    shutil.copy(ROOT / "pyproject.toml", tree)
+    scratch.mkdir()
+
+
+def build(work):
+    native = work / "native"
+    is_native = "from torch_tiers import kernels; assert len(kernels.available_kernels()) > 1"
+    return [
+        ("cmake", "-S", ROOT / "csrc", "-B", native, "-DCMAKE_BUILD_TYPE=Release"),
+        ("cmake", "--build", native, "--parallel", str(CORES)),
+        ("cmake", "--install", native, "--prefix", work / "tree"),
+        (sys.executable, "-c", is_native),
+    ]
+
+
+def find_device():
+    if IS_SIMULATED:
+        return "A rehearsal on the simulated GPU. Its timings mean nothing."
+    found = subprocess.run((sys.executable, "-c", DEVICE_NAME), capture_output=True, text=True)
+    if found.returncode:
+        problem = found.stderr.strip().rpartition("\n")[2]
+        sys.exit(f"torch finds no CUDA device ({problem}). SIMULATED_GPU=1 rehearses without one.")
+    return found.stdout.strip().rpartition("\n")[2]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", metavar="STEP", help=f"of {', '.join(STEPS)}")
     parser.add_argument("--folder", type=Path, default=ROOT / "build" / "gpu-check")
+    parser.add_argument("--work", type=Path, help="keeps the build there for the next run")
     arguments = parser.parse_args()
     if unknown := set(arguments.steps) - set(STEPS):
         parser.error(f"{unknown.pop()!r} is no step. Choose from {', '.join(STEPS)}.")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    device = find_device()
     (folder := arguments.folder.resolve()).mkdir(parents=True, exist_ok=True)
-    device, problem = describe(folder)
-    if device is None:
-        sys.exit(f"torch finds no CUDA device ({problem}). SIMULATED_GPU=1 rehearses without one.")
-    record = folder / "results.json"
-    results = json.loads(record.read_text()).get(device, {}) if record.exists() else {}
-    steps = [step for step in STEPS if step in ("build", *(arguments.steps or STEPS))]
-    for step in steps:
-        start = time.monotonic()
-        has_passed, output = run([STEPS[step]], folder / "tree") if STEPS[step] else build(folder)
-        verdict, seconds = "passed" if has_passed else "FAILED", round(time.monotonic() - start)
-        at = time.strftime("%Y-%m-%d %H:%M")
-        results[step] = {"verdict": verdict, "seconds": seconds, "at": at, "output": output}
-        record.write_text(json.dumps({device: results}))
-        write_report(folder / "report.md", device, results)
-        print(f"{step}: {verdict} in {seconds} s", flush=True)
-        if step == "build" and not has_passed:
-            break
-    print(f"The report is {folder / 'report.md'}")
-    sys.exit(any(results[step]["verdict"] != "passed" for step in steps if step in results))
+    report = Report(folder, device)
+    print(device, report.versions, sep="\n", flush=True)
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as temporary:
+        work = (arguments.work.resolve() if arguments.work else Path(temporary)) / "gpu-check"
+        copy_sources(work)
+        passed = {"build": run_step("build", build(work), work, report)}
+        for step in (arguments.steps or STEPS) if passed["build"] else ():
+            passed[step] = run_step(step, [STEPS[step]()], work, report)
+    failed = [step for step, has_passed in passed.items() if not has_passed]
+    print(f"Failed: {', '.join(failed) or 'nothing'}. The report is {folder / 'report.md'}")
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

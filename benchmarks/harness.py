@@ -47,8 +47,9 @@ class Side:
     that of another environment.
     """
 
-    def __init__(self, function, *, python=sys.executable, **options):
-        print(f"{function.__name__} {options}", file=sys.stderr)
+    def __init__(self, function, *, python=sys.executable, is_quiet=False, **options):
+        if not is_quiet:
+            print(f"{function.__name__} {options}", file=sys.stderr)
         command = [python, sys.argv[0], "--side", function.__name__, json.dumps(options)]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, preexec_fn=_unbind
@@ -62,7 +63,8 @@ class Side:
         raise subprocess.CalledProcessError(self._process.wait(), self._process.args)
 
     def close(self):
-        self._process.communicate()
+        if not self._process.stdin.closed:
+            self._process.communicate()
 
 
 def _unbind():

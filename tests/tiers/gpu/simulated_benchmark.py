@@ -1,4 +1,4 @@
-"""benchmarks/gpu.py on the simulated GPU. accelerate knows no such device, so its side fails."""
+"""benchmarks/gpu.py on the simulated GPU. accelerate knows no such device, and runs on the CPU."""
 
 import importlib
 import sys

@@ -3,7 +3,6 @@
 import functools
 import types
 
-import peft
 import pytest
 import torch
 import transformers
@@ -35,6 +34,7 @@ def folder(tmp_path_factory):
 
 def outcome(model):
     """Greedy tokens, their logits, and the loss and adapters of one LoRA step."""
+    peft = pytest.importorskip("peft")
     ids, device = IDS.to(model.device), model.device
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     result = model.eval().generate(ids, max_new_tokens=3, min_new_tokens=3, **options)
