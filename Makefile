@@ -31,10 +31,10 @@ benchmark: $(VENV)/.package $(VENV)/.dev
 	$(BIN)/python benchmarks/inference.py
 
 # It takes the packages that $(PYTHON) has, and installs nothing. STEPS may name some steps,
-# FOLDER gets the report and the logs, and WORK keeps the build for the next run.
+# FOLDER gets the report and the logs, and LIBRARY is a native library that is already built.
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(STEPS) $(if $(FOLDER),--folder "$(FOLDER)") \
-		$(if $(WORK),--work "$(WORK)")
+		$(if $(LIBRARY),--library "$(LIBRARY)")
 
 $(VENV)/.base: requirements.txt
 	$(PYTHON) -m venv $(VENV)

@@ -3,7 +3,7 @@
     python benchmarks/gpu.py [resident] [offloaded] [lora]
 
 The model has the shape of Llama 3 8B and random weights, so nothing is downloaded. In q4 it takes
-5 GB of the temporary folder. The peers' models take 16 GB of the GPU or of RAM.
+5 GB of the temporary folder. The peers' models take 16 GB of the GPU.
 
 resident   All on the GPU, beside transformers in bfloat16 and the measured bandwidth.
 offloaded  Half in RAM, beside accelerate's offload at the same budget and the measured bus.

@@ -63,7 +63,7 @@ def kernels():
 def decode():
     if IS_SIMULATED:
         shape = "--layers", "4", "--width", "256", "--vocabulary", "1024"
-        lengths = "--context", "40", "--tokens", "2", "--rounds", "1"
+        lengths = "--context", "70", "--tokens", "2", "--rounds", "1"
         return sys.executable, f"{SUITES}/simulated_benchmark.py", *shape, *lengths
     return sys.executable, "benchmarks/gpu.py"
 
@@ -163,22 +163,23 @@ def run_step(step, commands, work, report):
 def copy_sources(work):
     """The library is built into a copy, so that it never shadows that of an installed package."""
     tree, scratch = work / "tree", work / "scratch"
-    for folder in filter(Path.exists, (tree, scratch)):
-        shutil.rmtree(folder)
     for name in ("torch_tiers", "tests", "benchmarks"):
         shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("*.so", "*.pyc"))
     shutil.copy(ROOT / "pyproject.toml", tree)
     scratch.mkdir()
 
 
-def build(work):
-    native = work / "native"
+def build(work, library):
+    native, tree = work / "native", work / "tree"
     is_native = "from torch_tiers import kernels; assert len(kernels.available_kernels()) > 1"
+    check = sys.executable, "-c", is_native
+    if library:
+        return [("cp", library.resolve(), tree / "torch_tiers/kernels/libtorch_tiers.so"), check]
     return [
         ("cmake", "-S", ROOT / "csrc", "-B", native, "-DCMAKE_BUILD_TYPE=Release"),
-        ("cmake", "--build", native, "--parallel", str(CORES)),
-        ("cmake", "--install", native, "--prefix", work / "tree"),
-        (sys.executable, "-c", is_native),
+        ("env", "MAKEFLAGS=", "MAKELEVEL=", "cmake", "--build", native, "--parallel", str(CORES)),
+        ("cmake", "--install", native, "--prefix", tree),
+        check,
     ]
 
 
@@ -196,7 +197,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", metavar="STEP", help=f"of {', '.join(STEPS)}")
     parser.add_argument("--folder", type=Path, default=ROOT / "build" / "gpu-check")
-    parser.add_argument("--work", type=Path, help="keeps the build there for the next run")
+    parser.add_argument("--library", type=Path, help="a libtorch_tiers.so, in place of a build")
     arguments = parser.parse_args()
     if unknown := set(arguments.steps) - set(STEPS):
         parser.error(f"{unknown.pop()!r} is no step. Choose from {', '.join(STEPS)}.")
@@ -206,9 +207,9 @@ def main():
     report = Report(folder, device)
     print(device, report.versions, sep="\n", flush=True)
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as temporary:
-        work = (arguments.work.resolve() if arguments.work else Path(temporary)) / "gpu-check"
+        work = Path(temporary)
         copy_sources(work)
-        passed = {"build": run_step("build", build(work), work, report)}
+        passed = {"build": run_step("build", build(work, arguments.library), work, report)}
         for step in (arguments.steps or STEPS) if passed["build"] else ():
             passed[step] = run_step(step, [STEPS[step]()], work, report)
     failed = [step for step, has_passed in passed.items() if not has_passed]

@@ -43,8 +43,14 @@ def on_meta(config):
 
 
 def fill(model, device_of):
-    """Gives each parameter of a model on `meta` values, on the device for its name."""
-    state = {name: _floats(old.shape, device_of(name)) for name, old in model.named_parameters()}
+    """Gives each parameter of a model on `meta` values, on the device for its name.
+
+    Layers in RAM share their memory. One layer of a large model already exceeds the CPU's caches.
+    """
+    in_ram, state = functools.cache(lambda _role, shape: _floats(shape, "cpu")), {}
+    for name, old in model.named_parameters():
+        device, role = device_of(name), name.split(".")[-2]
+        state[name] = in_ram(role, old.shape) if device == "cpu" else _floats(old.shape, device)
     model.load_state_dict(state, assign=True)
     return model
 
