@@ -54,6 +54,12 @@ class Device(Protocol):
     def is_capturing(self) -> bool:
         """Whether this thread's work is being recorded for replay, as in a CUDA graph."""
 
+    def lacking_workspace_bytes(self) -> int | None:
+        """What this thread's first product in its queue will keep, or None if that is past."""
+
+    def take_workspace(self) -> None:
+        """Allocates that now."""
+
 
 class _Passed:
     def query(self) -> bool:
@@ -108,6 +114,12 @@ class PlainDevice:
 
     def is_capturing(self) -> bool:
         return False
+
+    def lacking_workspace_bytes(self) -> int | None:
+        return None
+
+    def take_workspace(self) -> None:
+        pass
 
 
 @functools.cache

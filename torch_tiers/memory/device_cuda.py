@@ -1,4 +1,4 @@
-"""The `Device` protocol on CUDA and ROCm. Every call that the tiers make to them is here."""
+"""The `Device` protocol on CUDA and ROCm. The tiers reach them only through it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch_tiers._base.units import format_size
 from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers.kernels import gpu
+from torch_tiers.memory.blas_workspaces import BlasWorkspaces
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every context, whichever is current.
 
@@ -27,8 +28,7 @@ class CudaDevice:
         self._copies = self._cuda.Stream(device)
         self._has_warned = False
         # The context, cuBLAS and Triton's compiler take RAM on first use, under no budget.
-        square = torch.ones(8, 8, device=device)
-        torch.mm(square, square)
+        self._workspaces = BlasWorkspaces(device, self.used_bytes)
         gpu.prepare(device)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
@@ -87,6 +87,12 @@ class CudaDevice:
 
     def is_capturing(self) -> bool:
         return bool(self._cuda.is_current_stream_capturing())
+
+    def lacking_workspace_bytes(self) -> int | None:
+        return self._workspaces.lacking_bytes()
+
+    def take_workspace(self) -> None:
+        self._workspaces.take()
 
     def _allocated(self, which: str) -> int:
         # `memory_allocated` would flatten and sort all the allocator's statistics to give this one.

@@ -109,9 +109,6 @@ def rig(request, monkeypatch):
             pytest.skip("needs a CUDA device")
         rig = Rig(torch.device("cuda", 0), torch.cuda)
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-        # cuBLAS takes a workspace for each thread, which is larger than these tests' budgets.
-        with torch.enable_grad():
-            torch.nn.Linear(64, 64).cuda()(torch.ones(64, 64).cuda()).sum().backward()
     else:
         machine, device = simulated_gpu.gpu, torch.device(simulated_gpu.NAME, 0)
         machine.reset()

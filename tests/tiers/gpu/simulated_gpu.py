@@ -28,6 +28,10 @@ class Machine:
         self.reset()
 
     def reset(self):
+        self.workspace_bytes, self.workspaces = 512, {}
+        """What the first product with each of cuBLAS's handles takes on each stream, and keeps."""
+        self.attentions = []
+        """For each call of attention, whether cuDNN was allowed."""
         self.capacity_bytes = 1 << 32
         self.peak_bytes, self.peak_pinned_bytes = self.used_bytes, self.pinned_bytes
         self.pin_limit_bytes = 1 << 40
@@ -190,10 +194,28 @@ class Stream(torch.Stream):
 
 
 class _Current(threading.local):
-    stream = None
+    stream = handle = None
 
 
 _current = _Current()
+
+
+class _Handle:
+    """As in torch, a thread that ends leaves its handle of cuBLAS to the next."""
+
+    def __init__(self):
+        self.name = _idle_handles.pop() if _idle_handles else object()
+        weakref.finalize(self, _idle_handles.append, self.name)
+
+
+_idle_handles = []
+
+
+def use_blas():
+    _current.handle = _current.handle or _Handle()
+    key = _current.handle.name, current_stream().stream_id
+    if key not in gpu.workspaces:
+        gpu.workspaces[key] = torch.empty(gpu.workspace_bytes, dtype=torch.uint8, device=NAME)
 
 
 def current_stream(device=None):

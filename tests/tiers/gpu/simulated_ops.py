@@ -17,6 +17,7 @@ from simulated_gpu import (
     gpu,
     is_pinned,
     lock,
+    use_blas,
 )
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -144,6 +145,8 @@ def _run(op, *args, **kwargs):
         return _on_device(value) if isinstance(value, torch.Tensor) else value
 
     with lock:
+        if op.overloadpacket in (aten.mm, aten.addmm, aten.bmm):
+            use_blas()
         result = _callable(op)(*_map(down, args), **_map(down, kwargs))
         for view, original in originals.values():
             if view.shape != original.shape:
@@ -208,6 +211,7 @@ def _convolution(*args):
 def _attention(*args, **kwargs):
     """One op that holds no scores, as on CUDA. With gradients it is written out."""
     op = aten.scaled_dot_product_attention.default
+    gpu.attentions.append(torch.backends.cuda.cudnn_sdp_enabled())
     if torch.is_grad_enabled() and any(part.requires_grad for part in args[:3]):
         return op.decompose(*args, **kwargs)
     return _run(op, *args, **kwargs)

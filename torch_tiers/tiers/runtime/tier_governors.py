@@ -88,6 +88,20 @@ class GpuGovernor(Governor):
                 'Use torch.compile(mode="reduce-overhead"), which leaves them out of its graphs.'
             )
         super().enter(token, is_outermost, input_size)
+        self._take_workspace()
+
+    def make_room(self, nbytes: int) -> None:
+        self._take_workspace()  # Backward runs in a thread that enters no pass.
+        super().make_room(nbytes)
+
+    def _take_workspace(self) -> None:
+        """Weights give way before a new thread or stream takes cuBLAS's memory, and not after."""
+        if self._usage is None or (nbytes := self._device.lacking_workspace_bytes()) is None:
+            return
+        with self._group.lock:
+            if nbytes:
+                self._give_way(self._usage, self._read(self._usage), 0, nbytes)
+            self._device.take_workspace()
 
     def _regain(self, need_bytes: int) -> None:
         has_run_out, self._has_run_out = self._has_run_out, False
