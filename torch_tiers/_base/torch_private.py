@@ -163,6 +163,12 @@ def without_override(function: Any) -> Callable[..., Any]:
     return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
+def allows_all_attention_backends() -> bool:
+    """False once a backend is turned off, as by any `sdpa_kernel` that does not list all five."""
+    names = "cudnn", "flash", "mem_efficient", "math", "overrideable"
+    return all(getattr(torch._C, f"_get_{name}_sdp_enabled")() for name in names)
+
+
 def empty_pinned_cache() -> None:
     """Frees the pinned RAM that torch keeps for reuse. The public call is newer than torch 2.11."""
     if hasattr(torch.accelerator, "empty_host_cache"):

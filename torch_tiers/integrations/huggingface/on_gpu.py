@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch_tiers._base.mixins import add_mixin
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.transformers_private import CompilesOnRequest
 from torch_tiers.decode import failed_call
+from torch_tiers.decode.attention_backend import without_cudnn
 from torch_tiers.tiers.module import hooks
 
 _VALUES = (torch.Tensor, int, float, str, type(None))
@@ -24,7 +26,7 @@ class OnGpu(CompilesOnRequest, nn.Module):
     """A call that runs out of memory is undone and made again, once weights have given way.
 
     `generate` does not compile unasked: in a compiled graph weights cannot give way, and stacks of
-    experts are unpacked.
+    experts are unpacked. Inference keeps cuDNN out of attention.
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -32,20 +34,29 @@ class OnGpu(CompilesOnRequest, nn.Module):
             return super().forward(*args, **kwargs)
         others = (each for each in tensors_in((args, kwargs)) if not isinstance(each, _VALUES))
         undoers = [_undoer(other) for other in others]
-        try:
+        with without_cudnn() if _is_inference(self, kwargs) else nullcontext():
+            try:
+                return super().forward(*args, **kwargs)
+            except torch.OutOfMemoryError:
+                if None in undoers or not hooks.recover(self):
+                    raise
+            for undo in filter(None, undoers):
+                undo()
             return super().forward(*args, **kwargs)
-        except torch.OutOfMemoryError:
-            if None in undoers or not hooks.recover(self):
-                raise
-        for undo in filter(None, undoers):
-            undo()
-        return super().forward(*args, **kwargs)
 
 
 def adapt(model: nn.Module) -> None:
     """Does nothing to a model that is under no budget on a GPU."""
     if hooks.is_on_gpu(model):
         add_mixin(model, OnGpu)
+
+
+def _is_inference(model: nn.Module, kwargs: dict[str, Any]) -> bool:
+    """Training keeps torch's choice of attention, which a recomputation in backward must repeat."""
+    if not torch.is_grad_enabled():
+        return True
+    caches = (each for each in kwargs.values() if isinstance(each, DynamicCache))
+    return not model.training and any(_holds_tokens(x) for cache in caches for x in cache.layers)
 
 
 def _undoer(cache: Any) -> Callable[[], None] | None:
