@@ -40,6 +40,8 @@ class GpuCopyQueue:
         self.bytes_sent = 0
         self.slices = PinnedSlices(link.device, split.staging_bytes)
         """The RAM of stacks' chunks, which change places with those on the GPU."""
+        self.repacking_bytes = split.budget.gpu_bytes // 64
+        """What chunks may take twice while they change slabs. It is half the governor's margin."""
         self._results = PinnedPool(link.device, split.slot_bytes)
         self._reads_ahead = True
         """Whether anything is on disk, and so worth looking further ahead for."""

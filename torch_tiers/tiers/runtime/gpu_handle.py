@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 
 from torch_tiers.memory.device_link import pinned
+from torch_tiers.memory.slabs import Slabs
 from torch_tiers.quant.blob import Use
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier
 from torch_tiers.tiers.runtime.access_order import Request
@@ -32,6 +33,7 @@ class GpuHandle(Handle):
         assert group.copy_queue is not None
         self._copy_queue = group.copy_queue
         self._gpu = group.copy_queue.link.device
+        self._slabs = Slabs(self._gpu, group.copy_queue.repacking_bytes)
         self._unpinned: set[int] = set()
         """Chunks that, if they are in RAM, are still views of what was adopted."""
         self._is_adopted = False
@@ -116,6 +118,24 @@ class GpuHandle(Handle):
                 for index in indices:
                     self._versions[index] += 1
 
+    def move(self, indices: Collection[int], tier: Tier) -> None:
+        if self.item.kind is not Kind.ROUTED or not indices:
+            super().move(indices, tier)
+            return
+        self.take_back()
+        try:
+            if tier is Tier.GPU:
+                for index in indices:
+                    self._held[index] = self._chunk_on(tier, index)
+                    self._slabs.add(self._held, index)
+            else:
+                try:
+                    super().move(indices, tier)
+                finally:
+                    self._slabs.repack(self._held)
+        finally:
+            self._note_moves()
+
     def break_up(self, tiers: Sequence[Tier], spare_bytes: int) -> None:
         """The chunks that stay leave too, and come back at once, since the GPU may be full."""
         self.resident = self.bound = None
@@ -151,6 +171,7 @@ class GpuHandle(Handle):
         for index, start, stop in self.spans(0, self.nbytes):
             self._copy_into(whole[start:stop], index)
         self._is_shared, self._unpinned = False, set()
+        self._slabs.clear()
         return whole
 
     def _copy_into(self, target: torch.Tensor, index: int) -> None:
