@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import fnmatch
 import functools
 import hashlib
 import json
@@ -19,6 +18,7 @@ from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.checkpoints.importers import PACKED, Importer, Quantization, find_importer
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import StorageError, TiersError, TiersWarning
+from torch_tiers.integrations.huggingface.source import file_names
 from torch_tiers.integrations.huggingface.source.architecture import check_sizes
 from torch_tiers.integrations.huggingface.source.gguf_file import GgufRepository, open_model
 from torch_tiers.integrations.huggingface.source.repository import (
@@ -54,37 +54,7 @@ _REFUSED_OPTIONS = {
     "proxies": "Set HTTPS_PROXY",
     "output_loading_info": "A missing weight is an error",
 }
-_SIDE_FILES = (
-    "*config*.json",
-    "*token*.json",
-    "*vocab*.json",
-    "*vocab*.txt",
-    "merges*.txt",
-    "dict*.txt",
-    "chat_template*",
-    "normalizer.json",
-    "tekken.json",
-    "emoji.json",
-    "modules.json",
-    "tokenizer.model*",
-    "*.model",
-    "*.spm",
-    "*.codes",
-    "*.tiktoken",
-    "*.py",
-)
-# The last is for sentence-transformers, which would pool by the mean without its `1_Pooling`.
-_SIDE_FOLDERS = ("additional_chat_templates/*.jinja", "custom_generate/*", "[1-9]_[A-Z]*/*")
 PIPELINE_INDEX = "model_index.json"
-_MODELOPT_CONFIG = "hf_quant_config.json"
-# Beside saved weights, these would make a loader look for files that are not there.
-_NOT_SIDE_FILES = (
-    "adapter_config.json",
-    "quantize_config.json",
-    "quantization_config.json",
-    "quant_config.json",
-    _MODELOPT_CONFIG,
-)
 
 
 class OfDiffusers(StorageError):
@@ -117,6 +87,8 @@ class Source:
     model_arguments: dict[str, Any]
     chosen_files: tuple[Path, ...] = ()
     """The files of weights, where another loader has picked them."""
+    adapter: Repository | None = None
+    """Holds the adapter that transformers would add to these weights."""
     weight_stems: ClassVar = ("model", "pytorch_model")
     """What files of safetensors are called, and those of `torch.save`."""
 
@@ -130,6 +102,8 @@ class Source:
         hub_options, load_options = _take(options, HUB_OPTIONS), _take(options, _LOAD_OPTIONS)
         subfolder = str(options.pop("subfolder", None) or "")
         repository = open_model(source, subfolder, options.pop("gguf_file", None), **hub_options)
+        adapter = repository if repository.file(file_names.ADAPTER_CONFIG) else None
+        repository = repository if adapter is None else _base_of(adapter, hub_options)
         config = options.pop("config", None)
         if isinstance(config, transformers.PreTrainedConfig):
             config = copy.deepcopy(config)
@@ -148,7 +122,7 @@ class Source:
         if isinstance(repository, GgufRepository) and not load_options.get("generation_config"):
             load_options["generation_config"] = repository.model.generation_config()
         quantization = _take_quantization(config, repository.label) or _modelopt(repository)
-        return cls(repository, config, quantization, load_options, options)
+        return cls(repository, config, quantization, load_options, options, adapter=adapter)
 
     @property
     def gguf(self) -> GgufModel | None:
@@ -175,12 +149,8 @@ class Source:
         """The one passed in, else that of generation_config.json, else None."""
         if (given := self.load_options.get("generation_config")) is not None:
             return given
-        if (path := self.file("generation_config.json")) is None:
-            return None
-        try:
-            return transformers.GenerationConfig.from_dict(read_json(path))
-        except (TypeError, ValueError) as error:
-            raise StorageError(f"{path} is not valid: {one_line(error)}.") from error
+        path = self.file(file_names.GENERATION_CONFIG)
+        return None if path is None else read_generation_config(path)
 
     def file(self, name: str) -> Path | None:
         """A file beside the config, downloaded if need be; None where there is none."""
@@ -213,8 +183,18 @@ class Source:
         Named chat templates and a custom `generate` are in subfolders, so copy each file to its
         path relative to the config's folder.
         """
-        names = [name for name in self.repository.names() if _is_side_file(name)]
+        names = [name for name in self.repository.names() if file_names.is_side_file(name)]
         return [path for name in names if (path := self.file(name)) is not None]
+
+    def adapter_folder(self) -> Path | None:
+        """Where its adapter is, downloaded with what was saved beside that."""
+        if self.adapter is None:
+            return None
+        for name in {*self.adapter.names(), *file_names.ADAPTER, "README.md"}:
+            if file_names.is_side_file(name) or name in (*file_names.ADAPTER, "README.md"):
+                self.adapter.file(name)
+        config = self.adapter.file(file_names.ADAPTER_CONFIG)
+        return config and config.parent
 
     def warn_of_adapter(self) -> None:
         """transformers would add an adapter that lies beside the weights."""
@@ -302,9 +282,26 @@ def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
-def _is_side_file(name: str) -> bool:
-    patterns = _SIDE_FOLDERS if "/" in name else _SIDE_FILES
-    return name not in _NOT_SIDE_FILES and any(fnmatch.fnmatchcase(name, p) for p in patterns)
+def read_generation_config(path: Path) -> Any:
+    try:
+        return transformers.GenerationConfig.from_dict(read_json(path))
+    except (TypeError, ValueError) as error:
+        raise StorageError(f"{path} is not valid: {one_line(error)}.") from error
+
+
+def _base_of(adapter: Repository, hub_options: dict[str, Any]) -> Repository:
+    """As in transformers: a local folder's own model, or else the one that its adapter names."""
+    if Path(adapter.name).is_absolute() and adapter.file("config.json") is not None:
+        return adapter
+    path = adapter.file(file_names.ADAPTER_CONFIG)
+    config = read_json(path) if path else {}
+    way_out = "Load the model that it was trained on, and add the adapter to that."
+    if not (name := config.get("base_model_name_or_path")):
+        raise StorageError(f"{adapter.label} is an adapter that names no base model. {way_out}")
+    try:
+        return open_model(name, **hub_options | {"revision": config.get("revision")})
+    except StorageError as error:
+        raise StorageError(f"{adapter.label} is an adapter of {name}. {error} {way_out}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -334,11 +331,6 @@ def _read_config(
         path, name, where = found, holder.name, holder.options
     elif holder.file(PIPELINE_INDEX) is not None:
         raise OfDiffusers(holder)
-    elif holder.file("adapter_config.json") is not None:
-        raise StorageError(
-            f"{holder.label} is a PEFT adapter. Load its base model, then add the adapter with "
-            "PeftModel.from_pretrained."
-        )
     else:
         raise StorageError(f"{holder.label} has no config.json. {holder.remedy}")
     content = read_json(path)
@@ -405,7 +397,7 @@ def _take_quantization(config: Any, label: str) -> Quantization | None:
 
 def _modelopt(repository: Repository) -> Quantization | None:
     """ModelOpt's older exports keep their settings in a file of their own."""
-    if (path := repository.file(_MODELOPT_CONFIG)) is None:
+    if (path := repository.file(file_names.MODELOPT_CONFIG)) is None:
         return None
     if not isinstance(settings := read_json(path).get("quantization"), dict):
         raise StorageError(f'{path} has no "quantization" settings. Fetch it again.')
