@@ -1,20 +1,22 @@
 import errno
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from disk_samples import Child, failing, file_size_limit, listing
+from kills import left_by_kills
 
 from torch_tiers.errors import StorageError
-from torch_tiers.storage import staged_folder
+from torch_tiers.storage import staged_folder, sweep
 
 NAMES = ["config", "extra", "sub/template", "weights"]
 SAVED = {**dict.fromkeys(NAMES, b"new"), "sub": None}
 
 
 def save(target, midway=lambda: None, content=b"new"):
-    with staged_folder(target, last="config") as folder:
+    with staged_folder(
+        target, last=("weights", "config"), stale=["shard-*", "templates"]
+    ) as folder:
         (folder / "sub").mkdir()
         for name in NAMES:
             (folder / name).write_bytes(content)
@@ -29,6 +31,9 @@ def interrupt():
 def target(tmp_path):
     (tmp_path / "model").mkdir()
     for name in ("config", "weights", "notes"):
+        (tmp_path / "model" / name).write_bytes(b"old")
+    (tmp_path / "model" / "templates").mkdir()
+    for name in ("shard-1", "templates/tools"):
         (tmp_path / "model" / name).write_bytes(b"old")
     return tmp_path / "model"
 
@@ -96,14 +101,55 @@ def test_a_killed_save_is_swept_by_the_next(target, tmp_path, name):
     assert listing(tmp_path / name).items() >= SAVED.items()
 
 
-def test_a_kill_among_the_moves_leaves_whole_files_and_the_last_one_old(target, on_move):
+def files(folder):
+    found = listing(folder).items()
+    return {name: data for name, data in found if data and not name.startswith(".torch_tiers")}
+
+
+def test_no_kill_leaves_files_of_both_sets_and_a_sweep_completes_one(target):
+    states = left_by_kills(lambda: save(target), target)
+    old, new = files(states[0]), files(states[-1])
+    assert new == {**dict.fromkeys(NAMES, b"new"), "notes": b"old"}
+    assert sum("config" not in files(left) for left in states) >= 6
+    for left in states:
+        found = files(left)
+        assert found.items() <= old.items() or found.items() <= new.items()
+        if "weights" in found:
+            assert {"config", *found} in (set(old), set(new))
+        assert "config" not in found or found in (old, new)
+        sweep(left)
+        assert files(left) in (old, new)
+        assert not list(left.glob(".torch_tiers*"))
+
+
+def killed_before(name, target, on_move):
     def work(pause):
-        on_move(lambda path: path.name == "config" and pause())
+        on_move(lambda path: path == target / name and pause())
         save(target)
 
     Child(work).paused().kill()
-    assert [(target / name).read_bytes() for name in ("weights", "config")] == [b"new", b"old"]
+
+
+def test_a_sweep_that_is_killed_is_completed_by_the_next(target, on_move):
+    killed_before("extra", target, on_move)
+    for left in left_by_kills(lambda: sweep(target), target):
+        assert "config" not in files(left) or "weights" in files(left)
+        sweep(left)
+        assert files(left) == {**dict.fromkeys(NAMES, b"new"), "notes": b"old"}
+
+
+def test_a_killed_save_does_not_replace_what_was_saved_since(target, on_move):
+    killed_before("extra", target, on_move)
+    (target / "config").write_bytes(b"later")
+    sweep(target)
+    assert files(target) == {"config": b"later", "notes": b"old"}
+
+
+def test_where_one_file_changes_none_is_ever_missing(target):
     save(target)
+    (target / "weights").write_bytes(b"old")
+    for left in left_by_kills(lambda: save(target), target):
+        assert files(left).keys() == {*NAMES, "notes"}
     assert listing(target) == {**SAVED, "notes": b"old"}
 
 
@@ -126,8 +172,7 @@ def test_a_linked_target_is_followed_and_a_linked_file_is_replaced(target, tmp_p
     assert (tmp_path / "blob").read_bytes() == b"shared"
 
 
-def test_a_file_system_without_links_or_locks_still_saves(target, monkeypatch):
-    monkeypatch.setattr(os, "link", failing(errno.EPERM))
+def test_a_file_system_without_locks_still_saves(target, monkeypatch):
     monkeypatch.setattr("fcntl.flock", failing(errno.ENOLCK))
     save(target, midway=lambda: save(target, content=b"inner"))
     assert listing(target) == {**SAVED, "notes": b"old"}

@@ -10,6 +10,7 @@ from torch_tiers.storage.layout import FORMAT_VERSION, stored_bytes
 from torch_tiers.storage.scratch import Scratch
 from torch_tiers.storage.staging import staged_folder
 from torch_tiers.storage.stored import StoredFile
+from torch_tiers.storage.temporary import sweep
 from torch_tiers.storage.writer import StoredWriter
 
 __all__ = [
@@ -33,4 +34,5 @@ __all__ = [
     "read_safetensors",
     "staged_folder",
     "stored_bytes",
+    "sweep",
 ]

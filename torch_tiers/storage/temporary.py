@@ -6,11 +6,9 @@ gets the lock knows that the maker is dead.
 
 from __future__ import annotations
 
-import errno
 import os
 import re
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +16,7 @@ from pathlib import Path
 from torch_tiers._base.logs import get_logger
 from torch_tiers.errors import StorageError
 from torch_tiers.storage.locks import locked
+from torch_tiers.storage.replacement import is_folder, recover
 
 _LEFTOVER = re.compile(r"\.torch_tiers-([0-9a-f]{16})\.(?:lock|partial)")
 _logger = get_logger("torch_tiers.memory")
@@ -26,6 +25,10 @@ _logger = get_logger("torch_tiers.memory")
 def lock_path(folder: Path, token: str) -> Path:
     """The lock file for 16 hexadecimal digits, under a name that `sweep` knows."""
     return folder / f".torch_tiers-{token}.lock"
+
+
+def is_temporary(name: str) -> bool:
+    return _LEFTOVER.fullmatch(name) is not None
 
 
 @contextmanager
@@ -42,7 +45,10 @@ def temporary(folder: Path) -> Iterator[Path]:
 
 
 def sweep(folder: Path) -> None:
-    """Removes what dead processes left in `folder`. What cannot be removed stops no work."""
+    """Completes a save that was killed in `folder`, and removes what dead processes left there.
+
+    What cannot be removed stops no work.
+    """
     try:
         tokens = {
             match[1] for path in folder.iterdir() if (match := _LEFTOVER.fullmatch(path.name))
@@ -55,28 +61,15 @@ def sweep(folder: Path) -> None:
         try:
             with locked(lock, wait=False) as maker_is_dead:
                 if maker_is_dead:
+                    recover(lock.with_suffix(".partial"))
                     _remove(lock.with_suffix(".partial"))
-        except StorageError as error:
+        except (OSError, StorageError) as error:
             _logger.info("A leftover stays: %s", error)
-
-
-def sync_folder(folder: Path) -> None:
-    """Makes a rename in `folder` durable, where folders can be synced."""
-    if sys.platform == "win32" or not os.access(folder, os.R_OK):
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def _remove(path: Path) -> None:
     try:
-        if path.is_dir() and not path.is_symlink():
+        if is_folder(path):
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)

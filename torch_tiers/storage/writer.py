@@ -21,7 +21,8 @@ from torch_tiers.storage.failures import failing_to, quoted
 from torch_tiers.storage.free_space import make_room
 from torch_tiers.storage.header import Invalid, Placed, parse_json
 from torch_tiers.storage.layout import PADDING_PREFIX, Declared, lay_out
-from torch_tiers.storage.temporary import sync_folder, temporary
+from torch_tiers.storage.replacement import sync_folder
+from torch_tiers.storage.temporary import temporary
 
 
 class StoredWriter:

@@ -20,7 +20,8 @@ from torch_tiers.storage.buffers import bytes_of
 from torch_tiers.storage.direct import BLOCK_BYTES, DirectFile
 from torch_tiers.storage.failures import failing_to
 from torch_tiers.storage.free_space import make_room
-from torch_tiers.storage.temporary import sync_folder, temporary
+from torch_tiers.storage.replacement import sync_folder
+from torch_tiers.storage.temporary import temporary
 
 Declared = Mapping[str, tuple[tuple[int, ...], GGMLQuantizationType]]
 """Each tensor's shape, in torch's order, and its type."""
