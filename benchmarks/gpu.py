@@ -189,6 +189,12 @@ def ours_resident(setup):
     return lambda: our_decoding(setup, model)
 
 
+def paged_resident(setup):
+    """A model that is all on the GPU pages its cache only if that has a format."""
+    model = setup.load(setup.inference | {"policy": tt.KeepOnGpu(), "kv_format": "fp16"})
+    return lambda: our_decoding(setup, model)
+
+
 def transformers_resident(setup):
     model, lengths = setup.plain_model(), setup.lengths()
 
@@ -257,7 +263,7 @@ def card(setup):
 
 
 PARTS = {
-    "resident": (ours_resident, transformers_resident, card),
+    "resident": (ours_resident, paged_resident, transformers_resident, card),
     "offloaded": (ours_offloaded, accelerate_offloaded, card),
     "lora": (ours_lora, transformers_lora),
 }
@@ -266,6 +272,7 @@ COMPARISONS = {
     "resident": [
         (DECODE, "transformers_resident", DECODE),
         (DECODE, "transformers_resident", WITHOUT_CUDNN),
+        (DECODE, "paged_resident", DECODE),
         (READ, "card", READ),
         (PREFILL, "transformers_resident", PREFILL),
         (PEAK, "transformers_resident", PEAK),
@@ -325,6 +332,7 @@ def run_part(part, processes):
     for what, peer, theirs in COMPARISONS[part]:
         if ours and peer in figures:
             against = peer.partition("_")[0] + ", no cuDNN" * (theirs == WITHOUT_CUDNN)
+            against = against.replace("paged", "ours, cache in pages")
             a, b = ours[what], figures[peer][theirs]
             print(f"| {what} | {a:.5g} | {against} | {b:.5g} | {f'{a / b:.3f}' if b else ''} |")
     print(flush=True)

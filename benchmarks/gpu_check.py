@@ -62,7 +62,7 @@ def kernels():
 
 def decode():
     if IS_SIMULATED:
-        shape = "--layers", "4", "--width", "256", "--vocabulary", "1024"
+        shape = "--layers", "4", "--width", "512", "--vocabulary", "1024"
         lengths = "--context", "70", "--tokens", "2", "--rounds", "1"
         return sys.executable, f"{SUITES}/simulated_benchmark.py", *shape, *lengths
     return sys.executable, "benchmarks/gpu.py"
