@@ -20,6 +20,11 @@ def chunk_range(batch: int) -> range:
     return range(least, most + 1, TILE_TOKENS)
 
 
+def scored_tokens(batch: int) -> int:
+    """For how many tokens of each sample a budget holds the logits and their loss."""
+    return max(_LEAST_TOKENS // batch, 1)
+
+
 @dataclass(frozen=True)
 class ChunkCosts:
     """A language model's activations at the end of its context, measured at two sizes of chunk."""
@@ -31,6 +36,11 @@ class ChunkCosts:
     large: tuple[int, int]
     least_bytes: int = 0
     """What choosing the next token takes."""
+
+    @property
+    def scored_rows(self) -> int:
+        """The tokens of the whole batch whose logits are planned for."""
+        return self.batch * min(scored_tokens(self.batch), self.context)
 
     def activation_bytes(self, batch: int, tokens: int, length: int) -> int:
         """For `tokens` in each sample, which make the cache `length` long."""
