@@ -6,13 +6,15 @@ only written, looked up in a dictionary or overridden would not, so those are ch
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import inspect
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -89,6 +91,28 @@ def construction_contexts(model_class: Any, dtype: torch.dtype, config: Any) -> 
     """Those in which `from_pretrained` builds a model on `meta`."""
     takes_config = "config" in inspect.signature(model_class.get_init_context).parameters
     return model_class.get_init_context(dtype, False, False, False, *[config] * takes_config)
+
+
+@contextlib.contextmanager
+def unlogged() -> Iterator[None]:
+    """transformers logs nothing from this thread, and what it says once is still to be said."""
+    from transformers.utils import logging
+
+    thread, handlers = threading.get_ident(), list(logging.get_logger().handlers)
+    count = logging.warning_once.cache_info().currsize
+
+    def is_of_another_thread(record: Any) -> bool:
+        return bool(record.thread != thread)
+
+    for handler in handlers:
+        handler.addFilter(is_of_another_thread)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_of_another_thread)
+        if logging.warning_once.cache_info().currsize != count:
+            logging.warning_once.cache_clear()
 
 
 def is_model(module: object) -> bool:

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
-import inspect
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,7 +20,7 @@ from transformers import DynamicCache, PreTrainedModel
 from torch_tiers._base.mixins import add_mixin, original_class
 from torch_tiers._base.notes import notes
 from torch_tiers._base.torch_private import is_transformed
-from torch_tiers.decode import chunks, failed_call, kv_cache, scored_head
+from torch_tiers.decode import chunk_probe, chunks, failed_call, kv_cache, scored_head
 from torch_tiers.decode.call_hints import (
     hinting,
     hints,
@@ -91,7 +89,7 @@ class _Prefill:
         if not isinstance(labels, Tensor) or torch.is_grad_enabled() or not (store := self.store()):
             return
         plan, split = self.plan, store.split
-        planned_bytes = plan.costs.small[0] * plan.output_token_bytes
+        planned_bytes = plan.costs.scored_rows * plan.output_token_bytes
         free_bytes = split.shared[split.near] - split.staging_bytes - store.pages.total_bytes
         nbytes = labels.numel() * plan.output_token_bytes
         if nbytes > planned_bytes and nbytes + labels.numel() * plan.cache_token_bytes > free_bytes:
@@ -117,8 +115,8 @@ class _Prefill:
         growth_bytes = batch * max(tokens, ahead) * plan.cache_token_bytes
         size = self._chunk_tokens(batch, tokens, past, growth_bytes)
         if size < tokens and (reason := _why_whole(stack, options, cache, past)):
-            if stack is not (inner := _inner_stack(stack)) and _KEY in vars(inner):
-                # The inner stack gets the pictures as embeddings, and may do better.
+            if stack is not (inner := chunks.text_decoder(stack)) and _KEY in vars(inner):
+                # The inner stack gets embeddings and the whole prompt's positions, and may do better.
                 self.expect_other_work()
                 with hinting(passed_on=kept):
                     return run(**options)
@@ -131,8 +129,10 @@ class _Prefill:
             options |= {name: cache, "use_cache": True}
         if store is not None:
             activation_bytes = plan.costs.activation_bytes(batch, size, past + tokens)
+            if size < tokens and x.is_floating_point():
+                activation_bytes += x.nbytes  # The whole prompt's embeddings stay meanwhile.
             store.expect_pass(activation_bytes, growth_bytes * (is_dynamic or is_borrowed))
-            if (count := batch * min(kept or tokens, tokens)) > plan.costs.small[0]:
+            if (count := batch * min(kept or tokens, tokens)) > plan.costs.scored_rows:
                 store.expect_outputs(count * plan.output_token_bytes)
 
         outer, hints.planner = hints.planner, self
@@ -144,7 +144,8 @@ class _Prefill:
             kept *= not chunks.asks_for("output_hidden_states", options, stack.config)
             if is_tuple := not chunks.asks_for("return_dict", options, stack.config):
                 options["return_dict"] = True
-            output = chunks.run_in_chunks(run, options, size, past, kept)
+            spans = [(start, min(start + size, tokens)) for start in range(0, tokens, size)]
+            output = chunks.run_in_chunks(run, options, spans, past, kept)
         except BaseException:
             if given is not None and is_dynamic:
                 failed_call.roll_back(given, past)
@@ -188,7 +189,7 @@ class PlannedStack(RemovableMixin, nn.Module):
         if torch.compiler.is_compiling() or self.__dict__.get(_KEY, hints.planner) is hints.planner:
             return run(*args, **kwargs)
         prefill: _Prefill = self.__dict__[_KEY]
-        names = _argument_names(original_class(self))[: len(args)]
+        names = chunks.argument_names(original_class(self))[: len(args)]
         options = dict(zip(names, args, strict=False)) | kwargs
         x = main_input(options)
         is_usual = len(options) == len(args) + len(kwargs) and type(x) is Tensor and x.ndim > 1
@@ -200,9 +201,8 @@ class PlannedStack(RemovableMixin, nn.Module):
 
 def stacks_of(model: Any) -> list[Any]:
     """The model without its head, and within one that also takes pictures, its text decoder."""
-    found = dict.fromkeys((model.base_model, _inner_stack(model)))
-    stacks = (each for each in found if each is not model)
-    return [s for s in stacks if set(_argument_names(original_class(s))) & set(chunks.CACHE_NAMES)]
+    found = dict.fromkeys((model.base_model, chunks.text_decoder(model)))
+    return [each for each in found if each is not model and chunks.cache_argument(each)]
 
 
 def cache_name(model: nn.Module) -> str | None:
@@ -223,26 +223,15 @@ def install(model: Any, store: Store, plan: PrefillPlan) -> None:
         vars(stack)[_KEY] = prefill
         add_mixin(stack, PlannedStack)
     hooks.run_before(model, prefill.expect_logits)
+    chunks.rotate_by_whole_length(model)
     inside = set(stacks[-1].modules())
     for part in model.modules():
-        if chunks.follows_length(part):
-            add_mixin(part, chunks.WholeLengthRotation)
-        if (
-            isinstance(part, PreTrainedModel)
-            and part not in (model, *stacks)
-            and part not in inside
-        ):
+        if not isinstance(part, PreTrainedModel) or part in (model, *stacks) or part in inside:
+            continue
+        if stacks[-1] in part.children() and part.can_generate():
+            hooks.run_before(part, prefill.expect_logits)  # A wrapper's whole language model.
+        else:
             hooks.run_before(part, prefill.expect_other_work)
-
-
-def _inner_stack(model: Any) -> Any:
-    return model.get_decoder() if isinstance(model, PreTrainedModel) else model
-
-
-@functools.cache
-def _argument_names(cls: Any) -> tuple[str, ...]:
-    found = list(inspect.signature(cls.forward).parameters.values())[1:]
-    return tuple(each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD)
 
 
 def _why_whole(stack: Any, options: dict[str, Any], cache: Any, past: int) -> str | None:
@@ -252,4 +241,13 @@ def _why_whole(stack: Any, options: dict[str, Any], cache: Any, past: int) -> st
         return "the model is in training mode"
     if cache is None and chunks.is_packed(options):
         return "sequences are packed into one row"
-    return chunks.why_whole(options, stack.config, past)
+    if options.get("position_ids") is None and (name := _left_over(stack)):
+        return f"positions may depend on the {name} of an earlier call"
+    return chunks.why_whole(options, stack.config, past) or chunk_probe.why_unproved(stack, options)
+
+
+def _left_over(stack: Any) -> str | None:
+    """The name of a tensor that a wrapper has kept from an earlier call, which no twin has."""
+    if chunks.text_decoder(stack) is stack:
+        return None
+    return next((name for name, value in vars(stack).items() if isinstance(value, Tensor)), None)

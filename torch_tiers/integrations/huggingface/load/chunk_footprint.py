@@ -7,7 +7,7 @@ the run takes no longer for a long context than for a short one.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from torch_tiers._base.torch_private import DispatchMode, tensors_in
+from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import round_up
 from torch_tiers.decode import kv_cache
+from torch_tiers.decode.chunk_probe import why_unproved
 from torch_tiers.decode.chunks import CACHE_NAMES
 from torch_tiers.decode.pages.shape import PageShape
 from torch_tiers.decode.pages.span import PageSpan
@@ -27,13 +28,12 @@ from torch_tiers.integrations.huggingface.load.block_replay import BlockReplay
 from torch_tiers.integrations.huggingface.load.sample_inputs import allowed_tokens, sample_inputs
 from torch_tiers.kernels.paged_attention import carried_floats
 from torch_tiers.tiers.module.dry_run import dry_run
-from torch_tiers.tiers.module.live_bytes import has_storage, tensors_among
 from torch_tiers.tiers.plan.budget_split import PAGES_IN_FLIGHT
-from torch_tiers.tiers.plan.chunking import chunk_range
+from torch_tiers.tiers.plan.chunking import chunk_range, scored_tokens
 from torch_tiers.tiers.runtime.pages import PageSpace
 from torch_tiers.training.recompute.blocks import find_blocks
 
-# The kinds of layer that are known to go on from several tokens as they do from one.
+# The kinds of layer whose bytes at the end of the context can be told from two tokens.
 _LAYERS = (
     *("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer", "DummyLayer"),
     *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
@@ -59,7 +59,7 @@ class ChunkRun:
     small: tuple[int, int]
     large: tuple[int, int]
     scored_bytes: int
-    """The small chunk with all its logits, and their loss."""
+    """As many tokens as the plan holds logits for, with those, and their loss."""
     output_token_bytes: int
     block_bytes: int
     blocks: int
@@ -100,11 +100,14 @@ def measure_chunks(
     cuda_major: int | None,
 ) -> ChunkRun | str:
     """Or why prompts cannot go in chunks. `twin` is a hollow copy, whose code may raise."""
-    if not stacks_of(twin):
+    if not (stacks := stacks_of(twin)):
         return _OWN_CACHE
     context = allowed_tokens(twin, context)
     sizes = chunk_range(batch)
     small, large = min(sizes[0], context), min(sizes[-1], context)
+    # A context of one chunk needs no proof until a longer prompt comes.
+    if context > small and (reason := why_unproved(stacks[0], {})):
+        return reason
     takes = inspect.signature(twin.forward).parameters
     with dry_run(twin, max(batch * context * 8, 1 << 20), cuda_major) as counter:
         output = twin(**sample_inputs(twin, batch, min(context, 2)), use_cache=True)
@@ -114,7 +117,8 @@ def measure_chunks(
             return _OWN_CACHE
         logits = output.logits
         output_token_bytes = logits.shape[-1] * logits.element_size()
-        output_token_bytes += twin.get_input_embeddings().weight.shape[1] * twin.dtype.itemsize
+        state_bytes = twin.get_input_embeddings().weight.shape[1] * twin.dtype.itemsize
+        output_token_bytes += state_bytes
         del output, logits
         shapes = _hollow_out(cache, kv_format, device)
         blocks = [block.module for block in find_blocks(twin) if block.start is None]
@@ -132,14 +136,17 @@ def measure_chunks(
             twin(**inputs, **{name: cache}, use_cache=True)
             return max(counter.peak_bytes - before_bytes, 0)
 
-        if context > small and not _reads_states(cache, lambda: peak_bytes(3, False)):
-            return "its recurrent layers cannot go on from a cache with several tokens at once"
-        scored_bytes = peak_bytes(small, True)
+        peaks = {small: peak_bytes(small, False)}
         block_bytes, calls = replay.largest_bytes, replay.calls
-        peaks = {tokens: peak_bytes(tokens, False) for tokens in {small, large}}
+        scored_bytes = peak_bytes(min(scored_tokens(batch), context), True)
+        if large > small:
+            peaks[large] = peak_bytes(large, False)
         _stretch(cache, context)
         fixed_bytes = _plain_bytes(cache, context)
         fixed_bytes += sum(each.nbytes for name in _STATES for each in _states(cache, name))
+    if stacks[0] not in twin.children():
+        # The wrapper embeds the whole prompt before its language model cuts it.
+        fixed_bytes += batch * context * state_bytes
     held = [(shape, _held_tokens(shape, window, context)) for shape, window in shapes]
     paged_bytes = sum(shape.nbytes * tokens // shape.tokens for shape, tokens in held)
     # A short cache need not spill, but takes whole panels and whole pages of memory.
@@ -242,30 +249,6 @@ def _plain_bytes(cache: Any, tokens: int) -> int:
 def _states(cache: Any, name: str) -> list[Tensor]:
     held = tensors_in([getattr(layer, name, None) for layer in cache.layers])
     return [each for each in held if isinstance(each, Tensor)]
-
-
-class _Reads(DispatchMode):
-    """Notes the storages whose values ops use."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.storages: list[Any] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not op.is_view:
-            read = tensors_among(args[op is torch.ops.aten.copy_.default :])
-            self.storages += (each.untyped_storage() for each in filter(has_storage, read))
-        return op(*args, **(kwargs or {}))
-
-
-def _reads_states(cache: Any, run: Callable[[], object]) -> bool:
-    """Some recurrences start afresh at every call of several tokens, and say nothing."""
-    kinds = [{id(s): s for s in map(Tensor.untyped_storage, _states(cache, n))} for n in _STATES]
-    if not any(kinds):
-        return True
-    with _Reads() as reads:
-        run()
-    return all(kind.keys() & map(id, reads.storages) for kind in kinds if kind)
 
 
 def _held_tokens(shape: PageShape, window: int | None, context: int) -> int:

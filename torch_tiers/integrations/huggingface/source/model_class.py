@@ -108,10 +108,22 @@ def _remote_class(source: Source, auto: str, reference: str) -> Any:
     return transformers_private.with_generation(found)
 
 
+def _is_borrowed(model_class: Any, config: Any) -> bool:
+    """Whether transformers builds this class, which is another type's, from such a config."""
+    if any(
+        isinstance(getattr(config, n, None), model_class.config_class) for n in config.sub_configs
+    ):
+        return False
+    autos = transformers_private.auto_classes()
+    return any(transformers_private.class_for(auto, config) is model_class for auto in autos)
+
+
 def _config_for(model_class: Any, source: Source) -> Any:
     config = copy.deepcopy(source.config)
     wanted = model_class.config_class
-    if wanted is not None and not isinstance(config, wanted) and not model_class.is_remote_code():
+    is_other = wanted is not None and not isinstance(config, wanted)
+    # A type may borrow another's class. Its own config says how its tensors are named.
+    if is_other and not model_class.is_remote_code() and not _is_borrowed(model_class, config):
         parts = (getattr(config, name, None) for name in config.sub_configs)
         if (part := next((part for part in parts if isinstance(part, wanted)), None)) is None:
             fields = {key: value for key, value in config.to_dict().items() if key != "model_type"}

@@ -98,12 +98,8 @@ def fill(
     *,
     tensors: Mapping[str, LazyTensor] | None = None,
     new_head: bool,
-    strict: bool = True,
 ) -> Any:
-    """Gives a model on `meta` the tensors of `build`, and says what did not fit.
-
-    Unless it is `strict`, any weight may be missing.
-    """
+    """Gives a model on `meta` the tensors of `build`, and says what did not fit."""
     if tensors is None and (source.packed or source.gguf):
         tensors = source.tensors()
     stored = source.tensors() if tensors is None else tensors
@@ -125,8 +121,7 @@ def fill(
         resized = mismatched.union(*(group for group in ties if mismatched.intersection(group)))
         info.missing_keys = absent - resized
         transformers_private.drop_optional_keys(model, info)
-        if strict:
-            _check_missing(source, model, info, new_head)
+        _check_missing(source, model, info, new_head)
         if info.unexpected_keys and tensors is None and not new_head:
             unused = _some(info.unexpected_keys)
             _logger.warning("%s has %s, which its config has no place for.", source.name, unused)

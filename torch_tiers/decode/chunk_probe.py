@@ -1,0 +1,138 @@
+"""Whether chunks give a decoder stack's result for the whole prompt, tried on a small twin."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Hashable, Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from torch_tiers._base import transformers_private
+from torch_tiers._base.mixins import original_class
+from torch_tiers._base.torch_private import without_modes
+from torch_tiers.decode import chunks
+from torch_tiers.decode.stack_twin import Sandbox, Unproved, kinds, twin_of
+from torch_tiers.decode.twin import Random
+from torch_tiers.decode.twin_config import TwinSize
+
+# A chunk that ends before each of the twin's lengths, one that passes all, and a lone token.
+_CUTS = 0, 5, 41, 42, 53
+_TOKENS, _PADDING, _KEPT = _CUTS[-1], 7, 15
+# Most models run on past their limit of positions, and some then change. A table must be longer.
+_SIZES = TwinSize(), TwinSize(positions=2 * _TOKENS)
+# Of a token's hidden state. Sums in another order differ by about a millionth.
+_TOLERANCE = 2e-4
+
+_verdicts: dict[Hashable, str | None] = {}
+
+
+def why_unproved(stack: Any, options: Mapping[str, Any]) -> str | None:
+    """None if chunks are proved for calls like this. Each kind of model and call is probed once."""
+    decoder = chunks.text_decoder(stack)
+    if not transformers_private.is_model(decoder):
+        return "its decoder has no config to make a small twin from"
+    marks = frozenset(
+        (name, bool(options[name].any()))
+        for name in chunks.TOKEN_MARKS
+        if options.get(name) is not None
+    )
+    attention = transformers_private.attention_implementation(decoder.config)
+    settings = repr(stack.config.to_dict())
+    key = original_class(stack), settings, attention, kinds(decoder), marks
+    if key not in _verdicts:
+        _verdicts[key] = _probe(stack, dict(marks))
+    return _verdicts[key]
+
+
+def _probe(stack: Any, marks: dict[str, bool]) -> str | None:
+    with (
+        transformers_private.unlogged(),
+        without_modes(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+        Sandbox(),
+    ):
+        try:
+            twin = _running_twin(stack)
+            for options in _calls(twin, marks):
+                _compare(twin, options)
+        except Unproved as reason:
+            return str(reason)
+        # The model's code is foreign, and fails in its own way.
+        except Exception as error:
+            return f"its small twin failed ({type(error).__name__}: {error})".splitlines()[0]
+    return None
+
+
+def _running_twin(stack: Any) -> Any:
+    twin = twin_of(stack, _SIZES[0])
+    if not any(map(chunks.follows_length, twin.modules())):
+        try:
+            twin(input_ids=_ids(_TOKENS + 1))
+        except (IndexError, RuntimeError, ValueError):
+            twin = twin_of(stack, _SIZES[1])
+    chunks.rotate_by_whole_length(twin)
+    return twin
+
+
+def _ids(tokens: int) -> Tensor:
+    return (Random()(2, tokens).abs() * 1000).long() % 64 + 32
+
+
+def _calls(twin: Any, marks: dict[str, bool]) -> Iterator[dict[str, Any]]:
+    """As a plain forward makes them, with padding on both sides, and as `generate` does."""
+    takes = inspect.signature(twin.forward).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in takes.values())
+    plain: dict[str, Any] = {"input_ids": _ids(_TOKENS)}
+    for name, is_set in marks.items():
+        plain[name] = torch.zeros(2, _TOKENS, dtype=torch.long)
+        plain[name][:, _CUTS[2] - 3 : _CUTS[3] + 3] = is_set
+    if chunks.PICTURE_TOKENS in marks:
+        plain[chunks.PICTURE_TOKENS] = where = plain[chunks.PICTURE_TOKENS].bool()
+        width = twin.config.hidden_size
+        plain[chunks.PICTURE_STATES] = [Random()(int(where.sum()), width)]
+    yield plain
+    mask = torch.ones(2, _TOKENS, dtype=torch.long)
+    mask[0, :_PADDING] = mask[1, -_PADDING:] = 0
+    yield plain | {"attention_mask": mask}
+    mask = torch.ones_like(mask)
+    mask[0, :_PADDING] = 0
+    last = plain | {"attention_mask": mask}
+    if "position_ids" in takes:
+        last["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+    if "logits_to_keep" in takes or takes_any:
+        last["logits_to_keep"] = _KEPT
+    yield last
+
+
+def _compare(twin: Any, options: dict[str, Any]) -> None:
+    name = chunks.cache_argument(twin)
+    ours, theirs = ({name: DynamicCache(config=twin.config), "use_cache": True} for _ in range(2))
+    # Chunks go first, since a rotary embedding may remember the longest call.
+    parts = chunks.run_in_chunks(twin, options | ours, list(pairwise(_CUTS)), 0, 0)
+    mask = options.get("attention_mask")
+    whole = twin(**options, **{"use_cache": False} if mask is None else theirs)
+    _require_same(parts.last_hidden_state, whole.last_hidden_state, mask)
+    if mask is not None and mask[:, -1].all():
+        mask = torch.cat([mask, mask[:, -1:]], 1)
+        step = {"input_ids": _ids(1), "attention_mask": mask}
+        if "position_ids" in options:
+            step["position_ids"] = options["position_ids"][:, -1:] + 1
+        after_parts, after_whole = (twin(**step, **each)[0] for each in (ours, theirs))
+        _require_same(after_parts, after_whole, mask)
+
+
+def _require_same(actual: Tensor, expected: Tensor, mask: Tensor | None) -> None:
+    rows = min(actual.shape[1], expected.shape[1])
+    actual, expected = actual[:, -rows:], expected[:, -rows:]
+    errors = (actual - expected).flatten(2).norm(dim=2) / expected.flatten(2).norm(dim=2)
+    error = float((errors if mask is None else errors[mask[:, -rows:].bool()]).max())
+    if not error <= _TOLERANCE:
+        padded = "" if mask is None else "padded "
+        raise Unproved(f"chunks change a small twin's result for a {padded}prompt by {error:.2%}")
