@@ -63,7 +63,8 @@ def from_pretrained(
 ) -> Any:
     """Loads a hub name, a folder or a GGUF file within a budget, as the class its config names.
 
-    It may be a model of transformers, or a pipeline or model of diffusers.
+    It may be a model of transformers, or a pipeline or model of diffusers. A folder with an adapter
+    gives the model with that adapter on it, as in transformers.
 
     `ram` is the most that the model adds to the process's peak memory, from this call on, at
     `batch` and `context`. The weights are converted piece by piece, once, into the cache or
@@ -118,9 +119,9 @@ def load_tokenizer(source: PathLike, **hf_options: Any) -> Any:
     """
     require_transformers("load_tokenizer")
     from torch_tiers.integrations.huggingface.source.model_source import Source
-    from torch_tiers.integrations.huggingface.source.tokenizer import tokenizer_of
+    from torch_tiers.integrations.huggingface.traits import resolve_traits
 
-    return tokenizer_of(Source.open(source, **hf_options))
+    return resolve_traits(Source.open(source, **hf_options)).tokenizer()
 
 
 def plan(
@@ -301,11 +302,12 @@ def optimize(module: M, *, compile: bool = False) -> M:
     return module
 
 
-def save(module: P, folder: PathLike) -> P:
+def save(module: P, folder: PathLike, *, tokenizer: Any = None) -> P:
     """Stores the weights as they are, packed or float, all or nothing and within the budget.
 
     A model or pipeline of transformers or diffusers also gets its configs and tokenizers, and
     `from_pretrained` opens it. A name that ends in `.gguf` gives one file for llama.cpp.
+    `tokenizer` takes the place of the one that a model of transformers came with.
 
         tt.save(net, "packed")
     """
@@ -314,9 +316,11 @@ def save(module: P, folder: PathLike) -> P:
         from torch_tiers.integrations.huggingface import export
 
         if names_gguf(folder):
-            export.save_gguf(module, folder)
+            export.save_gguf(module, folder, tokenizer)
         else:
-            export.save_model(module, folder, packed=True)
+            export.save_model(module, folder, packed=True, tokenizer=tokenizer)
+    elif tokenizer is not None:
+        raise TiersError(f"tokenizer= is for a model of transformers, not {type(module).__name__}.")
     elif names_gguf(folder):
         raise FormatError(
             f"GGUF holds a language model of transformers, not {type(module).__name__}. To add "

@@ -95,7 +95,8 @@ class Conversation:
         settings = sampling.generate_options()
         if model.generation_config.pad_token_id is None:
             settings["pad_token_id"] = self._tokenizer.eos_token_id
-        stream = _Stream(model, self._tokenizer, echo)
+        ends = model.generation_config.eos_token_id or []
+        stream = _Stream(model, self._tokenizer, ends, echo)
         cached_tokens = 0
         with torch.inference_mode():
             if self._kept is not None:
@@ -114,19 +115,20 @@ class Conversation:
                 return_dict_in_generate=True,
                 **settings,
             )
-        written, ends = stream.ids(), model.generation_config.eos_token_id
+        written = stream.ids()
         # transformers drafts only from an empty cache.
         if draft is None:
             cache = output.get(cache_argument())
             self._kept = self._kept or KeptCache(model, cache)
             self._kept.keep(cache, [[*ids, *written]])
         stopped_by: Stop = "model"
-        if written[-1] not in (ends if isinstance(ends, list) else [ends]):
+        if written[-1] not in ends:
             if len(written) >= most:
                 stopped_by = "max_new_tokens" if most == max_new_tokens else "context"
             elif stop.is_set():
                 stopped_by = "interrupt"
-        reply = self._tokenizer.decode(written, skip_special_tokens=True)
+        shown = [token for token in written if token not in ends]
+        reply = self._tokenizer.decode(shown, skip_special_tokens=True)
         if self._tokenizer.chat_template:
             self._turns += [
                 {"role": "user", "content": text},
@@ -155,10 +157,10 @@ def check_fit(tokens: int, context: int, *, can_grow: bool = True) -> None:
 class _Stream:
     """A streamer for `generate`, which hands it the prompt and then each step's tokens."""
 
-    def __init__(self, model: Any, tokenizer: Any, echo: bool) -> None:
+    def __init__(self, model: Any, tokenizer: Any, ends: Sequence[int], echo: bool) -> None:
         from transformers import TextStreamer
 
-        self._model, self._tokenizer = model, tokenizer
+        self._model, self._ends = model, ends
         self._printer = TextStreamer(tokenizer, skip_special_tokens=True) if echo else None
         self._steps: list[list[int]] = []
         self._marks: list[tuple[float, int]] = []
@@ -168,7 +170,8 @@ class _Stream:
         if len(self._steps) <= 2:
             self._mark()
         if len(self._steps) > 1 and self._printer is not None:
-            self._printer.put(value)
+            # An end token need not be one of the special tokens, which the printer skips.
+            self._printer.put(torch.tensor([t for t in self._steps[-1] if t not in self._ends]))
 
     def end(self) -> None:
         self._mark()

@@ -5,27 +5,25 @@ from __future__ import annotations
 import argparse
 import json
 import os
+from pathlib import Path
 
 from torch_tiers._base.paths import as_path, names_gguf
 from torch_tiers._base.units import format_size
 from torch_tiers.cli import options
 from torch_tiers.errors import StorageError
+from torch_tiers.storage import sweep
 
 
 def run(arguments: argparse.Namespace) -> None:
     folder = as_path(arguments.folder)
-    kind, model = ("name", folder) if names_gguf(folder) else ("folder", folder / "config.json")
-    if os.access(model, os.F_OK) and not arguments.overwrite:
-        raise StorageError(
-            f"{folder} already holds a model. Choose another {kind}, or pass --overwrite."
-        )
     options.start_transformers(arguments)
     from torch_tiers.integrations.huggingface.convert import convert
 
+    if not arguments.overwrite:
+        _check_free(folder)
     contents = convert(
         arguments.model,
         folder,
-        adapter=arguments.adapter,
         progress=options.progress_of(arguments),
         **options.model_options(arguments),
     )
@@ -38,3 +36,18 @@ def run(arguments: argparse.Namespace) -> None:
         layouts = filter(None, (entry.layout for entry in contents.tensors.values()))
         kept = "packed" if any(layout.format.packed for layout in layouts) else "float"
         print(f"Wrote {format_size(nbytes)} of {format or kept} weights to {folder}")
+
+
+def _check_free(target: Path) -> None:
+    from torch_tiers.integrations.huggingface.side_files import model_files
+
+    if names_gguf(target):
+        kind, held = "name", "a model" if os.access(target, os.F_OK) else None
+    else:
+        sweep(target)
+        names = sorted(model_files(target))
+        kind, held = "folder", "a model" if "config.json" in names else ", ".join(names)
+    if held:
+        raise StorageError(
+            f"{target} already holds {held}. Choose another {kind}, or pass --overwrite."
+        )

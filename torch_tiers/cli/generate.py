@@ -45,13 +45,14 @@ def run(arguments: argparse.Namespace) -> None:
     texts: Iterable[str] = [prompt] if prompt is not None else [] if is_typed else _piped_lines()
     keywords = options.model_options(arguments)
     ram_bytes = loading.ram_budget_bytes(keywords)
-    talk = Conversation(options.load_tokenizer(arguments.model, arguments), arguments.system)
+    traits = options.traits_of(arguments)
+    talk = Conversation(traits.tokenizer(), arguments.system)
     context = arguments.context or CHAT_CONTEXT
     if prompt is not None:
         tokens = len(talk.encode(prompt))
         context = arguments.context or tokens + arguments.max_new_tokens
         check_fit(tokens, context)
-    loaded = loading.load(arguments, keywords | {"context": context}, ram_bytes)
+    loaded = loading.load(arguments, traits, keywords | {"context": context}, ram_bytes)
 
     torch.manual_seed(arguments.seed)
     for text in _typed_messages(talk) if is_typed else texts:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import functools
+import importlib.util
 import shlex
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch_tiers import api, hardware
 from torch_tiers._base.units import MiB, format_size
@@ -16,6 +15,9 @@ from torch_tiers.cli import options
 from torch_tiers.errors import BudgetError, TiersError, printable
 from torch_tiers.tiers.machine import BudgetOptions
 from torch_tiers.tiers.module.report import report
+
+if TYPE_CHECKING:
+    from torch_tiers.integrations.huggingface.traits import Traits
 
 
 @dataclass(frozen=True)
@@ -34,36 +36,33 @@ def ram_budget_bytes(keywords: dict[str, Any]) -> int:
     return BudgetOptions(*map(keywords.get, names)).resolve().ram_bytes
 
 
-def load(arguments: argparse.Namespace, keywords: dict[str, Any], ram_bytes: int) -> Loaded:
+def load(
+    arguments: argparse.Namespace, traits: Traits, keywords: dict[str, Any], ram_bytes: int
+) -> Loaded:
     """`keywords` are those of `from_pretrained`."""
     keywords = keywords | {"optimize": not arguments.no_optimize}
+    ends = list(traits.end_tokens)
     # Planning also imports the model's code, which is no part of the budget. Nor is peft's.
-    add_adapter = _adapter_of(arguments)
     plan = api.plan(arguments.model, **keywords)
+    if traits.adapter is not None and importlib.util.find_spec("peft") is not None:
+        importlib.import_module("peft")
     before_bytes = hardware.restart_peak()
-    model, draft = _load_models(arguments, keywords, ram_bytes, plan.least_ram_bytes)
-    add_adapter(model)
+    model, draft = _load_models(arguments, traits, keywords, ram_bytes, plan.least_ram_bytes)
+    model.generation_config.eos_token_id = ends or None
     return Loaded(model, draft, before_bytes)
 
 
-def _adapter_of(arguments: argparse.Namespace) -> Callable[[Any], None]:
-    """Checks the folder at once, and gives the function that puts it on the model."""
-    if arguments.adapter is None:
-        return lambda _: None
-    from torch_tiers.integrations.peft.adapter import Adapter
-    from torch_tiers.integrations.peft.attach import attach
-
-    adapter = Adapter.open(arguments.adapter)
-    return functools.partial(attach, folder=adapter.folder, layers=list(adapter.updates))
-
-
 def _load_models(
-    arguments: argparse.Namespace, keywords: dict[str, Any], ram_bytes: int, least_bytes: int
+    arguments: argparse.Namespace,
+    traits: Traits,
+    keywords: dict[str, Any],
+    ram_bytes: int,
+    least_bytes: int,
 ) -> tuple[Any, Any]:
     """The model and its draft, if it has one."""
     draft = None
     if arguments.draft is not None:
-        draft, taken_bytes = _load_draft(arguments, keywords, ram_bytes - least_bytes)
+        draft, taken_bytes = _load_draft(arguments, traits, keywords, ram_bytes - least_bytes)
         keywords = keywords | {"ram": ram_bytes - taken_bytes}
     model = api.from_pretrained(
         arguments.model, progress=options.progress_of(arguments), **keywords
@@ -80,7 +79,7 @@ def _load_models(
 
 
 def _load_draft(
-    arguments: argparse.Namespace, keywords: dict[str, Any], spare_bytes: int
+    arguments: argparse.Namespace, traits: Traits, keywords: dict[str, Any], spare_bytes: int
 ) -> tuple[Any, int]:
     """The draft model, wholly resident, and the RAM that it takes from the budget."""
     shared = ["context", "optimize", "offload_folder", "dtype"]
@@ -94,9 +93,8 @@ def _load_draft(
             f"The draft model needs {format_size(taken_bytes)}, and the budget has "
             f"{format_size(max(spare_bytes, 0))} to spare. Raise --ram or lower --context."
         )
-    tokenizer = options.load_tokenizer(arguments.model, arguments)
     # --revision is the main model's.
-    if len(api.load_tokenizer(arguments.draft)) != len(tokenizer):
+    if len(api.load_tokenizer(arguments.draft)) != len(traits.tokenizer()):
         raise TiersError(
             f"{arguments.draft} has another vocabulary. Pick a draft of the same family."
         )

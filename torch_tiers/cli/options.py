@@ -6,10 +6,13 @@ import argparse
 import json
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch_tiers import api
 from torch_tiers._base.text import decode_text, read_text
+
+if TYPE_CHECKING:
+    from torch_tiers.integrations.huggingface.traits import Traits
 
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -21,6 +24,8 @@ def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options["format"] = None if arguments.format.lower() == "none" else arguments.format
     if (calibration := arguments.calibration) is not None:
         options["calibration"] = calibration is True or [read_text(calibration)]
+    if getattr(arguments, "adapter", None) is not None:
+        options["adapter"] = arguments.adapter
     return options | hub_options(arguments)
 
 
@@ -43,9 +48,13 @@ def start_transformers(arguments: argparse.Namespace) -> Any:
     return transformers
 
 
-def load_tokenizer(name: str, arguments: argparse.Namespace) -> Any:
+def traits_of(arguments: argparse.Namespace) -> Traits:
+    """Those of the model with its adapter."""
     start_transformers(arguments)
-    return api.load_tokenizer(name, **hub_options(arguments))
+    from torch_tiers.integrations.huggingface.source.model_source import Source
+    from torch_tiers.integrations.huggingface.traits import resolve_traits
+
+    return resolve_traits(Source.open(arguments.model, **hub_options(arguments)), arguments.adapter)
 
 
 def read_input(path: str) -> str:

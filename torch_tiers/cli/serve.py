@@ -36,9 +36,10 @@ def run(arguments: argparse.Namespace) -> None:
         url, name = url_of(listener), arguments.name or arguments.model
         if api_key is None and not is_local(listener):
             complain("warning", f"Anyone who can reach {url} can use it. Set --api-key.")
-        tokenizer = options.load_tokenizer(arguments.model, arguments)
+        traits = options.traits_of(arguments)
+        tokenizer = traits.tokenizer()
         keywords |= {"batch": arguments.batch, "context": arguments.context}
-        loaded = loading.load(arguments, keywords, ram_bytes)
+        loaded = loading.load(arguments, traits, keywords, ram_bytes)
         context = min(arguments.context, longest_context(loaded.model) or arguments.context)
         engine = Engine(loaded.model, batch=arguments.batch, context=context, draft=loaded.draft)
         service = Service(

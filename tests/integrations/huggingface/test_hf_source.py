@@ -58,7 +58,7 @@ def test_only_the_files_that_are_asked_for_are_downloaded(hub):
     assert source.generation_config is None
     assert downloaded(hub) == {"config.json"}
     assert names(source.weight_files()) == ["model.safetensors"]
-    assert names(source.side_files()) == ["config.json", "tokenizer.json"]
+    assert list(source.side_files()) == ["config.json", "tokenizer.json"]
     assert downloaded(hub) == {"config.json", "model.safetensors", "tokenizer.json"}
 
 
@@ -74,7 +74,7 @@ def test_a_cached_model_opens_without_the_hub(hub, monkeypatch, way):
     options = {"local_files_only": way == "local_files_only"}
     source = Source.open("us/model", **options)
     assert source.identity() == identity
-    assert names(source.side_files()) == ["config.json"]
+    assert list(source.side_files()) == ["config.json"]
     assert source.file("tokenizer.json") is None
     assert "local cache" in refusal(lambda: Source.open("us/other", **options))
     assert hub.requests == []
@@ -85,7 +85,7 @@ def test_a_busy_hub_or_a_mirror_of_files_alone_still_serves_the_model(hub, fault
     hub.api_faults = iter(faults)
     source = Source.open("us/model")
     assert names(source.weight_files()) == ["model.safetensors"]
-    assert names(source.side_files()) == ["config.json", "tokenizer.json"]
+    assert list(source.side_files()) == ["config.json", "tokenizer.json"]
     assert Source.open("us/model", local_files_only=True).identity() == source.identity()
 
 
@@ -213,4 +213,4 @@ def test_side_files_are_everything_but_the_weights_that_a_loader_needs(tmp_path)
         "onnx/config.json",
     ]
     found = Source.open(make(tmp_path, *wanted, *unwanted)).side_files()
-    assert sorted(found) == sorted(tmp_path / name for name in [*wanted, "config.json"])
+    assert found == {name: tmp_path / name for name in [*wanted, "config.json"]}

@@ -25,29 +25,33 @@ if TYPE_CHECKING:
     from torch_tiers.integrations.huggingface.gguf_export import GgufExport
 
 
-def convert(
-    source: PathLike, folder: PathLike, *, adapter: PathLike | None = None, **keywords: Any
-) -> FileContents:
-    """Takes the keywords of `from_pretrained`. `auto` suits the budget.
+def convert(source: PathLike, folder: PathLike, **keywords: Any) -> FileContents:
+    """Takes the keywords of `from_pretrained`, and an `adapter` to merge. `auto` suits the budget.
 
     A float format gives a folder that plain transformers opens. A `folder` that ends in
-    `.gguf` gives that file instead.
+    `.gguf` gives that file instead. Nothing stays of a model that was in the folder.
     """
     options = LoadOptions.of(**keywords)
     request = LoadRequest.open(source, options, options.limits.resolve(described=True))
-    file = _gguf_file(request, folder, adapter) if names_gguf(folder) else None
-    if adapter is None or options.calibration is None:
-        return _convert(request, folder, file, adapter)
-    with _merged(request, source, adapter) as merged:
-        return _convert(merged, folder, file, None)
+    file = _gguf_file(request, folder) if names_gguf(folder) else None
+    if request.traits.adapter is None or options.calibration is None:
+        return _convert(request, folder, file, _origin(request))
+    with _merged(request, source) as merged:
+        return _convert(merged, folder, file, _origin(request))
 
 
-def _gguf_file(request: LoadRequest, path: PathLike, adapter: PathLike | None) -> GgufExport:
+def _origin(request: LoadRequest) -> dict[str, str]:
+    """By these, `evaluate` finds the original."""
+    adapter = request.traits.adapter
+    return {"source": request.source.name} | ({"adapter": str(adapter)} if adapter else {})
+
+
+def _gguf_file(request: LoadRequest, path: PathLike) -> GgufExport:
     """Refuses what cannot be written, before any download."""
     from torch_tiers.integrations.huggingface.gguf_export import GgufExport
 
     model, budget = request.outline(), request.budget
-    file = GgufExport.of(model, path, request.source, adapter)
+    file = GgufExport.of(model, path, request.source, request.traits.adapter)
     if budget.ram_bytes < file.vocabulary_bytes:
         work = "write the tokenizer of"
         raise too_small(budget.spelled["ram"], "ram", file.vocabulary_bytes, work)
@@ -57,7 +61,7 @@ def _gguf_file(request: LoadRequest, path: PathLike, adapter: PathLike | None) -
 
 
 @contextlib.contextmanager
-def _merged(request: LoadRequest, source: PathLike, adapter: PathLike) -> Iterator[LoadRequest]:
+def _merged(request: LoadRequest, source: PathLike) -> Iterator[LoadRequest]:
     """The tuned model as floats, for a calibration to run. All that it stores is then removed."""
     options, budget, dtype = request.options, request.budget, request.stored_dtype
     nbytes = dtype.itemsize * sum(x.numel() for x in request.outline().parameters())
@@ -67,17 +71,18 @@ def _merged(request: LoadRequest, source: PathLike, adapter: PathLike) -> Iterat
     with temporary(budget.folder) as scratch:
         format = FLOAT_FORMATS[dtype].name
         floats = dataclasses.replace(options, format=format, bits=None, calibration=None)
-        _convert(LoadRequest.open(source, floats, budget), scratch / "merged", None, adapter)
+        _convert(LoadRequest.open(source, floats, budget), scratch / "merged", None, {})
         left_bytes = budget.disk_bytes and budget.disk_bytes - nbytes
         budget = dataclasses.replace(budget, folder=scratch, disk_bytes=left_bytes)
         trust = {"trust_remote_code": options.hf_options.get("trust_remote_code")}
-        options = dataclasses.replace(options, hf_options=trust)
+        options = dataclasses.replace(options, hf_options=trust, adapter=None)
         yield LoadRequest.open(scratch / "merged", options, budget)
 
 
 def _convert(
-    request: LoadRequest, folder: PathLike, file: GgufExport | None, adapter: PathLike | None
+    request: LoadRequest, folder: PathLike, file: GgufExport | None, origin: dict[str, str]
 ) -> FileContents:
+    traits = request.traits
     options = dataclasses.replace(request.options, allows=file.allows if file else None)
     request, format = dataclasses.replace(request, options=options), options.format
     dtype = find_format(format).dtype if isinstance(format, str) and format != "auto" else None
@@ -89,12 +94,10 @@ def _convert(
     layouts = choice.layouts
     slots = parameters.slots(model)
     layout_of = {name: layouts.get(slot.name) for slot in slots for name in slot.names}
-    if adapter is not None:
+    if traits.adapter is not None:
         from torch_tiers.integrations.peft.merge import merge_adapter
 
-        layout_of = merge_adapter(model, adapter, layout_of)
-    else:
-        request.source.warn_of_adapter()
+        layout_of = merge_adapter(model, traits.adapter, layout_of)
 
     tensors, aliases = {}, {}
     first: dict[int, str] = {}
@@ -105,7 +108,7 @@ def _convert(
             tensors[name] = TensorToWrite(values, layout)
         else:
             aliases[name] = first[id(tensor)]
-    contents = FileContents(tensors, aliases, {"source": request.source.name, **choice.note})
+    contents = FileContents(tensors, aliases, {**origin, **choice.note})
     if file is not None:
         return file.write(model, contents, options.progress)
     is_packed = any(layout.format.packed for layout in layouts.values()) and dtype is None
@@ -114,5 +117,6 @@ def _convert(
         cast = (name for slot in slots if slot.name not in kept for name in slot.names)
         contents = as_floats(model, contents, dict.fromkeys(cast, dtype) if dtype else {})
     dtype = dtype or request.stored_dtype
-    write_folder(model, contents, folder, request.source, dtype, is_packed, options.progress)
+    progress = options.progress
+    write_folder(model, contents, folder, traits, dtype, is_packed, progress, replaces_model=True)
     return contents

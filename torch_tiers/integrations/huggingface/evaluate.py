@@ -22,8 +22,7 @@ from torch_tiers.integrations.huggingface.load.placement import Place, temporary
 from torch_tiers.integrations.huggingface.load.request import LoadRequest
 from torch_tiers.integrations.huggingface.source import corpus
 from torch_tiers.integrations.huggingface.source.corpus import Corpus
-from torch_tiers.integrations.huggingface.source.model_source import Source
-from torch_tiers.integrations.huggingface.source.tokenizer import tokenizer_of
+from torch_tiers.integrations.huggingface.traits import Traits
 from torch_tiers.quality.metrics import Quality, Tally, chunk_rows
 from torch_tiers.quality.modules import too_small
 from torch_tiers.quality.spool import Kept, Spool
@@ -50,7 +49,7 @@ def evaluate_model(
         raise TiersError(f"tokens={tokens!r} is not a whole number of 2 or more, or None for all.")
     budget, progress = options.limits.resolve(), options.progress
     request = LoadRequest.open(source, options, budget)
-    original = _open_original(request, original_name)
+    original = _open_original(request, source, original_name)
     outline = original.outline()
     if original.source.packed:
         raise TiersError(f"{original.source.name} is packed. Pass the float model as original=.")
@@ -77,14 +76,16 @@ def evaluate_model(
     )
     if disk_bytes is not None and disk_bytes < 2 * window_bytes:
         raise too_small(budget.spelled["disk"], "disk", taken_bytes + 2 * window_bytes, "evaluate")
+    add_adapter = loader.adapter_step(original)
     meter = Meter(budget.ram_bytes)
-    windows, is_whole = _windows(text, request.source, outline, context, tokens)
+    windows, is_whole = _windows(text, request.traits, outline, context, tokens)
     del outline, plan, converted
 
     def original_logits(batch: list[torch.Tensor], spool: Spool, place: Place) -> list[Kept]:
         model = original.build()
         plan = plan_original(model)
         plan.install_prefill(model, place(model, plan, meter, progress))
+        add_adapter(model)
         return [
             *map(
                 spool.keep, _logits(model, batch, step, "Original", progress), repeat(torch.float32)
@@ -121,19 +122,22 @@ def evaluate_model(
     return Quality(*measures, *extent, format, weight_bytes, 8 * weight_bytes / weights)
 
 
-def _open_original(request: LoadRequest, name: PathLike | None) -> LoadRequest:
+def _open_original(request: LoadRequest, given: PathLike, name: PathLike | None) -> LoadRequest:
     """The float model that `name` or a packed folder names, or else the source itself, in fp32."""
     source, hf_options = request.source, dict(request.options.hf_options)
+    adapter = request.traits.adapter
     if name is None and source.packed:
-        name = StoredFile(source.weight_files()[0]).metadata.get("source")
+        metadata = StoredFile(source.weight_files()[0]).metadata
+        name, adapter = metadata.get("source"), adapter or metadata.get("adapter")
         if not isinstance(name, str):
             raise StorageError(f"{source.name} does not name its source. Pass original=.")
     if name is not None:
         hf_options = {key: hf_options[key] for key in _SHARED_OPTIONS if key in hf_options}
     hf_options["dtype"] = torch.float32
-    options = LoadOptions(None, model_class=request.options.model_class, hf_options=hf_options)
+    kind = request.options.model_class
+    options = LoadOptions(None, model_class=kind, adapter=adapter, hf_options=hf_options)
     try:
-        return LoadRequest.open(name or source.name, options, request.budget)
+        return LoadRequest.open(name or given, options, request.budget)
     except StorageError as error:
         raise StorageError(
             f"The original cannot be opened; name it with original=. {error}"
@@ -168,7 +172,7 @@ def _forward(model: Any, ids: torch.Tensor, cache: dict[str, Any]) -> torch.Tens
 
 
 def _windows(
-    text: Any, source: Source, model: Any, context: int, most: int | None
+    text: Any, traits: Traits, model: Any, context: int, most: int | None
 ) -> tuple[list[torch.Tensor], bool]:
     """The start of the text in windows that do not overlap, and whether that is all of it."""
     data = Corpus.of(text, "text")
@@ -177,7 +181,7 @@ def _windows(
     windows: list[torch.Tensor] = []
     left = torch.iinfo(torch.int64).max if most is None else most
     is_whole = True
-    for row in _rows(data, source, most):
+    for row in _rows(data, traits, most):
         windows += corpus.check_tokens(row[:left], model).split(context)
         if (left := left - len(row)) < 0:
             is_whole = False
@@ -187,9 +191,9 @@ def _windows(
     return [window for window in windows if len(window)], is_whole
 
 
-def _rows(data: Corpus, source: Source, most: int | None) -> Iterator[torch.Tensor]:
+def _rows(data: Corpus, traits: Traits, most: int | None) -> Iterator[torch.Tensor]:
     yield from data.rows
-    tokenizer: Any = data.texts and tokenizer_of(source)
+    tokenizer: Any = data.texts and traits.tokenizer()
     for text in data.texts:
         # Only the start of a long text is tokenized, and a little more than is wanted.
         length = len(text) if most is None else _CHARACTERS_AT_ONCE

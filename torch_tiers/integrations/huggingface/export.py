@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import glob
 import json
 import os
-import shutil
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,19 +23,20 @@ from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
 from torch_tiers.integrations import model_methods
 from torch_tiers.integrations.bitsandbytes import was_taken_over
-from torch_tiers.integrations.huggingface import experts, on_gpu, scoring
+from torch_tiers.integrations.huggingface import experts, on_gpu, scoring, side_files
+from torch_tiers.integrations.huggingface.source import file_names
+from torch_tiers.integrations.huggingface.source.file_names import CONFIG, FLOAT_WEIGHTS, SHARDS
 from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.traits import Traits, resolve_traits
 from torch_tiers.integrations.peft import base_tag
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import WeightTensor, weight_of
-from torch_tiers.storage import staged_folder
+from torch_tiers.storage import staged_folder, sweep
 from torch_tiers.tiers.module.save import contents_of, named_tensors
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME, FileContents, TensorToWrite
 
-_CONFIG = "config.json"
-_NO_TOKENIZER = "The tokenizer is not saved beside the weights; save it yourself."
 _INDEX = "model.safetensors.index.json"
 _TRAINED = "trained.safetensors"
 # transformers refuses a config whose weights have this name, and shows it in its error. Float
@@ -47,7 +48,14 @@ _NOT_FOR_TRANSFORMERS = (
 )
 
 
-def save_model(model: Any, folder: PathLike, *, packed: bool, for_trainer: bool = False) -> None:
+def save_model(
+    model: Any,
+    folder: PathLike,
+    *,
+    packed: bool,
+    for_trainer: bool = False,
+    tokenizer: Any = None,
+) -> None:
     """`packed` writes our own file, and otherwise one that plain transformers opens."""
     source_name = model.config.name_or_path or None
     if packed:
@@ -55,7 +63,8 @@ def save_model(model: Any, folder: PathLike, *, packed: bool, for_trainer: bool 
     else:
         contents = as_floats(model, contents_of(model.state_dict(keep_vars=True), model), {})
     trained = _trained(model, as_path(folder)) if packed and for_trainer else None
-    write_folder(model, contents, folder, _source_of(model), model.dtype, packed, False, trained)
+    traits = _traits_of(model, tokenizer)
+    write_folder(model, contents, folder, traits, model.dtype, packed, False, trained)
 
 
 def _trained(model: Any, folder: Path) -> FileContents | None:
@@ -74,10 +83,16 @@ def _trained(model: Any, folder: Path) -> FileContents | None:
     return as_floats(model, contents_of(changing, model), {})
 
 
-def save_gguf(model: Any, path: PathLike) -> None:
+def save_gguf(model: Any, path: PathLike, tokenizer: Any = None) -> None:
     from torch_tiers.integrations.huggingface.gguf_export import GgufExport
 
-    file = GgufExport.of(model, path, _source_of(model))
+    traits = _traits_of(model, tokenizer)
+    if _has_outgrown_tokenizer(model, traits):
+        raise FormatError(
+            "This model has more tokens than the one that it was loaded from, so that one's "
+            "tokenizer is not its own. Pass yours as tt.save(model, path, tokenizer=tokenizer)."
+        )
+    file = GgufExport.of(model, path, traits.source)
     weight = next(filter(None, map(weight_of, model.parameters())), None)
     if weight is not None and model.device.type == "cpu":
         weight.blob.make_room(file.vocabulary_bytes)
@@ -115,81 +130,107 @@ def write_folder(
     model: Any,
     contents: FileContents,
     folder: PathLike,
-    source: Source | None,
+    traits: Traits | None,
     dtype: torch.dtype,
     packed: bool,
     progress: bool | None,
     trained: FileContents | None = None,
+    *,
+    replaces_model: bool = False,
 ) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], dtype
-    vars(config).pop("quantization_config", None)
-    vars(config).pop("transformers_weights", None)
-    own = dict(model.named_parameters(remove_duplicate=False))
-    if any(own.get(a) is not own.get(b) for a, b in model.all_tied_weights_keys.items()):
-        # A merge has parted them. Whoever loads the folder would tie them, and drop one of the two.
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    if packed:
-        config.quantization_config = {"quant_method": QUANT_METHOD, "version": contents.version}
-        config.transformers_weights = _NOT_FOR_TRANSFORMERS
-    was_packed = _is_packed(as_path(folder))
-    with staged_folder(folder, last=_CONFIG) as staging:
-        if source is not None:
-            _copy_side_files(source, staging)
+    """With `replaces_model`, no file stays of a model that is there.
+
+    Otherwise the tokenizer and the like that a user has saved there stay, as with transformers.
+    """
+    traits = traits or Traits(None, settings=getattr(model, "generation_config", None))
+    sweep(folder := as_path(folder))
+    name = WEIGHTS_NAME if packed else FLOAT_WEIGHTS
+    if replaces_model:
+        kept, stale = (), side_files.model_files(folder) | _for_trainer(folder)
+        # The weights leave first: without its config, the folder would load as an adapter's.
+        weights = (old for old in stale if file_names.matches(old, file_names.WEIGHTS))
+        last = [CONFIG, file_names.ADAPTER_CONFIG, *map(glob.escape, weights), name]
+    else:
+        kept, stale = side_files.kept_and_stale(folder, traits)
+        stale, last = stale | _outdated_weights(folder, packed), [name, CONFIG]
+    is_in_place = traits.source is not None and Path(traits.source.name) == folder
+    with_tokenizer = replaces_model or is_in_place or not _has_outgrown_tokenizer(model, traits)
+    config = _config_of(model, traits, dtype, contents.version if packed else None)
+    with staged_folder(folder, last, [*map(glob.escape, stale)]) as staging:
+        copied = side_files.write_side_files(traits, staging, kept, with_tokenizer)
         # Not `save_pretrained`, which may leave out the name of the weights.
-        (staging / _CONFIG).write_text(config.to_json_string(), encoding="utf-8")
-        if model.can_generate() and model.generation_config is not None:
-            model.generation_config.to_json_file(staging / "generation_config.json")
-        path = staging / (WEIGHTS_NAME if packed else "model.safetensors")
+        (staging / CONFIG).write_text(config.to_json_string(), encoding="utf-8")
+        if model.can_generate() and traits.generation_config is not None:
+            traits.generation_config.to_json_file(staging / file_names.GENERATION_CONFIG)
+        contents = dataclasses.replace(contents, metadata={**contents.metadata, **copied})
         with progress_bar("Writing", contents.data_bytes, progress) as advance:
-            contents.write(path, advance, aligned=packed)
+            contents.write(staging / name, advance, aligned=packed)
         if trained is not None:
             trained.write(staging / _TRAINED, aligned=False)
             index = {"metadata": {}, "weight_map": dict.fromkeys(trained.tensors, _TRAINED)}
             (staging / _INDEX).write_text(json.dumps(index), encoding="utf-8")
-    if trained is None and (as_path(folder) / _TRAINED).exists() and was_packed:
-        for name in _INDEX, _TRAINED:
-            (as_path(folder) / name).unlink(missing_ok=True)
-    if was_packed and not packed:
-        # `tt.load` and a resumed `Trainer` would take the old weights for the new.
-        (as_path(folder) / WEIGHTS_NAME).unlink(missing_ok=True)
+
+
+def _config_of(model: Any, traits: Traits, dtype: torch.dtype, packed_version: int | None) -> Any:
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], dtype
+    vars(config).pop("quantization_config", None)
+    vars(config).pop("transformers_weights", None)
+    traits.align(config)
+    own = dict(model.named_parameters(remove_duplicate=False))
+    if any(own.get(a) is not own.get(b) for a, b in model.all_tied_weights_keys.items()):
+        # A merge has parted them. Whoever loads the folder would tie them, and drop one of the two.
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    if packed_version is not None:
+        config.quantization_config = {"quant_method": QUANT_METHOD, "version": packed_version}
+        config.transformers_weights = _NOT_FOR_TRANSFORMERS
+    return config
+
+
+def _outdated_weights(folder: Path, packed: bool) -> set[str]:
+    """What a loader or a resumed `Trainer` would take for the new weights, or read them by."""
+    outdated = {*file_names.QUANTIZER, *_for_trainer(folder)}
+    if not packed:
+        outdated |= {n for n in file_names.names_in(folder) if file_names.matches(n, SHARDS)}
+        outdated |= {WEIGHTS_NAME} if _is_packed(folder) else set()
+    return outdated
+
+
+def _for_trainer(folder: Path) -> set[str]:
+    return {_INDEX, _TRAINED} if (folder / _TRAINED).exists() and _is_packed(folder) else set()
 
 
 def _is_packed(folder: Path) -> bool:
-    config = folder / _CONFIG
+    config = folder / CONFIG
     return os.access(config, os.R_OK) and _PACKED_MARK.encode() in config.read_bytes()
 
 
-def _copy_side_files(source: Source, target: Path) -> None:
-    if source.gguf is not None:
-        try:
-            if (tokenizer := source.gguf.tokenizer()) is not None:
-                tokenizer.save_pretrained(target)
-        except FormatError as error:
-            warnings.warn(f"{_NO_TOKENIZER} {error}", TiersWarning, stacklevel=2)
-    config = source.file(_CONFIG)
-    for path in source.side_files():
-        name = path.relative_to(config.parent) if config else Path(path.name)
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, target / name)
-
-
-def _source_of(model: Any) -> Source | None:
-    """Where the model's tokenizer can be found."""
+def _traits_of(model: Any, tokenizer: Any) -> Traits:
+    """Those of what the model was loaded from, with the settings that it has now."""
+    own = {"generation_config": getattr(model, "generation_config", None), "tokenizer": tokenizer}
     options = dict(read_notes(model).get("source", {}))
     if not (name := options.pop("name", None)):
         # transformers has loaded this one, so only what is already on this machine is used.
         name, options = model.config.name_or_path, {"local_files_only": True}
     if not name:
-        return None
+        return resolve_traits(None, **own)
     try:
         source = Source.open(name, config=model.config.__class__.from_dict(_bare(model)), **options)
         # Now, so that a download that fails does not stop the weights from being saved.
         source.side_files()
-        return source
+        return resolve_traits(source, read_notes(model).get("adapter"), **own)
     except StorageError as error:
-        warnings.warn(f"{_NO_TOKENIZER} {error}", TiersWarning, stacklevel=2)
-        return None
+        if tokenizer is None:
+            warnings.warn(f"{side_files.NO_TOKENIZER} {error}", TiersWarning, stacklevel=2)
+        return resolve_traits(None, **own)
+
+
+def _has_outgrown_tokenizer(model: Any, traits: Traits) -> bool:
+    """Whether tokens were added to the model, and the only tokenizer at hand is from before."""
+    if traits.has_own_tokenizer or traits.source is None:
+        return False
+    before = traits.source.stored_vocab_size()
+    return before is not None and getattr(model.config.get_text_config(), "vocab_size", 0) > before
 
 
 def _bare(model: Any) -> Mapping[str, Any]:

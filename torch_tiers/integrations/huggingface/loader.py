@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib.util
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,10 +48,30 @@ def load_model(name: PathLike, options: LoadOptions) -> Any:
     check_budget(request)
     with meter.paused():
         request.source.weight_files()
-    request.source.warn_of_adapter()
+        add_adapter = adapter_step(request)
     model = request.build()
     finish_load(request, model, meter)
+    add_adapter(model)
     return model
+
+
+def adapter_step(request: LoadRequest) -> Callable[[Any], None]:
+    """Checks the adapter, if there is one, and gives the function that puts it on the model."""
+    if (folder := request.traits.adapter) is None:
+        return lambda _: None
+    if importlib.util.find_spec("peft") is None:
+        raise TiersError(f"The adapter in {folder} needs peft. Run: pip install peft")
+    from torch_tiers.integrations.peft.adapter import Adapter
+    from torch_tiers.integrations.peft.attach import attach
+
+    layers = list(Adapter.open(folder).updates)
+
+    def add(model: Any) -> None:
+        attach(model, folder, layers)
+        request.traits.apply(model)
+        notes(model)["adapter"] = str(folder)
+
+    return add
 
 
 def finish_load(request: LoadRequest, model: Any, meter: Meter) -> None:

@@ -28,6 +28,9 @@ from torch_tiers.integrations.huggingface.source.tokenizer import (
 if TYPE_CHECKING:
     from torch_tiers.integrations.huggingface.gguf.model import GgufModel
 
+_MARKS_OF_TOKENIZER = file_names.TOKENIZER_CONFIG, *file_names.VOCABULARY
+_ROLES = "bos_token", "eos_token", "pad_token"
+
 
 @dataclass(frozen=True, eq=False)
 class Traits:
@@ -85,6 +88,25 @@ class Traits:
                 setattr(config, f"{role}_id", index)
         return config
 
+    def apply(self, model: Any) -> None:
+        """Gives a fine-tune the generation config and the special tokens that it was trained to."""
+        if self.adapter is None and not self.has_own_tokenizer:
+            return
+        if model.can_generate():
+            model.generation_config = copy.deepcopy(self.generation_config)
+        self.align(model.config)
+
+    def align(self, config: Any) -> None:
+        """Puts the special tokens of its own tokenizer in a model's config, as `Trainer` does.
+
+        A classifier finds the last token of a row by the one for padding.
+        """
+        config = config.get_text_config()
+        for role in _ROLES if self.has_own_tokenizer else ():
+            index = self._token_id(role)
+            if index is not None and index not in listed(getattr(config, f"{role}_id", None)):
+                setattr(config, f"{role}_id", index)
+
     def _token_id(self, role: str) -> int | None:
         if self.given_tokenizer is not None:
             return getattr(self.given_tokenizer, f"{role}_id")
@@ -125,8 +147,8 @@ def resolve_traits(
             f"{folder / file_names.ADAPTER_CONFIG} cannot be read. Name a folder that peft's "
             "save_pretrained wrote."
         )
-    beside = {} if folder is None else {n: folder / n for n in Repository(str(folder), "").names()}
-    has_tokenizer = any(file_names.matches(name, file_names.VOCABULARY) for name in beside)
+    beside = {} if folder is None else {n: folder / n for n in file_names.names_in(folder)}
+    has_tokenizer = any(file_names.matches(name, _MARKS_OF_TOKENIZER) for name in beside)
     settings = generation_config or _generation_config(source, beside)
     if tokenizer is not None:
         return Traits(source, folder, given_tokenizer=tokenizer, settings=settings)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch_tiers._base.paths import PathLike
 from torch_tiers.errors import FormatError
 from torch_tiers.integrations.huggingface.source.corpus import Corpus
 from torch_tiers.kernels.kv_layout import KV_FORMATS
@@ -44,6 +45,8 @@ class LoadOptions:
     optimize: bool = True
     progress: bool | None = None
     model_class: type | None = None
+    adapter: PathLike | None = None
+    """The folder of an adapter, in place of one that the source holds."""
     limits: BudgetOptions = field(default_factory=BudgetOptions)
     hf_options: Mapping[str, Any] = field(default_factory=dict)
     allows: Callable[[str, Layout], bool] | None = None

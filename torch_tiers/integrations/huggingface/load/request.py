@@ -23,6 +23,7 @@ from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_l
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.source import expected, skeleton
 from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.traits import Traits, resolve_traits
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.selection import (
     Formats,
@@ -70,6 +71,10 @@ class LoadRequest:
             raise FormatError(f"{source.name} is packed already. Calibrate the original model.")
         keeps = source.importer.is_quantized and _accepts_as_it_is(options, note)
         return cls(source, options, budget, stored_dtype, dtype, keeps, note if keeps else None)
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        return resolve_traits(self.source, self.options.adapter)
 
     def outline(self) -> Any:
         """The model without weights, which says how each is stored if they are quantized."""

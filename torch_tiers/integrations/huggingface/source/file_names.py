@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Iterable
+from pathlib import Path
 
+from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
+
+CONFIG = "config.json"
+FLOAT_WEIGHTS = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -31,6 +36,22 @@ PROCESSOR = (
 )
 ADAPTER = ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"
 QUANTIZER = "quantize_config.json", "quantization_config.json", "quant_config.json", MODELOPT_CONFIG
+SHARDS = "model.safetensors.index.json", "model-[0-9]*-of-[0-9]*.safetensors"
+INDEXES = "model.safetensors.index*.json", "pytorch_model.bin.index*.json"
+WEIGHTS = (
+    *(WEIGHTS_NAME, FLOAT_WEIGHTS, "model.[bf][fp][13][26].safetensors", *SHARDS, *INDEXES),
+    *(
+        "pytorch_model.bin",
+        "pytorch_model-[0-9]*-of-[0-9]*.bin",
+        "tf_model.h5",
+        "flax_model.msgpack",
+    ),
+)
+MODEL = (
+    *(CONFIG, GENERATION_CONFIG, "custom_generate/*"),
+    *(*WEIGHTS, *TOKENIZER, *PROCESSOR, *ADAPTER, *QUANTIZER),
+)
+"""What a loader takes for a part of the model, by its name alone."""
 
 _SIDE_FILES = (
     *TOKENIZER,
@@ -39,6 +60,12 @@ _SIDE_FILES = (
     # The last is for sentence-transformers, which would pool by the mean without its `1_Pooling`.
     *("custom_generate/*", "[1-9]_[A-Z]*/*"),
 )
+
+
+def names_in(folder: Path) -> list[str]:
+    """The files at the top and one folder down."""
+    paths = (*folder.glob("*"), *folder.glob("*/*"))
+    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

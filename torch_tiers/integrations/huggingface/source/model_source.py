@@ -6,7 +6,6 @@ import copy
 import functools
 import hashlib
 import json
-import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -17,7 +16,7 @@ from torch_tiers._base import diffusers_private, transformers_private
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.checkpoints.importers import PACKED, Importer, Quantization, find_importer
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
-from torch_tiers.errors import StorageError, TiersError, TiersWarning
+from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface.source import file_names
 from torch_tiers.integrations.huggingface.source.architecture import check_sizes
 from torch_tiers.integrations.huggingface.source.gguf_file import GgufRepository, open_model
@@ -162,6 +161,12 @@ class Source:
             stored = read_json(path)
             self.config.dtype = stored.get("dtype") or stored.get("torch_dtype")
 
+    def stored_vocab_size(self) -> int | None:
+        """What the checkpoint says, whatever config was passed in."""
+        path = self.file("config.json")
+        stored = self.gguf.fields if self.gguf else read_json(path) if path else {}
+        return (stored.get("text_config") or stored).get("vocab_size")
+
     def weight_files(self) -> list[Path]:
         """The files of the one kind of weights that transformers would choose, downloaded."""
         return list(self._weight_files)
@@ -177,14 +182,10 @@ class Source:
         """The checkpoint's weights by name, downloaded and not yet read."""
         return self.importer.read(self.weight_files(), self.quantization or {})
 
-    def side_files(self) -> list[Path]:
-        """The config, tokenizer, processor, chat template and code files, downloaded.
-
-        Named chat templates and a custom `generate` are in subfolders, so copy each file to its
-        path relative to the config's folder.
-        """
-        names = [name for name in self.repository.names() if file_names.is_side_file(name)]
-        return [path for name in names if (path := self.file(name)) is not None]
+    def side_files(self) -> dict[str, Path]:
+        """The config, tokenizer, processor, chat template and code files by name, downloaded."""
+        names = filter(file_names.is_side_file, self.repository.names())
+        return {name: path for name in names if (path := self.file(name)) is not None}
 
     def adapter_folder(self) -> Path | None:
         """Where its adapter is, downloaded with what was saved beside that."""
@@ -195,16 +196,6 @@ class Source:
                 self.adapter.file(name)
         config = self.adapter.file(file_names.ADAPTER_CONFIG)
         return config and config.parent
-
-    def warn_of_adapter(self) -> None:
-        """transformers would add an adapter that lies beside the weights."""
-        if "adapter_config.json" in self.repository.names():
-            warnings.warn(
-                f"{self.repository.label} also holds an adapter, which is left out. Add it with "
-                "PeftModel.from_pretrained, or merge it with `torch-tiers convert --adapter`.",
-                TiersWarning,
-                stacklevel=4,
-            )
 
     def identity(self) -> dict[str, Any]:
         """JSON that changes when the config or a weight file does. No weights are read.
@@ -297,7 +288,7 @@ def _base_of(adapter: Repository, hub_options: dict[str, Any]) -> Repository:
     config = read_json(path) if path else {}
     way_out = "Load the model that it was trained on, and add the adapter to that."
     if not (name := config.get("base_model_name_or_path")):
-        raise StorageError(f"{adapter.label} is an adapter that names no base model. {way_out}")
+        raise StorageError(f"{adapter.label} is a PEFT adapter that names no base model. {way_out}")
     try:
         return open_model(name, **hub_options | {"revision": config.get("revision")})
     except StorageError as error:

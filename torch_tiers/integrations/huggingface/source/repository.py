@@ -15,8 +15,9 @@ from huggingface_hub import errors as hub_errors
 
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.errors import StorageError
+from torch_tiers.integrations.huggingface.source.file_names import names_in
 from torch_tiers.integrations.huggingface.source.hub_file import HubFile
-from torch_tiers.storage import DiskFile
+from torch_tiers.storage import DiskFile, sweep
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 # What is asked for by name where the hub gives no listing.
@@ -93,7 +94,7 @@ class Repository:
 
     def names(self) -> list[str]:
         """The files at the top and one folder down, relative to `subfolder`."""
-        return _list(Path(self.name, self.subfolder))
+        return names_in(Path(self.name, self.subfolder))
 
     def known_names(self) -> list[str]:
         """As `names`, as far as they are known without a request."""
@@ -147,7 +148,7 @@ class _HubRepository(Repository):
     def names(self) -> list[str]:
         if self.listing is None:
             files = [path for name in _USUAL_FILES if (path := self.file(name))]
-            return _list(files[0].parent) if files else []
+            return names_in(files[0].parent) if files else []
         prefix = f"{PurePosixPath(self.subfolder)}/" if self.subfolder else ""
         return sorted(name.removeprefix(prefix) for name in self.listing if name.startswith(prefix))
 
@@ -157,7 +158,7 @@ class _HubRepository(Repository):
         cache = self.hub_options.get("cache_dir", hub.constants.HF_HUB_CACHE)
         folder = hub.file_download.repo_folder_name(repo_id=self.name, repo_type="model")
         commit = getattr(self.hub_options["revision"], "resolved", None)
-        return _list(Path(cache, folder, "snapshots", commit, self.subfolder)) if commit else []
+        return names_in(Path(cache, folder, "snapshots", commit, self.subfolder)) if commit else []
 
     def _find(self, name: str) -> Path | None:
         if self.listing is not None and name not in self.listing:
@@ -184,11 +185,6 @@ class _HubRepository(Repository):
             ) from error
 
 
-def _list(folder: Path) -> list[str]:
-    paths = (*folder.glob("*"), *folder.glob("*/*"))
-    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
-
-
 def _gated(name: str) -> StorageError:
     return StorageError(f"{name} is gated. Ask for access on its page on the hub, then {_SIGN_IN}.")
 
@@ -201,6 +197,7 @@ def open_repository(source: PathLike, subfolder: str = "", **hub_options: Any) -
     try:
         path = as_path(name)
         if path.is_dir():
+            sweep(path / subfolder)
             return Repository(str(path), subfolder)
         if path.exists():
             raise StorageError(f"{path} is a file, and not GGUF. Give the folder with config.json.")
