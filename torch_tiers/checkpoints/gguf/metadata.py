@@ -118,6 +118,13 @@ class Metadata:
             raise self.wrong(key, f"a list of {length:,} numbers")
         return array.read()[:length]
 
+    def whole_numbers(self, key: str) -> list[int]:
+        """Empty if the key is missing."""
+        items = self._array(key, "whole numbers", is_text=False).read() if key in self else []
+        if any(type(item) is not int for item in items):
+            raise self.wrong(key, "a list of whole numbers")
+        return items
+
     def texts(self, key: str) -> Iterator[str]:
         return self._array(key, "strings", is_text=True).strings()
 

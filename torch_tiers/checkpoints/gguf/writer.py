@@ -48,9 +48,7 @@ def writing(path: Path, metadata: Mapping[str, Any], tensors: Declared) -> Itera
     sizes = (round_up(tensor_bytes(*each), GGUF_DEFAULT_ALIGNMENT) for each in tensors.values())
     *starts, data_bytes = itertools.accumulate(sizes, initial=0)
     offsets = dict(zip(tensors, starts, strict=True))
-    header = bytearray()
-    for piece in _header(metadata, tensors, offsets):
-        header += piece
+    header = header_bytes(metadata, tensors, offsets)
     base = round_up(len(header), GGUF_DEFAULT_ALIGNMENT)
     make_room(path.parent, base + data_bytes + MiB)
     with temporary(path.parent) as partial:
@@ -67,6 +65,15 @@ def writing(path: Path, metadata: Mapping[str, Any], tensors: Declared) -> Itera
         with failing_to("write", path):
             partial.replace(path)
             sync_folder(path.parent)
+
+
+def header_bytes(
+    metadata: Mapping[str, Any], tensors: Declared, offsets: Mapping[str, int]
+) -> bytearray:
+    header = bytearray()
+    for piece in _header(metadata, tensors, offsets):
+        header += piece
+    return header
 
 
 def _header(

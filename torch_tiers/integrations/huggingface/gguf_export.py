@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,13 @@ import torch
 
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers._base.progress import progress_bar
+from torch_tiers.checkpoints.gguf.preview import preview
 from torch_tiers.checkpoints.gguf.writer import writing
 from torch_tiers.errors import FormatError, StorageError, TiersWarning
 from torch_tiers.integrations.huggingface.gguf.architectures import Architecture
 from torch_tiers.integrations.huggingface.gguf.config import architecture_of, write_keys
+from torch_tiers.integrations.huggingface.gguf.config_check import check_config
+from torch_tiers.integrations.huggingface.gguf.generation import sampling_keys, with_ends
 from torch_tiers.integrations.huggingface.gguf.links import Link
 from torch_tiers.integrations.huggingface.gguf.tensor_names import HEAD, Links
 from torch_tiers.integrations.huggingface.gguf.tensors_out import Outgoing, can_hold, type_keys
@@ -26,9 +28,9 @@ from torch_tiers.integrations.huggingface.gguf.vocabulary_keys import (
     model_name,
     tokenizer_keys,
 )
-from torch_tiers.integrations.huggingface.source.model_source import Source
-from torch_tiers.integrations.huggingface.source.repository import Repository
-from torch_tiers.integrations.huggingface.source.tokenizer import NoTokenizer, tokenizer_of
+from torch_tiers.integrations.huggingface.source import file_names
+from torch_tiers.integrations.huggingface.source.tokenizer import NoTokenizer
+from torch_tiers.integrations.huggingface.traits import Traits
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant.layout import Layout
 from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite
@@ -45,26 +47,24 @@ class GgufExport:
     architecture: Architecture
     links: Links
     """By the names that the parameters have in this model."""
-    source: Source | None
-    """Has the tokenizer."""
+    traits: Traits
     name: str
     vocabulary_bytes: int
     """The memory that it takes to write the tokenizer."""
 
     @classmethod
-    def of(
-        cls, model: Any, path: PathLike, source: Source | None, adapter: PathLike | None = None
-    ) -> GgufExport:
-        """A tokenizer beside the `adapter` goes before that of `source`. No weight is read."""
+    def of(cls, model: Any, path: PathLike, traits: Traits) -> GgufExport:
+        """No weight is read, and no tokenizer."""
         if (path := as_path(path)).is_dir():
             raise StorageError(f"{path} is a folder. Choose another name for the file.")
         config = model.config.get_text_config()
         architecture = architecture_of(config)
-        links, name = _links_of(model, architecture), Path(source.name if source else path).name
-        if source and adapter and (as_path(adapter) / "tokenizer_config.json").is_file():
-            source = replace(source, repository=Repository(str(as_path(adapter)), ""))
-        nbytes = config.vocab_size * _BYTES_PER_TOKEN // (4 if source and source.gguf else 1)
-        return cls(path, architecture, links, source, name.removesuffix(".gguf"), nbytes)
+        links = _links_of(model, architecture)
+        name = Path(traits.source.name if traits.source else path).name.removesuffix(".gguf")
+        nbytes = config.vocab_size * _BYTES_PER_TOKEN // (4 if traits.gguf else 1)
+        file = cls(path, architecture, links, traits, name, nbytes)
+        file._settings(model)
+        return file
 
     def allows(self, name: str, layout: Layout) -> bool:
         """Whether the file can hold this weight in this packed layout."""
@@ -72,22 +72,19 @@ class GgufExport:
 
     def check_vocabulary(self, model: Any) -> None:
         """Raises what `write` would, for a caller who has long work to do before that."""
-        with contextlib.suppress(NoTokenizer):
-            self._vocabulary(model)
+        self._vocabulary(model.config.get_text_config().vocab_size, may_grow=True)
         trim_heap()
 
     def write(self, model: Any, contents: FileContents, progress: bool | None) -> FileContents:
         """Returns the weights as the file has them."""
-        keys, settings = write_keys(model.config.get_text_config(), self.architecture)
+        keys, settings = self._settings(model)
         weights = self._outgoing(contents, settings)
         total_bytes = sum(weight.nbytes for weight in weights)
         keys |= {"general.type": "model", **type_keys(weights)}
-        try:
-            keys |= self._vocabulary(model)
-        except NoTokenizer as error:
-            message = f"The GGUF file has no tokenizer, so llama.cpp can give it only ids. {error}"
+        keys |= self._vocabulary(model.config.get_text_config().vocab_size)
+        if keys.items() >= NO_VOCABULARY.items():
+            message = "This model has no tokenizer, so llama.cpp can give the GGUF file only ids."
             warnings.warn(message, TiersWarning, stacklevel=4)
-            keys |= {"general.name": model_name(self.name, None), **NO_VOCABULARY}
         trim_heap()
         declared = {name: each for weight in weights for name, each in weight.declared.items()}
         with (
@@ -108,20 +105,45 @@ class GgufExport:
         written = {x.name: TensorToWrite(x.tensor, x.layout) for x in weights}
         return FileContents(written, {}, contents.metadata)
 
-    def _vocabulary(self, model: Any) -> dict[str, Any]:
-        """With the file's name, from which llama.cpp tells one thing about tokens."""
-        source, vocab_size = self.source, model.config.get_text_config().vocab_size
-        if source is None:
-            raise NoTokenizer("This model has no name to find a tokenizer by.")
-        if source.gguf is not None:
-            metadata = source.gguf.checkpoint.metadata
-            name = metadata.text("general.name", model_name(self.name, None))
-            return {"general.name": name, **copied_keys(metadata, vocab_size)}
-        stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        stops = [stops] if isinstance(stops, int) else list(stops or ())
-        tokenizer = tokenizer_of(source)
-        name = model_name(self.name, tokenizer)
-        return {"general.name": name, **tokenizer_keys(tokenizer, vocab_size, stops)}
+    def _settings(self, model: Any) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        """The keys and tensors for its config and its sampling. Raises if they would lose any."""
+        config, own = model.config.get_text_config(), model.state_dict()
+        keys, vectors = write_keys(config, self.architecture)
+        keys |= sampling_keys(self.traits.generation_config, config.max_position_embeddings)
+        shapes = {
+            stored: link.file_shape(own[name].shape)
+            for name, link in self.links.items()
+            for stored in link.names
+        }
+        check_config(config, self.architecture, preview(self.path, keys, shapes, vectors))
+        return keys, vectors
+
+    def _vocabulary(self, vocab_size: int, may_grow: bool = False) -> dict[str, Any]:
+        """The keys of the tokenizer and of the end tokens. An adapter may yet grow a vocabulary."""
+        name = model_name(self.name, None)
+        if self.traits.gguf is not None:
+            metadata = self.traits.gguf.checkpoint.metadata
+            keys = {"general.name": metadata.text("general.name", name)}
+            keys |= copied_keys(metadata, vocab_size)
+        elif (tokenizer := self._tokenizer()) is None:
+            keys = {"general.name": name, **NO_VOCABULARY}
+        else:
+            if may_grow and self.traits.adapter is not None:
+                vocab_size = max(vocab_size, len(tokenizer))
+            keys = tokenizer_keys(tokenizer, vocab_size, self.path, self.name)
+        return with_ends(keys, [end for end in self.traits.end_tokens if 0 <= end < vocab_size])
+
+    def _tokenizer(self) -> Any:
+        """None if the model has none. One that it has and that does not load is not left out."""
+        try:
+            return self.traits.tokenizer()
+        except NoTokenizer:
+            source = self.traits.source
+            names = source.repository.known_names() if source else []
+            has_files = any(file_names.matches(name, file_names.VOCABULARY) for name in names)
+            if has_files or self.traits.has_own_tokenizer:
+                raise
+            return None
 
     def _outgoing(
         self, contents: FileContents, settings: Mapping[str, torch.Tensor]
@@ -150,6 +172,11 @@ def _links_of(model: Any, architecture: Architecture) -> Links:
         raise FormatError(
             f"GGUF holds a model that continues a text, not {type(model).__name__}. "
             "Write a folder instead."
+        )
+    if model.is_remote_code():
+        raise FormatError(
+            f"{type(model).__name__} comes with its own code, and llama.cpp would run its plain "
+            f"{architecture.name} instead. Drop trust_remote_code, or write a folder."
         )
     own = {f"{architecture.base}.{name}": name for name in decoder.state_dict()}
     names = {usual: f"{modules[decoder]}.{name}" for usual, name in own.items()}

@@ -1,4 +1,8 @@
-"""llama.cpp and we run the same files. This needs `llama-cpp-python`, which CI does not have."""
+"""llama.cpp and we run the same files.
+
+Only `make test-slow` installs `llama-cpp-python`. It is imported on use, so that the default suite
+collects this file, and a slow suite without it fails.
+"""
 
 import contextlib
 import ctypes
@@ -17,11 +21,11 @@ from gguf_subjects import (
     logits,
     token_ids,
 )
+from gguf_variants import CHATS, KEPT_CONFIGS, KEPT_TOKENIZERS, exported_with
 
 import torch_tiers as tt
 from torch_tiers.integrations.huggingface.convert import convert
 
-llama_cpp = pytest.importorskip("llama_cpp")
 pytestmark = pytest.mark.slow
 
 REAL = {
@@ -37,6 +41,8 @@ PROSE = (
 
 def peer(path):
     """Its cache is float32, so that a float file leaves nothing but rounding between the two."""
+    import llama_cpp
+
     options = {"type_k": 0, "type_v": 0, "n_threads": 1, "n_threads_batch": 1}
     model = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False, **options)
     return contextlib.closing(model)
@@ -52,6 +58,8 @@ def peer_ids(model, text):
 
 
 def quantized(path, kind, pure=False):
+    import llama_cpp
+
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype, options.pure = gguf.LlamaFileType[f"MOSTLY_{kind}"].value, pure
     options.nthread, target = 1, path.with_stem(kind)
@@ -78,6 +86,34 @@ def test_llama_cpp_runs_a_written_model_as_transformers_does(name, tmp_path):
         assert distance(peer_logits(theirs, token_ids()), logits(model)) < limit
         for text in TEXTS:
             assert ours(text).input_ids == peer_ids(theirs, text) == original(text).input_ids
+
+
+@pytest.mark.parametrize("case", KEPT_CONFIGS)
+def test_llama_cpp_obeys_an_unusual_config(case, tmp_path):
+    name, settings = KEPT_CONFIGS[case]
+    model, path = exported(tmp_path, name, **settings)
+    with peer(path) as theirs:
+        limit = 3e-3 if name == "gemma3" else 1e-4
+        assert distance(peer_logits(theirs, token_ids()), logits(model)) < limit
+
+
+@pytest.mark.parametrize("case", KEPT_TOKENIZERS)
+def test_llama_cpp_obeys_an_unusual_tokenizer(case, tmp_path):
+    tokenizer = KEPT_TOKENIZERS[case]()
+    with peer(exported_with(tmp_path, tokenizer)) as theirs:
+        for text in (*TEXTS, *CHATS, PROSE):
+            assert peer_ids(theirs, text) == tokenizer(text).input_ids
+        assert theirs.detokenize(peer_ids(theirs, PROSE)).decode().lstrip() == PROSE
+
+
+@pytest.mark.parametrize("ends", [[2, 300, 301, 302], [300, 301, 302, 303, 304]])
+def test_llama_cpp_stops_at_every_end_token_and_at_the_tokenizers(ends, tmp_path):
+    import llama_cpp
+
+    with peer(exported_with(tmp_path, eos_token_id=ends)) as theirs:
+        vocabulary = llama_cpp.llama_model_get_vocab(theirs.model)
+        stops = {x for x in range(theirs.n_vocab()) if llama_cpp.llama_vocab_is_eog(vocabulary, x)}
+    assert stops == {2, *ends}
 
 
 @pytest.mark.parametrize("name", SUBJECTS)

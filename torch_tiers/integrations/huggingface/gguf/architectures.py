@@ -16,6 +16,7 @@ Fields = dict[str, Any]
 
 _SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
 _PATTERN = "attention.sliding_window_pattern"
+_ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
 
 
 def _nothing(*_: Any) -> Fields:
@@ -80,6 +81,10 @@ def _write_windows(config: Any, period: int) -> dict[str, Any]:
 def _read_gemma3(keys: Metadata, fields: Fields) -> Fields:
     sizes = "num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim"
     near = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base_swa", 10000.0)}
+    if (gain := keys.number("rope.scaling.attn_factor", 1.0)) != 1:
+        # llama.cpp applies it in every layer. YaRN by a factor of 1 does nothing else.
+        near |= {"rope_type": "yarn", "factor": 1.0, "attention_factor": gain}
+        near["original_max_position_embeddings"] = fields["max_position_embeddings"]
     return _read_windows(keys, fields, 6) | {
         "query_pre_attn_scalar": tensor_names.gemma3_query_scalar(*map(fields.__getitem__, sizes)),
         "final_logit_softcapping": keys.number("final_logit_softcapping", 0) or None,
@@ -127,27 +132,25 @@ def _write_qwen35(config: Any) -> dict[str, Any]:
 
 def _read_phi3(keys: Metadata, fields: Fields) -> Fields:
     context = fields["max_position_embeddings"]
-    original = keys.count("rope.scaling.original_context_length", context)
+    original = keys.count(_ORIGINAL_CONTEXT, context)
     window = keys.count("attention.sliding_window", 0, least=0)
     return {"original_max_position_embeddings": original, "sliding_window": window or None}
 
 
 def _read_mistral3(keys: Metadata, fields: Fields) -> Fields:
     context = fields["max_position_embeddings"]
-    rope = {"original_max_position_embeddings": context, **fields["rope_parameters"]}
+    original = keys.count(_ORIGINAL_CONTEXT, context, least=0) or context
+    rope = {"original_max_position_embeddings": original, **fields["rope_parameters"]}
     rope["llama_4_scaling_beta"] = keys.number("attention.temperature_scale", 0.0)
     return {"rope_parameters": rope, "sliding_window": None}
 
 
-def _within_window(config: Any) -> dict[str, Any]:
-    """llama.cpp has no window here, so the file promises no more positions than the window has."""
-    context = config.max_position_embeddings
-    return {"context_length": min(config.sliding_window or context, context)}
-
-
 def _write_mistral3(config: Any) -> dict[str, Any]:
-    beta = float(config.rope_parameters["llama_4_scaling_beta"])
-    return _within_window(config) | {"attention.temperature_scale": beta}
+    rope, context = config.rope_parameters, config.max_position_embeddings
+    return {
+        "attention.temperature_scale": float(rope["llama_4_scaling_beta"]),
+        _ORIGINAL_CONTEXT: int(rope.get("original_max_position_embeddings") or context),
+    }
 
 
 _SILU = {"hidden_act": "silu"}
@@ -181,7 +184,7 @@ _LLAMA = Architecture(
     assumed=_SILU,
     rope_types=("default", "linear", "yarn", "llama3", "longrope"),
 )
-_MISTRAL = replace(_LLAMA, model_type="mistral", write=_within_window)
+_MISTRAL = replace(_LLAMA, model_type="mistral")
 _GRANITE = replace(_LLAMA, name="granite", model_type="granite", numbers=_MULTIPLIERS)
 _QWEN35 = Architecture(
     "qwen35",
@@ -250,7 +253,8 @@ ARCHITECTURES = (
         _WIDTH,
         assumed=_SILU,
         read=_read_phi3,
-        write=lambda config: {"attention.sliding_window": config.sliding_window or 0},
+        # llama.cpp ignores this window, so a model that needs one must not pass as written.
+        write=lambda _: {"attention.sliding_window": 0},
         rope_types=("default", "longrope"),
         rotates_part=True,
     ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,12 @@ from torch_tiers.integrations.huggingface.gguf.architectures import (
     Architecture,
     Fields,
 )
-from torch_tiers.integrations.huggingface.gguf.rope import read_rope, write_rope
+from torch_tiers.integrations.huggingface.gguf.rope import (
+    read_rope,
+    rope_of,
+    rotated_width,
+    write_rope,
+)
 from torch_tiers.integrations.huggingface.gguf.tensor_names import head_dim
 from torch_tiers.storage.failures import damaged, quoted
 
@@ -44,28 +50,29 @@ def architecture_in(metadata: Metadata) -> Architecture:
 
 
 def architecture_of(config: Any) -> Architecture:
-    """Raises unless llama.cpp would compute what a model of this config does."""
+    """Raises for what keys could say and llama.cpp cannot run. `check_config` finds the rest."""
     known = {each.model_type: each for each in ARCHITECTURES}
     if (found := known.get(config.model_type)) is None:
         raise FormatError(
             f"A {config.model_type} model cannot be written as GGUF: only {', '.join(known)} can. "
             "Write a folder instead."
         )
-    settings: list[tuple[str, Any, tuple[Any, ...]]] = [
-        (name, getattr(config, name, x), (x,)) for name, x in found.assumed.items()
-    ]
-    if found.rope_types:
-        settings.append(("rope_type", _rope_of(config)["rope_type"], found.rope_types))
+    if found.rope_types and (kind := rope_of(config)["rope_type"]) not in found.rope_types:
+        raise unsupported(found, "rope_type", kind, found.rope_types)
     if "linear_key_head_dim" in found.sizes:
-        sizes = config.linear_value_head_dim, (config.linear_key_head_dim,)
-        settings.append(("linear_value_head_dim", *sizes))
-    for name, value, allowed in settings:
-        if value not in allowed:
-            raise FormatError(
-                f"This model has {name}={value!r}, and llama.cpp runs {found.name} only with "
-                f"{' or '.join(map(repr, allowed))}. Write a folder instead."
-            )
+        keys, values = config.linear_key_head_dim, config.linear_value_head_dim
+        if keys != values:
+            raise unsupported(found, "linear_value_head_dim", values, [keys])
     return found
+
+
+def unsupported(
+    architecture: Architecture, name: str, value: Any, allowed: Sequence[Any]
+) -> FormatError:
+    return FormatError(
+        f"This model has {name}={value!r}, and llama.cpp runs {architecture.name} only with "
+        f"{' or '.join(map(repr, allowed))}. Write a folder instead."
+    )
 
 
 def read_fields(checkpoint: GgufCheckpoint, architecture: Architecture) -> Fields:
@@ -115,19 +122,15 @@ def write_keys(
     keys |= {key: getattr(config, name) for name, key in {**_SIZES, **architecture.sizes}.items()}
     keys |= {key: float(getattr(config, name)) for name, key in architecture.numbers.items()}
     if architecture.rope_types:
-        rope, size = _rope_of(config), head_dim(config)
-        share = rope.get("partial_rotary_factor", 1) if architecture.rotates_part else 1
-        rotation, tensors = write_rope(rope, int(size * share), context)
+        size = head_dim(config)
+        width = rotated_width(rope_of(config), size, architecture.rotates_part)
+        rotation, tensors = write_rope(config, width, "llama3" in architecture.rope_types)
         keys |= rotation | {_EPSILON: float(config.rms_norm_eps)}
         keys["attention.head_count_kv"] = config.num_key_value_heads
         keys["attention.key_length"] = keys["attention.value_length"] = size
     keys |= architecture.write(config)
     named = {f"{architecture.name}.{key}": value for key, value in keys.items()}
     return {"general.architecture": architecture.name, **named}, tensors
-
-
-def _rope_of(config: Any) -> Any:
-    return config.rope_parameters.get("full_attention", config.rope_parameters)
 
 
 def _read_attention(

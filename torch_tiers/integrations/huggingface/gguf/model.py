@@ -18,9 +18,10 @@ from torch_tiers.errors import FormatError
 from torch_tiers.integrations.huggingface.gguf import rope
 from torch_tiers.integrations.huggingface.gguf.architectures import Architecture, Fields
 from torch_tiers.integrations.huggingface.gguf.config import architecture_in, read_fields
+from torch_tiers.integrations.huggingface.gguf.generation import read_generation_config
 from torch_tiers.integrations.huggingface.gguf.links import Link
 from torch_tiers.integrations.huggingface.gguf.tensor_names import GATE_AND_UP
-from torch_tiers.integrations.huggingface.gguf.vocabulary import read_tokenizer, stop_ids
+from torch_tiers.integrations.huggingface.gguf.vocabulary import read_tokenizer
 from torch_tiers.storage.failures import damaged, quoted
 
 _BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
@@ -36,7 +37,10 @@ class GgufModel:
 
     @classmethod
     def open(cls, file: File, find_part: Callable[[str], File | None]) -> GgufModel:
-        checkpoint = GgufCheckpoint.open(file, find_part)
+        return cls.of(GgufCheckpoint.open(file, find_part))
+
+    @classmethod
+    def of(cls, checkpoint: GgufCheckpoint) -> GgufModel:
         architecture = architecture_in(checkpoint.metadata)
         return cls(checkpoint, architecture, read_fields(checkpoint, architecture))
 
@@ -49,9 +53,7 @@ class GgufModel:
         return config, unused
 
     def generation_config(self) -> Any:
-        ids = {name: self.fields[name] for name in ("bos_token_id", "pad_token_id")}
-        stops = stop_ids(self.checkpoint.metadata, self.fields["vocab_size"])
-        return transformers.GenerationConfig(**ids, eos_token_id=stops or None)
+        return read_generation_config(self.checkpoint.metadata, self.fields)
 
     def tokenizer(self) -> Any:
         """None if the file has no vocabulary."""

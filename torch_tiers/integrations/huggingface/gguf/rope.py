@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from torch_tiers.checkpoints.gguf.metadata import Metadata
 from torch_tiers.checkpoints.gguf.reader import GgufCheckpoint
+from torch_tiers.errors import FormatError
 from torch_tiers.storage.failures import damaged
 
+_FULL = "full_attention"
 _FACTORS = "rope_freqs.weight"
 _LONG_ROPE = {
     "long_factor": "rope_factors_long.weight",
@@ -31,18 +34,29 @@ def read_rope(checkpoint: GgufCheckpoint, keys: Metadata, width: int) -> dict[st
     original = scaling.count("original_context_length", context, least=0) or context
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise scaling.wrong("type", "none, linear, yarn or longrope")
+    # llama.cpp applies a linear factor and a gain on top of any tensor of factors.
+    linear = 1.0 if kind == "none" else factor
+    has_long = any(name in checkpoint.tensors for name in _LONG_ROPE.values())
     found: dict[str, Any] = {"rope_type": "default"}
+    if kind == "yarn" and (has_long or _FACTORS in checkpoint.tensors):
+        raise FormatError(
+            f"{keys.path} has YaRN on top of a factor for each frequency, which transformers "
+            "cannot compute. Load the model that it was made from."
+        )
     if _FACTORS in checkpoint.tensors:
-        factors = _read_factors(checkpoint, _FACTORS, width)
-        fixed = dict.fromkeys(_LONG_ROPE, factors.tolist())
-        found = _as_llama3(factors, theta) or _long_rope(fixed, context, context, gain)
-    elif any(name in checkpoint.tensors for name in _LONG_ROPE.values()):
+        factors = _read_factors(checkpoint, _FACTORS, width) * linear
+        fixed = _long_rope(dict.fromkeys(_LONG_ROPE, factors.tolist()), context, original, gain)
+        found = (gain == 1 and original == context and _as_llama3(factors, theta)) or fixed
+    elif has_long:
         both = {
-            k: _read_factors(checkpoint, name, width).tolist() for k, name in _LONG_ROPE.items()
+            k: _read_factors(checkpoint, name, width) * linear for k, name in _LONG_ROPE.items()
         }
-        found = _long_rope(both, context, original, gain)
-    elif kind == "linear" and factor != 1:
-        found = {"rope_type": "linear", "factor": factor}
+        found = _long_rope({k: x.tolist() for k, x in both.items()}, context, original, gain)
+    elif kind != "yarn" and gain != 1:
+        same = dict.fromkeys(_LONG_ROPE, [linear] * (width // 2))
+        found = _long_rope(same, context, original, gain)
+    elif kind != "yarn" and linear != 1:
+        found = {"rope_type": "linear", "factor": linear}
     elif kind == "yarn":
         damping = _yarn_gain(factor, scaling.number("yarn_log_multiplier", 0.0))
         found = {
@@ -56,34 +70,62 @@ def read_rope(checkpoint: GgufCheckpoint, keys: Metadata, width: int) -> dict[st
     return {"rope_theta": theta, **found}
 
 
+def rope_of(config: Any) -> Any:
+    """Where layers differ, the keys describe those that see the whole text."""
+    return config.rope_parameters.get(_FULL, config.rope_parameters)
+
+
+def rotated_width(rope: Mapping[str, Any], head_size: int, rotates_part: bool) -> int:
+    return int(head_size * (rope.get("partial_rotary_factor", 1) if rotates_part else 1))
+
+
+def frequencies(
+    config: Any, width: int, layer_type: str | None, length: int = 1
+) -> tuple[torch.Tensor, float]:
+    """As transformers computes them for a text of this length, with the gain of its attention."""
+    rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    if rope["rope_type"] == "default":
+        return _unscaled(rope["rope_theta"], width), 1.0
+    compute = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
+    with torch.device("cpu"):
+        found, gain = compute(config, seq_len=length, layer_type=layer_type)
+    return found.double(), float(gain)
+
+
 def write_rope(
-    rope: Mapping[str, Any], width: int, context: int
+    config: Any, width: int, takes_factors: bool
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """The architecture's keys, and the tensors of factors."""
+    """The architecture's keys, and the tensors of factors if llama.cpp reads those for it."""
+    rope, context = rope_of(config), config.max_position_embeddings
     kind, theta = rope["rope_type"], float(rope["rope_theta"])
     original = int(rope.get("original_max_position_embeddings") or context)
-    factor, gain = float(rope.get("factor") or context / original), rope.get("attention_factor")
+    factor = float(rope.get("factor") or context / original)
+    scaled, gain = frequencies(config, width, _FULL if _FULL in config.rope_parameters else None)
+    # llama.cpp's own YaRN has one ramp, whatever the file says.
+    ramp = rope.get("beta_fast") or 32, rope.get("beta_slow") or 1, rope.get("truncate", True)
+    is_own_ramp = kind == "yarn" and ramp != (32, 1, True)
     scaling: dict[str, Any] = {}
     tensors = {}
     if kind == "linear":
         scaling = {"type": kind, "factor": factor}
-    elif kind == "llama3":
-        tensors[_FACTORS] = torch.from_numpy(_llama3_factors(rope, theta, width // 2)).float()
+    elif kind == "llama3" or (is_own_ramp and takes_factors):
+        tensors[_FACTORS] = (_unscaled(theta, 2 * len(scaled)) / scaled).float()
     elif kind == "longrope":
-        gain = gain or math.sqrt(1 + math.log(max(factor, 1), original))
-        scaling = {"type": kind, "original_context_length": original, "attn_factor": float(gain)}
+        scaling = {"type": kind, "original_context_length": original}
         tensors = {
-            name: torch.tensor(rope[k], dtype=torch.float32) for k, name in _LONG_ROPE.items()
+            name: torch.tensor(rope[k], dtype=torch.float32, device="cpu")
+            for k, name in _LONG_ROPE.items()
         }
     elif kind == "yarn":
-        own, damping = rope.get("mscale"), rope.get("mscale_all_dim")
-        if gain is None and own and damping:
-            gain = _yarn_gain(factor, own) / _yarn_gain(factor, damping)
         scaling = {"type": kind, "factor": factor, "original_context_length": original}
-        scaling |= {"attn_factor": gain / _yarn_gain(factor)} if gain else {}
-        scaling |= {f"yarn_{k}": float(rope[k]) for k in ("beta_fast", "beta_slow") if rope.get(k)}
+        gain /= _yarn_gain(factor)
+    scaling |= {} if math.isclose(gain, 1) else {"attn_factor": gain}
     keys = {f"rope.scaling.{key}": value for key, value in scaling.items()}
     return {"rope.freq_base": theta, "rope.dimension_count": width, **keys}, tensors
+
+
+def _unscaled(theta: float, width: int) -> torch.Tensor:
+    return torch.from_numpy(2 * math.pi * _turns(float(theta), width // 2))
 
 
 def _yarn_gain(factor: float, weight: float = 1.0) -> float:

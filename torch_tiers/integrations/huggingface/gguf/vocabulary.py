@@ -23,13 +23,12 @@ SPECIAL_TOKENS |= {"padding": "pad_token"}
 STRIPPING_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
 """No key says that special tokens swallow the spaces after them: llama.cpp goes by this name."""
 NEVER_STRIPPING = "<unk>", "<s>", "<|endoftext|>"
+TEMPLATE_NAME = r"[A-Za-z0-9_-]{1,64}"
+"""A saved tokenizer has a file for each of its chat templates, under this name."""
+METASPACE = "domyn-small"
+"""llama.cpp's name for BPE over characters, with spaces spelled as SentencePiece does."""
 
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-# A file names one end of text. As in llama.cpp, the ends of a turn are known by their spelling.
-_ENDS = frozenset(
-    {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end|>", "<|return|>", "<|call|>"}
-    | {"<|endoftext|>", "<|end_of_text|>"}
-)
 _WHOLE = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED
 _LONGEST_MERGED = 256
 
@@ -65,19 +64,6 @@ def splittings() -> dict[str, Splitting]:
     return {name: splitting for names, splitting in groups.items() for name in names.split()}
 
 
-def stop_ids(metadata: Metadata, vocab_size: int) -> list[int]:
-    """The tokens that end an answer."""
-    keys = metadata.under("tokenizer.ggml")
-    ids = [_token_id(keys, name) for name in ("eos", "eot", "eom")]
-    if "tokens" in keys:
-        ends = {text: index for index, text in enumerate(keys.texts("tokens")) if text in _ENDS}
-        if "<|return|>" in ends:
-            # There it ends only a part of the answer, such as the reasoning.
-            ends.pop("<|end|>", None)
-        ids += ends.values()
-    return [index for index in dict.fromkeys(ids) if 0 <= index < vocab_size]
-
-
 def read_tokenizer(metadata: Metadata) -> Any:
     """None without a vocabulary. Chat templates stay text, for transformers' sandbox to render."""
     keys = metadata.under("tokenizer.ggml")
@@ -93,7 +79,9 @@ def read_tokenizer(metadata: Metadata) -> Any:
     vocab = {token: index for index, token in enumerate(tokens)}
     if len(vocab) < len(tokens):
         raise damaged(metadata.path, "its vocabulary has a token twice")
-    if kind == "gpt2":
+    if kind == "gpt2" and keys.text("pre", "") == METASPACE:
+        backend, starts_with_bos = _metaspace(keys, vocab), False
+    elif kind == "gpt2":
         backend, starts_with_bos = _byte_level(keys, vocab)
     else:
         backend, starts_with_bos = _sentencepiece(keys, vocab, types), True
@@ -123,15 +111,36 @@ def _byte_level(keys: Metadata, vocab: dict[str, int]) -> tuple[Any, bool]:
             f"{keys.path} splits text in the way of {quoted(name)}, which torch_tiers does not "
             "know. Use the tokenizer of the model that it was made from."
         )
-    pairs = (merge.partition(" ")[::2] for merge in keys.texts("merges"))
-    # A merge that names no token could never give one.
-    merges = [(a, b) for a, b in pairs if a in vocab and b in vocab and a + b in vocab]
-    model = tokenizers.models.BPE(vocab, merges, ignore_merges=splitting.takes_whole_words)
+    model = tokenizers.models.BPE(
+        vocab, _merges(keys, vocab), ignore_merges=splitting.takes_whole_words
+    )
     backend = tokenizers.Tokenizer(model)
     if keys.flag("normalizer.nfc", False):
         backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer, backend.decoder = splitting.pre_tokenizer(), decoders.ByteLevel()
     return backend, splitting.takes_whole_words
+
+
+def _merges(keys: Metadata, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ")[::2] for merge in keys.texts("merges"))
+    # A merge that names no token could never give one.
+    return [(a, b) for a, b in pairs if a in vocab and b in vocab and a + b in vocab]
+
+
+def _metaspace(keys: Metadata, vocab: dict[str, int]) -> Any:
+    if (scheme := keys.text("metaspace.prepend_scheme", "never")) not in ("first", "never"):
+        raise keys.wrong("metaspace.prepend_scheme", "first or never")
+    # llama.cpp merges nothing across the edge of a run of line breaks.
+    merges = [(a, b) for a, b in _merges(keys, vocab) if "\n" not in a + b or {*a, *b} == {"\n"}]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+    backend.decoder = _spaces_decoder(has_prefix=scheme == "first")
+    return backend
+
+
+def _spaces_decoder(has_prefix: bool) -> Any:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * has_prefix)
 
 
 def _sentencepiece(keys: Metadata, vocab: dict[str, int], types: list[int]) -> Any:
@@ -150,11 +159,10 @@ def _sentencepiece(keys: Metadata, vocab: dict[str, int], types: list[int]) -> A
     model = tokenizers.models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
     spelling: list[Any] = [normalizers.Replace(" ", SPACE)]
-    reading = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if keys.flag("add_space_prefix", True):
+    if has_prefix := keys.flag("add_space_prefix", True):
         spelling.append(normalizers.Prepend(SPACE))
-        reading.append(decoders.Strip(" ", left=1))
-    backend.normalizer, backend.decoder = normalizers.Sequence(spelling), decoders.Sequence(reading)
+    backend.normalizer = normalizers.Sequence(spelling)
+    backend.decoder = _spaces_decoder(has_prefix)
     return backend
 
 
@@ -174,7 +182,6 @@ def _adding(ends: dict[str, tuple[str, int]]) -> Any:
 
 def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
     keys = metadata.under("tokenizer.chat_template")
-    # A saved tokenizer has a file of each name.
-    named = {name: keys.text(name) for name in keys if re.fullmatch(r"\w{1,64}", name, re.ASCII)}
+    named = {name: keys.text(name) for name in keys if re.fullmatch(TEMPLATE_NAME, name)}
     default: str | None = metadata.text("tokenizer.chat_template", None)
     return named | ({"default": default} if default else {}) if named else default
