@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from torch_tiers import kernels
 
@@ -24,6 +27,17 @@ except tt.TiersError as error:
     print(error)
 """
 OLDER_STACK = ROOT / "tests" / "older_stack.txt"
+
+
+def test_only_the_minor_releases_of_transformers_that_are_tested_are_admitted():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    (wanted,) = (each for each in map(Requirement, extras["hf"]) if each.name == "transformers")
+    pins = (ROOT / "requirements.txt").read_text() + OLDER_STACK.read_text()
+    minors = (f"{major}.{minor}" for major in (4, 5, 6) for minor in range(100))
+    admitted = {minor for minor in minors if f"{minor}.1" in wanted.specifier}
+    assert admitted == set(re.findall(r"^transformers==(\d+\.\d+)", pins, re.M))
 
 
 @pytest.mark.slow
