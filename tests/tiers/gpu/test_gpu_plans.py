@@ -1,6 +1,7 @@
 """Plans for a GPU that is only described."""
 
 import json
+import shutil
 import types
 
 import pytest
@@ -17,6 +18,13 @@ from torch_tiers.tiers.plan.rates import Rates
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="describes a GPU")
 BUDGET = {"gpu": "24GiB", "ram": "32GiB"}
+
+
+@pytest.fixture(autouse=True)
+def large_disk(monkeypatch):
+    """The disk is only described too, as nothing is written to it."""
+    usage = types.SimpleNamespace(total=1024 * GiB, used=0, free=1024 * GiB)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
 
 
 @pytest.fixture(scope="module")
