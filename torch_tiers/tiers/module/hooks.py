@@ -15,7 +15,7 @@ from torch import nn
 from torch_tiers._base.torch_private import view_base, without_subclass_functions
 from torch_tiers.tiers.runtime.store import Store
 
-_KEY = "_tiers_hooks"
+HANDLES = "_tiers_hooks"
 _WATCH = "_tiers_watch"
 
 
@@ -104,7 +104,7 @@ def watch(module: nn.Module, store: Store) -> list[nn.Module]:
             continue
         watcher = _Watch(store, part is module, _plain_bytes(part, store.device))
         part.__dict__[_WATCH] = watcher
-        part.__dict__[_KEY] = (
+        part.__dict__[HANDLES] = (
             part.register_forward_pre_hook(watcher.enter, prepend=True, with_kwargs=True),
             part.register_forward_hook(watcher.leave, always_call=True),
         )
@@ -114,14 +114,14 @@ def watch(module: nn.Module, store: Store) -> list[nn.Module]:
 def run_before(module: nn.Module, hook: Callable[[nn.Module, Any, Any], None]) -> None:
     """Calls `hook(module, args, kwargs)` before each forward, until `unwatch`."""
     handle = module.register_forward_pre_hook(hook, with_kwargs=True)
-    module.__dict__[_KEY] = (*module.__dict__.get(_KEY, ()), handle)
+    module.__dict__[HANDLES] = (*module.__dict__.get(HANDLES, ()), handle)
 
 
 def unwatch(module: nn.Module) -> None:
     """Removes our hooks from the module and everything in it."""
     for part in module.modules():
         part.__dict__.pop(_WATCH, None)
-        for hook in part.__dict__.pop(_KEY, ()):
+        for hook in part.__dict__.pop(HANDLES, ()):
             hook.remove()
 
 
