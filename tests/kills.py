@@ -57,7 +57,7 @@ def left_by_kills(action, folder):
             copy()
             path = Path(os.path.realpath(os.fsdecode(arguments[0])))
             is_cut = arguments[2] & os.O_TRUNC and path.suffix != ".lock"
-            if is_cut and folder in path.parents and path.parent.is_dir():
+            if is_cut and folder in path.parents and path.parent.is_dir() and not path.is_dir():
                 copy(emptied=path)
 
     copy()
