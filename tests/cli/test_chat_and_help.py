@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -93,3 +94,15 @@ def test_the_help_lists_the_formats_that_there_are():
     with pytest.raises(tt.FormatError, match=f"one of {', '.join(parser.FORMATS)}"):
         tt.quantize(torch.nn.Linear(64, 64), "none such")
     assert parser.KV_FORMATS == KV_FORMATS
+
+
+@pytest.mark.parametrize("name", ["plan", "run", "serve", "convert", "eval", "cache", "detect"])
+def test_the_manual_names_every_flag(name, capsys):
+    with pytest.raises(SystemExit):
+        main([name, "--help"])
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "inference.md").read_text() + (docs / "serving.md").read_text()
+    flags, documented = (
+        set(re.findall(r"--[a-z-]+", t)) for t in (capsys.readouterr().out, manual)
+    )
+    assert "--json" in flags and flags <= documented

@@ -17,6 +17,7 @@ from torch_tiers.cli import loading, options
 from torch_tiers.cli.conversation import Answer, Conversation, PromptTooLong, check_fit
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.parser import CHAT_CONTEXT
+from torch_tiers.cli.scores import is_classifier, print_scores
 from torch_tiers.cli.terminal import END_OF_INPUT, deferred_interrupt, typed_lines
 from torch_tiers.errors import TiersError
 from torch_tiers.serving.sampling import Sampling
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     keywords = options.model_options(arguments)
     ram_bytes = loading.ram_budget_bytes(keywords)
     traits = options.traits_of(arguments)
-    talk = Conversation(traits.tokenizer(), arguments.system)
+    talk = Conversation(tokenizer := traits.tokenizer(), arguments.system)
     context = arguments.context or CHAT_CONTEXT
     if prompt is not None:
         tokens = len(talk.encode(prompt))
@@ -56,6 +57,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     torch.manual_seed(arguments.seed)
     for text in _typed_messages(talk) if is_typed else texts:
+        if is_classifier(loaded.model):
+            print_scores(loaded.model, tokenizer, text, context, as_json=arguments.json)
+            continue
         try:
             with deferred_interrupt() if is_typed else nullcontext(Event()) as stop:
                 answer = talk.answer(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch_tiers import api, hardware
 from torch_tiers._base.units import MiB, format_size
 from torch_tiers.cli import options
+from torch_tiers.cli.scores import is_classifier
 from torch_tiers.errors import BudgetError, TiersError, printable
 from torch_tiers.tiers.machine import BudgetOptions
 from torch_tiers.tiers.module.report import report
@@ -48,7 +49,8 @@ def load(
         importlib.import_module("peft")
     before_bytes = hardware.restart_peak()
     model, draft = _load_models(arguments, traits, keywords, ram_bytes, plan.least_ram_bytes)
-    model.generation_config.eos_token_id = ends or None
+    if model.can_generate():
+        model.generation_config.eos_token_id = ends or None
     return Loaded(model, draft, before_bytes)
 
 
@@ -67,7 +69,7 @@ def _load_models(
     model = api.from_pretrained(
         arguments.model, progress=options.progress_of(arguments), **keywords
     )
-    if not model.can_generate():
+    if not (model.can_generate() or (is_classifier(model) and arguments.module == "generate")):
         raise TiersError(f"{arguments.model} is a {type(model).__name__}, which writes no text.")
     cache = report(model).notes.get("cache", {})
     if cache.get("written") and not arguments.quiet:

@@ -51,7 +51,7 @@ def _gguf_file(request: LoadRequest, path: PathLike) -> GgufExport:
     from torch_tiers.integrations.huggingface.gguf_export import GgufExport
 
     model, budget = request.outline(), request.budget
-    file = GgufExport.of(model, path, request.source, request.traits.adapter)
+    file = GgufExport.of(model, path, request.traits)
     if budget.ram_bytes < file.vocabulary_bytes:
         work = "write the tokenizer of"
         raise too_small(budget.spelled["ram"], "ram", file.vocabulary_bytes, work)

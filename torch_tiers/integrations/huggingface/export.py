@@ -92,7 +92,7 @@ def save_gguf(model: Any, path: PathLike, tokenizer: Any = None) -> None:
             "This model has more tokens than the one that it was loaded from, so that one's "
             "tokenizer is not its own. Pass yours as tt.save(model, path, tokenizer=tokenizer)."
         )
-    file = GgufExport.of(model, path, traits.source)
+    file = GgufExport.of(model, path, traits)
     weight = next(filter(None, map(weight_of, model.parameters())), None)
     if weight is not None and model.device.type == "cpu":
         weight.blob.make_room(file.vocabulary_bytes)
