@@ -61,7 +61,7 @@ def make_device_free():
     torch.is_autocast_enabled = "cuda".__eq__  # It refuses `meta`.
     machine.BudgetOptions._gpu = lambda *_: (DEVICE, 2**32)
     gpu._tried = lambda *_: triton_launch
-    triton_launch.triton_kernels.product_kernel = free
+    triton_launch.triton_products.round_kernel = triton_launch.triton_products.token_kernel = free
     triton_launch.driver = types.SimpleNamespace(
         active=types.SimpleNamespace(get_current_stream=abs)
     )

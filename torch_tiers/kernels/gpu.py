@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import math
 import os
 import warnings
 from types import ModuleType
@@ -20,12 +21,12 @@ from torch import Tensor
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersWarning
 from torch_tiers.kernels import library, reference
-from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS, PANEL, WORD
+from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS, PANEL
 
 TILE_BYTES = 64 * MiB
 """The most of a weight that is held as floats at one time."""
-# The fused product reads the weights again for each token. Beyond this, unpacking is cheaper.
-_FEW_TOKENS = 4
+# A product on the packed bytes scales each block for each token. Beyond this, unpacking is cheaper.
+_FEW_TOKENS = 64
 # What the plain kernels hold for each weight that they unpack. Their runs fill a tile with that.
 _PLAIN_BYTES = 16
 _VARIABLE = "TORCH_TIERS_KERNEL"
@@ -62,7 +63,7 @@ class PackedMatrix:
         self.device_type = device.type
         triton = _triton(device) if format in GRIDS else None
         self._triton: Any = None
-        if triton is not None and not data.data_ptr() % WORD:
+        if triton is not None and not data.data_ptr() % math.gcd(GRIDS[format].tile_bytes, 8):
             self._triton = triton.kernels_for(format, cols, device)
 
     def dequantize(self, out: Tensor) -> None:
@@ -185,7 +186,8 @@ def _tried(device: torch.device, setting: str) -> ModuleType | str | None:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        return f"fails there ({cause}). It needs a C compiler and Python's headers."
+        needs = "a C compiler, Python's headers and compute capability 7.5"
+        return f"fails there ({cause}). It needs {needs}."
     return triton
 
 

@@ -3,21 +3,43 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton.runtime import driver
 
-from torch_tiers.kernels import triton_kernels
+from torch_tiers.errors import TiersError
+from torch_tiers.kernels import reference, triton_kernels, triton_products, triton_tiles
 from torch_tiers.kernels.layout import GRIDS, PANEL, TILE
 
 _UNPACK_TILES = 4
-_PRODUCT_TILES = 16
+_ROUND_TILES = 16
+_GROUPED_TILES = 2
 _GROUPED_TOKENS = _GROUPED_ROWS = 32
-_GROUPED_DEPTH = 32
 # Up to so many tokens for each matrix of a stack, each token is multiplied by itself.
 _TOKENS_APART = 2
+# Each term holds 8 more bits of an activation.
+_TERMS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 3}
+
+
+class Tiling(NamedTuple):
+    """What one program of a product takes. None of it changes a result's bits."""
+
+    tokens: int
+    panels: int
+    unroll: int
+    registers: int
+
+
+def tiling_for(tokens: int, is_light: bool) -> Tiling:
+    """Light products need so few registers that two programs fit a multiprocessor."""
+    if tokens <= 2:
+        return Tiling(1, 1, 2, 128)
+    if tokens <= 16:
+        group = 8 if tokens <= 8 else 16
+        return Tiling(group, 1, 2 if is_light and group == 8 else 1, 64 if is_light else 128)
+    return Tiling(32, 2 if is_light else 1, 1, 128)
 
 
 class _Launcher:
@@ -27,10 +49,11 @@ class _Launcher:
     than a GPU takes to multiply one token.
     """
 
-    __slots__ = ("_build", "_constants", "_index", "_kernel")
+    __slots__ = ("_build", "_constants", "_index", "_kernel", "_options")
 
-    def __init__(self, kernel: Any, index: int, *constants: object) -> None:
+    def __init__(self, kernel: Any, index: int, *constants: object, **options: int) -> None:
         self._kernel, self._index, self._constants = kernel, index, constants
+        self._options = options
         self._build: Any = None
 
     def launch(self, programs: int, *arguments: object) -> None:
@@ -40,7 +63,9 @@ class _Launcher:
                 self.launch(programs, *arguments)
         elif self._build is None:  # Triton's interpreter never gives one.
             launch = self._kernel[programs, 1, 1]
-            self._build = launch(*arguments, *self._constants, enable_fp_fusion=True)
+            # Only what the source fuses is fused, so that all kernels round alike.
+            options = self._options | {"enable_fp_fusion": False}
+            self._build = launch(*arguments, *self._constants, **options)
         else:
             stream = driver.active.get_current_stream(index)
             self._build[programs, 1, 1](*arguments, *self._constants, stream=stream)
@@ -50,15 +75,21 @@ class Kernels:
     """The kernels for matrices of one format and width, on one device. Callers check the sizes."""
 
     def __init__(self, format: str, cols: int, index: int) -> None:
-        self._cols, self._index = cols, index
-        self._grid = triton_kernels.constants_of(GRIDS[format])
+        self._cols, self._tiles, self._index = cols, -(-cols // TILE), index
+        self._grid = grid = triton_tiles.constants_of(GRIDS[format])
+        self._is_light = grid.low_bits == 4 and not (
+            grid.high_bits or grid.sub_bits or grid.has_table
+        )
+        self._is_turing = index >= 0 and driver.active.get_device_capability(index) < (8, 0)
         self._launchers: dict[object, _Launcher] = {}
 
     def unpack(self, data: Tensor, rows: int, indices: Tensor | None, out: Tensor) -> None:
         """Fills a contiguous `out` with the first rows, or with those at int64 `indices`."""
         key = "unpack", out.dtype, indices is None
-        launcher = self._launchers.get(key) or self._add(key, "unpack_kernel", _UNPACK_TILES)
-        programs = -(-len(out) // PANEL) * -(-self._cols // (TILE * _UNPACK_TILES))
+        launcher = self._launchers.get(key) or self._add(
+            key, triton_kernels.unpack_kernel, self._grid, _UNPACK_TILES
+        )
+        programs = -(-len(out) // PANEL) * -(-self._tiles // _UNPACK_TILES)
         launcher.launch(programs, data, indices, out, rows, len(out))
 
     def multiply(
@@ -71,31 +102,62 @@ class Kernels:
         out: Tensor,
         out_stride: int,
     ) -> None:
-        """`out = x @ W.T + bias` for a few tokens. Only the rows of `out` may lie apart."""
-        key = x.dtype if bias is None else (x.dtype, bias.dtype)
-        launcher = self._launchers.get(key) or self._add(key, "product_kernel", _PRODUCT_TILES, 1)
-        launcher.launch(
-            -(-rows // PANEL) * tokens, data, x, bias, None, out, rows, tokens, out_stride, 0
-        )
+        """`out = x @ W.T + bias`, in two launches. Only the rows of `out` may lie apart."""
+        tiling = tiling_for(tokens, self._is_light and _TERMS[x.dtype] == 1)
+        records = self._rounded(x, tokens, tiling.tokens)
+        key = tiling, x.dtype, None if bias is None else bias.dtype
+        launcher = self._launchers.get(key) or self._add_product(key, tiling, x.dtype, 1)
+        programs = -(-rows // (PANEL * tiling.panels)) * -(-tokens // tiling.tokens)
+        if tiling.tokens == 1:
+            launcher.launch(programs, data, records, bias, None, out, rows, tokens, out_stride, 0)
+        else:
+            launcher.launch(programs, data, records, bias, out, rows, tokens, out_stride)
 
     def grouped(self, data: Tensor, x: Tensor, ends: Tensor, out: Tensor) -> None:
         """As `gpu.PackedMatrix.grouped`, on contiguous tensors. `ends` is int32."""
         (tokens, rows), count = out.shape, len(ends)
         if tokens <= _TOKENS_APART * count:
-            key, sizes = ("apart", x.dtype, count), (_PRODUCT_TILES, 1 << (count - 1).bit_length())
-            launcher = self._launchers.get(key) or self._add(key, "product_kernel", *sizes)
+            key = "apart", x.dtype, count
+            launcher = self._launchers.get(key) or self._add_product(
+                key, tiling_for(1, False), x.dtype, count
+            )
+            panels = -(-rows // PANEL) + (rows % PANEL > 0)
+            records = self._rounded(x, tokens, 1)
             launcher.launch(
-                -(-rows // PANEL) * tokens, data, x, None, ends, out, rows, tokens, rows, count
+                panels * tokens, data, records, None, ends, out, rows, tokens, rows, count
             )
             return
-        key, tiles = ("grouped", x.dtype, 0), _GROUPED_DEPTH // (4 * self._grid.low_bits)
-        blocks = tiles, _GROUPED_TOKENS, _GROUPED_ROWS
-        launcher = self._launchers.get(key) or self._add(key, "grouped_kernel", *blocks)
+        key, sizes = ("grouped", x.dtype, 0), (_GROUPED_TILES, _GROUPED_TOKENS, _GROUPED_ROWS)
+        launcher = self._launchers.get(key) or self._add(
+            key, triton_kernels.grouped_kernel, self._grid, *sizes
+        )
         launcher.launch(count * -(-rows // _GROUPED_ROWS), data, x, ends, out.zero_(), rows, tokens)
 
-    def _add(self, key: object, name: str, *sizes: int) -> _Launcher:
-        kernel = getattr(triton_kernels, name)
-        launcher = _Launcher(kernel, self._index, self._cols, self._grid, *sizes)
+    def _rounded(self, x: Tensor, tokens: int, group: int) -> Tensor:
+        key, terms, padded = ("round", x.dtype, group), _TERMS[x.dtype], tokens + -tokens % group
+        launcher = self._launchers.get(key) or self._add(
+            key, triton_products.round_kernel, terms, group, _ROUND_TILES
+        )
+        nbytes = padded * self._tiles * terms * triton_products.RECORD_BYTES.value
+        records = x.new_empty(nbytes, dtype=torch.uint8)
+        launcher.launch(padded * -(-self._tiles // _ROUND_TILES), x, records, tokens)
+        return records
+
+    def _add_product(
+        self, key: object, tiling: Tiling, dtype: torch.dtype, count: int
+    ) -> _Launcher:
+        chains, shared = triton_products.CHAINS.value, (self._grid, _TERMS[dtype], tiling.unroll)
+        if tiling.tokens == 1:
+            most_count = 1 << (count - 1).bit_length()
+            kernel, warps, sizes = triton_products.token_kernel, chains // 4, [most_count]
+        else:
+            kernel, warps, sizes = triton_products.tokens_kernel, chains, [*tiling[:2]]
+        # Told of its registers, the assembler issues all the loads of a step together.
+        options = {"num_warps": warps, "maxnreg": tiling.registers}
+        return self._add(key, kernel, *shared, *sizes, self._is_turing, **options)
+
+    def _add(self, key: object, kernel: Any, *constants: object, **options: int) -> _Launcher:
+        launcher = _Launcher(kernel, self._index, self._cols, *constants, **options)
         return self._launchers.setdefault(key, launcher)
 
 
@@ -110,11 +172,14 @@ def _index_of(device: torch.device) -> int:
 
 
 def try_out(device: torch.device) -> None:
-    """Compiles and launches a kernel twice, and so raises whatever keeps Triton from running."""
-    data = torch.zeros(GRIDS["q4"].panel_bytes(TILE), dtype=torch.uint8, device=device)
-    x, out = (
-        data.new_zeros(1, TILE, dtype=torch.float32),
-        data.new_empty(PANEL, dtype=torch.float32),
-    )
-    for _ in range(2):
-        kernels_for("q4", TILE, device).multiply(data, PANEL, x, 1, None, out, PANEL)
+    """Raises whatever keeps Triton from running, or if its products differ from plain torch's."""
+    codes = torch.arange(GRIDS["q4"].panel_bytes(TILE), device="cpu") * 37 % 61
+    data = codes.to(torch.uint8)  # As halves, these bytes are finite scales.
+    x = torch.arange(2 * TILE, dtype=torch.float32, device="cpu").sin().view(2, TILE)
+    reference.linear(data, "q4", x, None, wanted := x.new_empty(2, PANEL))
+    data, x = data.to(device), x.to(device, torch.float16)
+    for tokens in (1, 1, 2):  # The second launch of a build takes another way than the first.
+        out = x.new_zeros(tokens, PANEL)
+        kernels_for("q4", TILE, device).multiply(data, PANEL, x, tokens, None, out, PANEL)
+        if not (out.cpu() - wanted[:tokens]).norm() < 0.02 * wanted[:tokens].norm():
+            raise TiersError("its product differs from that of plain torch")

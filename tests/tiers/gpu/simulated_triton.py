@@ -7,10 +7,21 @@ import itertools
 import sys
 
 import torch
+import torch.nn.functional as F
 from simulated_gpu import NAME
 from simulated_ops import launch
 
 from torch_tiers.kernels import gpu, reference
+
+
+def _rounded(x):
+    """To int8 for each 32 columns. float32 takes as many terms as keep its precision."""
+    with launch(x, result := x.new_empty(x.shape, dtype=torch.float32)) as (x, out):
+        blocks = F.pad(x.float(), (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+        scales = blocks.abs().amax(2, keepdim=True).clamp(min=2.0**-120) / 127
+        rounded = ((blocks / scales).round() * scales).flatten(1)[:, : x.shape[1]]
+        out.copy_(x if x.dtype is torch.float32 else rounded)
+    return result
 
 
 class Kernels:
@@ -32,8 +43,9 @@ class Kernels:
                 reference.gather(data, self._format, indices, out)
 
     def multiply(self, data, rows, x, tokens, bias, out, out_stride):
+        x = _rounded(x.view(tokens, -1))
         with launch(data, x, bias, out) as (data, x, bias, out):
-            product = x.view(tokens, -1).float() @ self._values(data, rows).t()
+            product = x @ self._values(data, rows).t()
             target = out.as_strided((tokens, rows), (out_stride, 1))
             target.copy_(product if bias is None else product + bias)
 

@@ -36,7 +36,7 @@ def counted(machine, name, work):
 def test_launches_do_not_grow_with_the_weight(machine, rig, format):
     def launches(rows):
         weight = zeros(format, rows, 1024, torch.float32, rig.device)
-        x, gradient = (torch.ones(5, size, device=rig.device) for size in (1024, rows))
+        x, gradient = (torch.ones(65, size, device=rig.device) for size in (1024, rows))
         products = lambda: (F.linear(x[:1], weight), F.linear(x, weight), gradient @ weight)  # noqa: E731
         products()
         return counted(machine, "launches", products)
@@ -44,10 +44,10 @@ def test_launches_do_not_grow_with_the_weight(machine, rig, format):
     assert launches(32) == launches(4608)
 
 
-def test_a_few_tokens_take_one_launch_and_a_lookup_no_wait(machine, rig):
+def test_64_tokens_take_a_rounding_and_a_product_and_a_lookup_no_wait(machine, rig):
     weight = zeros("iq4_xs", 64, 256, torch.float16, rig.device)
-    x, ids = torch.ones(4, 256, device=rig.device).half(), torch.arange(3, device=rig.device)
-    assert counted(machine, "launches", lambda: F.linear(x, weight)) == 1
+    x, ids = torch.ones(64, 256, device=rig.device).half(), torch.arange(3, device=rig.device)
+    assert counted(machine, "launches", lambda: F.linear(x, weight)) == 2
     assert counted(machine, "waits", lambda: F.embedding(ids, weight)) == 0
     for wrong in (ids + 62, ids - 1):
         with pytest.raises((IndexError, RuntimeError), match="out of"):

@@ -24,6 +24,7 @@ def run_cases(*arguments, **env):
     command = [sys.executable, triton_cases.__file__, *map(str, arguments)]
     result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 def test_the_interpreted_kernels_match_the_reference():
@@ -43,17 +44,23 @@ def test_the_interpreted_kernels_match_the_reference_in_every_format(dtype):
 def test_the_compiled_kernels_match_the_reference(format, dtype):
     assert gpu.kernel_name(torch.device("cuda", 0)) == "triton"
     triton_cases.check_all("cuda", [dtype], [format])
+    triton_cases.check_tokens_apart(format, getattr(torch, dtype), "cuda")
 
 
 def test_the_kernels_compile_and_their_arguments_reach_the_driver(tmp_path):
     run_cases("launch", tmp_path, 80, "float16", "q4")
 
 
+@pytest.mark.parametrize("format", ["q4", "q4_k"])
+def test_a_token_takes_at_most_one_and_a_half_instructions_a_weight(format, tmp_path):
+    assert float(run_cases("count", tmp_path, 86, format)) <= 1.5
+
+
 @SLOW
 @pytest.mark.parametrize(
-    ("architecture", "dtype"), [(75, "float16"), (80, "bfloat16"), (90, "float32")]
+    ("architecture", "dtype"), [(75, "float16"), (86, "bfloat16"), (90, "float32")]
 )
-def test_the_kernels_compile_in_every_format(architecture, dtype, tmp_path):
+def test_the_kernels_compile_without_spills_in_every_format(architecture, dtype, tmp_path):
     run_cases("launch", tmp_path, architecture, dtype)
 
 
