@@ -23,7 +23,7 @@ from torch import nn
 import torch_tiers as tt
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersWarning
-from torch_tiers.memory.device import PlainDevice
+from torch_tiers.memory.device import PlainDevice, open_device
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime import store as stores
 
@@ -269,17 +269,18 @@ def test_hybrid_gives_back_what_it_sent_ahead_when_it_goes_on_to_decode(rig):
 
 
 def test_threads_on_streams_of_their_own_share_a_model(rig):
-    net, twin = offloaded(stack(), gpu=20 * MiB)
-    barrier = threading.Barrier(3)
+    nets = []
+    barrier = threading.Barrier(3, lambda: nets.extend(offloaded(stack(), gpu=20 * MiB)))
 
     def work(tokens):
         with torch.no_grad(), rig.backend.stream(rig.backend.Stream(rig.device)):
+            open_device(rig.device).take_workspace()  # It may be larger than the whole budget.
             barrier.wait()
-            return [net(inputs(tokens).to(rig.device)).cpu() for _ in range(2)][-1]
+            return [nets[0](inputs(tokens).to(rig.device)).cpu() for _ in range(2)][-1]
 
     with ThreadPoolExecutor(3) as threads:
         for tokens, result in zip((1, 2, 12), threads.map(work, (1, 2, 12)), strict=True):
-            assert_close(result, twin(inputs(tokens)))
+            assert_close(result, nets[1](inputs(tokens)))
 
 
 def test_a_failed_copy_raises_and_the_next_pass_is_right(machine, rig):

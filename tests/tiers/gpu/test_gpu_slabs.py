@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 import math
 from collections import Counter
 
@@ -22,15 +23,19 @@ SLICE_BYTES = 2048 * 1536 * 9 // 16, 2048 * 768 * 9 // 16
 
 @pytest.fixture
 def stacks(rig, tmp_path):
-    """Two stacks in RAM, in which each expert's bytes are its number."""
+    return in_ram(rig, tmp_path, layers=1)
+
+
+def in_ram(rig, tmp_path, layers):
+    """Two stacks for each layer, in which each expert's bytes are its number."""
     tt.empty_cache()
-    items = tuple(Item(EXPERTS * n, 2048 * 9, Kind.ROUTED, n) for n in SLICE_BYTES)
-    spelled = {"gpu": "gpu=1GiB", "ram": "ram=1GiB"}
-    budget = Budget(GiB, GiB, None, rig.device, tmp_path, tt.Smart(), spelled)
+    items = tuple(Item(EXPERTS * n, 2048 * 9, Kind.ROUTED, n) for n in SLICE_BYTES) * layers
+    spelled = {"gpu": f"gpu={layers}GiB", "ram": f"ram={layers}GiB"}
+    budget = Budget(layers * GiB, layers * GiB, None, rig.device, tmp_path, tt.Smart(), spelled)
     store = Store(split_budget(MemoryNeeds(items), budget))
     limit(store, 0)
     handles = [store.allocate("stack", item, i) for i, item in enumerate(items)]
-    for handle, nbytes in zip(handles, SLICE_BYTES, strict=True):
+    for handle, nbytes in zip(handles, itertools.cycle(SLICE_BYTES)):
         for expert in range(EXPERTS):
             handle.write(expert * nbytes, torch.full((nbytes,), expert, dtype=torch.uint8))
     rig.watch()
@@ -43,7 +48,7 @@ def limit(store, gpu_bytes):
 
 
 def assert_intact(handles):
-    for handle, nbytes in zip(handles, SLICE_BYTES, strict=True):
+    for handle, nbytes in zip(handles, itertools.cycle(SLICE_BYTES)):
         for expert in range(EXPERTS):
             data = handle.read_into_ram(expert * nbytes, (expert + 1) * nbytes)
             assert data.min() == data.max() == expert
@@ -63,14 +68,16 @@ def reserved_bytes(rig, handles):
     return total
 
 
-def test_experts_reserve_little_more_than_their_bytes(rig, stacks):
-    store, handles = stacks
+def test_experts_reserve_little_more_than_their_bytes(rig, tmp_path):
+    """A real allocator may also leave part of one 20 MiB segment unused, however many there are."""
+    layers = 1 if rig.machine else 12
+    store, handles = in_ram(rig, tmp_path, layers)
     before_bytes = reserved_bytes(rig, handles)
     for handle in handles:
         handle.move(range(56), Tier.GPU)
-    assert store.ledger[Tier.GPU] == 56 * sum(SLICE_BYTES)
-    # An allocation for each would reserve 176 MiB for these 142.
-    assert reserved_bytes(rig, handles) - before_bytes <= 1.03 * 56 * sum(SLICE_BYTES)
+    assert store.ledger[Tier.GPU] == (held_bytes := layers * 56 * sum(SLICE_BYTES))
+    # An allocation for each would reserve 176 MiB for each layer's 142.
+    assert reserved_bytes(rig, handles) - before_bytes <= 1.03 * held_bytes
     assert_intact(handles)
 
 
