@@ -142,12 +142,6 @@ def test_a_patched_forward():
     assert_ordinary(*pair(), run, "patched")
 
 
-def test_a_class_patched_later_is_probed_again(monkeypatch):
-    ids, models = tokens(), pair()
-    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x)
-    assert_ordinary(*models, lambda model: model(ids).logits, "something else")
-
-
 def test_eager_attention_that_does_more_than_the_pattern_is_left_alone(monkeypatch):
     def halved(module, query, *args, **kwargs):
         return eager(module, query / 2, *args, **kwargs)

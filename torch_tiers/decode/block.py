@@ -59,9 +59,9 @@ class Verdict:
     def __init__(self, module: nn.Module) -> None:
         self.watch = Watch(module)
         self.match: Match | None = None
-        self.reason = ""
+        self.reason = self.watch.objection
         try:
-            self.match = Match(module, matchers.match(module))
+            self.match = None if self.reason else Match(module, matchers.match(module))
         except NotFusable as reason:
             self.reason = str(reason)
 
@@ -69,8 +69,9 @@ class Verdict:
 class Fusion:
     """A module's state. A copy shares the note of its own model, and judges its module afresh."""
 
-    def __init__(self, note: dict[str, Any], verdict: Verdict | None = None) -> None:
-        self.note, self.verdict = note, verdict
+    def __init__(self, note: dict[str, Any]) -> None:
+        self.note = note
+        self.verdict: Verdict | None = None
 
     def __reduce__(self) -> Any:
         return Fusion, (self.note,)

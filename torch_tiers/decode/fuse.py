@@ -79,13 +79,21 @@ def _try_to_fuse(module: nn.Module, note: dict[str, Any]) -> str:
     weights = [weight for weight in module.parameters() if weight.ndim > 1]
     if all(w.dtype is torch.float32 and not isinstance(w, QuantizedTensor) for w in weights):
         return "the weights are in fp32"
-    verdict = Verdict(module)
+    # Before the verdict, which holds only while the module gains no attribute.
+    fusion = vars(module)[KEY] = Fusion(note)
+    fusion.verdict = Verdict(module)
+    if reason := _why_not_bound(module, fusion.verdict):
+        del vars(module)[KEY]
+    else:
+        add_mixin(module, Fused)
+    return reason
+
+
+def _why_not_bound(module: nn.Module, verdict: Verdict) -> str:
     if verdict.match is None:
         return verdict.reason
     try:
         verdict.match.runner.bind([module])
     except NotFusable as reason:
         return str(reason)
-    add_mixin(module, Fused)
-    vars(module)[KEY] = Fusion(note, verdict)
     return ""

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sized
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from torch_tiers._base.mixins import original_class
@@ -69,6 +69,8 @@ def low_ranks(module: Any) -> list[LowRank]:
             or any(type(part) is not nn.Linear or part.bias is not None for part in pair)
         ):
             raise NotFusable("an adapter is a variant of LoRA, such as DoRA, or has a bias")
+        if isinstance(module.scaling[name], Tensor):
+            raise NotFusable("an adapter's scale is a tensor")
     return [LowRank(module.lora_A[n], module.lora_B[n], float(module.scaling[n])) for n in names]
 
 
@@ -78,4 +80,4 @@ def switches(module: nn.Module) -> tuple[list[tuple[dict[str, Any], str]], list[
     entries = [(vars(layer), name) for layer in layers for name in _SWITCHES]
     entries += [(layer.scaling, name) for layer in layers for name in layer.scaling]
     lists = [names for layer in layers for names in (layer.merged_adapters, layer.active_adapters)]
-    return entries, lists
+    return entries, [*lists, *(layer.lora_variant for layer in layers)]

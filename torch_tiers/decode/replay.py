@@ -14,23 +14,24 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
-from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import forward_hook_tables
 from torch_tiers._base.transformers_private import CAPTURING_HOOKS_MODULE, cache_argument
 from torch_tiers.decode.block import KEY, Fused
 from torch_tiers.decode.not_fusable import NotFusable
 from torch_tiers.decode.prefill import tokens_ahead
+from torch_tiers.decode.reach import Reach, foreign_in
 from torch_tiers.decode.stack import FusedStack, StackFusion
 from torch_tiers.decode.tape import Diverged, Recorder, Tape
+from torch_tiers.decode.watch import strings_in
 from torch_tiers.tiers.module import hooks
 
 # Weights that gave way to the prompt come back in so many steps of the model's own.
 _SETTLING_STEPS = 3
 _MOST_FAILURES = 3
 _MASK = "attention_mask"
-# Their forwards are known to have no effect but their result.
-_LIBRARIES = "torch.", "transformers.", "peft."
 _IDLE_HOOKS = CAPTURING_HOOKS_MODULE, hooks.__name__, "torch_tiers.decode."
+_MOST_REACHES = 8
+_reaches: dict[object, Reach] = {}
 _new_cache: Callable[..., DynamicCache] = DynamicCache
 
 
@@ -135,10 +136,20 @@ def _repeatable_stack(model: Any, inputs: Mapping[str, Any]) -> StackFusion | No
         own = (hook for table in forward_hook_tables(part) for hook in table.values())
         if not all(str(getattr(hook, "__module__", "")).startswith(_IDLE_HOOKS) for hook in own):
             return None
-        cls: Any = original_class(part)
-        if "forward" in vars(part) or not str(cls.forward.__module__).startswith(_LIBRARIES):
-            return None
-    return vars(stacks[0])[KEY]
+    return vars(stacks[0])[KEY] if _is_library_code(parts, settings) else None
+
+
+def _is_library_code(parts: list[nn.Module], settings: dict[str, Any]) -> bool:
+    """Only that is known to have no effect but its result."""
+    kind = frozenset(map(type, parts)), strings_in([settings])
+    if (reach := _reaches.get(kind)) is None or not reach.is_unchanged():
+        if len(_reaches) >= _MOST_REACHES:
+            _reaches.clear()
+        reach = _reaches[kind] = Reach(kind[0], (), kind[1])
+    own = (each for part in parts for each in vars(part).items() if each[0] in reach.names)
+    return not reach.foreign and not any(
+        name == "forward" or (callable(value) and foreign_in(value, name)) for name, value in own
+    )
 
 
 def _windows(cache: DynamicCache) -> list[int | None]:

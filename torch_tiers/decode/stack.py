@@ -22,6 +22,7 @@ from torch_tiers.decode import call_checks, repeat, tape
 from torch_tiers.decode.block import KEY, Fused, Match
 from torch_tiers.decode.call_hints import main_input
 from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.decode.reach import foreign_in
 from torch_tiers.decode.runner import Runner
 from torch_tiers.decode.watch import Watch, has_hooks
 from torch_tiers.decode.workspace import workspaces
@@ -102,10 +103,13 @@ class _Plan:
             for part in child.modules()
         )
         self._hook_tables = [table for part in others for table in forward_hook_tables(part)]
+        self._forward = _forward_of(stack)
+        # Such a forward may count on each block having run when its call returns.
+        self._is_custom = bool(foreign_in(self._forward, "forward"))
         self.refused: set[tuple[object, ...]] = set()
         """The kinds of call in which the stack does more than run its blocks."""
         try:
-            self.matches = [*map(_match_of, self.blocks)]
+            self.matches = [] if self._watch.objection else [*map(_match_of, self.blocks)]
         except NotFusable:
             self.matches = []
         self.runner = Runner([match.pattern for match in self.matches])
@@ -118,13 +122,25 @@ class _Plan:
             }
 
     def is_current(self, stack: nn.Module) -> bool:
-        return child_table(stack) == self._children and self._watch.is_unchanged(self._layers)
+        return (
+            child_table(stack) == self._children
+            and _forward_of(stack) is self._forward
+            and self._watch.is_unchanged(self._layers)
+        )
 
     def is_free(self) -> bool:
         watch = self._watch
         return bool(self.matches) and not (
-            watch.has_training_part() or watch.has_hooks() or has_hooks(self._hook_tables)
+            self._is_custom
+            or watch.has_training_part()
+            or watch.has_hooks()
+            or has_hooks(self._hook_tables)
         )
+
+
+def _forward_of(stack: nn.Module) -> Any:
+    cls: Any = original_class(stack)
+    return cls.forward
 
 
 def _match_of(block: nn.Module) -> Match:

@@ -1,22 +1,30 @@
-"""Notices when the modules that were probed are changed or hooked."""
+"""Notices when the modules that were probed, or their code, are changed or hooked."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sized
-from operator import attrgetter, is_, itemgetter
+from collections.abc import Iterable, Sized
+from operator import is_, itemgetter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from transformers import cache_utils
 
 from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import child_table, forward_hook_tables
-from torch_tiers._base.transformers_private import ATTENTION_KEY, CAPTURING_HOOKS_MODULE
+from torch_tiers._base.transformers_private import CAPTURING_HOOKS_MODULE
 from torch_tiers.decode import linear
+from torch_tiers.decode.reach import Reach
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.ParameterDict
 _SETTING_TYPES = bool, int, float, str, tuple, type(None)
-_forward_of = attrgetter("forward")
+_INHERITED_STATE = frozenset(vars(nn.Module()))
+# A program writes to these caches itself, in place of their `update`.
+_CACHES = (
+    *(cache_utils.DynamicCache, cache_utils.DynamicSlidingWindowLayer),
+    *(cache_utils.StaticCache, cache_utils.StaticSlidingWindowLayer),
+    cache_utils.LinearAttentionLayer,
+)
 _is_training = itemgetter("training")
 
 
@@ -40,7 +48,7 @@ class Entries:
 
 
 class Watch:
-    """Whether all inside a module is as it was.
+    """Whether all inside a module, and all the code that it may run, is as it was.
 
     It holds the parts but not the module, which holds it, so that no cycle keeps weights alive.
     """
@@ -48,30 +56,37 @@ class Watch:
     def __init__(self, module: nn.Module) -> None:
         inside = [part for part in module.modules() if part is not module]
         self._parts = parts = [part for part in inside if type(part) not in _CONTAINERS]
-        self._classes = list({original_class(part) for part in (module, *parts)})
         self._hook_tables = list(
             {id(table): table for part in parts for table in forward_hook_tables(part)}.values()
         )
+        found = (vars(part).get("config") for part in (module, *parts))
+        configs = list({id(each): each for each in found if hasattr(each, "__dict__")}.values())
+        # A `forward` on the module itself is around its fused one, and runs either way.
+        own = {name: value for name, value in vars(module).items() if name != "forward"}
+        states = [vars(each) for each in (*parts, *configs)]
+        classes = dict.fromkeys([original_class(module), *map(type, (*parts, *configs)), *_CACHES])
+        self._reach = reach = Reach(classes, [own, *states], strings_in([own, *states]))
+        self.objection = _objection(module, parts, reach)
+        """Why no program may stand for the module, whatever a probe says, or empty."""
         tables = [table for part in (module, *inside) if (table := child_table(part))]
         entries = [(table, name) for table in tables for name in table]
-        entries += [(vars(part), name) for part in parts for name in ("forward", *_settings(part))]
-        configs = (vars(part).get("config") for part in (module, *parts))
-        for config in {id(each): each for each in configs if hasattr(each, "__dict__")}.values():
-            entries += [(vars(config), name) for name in (ATTENTION_KEY, *_settings(config))]
-        self._entries = Entries(entries, [*tables])
-        self._own_names = _settings(module)
+        entries += [(vars(part), name) for part in parts for name in _settings(part, reach)]
+        entries += [(vars(config), name) for config in configs for name in vars(config)]
+        self._entries = Entries(entries, [*tables, *states])
+        self._own_names, self._own_count = _settings(module, reach), len(vars(module))
         self._trainable = [vars(part) for part in parts if _differs_in_training(part)]
         self._state = list(self._read(module))
 
     def _read(self, module: nn.Module) -> itertools.chain[object]:
-        return itertools.chain(
-            map(type, self._parts),
-            map(_forward_of, self._classes),
-            map(module.__dict__.get, self._own_names),
-        )
+        return itertools.chain(map(type, self._parts), map(module.__dict__.get, self._own_names))
 
     def is_unchanged(self, module: nn.Module) -> bool:
-        return self._entries.are_unchanged() and all(map(is_, self._read(module), self._state))
+        return (
+            len(vars(module)) == self._own_count
+            and self._entries.are_unchanged()
+            and all(map(is_, self._read(module), self._state))
+            and self._reach.is_unchanged()
+        )
 
     def has_training_part(self) -> bool:
         return any(map(_is_training, self._trainable))
@@ -88,12 +103,36 @@ def has_hooks(tables: list[dict[int, Any]]) -> bool:
     return any(getattr(hook, "__module__", None) != CAPTURING_HOOKS_MODULE for hook in hooks)
 
 
-def _settings(part: object) -> list[str]:
-    """Of a module or a config."""
-    if isinstance(part, nn.Module) and linear.is_linear(part):
-        return []
-    public = ((k, v) for k, v in vars(part).items() if k[0] != "_" and k != "training")
-    return [name for name, value in public if isinstance(value, _SETTING_TYPES) or name == "config"]
+def strings_in(states: Iterable[dict[str, Any]]) -> frozenset[str]:
+    """The settings that may name an entry of a registry, such as "sdpa" or "silu"."""
+    return frozenset(value for state in states for value in state.values() if type(value) is str)
+
+
+def _objection(module: nn.Module, parts: list[nn.Module], reach: Reach) -> str:
+    if any("forward" in vars(part) for part in parts):
+        return "a forward inside the block is patched"
+    if reach.foreign:
+        return reach.foreign
+    for part in module, *parts:
+        if "weight" in vars(part) or isinstance(vars(part).get("bias"), Tensor):
+            return "a weight or a bias is no parameter"
+        for name in _settings(part, reach):
+            # A program holds settings as numbers, and would miss a change in place.
+            if isinstance(vars(part)[name], Tensor):
+                return f"{type(part).__name__}.{name} is a tensor, but no parameter or buffer"
+    return ""
+
+
+def _settings(part: nn.Module, reach: Reach) -> list[str]:
+    """Its attributes that the code or a matcher may read."""
+    state = {name: value for name, value in vars(part).items() if name not in _INHERITED_STATE}
+    if linear.is_linear(part):  # An adapter's switches need no new probe.
+        return [name for name, value in state.items() if callable(value)]
+    return [
+        name
+        for name, value in state.items()
+        if name in reach.names or (name[0] != "_" and isinstance(value, _SETTING_TYPES))
+    ]
 
 
 def _differs_in_training(part: nn.Module) -> bool:

@@ -47,8 +47,6 @@ def halves_of(module: nn.Module) -> dict[str, nn.Module]:
 
 def match(module: nn.Module) -> Pattern:
     """The pattern of a block or a half, which has passed the probe."""
-    if any("forward" in vars(part) for part in module.modules() if part is not module):
-        raise NotFusable("a forward inside the block is patched")
     try:
         if not is_block(module):
             return probe.choose(module, _guesses(module))
