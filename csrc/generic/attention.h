@@ -52,7 +52,7 @@ class Attending {
   public:
     Attending(const Frame& frame, const tt_op& op, int64_t head, int64_t first_query, int64_t count)
         : op(op), pass(frame.pass), cache(pass.cache), part(frame.part),
-          layout(kv_layout(cache.pages ? cache.format : pass.tokens.dtype, op.in.cols)), head(head), count(count),
+          layout(kv_layout(cache, pass.tokens.dtype, op.in.cols)), head(head), count(count),
           stride(divide_up(layout.width, kWidestSpan) * kWidestSpan) {
         const int64_t sharing = op.in.groups / op.count, sample = head / op.count;
         const tt_mask& mask = pass.mask;
@@ -62,7 +62,8 @@ class Attending {
         for (int64_t q = 0; q < count; ++q) {
             int64_t token = (first_query + q) / sharing, row = sample * pass.tokens.tokens + token;
             int64_t own = head % op.count * sharing + (first_query + q) % sharing;
-            widen_row(layout, row_of(frame, op.in, row, own), queries + q * stride);
+            widen_row(layout, row_of(frame, op.in, row, own), queries + q * stride, cache.exact,
+                      exact_queries + q * layout.exact_count);
             Query& query = states[q];
             // A sink is a key whose value is zero.
             query.total = Floats{sinks.data ? 1.0f : 0.0f};
@@ -115,6 +116,7 @@ class Attending {
     alignas(64) float outputs[kQueryFloats];
     alignas(64) float tile_keys[kMostWidth * kTileKeys];    // [feature][key]
     alignas(64) float tile_values[kTileKeys * kMostWidth];  // [key][feature]
+    alignas(64) float exact_queries[kQueryFloats];
 
     void pause() const {
         for (int64_t q = 0; q < count; ++q) {
@@ -137,7 +139,7 @@ class Attending {
     void finish() {
         for (int64_t q = 0; q < count; ++q) {
             float* output = outputs + q * stride;
-            if (layout.scale_bytes) hadamard(output, layout.width);
+            if (is_packed(layout.format)) hadamard(output, layout.width);
             // A query that sees nothing gives zeros, as in torch.
             float total = sum_lanes<float>(states[q].total), scale = total == 0 ? 0 : 1 / total;
             for (int64_t at = 0; at < op.in.cols; at += kLanes) {
@@ -210,13 +212,30 @@ class Attending {
         const int64_t panels = divide_up(keys, kPanel), tile_bytes = kTileKeys / kPanel * layout.panel_bytes;
         if (keys < kTileKeys) std::memset(tile_keys, 0, size_t(layout.width * kTileKeys) * sizeof(float));
         for (int64_t i = 0; i < panels; ++i) {
-            panel_widener(layout.format)(layout, tile + i * layout.panel_bytes, tile_keys + i * kPanel,
+            panel_widener(layout)(layout, tile + i * layout.panel_bytes, tile_keys + i * kPanel,
                                          tile_values + i * kPanel * stride, stride);
         }
         const int64_t span = span_vectors(int(least(count, kGroupQueries))) * kLanes;
         const int64_t steps = divide_up(count, kGroupQueries) * 2 * kTileKeys * layout.width / span;
         fetch = {tile, 0, 0};
         if (has_next) fetch = {panel_of(cache, layout, head, key + kTileKeys), 0, least(divide_up(tile_bytes, steps), 64)};
+    }
+
+    // Adds what the keys' exact features give to the scores of `size` queries.
+    [[gnu::noinline]] void add_exact(int64_t first, int size, int64_t key, int64_t keys, Floats (*scores)[kKeyVectors]) const {
+        const int64_t dtype = pass.tokens.dtype, step = element_bytes(dtype), depth = layout.exact_count;
+        const uint8_t* tile = panel_of(cache, layout, head, key) + layout.exact_offset;
+        const float* left = exact_queries + first * depth;
+        for (int64_t at = 0; at < keys; at += kLanes) {
+            const uint8_t* from = tile + at / kPanel * layout.panel_bytes + at % kPanel * step;
+            for (int64_t i = 0; i < depth; ++i, from += kPanel * step) {
+                const Floats line = load_floats(from, dtype);
+                for (int q = 0; q < size; ++q) {
+                    Floats& score = scores[q][at / kLanes];
+                    score = multiply_add(splat(left[q * depth + i]), line, score);
+                }
+            }
+        }
     }
 
     // Scales and masks one query's scores.
@@ -275,6 +294,7 @@ class Attending {
                 TT_UNROLL for (int v = 0; v < V; ++v) scores[q][at + v] = sums[q][v];
             }
         }
+        if (layout.exact_count) add_exact(first, Q, key, keys, scores);
         for (int q = 0; q < Q; ++q) {
             mask(states[first + q], key, scores[q]);
             shrink[q] = weigh(states[first + q], scores[q]);

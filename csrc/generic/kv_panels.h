@@ -29,11 +29,33 @@ constexpr int kMostWidth = TT_MOST_HEAD_WIDTH, kKvBlockVectors = kKvBlock / kLan
     }
 }
 
-// A row in the basis that the cache has.
-TT_INLINE void widen_row(const KvLayout& layout, const Row& row, float* out) {
+// A row in the basis that the cache has. A key's or query's `features` go to `exact` instead.
+TT_INLINE void widen_row(const KvLayout& layout, const Row& row, float* out, const int64_t* features = nullptr,
+                         float* exact = nullptr) {
     for (int64_t at = 0; at < layout.width; at += kLanes) store(out + at, row[at]);
-    if (layout.scale_bytes) hadamard(out, layout.width);
+    for (int64_t i = 0; exact && i < layout.exact_count; ++i) exact[i] = out[features[i]], out[features[i]] = 0;
+    if (is_packed(layout.format)) hadamard(out, layout.width);
 }
+
+// Gives the scale as it is stored.
+TT_INLINE float store_scale(uint8_t* to, float scale) {
+    uint8_t halves[2 * kLanes];
+    store_floats(halves, TT_BF16, splat(scale));
+    std::memcpy(to, halves, 2);
+    return load_floats(halves, TT_BF16)[0];
+}
+
+TT_INLINE float peak_of(const float* values, int64_t count) {
+    Ints peaks = {};
+    for (int64_t at = 0; at < count; at += kLanes) {
+        Ints size = magnitude_bits(load<Floats>(values + at));
+        peaks = size > peaks ? size : peaks;
+    }
+    return bits<float>(greatest_lane(peaks));
+}
+
+// The power of two that puts the largest value between 2^14 and 2^15, well within fp16's range.
+TT_INLINE float fp16_scale(float peak) { return bits<float>(int32_t(most(bits<int32_t>(peak) >> 23, 15) - 14) << 23); }
 
 TT_INLINE Ints q4_codes(Floats positions) {
     Ints codes = {};
@@ -58,7 +80,7 @@ TT_INLINE float q4_scale(const Floats (&x)[kKvBlockVectors], float peak) {
             squares = multiply_add(levels, levels, squares);
         }
         float product = sum_lanes<float>(products), fitted = product / sum_lanes<float>(squares);
-        if (fitted * product > best) best = fitted * product, scale = fitted;
+        if (float fit = fitted * (product / peak); fit > best) best = fit, scale = fitted;
     }
     return scale;
 }
@@ -66,16 +88,10 @@ TT_INLINE float q4_scale(const Floats (&x)[kKvBlockVectors], float peak) {
 // A block with an infinity or a NaN gets such a scale, so that it shows in the results.
 TT_INLINE void round_kv_block(int64_t format, const float* values, uint8_t* codes, uint8_t* stored_scale) {
     Floats x[kKvBlockVectors];
-    Ints peaks = {};
-    TT_UNROLL for (int v = 0; v < kKvBlockVectors; ++v) {
-        Ints size = magnitude_bits(x[v] = load<Floats>(values + v * kLanes));
-        peaks = size > peaks ? size : peaks;
-    }
-    float peak = bits<float>(greatest_lane(peaks));
-    uint8_t halves[2 * kLanes];
-    store_fp16(halves, splat(format == TT_Q4 && peak > 0 ? q4_scale(x, peak) : peak / 127));
-    std::memcpy(stored_scale, halves, 2);
-    float scale = load_fp16(halves)[0], inverse = scale == 0 ? 0 : 1 / scale;
+    TT_UNROLL for (int v = 0; v < kKvBlockVectors; ++v) x[v] = load<Floats>(values + v * kLanes);
+    float peak = peak_of(values, kKvBlock);
+    float scale = store_scale(stored_scale, format == TT_Q4 && peak > 0 ? q4_scale(x, peak) : peak / 127);
+    float inverse = scale == 0 ? 0 : 1 / scale;
     if (format == TT_INT8) {
         TT_UNROLL for (int v = 0; v < kKvBlockVectors; ++v) {
             store_int8(codes + v * kLanes, nearest_ints(clamp(x[v] * inverse, -127, 127)));
@@ -89,11 +105,13 @@ TT_INLINE void round_kv_block(int64_t format, const float* values, uint8_t* code
 }
 
 // Writes a row's elements side by side, and its scales a panel apart.
-[[gnu::noinline]] void encode_row(const KvLayout& layout, const Row& row, uint8_t* elements, uint8_t* scales) {
-    alignas(64) float values[kMostWidth];
-    widen_row(layout, row, values);
-    for (int64_t at = 0; !layout.scale_bytes && at < layout.width; at += kLanes) {
-        store_floats(elements + at * element_bytes(layout.format), layout.format, load<Floats>(values + at));
+[[gnu::noinline]] void encode_row(const KvLayout& layout, const float* values, uint8_t* elements, uint8_t* scales) {
+    if (!is_packed(layout.format)) {
+        const float inverse = layout.scale_bytes ? 1 / store_scale(scales, fp16_scale(peak_of(values, layout.width))) : 1;
+        for (int64_t at = 0; at < layout.width; at += kLanes) {
+            store_floats(elements + at * element_bytes(layout.format), layout.format, load<Floats>(values + at) * inverse);
+        }
+        return;
     }
     for (int64_t block = 0, blocks = layout.scale_bytes / 2; block < blocks; ++block) {
         round_kv_block(layout.format, values + block * kKvBlock, elements + block * (layout.row_bytes / blocks),
@@ -102,10 +120,16 @@ TT_INLINE void round_kv_block(int64_t format, const float* values, uint8_t* code
 }
 
 template <class Element>
-TT_INLINE void scatter_key(const uint8_t* elements, int64_t nbytes, uint8_t* panel, int64_t place) {
+TT_INLINE void scatter(const uint8_t* elements, int64_t nbytes, uint8_t* panel, int64_t place) {
     for (int64_t at = 0; at < nbytes; at += sizeof(Element)) {
         store(panel + at * kPanel + place * int64_t(sizeof(Element)), load<Element>(elements + at));
     }
+}
+
+TT_INLINE void scatter_key(int64_t format, const uint8_t* elements, int64_t nbytes, uint8_t* panel, int64_t place) {
+    if (is_packed(format)) return scatter<uint8_t>(elements, nbytes, panel, place);
+    if (format == TT_FP32) return scatter<uint32_t>(elements, nbytes, panel, place);
+    scatter<uint16_t>(elements, nbytes, panel, place);
 }
 
 TT_INLINE int64_t cache_offset(const tt_pass& pass, int64_t width, int64_t head, int64_t position) {
@@ -124,20 +148,22 @@ TT_INLINE void store_in_rows(const tt_pass& pass, int64_t head, int64_t token, c
 
 void store_in_cache(const tt_pass& pass, int64_t head, int64_t token, const Row key, const Row value) {
     if (!pass.cache.pages) return store_in_rows(pass, head, token, key, value);
-    const KvLayout layout = kv_layout(pass.cache.format, key.cols);
+    const int64_t dtype = pass.tokens.dtype, size = element_bytes(dtype);
+    const KvLayout layout = kv_layout(pass.cache, dtype, key.cols);
     const int64_t place = (pass.cache.past + token) % kPanel, nbytes = layout.row_bytes;
     uint8_t* panel = panel_of(pass.cache, layout, head, pass.cache.past + token);
     uint8_t* scales = panel + 2 * kPanel * nbytes;
     uint8_t elements[kMostWidth * 4];
-    encode_row(layout, key, elements, scales + place * 2);
-    if (layout.scale_bytes) {
-        scatter_key<uint8_t>(elements, nbytes, panel, place);
-    } else if (layout.format == TT_FP32) {
-        scatter_key<uint32_t>(elements, nbytes, panel, place);
-    } else {
-        scatter_key<uint16_t>(elements, nbytes, panel, place);
+    alignas(64) float row[kMostWidth], exact[kMostWidth];
+    widen_row(layout, key, row, pass.cache.exact, exact);
+    encode_row(layout, row, elements, scales + place * 2);
+    scatter_key(layout.format, elements, nbytes, panel, place);
+    for (int64_t at = 0; at < layout.exact_count; at += kLanes) {
+        store_floats(elements + at * size, dtype, load_part(reinterpret_cast<uint8_t*>(exact), TT_FP32, 1, at, layout.exact_count));
     }
-    encode_row(layout, value, panel + (kPanel + place) * nbytes, scales + kPanel * layout.scale_bytes + place * 2);
+    scatter_key(dtype, elements, layout.exact_count * size, panel + layout.exact_offset, place);
+    widen_row(layout, value, row);
+    encode_row(layout, row, panel + (kPanel + place) * nbytes, scales + kPanel * layout.scale_bytes + place * 2);
 }
 
 // The levels of the low and of the high codes in kLanes bytes.
@@ -149,22 +175,33 @@ TT_INLINE void q4_pair(const uint8_t* bytes, Floats& low, Floats& high) {
 }
 
 // Keys go to [feature][kTileKeys], and values to [key][stride].
-template <int Format>
+template <int Format, bool IsScaled>
 [[gnu::noinline]] void widen_panel(const KvLayout& layout, const uint8_t* panel, float* keys, float* values,
                                    int64_t stride) {
     const int64_t width = layout.width, row_bytes = layout.row_bytes;
     const uint8_t* rows = panel + kPanel * row_bytes;
+    const uint8_t *scales = rows + kPanel * row_bytes, *value_scales = scales + kPanel * layout.scale_bytes;
     if constexpr (Format != TT_INT8 && Format != TT_Q4) {
         constexpr int size = Format == TT_FP32 ? 4 : 2;
+        auto widen = [](const uint8_t* from, Floats scale) TT_INLINE_LAMBDA {
+            return IsScaled ? load_floats(from, Format) * scale : load_floats(from, Format);
+        };
+        Floats key_factors[kPanel / kLanes] = {};
+        float factors[kPanel] = {};
+        for (int at = 0; IsScaled && at < kPanel; at += kLanes) {
+            key_factors[at / kLanes] = load_floats(scales + at * 2, TT_BF16);
+            store(factors + at, load_floats(value_scales + at * 2, TT_BF16));
+        }
         for (int64_t i = 0; i < width; ++i) {
             TT_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
-                store(keys + i * kTileKeys + at, load_floats(panel + (i * kPanel + at) * size, Format));
+                store(keys + i * kTileKeys + at, widen(panel + (i * kPanel + at) * size, key_factors[at / kLanes]));
             }
         }
         for (int token = 0; token < kPanel; ++token, rows += row_bytes, values += stride) {
+            const Floats scale = splat(factors[token]);
             for (int64_t run = 0; run < width; run += kPanel) {
                 TT_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
-                    store(values + run + at, load_floats(rows + (run + at) * size, Format));
+                    store(values + run + at, widen(rows + (run + at) * size, scale));
                 }
             }
         }
@@ -178,17 +215,16 @@ template <int Format>
             store(out, low * scale);
             store(out + gap, high * scale);
         };
-        const uint8_t *scales = rows + kPanel * row_bytes, *value_scales = scales + kPanel * layout.scale_bytes;
         for (int64_t block = 0; block < width / kKvBlock; ++block) {
             float factors[kPanel];
             TT_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
-                const Floats scale = load_fp16(scales + (block * kPanel + at) * 2);
+                const Floats scale = load_floats(scales + (block * kPanel + at) * 2, TT_BF16);
                 const uint8_t* codes = panel + block * block_bytes * kPanel + at;
                 float* out = keys + block * kKvBlock * kTileKeys + at;
                 TT_UNROLL for (int i = 0; i < block_bytes; ++i) {
                     widen(codes + i * kPanel, scale, out + i * kTileKeys, block_bytes * kTileKeys);
                 }
-                store(factors + at, load_fp16(value_scales + (block * kPanel + at) * 2));
+                store(factors + at, load_floats(value_scales + (block * kPanel + at) * 2, TT_BF16));
             }
             const uint8_t* codes = rows + block * block_bytes;
             float* out = values + block * kKvBlock;
@@ -200,14 +236,14 @@ template <int Format>
     }
 }
 
-TT_INLINE auto panel_widener(int64_t format) {
-    switch (format) {
-        case TT_FP32: return widen_panel<TT_FP32>;
-        case TT_FP16: return widen_panel<TT_FP16>;
-        case TT_BF16: return widen_panel<TT_BF16>;
-        case TT_INT8: return widen_panel<TT_INT8>;
+TT_INLINE auto panel_widener(const KvLayout& layout) {
+    switch (layout.format) {
+        case TT_FP32: return &widen_panel<TT_FP32, false>;
+        case TT_FP16: return layout.scale_bytes ? &widen_panel<TT_FP16, true> : &widen_panel<TT_FP16, false>;
+        case TT_BF16: return &widen_panel<TT_BF16, false>;
+        case TT_INT8: return &widen_panel<TT_INT8, true>;
     }
-    return widen_panel<TT_Q4>;
+    return &widen_panel<TT_Q4, true>;
 }
 
 }  // namespace

@@ -133,6 +133,14 @@ bool valid_program(const tt_program* program) {
     return good;
 }
 
+bool has_layout(const tt_cache& cache, int64_t dtype, int64_t width) {
+    bool good = cache.format == dtype || cache.format == TT_FP16 || cache.format == TT_INT8 || cache.format == TT_Q4;
+    good &= width <= TT_MOST_HEAD_WIDTH && cache.exact_count >= 0 && cache.exact_count <= width;
+    good &= cache.exact || !cache.exact_count;
+    for (int64_t i = 0; good && i < cache.exact_count; ++i) good = cache.exact[i] >= 0 && cache.exact[i] < width;
+    return good;
+}
+
 // Whether the cache has the tokens from `begin` to `end`, in memory or within reach of `reading`.
 bool has_tokens(const tt_pass& pass, int64_t heads, int64_t width, int64_t begin, int64_t end,
                 const tt_reading* reading) {
@@ -140,11 +148,11 @@ bool has_tokens(const tt_pass& pass, int64_t heads, int64_t width, int64_t begin
     const int64_t rows = product(pass.tokens.batch, heads);
     if (begin < 0 || begin >= end || product(product(rows, width + kKvBlock), cache.capacity) <= 0) return false;
     if (!cache.pages) return cache.keys && cache.values && end <= cache.capacity && !cache.first && !cache.spilled;
-    if (!(is_float(cache.format) || cache.format == TT_INT8 || cache.format == TT_Q4) || width > TT_MOST_HEAD_WIDTH ||
-        cache.capacity % TT_TILE_KEYS || (end - 1) / cache.capacity >= cache.page_count) {
+    if (!has_layout(cache, pass.tokens.dtype, width) || cache.capacity % TT_TILE_KEYS ||
+        (end - 1) / cache.capacity >= cache.page_count) {
         return false;
     }
-    const int64_t nbytes = product(rows * (cache.capacity / kPanel), kv_layout(cache.format, width).panel_bytes);
+    const int64_t nbytes = product(rows * (cache.capacity / kPanel), kv_layout(cache, pass.tokens.dtype, width).panel_bytes);
     const tt_chunk* chunk = cache.spilled;
     for (int64_t page = begin / cache.capacity; page <= (end - 1) / cache.capacity; ++page) {
         if (cache.pages[page]) continue;

@@ -109,6 +109,9 @@ typedef struct {
     uint8_t** pages;
     int64_t page_count, format, first;
     tt_chunk* spilled;
+    // The features of a key that pages keep in the tokens' dtype, whatever their format.
+    const int64_t* exact;
+    int64_t exact_count;
 } tt_cache;
 
 // Both are updated in place.

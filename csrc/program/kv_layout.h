@@ -1,8 +1,9 @@
 // Where a KV cache keeps each token. torch_tiers/kernels/kv_layout.py is the other side.
 //
 // A page holds a run of panels for each key head of the batch. A panel is 16 tokens of one head:
-// the keys as [element][token], the values as [token][element], and in a packed format the fp16
-// scales of the keys and of the values, each as [block][token]. An element is a float or a byte.
+// the keys as [element][token], and the values as [token][element]. An element is a float or a byte.
+// If they are rounded, the bf16 scales of the keys and of the values follow, each as [block][token],
+// and then the keys' exact features as [feature][token]. In TT_FP16 a whole row is one block.
 // In TT_Q4, byte i of a block has the codes of features i and i + 16, the first in its low bits.
 #pragma once
 
@@ -16,16 +17,19 @@ constexpr int kTileKeys = TT_TILE_KEYS;
 
 struct KvLayout {
     int64_t format, width;  // The width is padded with zeros.
-    int64_t row_bytes, scale_bytes, panel_bytes;
+    int64_t row_bytes, scale_bytes;
+    int64_t exact_count, exact_offset, panel_bytes;
 };
 
-static inline KvLayout kv_layout(int64_t format, int64_t width) {
-    bool has_scales = is_packed(format);
-    int64_t step = has_scales ? kKvBlock : kPanel;
+// For keys and values of `dtype`. A cache without pages has them as they are.
+static inline KvLayout kv_layout(const tt_cache& cache, int64_t dtype, int64_t width) {
+    const int64_t format = cache.pages ? cache.format : dtype, exact_count = cache.pages ? cache.exact_count : 0;
+    const int64_t step = is_packed(format) ? kKvBlock : kPanel;
     width = divide_up(width, step) * step;
-    int64_t row_bytes = format == TT_Q4 ? width / 2 : has_scales ? width : width * element_bytes(format);
-    int64_t scale_bytes = has_scales ? width / kKvBlock * 2 : 0;
-    return {format, width, row_bytes, scale_bytes, 2 * kPanel * (row_bytes + scale_bytes)};
+    const int64_t row_bytes = format == TT_Q4 ? width / 2 : format == TT_INT8 ? width : width * element_bytes(format);
+    const int64_t scale_bytes = is_packed(format) ? width / kKvBlock * 2 : format == dtype ? 0 : 2;
+    const int64_t offset = 2 * kPanel * (row_bytes + scale_bytes);
+    return {format, width, row_bytes, scale_bytes, exact_count, offset, offset + kPanel * exact_count * element_bytes(dtype)};
 }
 
 // The panel that holds `token`, which must be in a page that is there.

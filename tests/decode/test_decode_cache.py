@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -12,8 +13,9 @@ from transformers.cache_utils import DynamicLayer
 import torch_tiers as tt
 from torch_tiers import hardware
 from torch_tiers._base.units import MiB
-from torch_tiers.decode import runner
+from torch_tiers.decode import kv_cache, runner
 from torch_tiers.decode.pages import shape
+from torch_tiers.tiers.runtime.pages import PageSpace
 
 
 def test_decoding_does_not_move_the_cache():
@@ -130,6 +132,97 @@ def test_a_change_in_place_to_what_was_read_reaches_the_cache(mode):
         assert cache.layers[1].values[:, :, 3].any()
         fused(tokens(2, 1), cache=cache)
     assert [bool(x.any()) for x in cache.layers[0].values.unbind(2)] == [i != 3 for i in range(13)]
+
+
+def assign_data(values):
+    values.data = torch.zeros_like(values)
+
+
+WRITES = {
+    "data": lambda values: values.data.zero_(),
+    "data of a view": lambda values: values[:, :, 3].data.mul_(-2),
+    "new data": assign_data,
+    "set_": lambda values: values.set_(torch.ones_like(values)),
+    "numpy": lambda values: values.numpy().fill(1),
+    "dlpack": lambda values: torch.from_dlpack(values).neg_(),
+    "another dtype": lambda values: values.view(torch.int32).zero_(),
+    "storage": lambda values: values.untyped_storage().fill_(0),
+}
+
+
+def paged_and_plain(window=None, recording=False):
+    config = transformers.MistralConfig(num_hidden_layers=2, sliding_window=window)
+    both = [transformers.DynamicCache(config=config) for _ in range(2)]
+    kv_cache.adopt(both[0], None, PageSpace())
+    states = torch.randn(2, 1, 2, 70, 8)
+    for layer in (layer for cache in both for layer in cache.layers):
+        if recording:
+            layer.activate_past_recording()
+        layer.update(*states)
+    return both
+
+
+def assert_go_on_alike(ours, theirs):
+    states = torch.randn(2, 1, 2, 1, 8)
+    for mine, expected in zip(ours.update(*states, 0), theirs.update(*states, 0), strict=True):
+        assert torch.equal(mine, expected)
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_through_any_alias_reaches_the_fused_blocks(write):
+    (fused, _), ids = pair(), tokens(2, 13)
+    edited, plain, unedited = (fused(ids[:, :-1]).cache for _ in range(3))
+    plain = pickle.loads(pickle.dumps(plain))
+    for cache in edited, plain:
+        WRITES[write](cache.layers[0].values)
+    actual, expected, before = (
+        fused(ids[:, -1:], cache=c).logits for c in (edited, plain, unedited)
+    )
+    assert torch.equal(actual, expected)
+    assert not torch.equal(actual, before)
+
+
+@pytest.mark.parametrize(
+    "meanwhile",
+    [copy.deepcopy, pickle.dumps, lambda cache: cache.crop(-3), lambda cache: cache.layers[1].keys],
+)
+@pytest.mark.parametrize("alias", [lambda x: x, torch.Tensor.numpy, torch.Tensor.untyped_storage])
+def test_an_alias_counts_for_as_long_as_in_transformers(meanwhile, alias):
+    both = paged_and_plain()
+    for cache in both:
+        held = alias(cache.layers[0].values)
+        meanwhile(cache)
+        held.fill(0) if hasattr(held, "fill") else held.fill_(0)
+    assert_go_on_alike(*both)
+
+
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("write", ["data", "data of a view", "numpy", "dlpack", "storage"])
+def test_a_write_to_what_update_returned_counts(write, window):
+    both, states = paged_and_plain(window), torch.randn(2, 1, 2, 2, 8)
+    for cache in both:
+        WRITES[write](cache.update(*states, 0)[1])
+    assert_go_on_alike(*both)
+
+
+def test_a_write_that_cannot_count_raises():
+    cache, _ = paged_and_plain(40, recording=True)
+    cache.update(*torch.randn(2, 1, 2, 1, 8), 0)[1].zero_()
+    with pytest.raises(tt.TiersError, match="Write to its `keys` or `values`"):
+        cache.crop(-1)
+
+
+def test_reading_leaves_a_layer_in_pages_and_keeps_no_copy():
+    cache, _ = paged_and_plain()
+    cache.update(*torch.full((2, 1, 2, 1, 8), torch.nan), 0)
+    read = weakref.ref(cache.layers[0].keys)
+    assert cache.layers[1].keys.shape[2] == 70
+    assert read() is None
+    for index, layer in enumerate(cache.layers):
+        sequence = layer.sequence
+        assert layer.values.any()
+        cache.update(*torch.randn(2, 1, 2, 1, 8), index)
+        assert layer.sequence is sequence
 
 
 def test_a_cache_from_inference_mode_serves_outside_it():

@@ -7,10 +7,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 from transformers.integrations.sdpa_attention import repeat_kv
+from transformers.models.cohere import modeling_cohere
+from transformers.models.llama import modeling_llama
 
 from torch_tiers import kernels
 from torch_tiers.decode import kv_cache
 from torch_tiers.decode.pages import shape
+from torch_tiers.decode.pages.key_bias import KeyBias
 from torch_tiers.tiers.runtime.pages import PageSpace
 
 FORMATS = [None, "fp16", "int8", "q4"]
@@ -23,11 +26,12 @@ def small_pages(monkeypatch):
     monkeypatch.setattr(shape, "_PAGE_BYTES", 1)
 
 
-def layers(format, window=None):
+def layers(format, window=None, bias=None):
     """A paged layer, and transformers' own."""
     config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=window)
     ours, theirs = (transformers.DynamicCache(config=config) for _ in range(2))
     kv_cache.adopt(ours, format, PageSpace())
+    ours.layers[0].key_bias = None if bias is None else KeyBias((bias,))
     return ours.layers[0], theirs.layers[0]
 
 
@@ -47,6 +51,42 @@ def test_a_format_loses_no_more_than_its_bits_imply(format, kernel, monkeypatch)
     assert error(layer.values, values) <= MOST_ERROR[format]
 
 
+@pytest.mark.parametrize("kernel", kernels.available_kernels())
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_a_format_loses_as_little_of_values_far_outside_the_range_of_fp16(
+    format, kernel, monkeypatch
+):
+    monkeypatch.setenv("TORCH_TIERS_KERNEL", kernel)
+    layer, _ = layers(format)
+    sizes = torch.tensor([1e-25, 1e-9, 1, 1e5, 1e9, 1e30]).repeat(40)[:, None]
+    keys, values = torch.randn(2, 1, 2, 240, 128)
+    layer.update(keys * sizes, values * sizes.flip(0))
+    assert error(layer.keys / sizes, keys) <= MOST_ERROR[format]
+    assert error(layer.values / sizes.flip(0), values) <= MOST_ERROR[format]
+
+
+def test_fp16_leaves_bf16_as_it_is():
+    layer, _ = layers("fp16")
+    keys = (torch.randn(1, 1, 70, 32) * torch.logspace(-20, 20, 32)).bfloat16()
+    layer.update(keys, keys)
+    assert torch.equal(layer.keys, keys)
+
+
+@pytest.mark.parametrize("kernel", kernels.available_kernels())
+@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("rotate", [modeling_llama.rotate_half, modeling_cohere.rotate_half])
+def test_a_large_bias_coarsens_no_feature_of_the_rotated_keys(format, rotate, kernel, monkeypatch):
+    monkeypatch.setenv("TORCH_TIERS_KERNEL", kernel)
+    bias, angles = torch.zeros(2, 1, 128), torch.rand(150, 1) * 7
+    bias[0, 0, 5], bias[1, 0, 100] = 300, -300
+    layer, _ = layers(format, bias=bias.flatten())
+    own = torch.randn(1, 2, 150, 128)
+    keys = (own + bias) * angles.cos() + rotate(own + bias) * angles.sin()
+    layer.update(keys, own)
+    assert (layer.keys - keys).norm() <= MOST_ERROR[format] * own.norm()
+    assert len(layer.sequence.shape.layout.exact) == 6
+
+
 def test_one_large_feature_does_not_drown_the_others():
     layer, _ = layers("q4")
     keys = torch.randn(1, 1, 256, 128)
@@ -59,19 +99,19 @@ def test_one_large_feature_does_not_drown_the_others():
 @pytest.mark.parametrize("kernel", kernels.available_kernels()[1:])
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
-    ("width", "sharing", "window", "masked", "dtype"),
+    ("width", "sharing", "window", "masked", "dtype", "biased"),
     [
-        (64, 3, None, torch.bool, torch.float32),
-        (24, 1, 50, torch.bool, torch.float32),
-        (80, 7, 100, torch.float32, torch.float32),
-        (512, 2, None, torch.bool, torch.bfloat16),
+        (64, 3, None, torch.bool, torch.float32, 0),
+        (24, 1, 50, torch.bool, torch.float32, 1),
+        (80, 7, 100, torch.float32, torch.float32, 19),
+        (512, 2, None, torch.bool, torch.bfloat16, 512),
     ],
 )
 def test_attention_agrees_with_torch(
-    kernel, format, width, sharing, window, masked, dtype, monkeypatch
+    kernel, format, width, sharing, window, masked, dtype, biased, monkeypatch
 ):
     monkeypatch.setenv("TORCH_TIERS_KERNEL", kernel)
-    layer, _ = layers(format, window)
+    layer, _ = layers(format, window, 300.0 * (torch.arange(width) < biased))
     for tokens in 70, 1, 33, 1, 40:
         query = torch.randn(2, 2 * sharing, tokens, width).to(dtype)
         states = layer.update(*torch.randn(2, 2, 2, tokens, width).to(dtype))

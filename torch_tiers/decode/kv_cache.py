@@ -1,36 +1,40 @@
 """Keeps the layers of a transformers `DynamicCache` in pages.
 
 A layer holds either pages or transformers' own two tensors, and changes over when it must. Reading
-`keys` or `values` gives a plain copy. Assigning to them, or changing that copy in place, counts.
+`keys` or `values` gives a plain copy. Assigning to them, or changing that copy in any way, counts.
 """
 
 from __future__ import annotations
 
 import copy
-import weakref
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from torch_tiers._base.torch_private import is_transformed, storage_users, write_count
+from torch_tiers._base.torch_private import is_transformed
 from torch_tiers.decode.not_fusable import NotFusable
+from torch_tiers.decode.pages.copies import Copies
+from torch_tiers.decode.pages.key_bias import KeyBias, key_biases
 from torch_tiers.decode.pages.sequence import PageSequence
 from torch_tiers.decode.pages.shape import PageShape
 from torch_tiers.decode.pages.span import PageSpan
 from torch_tiers.decode.pages.states import states_of
-from torch_tiers.kernels.kv_layout import TILE_TOKENS, KvLayout
+from torch_tiers.decode.reach import foreign_in
+from torch_tiers.errors import TiersError
+from torch_tiers.kernels.kv_layout import TILE_TOKENS
 from torch_tiers.tiers.runtime.pages import PageSpace
 
 Heads = tuple[int, int, int, torch.dtype]
 """The batch, the key heads, their width and their dtype."""
 
 _NAMES = "keys", "values"
-_OWN_STATE = "sequence", "kv_format", "space", "_shown", "_heads"
+_OWN_STATE = "sequence", "kv_format", "key_bias", "space", "_copies", "_heads"
 _CPU = torch.device("cpu")
-_showing: weakref.WeakSet[PagedLayer] = weakref.WeakSet()
+_foreign_update = functools.lru_cache(maxsize=8)(functools.partial(foreign_in, name="its update"))
 
 
 def _half(half: int) -> Any:
@@ -51,10 +55,11 @@ class PagedLayer(DynamicLayer):
 
     sequence: PageSequence | None = None
     kv_format: str | None = None
+    key_bias: KeyBias | None = None
     space = PageSpace()
     keys, values = _half(0), _half(1)
-    _shown: dict[int, tuple[Tensor, int]] | None = None
-    """By half, a copy that has been read, and its count of writes at that time."""
+    _copies: Copies | None = None
+    """What has been read since tokens were last added or reordered."""
     _heads: Heads | None = None
     """What the fused path last found the pages to hold."""
 
@@ -63,7 +68,11 @@ class PagedLayer(DynamicLayer):
         return self.sliding_window if self.is_sliding else None
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self._takes(key_states, value_states):
+        if (
+            torch.compiler.is_compiling()
+            or self._is_patched()
+            or not self._takes(key_states, value_states)
+        ):
             self._leave_pages()
             return super().update(key_states, value_states, *args, **kwargs)
         tokens = key_states.shape[2]
@@ -72,7 +81,8 @@ class PagedLayer(DynamicLayer):
         span = self.reserve(tokens, self.space.make_room)
         sequence.write(key_states, value_states)
         self.advance(tokens)
-        return states_of(sequence.lend(span))
+        self._copies = Copies(sequence)
+        return states_of(sequence.lend(span), self._copies)
 
     def reserve(self, tokens: int, make_room: Callable[[int], None]) -> PageSpan:
         """Makes space for `tokens` more, and gives all that they attend to."""
@@ -87,6 +97,7 @@ class PagedLayer(DynamicLayer):
     def advance(self, tokens: int) -> None:
         """Shows the tokens that have been written."""
         assert self.sequence is not None
+        self._retire_copies()
         kept = None
         if self.is_sliding:
             self.cumulative_length += tokens
@@ -99,7 +110,8 @@ class PagedLayer(DynamicLayer):
     def reset(self) -> None:
         if self.sequence is not None:
             self.__dict__.update(keys=None, values=None, is_initialized=False)
-            self.sequence = self._shown = None
+            self._retire_copies()
+            self.sequence = None
         super().reset()
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
@@ -135,6 +147,7 @@ class PagedLayer(DynamicLayer):
         sequence, twin = self._current(), object.__new__(type(self))
         state = {name: value for name, value in vars(self).items() if name not in _OWN_STATE}
         twin.__dict__.update(copy.deepcopy(state, memo), kv_format=self.kv_format, space=self.space)
+        twin.key_bias = self.key_bias
         twin.sequence = None if sequence is None else sequence.copy()
         return twin
 
@@ -154,19 +167,30 @@ class PagedLayer(DynamicLayer):
             samples = pick(torch.arange(sequence.shape.batch, device="cpu"))
             if samples.ndim == 1 and len(samples):
                 self._heads = None
+                self._retire_copies()
                 return sequence.select(samples.tolist())
         self._leave_pages()
         return getattr(super(), method)(argument)
+
+    def _is_patched(self) -> bool:
+        """Whether transformers' `update` is, which then has to run on tensors."""
+        plain = DynamicSlidingWindowLayer if self.is_sliding else DynamicLayer
+        if (patch := _foreign_update(plain.update)) and self.kv_format:
+            raise TiersError(
+                f"kv_format={self.kv_format!r} stores tokens in place of {plain.__name__}, but "
+                f"{patch}. Drop one of the two."
+            )
+        return bool(patch)
 
     def _takes(self, keys: Tensor, values: Tensor) -> bool:
         """Whether these go into pages. A short cache without a format stays as it is."""
         if not _are_states(keys, values) or is_transformed():
             return False
         if (sequence := self._current()) is not None:
-            shape = sequence.shape
-            layout = KvLayout(shape.layout.format, keys.dtype, keys.shape[3], values.shape[3])
-            held = shape.layout, shape.batch, shape.heads, sequence.device
-            return held == (layout, *keys.shape[:2], keys.device)
+            shape, layout = sequence.shape, sequence.shape.layout
+            sizes = shape.batch, shape.heads, layout.key_width, layout.value_width
+            given = *keys.shape[:2], keys.shape[3], values.shape[3]
+            return (sizes, layout.dtype, sequence.device) == (given, keys.dtype, keys.device)
         if self.kv_format is None and self.get_seq_length() + keys.shape[2] < TILE_TOKENS:
             return False
         return self._goes_on_with(keys, values)
@@ -188,7 +212,7 @@ class PagedLayer(DynamicLayer):
         """Moves what the layer holds into pages for states like these."""
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-        shape = PageShape.holding(keys, values, self.kv_format, self.window)
+        shape = PageShape.holding(keys, values, self.kv_format, self.window, self.key_bias)
         own = [vars(self)[name] for name in _NAMES]
         length = own[0].shape[2] if own[0].numel() else 0
         sequence = PageSequence(shape, self.space, keys.device, self.get_seq_length() - length)
@@ -204,38 +228,25 @@ class PagedLayer(DynamicLayer):
     def _leave_pages(self) -> None:
         if self.sequence is not None:
             self.__dict__.update(zip(_NAMES, [self._show(0), self._show(1)], strict=True))
-            self.sequence = self._shown = None
+            self._retire_copies()
+            self.sequence = None
+
+    def _retire_copies(self) -> None:
+        if self._copies is not None:
+            self._copies.retire()
+        self._copies = None
 
     def _current(self) -> PageSequence | None:
         """The pages, unless a copy that was read has been changed and takes their place."""
-        if self._shown is not None:
-            if any(write_count(tensor) != writes for tensor, writes in self._shown.values()):
-                self._leave_pages()
-            self._shown = None
+        if self._copies is not None and self._copies.has_changed():
+            self._leave_pages()
         return self.sequence
 
     def _show(self, half: int) -> Tensor:
-        sequence = self.sequence
-        assert sequence is not None
-        if self._shown is None or half not in self._shown:
-            for layer in list(_showing):
-                layer._forget_unheld()
-            with torch.inference_mode(False):
-                tensor = sequence.span(sequence.start, sequence.end).read(half)
-            self._shown = (self._shown or {}) | {half: (tensor, write_count(tensor))}
-            _showing.add(self)
-        with torch.inference_mode(False):
-            return self._shown[half][0].detach()
-
-    def _forget_unheld(self) -> None:
-        """So that reading every layer in turn takes the memory of one."""
-        self._shown = {
-            half: (tensor, writes)
-            for half, (tensor, writes) in (self._shown or {}).items()
-            if storage_users(tensor) > 1 or write_count(tensor) != writes
-        } or None
-        if self._shown is None:
-            _showing.discard(self)
+        assert self.sequence is not None
+        if self._copies is None:
+            self._copies = Copies(self.sequence)
+        return self._copies.show(half)
 
 
 class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
@@ -269,16 +280,25 @@ def extend(cache: Any, count: int) -> None:
         cache.layers.append(cache.layer_class_to_replicate())
 
 
-def adopt(cache: Any, kv_format: str | None, space: PageSpace) -> None:
-    """Has the plain layers of a cache go into pages of `space`, and marks all pages as in use."""
+def adopt(
+    cache: Any, kv_format: str | None, space: PageSpace, stack: nn.Module | None = None
+) -> None:
+    """Has the plain layers of a cache go into pages of `space`, and marks all pages as in use.
+
+    `stack` is the model that will fill them.
+    """
     following: Any = ()
-    for layer in reversed(cache.layers):
+    biases = None
+    for index, layer in reversed([*enumerate(cache.layers)]):
         if type(layer) in PAGED_CLASSES:
             layer.__class__ = PAGED_CLASSES[type(layer)]
         if not isinstance(layer, PagedLayer):
             continue
         if (sequence := layer.sequence) is None:
             layer.kv_format, layer.space = kv_format, space
+            if kv_format and stack is not None and layer.key_bias is None:
+                biases = key_biases(stack) if biases is None else biases
+                layer.key_bias = biases.get(index, KeyBias())
         else:
             sequence.recency.tick, sequence.following = sequence.space.tick, following
             following = sequence.pages
@@ -296,6 +316,8 @@ def find_layer(
         layer.__class__ = PAGED_CLASSES[type(layer)]
     if not isinstance(layer, PagedLayer):
         raise NotFusable("the cache has another kind of layer")
+    if "update" in vars(cache) or "update" in vars(layer):
+        raise NotFusable("the cache's update is patched")
     if (sequence := layer._current()) is not None and layer._heads == heads:
         return layer
     batch, count, width, dtype = heads

@@ -120,7 +120,7 @@ class NativeProgram:
         return self.native.workspace_bytes(bytes(self._struct), DTYPE_NUMBERS[dtype], tokens)
 
 
-_TEN = struct.Struct("10q").pack
+_CACHE = struct.Struct("12q").pack
 _OP_BYTES = len(bytes(Op(Code.ADD)))
 _TWO, _FOUR, _FIVE, _SEVEN = (struct.Struct(f"{n}q").pack for n in (2, 4, 5, 7))
 
@@ -151,7 +151,7 @@ def pack_mask(kind: MaskKind, mask: Tensor | None = None) -> bytes:
 
 
 def pack_cache(keys: int, values: int, capacity: int, past: int, length: int) -> bytes:
-    return _TEN(keys, values, capacity, past, length, 0, 0, 0, 0, 0)
+    return _CACHE(keys, values, capacity, past, length, 0, 0, 0, 0, 0, 0, 0)
 
 
 def pack_pages(
@@ -163,9 +163,13 @@ def pack_pages(
     past: int,
     length: int,
     spilled: int,
+    exact: tuple[int, int],
 ) -> bytes:
-    """A `tt_cache` over the `count` addresses at `table`, and the `tt_chunk`s at `spilled`."""
-    return _TEN(0, 0, page_tokens, past, length, table, count, format, first, spilled)
+    """A `tt_cache` over the `count` addresses at `table`, and the `tt_chunk`s at `spilled`.
+
+    `exact` is the address of the numbers of the keys' exact features, and their count.
+    """
+    return _CACHE(0, 0, page_tokens, past, length, table, count, format, first, spilled, *exact)
 
 
 def pack_recurrence(window: Tensor, memory: Tensor) -> bytes:
@@ -175,7 +179,7 @@ def pack_recurrence(window: Tensor, memory: Tensor) -> bytes:
 class Inputs:
     """The rest of a `tt_pass`, each field from its `pack_` function. Those not set are zeros."""
 
-    extra, angles, mask, cache, recurrence = (bytes(8 * count) for count in (4, 4, 5, 10, 2))
+    extra, angles, mask, cache, recurrence = (bytes(8 * count) for count in (4, 4, 5, 12, 2))
 
     def pack_pass(self, program: NativeProgram, tokens: bytes) -> bytes:
         return b"".join(

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ TILE_TOKENS = 64
 """Attention takes this many keys at a time, and a page holds whole tiles."""
 KV_FORMATS = ("fp16", "int8", "q4")
 _BLOCK = 32
+_SCALE = torch.bfloat16  # It has fp32's range.
 _Q4_GRID = GRIDS["iq4_nl"]
 _Q4_TRIALS = (-136.0, -124.0, -112.0, 112.0, 124.0, 136.0)
 
@@ -35,15 +37,27 @@ class KvLayout:
     dtype: torch.dtype
     key_width: int
     value_width: int
+    exact: tuple[int, ...] = ()
+    """The features of a key that are kept in `dtype`, so that their size coarsens no other."""
 
     @property
     def is_packed(self) -> bool:
         return self.format in ("int8", "q4")
 
     @functools.cached_property
+    def is_rounded(self) -> bool:
+        """Floats of 16 bits would gain nothing by "fp16", and stay as they are."""
+        return self.is_packed or (self.format is not None and self.dtype.itemsize > 2)
+
+    @functools.cached_property
     def number(self) -> int:
         """The format, as the native library names it."""
         return GRIDS[str(self.format)].number if self.is_packed else DTYPE_NUMBERS[self._element]
+
+    @functools.cached_property
+    def exact_table(self) -> array.array[int]:
+        """`exact`, for the native library to read."""
+        return array.array("q", self.exact)
 
     @functools.cached_property
     def panel_bytes(self) -> int:
@@ -53,51 +67,70 @@ class KvLayout:
         """Stores `[..., tokens, width]` keys and values, from token `start` of the panels on."""
         places = torch.arange(start, start + keys.shape[-2], device=panels.device)
         where = ..., places // PANEL_TOKENS, places % PANEL_TOKENS, slice(None)
+        if self.exact:
+            features = torch.tensor(self.exact, device=panels.device)
+            self._exact_view(panels)[where] = keys.index_select(-1, features)
+            keys = keys.index_fill(-1, features, 0)
         for (elements, scales), rows in zip(self._views(panels), (keys, values), strict=True):
             rows = F.pad(rows, (0, self._padded(rows.shape[-1]) - rows.shape[-1]))
             if self.is_packed:
                 elements[where], scales[where] = self._round(hadamard(rows.float()))
+            elif self.is_rounded:
+                elements[where], scales[where] = _round_to_fp16(rows.float())
             else:
-                elements[where] = rows.to(self._element)
+                elements[where] = rows
 
     def read(self, panels: Tensor, half: int) -> Tensor:
         """All keys (`half` 0) or values (1) as `[..., tokens, width]`. It may be a view."""
         elements, scales = self._views(panels)[half]
-        if self.is_packed:
+        if self.is_rounded:
             blocks = elements.unflatten(-1, (scales.shape[-1], -1))
             if self.format == "q4":
                 codes = torch.cat((blocks & 15, blocks >> 4 & 15), -1)
                 blocks = _Q4_GRID.levels_of(codes)
-            elements = hadamard((blocks * scales.float()[..., None]).flatten(-2))
-        width = (self.key_width, self.value_width)[half]
-        return elements[..., :width].flatten(-3, -2).to(self.dtype)
+            elements = (blocks * scales.float()[..., None]).flatten(-2)
+        if self.is_packed:
+            elements = hadamard(elements)
+        rows = elements[..., : (self.key_width, self.value_width)[half]].to(self.dtype)
+        if self.exact and half == 0:
+            features = torch.tensor(self.exact, device=panels.device)
+            rows.index_copy_(-1, features, self._exact_view(panels))
+        return rows.flatten(-3, -2)
 
     @property
     def _element(self) -> torch.dtype:
-        return torch.int8 if self.is_packed else torch.float16 if self.format else self.dtype
+        return torch.int8 if self.is_packed else torch.float16 if self.is_rounded else self.dtype
 
     def _padded(self, width: int) -> int:
         return round_up(width, _BLOCK if self.is_packed else PANEL_TOKENS)
 
     @functools.cached_property
     def _section_bytes(self) -> list[int]:
-        widths = [PANEL_TOKENS * self._padded(w) for w in (self.key_width, self.value_width)]
+        widths = [self._padded(width) for width in (self.key_width, self.value_width)]
         bits = 4 if self.format == "q4" else 8 * self._element.itemsize
-        return [n * bits // 8 for n in widths] + [n // _BLOCK * 2 * self.is_packed for n in widths]
+        scales = [width // _BLOCK if self.is_packed else self.is_rounded for width in widths]
+        token_bytes = (
+            *(width * bits // 8 for width in widths),
+            *(count * _SCALE.itemsize for count in scales),
+            len(self.exact) * self.dtype.itemsize,
+        )
+        return [PANEL_TOKENS * nbytes for nbytes in token_bytes]
 
     def _views(self, panels: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The elements and scales of the keys and of the values, as `[..., count, token, any]`."""
-        keys, values, *scales = panels.split(self._section_bytes, -1)
-        keys = keys.view(self._element).unflatten(-1, (-1, PANEL_TOKENS)).mT
+        keys, values, *scales, _ = panels.split(self._section_bytes, -1)
         values = values.view(self._element).unflatten(-1, (PANEL_TOKENS, -1))
-        if self.is_packed:
-            scales = [s.view(torch.float16).unflatten(-1, (-1, PANEL_TOKENS)).mT for s in scales]
-        return [(keys, scales[0]), (values, scales[1])]
+        if self.is_rounded:
+            scales = [_by_token(each, _SCALE) for each in scales]
+        return [(_by_token(keys, self._element), scales[0]), (values, scales[1])]
+
+    def _exact_view(self, panels: Tensor) -> Tensor:
+        return _by_token(panels[..., -self._section_bytes[-1] :], self.dtype)
 
     def _round(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         blocks = rows.unflatten(-1, (-1, _BLOCK))
         peaks = blocks.abs().amax(-1, keepdim=True)
-        scales = (_q4_scales(blocks, peaks) if self.format == "q4" else peaks / 127).half()
+        scales = (_q4_scales(blocks, peaks) if self.format == "q4" else peaks / 127).to(_SCALE)
         positions = (blocks / scales).nan_to_num_(0, 0, 0)
         if self.format == "q4":
             low, high = _Q4_GRID.codes_of(positions).chunk(2, -1)
@@ -105,6 +138,17 @@ class KvLayout:
         else:
             codes = positions.round_().clamp_(-127, 127).to(torch.int8)
         return codes.flatten(-2), scales.squeeze(-1)
+
+
+def _by_token(section: Tensor, dtype: torch.dtype) -> Tensor:
+    return section.view(dtype).unflatten(-1, (-1, PANEL_TOKENS)).mT
+
+
+def _round_to_fp16(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row is scaled by the power of two that puts its largest value between 2^14 and 2^15."""
+    exponents = rows.abs().amax(-1, keepdim=True).view(torch.int32) >> 23 & 255
+    scales = (exponents.clamp(min=15) - 14 << 23).view(torch.float32)
+    return (rows / scales).half(), scales.to(_SCALE)
 
 
 def hadamard(rows: Tensor) -> Tensor:
@@ -128,7 +172,8 @@ def _q4_scales(blocks: Tensor, peaks: Tensor) -> Tensor:
         levels = _Q4_GRID.round_(blocks * (level / peaks))
         products = (levels * blocks).sum(-1, keepdim=True)
         fitted = products / levels.square().sum(-1, keepdim=True)
-        is_better = fitted * products > best
-        best = torch.where(is_better, fitted * products, best)
+        fit = fitted * (products / peaks)
+        is_better = fit > best
+        best = torch.where(is_better, fit, best)
         scales = torch.where(is_better, fitted, scales)
     return scales

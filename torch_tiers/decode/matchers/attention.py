@@ -20,6 +20,7 @@ from torch_tiers._base.transformers_private import (
 from torch_tiers.decode import attention_inputs, linear
 from torch_tiers.decode.matchers.norm import Norm
 from torch_tiers.decode.matchers.parts import expect, find, parts_of, tensors_of
+from torch_tiers.decode.pages.key_bias import rope_settings
 from torch_tiers.decode.pattern import Options, Pattern, require
 from torch_tiers.decode.probe import BATCH, position_samples
 from torch_tiers.decode.program import Program
@@ -275,8 +276,7 @@ def guesses(module: Any) -> list[Attention]:
 
 
 def _turns(module: nn.Module, size: int) -> list[Turn | None]:
-    rope = getattr(module.config, "rope_parameters", None) or {}
-    rope = rope.get(getattr(module, "layer_type", None)) or rope
+    rope = rope_settings(module, module.config)
     partial = int(size * rope.get("partial_rotary_factor", 1.0))
     turns = [
         Turn(kind, cols, cols // fewer)

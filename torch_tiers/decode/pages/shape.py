@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
 
 from torch_tiers._base.units import KiB, round_up
+from torch_tiers.decode.pages.key_bias import KeyBias
 from torch_tiers.kernels import library
 from torch_tiers.kernels.decoder import MOST_HEAD_WIDTH
 from torch_tiers.kernels.kv_layout import PANEL_TOKENS, TILE_TOKENS, KvLayout
@@ -41,9 +42,16 @@ class PageShape:
 
     @classmethod
     def holding(
-        cls, keys: Tensor, values: Tensor, format: str | None, window: int | None
+        cls,
+        keys: Tensor,
+        values: Tensor,
+        format: str | None,
+        window: int | None,
+        bias: KeyBias | None = None,
     ) -> PageShape:
         layout = KvLayout(format, keys.dtype, keys.shape[3], values.shape[3])
+        if bias is not None and layout.is_rounded:
+            layout = replace(layout, exact=bias.large_features(layout.key_width))
         return cls.of(layout, keys.shape[0], keys.shape[1], window)
 
     @cached_property
@@ -63,7 +71,7 @@ class PageShape:
     def unpacking_bytes(self, length: int, device: torch.device) -> int:
         """What that holds beside its result."""
         size = (
-            _UNPACKING_BYTES_PER_VALUE if self.layout.is_packed else 3 * self.layout.dtype.itemsize
+            _UNPACKING_BYTES_PER_VALUE if self.layout.is_rounded else 3 * self.layout.dtype.itemsize
         )
         return size * self._values(min(self.run_pages(device) * self.tokens, length))
 

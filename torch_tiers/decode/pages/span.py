@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -17,6 +17,8 @@ from torch_tiers.kernels.decoder import pack_pages
 from torch_tiers.kernels.kv_layout import PANEL_TOKENS
 from torch_tiers.tiers.runtime.native_reads import PageCopy
 from torch_tiers.tiers.runtime.pages import Page, PageSpace
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class PageSpan:
@@ -60,14 +62,16 @@ class PageSpan:
         """
         found, shape, chunks = [page.data for page in self.pages], self.shape, 0
         table = array.array("Q", [0 if data is None else data.data_ptr() for data in found])
-        held += found, table
+        held += found, table, (exact := shape.layout.exact_table)
         if 0 in table:
             pairs = zip(self.pages, table, strict=True)
             spilled += (copies := [page.disk for page, at in pairs if not at and page.disk])
             held.append(described := array.array("Q", b"".join(each.chunk for each in copies)))
             chunks = described.buffer_info()[0]
         sizes = shape.tokens, self.first, max(self.end - tokens, 0), self.end
-        return pack_pages(*table.buffer_info(), shape.layout.number, *sizes, chunks)
+        return pack_pages(
+            *table.buffer_info(), shape.layout.number, *sizes, chunks, exact.buffer_info()
+        )
 
     def attend(self, query: Tensor, mask: Tensor | None, is_causal: bool, scale: float) -> Tensor:
         """As torch's `scaled_dot_product_attention`, by the native kernel."""
@@ -82,21 +86,40 @@ class PageSpan:
 
     def read(self, half: int) -> Tensor:
         """All keys or values in one new tensor."""
+        dtype = self.shape.layout.dtype
+        self._make_room(math.prod(self.size(half)) * dtype.itemsize)
+        out = torch.empty(self.size(half), dtype=dtype, device=self.device)
+        for tokens, rows in self._runs(half):
+            out[:, :, tokens] = rows
+            del rows
+        return out
+
+    def holds(self, half: int, tensor: Tensor) -> bool:
+        """Whether `read` would give the tensor's very bits."""
+        form = self.size(half), self.shape.layout.dtype, self.device
+        if (tensor.shape, tensor.dtype, tensor.device) != form or tensor.requires_grad:
+            return False
+        self._make_room(0)
+        bits = _INTEGERS[tensor.element_size()]  # A NaN equals no float.
+        return all(
+            torch.equal(tensor[:, :, tokens].view(bits), rows.view(bits))
+            for tokens, rows in self._runs(half)
+        )
+
+    def _make_room(self, nbytes: int) -> None:
+        self.space.make_room(nbytes + self.shape.unpacking_bytes(len(self), self.device))
+
+    def _runs(self, half: int) -> Iterator[tuple[slice, Tensor]]:
+        """The tokens of a few pages at a time, and their keys or values."""
         shape, step = self.shape, self.shape.run_pages(self.device)
-        nbytes = math.prod(self.size(half)) * shape.layout.dtype.itemsize
-        self.space.make_room(nbytes + shape.unpacking_bytes(len(self), self.device))
-        out = torch.empty(self.size(half), dtype=shape.layout.dtype, device=self.device)
         for index in range(0, len(self.pages), step):
             run = range(index, min(index + step, len(self.pages)))
-            panels = self._joined(run)
             base = index * shape.tokens
             start, stop = max(self.first, base), min(self.end, run.stop * shape.tokens)
-            rows = shape.layout.read(panels[:, :, : -((base - stop) // PANEL_TOKENS)], half)
-            out[:, :, start - self.first : stop - self.first] = rows[
-                :, :, start - base : stop - base
-            ]
-            del panels, rows
-        return out
+            panels = self._joined(run)[:, :, : -((base - stop) // PANEL_TOKENS)]
+            tokens = slice(start - self.first, stop - self.first)
+            yield tokens, shape.layout.read(panels, half)[:, :, start - base : stop - base]
+            del panels
 
     def _joined(self, run: range) -> Tensor:
         """The panels of these pages on the device. Spilled ones come one at a time."""

@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_tiers._base.torch_private import without_subclass_functions, wrapper_tensor
+from torch_tiers.decode.origin import is_called_by_model
+from torch_tiers.decode.pages.copies import Copies
 from torch_tiers.decode.pages.span import PageSpan
 
 _ATTRIBUTES = (
@@ -31,6 +33,8 @@ class PagedStates(Tensor):
     span: PageSpan
     which: int
     dense: Tensor | None
+    copies: Copies | None
+    """Unless None, those of the layer whose own tokens these are."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,8 +56,8 @@ class PagedStates(Tensor):
         return _on_values(func, args, kwargs or {})
 
 
-def states_of(span: PageSpan) -> tuple[Tensor, Tensor]:
-    return _states(span, 0, span.size(0)), _states(span, 1, span.size(1))
+def states_of(span: PageSpan, copies: Copies | None = None) -> tuple[Tensor, Tensor]:
+    return _states(span, 0, span.size(0), copies), _states(span, 1, span.size(1), copies)
 
 
 def span_of(keys: Any, values: Any) -> PageSpan | None:
@@ -65,10 +69,10 @@ def span_of(keys: Any, values: Any) -> PageSpan | None:
     return None
 
 
-def _states(span: PageSpan, half: int, size: tuple[int, ...]) -> Tensor:
+def _states(span: PageSpan, half: int, size: tuple[int, ...], copies: Copies | None) -> Tensor:
     stride = tuple(math.prod(size[dim + 1 :]) for dim in range(len(size)))
     states: Any = wrapper_tensor(PagedStates, size, stride, 0, span.shape.layout.dtype, span.device)
-    states.span, states.which, states.dense = span, half, None
+    states.span, states.which, states.dense, states.copies = span, half, None, copies
     return states
 
 
@@ -90,7 +94,10 @@ def _followed(func: Any, x: Any = None, *rest: Any) -> Tensor | None:
     else:
         return None
     is_step = size is not None and (func is Tensor.__getitem__ or size == rest)
-    return _states(x.span, x.which, size) if size and is_step else None
+    if size is None or not is_step:
+        return None
+    is_view = math.prod(size) == math.prod(x.span.size(x.which))
+    return _states(x.span, x.which, size, x.copies if is_view else None)
 
 
 def _attend(
@@ -139,9 +146,15 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def value(each: Any) -> Any:
         if type(each) in (list, tuple):
             return type(each)(map(value, each))
-        if type(each) is PagedStates and each.dense is None:
+        if type(each) is not PagedStates:
+            return each
+        if each.dense is None:
             each.dense = _read(each)
-        return each.dense if type(each) is PagedStates else each
+        # A model's own attention only reads, and comparing would double what that costs.
+        if each.copies is not None and not is_called_by_model():
+            each.copies.add(each.which, each.dense, len(each.span))
+            each.copies = None
+        return each.dense
 
     return func(*value(args), **{name: value(each) for name, each in kwargs.items()})
 
