@@ -35,8 +35,9 @@ from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant.layout import Layout
 from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite
 
-# Measured while a tokenizer is loaded and described: 1,300 for Qwen's, and 2,300 for Llama 3's.
-_BYTES_PER_TOKEN = 2300
+# Measured while a tokenizer is loaded, described and read back: 2,000 for SmolLM2's, 2,300 for
+# Llama 3's, and up to this for SentencePiece, which has two merges a token.
+_BYTES_PER_TOKEN = 2700
 
 
 @dataclass(frozen=True)

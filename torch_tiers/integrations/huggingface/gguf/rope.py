@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+import transformers
 
 from torch_tiers.checkpoints.gguf.metadata import Metadata
 from torch_tiers.checkpoints.gguf.reader import GgufCheckpoint
@@ -86,7 +86,7 @@ def frequencies(
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if rope["rope_type"] == "default":
         return _unscaled(rope["rope_theta"], width), 1.0
-    compute = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
+    compute = transformers.ROPE_INIT_FUNCTIONS[rope["rope_type"]]
     with torch.device("cpu"):
         found, gain = compute(config, seq_len=length, layer_type=layer_type)
     return found.double(), float(gain)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,8 +124,14 @@ def _byte_level(keys: Metadata, vocab: dict[str, int]) -> tuple[Any, bool]:
 
 def _merges(keys: Metadata, vocab: dict[str, int]) -> list[tuple[str, str]]:
     pairs = (merge.partition(" ")[::2] for merge in keys.texts("merges"))
-    # A merge that names no token could never give one.
-    return [(a, b) for a, b in pairs if a in vocab and b in vocab and a + b in vocab]
+    return _of_tokens(pairs, vocab)
+
+
+def _of_tokens(pairs: Iterable[tuple[str, str]], vocab: dict[str, int]) -> list[tuple[str, str]]:
+    """A merge that names no token could never give one. The rest share the vocabulary's strings."""
+    tokens = list(vocab)
+    known = ((a, b) for a, b in pairs if a in vocab and b in vocab and a + b in vocab)
+    return [(tokens[vocab[a]], tokens[vocab[b]]) for a, b in known]
 
 
 def _metaspace(keys: Metadata, vocab: dict[str, int]) -> Any:
@@ -149,12 +156,9 @@ def _sentencepiece(keys: Metadata, vocab: dict[str, int], types: list[int]) -> A
     made = (
         t for t, i in vocab.items() if types[i] == TokenType.NORMAL and len(t) <= _LONGEST_MERGED
     )
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(made, key=lambda token: -scores[vocab[token]])
-        for cut in range(len(token) - 1, 0, -1)
-        if token[:cut] in vocab and token[cut:] in vocab
-    ]
+    best_first = sorted(made, key=lambda token: -scores[vocab[token]])
+    cuts = ((t[:cut], t[cut:]) for t in best_first for cut in range(len(t) - 1, 0, -1))
+    merges = _of_tokens(cuts, vocab)
     unknown = next((text for text, i in vocab.items() if types[i] == TokenType.UNKNOWN), None)
     model = tokenizers.models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)

@@ -60,18 +60,17 @@ def tokenizer_keys(tokenizer: Any, vocab_size: int, path: Path, name: str) -> di
         raise _unknown(tokenizer, "is not BPE")
     if model.dropout:
         raise _unknown(tokenizer, "drops merges at random")
-    texts = []
+    named = {"general.name": model_name(name, tokenizer)}
     # Every llama.cpp reads the first kind for SentencePiece, and only recent ones the second.
     for describe in (_sentencepiece, _metaspace) if model.byte_fallback else (_byte_level,):
-        keys = {"general.name": model_name(name, tokenizer)}
-        keys |= _described(tokenizer, vocab_size, describe)
+        # The keys are held only as bytes while there are two tokenizers.
+        metadata = preview(path, named | _described(tokenizer, vocab_size, describe)).metadata
         trim_heap()
-        text = first_difference(tokenizer, preview(path, keys).metadata, vocab_size)
-        if text is None:
-            return keys
-        texts.append(text)
+        if (text := first_difference(tokenizer, metadata, vocab_size)) is None:
+            trim_heap()
+            return {key: metadata.get(key) for key in metadata}
     raise FormatError(
-        f"From GGUF, llama.cpp would read {texts[-1]!r} as other tokens than the tokenizer of "
+        f"From GGUF, llama.cpp would read {text!r} as other tokens than the tokenizer of "
         f"{tokenizer.name_or_path} does. GGUF has no place for a normalizer, legacy=True, an added "
         f"token's lstrip, rstrip or single_word, or a token past the model's {vocab_size:,}. Use "
         "a tokenizer without these, or write a folder instead."
