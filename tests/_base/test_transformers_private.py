@@ -95,3 +95,10 @@ def test_a_private_function_that_has_changed_gets_a_plain_message(monkeypatch):
 def test_a_hook_that_transformers_no_longer_has_is_missed_loudly(hooks):
     with pytest.raises(tt.TiersError, match="which torch_tiers relies on"):
         type("Ours", (getattr(transformers_private, hooks), type("Theirs", (), {})), {})
+
+
+def test_a_name_that_is_only_looked_for_is_missed_loudly(monkeypatch):
+    renamed = property(lambda model: model._loss)
+    monkeypatch.setattr(transformers.PreTrainedModel, "loss_function", renamed)
+    with pytest.raises(tt.TiersError, match="has no _loss_function"):
+        transformers_private.check_names.__wrapped__()

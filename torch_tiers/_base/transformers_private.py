@@ -46,7 +46,27 @@ def check_names() -> None:
     _require(inspect.unwrap(model._initialize_weights).__code__.co_names, "_is_hf_initialized")
     if importlib.util.find_spec(CAPTURING_HOOKS_MODULE) is None:
         raise _untested(f"has no {CAPTURING_HOOKS_MODULE}")
-    importlib.import_module(CAPTURING_HOOKS_MODULE)
+    capturing = importlib.import_module(CAPTURING_HOOKS_MODULE)
+    _require(vars(capturing), "_active_collector")
+    _require(_mentioned(capturing), "_output_capturing_hooks_installed")
+    _require(_mentioned(model.loss_function), "_loss_function")
+    _require(dir(transformers.AutoModel), "_model_mapping")
+    experts = _mentioned(importlib.import_module("transformers.integrations.moe"))
+    _require(experts, "_apply_gate", "has_gate")
+    if tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27):
+        _require(experts, "_is_expert_parallel", "has_post_expert_norm")
+
+
+def _mentioned(owner: Any) -> set[str]:
+    """The names and strings in a property's getter, or in the functions of a module."""
+    functions = [owner.fget] if isinstance(owner, property) else vars(owner).values()
+    waiting = [each.__code__ for each in functions if inspect.isfunction(each)]
+    found: set[str] = set()
+    while waiting:
+        code = waiting.pop()
+        found.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
+        waiting += filter(inspect.iscode, code.co_consts)
+    return found
 
 
 def _require(present: Collection[str], *names: str) -> None:
@@ -152,6 +172,11 @@ def forget_output_hooks(model: Any) -> None:
 def has_own_adapter(model: Any) -> bool:
     """Whether transformers itself, not `get_peft_model`, has put an adapter in."""
     return bool(model._hf_peft_config_loaded)
+
+
+def mark_own_adapter(model: Any) -> None:
+    """Has the model treat the adapter in it as one from its own `load_adapter`."""
+    model._hf_peft_config_loaded = True
 
 
 def attention_implementation(config: Any) -> Any:

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 from collections.abc import Hashable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import DynamicCache
 
 from torch_tiers._base import transformers_private
 from torch_tiers._base.mixins import original_class
-from torch_tiers._base.torch_private import without_modes
+from torch_tiers._base.torch_private import forward_hook_tables, without_modes
 from torch_tiers.decode import chunks
+from torch_tiers.decode.reach import Reach, foreign_in
 from torch_tiers.decode.stack_twin import Sandbox, Unproved, kinds, twin_of
 from torch_tiers.decode.twin import Random
 from torch_tiers.decode.twin_config import TwinSize
 
 # A chunk that ends before each of the twin's lengths, one that passes all, and a lone token.
-_CUTS = 0, 5, 41, 42, 53
-_TOKENS, _PADDING, _KEPT = _CUTS[-1], 7, 15
+_CUTS = 0, 5, 73, 74, 101
+_TOKENS, _PADDING, _KEPT = _CUTS[-1], 7, 30
 # Most models run on past their limit of positions, and some then change. A table must be longer.
 _SIZES = TwinSize(), TwinSize(positions=2 * _TOKENS)
 # Of a token's hidden state. Sums in another order differ by about a millionth.
 _TOLERANCE = 2e-4
+
+_REMOTE_CODE = "transformers_modules."
+_HOOKS_OF_LIBRARIES = "torch_tiers.", "transformers."
 
 _verdicts: dict[Hashable, str | None] = {}
 
@@ -35,17 +41,58 @@ def why_unproved(stack: Any, options: Mapping[str, Any]) -> str | None:
     decoder = chunks.text_decoder(stack)
     if not transformers_private.is_model(decoder):
         return "its decoder has no config to make a small twin from"
+    # Hooks on the stack itself see the whole call, and encoders of pictures do not run on text.
+    parts = list(dict.fromkeys((stack, *decoder.modules())))
+    attention = transformers_private.attention_implementation(decoder.config)
+    if reason := _users_code(parts, attention):
+        return reason
     marks = frozenset(
         (name, bool(options[name].any()))
         for name in chunks.TOKEN_MARKS
         if options.get(name) is not None
     )
-    attention = transformers_private.attention_implementation(decoder.config)
-    settings = repr(stack.config.to_dict())
-    key = original_class(stack), settings, attention, kinds(decoder), marks
+    remote = {cls for cls in map(original_class, parts) if _is_remote(cls)}
+    code = frozenset(f for cls in remote for f in vars(cls).values() if inspect.isfunction(f))
+    key = original_class(stack), code, _settings(stack.config), attention, kinds(decoder), marks
     if key not in _verdicts:
         _verdicts[key] = _probe(stack, dict(marks))
     return _verdicts[key]
+
+
+def _settings(config: Any) -> str:
+    """Without those that a load adds after it has planned."""
+    own = {name: value for name, value in config.to_dict().items() if name != "quantization_config"}
+    return repr(own)
+
+
+def _users_code(parts: list[nn.Module], attention: str | None) -> str:
+    """Names a hook, subclass or patch. It may act on what no twin has, so a probe says nothing."""
+    for part in parts[1:]:
+        for table in forward_hook_tables(part):
+            for hook in table.values():
+                is_named = str(getattr(hook, "__module__", "")).startswith(_HOOKS_OF_LIBRARIES)
+                if not is_named or foreign_in(hook, "a hook"):
+                    return f"a {type(part).__name__} has a hook, which expects the whole prompt"
+    for part in parts:
+        for name, value in vars(part).items():
+            is_inside = part is not parts[0] or name != "forward"
+            is_code = is_inside and callable(value) and not _is_remote(value)
+            if is_code and (reason := foreign_in(value, f"{type(part).__name__}.{name}")):
+                return reason
+    # A repository's own classes are the model's, and the twin is made of them.
+    classes = frozenset(cls for cls in map(type, parts) if not _is_remote(cls))
+    if not _reach(classes, attention).is_unchanged():
+        _reach.cache_clear()
+    return _reach(classes, attention).foreign
+
+
+@functools.lru_cache(maxsize=8)
+def _reach(classes: frozenset[type], attention: str | None) -> Reach:
+    return Reach(sorted(classes, key=str), [], [attention or "eager"])
+
+
+def _is_remote(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).startswith(_REMOTE_CODE)
 
 
 def _probe(stack: Any, marks: dict[str, bool]) -> str | None:
@@ -56,12 +103,19 @@ def _probe(stack: Any, marks: dict[str, bool]) -> str | None:
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         torch.device("cpu"),
-        Sandbox(),
     ):
         try:
-            twin = _running_twin(stack)
-            for options in _calls(twin, marks):
-                _compare(twin, options)
+            with Sandbox():
+                twin = _running_twin(stack)
+                first, *others = _calls(twin, marks)
+            with (sandbox := Sandbox()):
+                _compare(twin, first)
+            # The sandbox doubles the time, and one call has shown whether it is needed.
+            with sandbox if sandbox.draws else contextlib.nullcontext():
+                for options in others:
+                    _compare(twin, options)
+            if not kinds(chunks.text_decoder(stack)) <= kinds(twin):
+                return "its modules change with the length of a call"
         except Unproved as reason:
             return str(reason)
         # The model's code is foreign, and fails in its own way.

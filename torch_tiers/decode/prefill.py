@@ -104,7 +104,7 @@ class _Prefill:
         if cache is None and chunks.asks_for("use_cache", options, stack.config.get_text_config()):
             cache = options[name] = DynamicCache(config=stack.config)
         is_dynamic = kv_cache.is_dynamic(cache)
-        past = self._take_on(cache, plan.kv_format) if is_dynamic else 0
+        past = self._take_on(stack, cache, plan.kv_format) if is_dynamic else 0
         if cache is not None and not is_dynamic and plan.kv_format:
             raise TiersError(
                 f"kv_format={plan.kv_format!r} needs transformers' DynamicCache, not this "
@@ -116,7 +116,7 @@ class _Prefill:
         size = self._chunk_tokens(batch, tokens, past, growth_bytes)
         if size < tokens and (reason := _why_whole(stack, options, cache, past)):
             if stack is not (inner := chunks.text_decoder(stack)) and _KEY in vars(inner):
-                # The inner stack gets embeddings and the whole prompt's positions, and may do better.
+                # The inner stack gets the whole prompt's embeddings and positions.
                 self.expect_other_work()
                 with hinting(passed_on=kept):
                     return run(**options)
@@ -125,7 +125,7 @@ class _Prefill:
         is_borrowed = cache is None and size < tokens
         if is_borrowed:
             cache = DynamicCache(config=stack.config)
-            self._take_on(cache, None)
+            self._take_on(stack, cache, None)
             options |= {name: cache, "use_cache": True}
         if store is not None:
             activation_bytes = plan.costs.activation_bytes(batch, size, past + tokens)
@@ -158,13 +158,13 @@ class _Prefill:
             )
         return output.to_tuple() if is_tuple else output
 
-    def _take_on(self, cache: Any, kv_format: str | None) -> int:
+    def _take_on(self, stack: Any, cache: Any, kv_format: str | None) -> int:
         """Gives the tokens that the cache holds."""
         failed_call.check(cache)
         if self.plan.pages_cache:
             space = _UNBUDGETED if (store := self.store()) is None else store.pages.next_call()
             kv_cache.extend(cache, self.plan.layers)
-            kv_cache.adopt(cache, kv_format, space)
+            kv_cache.adopt(cache, kv_format, space, stack)
         return int(cache.get_seq_length())
 
     def _chunk_tokens(self, batch: int, tokens: int, past: int, growth_bytes: int) -> int:
@@ -205,20 +205,25 @@ def stacks_of(model: Any) -> list[Any]:
     return [each for each in found if each is not model and chunks.cache_argument(each)]
 
 
+def plan_of(model: nn.Module) -> PrefillPlan | None:
+    return next((vars(part)[_KEY].plan for part in model.modules() if _KEY in vars(part)), None)
+
+
 def cache_name(model: nn.Module) -> str | None:
     """The argument that takes the cache, if the model's calls are planned."""
-    found = (vars(part)[_KEY] for part in model.modules() if _KEY in vars(part))
-    return next((prefill.plan.cache_name for prefill in found), None)
+    return None if (plan := plan_of(model)) is None else plan.cache_name
 
 
-def install(model: Any, store: Store, plan: PrefillPlan) -> None:
+def install(model: Any, store: Store | None, plan: PrefillPlan) -> None:
+    """Without a store there is no budget."""
     note = notes(model)["context"] = {
         "kv_format": plan.kv_format,
         "chunked_prompts": 0,
         "chunk_tokens": None,
         "whole_prompts": {},
     }
-    prefill, stacks = _Prefill(plan, note, weakref.ref(store)), stacks_of(model)
+    prefill = _Prefill(plan, note) if store is None else _Prefill(plan, note, weakref.ref(store))
+    stacks = stacks_of(model)
     for stack in stacks:
         vars(stack)[_KEY] = prefill
         add_mixin(stack, PlannedStack)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from torch_tiers._base import transformers_private
 from torch_tiers._base.mixins import original_class
@@ -21,6 +22,7 @@ from torch_tiers.decode.twin_config import TwinSize, layer_count, shrink
 
 _MOST_VALUES = 1 << 20
 """In one tensor, and in all of a twin's weights for each eight layers."""
+_TOKENWISE = nn.Linear, Conv1D, nn.Embedding, nn.Identity, nn.ModuleList, nn.Sequential
 _SWITCHES = "training", "gradient_checkpointing"
 
 
@@ -34,6 +36,7 @@ class Sandbox(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._generator = torch.Generator().manual_seed(0)
+        self.draws = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -47,6 +50,7 @@ class Sandbox(DispatchMode):
         ):
             return args[0]  # torch would work this out in Python, and import its compiler.
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name():
+            self.draws += 1
             return op.overloadpacket(*args, **kwargs | {"generator": self._generator})
         return op(*args, **kwargs)
 
@@ -76,20 +80,22 @@ def twin_of(stack: Any, size: TwinSize) -> Any:
 
 
 def kinds(module: nn.Module) -> frozenset[Any]:
-    """The classes of the model's own modules, each with its switches."""
-    return frozenset(filter(None, map(_kind, module.modules())))
-
-
-def _kind(module: nn.Module) -> tuple[Hashable, ...] | None:
-    cls = original_class(module)
-    if not cls.__module__.startswith("transformers") or _is_layer(module):
-        return None
+    """The classes of the modules that might mix tokens, each with its switches."""
+    if _is_adapter(module):
+        inner = getattr(module, "base_layer", None)
+        return kinds(module.get_submodule("original_module") if inner is None else inner)
+    found = frozenset().union(*map(kinds, module.children()))
+    if isinstance(module, _TOKENWISE):
+        return found
     public = ((k, v) for k, v in vars(module).items() if k[0] != "_" and k not in _SWITCHES)
-    return cls, frozenset((k, v) for k, v in public if isinstance(v, (bool, str)))
+    switches = frozenset((k, v) for k, v in public if isinstance(v, (bool, str)))
+    return found | {(original_class(module), switches)}
 
 
-def _is_layer(module: nn.Module) -> bool:
-    return isinstance(module, (nn.Linear, nn.Embedding))
+def _is_adapter(module: nn.Module) -> bool:
+    """Whether it is peft's, and changes one layer's result for each token alone."""
+    is_peft = type(module).__module__.startswith("peft.")
+    return is_peft and (hasattr(module, "base_layer") or hasattr(module, "original_module"))
 
 
 def _telling_layers(decoder: nn.Module, settings: dict[str, Any]) -> int:

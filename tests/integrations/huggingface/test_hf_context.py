@@ -16,6 +16,7 @@ from twins import run_python
 import torch_tiers as tt
 from torch_tiers._base.units import GiB, MiB
 from torch_tiers.cli import main
+from torch_tiers.decode import kv_cache
 from torch_tiers.storage.direct import DirectFile
 from torch_tiers.tiers.plan import chunking
 
@@ -81,10 +82,15 @@ def next_logits(model, ids, count=3, **options):
     return torch.stack(output.logits), output.cache
 
 
-def block_lengths(model):
-    lengths = []
-    hook = lambda _, args: lengths.append(args[0].shape[1])  # noqa: E731
-    model.get_decoder().layers[0].register_forward_pre_hook(hook)
+def block_lengths(monkeypatch):
+    """Read from the cache, since a hook inside the model would have prompts go whole."""
+    lengths, update = [], kv_cache.PagedLayer.update
+
+    def noting(layer, keys, *args, **kwargs):
+        lengths.append(keys.shape[2])
+        return update(layer, keys, *args, **kwargs)
+
+    monkeypatch.setattr(kv_cache.PagedLayer, "update", noting)
     return lengths
 
 
@@ -137,9 +143,9 @@ def test_calls_that_chunks_would_change_go_whole_and_are_reported(tmp_path, shor
     assert note(model)["chunked_prompts"] == 2
 
 
-def test_the_callers_chunk_size_is_respected(tmp_path, short_chunks):
-    saved(tmp_path)
-    lengths = block_lengths(model := load(tmp_path))
+def test_the_callers_chunk_size_is_respected(tmp_path, short_chunks, monkeypatch):
+    saved(tmp_path, num_hidden_layers=1)
+    model, lengths = load(tmp_path, optimize=False), block_lengths(monkeypatch)
     model.generate(tokens(250), max_new_tokens=1, prefill_chunk_size=200)
     model.generate(tokens(250), max_new_tokens=1)
     assert lengths == [200, 50, 128, 122]

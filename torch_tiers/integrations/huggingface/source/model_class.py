@@ -39,15 +39,24 @@ def named_class(source: Source) -> Any:
     for name in names:
         found = getattr(transformers, name, None)
         if isinstance(config, getattr(found, "config_class", None) or ()):
-            return found
+            return _trusted_instead(source, found)
     # Registered classes, and names that transformers has since changed: take the same kind of head.
     autos = transformers_private.auto_classes() if names else []
     known = [found for auto in autos if (found := transformers_private.class_for(auto, config))]
     for same in (str.lower, lambda name: name.rpartition("For")[2]):
         for found in known:
             if same(found.__name__) in map(same, names):
-                return found
+                return _trusted_instead(source, found)
     return None
+
+
+def _trusted_instead(source: Source, native: Any) -> Any:
+    """The repository's own class for this kind of head if it is trusted, as transformers has it."""
+    for name in _auto_map(source.config) if _trusted(source) else ():
+        auto = getattr(transformers, name, None)
+        if auto is not None and transformers_private.class_for(auto, source.config) is native:
+            return _from_auto(source, auto)
+    return native
 
 
 def _trusted(source: Source) -> bool:

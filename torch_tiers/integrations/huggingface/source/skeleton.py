@@ -73,8 +73,8 @@ def build(
 
     `tensors` takes the place of the checkpoint. Its names are the model's own, like those of a
     packed folder, so nothing in it is renamed or converted. A missing weight raises `StorageError`,
-    unless the model declares it optional, it is part of a head that `model_class` adds, or it is a
-    vector outside the layers, which gives a warning.
+    unless the model declares it optional, it is part of a head that `model_class` adds, or it is
+    the vector that stands for masked inputs in training, which gives a warning.
 
     >>> model = build(Source.open("distilbert/distilgpt2"), dtype=torch.float16)  # doctest: +SKIP
     >>> model.lm_head.weight  # doctest: +SKIP
@@ -240,10 +240,10 @@ def _check_missing(source: Source, model: Any, info: Any, new_head: bool) -> Non
     missing = info.missing_keys
     if missing and new_head:
         missing = missing - _new_head(source, model, missing)
-    if missing and all(_is_lone_vector(model, name) for name in missing):
+    if missing and all(_is_mask_vector(model, name) for name in missing):
         warnings.warn(
             f"{source.name} lacks {_some(missing)}, which starts afresh, as in transformers. "
-            "Outputs that depend on it mean nothing until it is trained.",
+            "It stands for inputs that are masked in training, and no other output depends on it.",
             TiersWarning,
             stacklevel=2,
         )
@@ -255,8 +255,10 @@ def _check_missing(source: Source, model: Any, info: Any, new_head: bool) -> Non
         )
 
 
-def _is_lone_vector(model: Any, name: str) -> bool:
-    """Whether it belongs to no layer and no block, like the mask token that fine-tuning drops."""
+def _is_mask_vector(model: Any, name: str) -> bool:
+    """Whether it is the mask token, outside all layers and blocks, which fine-tuning drops."""
+    if "mask" not in name.rpartition(".")[2]:
+        return False
     path, tensor = name.split(".")[:-1], model.get_parameter_or_buffer(name)
     is_in_layer = next(model.get_submodule(".".join(path)).children(), None) is None
     return tensor.squeeze().ndim <= 1 and not is_in_layer and not any(map(str.isdigit, path))
