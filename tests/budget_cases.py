@@ -84,6 +84,9 @@ CASES = {name: Case(name) for name in _PLAIN.split()} | {
     "large vocabulary": Case(
         "qwen2", {"vocab_size": 152_000, "hidden_size": 128}, 1, 256, trains=False
     ),
+    "whisper's vocabulary": Case("whisper", {"vocab_size": 52_000}, 1, 448, trains=False),
+    "bart's vocabulary": Case("bart", {"vocab_size": 50_000}, 4, 256, trains=False),
+    "a batch's logits": Case("llama", {"vocab_size": 49_152}, 25, 128, trains=False),
     "many short samples": Case(
         "llama",
         {"num_hidden_layers": 24, "hidden_size": 256, "intermediate_size": 256}

@@ -39,6 +39,7 @@ _ELEMENTWISE = _functions(
     "mul div true_divide add sub neg tanh sigmoid clamp float double half bfloat16 to "
     "__mul__ __rmul__ __truediv__ __add__ __radd__ __sub__ __rsub__ __neg__"
 )
+_ADDITIONS = _functions("add __add__")
 _IN_PLACE = _functions("mul_ div_ add_ sub_ __imul__ __itruediv__ __idiv__ __iadd__ __isub__")
 _RESHAPES = _functions("view reshape flatten __getitem__")
 _METADATA = _functions(
@@ -170,6 +171,8 @@ class LazyLogits(torch.Tensor):
                 return func(*args, **kwargs)
         if args and isinstance(args[0], cls) and args[0]._recipe.value is None:
             take = _cross_entropy if func is F.cross_entropy else _postpone
+            if func is torch.Tensor.to and kwargs.get("copy"):
+                take = _copy_of_rows
             if (result := take(func, args, kwargs)) is not None:
                 return result
         return _on_values(func, args, kwargs)
@@ -257,20 +260,36 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*values(args), **{key: values(each) for key, each in kwargs.items()})
 
 
+def _copy_of_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """A copy shares nothing with the other logits, so those of other tokens stay uncomputed."""
+    recipe: _LogitsPlan = args[0]._recipe
+    source = recipe.source
+    if source.has_graph or recipe.rows.numel() == source.hidden.shape[:-1].numel():
+        return None
+    source.check_unchanged(by_value=False)
+    with torch.no_grad(), source.modes.restored(generators=False):
+        logits = recipe.head().project(source.hidden.flatten(0, -2)[recipe.rows.flatten()])
+    return func(logits.view(recipe.like.shape), *args[1:], **kwargs)
+
+
 def _postpone(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
     """Lazy logits for `func(*args)`, or None if it cannot be done a token at a time."""
     logits, *rest = args
     recipe: _LogitsPlan = logits._recipe
     operands = (*rest, *(each for key, each in kwargs.items() if key != "non_blocking"))
     is_alike = torch.is_grad_enabled() == recipe.source.has_graph
-    if not is_alike or not _is_constant(operands, logits.device):
+    is_biased = func in _ADDITIONS and len(rest) == len(operands) == 1
+    is_biased = is_biased and _is_bias(rest[0], logits)
+    if not is_alike or not (is_biased or _is_constant(operands, logits.device)):
         return None
+    if is_biased:
+        rest = [each.clone() for each in rest]  # A later write to it must not count.
 
     def op(tensor: torch.Tensor) -> torch.Tensor:
         return func(tensor, *rest, **kwargs)
 
     if func in _ELEMENTWISE:
-        sample = torch.empty(0, dtype=logits.dtype, device=logits.device)
+        sample = torch.empty(0, logits.shape[-1], dtype=logits.dtype, device=logits.device)
         if (result := op(sample)) is sample:
             return logits
         if not result.is_floating_point() or result.device != sample.device:
@@ -305,6 +324,13 @@ def _postpone_reshape(recipe: _LogitsPlan, op: _Op, is_index: bool) -> torch.Ten
     # Each token's number, repeated along the vocabulary without taking memory.
     picked = op(recipe.rows.unsqueeze(-1).expand(recipe.like.shape))
     return recipe.derived(op, like, picked[..., 0]) if picked.stride(-1) == 0 else None
+
+
+def _is_bias(value: Any, logits: torch.Tensor) -> bool:
+    """Whether it is one frozen row for all tokens, as BART and Marian add."""
+    if type(value) is not torch.Tensor or value.requires_grad or value.device != logits.device:
+        return False
+    return value.shape in (logits.shape[-1:], (1, logits.shape[-1]))
 
 
 def _is_constant(value: Any, device: torch.device) -> bool:

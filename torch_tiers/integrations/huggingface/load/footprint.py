@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
-import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import logging
 
 from torch_tiers import training
 from torch_tiers._base import transformers_private
@@ -28,7 +25,12 @@ from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.load.block_replay import BlockReplay
 from torch_tiers.integrations.huggingface.load.chunk_footprint import measure_chunks
 from torch_tiers.integrations.huggingface.load.footprint_bound import bound_bytes
-from torch_tiers.integrations.huggingface.load.sample_inputs import sample_inputs, sample_pictures
+from torch_tiers.integrations.huggingface.load.lazy_head import limit_logits
+from torch_tiers.integrations.huggingface.load.sample_inputs import (
+    allowed_tokens,
+    sample_inputs,
+    sample_pictures,
+)
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
 from torch_tiers.integrations.huggingface.source.architecture import setting
@@ -70,6 +72,7 @@ class Workload:
     table of positions. Beams count as batch. In `training`, backward follows, every block is
     recomputed, every linear layer has an adapter, and the loss is taken in chunks. With
     `chunked_on`, a language model takes them in chunks on that device, over a cache in pages.
+    With `lazy_rows`, the head postpones its logits, as it does under a budget too small for them.
     """
 
     batch: int
@@ -79,6 +82,8 @@ class Workload:
     kv_format: str | None = None
     cuda_major: int | None = None
     """The compute capability of a CUDA device, on which less attention is fused than on a CPU."""
+    lazy_rows: int = 0
+    """How many rows of logits the pass may ask for."""
 
     def __post_init__(self) -> None:
         for name, value in (("batch", self.batch), ("context", self.tokens)):
@@ -102,6 +107,8 @@ class Footprint:
     prefill: PrefillPlan | None = None
     """Unless prompts go whole. `activation_bytes` are then those of the least chunk."""
     why_whole: str | None = None
+    lazy_rows: int = 0
+    """That of the workload, if the model needs `limit_logits` to stay within this footprint."""
 
     @property
     def is_bound(self) -> bool:
@@ -147,13 +154,21 @@ def footprint(model: Any, work: Workload, example: Any = None) -> Footprint:
     """
     known, key = _known.setdefault(model, {}), (work, id(example))
     if key not in known:
-        with _unlogged():
+        with transformers_private.unlogged():
             chunked = _in_chunks(model, work)
-            use = _measure_all(model, work, example, None if isinstance(chunked, str) else chunked)
-            if isinstance(chunked, str):
-                use = dataclasses.replace(use, why_whole=chunked)
+            if isinstance(chunked, Footprint):
+                use = _measure_all(model, work, example, chunked)
+            else:
+                whole = dataclasses.replace(work, lazy_rows=_lazy_rows(model, work))
+                use = _measure_all(model, whole, example, None)
+                use = dataclasses.replace(use, why_whole=chunked, lazy_rows=whole.lazy_rows)
             known[key] = _with_fixed_parts(model, work, use)
     return known[key]
+
+
+def _lazy_rows(model: Any, work: Workload) -> int:
+    is_planned = work.chunked_on is not None and model.can_generate()
+    return work.batch * allowed_tokens(model, work.tokens) if is_planned else 0
 
 
 def _measure_all(model: Any, work: Workload, example: Any, chunked: Footprint | None) -> Footprint:
@@ -318,6 +333,8 @@ def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
     twin = _twin(model)
     if work.training:
         _prepare_training(twin)
+    elif work.lazy_rows:
+        limit_logits(twin, work.lazy_rows)
     blocks = [block.module for block in find_blocks(twin) if block.start is None]
     token_bytes = min(work.batch * work.tokens, _MOST_TOKENS) * 8
     with (
@@ -393,23 +410,3 @@ def _backward(output: Any, counter: LiveBytes) -> None:
         # Given the tensor itself, torch would hide the recomputation from the dry run's functions.
         edge = torch.autograd.graph.get_gradient_edge(loss)
         torch.autograd.backward([edge], [torch.ones_like(loss)])
-
-
-@contextlib.contextmanager
-def _unlogged() -> Iterator[None]:
-    """transformers logs nothing from this thread, and what it says once is still to be said."""
-    thread, handlers = threading.get_ident(), list(logging.get_logger().handlers)
-    count = logging.warning_once.cache_info().currsize
-
-    def is_of_another_thread(record: Any) -> bool:
-        return bool(record.thread != thread)
-
-    for handler in handlers:
-        handler.addFilter(is_of_another_thread)
-    try:
-        yield
-    finally:
-        for handler in handlers:
-            handler.removeFilter(is_of_another_thread)
-        if logging.warning_once.cache_info().currsize != count:
-            logging.warning_once.cache_clear()

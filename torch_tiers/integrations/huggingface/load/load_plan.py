@@ -17,6 +17,7 @@ from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.load.expert_tensors import listing_bytes
 from torch_tiers.integrations.huggingface.load.footprint import Footprint, Workload, footprint
 from torch_tiers.integrations.huggingface.load.format_choice import FormatChoice
+from torch_tiers.integrations.huggingface.load.lazy_head import limit_logits
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.source.architecture import setting
 from torch_tiers.tiers.machine import read_machine
@@ -81,11 +82,15 @@ class LoadPlan:
 
     def install_prefill(self, model: Any, store: Store) -> None:
         """Has a placed language model take its prompts, and keep its cache, as was planned."""
+        split = self.split
         if (plan := self.footprint.prefill) is None:
+            if self.footprint.lazy_rows:
+                weight_bytes = sum(item.nbytes for item in split.needs.items)
+                spare_bytes = max(split.shared[split.near] - weight_bytes, 0)
+                limit_logits(model, self.footprint.lazy_rows, spare_bytes)
             if self.footprint.why_whole:
                 notes(model)["context"] = {"prompts_go_whole": self.footprint.why_whole}
             return
-        split = self.split
         # On a GPU, pages cost launches and gain nothing where all fits as it is.
         is_plain = split.near is Tier.GPU and not plan.kv_format
         is_plain = is_plain and split.filled.totals[Tier.GPU] == sum(split.totals.values())
