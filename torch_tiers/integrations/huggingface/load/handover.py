@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from torch_tiers._base.logs import get_logger
 from torch_tiers._base.transformers_private import FoundCheckpoint
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.integrations.huggingface.load.expert_tensors import note_importer
@@ -19,8 +18,6 @@ from torch_tiers.integrations.huggingface.source.model_class import named_class
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.quant import parameters
 from torch_tiers.tiers.plan.budget import Budget
-
-_logger = get_logger()
 
 
 def request_for(
@@ -37,16 +34,10 @@ def request_for(
 
 
 def fill(request: LoadRequest, model: Any) -> Any:
-    """Gives the model its weights unread, and says what did not fit in transformers' terms.
-
-    As there, a weight that a float checkpoint lacks starts afresh.
-    """
+    """Gives the model its weights unread, and says what did not fit in transformers' terms."""
     source = request.source
     new_head = request.options.model_class is not None
-    info = skeleton.fill(source, model, request.dtype, new_head=new_head, strict=source.packed)
-    if info.missing_keys:
-        names = ", ".join(sorted(info.missing_keys))
-        _logger.warning("%s lacks these, which start afresh: %s.", source.name, names)
+    info = skeleton.fill(source, model, request.dtype, new_head=new_head)
     note_importer(model, source.importer)
     return info
 
