@@ -1,4 +1,5 @@
 import itertools
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -37,6 +38,27 @@ def test_a_forked_worker_can_run_the_model_and_exit():
     (in_worker,) = DataLoader([x], collate_fn=lambda batch: net(batch[0]), **options)
     torch.testing.assert_close(in_worker, expected, atol=1e-3, rtol=1e-2)
     assert torch.equal(net(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_never_sees_what_its_parent_writes_to_scratch_later():
+    plain, net = mlp().requires_grad_(False), to_disk(mlp().requires_grad_(False))
+    forks = multiprocessing.get_context("fork")
+    turns = forks.Barrier(2, timeout=60)
+
+    def work():
+        torch.set_num_threads(1)
+        turns.wait()
+        assert torch.equal(net[2].weight.dequantize(), plain[2].weight)
+        with pytest.raises(tt.StorageError, match="forked from one that has since changed"):
+            net(torch.ones(128))
+
+    (child := forks.Process(target=work)).start()
+    net[0].weight.mul_(2)
+    turns.wait()
+    child.join()
+    assert child.exitcode == 0
+    assert torch.equal(net[0].weight.dequantize(), 2 * plain[0].weight)
 
 
 @pytest.mark.parametrize("failure", [ValueError, KeyboardInterrupt])

@@ -16,6 +16,7 @@ from torch_tiers.errors import StorageError
 from torch_tiers.storage.buffers import Allocate, bytes_of, pages
 from torch_tiers.storage.checksums import Segments
 from torch_tiers.storage.direct import BLOCK_BYTES, DirectFile
+from torch_tiers.storage.forks import Overwrites
 from torch_tiers.storage.source_file import SourceFile
 
 _WIDEST_ELEMENT_BYTES = 8
@@ -30,7 +31,10 @@ class Extent:
         rows = extent.read(0, 1024).view(torch.float32)
     """
 
-    __slots__ = ("__weakref__", "_file", "_offset", "_segments", "_writer_pid", "nbytes")
+    __slots__ = (
+        *("__weakref__", "_file", "_offset", "_overwrites"),
+        *("_segments", "_writer_pid", "nbytes"),
+    )
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class Extent:
         self._offset = offset
         self._segments = segments
         self._writer_pid = os.getpid() if writable else None
+        self._overwrites: Overwrites | None = None
 
     @property
     def path(self) -> Path:
@@ -80,6 +85,11 @@ class Extent:
         buffer = _allocated(allocate, round_up(max(skew, place) + nbytes, BLOCK_BYTES))
         blocks = bytes_of(buffer)[: round_up(skew + nbytes, BLOCK_BYTES)]
         self._file.read_blocks(offset - skew, blocks, skew + nbytes)
+        if self._overwrites and not self.writable and self._overwrites.any_since_fork():
+            raise StorageError(
+                f"This process was forked from one that has since changed a weight in {self.path}, "
+                "and the old values are gone. Fork after the change, or use the spawn start method."
+            )
         if self._segments is not None:
             self._segments.check(offset, blocks[skew : skew + nbytes])
         if place != skew:
@@ -94,11 +104,20 @@ class Extent:
         file, offset = self._file, self._offset + start
         if not (isinstance(file, DirectFile) and file.direct) or offset % _WIDEST_ELEMENT_BYTES:
             return None
+        if self._overwrites and not self.writable:
+            return None
         version = self._segments.passed_version(offset, stop - start) if self._segments else 0
         return None if version is None else (file.fileno(), offset, version)
 
-    def write(self, start: int, data: torch.Tensor) -> None:
-        """Stores a uint8 CPU tensor at `start`. Fastest when both are aligned to 4 KiB."""
+    def expect_overwrites(self) -> None:
+        """Says, before the first write, that some later ones will be `overwrites`."""
+        self._overwrites = Overwrites()
+
+    def write(self, start: int, data: torch.Tensor, *, overwrites: bool = False) -> None:
+        """Stores a uint8 CPU tensor at `start`. Fastest when both are aligned to 4 KiB.
+
+        After a write that `overwrites`, reads fail in the children that were forked before it.
+        """
         if not (self.writable and isinstance(self._file, DirectFile)):
             why = "is open for reading" if self._writer_pid is None else "belongs to the parent"
             raise StorageError(
@@ -106,6 +125,9 @@ class Extent:
             )
         view = bytes_of(data)
         start, _ = self._checked(start, start + len(view))
+        if overwrites:
+            assert self._overwrites is not None
+            self._overwrites.add()
         self._file.write(self._offset + start, view)
 
     def __reduce__(self) -> NoReturn:

@@ -6,7 +6,24 @@ that all of them have exited or run another program. The caller's lock guards th
 
 from __future__ import annotations
 
+import mmap
 import os
+
+
+class Overwrites:
+    """Tells a forked child whether its parent has overwritten something since the fork.
+
+    The count is kept twice: in memory that all forks share, and in memory that a fork copies.
+    """
+
+    def __init__(self) -> None:
+        self._shared, self._copied = memoryview(mmap.mmap(-1, 8)).cast("Q"), 0
+
+    def add(self) -> None:
+        self._shared[0] = self._copied = self._copied + 1
+
+    def any_since_fork(self) -> bool:
+        return self._shared[0] != self._copied
 
 
 class Children:

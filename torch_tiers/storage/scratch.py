@@ -35,7 +35,7 @@ class Scratch:
 
     The file closes with its last extent, which frees all of its space at once. Short of that,
     spare blocks go back to the disk at the next call. A forked child can read the extents that it
-    inherits, sees what the parent later writes to them, and allocates in a file of its own.
+    inherits until the parent overwrites them, and allocates in a file of its own.
 
         extent = Scratch("~/offload").allocate(data.numel())
         extent.write(0, data)

@@ -73,12 +73,13 @@ class DiskCopy:
         """Writes bytes that lie within one chunk. The first write claims space for all."""
         if self._claimed is None:
             self._claimed = self._scratch.allocate(self.cuts[-1])
+            self._claimed.expect_overwrites()
         low, high = self.cuts[index], self.cuts[index + 1]
         data = data.cpu()
         with events.span("write", self.name, bytes=data.numel()):
             if index not in self.rewritten and data.numel() < high - low and self.source:
                 self._claimed.write(low, self.load(index))
-            self._claimed.write(start, data)
+            self._claimed.write(start, data, overwrites=index in self.rewritten)
         self.rewritten.add(index)
 
     def _load(self, index: int, start: int, stop: int, allocate: Allocate) -> torch.Tensor:

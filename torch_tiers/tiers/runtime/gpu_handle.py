@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NoReturn
 
 import torch
 
+from torch_tiers.errors import TiersError
 from torch_tiers.memory.device_link import pinned
 from torch_tiers.memory.slabs import Slabs
 from torch_tiers.quant.blob import Use
@@ -17,6 +19,18 @@ from torch_tiers.tiers.runtime.disk_copy import DiskCopy
 from torch_tiers.tiers.runtime.gpu_copy_queue import Fetch
 from torch_tiers.tiers.runtime.handle import Handle, HandleGroup, Owner, Span
 from torch_tiers.tiers.runtime.reader import Read
+
+
+class _LeftInParent(dict[int, torch.Tensor]):
+    """A handle's chunks in a forked child, where pinned RAM reads as zeros."""
+
+    def __getitem__(self, *_: object) -> NoReturn:
+        raise TiersError(
+            "A forked child cannot use weights that are offloaded for a GPU, since pinned RAM "
+            "stays with the parent. Use the spawn start method, or load the model in the child."
+        )
+
+    get = __getitem__
 
 
 class GpuHandle(Handle):
@@ -143,6 +157,11 @@ class GpuHandle(Handle):
             self.move([index for index, tier in enumerate(tiers) if tier is target], target)
         if not self._is_adopted:
             self._copy_round()
+
+    def after_fork(self) -> None:
+        if self.resident is None:
+            self.take_back()
+            self._held = _LeftInParent(self._held)
 
     def _copy_round(self) -> None:
         """Gives each chunk on the GPU memory of its own, without ever holding it there twice."""

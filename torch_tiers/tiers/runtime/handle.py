@@ -61,6 +61,8 @@ class HandleGroup:
     """Whether the hottest slices of stacks take the places of the coldest."""
     wants_placing: bool = False
     """Whether a slice has been missed that no native call has given a place."""
+    has_new_sizes: bool = False
+    """Whether a weight has changed its format since the budget was split."""
     ledger: Ledger = field(default_factory=Ledger)
     schedule: ReadSchedule = field(default_factory=ReadSchedule)
     by_serial: weakref.WeakValueDictionary[int, Handle] = field(
@@ -210,6 +212,9 @@ class Handle(Blob):
     def settle(self) -> None:
         self.store.settle()
 
+    def settle_soon(self) -> None:
+        self._group.has_new_sizes = True
+
     def spans(self, start: int, stop: int) -> list[Span]:
         cuts = self.cuts
         indices = range(bisect.bisect_right(cuts, start) - 1, bisect.bisect_left(cuts, stop))
@@ -238,6 +243,11 @@ class Handle(Blob):
         if self.table.is_lent:
             self.catch_up()
             self.table.take_back()
+
+    def after_fork(self) -> None:
+        """Runs in the child, whose native calls must not read its parent's scratch unchecked."""
+        if self.disk.rewritten:
+            self.take_back()
 
     def move(self, indices: Collection[int], tier: Tier) -> None:
         """Puts chunks of a handle that is not whole on `tier`. A failure loses no chunk."""

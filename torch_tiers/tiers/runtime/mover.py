@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.storage import Scratch
-from torch_tiers.tiers.plan.budget_split import BudgetSplit
+from torch_tiers.tiers.plan.budget_split import BudgetSplit, split_budget
 from torch_tiers.tiers.plan.placement import Kind, Tier, TierBytes, tier_totals
 from torch_tiers.tiers.plan.policies import Heat
 from torch_tiers.tiers.runtime.handle import Handle, HandleGroup
@@ -70,6 +70,17 @@ class Mover:
             slot_bytes, slots = self.split.slot_bytes, self.split.slots
             self.split = dataclasses.replace(split, slot_bytes=slot_bytes, slots=slots)
             self.weight_limits = self.planned_limits = split.weight_limits
+            self.settle()
+
+    def follow_sizes(self) -> None:
+        """Splits the budget again for the weights as they now are. No limit rises by it."""
+        with self.group.lock:
+            self.group.has_new_sizes, old = False, self.split
+            items = tuple(h.item for h in self.group.in_order() if h.item.kind is not Kind.STATE)
+            split = split_budget(dataclasses.replace(old.needs, items=items), old.budget)
+            self.split = dataclasses.replace(split, slot_bytes=old.slot_bytes, slots=old.slots)
+            self.weight_limits = TierBytes(*map(min, self.weight_limits, split.weight_limits))
+            self.planned_limits = split.weight_limits
             self.settle()
 
     def follow_use(self) -> None:

@@ -169,6 +169,10 @@ class Store:
             governor.mark_job(is_running)
 
     def enter_pass(self, token: object, is_outermost: bool, input_size: Callable[[], int]) -> None:
+        if self._group.has_new_sizes:
+            # This only saves time, so a cap on the disk that stops it fails no pass.
+            with suppress(BudgetError):
+                self._mover.follow_sizes()
         for governor in self._governors:
             try:
                 governor.enter(token, is_outermost, input_size)
@@ -198,6 +202,8 @@ class Store:
         self._group.lock = threading.RLock()
         self.ledger.lock, self._reader.lock = threading.Lock(), threading.Lock()
         self.pages.ledger.lock = threading.Lock()
+        for handle in list(self._group.by_serial.values()):
+            handle.after_fork()
 
 
 def store_of(blob: Blob) -> Store | None:
