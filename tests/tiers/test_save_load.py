@@ -1,12 +1,16 @@
 import errno
 import json
 import os
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import safetensors
 import torch
+from kills import left_by_kills
 from torch import nn
+from torch.nn.utils import prune
 from twins import TREATMENTS, mlp, to_disk, treated
 
 import torch_tiers as tt
@@ -156,3 +160,73 @@ def test_a_module_on_meta_cannot_be_saved_quantized_or_offloaded(tmp_path):
         with pytest.raises(tt.FormatError, match=r"0\.weight"):
             call(hollow())
     assert not Path(tmp_path / "new").exists()
+
+
+def test_a_killed_save_loads_as_the_old_module_or_the_new(tmp_path):
+    nets, folder = [tt.quantize(mlp(seed=seed)) for seed in (1, 2)], tmp_path / "packed"
+    tt.save(nets[0], folder)
+    states = left_by_kills(lambda: tt.save(nets[1], folder), folder)
+    outputs = [tt.load(hollow(), left)(X) for left in states]
+    found = {tuple(torch.equal(output, net(X)) for net in nets) for output in outputs}
+    assert found == {(True, False), (False, True)}
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("0.extra", lambda net: torch.ones(3)),
+        ("0.extra[1]['cos'][0]", lambda net: [None, {"cos": (torch.ones(3),)}]),
+        ("0.extra.scale", lambda net: SimpleNamespace(scale=torch.ones(3))),
+        ("0.extra[0].weight", lambda net: [nn.Linear(2, 2)]),
+        ("0.extra[0]", lambda net: [net[2].weight]),
+    ],
+)
+def test_a_tensor_on_meta_that_no_file_holds_is_named_and_nothing_changes(name, make, tmp_path):
+    tt.save(mlp(), tmp_path)
+    with torch.device("meta"):
+        net = mlp()
+        net[0].extra = make(net)
+    with pytest.raises(tt.FormatError, match=f"^{re.escape(name)} of this Sequential"):
+        tt.load(net, tmp_path)
+    assert all(type(p) is nn.Parameter and p.is_meta for p in net.parameters())
+
+
+def test_a_buffer_on_meta_that_is_not_persistent_is_loaded_or_named(tmp_path):
+    def with_table():
+        net = mlp()
+        net[0].register_buffer("table", torch.ones(3) * 2, persistent=False)
+        return net
+
+    tt.save(with_table(), tmp_path)
+    assert tt.load(hollow(with_table), tmp_path)[0].table.tolist() == [2, 2, 2]
+    tt.save(mlp(), tmp_path)
+    with pytest.raises(tt.StorageError, match=r"lacks 0\.table"):
+        tt.load(hollow(with_table), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(128, 32),
+        lambda: nn.utils.weight_norm(nn.Linear(128, 32)),
+        lambda: nn.utils.spectral_norm(nn.Linear(128, 32)),
+        lambda: prune.identity(nn.Linear(128, 32), "weight"),
+    ],
+)
+def test_attributes_that_torch_derives_from_parameters_may_be_on_meta(make, tmp_path):
+    net = tt.save(make().eval(), tmp_path)
+    torch.testing.assert_close(tt.load(hollow(make).eval(), tmp_path)(X), net(X))
+
+
+def test_a_widened_weight_is_placed_at_the_next_pass_and_saved_as_mixed(tmp_path):
+    net = tt.offload(tt.quantize(mlp(width=1024, layers=24), "int8"), ram="80MiB")
+    with torch.no_grad():
+        for layer in net[::2]:
+            layer.weight.add_(1e-3)
+        net(torch.ones(1024))
+    report = tt.report(net)
+    assert report.weight_bytes > 80 << 20 > report.ram_bytes > 32 << 20
+    assert net[0].weight._weight.blob.store.split.is_streamed
+    tt.save(net, tmp_path)
+    assert tt.report(tt.load(hollow(lambda: mlp(1024, 24)), tmp_path)).format == "mixed"

@@ -18,10 +18,11 @@ from torch_tiers._base.torch_private import tensor_tables
 from torch_tiers.errors import FormatError, StorageError
 from torch_tiers.quant import parameters
 from torch_tiers.quant.parameters import Slot
-from torch_tiers.quant.tensor import WeightTensor
-from torch_tiers.storage import StoredFile
+from torch_tiers.quant.tensor import WeightTensor, weight_of
+from torch_tiers.storage import StoredFile, sweep
 from torch_tiers.tiers.machine import BudgetOptions
 from torch_tiers.tiers.module.install import SlotValues, install, move_buffers
+from torch_tiers.tiers.module.meta_tensors import unloadable_tensors
 from torch_tiers.tiers.module.needs import needs_of
 from torch_tiers.tiers.module.offload import (
     budget_for,
@@ -62,9 +63,10 @@ def contents_of(
         else:
             aliases[name] = stored
     own = read_notes(module)
+    is_widened = any(weight.is_widened for weight in map(weight_of, named.values()) if weight)
     metadata = {
         "source": source or type(module).__name__,
-        "format": own.get("format"),
+        "format": "mixed" if is_widened else own.get("format"),
         "skipped": own.get("skipped", {}),
         **{topic: own[topic] for topic in STORED_NOTES if topic in own},
     }
@@ -83,6 +85,7 @@ def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
 
 def open_saved(folder: PathLike) -> StoredFile:
     path = as_path(folder) / WEIGHTS_NAME
+    sweep(path.parent)
     if not path.is_file():
         raise StorageError(f"{path.parent} has no {WEIGHTS_NAME}. Name a folder that tt.save made.")
     return StoredFile(path)
@@ -90,6 +93,12 @@ def open_saved(folder: PathLike) -> StoredFile:
 
 def load_module(module: nn.Module, folder: PathLike, options: BudgetOptions, example: Any) -> None:
     """Nothing changes until the file has been matched to the module and the budget."""
+    if (name := next(unloadable_tensors(module), None)) is not None:
+        raise FormatError(
+            f"{name} of this {type(module).__name__} is on meta and is no parameter or buffer, so "
+            "loading would leave it without values. Register it with register_buffer and save "
+            'again, or create it with device="cpu".'
+        )
     own = parameters.slots(module)
     budget = budget_for(own, options)
     meter = Meter(budget.ram_bytes)
