@@ -18,6 +18,7 @@ from adamw_subjects import (
     train,
     values,
 )
+from kills import left_by_kills
 from torch import nn
 
 import torch_tiers as tt
@@ -41,14 +42,42 @@ def test_a_resumed_run_has_the_weights_of_one_that_was_not_stopped(
     assert_same(train(net, optimizer, [2, 3]), expected)
 
 
-def test_an_optimizer_from_another_step_than_the_weights_gives_a_warning(on_disk, tmp_path):
+def test_an_optimizer_from_another_step_than_the_weights_is_refused(on_disk, tmp_path):
     net = on_disk(plain())
     optimizer = ours(net)
     train(net, optimizer, [0])
     optimizer.save(tmp_path / "saved")
     train(net, optimizer, [1])
-    with pytest.warns(tt.TiersWarning, match="saved with other weights"):
+    with pytest.raises(tt.StorageError, match="saved with other weights"):
         optimizer.load(tmp_path / "saved")
+    assert {int(state["step"]) for state in optimizer.state.values()} == {2}
+
+
+def test_a_checkpoint_that_is_killed_over_another_resumes_as_one_of_them_or_not(on_disk, tmp_path):
+    # Only a late row of the table ever changes.
+    net, folder, tables = on_disk(nn.Embedding(64, 64)), tmp_path / "checkpoint", {}
+    optimizer = tt.AdamW(net.parameters(), weight_decay=0)
+
+    def step_and_save():
+        net(torch.tensor([40])).sum().backward()
+        optimizer.step()
+        tables[len(tables) + 1] = net.weight.dequantize()
+        tt.save(net, folder)
+        optimizer.save(folder)
+
+    def resumed_step(left):
+        again = tt.load(nn.Embedding(64, 64), left)
+        resumed = tt.AdamW(again.parameters())
+        try:
+            resumed.load(left)
+        except tt.StorageError:
+            return "refused"
+        step = int(resumed.state[again.weight]["step"])
+        assert torch.equal(again.weight, tables[step])
+        return step
+
+    step_and_save()
+    assert set(map(resumed_step, left_by_kills(step_and_save, folder))) == {1, "refused", 2}
 
 
 @pytest.mark.parametrize("from_torch", [False, True])

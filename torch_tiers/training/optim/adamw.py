@@ -141,10 +141,18 @@ class AdamW(torch.optim.Optimizer):
         optimizer_file.write(self.state_dict(), folder, self._trained())
 
     def load(self, folder: PathLike) -> None:
-        """Resumes from what `save` wrote, within the budget. Load the weights first."""
+        """Resumes from what `save` wrote, within the budget. Load the weights first.
+
+        `StorageError` if they are not those that the state was saved with.
+        """
         file = optimizer_file.open_file(folder)
-        self.load_state_dict(optimizer_file.read(file))
-        optimizer_file.warn_of_other_weights(file, self._trained())
+        contents = optimizer_file.read(file)
+        keys = (key for group in self._restored_groups(contents) for key in group["params"])
+        members = zip(keys, self._members(), strict=True)
+        optimizer_file.check_weights(
+            file, [p for key, (_, p) in members if key in contents["state"]]
+        )
+        self.load_state_dict(contents)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"max_grad_norm": self.max_grad_norm, "_divisor": self._divisor}

@@ -155,7 +155,8 @@ def make_writable(weight: Weight, dtype: torch.dtype, *, is_new: bool = False) -
         row = blob.cuts[blob.tiers.index(Tier.DISK)] // weight.layout.panel_bytes
     values = fetch(weight, row, row + 1).clone()
     if stored_dtype is None:
-        weight._store([(row, row + 1)], [values])
+        weight._own_blob()
+        put(weight, row, values)
     else:
         weight.write(row, row + 1, lambda start, stop: values, dtype)
 
