@@ -8,12 +8,13 @@ import diffusers
 import peft
 import pytest
 import torch
+from kills import left_by_kills
 from mock_hub import serving
 from tiny_pipelines import CALL, PIPELINES, call_of, picture, unet_pipeline
 from twins import relative_error, run_python
 
 import torch_tiers as tt
-from torch_tiers.storage import list_entries
+from torch_tiers.storage import list_entries, sweep
 
 STREAMED = {"ram": "1GiB", "policy": tt.OffloadToDisk(0)}
 
@@ -80,6 +81,28 @@ def test_a_saved_pipeline_opens_with_the_same_picture_and_no_conversion(saved, t
         type(pipeline.vae).from_pretrained(tmp_path / "packed" / "vae")
 
 
+def test_a_pipeline_that_is_killed_over_another_is_one_of_them_or_refused(unet, tmp_path):
+    def files(root):
+        paths = (path for path in root.rglob("*") if path.is_file())
+        named = {str(path.relative_to(root)): path.read_bytes() for path in paths}
+        return {name: data for name, data in named.items() if not name.startswith(".")}
+
+    folder = shutil.copytree(unet.folder, tmp_path / "pipeline")
+    (folder / "tokenizer" / "chat_template.jinja").write_text("old")
+    pipeline = tt.quantize(unet_pipeline(), "int8")
+    states = left_by_kills(lambda: tt.save(pipeline, folder), folder)
+    old, new = files(states[0]), files(states[-1])
+    assert "tokenizer/chat_template.jinja" not in new
+    cut_short = [left for left in states if files(left) not in (old, new)]
+    for left in cut_short:
+        with pytest.raises(OSError, match=r"model_index\.json"):
+            diffusers.DiffusionPipeline.from_pretrained(left)
+    assert torch.equal(unet.draw(unet.load(cut_short[-2])), unet.draw(pipeline))
+    for left in cut_short:
+        sweep(left)
+        assert files(left) in (old, new)
+
+
 def test_a_lora_loads_over_a_packed_pipeline_and_unloads(saved, tmp_path):
     model = getattr(PIPELINES[saved.denoiser](), saved.denoiser)
     targets = ["to_q", "to_v", "proj_out"]
@@ -95,6 +118,10 @@ def test_a_lora_loads_over_a_packed_pipeline_and_unloads(saved, tmp_path):
     assert relative_error(saved.draw(pipeline), expected) < relative_error(before, expected) / 3
     with pytest.raises(tt.TiersError, match="unload_lora_weights"):
         tt.save(pipeline, tmp_path / "packed")
+    unfused = saved.draw(pipeline)
+    pipeline.fuse_lora()
+    assert relative_error(saved.draw(pipeline), unfused) < relative_error(before, unfused) / 5
+    pipeline.unfuse_lora()
     pipeline.unload_lora_weights()
     assert torch.equal(saved.draw(pipeline), before)
 

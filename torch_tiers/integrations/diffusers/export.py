@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from torch_tiers._base import diffusers_private, transformers_private
 from torch_tiers._base.paths import PathLike
 from torch_tiers.checkpoints.packed import QUANT_METHOD
@@ -15,10 +17,11 @@ from torch_tiers.tiers.module.save import contents_of, named_tensors
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
 
 _CONFIG = "config.json"
+_LAST = WEIGHTS_NAME, "*_config.json", _CONFIG
 
 
 def save_model(model: Any, folder: PathLike) -> None:
-    with staged_folder(folder, last=_CONFIG) as staging:
+    with staged_folder(folder, _LAST) as staging:
         _write_model(model, staging)
 
 
@@ -34,7 +37,9 @@ def save_pipeline(pipeline: Any, folder: PathLike) -> None:
         if not hasattr(component, "save_pretrained"):
             kind = type(component).__name__
             raise TiersError(f"The pipeline's {name}, a {kind}, cannot be saved. Set it to None.")
-    with staged_folder(folder, last=pipeline.config_name) as staging:
+    # An old tokenizer's files would win over the new one's. A model's config names its weights.
+    stale = [name for name, each in components.items() if not isinstance(each, torch.nn.Module)]
+    with staged_folder(folder, (*_LAST, pipeline.config_name), stale) as staging:
         for name, component in components.items():
             if diffusers_private.is_model(component):
                 (staging / name).mkdir()
