@@ -94,10 +94,13 @@ def _convert(
     layouts = choice.layouts
     slots = parameters.slots(model)
     layout_of = {name: layouts.get(slot.name) for slot in slots for name in slot.names}
+    note = choice.note
     if traits.adapter is not None:
         from torch_tiers.integrations.peft.merge import merge_adapter
 
-        layout_of = merge_adapter(model, traits.adapter, layout_of)
+        asked, layout_of = layout_of, merge_adapter(model, traits.adapter, layout_of)
+        if any(x and x.format != getattr(layout_of[n], "format", None) for n, x in asked.items()):
+            note = note | {"format": "mixed"}
 
     tensors, aliases = {}, {}
     first: dict[int, str] = {}
@@ -108,10 +111,10 @@ def _convert(
             tensors[name] = TensorToWrite(values, layout)
         else:
             aliases[name] = first[id(tensor)]
-    contents = FileContents(tensors, aliases, {**origin, **choice.note})
+    contents = FileContents(tensors, aliases, {**origin, **note})
     if file is not None:
         return file.write(model, contents, options.progress)
-    is_packed = any(layout.format.packed for layout in layouts.values()) and dtype is None
+    is_packed = any(layout and layout.format.packed for layout in layout_of.values()) and not dtype
     if not is_packed:
         kept = skipped_names(slots, options.skip)
         cast = (name for slot in slots if slot.name not in kept for name in slot.names)

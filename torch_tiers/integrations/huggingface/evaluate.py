@@ -48,7 +48,7 @@ def evaluate_model(
     if tokens is not None and (type(tokens) is not int or tokens < 2):
         raise TiersError(f"tokens={tokens!r} is not a whole number of 2 or more, or None for all.")
     budget, progress = options.limits.resolve(), options.progress
-    request = LoadRequest.open(source, options, budget)
+    request = LoadRequest.open_to_run(source, options, budget)
     original = _open_original(request, source, original_name)
     outline = original.outline()
     if original.source.packed:

@@ -7,6 +7,7 @@ import dataclasses
 import glob
 import json
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +29,7 @@ from torch_tiers.integrations.huggingface.source import file_names
 from torch_tiers.integrations.huggingface.source.file_names import CONFIG, FLOAT_WEIGHTS, SHARDS
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.huggingface.traits import Traits, resolve_traits
-from torch_tiers.integrations.peft import base_tag
+from torch_tiers.integrations.peft import recording
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.layout import Layout
@@ -38,6 +39,7 @@ from torch_tiers.tiers.module.save import contents_of, named_tensors
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME, FileContents, TensorToWrite
 
 _INDEX = "model.safetensors.index.json"
+_TRAINER_STATE = "trainer_state.json"
 _TRAINED = "trained.safetensors"
 # transformers refuses a config whose weights have this name, and shows it in its error. Float
 # weights that were in the folder before therefore cannot be taken for the packed ones.
@@ -57,6 +59,7 @@ def save_model(
     tokenizer: Any = None,
 ) -> None:
     """`packed` writes our own file, and otherwise one that plain transformers opens."""
+    _check_adapters(model, as_path(folder))
     source_name = model.config.name_or_path or None
     if packed:
         contents = contents_of(named_tensors(model), model, source_name)
@@ -65,6 +68,20 @@ def save_model(
     trained = _trained(model, as_path(folder)) if packed and for_trainer else None
     traits = _traits_of(model, tokenizer)
     write_folder(model, contents, folder, traits, model.dtype, packed, False, trained)
+
+
+def _check_adapters(model: Any, folder: Path) -> None:
+    if "adapter" in read_notes(model) and transformers_private.has_own_adapter(model):
+        raise TiersError(
+            "This model was loaded with an adapter. Save that with model.save_pretrained, or merge "
+            "it with `torch-tiers convert`."
+        )
+    weights = filter(None, map(weight_of, model.parameters()))
+    if (folder / file_names.ADAPTER_CONFIG).exists() and any(x.is_widened for x in weights):
+        raise StorageError(
+            f"{folder} holds an adapter, which a load would add to these weights, and they have "
+            "been merged or changed already. Save them to another folder."
+        )
 
 
 def _trained(model: Any, folder: Path) -> FileContents | None:
@@ -152,7 +169,7 @@ def write_folder(
         last = [CONFIG, file_names.ADAPTER_CONFIG, *map(glob.escape, weights), name]
     else:
         kept, stale = side_files.kept_and_stale(folder, traits)
-        stale, last = stale | _outdated_weights(folder, packed), [name, CONFIG]
+        stale, last = stale | _outdated_weights(folder, packed), [name, CONFIG, _TRAINER_STATE]
     is_in_place = traits.source is not None and Path(traits.source.name) == folder
     with_tokenizer = replaces_model or is_in_place or not _has_outgrown_tokenizer(model, traits)
     config = _config_of(model, traits, dtype, contents.version if packed else None)
@@ -190,6 +207,9 @@ def _config_of(model: Any, traits: Traits, dtype: torch.dtype, packed_version: i
 def _outdated_weights(folder: Path, packed: bool) -> set[str]:
     """What a loader or a resumed `Trainer` would take for the new weights, or read them by."""
     outdated = {*file_names.QUANTIZER, *_for_trainer(folder)}
+    if re.fullmatch(r"checkpoint-\d+", folder.name):
+        # `Trainer` writes it last. An earlier run's would resume these weights with its optimizer.
+        outdated.add(_TRAINER_STATE)
     if not packed:
         outdated |= {n for n in file_names.names_in(folder) if file_names.matches(n, SHARDS)}
         outdated |= {WEIGHTS_NAME} if _is_packed(folder) else set()
@@ -253,7 +273,8 @@ class _SavePretrained(model_methods.ModelMethod):
         is_ours = any(isinstance(tensor, WeightTensor) for tensor in model.parameters())
         if not is_ours or transformers_private.has_own_adapter(model):
             save = type(model).save_pretrained
-            save(model, save_directory, is_main_process, state_dict, **options)
+            with recording.of_rounding(model):
+                save(model, save_directory, is_main_process, state_dict, **options)
             return
         own = model.state_dict()
         keys = {name: parameters.values_key(tensor) for name, tensor in own.items()}
@@ -270,10 +291,10 @@ class _SavePretrained(model_methods.ModelMethod):
 
 
 def adapt(module: torch.nn.Module) -> None:
-    """Has each transformers model in `module` save, tag adapters and run experts our way."""
+    """Has each transformers model in `module` save, save adapters and run experts our way."""
     for model in module.modules():
         if isinstance(model, transformers.PreTrainedModel):
-            base_tag.add_tag(model, module)
+            recording.adapt(model, module)
             _SavePretrained.install(model)
             on_gpu.adapt(model)
     experts.adopt(module)
@@ -286,7 +307,7 @@ def release(module: Any) -> None:
     experts.release(module)
     for model in module.modules():
         if _SavePretrained.remove(model):
-            base_tag.remove_tag(model)
+            recording.release(model)
             scoring.remove_chunked_scoring(model)
             method = getattr(model, "quantization_method", None)
             if method == QUANT_METHOD or (method and was_taken_over(model)):

@@ -33,10 +33,12 @@ from torch_tiers.integrations.huggingface.load.placement import place
 from torch_tiers.integrations.huggingface.load.request import LoadRequest
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
+from torch_tiers.integrations.peft.adapter import Adapter
 from torch_tiers.tiers.module.needs import measure_activations
 from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
+from torch_tiers.training.leftovers import refuse_training_leftovers
 from torch_tiers.training.recompute.planned import Planned
 
 
@@ -44,7 +46,7 @@ def load_model(name: PathLike, options: LoadOptions) -> Any:
     """The model with its weights on the tiers, loaded within the budget."""
     budget = options.limits.resolve()
     meter = Meter(budget.ram_bytes)
-    request = LoadRequest.open(name, options, budget)
+    request = LoadRequest.open_to_run(name, options, budget)
     check_budget(request)
     with meter.paused():
         request.source.weight_files()
@@ -61,13 +63,12 @@ def adapter_step(request: LoadRequest) -> Callable[[Any], None]:
         return lambda _: None
     if importlib.util.find_spec("peft") is None:
         raise TiersError(f"The adapter in {folder} needs peft. Run: pip install peft")
-    from torch_tiers.integrations.peft.adapter import Adapter
     from torch_tiers.integrations.peft.attach import attach
 
-    layers = list(Adapter.open(folder).updates)
+    adapter = Adapter.open(folder)
 
     def add(model: Any) -> None:
-        attach(model, folder, layers)
+        attach(model, adapter, trainable=request.options.training)
         request.traits.apply(model)
         notes(model)["adapter"] = str(folder)
 
@@ -78,6 +79,9 @@ def finish_load(request: LoadRequest, model: Any, meter: Meter) -> None:
     """The steps after opening."""
     options = request.options
     choice, calibrated = choose_and_calibrate(request, model)
+    rounding = request.traits.rounding
+    if rounding is not None and options.calibration is None and not request.keeps_quantized:
+        calibrated |= rounding.weights(choice.layouts)
 
     plan = request.plan(model, choice)
     if plan.split.problem() is not None:
@@ -98,7 +102,7 @@ def finish_load(request: LoadRequest, model: Any, meter: Meter) -> None:
 
 def plan_model(name: PathLike, options: LoadOptions) -> Plan:
     """What `load_model` would do, from the config alone."""
-    request = LoadRequest.open(name, options, options.limits.resolve(described=True))
+    request = LoadRequest.open_to_run(name, options, options.limits.resolve(described=True))
     model = request.outline()
     choice = request.choose_formats(model)
     calibrator = Calibrator.of(request, choice)
@@ -164,6 +168,8 @@ def _finish(
     if options.training:
         store.plan_for_training()
         _prepare_training(model, plan, options.batch * options.context)
+        if options.format == "auto" and not options.skip:
+            refuse_training_leftovers(model)
     elif options.example is not None and plan.footprint.is_bound:
         # This tells an example that needs its data from one that is wrong.
         measure_activations(model, options.example)

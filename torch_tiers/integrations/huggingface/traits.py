@@ -24,6 +24,7 @@ from torch_tiers.integrations.huggingface.source.tokenizer import (
     special_token_id,
     tokenizer_of,
 )
+from torch_tiers.integrations.peft.rounding import Rounding
 
 if TYPE_CHECKING:
     from torch_tiers.integrations.huggingface.gguf.model import GgufModel
@@ -34,7 +35,7 @@ _ROLES = "bos_token", "eos_token", "pad_token"
 
 @dataclass(frozen=True, eq=False)
 class Traits:
-    """A model's tokenizer, chat template, end tokens and sampling settings, and its adapter.
+    """A model's tokenizer, chat template, end tokens, sampling settings and base's rounding.
 
     The tokenizer also says how the model marks its calls. It is large, so it is not kept here.
     """
@@ -87,6 +88,13 @@ class Traits:
             if (index := self._token_id(role)) is not None:
                 setattr(config, f"{role}_id", index)
         return config
+
+    @functools.cached_property
+    def rounding(self) -> Rounding | None:
+        """Of the base that the adapter was trained over. One that does not say had it unchanged."""
+        if self.adapter is None:
+            return None
+        return Rounding.read(self.adapter) or Rounding(self.adapter, None)
 
     def apply(self, model: Any) -> None:
         """Gives a fine-tune the generation config and the special tokens that it was trained to."""

@@ -24,6 +24,7 @@ from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.source import expected, skeleton
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.huggingface.traits import Traits, resolve_traits
+from torch_tiers.integrations.peft.adapter import Adapter
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.selection import (
     Formats,
@@ -34,6 +35,8 @@ from torch_tiers.tiers.module.weights_file import (
     read_note,
 )
 from torch_tiers.tiers.plan.budget import Budget
+
+_DTYPE_OPTIONS = "dtype", "torch_dtype"
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,27 @@ class LoadRequest:
 
     @classmethod
     def open(cls, name: PathLike, options: LoadOptions, budget: Budget) -> LoadRequest:
-        hf_options = dict(options.hf_options)
-        old_spelling = hf_options.pop("torch_dtype", None)
-        asked = hf_options.pop("dtype", None) or old_spelling
-        return cls.of(Source.open(name, **hf_options), asked, options, budget)
+        hf_options = {k: v for k, v in options.hf_options.items() if k not in _DTYPE_OPTIONS}
+        request = cls.of(Source.open(name, **hf_options), _asked_dtype(options), options, budget)
+        folder = request.traits.adapter if options.model_class is None else None
+        if folder is None or not (head := Adapter.open(folder).load_options()):
+            return request
+        kind = head.pop("model_class")
+        hf_options = {**head, **options.hf_options}
+        return cls.open(
+            name, dataclasses.replace(options, model_class=kind, hf_options=hf_options), budget
+        )
+
+    @classmethod
+    def open_to_run(cls, name: PathLike, options: LoadOptions, budget: Budget) -> LoadRequest:
+        """As `open`, where `auto` under an adapter means the base that it was trained over."""
+        request = cls.open(name, options, budget)
+        is_free = options.format == "auto" and options.bits is None and options.calibration is None
+        if not is_free or (rounding := request.traits.rounding) is None:
+            return request
+        rounding.check(request.source.importer.is_quantized)
+        options = dataclasses.replace(request.options, format=rounding.format)
+        return cls.of(request.source, _asked_dtype(options), options, budget)
 
     @classmethod
     def of(cls, source: Source, asked: Any, options: LoadOptions, budget: Budget) -> LoadRequest:
@@ -108,9 +128,17 @@ class LoadRequest:
     def plan(self, model: Any, choice: FormatChoice) -> LoadPlan:
         """The weights that do not fit are read from our own folder, or else from the cache."""
         plan = plan_load(model, choice, self.options, self.budget)
+        if (folder := self.traits.adapter) is not None:
+            plan = plan.with_reserve(
+                ram_bytes=sum(f.stat().st_size for f in folder.glob("adapter_model.*"))
+            )
         if self.saved_note is not None:
             return plan.with_needs(is_saved=True)
         return plan.with_cache_file(choice.file_contents(self.source.name).file_bytes())
+
+
+def _asked_dtype(options: LoadOptions) -> Any:
+    return next(filter(None, map(options.hf_options.get, _DTYPE_OPTIONS)), None)
 
 
 def activation_dtype(

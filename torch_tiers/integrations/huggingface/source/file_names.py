@@ -6,6 +6,7 @@ import fnmatch
 from collections.abc import Iterable
 from pathlib import Path
 
+from torch_tiers.integrations.peft.rounding import BASE_NAME
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
 
 CONFIG = "config.json"
@@ -34,7 +35,7 @@ PROCESSOR = (
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     "audio_tokenizer_config.json",
 )
-ADAPTER = ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"
+ADAPTER = ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", BASE_NAME
 QUANTIZER = "quantize_config.json", "quantization_config.json", "quant_config.json", MODELOPT_CONFIG
 SHARDS = "model.safetensors.index.json", "model-[0-9]*-of-[0-9]*.safetensors"
 INDEXES = "model.safetensors.index*.json", "pytorch_model.bin.index*.json"
