@@ -6,6 +6,9 @@ import pytest
 import torch
 from decoders import error, in_steps, note, pair, tokens
 
+import torch_tiers as tt
+from torch_tiers._base import peft_private
+
 peft = pytest.importorskip("peft")
 
 
@@ -71,6 +74,26 @@ def test_a_merged_adapter_counts_once_and_unmerges_when_disabled():
     assert error(run(fused), expected) < 0.1 < error(base, expected)
     with fused.disable_adapter():
         assert error(run(fused), base) < 0.1
+
+
+def test_weights_that_a_merge_widens_and_an_unmerge_packs_stay_fused():
+    def steps(model):
+        return in_steps(model, torch.arange(3, 9).view(1, 6), [4, 1, 1])
+
+    fused, ordinary = adapted()
+    before = steps(fused)
+    fused.merge_adapter(), ordinary.merge_adapter()
+    assert error(steps(fused), steps(ordinary)) < 1e-4 < error(steps(fused), before)
+    fused.unmerge_adapter()
+    assert torch.equal(steps(fused), before)
+    assert note(fused.base_model.model)["ordinary_calls"] == {}
+
+
+def test_a_peft_that_keeps_its_switches_elsewhere_is_refused(monkeypatch):
+    fused, _ = adapted()
+    monkeypatch.setattr(peft_private, "_SWITCHES", ("_renamed",))
+    with pytest.raises(tt.TiersError, match="has no _renamed"):
+        run(fused)
 
 
 @pytest.mark.filterwarnings("ignore:.*lora_bias")

@@ -240,6 +240,22 @@ def test_a_setting_that_is_a_tensor_may_change_in_place():
     assert "variance_epsilon is a tensor" in reasons(fused)
 
 
+def test_a_setting_inside_a_dictionary_may_change():
+    def run(model):
+        model.config.rope_parameters["llama_4_scaling_beta"] = 5.0
+        return model(ids, use_cache=False).logits
+
+    rope = {
+        "rope_type": "default",
+        "llama_4_scaling_beta": 0,
+        "original_max_position_embeddings": 4,
+    }
+    ids, (fused, ordinary) = tokens(), pair("ministral3", rope_parameters=rope)
+    fused(ids)
+    assert note(fused)["fused_calls"] == 2
+    assert torch.equal(run(fused), run(ordinary))
+
+
 def test_a_property_added_to_a_class_later_runs(monkeypatch):
     ids, (fused, ordinary) = tokens(), pair()
     fused(ids)

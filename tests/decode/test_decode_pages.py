@@ -195,12 +195,15 @@ def test_gradients_reach_new_keys_after_a_paged_past():
     assert layer.get_seq_length() == 72
 
 
+@pytest.mark.parametrize("kernel", kernels.available_kernels())
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_nan_is_not_rounded_away(format):
+def test_a_nan_is_not_rounded_away_and_zeros_stay_zeros(format, kernel, monkeypatch):
+    monkeypatch.setenv("TORCH_TIERS_KERNEL", kernel)
     layer, _ = layers(format)
     keys = torch.randn(1, 1, 70, 32)
-    keys[0, 0, 9, 4] = torch.nan
+    keys[0, 0, 9, 4], keys[0, 0, 10] = torch.nan, 0
     assert F.scaled_dot_product_attention(keys[:, :, :1], *layer.update(keys, keys)).isnan().all()
+    assert not layer.keys[0, 0, 10].any()
 
 
 def test_a_batch_that_grows_tells_the_budget_first(monkeypatch):

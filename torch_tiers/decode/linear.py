@@ -10,12 +10,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from torch_tiers._base.mixins import original_class
+from torch_tiers._base.peft_private import switch_names
 from torch_tiers._base.torch_private import tensor_tables
 from torch_tiers.decode.not_fusable import NotFusable
-
-# Behind peft's properties `disable_adapters` and `active_adapters`, which are too slow to ask at
-# every token. tests/decode/test_decode_adapters.py fails if peft keeps these elsewhere.
-_SWITCHES = "_disable_adapters", "_active_adapter", "merged_adapters", "scaling"
 
 
 class LowRank(NamedTuple):
@@ -77,7 +74,7 @@ def low_ranks(module: Any) -> list[LowRank]:
 def switches(module: nn.Module) -> tuple[list[tuple[dict[str, Any], str]], list[Sized]]:
     """The entries and containers that `low_ranks` depends on, for all layers in a module."""
     layers: list[Any] = [part for part in module.modules() if has_adapter(part)]
-    entries = [(vars(layer), name) for layer in layers for name in _SWITCHES]
+    entries = [(vars(layer), name) for layer in layers for name in switch_names(layer)]
     entries += [(layer.scaling, name) for layer in layers for name in layer.scaling]
     lists = [names for layer in layers for names in (layer.merged_adapters, layer.active_adapters)]
     return entries, [*lists, *(layer.lora_variant for layer in layers)]

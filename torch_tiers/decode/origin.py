@@ -17,8 +17,11 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, FrameType
 
-# transformers wraps its functions in code of the last four, and calls the last two only on a GPU.
-_LIBRARIES = "torch", "transformers", "peft", "huggingface_hub", "kernels", "fla", "causal_conv1d"
+_LIBRARIES = (
+    *("torch", "transformers", "peft", "numpy"),
+    *("huggingface_hub", "kernels"),  # transformers wraps its own functions in theirs.
+    *("fla", "causal_conv1d"),  # It calls these only on a GPU.
+)
 _OURS = __name__.partition(".")[0]
 _PYTHON = "python"
 # These lie in Python's own folder, and run whatever they are given.

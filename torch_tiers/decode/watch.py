@@ -72,13 +72,23 @@ class Watch:
         entries = [(table, name) for table in tables for name in table]
         entries += [(vars(part), name) for part in parts for name in _settings(part, reach)]
         entries += [(vars(config), name) for config in configs for name in vars(config)]
-        self._entries = Entries(entries, [*tables, *states])
+        # Settings such as `rope_parameters` can also be changed in place.
+        read = [vars(part)[name] for part in (module, *parts) for name in _settings(part, reach)]
+        read += [vars(config)[name] for config in configs for name in reach.names & {*vars(config)}]
+        self._collections = [
+            each.values() if type(each) is dict else each
+            for each in read
+            if type(each) in (dict, list)
+        ]
+        self._entries = Entries(entries, [*tables, *states, *self._collections])
         self._own_names, self._own_count = _settings(module, reach), len(vars(module))
         self._trainable = [vars(part) for part in parts if _differs_in_training(part)]
         self._state = list(self._read(module))
 
     def _read(self, module: nn.Module) -> itertools.chain[object]:
-        return itertools.chain(map(type, self._parts), map(module.__dict__.get, self._own_names))
+        return itertools.chain(
+            map(type, self._parts), map(module.__dict__.get, self._own_names), *self._collections
+        )
 
     def is_unchanged(self, module: nn.Module) -> bool:
         return (

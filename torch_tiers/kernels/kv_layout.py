@@ -169,7 +169,7 @@ def _q4_scales(blocks: Tensor, peaks: Tensor) -> Tensor:
     """Tries the largest value at several levels near either end, and fits the scale to the best."""
     best, scales = torch.zeros_like(peaks), peaks / 127
     for level in _Q4_TRIALS:
-        levels = _Q4_GRID.round_(blocks * (level / peaks))
+        levels = _Q4_GRID.round_((blocks * (level / peaks)).nan_to_num_(0, 0, 0))
         products = (levels * blocks).sum(-1, keepdim=True)
         fitted = products / levels.square().sum(-1, keepdim=True)
         fit = fitted * (products / peaks)

@@ -47,6 +47,7 @@ def halves_of(module: nn.Module) -> dict[str, nn.Module]:
 
 def match(module: nn.Module) -> Pattern:
     """The pattern of a block or a half, which has passed the probe."""
+    linear.switches(module)  # Raises if peft has moved them, which a probe would take for a misfit.
     try:
         if not is_block(module):
             return probe.choose(module, _guesses(module))
