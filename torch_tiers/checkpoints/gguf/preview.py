@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +14,18 @@ from torch_tiers.checkpoints.gguf.reader import GgufCheckpoint
 from torch_tiers.checkpoints.gguf.writer import header_bytes
 
 
-@dataclass(frozen=True)
 class _InMemory:
     """Is read as a `DiskFile` is, and as one of its extents."""
 
-    path: Path
-    data: torch.Tensor
-
-    @property
-    def size(self) -> int:
-        return len(self.data)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size
+    def __init__(self, path: Path, data: torch.Tensor) -> None:
+        self.path, self._data = path, data
+        self.size = self.nbytes = len(data)
 
     def extent(self, offset: int, nbytes: int) -> _InMemory:
         return _InMemory(self.path, self.read(offset, offset + nbytes))
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        return self.data[start:stop]
+        return self._data[start:stop]
 
 
 def preview(

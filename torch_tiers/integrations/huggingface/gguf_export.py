@@ -183,12 +183,15 @@ def _links_of(model: Any, architecture: Architecture) -> Links:
     names = {usual: f"{modules[decoder]}.{name}" for usual, name in own.items()}
     names |= {HEAD.replace("weight", name): f"{modules[head]}.{name}" for name in head.state_dict()}
     known = architecture.links(model.config.get_text_config())
-    if unknown := [name for usual, name in names.items() if usual not in known]:
+    unknown = [name for usual, name in names.items() if usual not in known]
+    left = sorted(model.state_dict().keys() - names.values())
+    # Only what sees or hears may stay behind, since no text passes through it.
+    if unknown := unknown + (left if model.config.get_text_config() is model.config else []):
         raise FormatError(
             f"GGUF has no place for {unknown[0]}. If it belongs to an adapter, save that and run "
             "`torch-tiers convert MODEL out.gguf --adapter FOLDER`."
         )
-    if left := sorted(model.state_dict().keys() - names.values()):
+    if left:
         message = f"The GGUF file has only the language model, and not {left[0]} or its like."
         warnings.warn(message, TiersWarning, stacklevel=5)
     return {name: known[usual] for usual, name in names.items()}

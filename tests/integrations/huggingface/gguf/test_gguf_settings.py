@@ -1,8 +1,5 @@
 """What changes an answer comes back from a file, or no file is written."""
 
-import os
-import sys
-
 import gguf
 import pytest
 import torch
@@ -18,9 +15,9 @@ from gguf_variants import (
     byte_tokenizer,
     exported_with,
 )
+from kills import left_by_kills
 
 import torch_tiers as tt
-from torch_tiers.checkpoints.gguf.writer import writing
 from torch_tiers.errors import FormatError, TiersError
 from torch_tiers.integrations.huggingface.convert import convert
 
@@ -133,31 +130,23 @@ def test_a_gain_in_a_file_without_yarn_is_applied(qwen, tmp_path):
     assert distance(logits(loaded), logits(model)) < 1e-4
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_writer_killed_at_any_system_call_leaves_the_old_file_or_the_new(tmp_path):
-    def write(path):
-        with writing(path, {"a": 1}, {"t": ((8,), gguf.GGMLQuantizationType.F32)}) as put:
-            put("t", 0, torch.arange(32, dtype=torch.uint8))
+def test_a_weight_outside_the_decoder_is_not_left_out(tmp_path):
+    (model := tiny_model("llama")).steering = torch.nn.Parameter(torch.ones(64))
+    with pytest.raises(FormatError, match="no place for steering"):
+        tt.save(model, tmp_path / "a.gguf")
 
-    def is_killed(path, calls_left):
-        def count(frame, event, function):
-            nonlocal calls_left
-            is_system = event == "c_return" and function.__module__ == "posix"
-            if is_system and "path" not in function.__name__ and (calls_left := calls_left - 1) < 0:
-                os._exit(9)
 
-        if (child := os.fork()) == 0:
-            try:
-                sys.setprofile(count)
-                write(path)
-            finally:
-                os._exit(0)
-        return os.waitpid(child, 0)[1] != 0
+def test_save_writes_the_settings_that_the_model_has_now(qwen, tmp_path):
+    model = tt.from_pretrained(qwen / "q4.gguf")
+    model.generation_config.update(eos_token_id=ENDS, do_sample=True, top_k=3)
+    tt.save(model, tmp_path / "a.gguf")
+    found = tt.from_pretrained(tmp_path / "a.gguf").generation_config
+    assert (found.eos_token_id, found.do_sample, found.top_k) == (ENDS, True, 3)
 
-    write(path := tmp_path / "a.gguf")
-    new, found = path.read_bytes(), []
-    while path.write_bytes(b"old") and is_killed(path, len(found)):
-        found.append(path.read_bytes())
-    assert set(found) == {b"old", new} and path.read_bytes() == new
-    assert list(tmp_path.iterdir()) == [path]
+
+def test_an_export_that_is_killed_leaves_the_old_file_or_the_new(qwen, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (path := out / "a.gguf").write_bytes(old := (qwen / "q4.gguf").read_bytes())
+    left = left_by_kills(lambda: convert(qwen / "qwen3", path, format="fp32"), out)
+    found = [(folder / "a.gguf").read_bytes() for folder in left]
+    assert len(found) > 2 and set(found) == {old, (qwen / "qwen3.gguf").read_bytes()}

@@ -112,7 +112,8 @@ def test_a_calibration_sees_the_adapter_and_leaves_nothing_behind(qwen, tmp_path
     assert not list((tmp_path / "x").iterdir())
 
 
-def test_an_adapter_trained_over_a_file_goes_out_as_it_was_trained(qwen, tmp_path):
+@pytest.mark.parametrize("format", ["auto", "int8"])
+def test_an_adapter_trained_over_a_file_goes_out_as_it_was_trained(format, qwen, tmp_path):
     base = tt.from_pretrained(qwen / "q4.gguf", training=True, context=64)
     before, config = logits(base), peft.LoraConfig(target_modules=["q_proj", "up_proj"])
     model = peft.get_peft_model(base, config)
@@ -120,7 +121,7 @@ def test_an_adapter_trained_over_a_file_goes_out_as_it_was_trained(qwen, tmp_pat
     model(token_ids(), labels=token_ids()).loss.backward()
     optimizer.step()
     model.save_pretrained(tmp_path / "lora")
-    convert(qwen / "q4.gguf", tmp_path / "a.gguf", adapter=tmp_path / "lora", format="int8")
+    convert(qwen / "q4.gguf", tmp_path / "a.gguf", adapter=tmp_path / "lora", format=format)
     found, expected = logits(tt.from_pretrained(tmp_path / "a.gguf")), logits(model.eval())
     assert distance(found, expected) < 0.2 * distance(before, expected)
 

@@ -61,8 +61,7 @@ def tokenizer_keys(tokenizer: Any, vocab_size: int, path: Path, name: str) -> di
     if model.dropout:
         raise _unknown(tokenizer, "drops merges at random")
     named = {"general.name": model_name(name, tokenizer)}
-    # Every llama.cpp reads the first kind for SentencePiece, and only recent ones the second.
-    for describe in (_sentencepiece, _metaspace) if model.byte_fallback else (_byte_level,):
+    for describe in _kinds(tokenizer) if model.byte_fallback else [_byte_level]:
         # The keys are held only as bytes while there are two tokenizers.
         metadata = preview(path, named | _described(tokenizer, vocab_size, describe)).metadata
         trim_heap()
@@ -75,6 +74,12 @@ def tokenizer_keys(tokenizer: Any, vocab_size: int, path: Path, name: str) -> di
         f"token's lstrip, rstrip or single_word, or a token past the model's {vocab_size:,}. Use "
         "a tokenizer without these, or write a folder instead."
     )
+
+
+def _kinds(tokenizer: Any) -> list[Callable[..., dict[str, Any]]]:
+    """Every llama.cpp reads the first, but that adds its space even to a text that has one."""
+    adds_once = tokenizer.tokenize(" a") == tokenizer.tokenize("a")
+    return [_metaspace] if adds_once else [_sentencepiece, _metaspace]
 
 
 def _described(
