@@ -138,7 +138,6 @@ def test_output_survives_an_encoding_that_lacks_a_character(monkeypatch, tmp_pat
         ("Too high: use a smaller context.", "Too high: use a smaller --context."),
         ("bits=-1.0 is out of reach.", "--bits -1.0 is out of reach."),
         ("kv_format='q4' needs it.", "--kv-format q4 needs it."),
-        ("Add it with PeftModel.from_pretrained.", "Add it with --adapter."),
         ("Run `hf auth login` or pass token=.", "Run `hf auth login` or set HF_TOKEN."),
         ("Save one in its folder, or pass token ids.", "Save one in its folder."),
         ("A lower ram budget pins less.", "A lower --ram budget pins less."),

@@ -21,7 +21,6 @@ _PHRASES = {
     ", or pass token ids": "",
     "Pass token ids": "Use a file that has one",
     "pass token=": "set HF_TOKEN",
-    "PeftModel.from_pretrained": "--adapter",
     "Correct the config, or pass ignore_mismatched_sizes=True to start those weights fresh": (
         "Correct the config"
     ),

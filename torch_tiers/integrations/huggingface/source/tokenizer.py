@@ -36,6 +36,8 @@ def special_token_id(source: Source, role: str) -> int | None:
     A loaded tokenizer takes up to 300 MB, which a budget may lack. So it is loaded only where its
     config and its list of added tokens do not tell.
     """
+    if source.gguf is not None:
+        return source.gguf.fields.get(f"{role}_id")
     if (path := source.file(file_names.TOKENIZER_CONFIG)) is not None:
         config = read_json(path)
         added = config.get("added_tokens_decoder")
