@@ -482,6 +482,12 @@ class TrainerHooks:
         if not self._save_own_optimizer(output_dir):
             inherited._save_optimizer_and_scheduler(output_dir)
 
+    def _save_rng_state(self: Any, output_dir: str) -> None:
+        """The first rank writes the trainer's state next, which marks the checkpoint as whole."""
+        inherited: Any = super()
+        inherited._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         inherited: Any = super()
         if checkpoint is None or not self._load_own_optimizer(checkpoint):
