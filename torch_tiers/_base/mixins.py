@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from torch_tiers._base.pickling import reduce_module
 from torch_tiers.errors import TiersError
 
 _Recipe = tuple[type, tuple[type, ...]]
@@ -84,6 +85,8 @@ def _subclass(base: Any, mixins: tuple[type, ...]) -> type:
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Pickle finds a class by its name, and this one's name leads to the original.
+        if (reduced := reduce_module(self, base)) is not None:
+            return reduced
         _, _, *state = base.__reduce_ex__(self, max(protocol, 2))
         return (_new, (base, mixins), *state)
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from torch_tiers._base import pickling
 from torch_tiers.decode.call_hints import generating
 from torch_tiers.quant import parameters
 from torch_tiers.tiers.module import hooks
@@ -26,6 +27,7 @@ class ModelMethod:
     name: ClassVar[str]
 
     def __init__(self, model: Any, _pickled_twin: Any = None) -> None:
+        pickling.register(type(model))
         self._twin, name = object.__new__(type(model)), self.name
         object.__setattr__(self._twin, "__dict__", state := vars(model))
         # The dict holds this method, which holds the dict. The model's death ends that cycle.
@@ -85,6 +87,8 @@ class _Generate(ModelMethod):
 
 def adapt(module: nn.Module) -> None:
     """Has each model in `module` tell its true size, and generate as one job."""
+    for part in (module, *(part for part in module.modules() if hooks.HANDLES in vars(part))):
+        pickling.register(type(part))
     for model in module.modules():
         if hasattr(type(model), _MemoryFootprint.name):
             _MemoryFootprint.install(model)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from torch_tiers._base import pickling
 from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers._base.paths import PathLike, as_path, cache_folder
 from torch_tiers.errors import TiersError
@@ -63,4 +64,5 @@ def checkpoint(
         drop_notes(inner, "checkpoint")
     if not is_removal or example is not None:
         notes(module)["checkpoint"] = note
+        pickling.register(type(module))
     return module

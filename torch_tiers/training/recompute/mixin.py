@@ -83,6 +83,13 @@ def cast_roles(
     return roles
 
 
+def recorder_in(module: nn.Module) -> Recorder | None:
+    """That of the outermost module at or below `module` that has a role."""
+    return next(
+        (vars(part)[_KEY].recorder for part in module.modules() if _KEY in vars(part)), None
+    )
+
+
 def replace_roles(module: nn.Module, roles: dict[nn.Module, Role]) -> dict[nn.Module, Role]:
     """Makes `roles` the only ones at or below `module`, and returns those that were there."""
     before = {}

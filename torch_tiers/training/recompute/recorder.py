@@ -68,6 +68,13 @@ class Recorder:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._settings
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments of `checkpoint` that make such a recorder."""
+        strategy, _, folder, _ = self._settings
+        offloading = {"offload_activations": True, "offload_folder": str(folder)} if folder else {}
+        return {"strategy": strategy, **offloading}
+
     def run_whole(self, module: nn.Module, run: Callable[[], Any]) -> Any:
         """Calls `run`, counting and offloading what is saved outside of the blocks."""
         storages = own_storages([module])
