@@ -19,7 +19,7 @@ _EMPHASIS = 0.5
 
 Trials = tuple[tuple[float, float], ...]
 
-# These formats' bytes were released with these trials.
+# A stored adapter names its base's format, and expects these very bytes when that is packed again.
 _FIRST_TRIALS: dict[str, Trials] = {
     "int8": tuple((127 - i, 0) for i in range(6)),
     "q4": tuple((-7 - 0.4 * i, 0) for i in range(6)),
