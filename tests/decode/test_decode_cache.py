@@ -225,6 +225,13 @@ def test_reading_leaves_a_layer_in_pages_and_keeps_no_copy():
         assert layer.sequence is sequence
 
 
+def test_custom_attention_holds_the_tensors_of_one_layer_at_a_time():
+    (cache, _), states = paged_and_plain(), torch.randn(2, 1, 2, 1, 8)
+    first = weakref.ref(cache.update(*states, 0)[0].contiguous())
+    assert cache.update(*states, 1)[0].any()
+    assert first() is None
+
+
 def test_a_cache_from_inference_mode_serves_outside_it():
     (fused, _), ids = pair(), tokens(2, 13)
     with torch.inference_mode():

@@ -2,10 +2,10 @@
 
 import copy
 import functools
-import inspect
 import sys
 import types
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import peft
@@ -132,9 +132,10 @@ def test_a_steering_vector_set_after_the_first_call_counts():
 
 def recompiled(function):
     """From changed source, under the name of the library's file and with its globals."""
-    source, found = inspect.getsource(function).replace("-x2", "x2"), {}
-    exec(compile(source, function.__code__.co_filename, "exec"), function.__globals__, found)
-    return found[function.__name__]
+    file = function.__code__.co_filename
+    module = compile(Path(file).read_text().replace("(-x2, x1)", "(+x2, x1)"), file, "exec")
+    (code,) = (each for each in origin.nested(module) if each.co_name == function.__name__)
+    return types.FunctionType(code, function.__globals__)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +155,14 @@ def test_a_patch_is_found_inside_a_librarys_wrapper(disguise, monkeypatch):
     monkeypatch.setattr(llama, "rotate_half", disguise(llama.rotate_half))
     fused(tokens())
     assert "rotate_half is patched or custom code" in reasons(fused)
+
+
+def test_a_hook_on_a_function_that_kernels_has_made_a_module_runs():
+    pytest.importorskip("kernels")
+    (fused, _), calls = pair(), []
+    calls_made(fused, calls)
+    with llama.apply_rotary_pos_emb.register_forward_hook(lambda *_: calls.append(None)):
+        assert calls_made(fused, calls) == 6
 
 
 def test_code_swapped_inside_a_function_runs(monkeypatch):

@@ -40,7 +40,7 @@ def is_library_name(module: str | None) -> bool:
 def library_file(code: CodeType) -> str | None:
     """Such as "torch/nn/functional.py", or None unless that file, as installed, has this code."""
     name, hashes = _contents(code.co_filename)
-    return name if hashes is None or hash(code) in hashes else None
+    return name if hashes is None or _fingerprint(code) in hashes else None
 
 
 def is_called_by_model() -> bool:
@@ -62,9 +62,14 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
+def _fingerprint(code: CodeType) -> int:
+    """Python 3.11 leaves the instructions out of a code object's own hash."""
+    return hash((code, *(each.co_code for each in nested(code))))
+
+
 @functools.cache
 def _contents(filename: str) -> tuple[str | None, frozenset[int] | None]:
-    """A file's name within its package, and the hashes of its code objects if they matter."""
+    """A file's name within its package, and the fingerprints of its code objects if they matter."""
     path = Path(filename)
     for package in _OURS, *_LIBRARIES:
         start = getattr(sys.modules.get(package), "__file__", None)
@@ -77,7 +82,7 @@ def _contents(filename: str) -> tuple[str | None, frozenset[int] | None]:
             return None, None
         # A patch can compile changed source under the library's file name.
         code = SourceFileLoader(package, filename).get_code(package)
-        return name, frozenset(map(hash, nested(code) if code else ()))
+        return name, frozenset(map(_fingerprint, nested(code) if code else ()))
     python = sysconfig.get_path("stdlib")
     is_python = path.is_relative_to(python) and path.relative_to(python).parts[0] not in _NOT_PYTHON
     return (_PYTHON if is_python or filename.startswith("<frozen ") else None), None

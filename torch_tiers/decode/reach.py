@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import chain
 from operator import attrgetter, call, is_, itemgetter
 from pathlib import Path
@@ -25,6 +25,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torch_tiers._base.torch_private import forward_hook_tables
 from torch_tiers.decode import origin
 
 _UNSPOKEN = (
@@ -78,8 +79,8 @@ class Reach:
         self._getters = [itemgetter(keys[0], *keys) for _, keys in walk.tables.values()]
         self._registries = [registry.get for registry, _ in walk.picks]
         self._picks = [key for _, key in walk.picks]
-        self._functions, self._class_tables = walk.functions, [*map(vars, walk.classes)]
-        self._found, self._lengths = list(self._read()), [*map(len, self._class_tables)]
+        self._functions, self._counted = walk.functions, [*map(vars, walk.classes), *walk.counted]
+        self._found, self._lengths = list(self._read()), [*map(len, self._counted)]
 
     def is_unchanged(self) -> bool:
         """Whether the names in modules, classes and registries still lead to the same code."""
@@ -87,7 +88,7 @@ class Reach:
             is_same = all(map(is_, self._read(), self._found))
         except KeyError:
             return False
-        return is_same and [*map(len, self._class_tables)] == self._lengths
+        return is_same and [*map(len, self._counted)] == self._lengths
 
     def _read(self) -> Iterator[object]:
         return chain(
@@ -111,6 +112,8 @@ class _Walk:
         self.names = set(_UNSPOKEN)
         self.classes: dict[type, None] = {}
         self.states: list[Mapping[str, Any]] = []
+        self.counted: list[Sized] = []
+        """The attributes and hooks of modules that serve as functions, which a patch adds to."""
         self.functions: list[FunctionType] = []
         """Those whose `__code__` a patch or a reload may swap."""
         self.tables: dict[int, tuple[Mapping[str, Any], list[str]]] = {}
@@ -148,6 +151,9 @@ class _Walk:
         elif issubclass(kind, nn.Module):
             self.add_class(kind)
             self.states.append(vars(value))
+            hooks = forward_hook_tables(value)[:2]
+            self.counted += vars(value), *hooks
+            self._visit_all(map(dict, hooks), f"a hook on {name}")
         elif issubclass(kind, Mapping) and origin.is_library_name(kind.__module__):
             self._visit_registry(value, name)
         elif callable(value):

@@ -70,8 +70,7 @@ class Copies:
             whole = changed
         if whole:
             return self._kept(whole[0])
-        for copies in list(_recent.copies):
-            copies._forget_unheld()
+        forget_unheld()
         with torch.inference_mode(False):
             tensor = sequence.span(sequence.start, sequence.end).read(half)
         self._copies.append(_Copy(half, tensor, sequence.start, tensor.shape))
@@ -102,10 +101,15 @@ class Copies:
         return tensor.flatten(1, -3)[:, :, first : sequence.end - copy.start]
 
     def _forget_unheld(self) -> None:
-        """So that reading every layer in turn takes the memory of one."""
         self._copies = [copy for copy in self._copies if _is_held(copy) or self._has_changed(copy)]
         if not self._copies:
             _recent.copies.discard(self)
+
+
+def forget_unheld() -> None:
+    """Comes before a read, so that reading every layer in turn takes the memory of one."""
+    for copies in list(_recent.copies):
+        copies._forget_unheld()
 
 
 def _is_held(copy: _Copy) -> bool:

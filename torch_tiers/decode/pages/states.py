@@ -16,7 +16,7 @@ from torch import Tensor
 
 from torch_tiers._base.torch_private import without_subclass_functions, wrapper_tensor
 from torch_tiers.decode.origin import is_called_by_model
-from torch_tiers.decode.pages.copies import Copies
+from torch_tiers.decode.pages.copies import Copies, forget_unheld
 from torch_tiers.decode.pages.span import PageSpan
 
 _ATTRIBUTES = (
@@ -149,6 +149,7 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if type(each) is not PagedStates:
             return each
         if each.dense is None:
+            forget_unheld()
             each.dense = _read(each)
         # A model's own attention only reads, and comparing would double what that costs.
         if each.copies is not None and not is_called_by_model():
