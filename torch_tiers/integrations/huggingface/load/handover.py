@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torch_tiers._base.logs import get_logger
 from torch_tiers._base.transformers_private import FoundCheckpoint
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.integrations.huggingface.load.expert_tensors import note_importer
@@ -18,6 +19,8 @@ from torch_tiers.integrations.huggingface.source.model_class import named_class
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.quant import parameters
 from torch_tiers.tiers.plan.budget import Budget
+
+_logger = get_logger()
 
 
 def request_for(
@@ -38,6 +41,9 @@ def fill(request: LoadRequest, model: Any) -> Any:
     source = request.source
     new_head = request.options.model_class is not None
     info = skeleton.fill(source, model, request.dtype, new_head=new_head)
+    if new_head and info.missing_keys:
+        names = ", ".join(sorted(info.missing_keys))
+        _logger.warning("%s lacks this head, which starts afresh: %s.", source.name, names)
     note_importer(model, source.importer)
     return info
 
