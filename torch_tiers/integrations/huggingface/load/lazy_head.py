@@ -23,7 +23,7 @@ _BYTES_PER_LOGIT = 12
 _LEAST_ROWS, _MOST_CHUNKS = 8, 64
 
 
-class LazyHead(RemovableMixin, nn.Module):
+class _LimitedHead(RemovableMixin, nn.Module):
     """The mixin. Its state is the most rows that it computes at once, and what those take."""
 
     _tiers_state = (_KEY,)
@@ -51,4 +51,4 @@ def limit_logits(model: Any, planned_rows: int, spare_bytes: int = 0) -> None:
         rows = max(_LEAST_ROWS, planned_rows // _MOST_CHUNKS) + spare_bytes // row_bytes
         if rows < planned_rows:
             vars(head)[_KEY] = rows, rows * row_bytes
-            add_mixin(head, LazyHead)
+            add_mixin(head, _LimitedHead)
