@@ -6,6 +6,7 @@ import pickle
 import weakref
 from pathlib import Path
 
+import numpy
 import pytest
 import safetensors.torch
 import torch
@@ -138,7 +139,7 @@ def test_assigning_data_takes_effect(treatment):
     assert_matches(net(X), twin(X), treatment, products=3)
     net[4].weight.data = fresh
     assert type(net[4].weight) is type(net[2].weight)
-    assert relative_error(values(net[4].weight), fresh) < (1e-9 if treatment == "O" else 0.1)
+    assert torch.equal(values(net[4].weight), fresh)
 
 
 @each_treatment
@@ -168,12 +169,9 @@ WRITES = {
 @pytest.mark.parametrize("name", WRITES)
 def test_writes_go_through(treatment, name):
     net, twin = treated(mlp(), treatment)
-    before = twin[0].weight.detach().clone()
     for module in (net, twin):
         WRITES[name](module[0].weight)
-    change = (twin[0].weight - before).norm()
-    lost = (values(net[0].weight) - twin[0].weight).norm()
-    assert lost < (1e-6 if treatment == "O" else 0.4) * change
+    assert torch.equal(values(net[0].weight), twin[0].weight)
     assert type(net[0].weight) is type(net[2].weight)
 
 
@@ -186,10 +184,57 @@ def test_a_write_through_numpy_raises(treatment):
         array[0] = 0
 
 
-def test_a_write_that_rounds_away_warns_with_the_share():
-    net = tt.quantize(mlp(), "q4")
-    with pytest.warns(tt.TiersWarning, match=r"(9\d|100)% of a write to 0\.weight"):
-        net[0].weight.data += 1e-5 * torch.randn(128, 128)
+WRITES_BY_MEMORY = {
+    "another dtype": lambda w: w.view(torch.int32).zero_(),
+    "a view of that": lambda w: w.view(torch.uint8).t()[3:].__setitem__(0, 1),
+    "its array": lambda w: w.view(torch.int32).numpy().fill(0),
+    "complex": lambda w: torch.view_as_complex(w.view(-1, 2)).zero_(),
+    "dlpack": lambda w: torch.from_dlpack(w).zero_(),
+    "capsule": lambda w: torch.from_dlpack(torch.utils.dlpack.to_dlpack(w)).zero_(),
+    "asarray": lambda w: numpy.asarray(w).fill(0),
+    "storage item": lambda w: w.untyped_storage().__setitem__(0, 1),
+    "storage copy": lambda w: w.untyped_storage().copy_(torch.zeros(128, 128).untyped_storage()),
+    "set to its storage": lambda w: torch.empty(0).set_(w.untyped_storage()).zero_(),
+    "set to it": lambda w: torch.empty(0).set_(w).zero_(),
+    "apply": lambda w: w.apply_(lambda value: 0),
+}
+
+
+@pytest.mark.parametrize("treatment", ["Q", "O"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", WRITES_BY_MEMORY)
+def test_a_write_that_would_be_lost_raises(treatment, mode, name):
+    net, twin = treated(mlp(layers=1), treatment)
+    with mode(), pytest.raises((tt.FormatError, ValueError, RuntimeError)):
+        WRITES_BY_MEMORY[name](net[0].weight.detach())
+    assert torch.equal(values(net[0].weight), twin[0].weight)
+
+
+@each_treatment
+def test_bits_and_dlpack_copies_can_be_read(treatment):
+    ours, plain = (module[0].weight.detach() for module in treated(mlp(layers=1), treatment))
+    assert torch.equal(ours.view(torch.int32)[3:] >> 23, plain.view(torch.int32)[3:] >> 23)
+    assert ours.view(torch.uint8).numpy().tobytes() == plain.numpy().tobytes()
+    assert torch.equal(torch.from_dlpack(ours, copy=True), plain)
+
+
+@pytest.mark.parametrize("treatment", ["Q", "QO"])
+def test_treating_a_child_keeps_its_tie_to_a_sibling(treatment):
+    net = mlp()
+    net[2].weight = net[0].weight
+    TREATMENTS[treatment](net[2])
+    assert net[0].weight is net[2].weight and isinstance(net[0].weight, tt.QuantizedTensor)
+    tt.materialize(net[2])
+    assert net[0].weight is net[2].weight and type(net[0].weight) is nn.Parameter
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_an_exported_program_decomposes_once_its_offloaded_weights_are_frozen():
+    net, twin = treated(mlp(layers=1), "O")
+    with pytest.raises(tt.TiersError, match=r"requires_grad_\(False\)"):
+        torch.export.export(net, (X,)).run_decompositions()
+    program = torch.export.export(net.requires_grad_(False), (X,)).run_decompositions()
+    torch.testing.assert_close(program.module()(X), twin(X))
 
 
 @pytest.mark.parametrize("scale", [torch.Tensor.mul_, lambda w, by: torch._foreach_mul_([w], by)])

@@ -87,15 +87,19 @@ def test_a_float_export_keeps_a_change_below_the_quantization_step(faint, tmp_pa
     torch.testing.assert_close(kept, change, atol=1e-8, rtol=0)
 
 
-def test_a_packed_export_reports_what_is_lost(faint, tmp_path):
-    with pytest.warns(tt.TiersWarning, match=r"lost in rounding to q4, whose error is \d+%"):
-        convert(tmp_path / "packed", tmp_path / "merged", format="q4", adapter=tmp_path / "adapter")
+@pytest.mark.parametrize("format", ["auto", "q4"])
+def test_a_packed_base_widens_where_an_adapter_is_merged_into_it(faint, tmp_path, format):
+    _, base, change = faint
+    convert(tmp_path / "packed", tmp_path / "merged", format=format, adapter=tmp_path / "adapter")
+    merged = tt.from_pretrained(tmp_path / "merged").state_dict()
+    torch.testing.assert_close(merged[QUERY].dequantize() - base, change, atol=1e-8, rtol=0)
+    assert merged[QUERY.replace("q_proj", "k_proj")].format == "q4"
 
 
-def test_pefts_own_merge_reports_what_is_lost(faint):
-    with pytest.warns(tt.TiersWarning, match=r"\d+% of a write .* was lost"):
-        merged = faint[0].merge_and_unload()
-    assert merged.state_dict()[QUERY].format == "q4"
+def test_pefts_own_merge_keeps_a_change_below_the_quantization_step(faint):
+    model, base, change = faint
+    kept = model.merge_and_unload().state_dict()[QUERY].dequantize() - base
+    torch.testing.assert_close(kept, change, atol=1e-8, rtol=0)
 
 
 @pytest.mark.parametrize("use_dora", [False, True])
@@ -106,7 +110,7 @@ def test_pefts_own_merge_takes_effect(tiny_lm, use_dora, safe_merge, format, tol
     expected = logits(model)
     merged = model.merge_and_unload(safe_merge=safe_merge)
     torch.testing.assert_close(logits(merged), expected, atol=tolerance, rtol=0)
-    assert merged.state_dict()[QUERY].format == format
+    assert merged.state_dict()[QUERY].format == "fp32"
 
 
 @pytest.mark.parametrize(
@@ -114,6 +118,7 @@ def test_pefts_own_merge_takes_effect(tiny_lm, use_dora, safe_merge, format, tol
     [
         ({"peft_type": "IA3"}, "peft_type='IA3'"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
+        ({"init_lora_weights": "olora"}, "changes the base"),
         ({"init_lora_weights": "astra"}, "astra"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"use_dora": True}, "only a part of its tensors"),
@@ -143,14 +148,10 @@ def test_a_folder_without_an_adapter_is_named(tiny_lm, tmp_path):
         convert(tiny_lm, tmp_path / "merged", format="fp32", adapter=tmp_path)
 
 
-def test_an_adapter_beside_the_weights_is_not_left_out_in_silence(tmp_path):
+def test_an_adapter_beside_the_weights_is_merged(tmp_path):
     base = save_llama(tmp_path / "base")
     adapted = saved_adapter(plain(base), base)
-    with pytest.warns(tt.TiersWarning, match="also holds an adapter"):
-        streamed(base)
-    with pytest.warns(tt.TiersWarning, match="also holds an adapter"):
-        convert(base, tmp_path / "bare", format="fp32")
-    convert(base, tmp_path / "merged", format="fp32", adapter=base)
+    convert(base, tmp_path / "merged", format="fp32")
     torch.testing.assert_close(
         logits(plain(tmp_path / "merged")), logits(adapted), atol=1e-4, rtol=0
     )

@@ -66,6 +66,16 @@ def wrapper_tensor(
     )
 
 
+def forbid_address(tensor: torch.Tensor) -> None:
+    """Has native code that asks a wrapper's storage for memory raise, where it would crash."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def is_being_unwrapped() -> bool:
+    """Whether `torch.export` is making parameters of a subclass's inner tensors, in this call."""
+    return sys._getframe(2).f_globals.get("__name__", "").endswith(".subclass_parametrization")
+
+
 def written_arguments(op: Op) -> list[tuple[int, str]]:
     """The position and name of each argument that `op` writes to."""
     arguments = enumerate(op._schema.arguments)

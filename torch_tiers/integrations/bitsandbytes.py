@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from torch_tiers._base.bitsandbytes_private import in_stored_order
 from torch_tiers._base.mixins import add_mixin, has_mixin, remove_mixin
 from torch_tiers._base.torch_private import tensor_tables
 from torch_tiers.checkpoints.bitsandbytes import repacked
@@ -32,8 +33,17 @@ class _Ordinary(nn.Module):
         nn.Module._save_to_state_dict(self, *args, **kwargs)
 
 
+def is_taken_over(layer: nn.Module) -> bool:
+    return has_mixin(layer, _Ordinary)
+
+
+def mark_taken_over(layer: nn.Module) -> None:
+    add_mixin(layer, _Ordinary)
+
+
 def was_taken_over(module: nn.Module) -> bool:
-    return any(has_mixin(part, _Ordinary) for part in module.modules())
+    """Whether any layer in it is."""
+    return any(map(is_taken_over, module.modules()))
 
 
 @contextmanager
@@ -52,17 +62,13 @@ def taking_over(module: nn.Module) -> Iterator[None]:
             undo.callback(setattr, layer, "quant_state", layer.quant_state)
             undo.callback(remove_mixin, layer, _Ordinary)
             parameters["weight"], layer.quant_state = new, None
-            add_mixin(layer, _Ordinary)
+            mark_taken_over(layer)
         yield
         undo.pop_all()
 
 
 def _own_weight(name: str, old: Any, state: Any) -> nn.Parameter:
-    data = old.data
-    if getattr(state, "packing_format_for_cpu", False):
-        # Its CPU kernel has rearranged the bytes in place, and has the only way back.
-        data, state = functional()._convert_weight_packed_for_cpu_inverse(data, state)
-        old.data = data
+    data, state = in_stored_order(functional(), old, state)
     flat = data.reshape(-1).view(torch.uint8)
     tensor: Any = repacked(name, lambda start, stop: flat[start:stop], lambda: state)
     weight = tensor._weight

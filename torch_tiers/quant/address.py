@@ -8,7 +8,6 @@ address, to find ties. Only that question unpacks a weight. Code that merely com
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -50,7 +49,9 @@ def _data_ptr(func: Any, tensor: WeightTensor) -> Any:
     if (weight := weight_of(tensor)) is None or (
         copy := _copies.get((weight, tensor._dtype))
     ) is None:
-        return NotImplemented
+        return (
+            NotImplemented if weight is None else tensor._geometry.offset * tensor._dtype.itemsize
+        )
     layout, values = weight.layout, copy.view(tensor._dtype)
     start, stop = covering_rows(tensor._geometry, layout)
     for row, tile in weight.tiles(start, stop, tensor._dtype, Use.COPY) if start < stop else ():
@@ -69,17 +70,9 @@ def _unpacked_copy(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
     layout, folder = weight.layout, weight.blob.folder
     nbytes = layout.rows * layout.cols * dtype.itemsize
     weight.record.slow_ops["read by address"] += 1
-
-    def pieces() -> Iterator[torch.Tensor]:
-        if layout.transposed:
-            starts = range(0, layout.rows, height := layout.shape[-1])
-            tiles = (weight.unpack(row, row + height, dtype, Use.COPY).t() for row in starts)
-        else:
-            tiles = (tile for _, tile in weight.tiles(0, layout.rows, dtype, Use.COPY))
-        return (tile.cpu().reshape(-1).view(torch.uint8) for tile in tiles)
-
+    pieces = (piece.cpu() for piece in weight.in_order(dtype))
     with torch.inference_mode(False):
         if folder is None:
-            return torch.cat([piece.clone() for piece in pieces()])
+            return torch.cat([piece.clone() for piece in pieces])
         weight.blob.make_room(nbytes)
-        return mapped_bytes(folder, nbytes, pieces())
+        return mapped_bytes(folder, nbytes, pieces)

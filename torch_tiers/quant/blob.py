@@ -112,6 +112,9 @@ class Blob(ABC):
     def settle(self) -> None:  # noqa: B027
         """Says that blobs have come and gone, and that now is the time to place them anew."""
 
+    def settle_soon(self) -> None:  # noqa: B027
+        """As `settle`, but not before the next pass, since more blobs may follow."""
+
     def copy_to(self, target: Blob) -> Blob:
         for offset, data in self.pieces(0, self.nbytes, Use.COPY):
             target.write(offset, data)

@@ -12,10 +12,9 @@ from torch_tiers._base.torch_private import is_parameter, is_transformed
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import FormatError
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers.quant import products
+from torch_tiers.quant import products, read_only
 from torch_tiers.quant.tensor import (
     PLAIN,
-    QuantizedTensor,
     WeightTensor,
     overrides,
     thaw,
@@ -95,18 +94,14 @@ def _embedding(func: Any, input: _Tensor, weight: _Tensor, *args: Any, **kwargs:
     return rows
 
 
-@overrides(_Tensor.tolist, _Tensor.__array__, _Tensor.__dlpack__)
-def _export(func: Any, tensor: WeightTensor, *args: Any, **kwargs: Any) -> Any:
-    """These give a copy, since there is no memory to share."""
-    return func(tensor.dequantize(), *args, **kwargs)
+@overrides(_Tensor.tolist)
+def _tolist(func: Any, tensor: WeightTensor) -> Any:
+    return func(tensor.dequantize())
 
 
-@overrides(_Tensor.numpy)
-def _numpy(func: Any, tensor: WeightTensor, **options: Any) -> Any:
-    """Callers expect to share the tensor's memory, so a write to this copy has to raise."""
-    array = _export(func, tensor, **options)
-    array.flags.writeable = False
-    return array
+@overrides(*read_only.EXPORTS)
+def _export(func: Any, tensor: WeightTensor, *args: Any, **options: Any) -> Any:
+    return read_only.export(func, tensor._weight.record.name, tensor.dequantize(), *args, **options)
 
 
 @overrides(_Tensor.share_memory_)
@@ -120,8 +115,10 @@ def _share(func: Any, tensor: WeightTensor) -> Any:
 @overrides(_Tensor.requires_grad_, _Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def _ask_for_gradient(func: Any, tensor: WeightTensor, requires_grad: bool = True) -> Any:
     if not (requires_grad and tensor._fixed):
+        if is_parameter(tensor) and (weight := weight_of(tensor)) is not None and weight.fixed:
+            weight.record.trainable = False
         return NotImplemented
-    if is_parameter(tensor) and tensor._weight.family.is_copy:
+    if is_parameter(tensor) and tensor._weight.is_deep_copy:
         # peft's `modules_to_save` trains a deep copy, and leaves the original frozen.
         thaw(tensor)
         return NotImplemented
@@ -132,17 +129,6 @@ def _ask_for_gradient(func: Any, tensor: WeightTensor, requires_grad: bool = Tru
     result = func(tensor, True)
     tensor.register_hook(refuse)
     return result
-
-
-@overrides(_Tensor.copy_)
-def _load(func: Any, target: _Tensor, source: Any, *args: Any, **kwargs: Any) -> Any:
-    """peft loads a trained module into a deep copy of the frozen one, which must not round it."""
-    weight = weight_of(target)
-    is_copy = weight is not None and weight.fixed and weight.family.is_copy_of_a_part
-    if is_copy and is_parameter(target) and not isinstance(source, QuantizedTensor):
-        assert isinstance(target, WeightTensor)
-        thaw(target)
-    return NotImplemented
 
 
 def _refuse_gradient(name: str, format: str, grad: object = None) -> None:

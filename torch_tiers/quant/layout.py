@@ -105,11 +105,9 @@ class Layout:
             for index in range(start // height, -(-stop // height))
         ]
 
-    def encode(
-        self, values: torch.Tensor, loss: Loss, previous: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """The bytes of whole panels. Blocks of `previous` that still serve best are kept."""
-        return self.format.encode(values, loss, previous)
+    def encode(self, values: torch.Tensor, loss: Loss) -> torch.Tensor:
+        """The bytes of whole panels."""
+        return self.format.encode(values, loss)
 
     def encode_tiles(self, rows: Rows, loss: Loss, name: str) -> Iterator[torch.Tensor]:
         """All of a tensor's bytes in order, holding one tile of it at a time."""

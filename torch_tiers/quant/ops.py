@@ -19,6 +19,7 @@ from torch_tiers.quant import compiled, products, writes
 from torch_tiers.quant.blob import MemoryBlob, Use
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.geometry import Geometry, as_run
+from torch_tiers.quant.read_only import ReadOnlyCopy
 from torch_tiers.quant.tensor import (
     WeightTensor,
     call_converted,
@@ -39,7 +40,7 @@ def _any_op(op: Op, *args: Any, **kwargs: Any) -> Any:
         return op.decompose(*args, **kwargs)
     if op.is_view and isinstance(args[0], WeightTensor):
         return _view(op, *args, **kwargs)
-    if targets := writes.written_weights(op, args, kwargs):
+    if targets := [t for t in writes.written(op, args, kwargs) if isinstance(t, WeightTensor)]:
         return writes.write_through(op, targets, args, kwargs)
     return _on_unpacked(op, *args, **kwargs)
 
@@ -92,7 +93,8 @@ def _view(op: Op, tensor: WeightTensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(result, _Tensor):
         return [_alias(tensor, Geometry.of(view)) for view in result]
     if result.dtype != tensor._dtype:
-        return _on_unpacked(op, tensor, *args, **kwargs).clone()
+        values, weight = _on_unpacked(op, tensor, *args, **kwargs).clone(), weight_of(tensor)
+        return values if weight is None else ReadOnlyCopy(values, weight.record.name)
     return _alias(tensor, Geometry.of(result))
 
 

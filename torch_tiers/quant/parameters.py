@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,7 +19,6 @@ from torch_tiers._base.torch_private import (
     tensor_tables,
 )
 from torch_tiers.errors import TiersError
-from torch_tiers.quant.rounding import Family
 from torch_tiers.quant.tensor import QuantizedTensor, WeightTensor, attributes, weight_of
 
 
@@ -79,16 +80,17 @@ def stored_bytes(tensor: torch.Tensor) -> int:
 
 
 def replace(changes: Iterable[tuple[Slot, torch.Tensor]]) -> None:
-    """Gives each slot its new value, and keeps the ties. What can fail happens first.
+    """Gives each slot its new value, and keeps the ties, also those to other modules.
 
-    A parameter that trains, or that may be unfrozen later, keeps its identity, so that an optimizer
-    made earlier still holds it.
+    What can fail happens first. A parameter that trains, or that may be unfrozen later, keeps its
+    identity, so that an optimizer made earlier still holds it.
     """
     with torch.inference_mode(False):
         staged = [(slot, _as_parameter(value, slot.tensor)) for slot, value in changes]
     kept = [(slot, new) for slot, new in staged if _keeps_identity(slot.tensor, new)]
     swapped = {id(slot) for slot, _ in kept if can_swap(slot.tensor)}
     _refuse_to_orphan([slot for slot, new in kept if new.requires_grad and id(slot) not in swapped])
+    outside = _tied_outside([slot for slot, _ in staged if id(slot) not in swapped])
     for slot, new in staged:
         old = slot.tensor
         grad = old.grad if new.requires_grad and not old.is_meta else None
@@ -101,20 +103,38 @@ def replace(changes: Iterable[tuple[Slot, torch.Tensor]]) -> None:
         slot.tensor = new
         for holder, attribute in slot.holders:
             setattr(holder, attribute, new)
-    unite(slot.tensor for slot, _ in staged)
+        for table, attribute in outside.get(id(old), ()):
+            table[attribute] = new
+        if (weight := weight_of(new)) is not None:
+            weight.is_deep_copy = False
 
 
-def unite(tensors: Iterable[torch.Tensor]) -> None:
-    """Makes the packed weights among these one family."""
-    weights = {weight for weight in map(weight_of, tensors) if weight and weight.fixed}
-    family = Family(len(weights))
-    for weight in weights:
-        weight.family = family
+def _tied_outside(slots: list[Slot]) -> dict[int, list[tuple[dict[str, Any], str]]]:
+    """By a tensor's id, where modules other than its slot's hold it, as a child's sibling may."""
+    # Looking through all objects takes long, so it is left out where nothing else can hold one.
+    alone = _other_references(Slot(torch.empty(0)))
+    real = (slot for slot in slots if is_ordinary(slot.tensor) and not slot.tensor.is_meta)
+    held = {id(slot.tensor) for slot in real if _other_references(slot) > alone}
+    found: dict[int, list[tuple[dict[str, Any], str]]] = {}
+    for module in _living(nn.Module) if held else ():
+        table = tensor_tables(module)[0] if "training" in vars(module) else {}  # Or half built.
+        for attribute, tensor in table.items():
+            if id(tensor) in held:
+                found.setdefault(id(tensor), []).append((table, attribute))
+    return found
+
+
+def _other_references(slot: Slot) -> int:
+    return sys.getrefcount(slot.tensor) - len({(id(holder), name) for holder, name in slot.holders})
+
+
+def _living(kind: type) -> Iterator[Any]:
+    return (each for each in gc.get_objects() if issubclass(type(each), kind))
 
 
 def held_by_optimizers() -> set[int]:
     """The ids of the tensors that any living optimizer trains."""
-    optimizers = (x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer))
+    optimizers = _living(torch.optim.Optimizer)
     groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
     return {id(tensor) for group in groups for tensor in group["params"]}
 

@@ -14,6 +14,8 @@ from torch_tiers._base.torch_private import (
     DataAssignmentHook,
     HiddenFromModuleCasts,
     Op,
+    forbid_address,
+    is_being_unwrapped,
     is_parameter,
     is_transformed,
     without_subclass_functions,
@@ -28,6 +30,7 @@ from torch_tiers.quant.codecs.base import FEW_TOKENS
 from torch_tiers.quant.geometry import Geometry, Run, as_run, covering_rows
 from torch_tiers.quant.layout import Layout, Rows
 from torch_tiers.quant.weight import Weight
+from torch_tiers.quant.widening import assign
 from torch_tiers.storage.spawning import picklable
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -35,7 +38,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 _FUNCTIONS: dict[object, Callable[..., Any]] = {}
 _OPS: dict[Op | None, Callable[..., Any]] = {}
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_STATE = ("_weight", "_key", "_layout", "_geometry", "_dtype", "_run")
+_STATE = ("_weight", "_key", "_known_layout", "_geometry", "_dtype", "_known_run")
 
 
 def overrides(*functions: object) -> Callable[[Handler], Handler]:
@@ -67,10 +70,10 @@ class WeightTensor(torch.Tensor):
 
     _weight: Weight
     _key: torch.Tensor
-    _layout: Layout
+    _known_layout: Layout
     _geometry: Geometry
     _dtype: torch.dtype
-    _run: Run | None
+    _known_run: Run | None
     _fixed: ClassVar[bool] = False
 
     @staticmethod
@@ -95,15 +98,30 @@ class WeightTensor(torch.Tensor):
                 return WeightTensor.__new__(cls, key, layout, geometry, dtype, device)
         self = wrapper_tensor(cls, *geometry, dtype, device)
         assert isinstance(self, WeightTensor)
-        self._key, self._layout, self._geometry, self._dtype = key, layout, geometry, dtype
-        self._run = as_run(geometry, layout)
+        self._key, self._known_layout, self._geometry, self._dtype = key, layout, geometry, dtype
+        self._known_run = as_run(geometry, layout)
         if type(key) is torch.Tensor and not key.is_meta:
             self._weight = Weight.find(key)
             _data_guard.install()
+            forbid_address(self)
         return self
 
     def __init__(self, *args: object) -> None:
         """Takes the arguments that `__new__` has used."""
+
+    @property
+    def _layout(self) -> Layout:
+        """A write through another view may have widened the weight since this one was made."""
+        weight = self.__dict__.get("_weight")
+        return self._known_layout if weight is None else weight.layout
+
+    @property
+    def _run(self) -> Run | None:
+        weight = self.__dict__.get("_weight")
+        if weight is not None and (layout := weight.layout) is not self._known_layout:
+            self._known_run = as_run(self._geometry, layout)
+            self._known_layout = layout
+        return self._known_run
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -139,6 +157,11 @@ class WeightTensor(torch.Tensor):
 
     @HiddenFromModuleCasts
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        if is_being_unwrapped() and self.requires_grad:
+            raise TiersError(
+                "An exported program cannot train offloaded weights. Call "
+                "model.requires_grad_(False) or tt.materialize(model) before torch.export."
+            )
         return ["_key"], (type(self), self._layout, self._geometry, self._dtype, self.device)
 
     @staticmethod
@@ -169,7 +192,7 @@ class WeightTensor(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        """Takes on other values and stays in its format and place."""
+        """Takes on other values and stays in its place."""
         if not isinstance(value, torch.Tensor) or not value.is_floating_point():
             raise FormatError(f"{self._weight.record.name} can only be set to a float tensor.")
         if not isinstance(value, WeightTensor) or value._fixed != self._fixed:
@@ -185,8 +208,7 @@ class WeightTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> WeightTensor:
         if id(self._weight) not in memo:
             weight = memo[id(self._weight)] = self._weight.copy()
-            weight.family = memo.setdefault(id(weight.family), weight.family.for_copies())
-            weight.family.size += weight.fixed
+            weight.is_deep_copy = True
         twin = memo[id(self)] = wrap(memo[id(self._weight)], self._dtype, self._geometry)
         twin.requires_grad = self.requires_grad
         twin.__dict__.update(copy.deepcopy(attributes(self), memo))
@@ -203,16 +225,15 @@ class WeightTensor(torch.Tensor):
         return plain.__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        # A write may have widened the weight since this view was made.
-        stored = f", format={self.format if hasattr(self, '_weight') else self._layout.format.name}"
-        return f"{type(self).__name__}(shape={self._geometry.size}, dtype={self._dtype}{stored})"
+        size, format = self._geometry.size, self._layout.format.name
+        return f"{type(self).__name__}(shape={size}, dtype={self._dtype}, format={format})"
 
 
 class QuantizedTensor(WeightTensor):
     """A frozen tensor in a fixed format, which acts as a float tensor of its shape and dtype.
 
     Products and lookups run on the stored bytes, and other ops unpack what they need. A write
-    is rounded to the format.
+    widens it to floats, and is exact.
 
     >>> from torch_tiers import quantize
     >>> packed = quantize(torch.ones(64, 64), "q4")
@@ -367,7 +388,7 @@ def _stored_like(model: WeightTensor, value: torch.Tensor) -> WeightTensor:
     old = model._weight
     if tuple(value.shape) == old.layout.shape:
         weight = old.copy()
-        weight.write(0, old.layout.rows, rows_of(value, old.layout), value.dtype)
+        assign(weight, functools.partial(rows_of, value), value.dtype)
         return wrap(weight, value.dtype)
     return _refilled(old, value, fixed=old.fixed)
 

@@ -6,18 +6,18 @@ import itertools
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from torch_tiers.errors import FormatError, StorageError
+from torch_tiers.errors import StorageError
 from torch_tiers.kernels import gpu
 from torch_tiers.quant.blob import Blob, MemoryBlob, Use
 from torch_tiers.quant.codecs import FLOAT_FORMATS, STORED_FORMATS, Loss
 from torch_tiers.quant.layout import Layout, Rows
-from torch_tiers.quant.rounding import Drift, Family, Span, round_write
+from torch_tiers.storage import Extent
 from torch_tiers.storage.spawning import picklable
 
 NewBlob = Callable[[int, int], Blob]
@@ -37,7 +37,7 @@ class Record:
     error: float = 0.0
     """Relative L2 error against the values that it was made from."""
     trainable: bool = False
-    """Whether it asked for gradients before a format froze it."""
+    """Whether it asked for gradients before a format froze it, and has not been frozen since."""
     slow_ops: Counter[str] = field(default_factory=Counter)
     """Calls that unpacked it, by op."""
 
@@ -46,11 +46,33 @@ class Record:
         return replace(self, error=math.hypot(self.error, loss.relative), slow_ops=Counter())
 
 
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """What a widened weight was before its first write."""
+
+    layout: Layout
+    data: Blob | Extent
+    """A file's bytes if one holds them, since those take nothing from a budget."""
+    error: float
+    distance: float = 0.0
+    """The norm of what the present values differ by."""
+    noise: torch.Tensor | float = 0.0
+    """For each row, the norm of the error that the arithmetic of the writes may have added."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.data, Blob):
+            self.data.owners.add(self)
+
+    @classmethod
+    def of(cls, weight: Weight) -> Origin:
+        return cls(weight.layout, weight.blob.source or weight.blob, weight.record.error)
+
+
 class Weight:
     """The values behind a `WeightTensor` and all of its views.
 
-    A `fixed` weight keeps its format and rounds what is written to it. Any other is a float
-    tensor kept elsewhere, and takes on a wider format when a write needs one.
+    A `fixed` weight is frozen, in a format that was asked for. Any other is a float tensor kept
+    elsewhere. Either takes on a wider format when a write needs one.
     """
 
     def __init__(self, layout: Layout, blob: Blob, record: Record, *, fixed: bool) -> None:
@@ -58,8 +80,8 @@ class Weight:
         self.blob = blob
         self.record = record
         self.fixed = fixed
-        self.family = Family()
-        self._drift: Drift | None = None
+        self.origin: Origin | None = None
+        self.is_deep_copy = False
         blob.owners.add(self)
         serial = next(_serials)
         _by_serial[serial] = self
@@ -71,10 +93,8 @@ class Weight:
     def encode(
         cls, rows: Rows, layout: Layout, new_blob: NewBlob, record: Record, *, fixed: bool
     ) -> Weight:
-        blob, loss, offset = new_blob(layout.nbytes, layout.panel_bytes), Loss(), 0
-        for data in layout.encode_tiles(rows, loss, record.name):
-            blob.write(offset, data)
-            offset += data.numel()
+        loss = Loss()
+        blob = _filled(new_blob, layout, layout.encode_tiles(rows, loss, record.name))
         return cls(layout, blob, record.rounded(loss), fixed=fixed)
 
     @staticmethod
@@ -85,7 +105,7 @@ class Weight:
         """An independent weight, which costs nothing until one of the two is written."""
         record = replace(self.record, slow_ops=Counter())
         twin = Weight(self.layout, self.blob, record, fixed=self.fixed)
-        twin.family, twin._drift = self.family, self._drift
+        twin.origin, twin.is_deep_copy = self.origin, self.is_deep_copy
         return twin
 
     def refilled(
@@ -101,7 +121,7 @@ class Weight:
         layout = Layout.of(shape, format, self.layout.transposed and len(shape) in (2, 3))
         record = Record(self.record.name, math.prod(shape) * dtype.itemsize)
         weight = Weight.encode(rows(layout), layout, self.blob.like, record, fixed=fixed)
-        weight.family = self.family
+        weight.is_deep_copy = self.is_deep_copy
         return weight
 
     def move(self, blob: Blob) -> None:
@@ -159,64 +179,89 @@ class Weight:
         ((_, rows),) = self.tiles(start, stop, dtype, use, tile_rows=self.layout.rows)
         return rows
 
-    def write(
-        self, start: int, stop: int, rows: Rows, dtype: torch.dtype, *, edit: bool = False
-    ) -> None:
-        """Replaces rows `start:stop`, which are whole panels, by values of `dtype`.
-
-        An `edit` keeps the blocks that still serve best. Other new values are rounded afresh.
-        """
-        stored_dtype = self.layout.format.dtype
-        if (
-            not self.fixed
-            and stored_dtype
-            and torch.promote_types(stored_dtype, dtype) != stored_dtype
-        ):
-            self._widen(dtype)
+    def in_order(self, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+        """The bytes of the contiguous tensor that it stands for. Pieces are not to be kept."""
         layout = self.layout
-        spans = [(a, min(a + layout.tile_rows, stop)) for a in range(start, stop, layout.tile_rows)]
-        if self.fixed:
-            self._write_rounded(spans, rows, edit)
+        if layout.transposed:
+            starts = range(0, layout.rows, height := layout.shape[-1])
+            tiles = (self.unpack(row, row + height, dtype, Use.COPY).t() for row in starts)
         else:
-            self._store(spans, (layout.encode(rows(*span), Loss()) for span in spans))
+            tiles = (tile for _, tile in self.tiles(0, layout.rows, dtype, Use.COPY))
+        return (tile.reshape(-1).view(torch.uint8) for tile in tiles)
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether a write has taken it out of the format that was asked for."""
+        return self.origin is not None and self.origin.layout != self.layout
+
+    def holds(self, dtype: torch.dtype) -> bool:
+        """Whether its format keeps any value of `dtype` as it is."""
+        own = self.layout.format.dtype
+        return own is not None and torch.promote_types(own, dtype) == own
+
+    def write(self, start: int, stop: int, rows: Rows, dtype: torch.dtype) -> None:
+        """Replaces rows `start:stop` of a float format by values of `dtype`."""
+        assert not self.layout.format.packed
+        self.widen(dtype)
+        layout, blob = self.layout, self._own_blob()
+        for row in range(start, stop, layout.tile_rows):
+            values = rows(row, min(row + layout.tile_rows, stop))
+            blob.write(row * layout.panel_bytes, layout.encode(values, Loss()))
+
+    def overwrite(self, rows: Callable[[Layout], Rows], dtype: torch.dtype) -> None:
+        """Replaces all values, and widens without reading the old ones."""
+        if self.holds(dtype):
+            self.write(0, self.layout.rows, rows(self.layout), dtype)
+        else:
+            layout = self._wide_layout(dtype)
+            self._store(layout, layout.encode_tiles(rows(layout), Loss(), self.record.name))
+
+    def widen(self, dtype: torch.dtype) -> None:
+        """Keeps its values, in a float format that also holds those of `dtype`."""
+        if not self.holds(dtype):
+            layout = self._wide_layout(dtype)
+            self.origin = self.origin or (Origin.of(self) if self.fixed else None)
+            self._store(layout, self.in_order(layout.format.dtype or dtype))
+
+    def narrow(self) -> None:
+        """Takes back the bytes that it had before it widened."""
+        if (origin := self.origin) is None or not self.is_widened:
+            return
+        layout = origin.layout
+        starts = range(0, layout.rows, layout.tile_rows)
+        spans = (layout.byte_range(a, min(a + layout.tile_rows, layout.rows)) for a in starts)
+        self._store(layout, (origin.data.read(*span) for span in spans))
+        is_in_file = isinstance(origin.data, Extent)
+        self.origin = Origin(layout, origin.data, origin.error) if is_in_file else None
 
     def take(self, other: Weight) -> None:
         """Copies the bytes of a weight that has the same layout."""
         if other.blob is not self.blob:
             other.blob.copy_to(self._own_blob())
-        self.record.error, self._drift = other.record.error, other._drift
+        self.record.error, self.origin = other.record.error, other.origin
+
+    def become(self, other: Weight) -> None:
+        """Shares the format and the bytes of a weight that has the same shape."""
+        self.layout, self.record.error, self.origin = other.layout, other.record.error, other.origin
+        self.move(other.blob)
+        self.blob.settle_soon()
 
     def _own_blob(self) -> Blob:
         if len(self.blob.owners) > 1:
             self.move(self.blob.copy_to(self.blob.like(self.blob.nbytes, self.blob.granule_bytes)))
         return self.blob
 
-    def _write_rounded(self, spans: list[Span], rows: Rows, edit: bool) -> None:
-        """Every tile is encoded before any is written, since a value may be refused."""
-        layout, record = self.layout, self.record
-        drift = self._drift or Drift.none(layout.rows, self.blob.source, record.error)
-        try:
-            rounded = round_write(layout, self.blob, drift, spans, rows, edit)
-        except FormatError as error:
-            raise FormatError(f"{record.name} cannot take this write: {error}") from None
-        if rounded is not None:
-            if rounded.harm is not None and self.family.speaks_through(record.name):
-                rounded.harm.warn(record.name, layout.format.name)
-            self._store(spans, rounded.tiles)
-            self._drift, record.error = rounded.drift, rounded.error
+    def _wide_layout(self, dtype: torch.dtype) -> Layout:
+        if (own := self.layout.format.dtype) is None:
+            return Layout.of(self.layout.shape, FLOAT_FORMATS[dtype])
+        return replace(self.layout, format=FLOAT_FORMATS[torch.promote_types(own, dtype)])
 
-    def _store(self, spans: list[Span], tiles: Iterable[torch.Tensor]) -> None:
-        blob = self._own_blob()
-        for span, data in zip(spans, tiles, strict=True):
-            blob.write(self.layout.byte_range(*span)[0], data)
-
-    def _widen(self, dtype: torch.dtype) -> None:
-        layout = replace(self.layout, format=FLOAT_FORMATS[dtype])
-        blob = self.blob.like(layout.nbytes, layout.panel_bytes)
-        for row, tile in self.tiles(0, layout.rows, dtype, Use.COPY):
-            blob.write(row * layout.panel_bytes, tile.view(-1).view(torch.uint8))
+    def _store(self, layout: Layout, pieces: Iterator[torch.Tensor]) -> None:
+        """Moves to a new blob once that is full, so that a failure changes nothing."""
+        blob = _filled(self.blob.like, layout, pieces)
         self.layout = layout
         self.move(blob)
+        blob.settle_soon()
 
     def describe(self) -> dict[str, Any]:
         return describe(self.layout, self.record, self.fixed)
@@ -240,6 +285,14 @@ class Weight:
         if self.blob.device.type == "cpu":
             return self.blob.pool.empty(shape, dtype)
         return torch.empty(shape, dtype=dtype, device=self.blob.device)
+
+
+def _filled(new_blob: NewBlob, layout: Layout, pieces: Iterator[torch.Tensor]) -> Blob:
+    blob, offset = new_blob(layout.nbytes, layout.panel_bytes), 0
+    for data in pieces:
+        blob.write(offset, data)
+        offset += data.numel()
+    return blob
 
 
 def describe(layout: Layout, record: Record, fixed: bool) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_tiers._base.torch_private import Op, written_arguments
+from torch_tiers._base.torch_private import Op, is_parameter, written_arguments
 from torch_tiers.errors import FormatError
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.geometry import covering_rows
@@ -22,18 +22,19 @@ from torch_tiers.quant.tensor import (
     weight_of,
 )
 from torch_tiers.quant.weight import Weight
+from torch_tiers.quant.widening import assign
 
 aten = torch.ops.aten
 _written = functools.cache(written_arguments)
 
 
-def written_weights(op: Op, args: Any, kwargs: Any) -> list[WeightTensor]:
-    """The tensors of ours that a call writes to."""
+def written(op: Op, args: Any, kwargs: Any) -> list[Any]:
+    """The tensors that a call writes to."""
     found: list[Any] = []
     for index, name in _written(op):
         value = args[index] if index < len(args) else kwargs.get(name)
         found += value if isinstance(value, (list, tuple)) else [value]
-    return [value for value in found if isinstance(value, WeightTensor)]
+    return found
 
 
 def write_through(op: Op, targets: list[WeightTensor], args: Any, kwargs: Any) -> Any:
@@ -52,8 +53,9 @@ def write_through(op: Op, targets: list[WeightTensor], args: Any, kwargs: Any) -
     for target in targets:
         if views[id(target)].shape != target.shape:
             raise FormatError(f"{target._weight.record.name} cannot be resized by out=.")
-    for draft in drafts.values():
-        draft.store()
+    for weight, draft in drafts.items():
+        if any(view.numel() for view in by_weight[weight]):
+            draft.store()
     # The foreach ops of optimizers count a write in their kernels, which saw only the drafts.
     torch.autograd.graph.increment_version(targets)
     originals = {id(views[id(target)]): target for target in targets}
@@ -76,13 +78,24 @@ def _copy_(op: Op, target: torch.Tensor, source: torch.Tensor, non_blocking: boo
     if other and other.layout == weight.layout and is_whole(source) and weight.fixed:  # type: ignore[arg-type]
         weight.take(other)
         return target
-    rows = rows_of(source.clone() if other is weight else source, weight.layout)
-
-    def converted(start: int, stop: int) -> torch.Tensor:
-        return rows(start, stop).to(target.device, target.dtype)
-
-    weight.write(0, weight.layout.rows, converted, target.dtype)
+    rows = functools.partial(rows_of, source.clone() if other is weight else source)
+    # peft loads a trained module into a deep copy of the frozen one, which must not round it.
+    assign(weight, rows, target.dtype, is_load=is_parameter(target) and not weight.is_deep_copy)
     return target
+
+
+@implements(aten.set_.source_Tensor, aten.set_.source_Tensor_storage_offset)
+def _set_(op: Op, target: torch.Tensor, source: torch.Tensor, *args: Any, **options: Any) -> Any:
+    if isinstance(target, WeightTensor) or (weight := weight_of(source)) is None:
+        return NotImplemented
+    raise lost_write(weight.record.name, "a tensor that is set to it")
+
+
+def lost_write(name: str, way: str) -> FormatError:
+    return FormatError(
+        f"{name} has no memory of its own, so a write through {way} would be lost. Write to the "
+        "weight itself, read a copy from weight.dequantize(), or call materialize first."
+    )
 
 
 def _writable(op: Op, target: WeightTensor) -> Weight:
@@ -106,18 +119,23 @@ class _Draft:
         is_uneven = layout.transposed and layout.shape[-1] % layout.panel_rows
         span = (0, layout.rows) if is_uneven else (min(starts), max(stops))
         self._start, self._stop = layout.whole_panels(*span)
-        rows = weight.unpack(self._start, self._stop, views[0]._dtype, Use.COPY)
-        self._values = layout.in_tensor_order(rows)
+        self._dtype = views[0]._dtype
+        self._values = self._unpack()
 
     def view(self, target: WeightTensor) -> torch.Tensor:
         return view_in(self._values, self._start, target)
 
     def store(self) -> None:
-        if self._start < self._stop:
-            self._weight.write(self._start, self._stop, self._rows, self._values.dtype, edit=True)
+        weight, layout, dtype = self._weight, self._weight.layout, self._dtype
+        if self._stop - self._start == layout.rows:
+            assign(weight, functools.partial(rows_of, self._values.view(layout.shape)), dtype)
+        elif weight.holds(dtype) or not torch.equal(self._values, self._unpack()):
+            weight.widen(dtype)
+            # Floats may be cut into other rows than packed values are.
+            rows = self._values.view(-1, weight.layout.cols)
+            first = self._start * layout.cols // weight.layout.cols
+            weight.write(first, first + len(rows), lambda a, b: rows[a - first : b - first], dtype)
 
-    def _rows(self, start: int, stop: int) -> torch.Tensor:
-        if (layout := self._weight.layout).transposed:
-            views = layout.transposed_rows(self._values, start - self._start, stop - self._start)
-            return torch.cat(views)
-        return self._values[start - self._start : stop - self._start]
+    def _unpack(self) -> torch.Tensor:
+        rows = self._weight.unpack(self._start, self._stop, self._dtype, Use.COPY)
+        return self._weight.layout.in_tensor_order(rows)

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tuning_subjects import TOKENS, plain, save_llama, streamed, with_lora
 from twins import relative_error, run_python
 
+import torch_tiers as tt
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 
 RUN = """
@@ -88,6 +89,15 @@ def test_a_model_trains_beside_an_earlier_trl(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "trl.trainer.utils", utils)
     loss = use_chunked_loss(model)(input_ids=TOKENS[:1], labels=TOKENS[:1]).loss
     assert relative_error(loss, expected) < 1e-5 and utils._ChunkedLogProbFunction is OfVersion110
+
+
+def test_a_trl_that_lacks_the_private_name_is_refused(tmp_path, monkeypatch):
+    from trl.trainer import utils
+
+    model = use_chunked_loss(plain(save_llama(tmp_path, num_hidden_layers=1)))
+    monkeypatch.delattr(utils, "_ChunkedLogProbFunction")
+    with pytest.raises(tt.TiersError, match="cannot be held to the budget"):
+        model.get_output_embeddings()
 
 
 @pytest.mark.slow

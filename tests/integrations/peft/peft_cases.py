@@ -17,9 +17,7 @@ class Case:
     inputs: dict = field(default_factory=dict)
     added_tokens: int = 0
     rewrites_base: bool = False
-    writes_in_forward: bool = False
     merges_by_product: bool = False
-    adapters: int = 1
     noise: float = 0.05
     """How far the adapter is moved. Its change must stay below the size of the base's weights."""
 
@@ -79,7 +77,7 @@ METHODS = {
     "oft": layers(peft.OFTConfig, oft_block_size=8),
     "osf": layers(peft.OSFConfig),
     "p_tuning": prompt(peft.PromptEncoderConfig, encoder_hidden_size=32),
-    "paca": layers(peft.PacaConfig, random_seed=0, writes_in_forward=True),
+    "paca": layers(peft.PacaConfig, random_seed=0),
     "peanut": layers(peft.PeanutConfig, r=8),
     "poly": layers(peft.PolyConfig, inputs=TASKS, task_type="CAUSAL_LM"),
     "prefix_tuning": prompt(peft.PrefixTuningConfig),
@@ -89,7 +87,7 @@ METHODS = {
     "randlora": layers(peft.RandLoraConfig, r=8, randlora_alpha=16, noise=0.01),
     "road": layers(peft.RoadConfig, group_size=16),
     "shadow": Case(peft.ShadowConfig, {"task_type": "CAUSAL_LM"}),
-    "shira": layers(peft.ShiraConfig, r=4, random_seed=0, writes_in_forward=True),
+    "shira": layers(peft.ShiraConfig, r=4, random_seed=0),
     "supertuning": layers(peft.SupertuningConfig, sparsity=0.9, noise=0.01),
     "tinylora": layers(peft.TinyLoraConfig),
     "trainable_tokens": layers(
@@ -104,7 +102,6 @@ METHODS = {
     "xlora": Case(
         peft.XLoraConfig,
         {"task_type": "CAUSAL_LM", "hidden_size": 64, "xlora_size": 16},
-        adapters=2,
     ),
 }
 

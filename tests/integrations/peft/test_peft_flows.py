@@ -2,13 +2,21 @@
 
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
 import transformers
-from tuning_subjects import TOKENS, VOCAB, plain, save_llama, streamed, trainable, with_lora
-from twins import relative_error
+from tuning_subjects import (
+    TOKENS,
+    VOCAB,
+    plain,
+    save_llama,
+    streamed,
+    take_steps,
+    trainable,
+    with_lora,
+)
+from twins import relative_error, values
 
 import torch_tiers as tt
 from torch_tiers.integrations.huggingface.convert import convert
@@ -33,17 +41,73 @@ def over_floats(model):
     return logits(tt.materialize(copy.deepcopy(model)))
 
 
-def test_merging_warns_once_and_unmerging_brings_the_base_back(folder):
+def test_a_merge_is_the_trained_model_and_unmerging_brings_the_base_back(folder):
     model = with_lora(streamed(folder), target_modules="all-linear", lora_alpha=0.5)
-    before = logits(model)
+    before, trained, formats = logits(model), over_floats(model), tt.report(model).formats
     for _ in range(2):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            model.merge_adapter()
-            model.unmerge_adapter()
-        (warning,) = caught
-        assert "torch-tiers convert MODEL FOLDER --adapter ADAPTER" in str(warning.message)
-        assert torch.equal(logits(model), before)
+        model.merge_adapter()
+        assert relative_error(over_floats(model), trained) < 1e-5
+        model.unmerge_adapter()
+        assert torch.equal(logits(model), before) and tt.report(model).formats == formats
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_merged_model_generates_reports_saves_and_loads(folder, tmp_path, dtype):
+    def answer(model):
+        options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+        return torch.stack(model.generate(IDS[:1], max_new_tokens=4, **options).logits)
+
+    base = tt.from_pretrained(folder, format="q4", ram="2GiB", context=32, dtype=dtype)
+    untuned = answer(base)
+    model = with_lora(base, lora_alpha=16)
+    twin = tt.materialize(copy.deepcopy(model)).merge_and_unload()
+    merged = model.merge_and_unload()
+    assert (
+        relative_error(answer(merged), answer(twin)) < 0.03 < relative_error(untuned, answer(twin))
+    )
+    wide = "fp32" if dtype == torch.float32 else "bf16"
+    assert set(tt.report(merged).formats.values()) == {"q4", "int8", wide}
+    merged.save_pretrained(tmp_path)
+    opened = tt.from_pretrained(tmp_path, context=32, dtype=dtype)
+    for name, weight in twin.state_dict().items():
+        assert torch.equal(values(opened.state_dict()[name]), weight), name
+    assert relative_error(answer(opened), answer(twin)) < 0.03
+
+
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_a_start_that_rewrites_the_base_changes_no_answer(folder, start):
+    model = streamed(folder)
+    before = over_floats(model)
+    assert relative_error(over_floats(with_lora(model, init_lora_weights=start)), before) < 1e-5
+
+
+TRAININGS = {
+    "torch": lambda model, _: take_steps(model, torch.optim.AdamW(model.parameters()), [IDS]),
+    "ours": lambda model, _: take_steps(model, tt.AdamW(model.parameters()), [IDS]),
+    "Trainer": lambda model, output: transformers.Trainer(
+        model,
+        transformers.TrainingArguments(output, max_steps=1, use_cpu=True, report_to=[]),
+        train_dataset=[{"input_ids": ids, "labels": ids} for ids in IDS],
+    ).train(),
+}
+
+
+@pytest.mark.parametrize("way", TRAININGS)
+def test_training_with_no_format_and_no_adapter_is_refused_before_any_update(folder, tmp_path, way):
+    model = tt.from_pretrained(folder, training=True, context=32)
+    with pytest.raises(tt.TiersError, match=r'format="fp32".*adapter.*head'):
+        TRAININGS[way](model, tmp_path)
+    assert all((norm == 1).all() for norm in trainable(model))
+    model.requires_grad_(False).model.norm.requires_grad_(True)
+    TRAININGS[way](model, tmp_path)
+    assert (model.model.norm.weight != 1).any()
+
+
+def test_an_adapter_trains_with_no_format_also_beside_the_norms(folder):
+    model = with_lora(tt.from_pretrained(folder, training=True, context=32))
+    norm = model.base_model.model.model.norm.requires_grad_(True)
+    TRAININGS["torch"](model, None)
+    assert (norm.weight != 1).any()
 
 
 @pytest.mark.parametrize("added_tokens", [0, 1])
@@ -65,16 +129,6 @@ def test_a_packed_merge_of_floats_keeps_a_small_adapter_and_gives_no_warning(fol
     moved = merged.weight.dequantize() - layer.weight.dequantize()
     assert moved.norm() > 2 * change.norm()
     assert (moved * change).sum() / change.square().sum() == pytest.approx(1, abs=0.3)
-
-
-def test_a_base_that_cannot_be_rounded_again_gives_a_route_that_works(folder, tmp_path):
-    model = with_lora(streamed(folder, skip=["down_proj"]))
-    model.save_pretrained(adapter := tmp_path / "adapter")
-    with pytest.warns(tt.TiersWarning, match="convert the base with the options of the training"):
-        convert(folder, tmp_path / "other", format="fp32", adapter=adapter)
-    convert(folder, tmp_path / "packed", format="q4", skip=["down_proj"])
-    convert(tmp_path / "packed", tmp_path / "merged", format="fp32", adapter=adapter)
-    assert relative_error(logits(plain(tmp_path / "merged")), over_floats(model)) < 1e-5
 
 
 def test_a_saved_head_of_an_inactive_adapter_is_not_rounded(folder, tmp_path):

@@ -1,8 +1,6 @@
 """Each of peft's methods trains, saves, loads and merges as it does over a plain twin."""
 
-import contextlib
 import copy
-import warnings
 
 import peft
 import pytest
@@ -13,7 +11,9 @@ from twins import relative_error, values
 
 import torch_tiers as tt
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:peft", "error::torch_tiers.errors.TiersWarning"
+)
 
 IDS = TOKENS[:2, :12]
 IN_CI = {
@@ -24,7 +24,6 @@ IN_CI = {
 }
 # The kernels round activations, which the twin does not.
 TOLERANCE = {"packed": 0.02, "streamed": 1e-4}
-Q4_ERROR = 0.12
 
 
 @pytest.fixture(scope="module")
@@ -73,16 +72,6 @@ def train_a_step(model, case):
     return gradients
 
 
-@contextlib.contextmanager
-def our_warnings():
-    """The list is filled when the block ends."""
-    ours = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield ours
-    ours += [str(each.message) for each in caught if each.category is tt.TiersWarning]
-
-
 def packed_weights(model):
     weights = model.state_dict().items()
     return {name: w.dequantize() for name, w in weights if isinstance(w, tt.QuantizedTensor)}
@@ -113,41 +102,20 @@ def test_a_method_matches_its_plain_twin(folder, tmp_path, name, base):
     twin.load_state_dict(model.state_dict())
     bare, untuned = copy.deepcopy(twin), logits(twin, CASES["lora"])
 
-    with our_warnings() as said:
-        model = adapted(model, case, options)
-    twin = adapted(twin, case, options)
-    is_rounded_again = case.rewrites_base and base == "packed"
-    assert len(said) == is_rounded_again
-    if is_rounded_again:
-        twin.load_state_dict(packed_weights(model), strict=False)
+    model, twin = adapted(model, case, options), adapted(twin, case, options)
     assert trainable(model).keys() == trainable(twin).keys()
-    if case.writes_in_forward and base == "packed":
-        before = packed_weights(model)
-        with our_warnings() as said:
-            train_a_step(model, case)
-        assert len(said) == 1 and "lost in rounding" in said[0]
-        torch.testing.assert_close(packed_weights(model), before, rtol=0, atol=0)
-        return
-
     assert relative_error(train_a_step(model, case), train_a_step(twin, case)) < 3 * tolerance
     tuned = logits(model, case)
     assert relative_error(tuned, logits(twin, case)) < tolerance
     assert relative_error(tuned, untuned) > 10 * TOLERANCE["streamed"]
 
     model.save_pretrained(tmp_path / "adapter")
-    with our_warnings() as said:
-        torch.manual_seed(3)
-        again = peft.PeftModel.from_pretrained(
-            resized(load(folder, base), case), tmp_path / "adapter"
-        )
-    assert len(said) == is_rounded_again
+    torch.manual_seed(3)
+    again = peft.PeftModel.from_pretrained(resized(load(folder, base), case), tmp_path / "adapter")
     assert relative_error(logits(again, case), tuned) < tolerance / 2
-    if is_rounded_again:
-        elsewhere = copy.deepcopy(twin)
-    else:
-        torch.manual_seed(3)
-        elsewhere = peft.PeftModel.from_pretrained(bare, tmp_path / "adapter")
-        assert relative_error(logits(elsewhere, case), tuned) < tolerance
+    torch.manual_seed(3)
+    elsewhere = peft.PeftModel.from_pretrained(bare, tmp_path / "adapter")
+    assert relative_error(logits(elsewhere, case), tuned) < tolerance
 
     check_unmerging(again, elsewhere, case, tolerance)
     check_merging(model, twin, case, tolerance, tmp_path / "merged")
@@ -170,14 +138,11 @@ def check_unmerging(model, twin, case, tolerance):
     before, expected, start = packed_weights(model), logits(model, case), logits(twin, case)
     if refusal_of(lambda: there_and_back(twin)) or relative_error(logits(twin, case), start) > 1e-4:
         return
-    with our_warnings() as said:
-        there_and_back(model)
-    # No file holds these weights, or the merge's own arithmetic is not exact.
-    if case.added_tokens or case.rewrites_base or case.merges_by_product:
-        assert said or relative_error(logits(model, case), expected) < tolerance
-    else:
-        torch.testing.assert_close(packed_weights(model), before, rtol=0, atol=1e-7)
-        assert relative_error(logits(model, case), expected) < tolerance
+    there_and_back(model)
+    assert relative_error(logits(model, case), expected) < tolerance
+    # Where the adapter's start has changed the base, a merge is undone only to float rounding.
+    atol = 1e-6 if case.rewrites_base or case.merges_by_product else 1e-7
+    torch.testing.assert_close(packed_weights(model), before, rtol=0, atol=atol)
 
 
 def check_merging(model, twin, case, tolerance, folder):
@@ -185,15 +150,12 @@ def check_merging(model, twin, case, tolerance, folder):
     if refusal := refusal_of(lambda: merged.append(twin.merge_and_unload())):
         assert refusal_of(lambda: model.merge_and_unload()) is refusal
         return
-    with our_warnings() as said:
-        model = model.merge_and_unload()
+    model = model.merge_and_unload()
     twin, expected = merged[0], merged[0].state_dict()
-    assert len(said) <= case.adapters
     assert model.state_dict().keys() == expected.keys()
     for name, weight in model.state_dict().items():
-        limit = Q4_ERROR if isinstance(weight, tt.QuantizedTensor) else tolerance
-        assert relative_error(values(weight), expected[name]) < limit, name
-    assert said or relative_error(logits(model, case), logits(twin, case)) < tolerance
+        assert relative_error(values(weight), expected[name]) < tolerance, name
+    assert relative_error(logits(model, case), logits(twin, case)) < tolerance
     if expected.keys() == plain(model.name_or_path).state_dict().keys():
         model.save_pretrained(folder)
         opened = tt.from_pretrained(folder, format=None, context=32, optimize=False, progress=False)

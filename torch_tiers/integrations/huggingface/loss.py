@@ -45,6 +45,11 @@ def use_chunked_loss(model: M, chunk_size: Size = 32 * MiB) -> M:
     return model
 
 
+def chunk_bytes_of(module: nn.Module) -> int | None:
+    """The chunk size that `use_chunked_loss` has set on this very module."""
+    return vars(module).get(_KEY)
+
+
 def remove_chunked_loss(model: M) -> M:
     """Undoes `use_chunked_loss`, if it was called."""
     for module in model.modules():

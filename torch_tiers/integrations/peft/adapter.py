@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from safetensors.torch import load_file
 
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.errors import FormatError, StorageError
-from torch_tiers.integrations.peft.base_tag import read_tag
+from torch_tiers.integrations.peft.rounding import Rounding, read_config, unreadable
 
 _PREFIX = "base_model.model."
 _PARTS = {
@@ -32,21 +31,30 @@ _UNMERGEABLE = (
     "alora_invocation_tokens",
     "arrow_config",
     "layer_replication",
-    "target_parameters",
-    "trainable_token_indices",
+    "kasa_config",
     "use_bdlora",
     "use_qalora",
 )
 # Other starts, such as PiSSA's, move a part of the weights into the adapter.
 _STARTS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
-_WAY_OUT = "Use peft's merge_and_unload on a model from from_pretrained with a float format."
+# peft repeats these at each load. The others need data or a random seed to be repeated.
+_REPEATABLE_STARTS = ("pissa", "olora")
+_WRAPPERS = ("base_layer", "original_module", "token_adapter")
+_COPY = re.compile(r"\.modules_to_save(\.[^.]+(?=\.))?")
+_TOKENS = ".trainable_tokens_delta"
+_HEADS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+_LAST_LAYERS = ("score", "classifier", "classifier.out_proj", "qa_outputs")
+_WAY_OUT = "Load it with peft over a model from from_pretrained, and call merge_and_unload."
 
 
 @dataclass(frozen=True)
 class LowRank:
-    """A layer's weight gains `scale * up @ down`. With a `magnitude`, it then takes that norm."""
+    """A weight gains a multiple of `up @ down`. With a `magnitude`, it then takes that norm."""
 
-    scale: float
     down: torch.Tensor
     up: torch.Tensor
     bias: torch.Tensor | None = None
@@ -55,26 +63,34 @@ class LowRank:
 
 @dataclass(frozen=True)
 class Adapter:
-    """`updates` are by module. `whole` holds the tensors that replace the model's, by name."""
-
     folder: Path
+    config: dict[str, Any]
     updates: dict[str, LowRank]
+    """By peft's layer. Those of one module's parameters are nested, each in a `base_layer`."""
     whole: dict[str, torch.Tensor]
-    copied_modules: tuple[str, ...]
-    base_format: str | None
-    """What the base was packed in while the adapter trained, if its folder says so."""
+    """By name, the tensors that replace the model's, and what is tied to them."""
+    copies: dict[str, torch.Tensor]
+    """Those of `modules_to_save`. What was tied to one keeps the old values."""
+    tokens: dict[str, torch.Tensor]
+    """By module, the rows of its `trainable_token_indices`."""
+    rounding: Rounding | None
 
     @classmethod
     def open(cls, adapter_folder: PathLike) -> Adapter:
         folder = as_path(adapter_folder)
-        config, tensors = _read(folder)
+        config = read_config(folder)
         _check_kind(config, folder)
         parts: dict[str, dict[str, torch.Tensor]] = {}
-        whole = {}
-        for key, tensor in tensors.items():
+        whole, copies, tokens = {}, {}, {}
+        copied = config.get("modules_to_save") or ()
+        for key, tensor in _read_tensors(folder).items():
             holder, marker, rest = key.removeprefix(_PREFIX).partition(".lora_")
-            if not marker:
-                whole[holder.replace(".base_layer.", ".")] = tensor
+            name = plain_name(_COPY.sub("", holder))
+            if _TOKENS in name:
+                tokens[name.partition(_TOKENS)[0]] = tensor
+            elif not marker:
+                is_copy = ".original_module." not in key and any(f"{x}." in name for x in copied)
+                (copies if is_copy or is_in_copy(key) else whole)[name] = tensor
             elif (part := _PARTS.get(f"lora_{rest}")) is None:
                 raise FormatError(f"{key} in {folder} is not part of LoRA or DoRA. {_WAY_OUT}")
             elif not tensor.isfinite().all():
@@ -82,37 +98,107 @@ class Adapter:
             else:
                 parts.setdefault(holder, {})[part] = tensor.float()
         updates = {name: _low_rank(name, each, config, folder) for name, each in parts.items()}
-        copied = tuple(config.get("modules_to_save") or ())
-        return cls(folder, updates, whole, copied, read_tag(folder))
+        return cls(folder, config, updates, whole, copies, tokens, Rounding.read(folder))
 
-    def is_copy(self, name: str) -> bool:
-        """Whether the tensor belongs to one of peft's `modules_to_save`."""
-        return any(f"{module}." in name for module in self.copied_modules)
+    def check_mergeable(self) -> None:
+        if not keeps_base(start := self.config.get("init_lora_weights", True)):
+            raise FormatError(
+                f"The adapter in {self.folder} has init_lora_weights={start!r}, which changes the "
+                f"base. {_WAY_OUT}"
+            )
+
+    def load_options(self) -> dict[str, Any]:
+        """The keywords of `from_pretrained` that give a base the head that the adapter trained."""
+        import transformers
+
+        saved = self.whole | self.copies
+        trained_as = str((self.config.get("auto_mapping") or {}).get("base_model_class"))
+        by_class = next((kind for kind in _HEADS.values() if trained_as.endswith(kind)), None)
+        kind = _HEADS.get(self.config.get("task_type") or "", by_class)
+        if kind is None and "score.weight" in saved:
+            kind = _HEADS["SEQ_CLS"]
+        if kind is None:
+            return {}
+        last = [saved[name] for x in _LAST_LAYERS if (name := f"{x}.weight") in saved]
+        labels = {"num_labels": len(last[0])} if last else {}
+        return {"model_class": getattr(transformers, f"AutoModel{kind}"), **labels}
+
+    def vocabulary(self, model: Any) -> dict[str, tuple[int, ...]]:
+        """By name, the shapes of the embeddings and the head, if the adapter has resized them."""
+        if not (saved := self.whole | self.copies):
+            return {}
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        tensors = {
+            f"{prefix}.{name}": tensor
+            for prefix, module in model.named_modules()
+            if module in ends
+            for name, tensor in module.named_parameters()
+        }
+        sizes = (len(saved[n]) for n, t in tensors.items() if len(saved.get(n, t)) != len(t))
+        if (rows := next(sizes, None)) is None:
+            return {}
+        covered = {id(tensor) for name, tensor in tensors.items() if name in saved}
+        if missing := [name for name, tensor in tensors.items() if id(tensor) not in covered]:
+            raise FormatError(
+                f"The adapter in {self.folder} is for {rows} tokens, and lacks {missing[0]} of "
+                "that size. Save it with save_embedding_layers=True."
+            )
+        return {name: (rows, *tensor.shape[1:]) for name, tensor in tensors.items()}
+
+    def scale(self, name: str, rank: int) -> float:
+        """What multiplies the update of the module or the parameter `name`."""
+        patterns = self.config.get("alpha_pattern") or {}
+        matches = (x for key, x in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", name))
+        alpha = next(matches, self.config.get("lora_alpha"))
+        if not isinstance(alpha, int | float):
+            raise StorageError(f"The config of the adapter in {self.folder} has no lora_alpha.")
+        return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+
+    def token_indices(self, module: str) -> list[int]:
+        """Which rows `tokens` has for a module."""
+        indices = self.config.get("trainable_token_indices")
+        if isinstance(indices, dict):
+            indices = next((x for end, x in indices.items() if module.endswith(end)), None)
+        if not isinstance(indices, list) or len(indices) != len(self.tokens[module]):
+            raise StorageError(f"The adapter in {self.folder} names no tokens for {module}.")
+        return indices
+
+    def targets_parameter(self, name: str) -> bool:
+        targets = self.config.get("target_parameters") or ()
+        return any(name == target or name.endswith(f".{target}") for target in targets)
 
 
-def _read(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    path = folder / "adapter_config.json"
+def plain_name(name: str) -> str:
+    """What a module or a tensor is called in a model that peft has not wrapped."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def is_in_copy(name: str) -> bool:
+    return _COPY.search(name) is not None
+
+
+def keeps_base(start: object) -> bool:
+    """Whether this `init_lora_weights` leaves the base's weights as they are."""
+    return str(start).lower() in _STARTS_THAT_KEEP_THE_BASE
+
+
+def _read_tensors(folder: Path) -> dict[str, torch.Tensor]:
+    path = folder / "adapter_model.safetensors"
     try:
-        config = dict(json.loads(path.read_text(encoding="utf-8")))
-        path = folder / "adapter_model.safetensors"
         if not path.exists() and path.with_suffix(".bin").exists():
             path = path.with_suffix(".bin")
-            return config, torch.load(path, "cpu", weights_only=True)
-        return config, load_file(path)
+            return torch.load(path, "cpu", weights_only=True)
+        return load_file(path)
     except (OSError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
-        raise StorageError(
-            f"{path} cannot be read ({error}). Name a folder that peft's save_pretrained wrote."
-        ) from error
+        raise unreadable(path, error) from error
 
 
 def _check_kind(config: dict[str, Any], folder: Path) -> None:
-    reasons = [name for name in _UNMERGEABLE if config.get(name)]
+    reasons = [name for name in _UNMERGEABLE if config.get(name) not in (None, False, [])]
     if config.get("peft_type") != "LORA":
         reasons.insert(0, f"peft_type={config.get('peft_type')!r}")
-    if (
-        str(start := config.get("init_lora_weights", True)).lower()
-        not in _STARTS_THAT_KEEP_THE_BASE
-    ):
+    start = config.get("init_lora_weights", True)
+    if not keeps_base(start) and str(start).lower() not in _REPEATABLE_STARTS:
         reasons.append(f"init_lora_weights={start!r}")
     if reasons:
         raise FormatError(
@@ -128,9 +214,4 @@ def _low_rank(
         raise StorageError(f"The adapter in {folder} has only a part of its tensors for {name}.")
     if "bias" in parts and "magnitude" in parts:
         raise FormatError(f"The adapter in {folder} has both lora_bias and DoRA. {_WAY_OUT}")
-    patterns = config.get("alpha_pattern") or {}
-    matches = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", name))
-    alpha, rank = next(matches, config.get("lora_alpha")), len(parts["down"])
-    if not isinstance(alpha, int | float):
-        raise StorageError(f"The config of the adapter in {folder} has no lora_alpha.")
-    return LowRank(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank), **parts)
+    return LowRank(**parts)

@@ -1,34 +1,41 @@
-"""Puts a saved adapter on a loaded model, for inference and without merging it."""
+"""Puts a saved adapter on a loaded model, without merging it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 
+from torch_tiers._base import transformers_private
 from torch_tiers.errors import FormatError
+from torch_tiers.integrations.peft.adapter import Adapter, plain_name
 
 
-def attach(model: Any, folder: Path, layers: Collection[str]) -> None:
-    """`layers` are those that it has tensors for: peft would skip any that this model lacks."""
-    modules = dict(model.named_modules())
-    way_out = "Name the model that it was trained on."
-    if missing := [name for name in layers if name not in modules]:
+def attach(model: Any, adapter: Adapter, trainable: bool = False) -> None:
+    """Changes the model in place, and leaves it as transformers' `load_adapter` would."""
+    folder, way_out = adapter.folder, "Name the model that it was trained on."
+    # peft would skip any layer or tensor that this model lacks.
+    known = {*dict(model.named_modules(remove_duplicate=False)), *model.state_dict()}
+    layers = set(map(plain_name, adapter.updates))
+    wanted = [*sorted(layers), *adapter.tokens, *adapter.whole, *adapter.copies]
+    if missing := [name for name in wanted if name not in known]:
         raise FormatError(
             f"The adapter in {folder} changes {missing[0]}, which this model lacks. {way_out}"
         )
+    if shapes := adapter.vocabulary(model):
+        # The adapter has all their rows.
+        model.resize_token_embeddings(next(iter(shapes.values()))[0], mean_resizing=False)
     try:
-        PeftModel.from_pretrained(model, folder)
+        PeftModel.from_pretrained(model, folder, is_trainable=trainable)
     except (RuntimeError, ValueError) as error:
         cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
         raise FormatError(
             f"The adapter in {folder} does not fit this model ({cause}). {way_out}"
         ) from error
-    adapted = {name for name, part in model.named_modules() if isinstance(part, LoraLayer)}
-    if unmatched := sorted(adapted.symmetric_difference(layers)):
+    adapted = {plain_name(n) for n, part in model.named_modules() if isinstance(part, LoraLayer)}
+    if unmatched := sorted(adapted ^ layers):
         raise FormatError(
             f"The adapter in {folder} and its config disagree on {unmatched[0]}. {way_out}"
         )
+    transformers_private.mark_own_adapter(model)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,12 +12,14 @@ from transformers.pytorch_utils import Conv1D
 
 from torch_tiers._base.paths import PathLike
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values
-from torch_tiers.errors import FormatError, TiersWarning
-from torch_tiers.integrations.peft.adapter import Adapter, LowRank
-from torch_tiers.integrations.peft.trained_base import trained_base
-from torch_tiers.quant.codecs import Loss
+from torch_tiers.errors import FormatError
+from torch_tiers.integrations.peft.adapter import Adapter, LowRank, plain_name
+from torch_tiers.integrations.peft.trained_base import packed_format, trained_base
+from torch_tiers.quant.codecs import FLOAT_FORMATS, Loss
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import plain_values, rows_of
+
+Tensors = dict[str, torch.Tensor]
 
 _TILE_ELEMENTS = 1 << 20
 _SAMPLE_ROWS = 64
@@ -31,60 +32,99 @@ def merge_adapter(
     """Replaces each adapted weight by one that adds the adapter, in fp32, as its rows are read.
 
     `layouts` says by name how the weights will be stored. Where that is fine enough, the base is
-    first rounded as it was in training. If packing would take much of the adapter's effect, there
-    is a warning. Returns the layouts to use, which differ if the adapter has resized the
-    vocabulary. An adapter that does not fit the model changes nothing.
+    first rounded as it was in training. Returns the layouts to use. Those differ if the adapter has
+    resized the vocabulary, and are floats where packing would take much of the adapter's effect.
+    An adapter that does not fit the model changes nothing.
 
         merge_adapter(request.build(), "./my-lora")
     """
-    adapter = Adapter.open(adapter_folder)
+    adapter, layouts = Adapter.open(adapter_folder), dict(layouts or {})
+    adapter.check_mergeable()
     before = dict(model.named_parameters(remove_duplicate=False))
     before |= dict(model.named_buffers(remove_duplicate=False))
-    after = before | trained_base(model, adapter, layouts or {})
-    vocabulary = _vocabulary(model, adapter) if adapter.whole else {}
-    for name, values in adapter.whole.items():
-        old = _find(before, name, adapter)
-        _check_shape(name, values.shape, vocabulary.get(name, old.shape), adapter)
-        # A module that was saved whole is a copy, so what was tied to it keeps the old values.
-        tied = [name] if adapter.is_copy(name) else [n for n in before if before[n] is old]
-        after |= dict.fromkeys(tied, values.to(old.dtype))
-    changes = {}
-    for holder, update in adapter.updates.items():
-        name = f"{holder}.weight"
-        base = _find(after, name, adapter)
-        after[name] = _merged(name, base, model.get_submodule(holder), update, adapter)
-        changes[name] = base, after[name]
-        if update.bias is not None:
-            bias = _find(after, f"{holder}.bias", adapter)
-            after[f"{holder}.bias"] = (plain_values(bias) + update.scale * update.bias).to(
-                bias.dtype
-            )
-    for name, shape in vocabulary.items():
-        _check_shape(name, shape, after[name].shape, adapter)
-    _assign(model, before, after)
-    if vocabulary:
-        model.config.get_text_config().vocab_size = next(iter(vocabulary.values()))[0]
-    layouts = dict(layouts or {})
+    vocabulary = adapter.vocabulary(model)
     for name, shape in vocabulary.items():
         if (layout := layouts.get(name)) is not None:
             layouts[name] = Layout.of(shape, layout.format)
-    _warn_of_loss(changes, layouts)
+    bases, after = _sum(model, before, adapter, vocabulary, layouts)
+    if lossy := _lossy(before, bases, after, layouts):
+        for name in lossy:
+            layouts[name] = Layout.of(after[name].shape, FLOAT_FORMATS[after[name].dtype])
+        _, after = _sum(model, before, adapter, vocabulary, layouts)
+    _assign(model, before, after)
+    if vocabulary:
+        model.config.get_text_config().vocab_size = next(iter(vocabulary.values()))[0]
     return layouts
 
 
-def _vocabulary(model: Any, adapter: Adapter) -> dict[str, tuple[int, ...]]:
-    """By name, the shapes of the embeddings and the head, if the adapter has resized them."""
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    tensors = {
-        f"{prefix}.{name}": tensor
-        for prefix, module in model.named_modules()
-        if module in ends
-        for name, tensor in module.named_parameters()
-    }
-    for name, tensor in tensors.items():
-        if (rows := len(adapter.whole.get(name, tensor))) != len(tensor):
-            return {name: (rows, *tensor.shape[1:]) for name, tensor in tensors.items()}
-    return {}
+def _sum(
+    model: Any,
+    before: Tensors,
+    adapter: Adapter,
+    vocabulary: Mapping[str, tuple[int, ...]],
+    layouts: Mapping[str, Layout | None],
+) -> tuple[Tensors, Tensors]:
+    """The weights that low-rank updates are added to, and all of the model's tensors afterwards."""
+    after = before | trained_base(model, adapter.rounding, layouts)
+
+    def tied_to(name: str) -> list[str]:
+        return [other for other in before if before[other] is before[name]]
+
+    def fitted(name: str, values: torch.Tensor) -> torch.Tensor:
+        old = _find(before, name, adapter)
+        _check_shape(name, values.shape, vocabulary.get(name, old.shape), adapter)
+        return values.to(old.dtype)
+
+    for name, values in adapter.whole.items():
+        values = fitted(name, values)
+        after |= dict.fromkeys(tied_to(name), values)
+    untouched = dict(after)
+    for holder in adapter.tokens:
+        name = f"{holder}.weight"
+        table = _with_tokens(holder, _find(untouched, name, adapter), adapter)
+        tied = [n for n in tied_to(name) if n.removesuffix(".weight") not in adapter.tokens]
+        after |= dict.fromkeys([name, *tied], table)
+    after |= {name: fitted(name, values) for name, values in adapter.copies.items()}
+    for name, shape in vocabulary.items():
+        _check_shape(name, shape, after[name].shape, adapter)
+    bases = {}
+    for layer, update in adapter.updates.items():
+        name, holder = _target(before, layer, adapter), plain_name(layer)
+        base = bases[name] = _find(after, name, adapter)
+        is_parameter, module = adapter.targets_parameter(name), model.get_submodule(holder)
+        count = len(base) if is_parameter and base.ndim == 3 else 1
+        scale = adapter.scale(name if is_parameter else holder, max(len(update.down) // count, 1))
+        if is_parameter and base.ndim == 3:
+            after[name] = _merged_stack(name, base, module, update, scale, adapter)
+        else:
+            is_flipped = not is_parameter and isinstance(module, (nn.Embedding, Conv1D))
+            after[name] = _merged(name, base, is_flipped, update, scale, adapter)
+        if update.bias is not None:
+            bias = _find(after, f"{holder}.bias", adapter)
+            after[f"{holder}.bias"] = (plain_values(bias) + scale * update.bias).to(bias.dtype)
+    return bases, after
+
+
+def _target(tensors: Tensors, layer: str, adapter: Adapter) -> str:
+    """The parameter that one of peft's layers changes. A module's first is wrapped innermost."""
+    holder = plain_name(layer)
+    own = (name for name in tensors if name.rpartition(".")[0] == holder)
+    targets, depth = [*filter(adapter.targets_parameter, own)], layer.count(".base_layer")
+    return targets[-1 - depth] if depth < len(targets) else f"{layer}.weight"
+
+
+def _with_tokens(holder: str, table: torch.Tensor, adapter: Adapter) -> torch.Tensor:
+    indices, trained = torch.tensor(adapter.token_indices(holder)), adapter.tokens[holder]
+    size = max(len(table), int(indices.max()) + 1), *trained.shape[1:]
+    _check_shape(f"{holder}.weight", size, table.shape, adapter)
+    source = original_values(table).detach()
+
+    def rows(start: int, stop: int) -> torch.Tensor:
+        chosen = (start <= indices) & (indices < stop)
+        values = plain_values(source[start:stop].float())
+        return values.index_copy(0, indices[chosen] - start, trained[chosen].float())
+
+    return LazyTensor.from_rows(table.shape, torch.float32, rows).to(table.dtype)
 
 
 def _find(tensors: Mapping[str, torch.Tensor], name: str, adapter: Adapter) -> torch.Tensor:
@@ -105,12 +145,11 @@ def _check_shape(name: str, found: Any, wanted: Any, adapter: Adapter) -> None:
 
 
 def _merged(
-    name: str, base: torch.Tensor, holder: nn.Module, update: LowRank, adapter: Adapter
+    name: str, base: torch.Tensor, is_flipped: bool, update: LowRank, scale: float, adapter: Adapter
 ) -> torch.Tensor:
+    """A weight that `is_flipped` is kept as (in, out), so DoRA's norm runs down each column."""
     left, right, magnitude = update.up.flatten(1), update.down.flatten(1), update.magnitude
     shape = (len(left), *update.down.shape[1:])
-    # These keep their weight as (in, out), so DoRA's norm runs down each column.
-    is_flipped = isinstance(holder, (nn.Embedding, Conv1D))
     if is_flipped:
         left, right, shape = right.t(), left.t(), shape[::-1]
     _check_shape(name, shape, base.shape, adapter)
@@ -120,7 +159,7 @@ def _merged(
 
     def summed(start: int, stop: int) -> torch.Tensor:
         rows = plain_values(source[start:stop].float()).flatten(1)
-        return torch.addmm(rows, left[start:stop], right, alpha=update.scale)
+        return torch.addmm(rows, left[start:stop], right, alpha=scale)
 
     @functools.cache
     def column_norms() -> torch.Tensor:
@@ -136,6 +175,35 @@ def _merged(
         return values.view(-1, *shape[1:])
 
     return LazyTensor.from_rows(shape, torch.float32, rows).to(base.dtype)
+
+
+def _merged_stack(
+    name: str, base: torch.Tensor, experts: Any, update: LowRank, scale: float, adapter: Adapter
+) -> torch.Tensor:
+    """peft keeps the factors of all experts in one pair of matrices."""
+    count, height, width = base.shape
+    if len(update.down) % count:
+        raise FormatError(
+            f"The adapter in {adapter.folder} is not for a {name} of {count} experts. Merge it "
+            "into the model that it was trained on."
+        )
+    left = update.up.unflatten(1, (-1, count)).permute(2, 0, 1)
+    right = update.down.unflatten(0, (count, -1))
+    if getattr(experts, "is_transposed", False):
+        left, right = right.mT, left.mT
+    _check_shape(name, (count, left.shape[1], right.shape[2]), base.shape, adapter)
+    source = original_values(base).detach()
+
+    def rows(start: int, stop: int) -> torch.Tensor:
+        parts = []
+        for index in range(start // height, -(-stop // height)):
+            span = slice(max(start - index * height, 0), stop - index * height)
+            values = plain_values(source[index, span].float())
+            parts.append(torch.addmm(values, left[index, span], right[index], alpha=scale))
+        return torch.cat(parts)
+
+    merged = LazyTensor.from_rows((count * height, width), torch.float32, rows)
+    return merged.view(base.shape).to(base.dtype)
 
 
 def _assign(
@@ -157,31 +225,34 @@ def _assign(
             config.tie_word_embeddings = False
 
 
-def _warn_of_loss(
-    changes: Mapping[str, tuple[torch.Tensor, torch.Tensor]], layouts: Mapping[str, Layout | None]
-) -> None:
+def _lossy(
+    before: Tensors, bases: Tensors, after: Tensors, layouts: Mapping[str, Layout | None]
+) -> list[str]:
+    """The changed weights that must be stored as floats to give the model that was trained.
+
+    Values that a checkpoint has rounded already would snap back to its grid, or gain its error once
+    more.
+    """
+    packed = {n: x for n in after if (x := layouts.get(n)) is not None and x.format.packed}
+    changed = (name for name in packed if after[name] is not before[name])
+    lossy = [name for name in changed if packed_format(before[name]) == packed[name].format]
+    others = {name: packed[name] for name in bases if name in packed and name not in lossy}
+    return lossy if _keeps_change(bases, after, others) else [*lossy, *others]
+
+
+def _keeps_change(bases: Tensors, after: Tensors, layouts: Mapping[str, Layout]) -> bool:
     """Packs the first rows of each weight with and without the adapter, and compares the two.
 
     What counts is how much of their difference lies along the adapter's change. The rest is noise
     like any rounding's, however much larger than the change it may be.
     """
-    kept, squared_change, formats = 0.0, 0.0, set()
-    for name, pair in changes.items():
-        if (layout := layouts.get(name)) is not None and layout.format.packed:
-            stop = min(_SAMPLE_ROWS, layout.rows)
-            old, new = (rows_of(original_values(t).float(), layout)(0, stop) for t in pair)
-            kept += float(((_rounded(new, layout) - _rounded(old, layout)) * (new - old)).sum())
-            squared_change += float((new - old).square().sum())
-            formats.add(layout.format.name)
-    if kept < _LEAST_KEPT_SHARE * squared_change:
-        warnings.warn(
-            f"Much of the adapter is lost in rounding to {' and '.join(sorted(formats))}, whose "
-            f"error is {min(1 - kept / squared_change, 1):.0%} of the adapter's change, turned "
-            "against it. The merged model will answer more like the base than the tuned one does. "
-            "Merge into bf16, or load the adapter on top of the base.",
-            TiersWarning,
-            stacklevel=3,
-        )
+    kept = squared_change = 0.0
+    for name, layout in layouts.items():
+        pair = (original_values(tensors[name]).float() for tensors in (bases, after))
+        old, new = (rows_of(each, layout)(0, min(_SAMPLE_ROWS, layout.rows)) for each in pair)
+        kept += float(((_rounded(new, layout) - _rounded(old, layout)) * (new - old)).sum())
+        squared_change += float((new - old).square().sum())
+    return kept >= _LEAST_KEPT_SHARE * squared_change
 
 
 def _rounded(rows: torch.Tensor, layout: Layout) -> torch.Tensor:

@@ -115,11 +115,10 @@ class Codec(ABC):
         return nbytes * self.panel_rows * _WHOLE_BLOCKS // self.panel_bytes(_WHOLE_BLOCKS)
 
     @abstractmethod
-    def encode(self, values: Tensor, loss: Loss, previous: Tensor | None = None) -> Tensor:
+    def encode(self, values: Tensor, loss: Loss) -> Tensor:
         """The bytes of the panels that hold `values`, as a flat uint8 tensor. Adds to `loss`.
 
-        `previous` is an earlier encoding of these rows, whose blocks may be kept where they still
-        serve best. Raises FormatError for values that the format cannot hold.
+        Raises FormatError for values that the format cannot hold.
         """
 
     @abstractmethod

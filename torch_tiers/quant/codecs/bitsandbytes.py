@@ -36,7 +36,7 @@ class BitsandbytesCodec(Codec):
         count = _panel_weights(cols)
         return count // 2 + count // BLOCK * 4
 
-    def encode(self, values: Tensor, loss: Loss, previous: Tensor | None = None) -> Tensor:
+    def encode(self, values: Tensor, loss: Loss) -> Tensor:
         values, (rows, cols) = values.detach().float(), values.shape
         if not values.isfinite().all():
             raise FormatError("it holds NaN, infinity or a value too large for float32.")

@@ -25,7 +25,7 @@ class FloatCodec(Codec):
     def panel_bytes(self, cols: int) -> int:
         return cols * self.dtype.itemsize
 
-    def encode(self, values: Tensor, loss: Loss, previous: Tensor | None = None) -> Tensor:
+    def encode(self, values: Tensor, loss: Loss) -> Tensor:
         stored = values.to(self.dtype).contiguous()
         if torch.promote_types(values.dtype, self.dtype) != self.dtype:
             wide = values.to(torch.promote_types(values.dtype, torch.float32))

@@ -30,8 +30,8 @@ class GridCodec(Codec):
     def panel_bytes(self, cols: int) -> int:
         return kernels.panel_bytes(self.name, cols)
 
-    def encode(self, values: Tensor, loss: Loss, previous: Tensor | None = None) -> Tensor:
-        packed = kernels.quantize(values, self.name, previous=previous)
+    def encode(self, values: Tensor, loss: Loss) -> Tensor:
+        packed = kernels.quantize(values, self.name)
         loss.squared_error += packed.squared_error
         loss.squared_norm += packed.squared_norm
         return packed.data

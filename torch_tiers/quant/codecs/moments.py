@@ -23,7 +23,7 @@ class MomentCodec(Codec):
     def panel_bytes(self, cols: int) -> int:
         return moments.row_bytes(cols)
 
-    def encode(self, values: Tensor, loss: Loss, previous: Tensor | None = None) -> Tensor:
+    def encode(self, values: Tensor, loss: Loss) -> Tensor:
         values = values.float().contiguous()
         if not values.isfinite().all() or not (self.is_signed or values.min() >= 0):
             raise FormatError("it holds NaN, infinity or a negative square.")
