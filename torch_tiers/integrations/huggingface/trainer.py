@@ -9,15 +9,19 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from torch_tiers._base.transformers_private import TrainerHooks
 from torch_tiers.errors import StorageError
 from torch_tiers.quant.tensor import WeightTensor, whole_weight
-from torch_tiers.storage import StoredFile
+from torch_tiers.storage import StoredFile, staged_folder
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME, read_file
 from torch_tiers.training import AdamW
 from torch_tiers.training.optim import optimizer_file
+
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+# What a checkpoint has beside the model and the trainer's state, unless `save_only_model` is set.
+_TRAINING_STATE = "optimizer*", SCHEDULER_NAME, "rng_state*.pth"
 
 
 class Trainer(TrainerHooks, transformers.Trainer):
@@ -43,7 +47,23 @@ class Trainer(TrainerHooks, transformers.Trainer):
             resume_from_checkpoint = (
                 _last_whole_checkpoint(Path(self.args.output_dir or "")) or True
             )
+        elif resume_from_checkpoint and not _is_whole(Path(resume_from_checkpoint)):
+            raise StorageError(
+                f"{resume_from_checkpoint} is no checkpoint that was saved to its end. Name an "
+                "earlier one, or pass resume_from_checkpoint=True."
+            )
         return super().train(resume_from_checkpoint, *args, **options)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **options: Any) -> None:
+        """A checkpoint begins with the model, so an older one of that name ends here."""
+        is_checkpoint = self.is_in_train and _CHECKPOINT.fullmatch(Path(output_dir or "").name)
+        if output_dir and is_checkpoint:
+            if self.args.should_save and Path(output_dir).exists():
+                stale = TRAINER_STATE_NAME, SCALER_NAME, *_TRAINING_STATE
+                with staged_folder(output_dir, TRAINER_STATE_NAME, stale):
+                    pass
+            self.accelerator.wait_for_everyone()
+        super().save_model(output_dir, *args, **options)
 
     def _own_optimizer(self) -> AdamW | None:
         optimizer: Any = self.optimizer
@@ -94,7 +114,7 @@ class Trainer(TrainerHooks, transformers.Trainer):
 
 def _last_whole_checkpoint(output: Path) -> str | None:
     """None if there is no checkpoint at all."""
-    names = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in output.glob("*/"))
+    names = (_CHECKPOINT.fullmatch(path.name) for path in output.glob("*/"))
     folders = [output / name[0] for name in sorted(filter(None, names), key=lambda n: -int(n[1]))]
     whole = next(filter(_is_whole, folders), None)
     if folders and whole is None:
@@ -105,9 +125,9 @@ def _last_whole_checkpoint(output: Path) -> str | None:
 
 
 def _is_whole(checkpoint: Path) -> bool:
-    """The trainer's state is the last file of a checkpoint."""
+    """The trainer's state is written last. A deletion that is cut short may leave any files."""
     try:
         json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
     except (FileNotFoundError, ValueError):
         return False
-    return True
+    return len({any(checkpoint.glob(pattern)) for pattern in _TRAINING_STATE}) == 1
