@@ -32,14 +32,17 @@ class Tiling(NamedTuple):
     registers: int
 
 
-def tiling_for(tokens: int, is_light: bool) -> Tiling:
-    """Light products need so few registers that two programs fit a multiprocessor."""
+def tiling_for(tokens: int, terms: int, is_bare: bool) -> Tiling:
+    """The fastest that spills no register. A bare grid is nibbles and a scale, and needs fewest."""
     if tokens <= 2:
         return Tiling(1, 1, 2, 128)
-    if tokens <= 16:
-        group = 8 if tokens <= 8 else 16
-        return Tiling(group, 1, 2 if is_light and group == 8 else 1, 64 if is_light else 128)
-    return Tiling(32, 2 if is_light else 1, 1, 128)
+    is_light = is_bare and terms == 1
+    registers = 64 if is_light else 128
+    if tokens <= 8:
+        return Tiling(8, 1, 1 + is_light, registers)
+    if tokens <= 16 or terms > 1:
+        return Tiling(16, 1, 1, registers)
+    return Tiling(32, 1 + is_light, 1, 128)
 
 
 class _Launcher:
@@ -76,10 +79,8 @@ class Kernels:
 
     def __init__(self, format: str, cols: int, index: int) -> None:
         self._cols, self._tiles, self._index = cols, -(-cols // TILE), index
-        self._grid = grid = triton_tiles.constants_of(GRIDS[format])
-        self._is_light = grid.low_bits == 4 and not (
-            grid.high_bits or grid.sub_bits or grid.has_table
-        )
+        self._grid = triton_tiles.constants_of(grid := GRIDS[format])
+        self._is_bare = grid.bits == 4 and not (grid.has_minimum or grid.sub_bits or grid.table)
         self._is_turing = index >= 0 and driver.active.get_device_capability(index) < (8, 0)
         self._launchers: dict[object, _Launcher] = {}
 
@@ -103,7 +104,7 @@ class Kernels:
         out_stride: int,
     ) -> None:
         """`out = x @ W.T + bias`, in two launches. Only the rows of `out` may lie apart."""
-        tiling = tiling_for(tokens, self._is_light and _TERMS[x.dtype] == 1)
+        tiling = tiling_for(tokens, _TERMS[x.dtype], self._is_bare)
         records = self._rounded(x, tokens, tiling.tokens)
         key = tiling, x.dtype, None if bias is None else bias.dtype
         launcher = self._launchers.get(key) or self._add_product(key, tiling, x.dtype, 1)
@@ -119,7 +120,7 @@ class Kernels:
         if tokens <= _TOKENS_APART * count:
             key = "apart", x.dtype, count
             launcher = self._launchers.get(key) or self._add_product(
-                key, tiling_for(1, False), x.dtype, count
+                key, tiling_for(1, _TERMS[x.dtype], self._is_bare), x.dtype, count
             )
             panels = -(-rows // PANEL) + (rows % PANEL > 0)
             records = self._rounded(x, tokens, 1)
