@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -20,6 +21,7 @@ from torch_tiers.training.recompute import mixin as recompute
 from torch_tiers.training.recompute.checkpoint import checkpoint
 
 _Dict = dict[str, Any]
+_SCORING = "torch_tiers.integrations.huggingface.scoring"  # Importing it imports transformers.
 
 
 def is_ours(module: nn.Module) -> bool:
@@ -32,15 +34,13 @@ def _is_derived(name: str, value: object) -> bool:
     """Whether an attribute is one of our objects, and not one that the user has put there."""
     if isinstance(value, model_methods.ModelMethod):
         return True
-    is_private = name.startswith("_") or name == "hf_quantizer"
-    home = getattr(value, "__module__", None) if is_private else None
-    if not isinstance(home, str) or not home.startswith("torch_tiers."):
-        return False
-    return name.startswith("_tiers_") or name in _THEIR_ATTRIBUTES
+    if name.startswith("_tiers_") or name in (distributed.DDP_IGNORED_NAMES, "hf_quantizer"):
+        return _is_our_class(type(value))
+    return _is_our_loss(value)
 
 
-# Those of other libraries that we fill.
-_THEIR_ATTRIBUTES = (distributed.DDP_IGNORED_NAMES, "_loss_function", "hf_quantizer")
+def _is_our_loss(value: object) -> bool:
+    return isinstance(value, FunctionType) and value.__module__ == _SCORING
 
 
 def split(module: nn.Module, values: _Dict) -> tuple[_Dict, _Dict]:
@@ -56,7 +56,7 @@ def split(module: nn.Module, values: _Dict) -> tuple[_Dict, _Dict]:
         options["ddp_ignored_names"] = names.others
     if any(isinstance(value, model_methods.ModelMethod) for value in derived.values()):
         options["methods"] = True
-    if "_loss_function" in derived:
+    if any(map(_is_our_loss, derived.values())):
         options["chunked_scoring"] = True
     if "hf_quantizer" in derived:
         options["quantizer"] = vars(derived["hf_quantizer"])
