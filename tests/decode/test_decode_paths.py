@@ -231,7 +231,8 @@ def test_a_copy_is_fused_and_independent(duplicate):
     expected, twin = fused(ids).logits, duplicate(fused)
     fused.model.layers[0].mlp.up_proj.weight.data *= -1
     assert torch.equal(twin(ids).logits, expected)
-    assert (note(fused)["fused_calls"], note(twin)["fused_calls"]) == (2, 4)
+    earlier = 2 if duplicate is copy.deepcopy else 0  # A pickle holds no counts.
+    assert (note(fused)["fused_calls"], note(twin)["fused_calls"]) == (2, earlier + 2)
 
 
 def test_materialize_leaves_no_trace():
