@@ -2,7 +2,9 @@
 
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 import openai
 import tokenizers
@@ -10,6 +12,7 @@ import torch
 import transformers
 from tiny_models import build_tiny
 
+from torch_tiers.cli import main
 from torch_tiers.serving.answers import Service
 from torch_tiers.serving.engine import Engine
 from torch_tiers.serving.guard import Limits
@@ -73,3 +76,23 @@ def serving(model, tokenizer, *, context=256, batch=4, queue=8, api_key=None, bo
         finally:
             stop.set()
             thread.join()
+
+
+def reply_of_command(model, chat, *flags):
+    """Runs `torch-tiers serve` in this process, for one request."""
+
+    def ask(url, stop):
+        try:
+            with openai.OpenAI(base_url=url, api_key="-", max_retries=0) as client:
+                return client.chat.completions.create(model=str(model), messages=chat)
+        finally:
+            stop.set()
+
+    def serve_one(service, listener, limits, key, stop):
+        asked.append(pool.submit(ask, url_of(listener), stop))
+        serve(service, listener, limits, key, stop)
+
+    asked = []
+    with ThreadPoolExecutor(1) as pool, mock.patch("torch_tiers.serving.listener.serve", serve_one):
+        assert main(list(map(str, ["serve", model, "--port", 0, "--context", 64, *flags]))) == 0
+    return asked[0].result()

@@ -7,19 +7,15 @@ import re
 import shlex
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
-import openai
 import pytest
 import torch
 import transformers
-from servers import save_tiny
+from servers import reply_of_command, save_tiny
 
 import torch_tiers as tt
 from torch_tiers.cli import main
-from torch_tiers.serving import listener
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "fine-tuning.md").read_text()
@@ -67,22 +63,9 @@ def answer_of_run(arguments, length):
 
 
 def answer_of_serve(name):
-    def ask(url, stop):
-        try:
-            with openai.OpenAI(base_url=url, api_key="-", max_retries=0) as client:
-                return client.chat.completions.create(model=name, messages=CHAT)
-        finally:
-            stop.set()
-
-    def serve_one(service, socket, limits, key, stop, serve=listener.serve):
-        asked.append(pool.submit(ask, listener.url_of(socket), stop))
-        serve(service, socket, limits, key, stop)
-
-    asked, flags = [], f"--adapter lora --port 0 --context 64 --max-new-tokens {MOST_TOKENS}"
-    with ThreadPoolExecutor(1) as pool, mock.patch.object(listener, "serve", serve_one):
-        command("serve", name, *flags.split())
-    [choice], usage = asked[0].result().choices, asked[0].result().usage
-    return [choice.message.content, usage.prompt_tokens, choice.finish_reason == "stop"]
+    reply = reply_of_command(name, CHAT, "--adapter", "lora", "--max-new-tokens", MOST_TOKENS)
+    [choice] = reply.choices
+    return [choice.message.content, reply.usage.prompt_tokens, choice.finish_reason == "stop"]
 
 
 def answers_from_files(page, name, length):

@@ -9,7 +9,8 @@ import torch
 import transformers
 from kills import left_by_kills
 from mock_hub import serving
-from servers import TEMPLATE, byte_tokenizer, generated, save_tiny
+from servers import TEMPLATE, byte_tokenizer, generated, reply_of_command, save_tiny
+from twins import relative_error
 
 import torch_tiers as tt
 from torch_tiers.cli import main
@@ -247,6 +248,8 @@ def test_any_end_token_ends_an_answer_and_is_no_part_of_it(base, capsys, named_b
         "model",
     )
     assert run(capsys, *arguments) == expected + "\n"
+    [choice] = reply_of_command(base, chat, "--format", "fp32").choices
+    assert (choice.message.content, choice.finish_reason) == (expected, "stop")
 
 
 def what_loads(folder, load_model):
@@ -368,3 +371,19 @@ def test_new_weights_never_lie_beside_an_earlier_runs_trainer_state(base, tmp_pa
     *_, last = states = left_by_kills(lambda: model.save_pretrained(out), out)
     resumable = [state for state in states if (state / "trainer_state.json").exists()]
     assert last not in resumable and all(files_of(state).items() >= old for state in resumable)
+
+
+@pytest.mark.parametrize("stored", ["packed", "base.gguf"])
+def test_an_adapter_over_a_quantized_file_keeps_its_answers_and_template(base, tmp_path, stored):
+    convert(base, tmp_path / stored, format="q4")
+    model, folder = load(tmp_path / stored, "auto"), tmp_path / "lora"
+    model.add_adapter(peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    model.save_pretrained(folder)
+    own_tokenizer().save_pretrained(folder)
+    torch.testing.assert_close(logits(load(folder, "auto")), logits(model.eval()))
+    for target in tmp_path / "merged", tmp_path / "merged.gguf":
+        convert(folder, target)
+        found, merged = tt.load_tokenizer(target), load(target, "auto")
+        assert (found.chat_template, found.eos_token_id) == (OWN_TEMPLATE, 1)
+        assert set(merged.generation_config.eos_token_id) == {1, 2}
+        assert relative_error(logits(merged), logits(model)) < 0.05

@@ -162,8 +162,9 @@ def write_folder(
     traits = traits or Traits(None, settings=getattr(model, "generation_config", None))
     sweep(folder := as_path(folder))
     name = WEIGHTS_NAME if packed else FLOAT_WEIGHTS
+    kept: tuple[str, ...] = ()
     if replaces_model:
-        kept, stale = (), side_files.model_files(folder) | _for_trainer(folder)
+        stale = side_files.model_files(folder) | _for_trainer(folder)
         # The weights leave first: without its config, the folder would load as an adapter's.
         weights = (old for old in stale if file_names.matches(old, file_names.WEIGHTS))
         last = [CONFIG, file_names.ADAPTER_CONFIG, *map(glob.escape, weights), name]

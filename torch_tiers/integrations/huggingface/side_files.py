@@ -78,7 +78,7 @@ def _files_of(traits: Traits, with_tokenizer: bool) -> dict[str, Path]:
         files = {n: path for n, path in files.items() if n in stays or not matches(n, TOKENIZER)}
     elif traits.chat_template is not None:
         files = {name: path for name, path in files.items() if not matches(name, CHAT_TEMPLATE)}
-    taken = file_names.PROCESSOR
+    taken: tuple[str, ...] = file_names.PROCESSOR
     if with_tokenizer and traits.given_tokenizer is None:
         taken += TOKENIZER if traits.has_own_tokenizer else CHAT_TEMPLATE
     code = _code_files(traits.adapter) if traits.adapter else ()
@@ -163,7 +163,7 @@ def model_files(folder: Path) -> set[str]:
 
 def _code_files(folder: Path) -> set[str]:
     """The modules that the folder's configs name, and those that they import."""
-    waiting, found = list(_named_modules(folder)), set()
+    waiting, found = list(_named_modules(folder)), set[str]()
     present = set(names_in(folder))
     while waiting:
         if (name := f"{waiting.pop()}.py") in present - found:

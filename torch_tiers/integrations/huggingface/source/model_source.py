@@ -289,8 +289,9 @@ def _base_of(adapter: Repository, hub_options: dict[str, Any]) -> Repository:
     way_out = "Load the model that it was trained on, and add the adapter to that."
     if not (name := config.get("base_model_name_or_path")):
         raise StorageError(f"{adapter.label} is a PEFT adapter that names no base model. {way_out}")
+    hub_options = hub_options | {"revision": config.get("revision")}
     try:
-        return open_model(name, **hub_options | {"revision": config.get("revision")})
+        return open_model(name, **hub_options)
     except StorageError as error:
         raise StorageError(f"{adapter.label} is an adapter of {name}. {error} {way_out}") from error
 
