@@ -22,7 +22,7 @@ class ThreeBits(codecs.Codec):
     def panel_bytes(self, cols):
         return self.panel_rows * -(-cols // BLOCK) * BLOCK_BYTES
 
-    def encode(self, values, loss, previous=None):
+    def encode(self, values, loss):
         rows, cols = values.shape
         x = F.pad(values.float(), (0, -cols % BLOCK, 0, -rows % self.panel_rows)).reshape(-1, BLOCK)
         scales = x.abs().amax(1, keepdim=True).clamp_min(1e-30) / 3

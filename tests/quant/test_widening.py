@@ -79,9 +79,9 @@ def test_an_edit_of_one_row_outlasts_the_undoing_of_a_merge():
 def test_a_rotation_that_is_undone_packs_the_weight_again():
     weight = tt.quantize(mlp(), "q4")[0].weight
     first, turn = weight.dequantize(), torch.linalg.qr(change(1)).Q
-    weight.data = turn @ weight.dequantize()
-    assert torch.equal(weight.dequantize(), turn @ first)
-    weight.data = turn.t() @ weight.dequantize()
+    weight.data = torch.mm(turn, weight.data.clone().t()).t()
+    torch.testing.assert_close(weight.dequantize(), first @ turn.t(), rtol=0, atol=1e-6)
+    weight.data = weight.data @ turn
     assert torch.equal(weight.dequantize(), first) and weight.format == "q4"
 
 

@@ -68,12 +68,19 @@ def _alias(
     tensor: WeightTensor, geometry: Geometry, dtype: torch.dtype | None = None
 ) -> WeightTensor:
     dtype = dtype or tensor._dtype
-    return type(tensor)(tensor._key, tensor._layout, geometry, dtype, tensor.device)
+    return _like(tensor, type(tensor)(tensor._key, tensor._layout, geometry, dtype, tensor.device))
+
+
+def _like(tensor: WeightTensor, result: WeightTensor) -> WeightTensor:
+    if tensor._is_data:
+        result._is_data = True
+    return result
 
 
 @implements(aten.detach.default, aten.alias.default)
 def _same_view(op: Op, tensor: WeightTensor) -> Any:
-    return _alias(tensor, tensor._geometry)
+    # Not `_is_data`, so that `nn.Parameter(weight.data)` is a weight like any other.
+    return type(tensor)(tensor._key, tensor._layout, tensor._geometry, tensor._dtype, tensor.device)
 
 
 @implements(aten.t.default)
@@ -126,7 +133,7 @@ def _copy(op: Op, tensor: WeightTensor, **options: Any) -> Any:
                 weight.blob.read(0, weight.blob.nbytes).to(device), weight.layout.panel_bytes
             )
         )
-    return wrap(weight, dtype, tensor._geometry)
+    return _like(tensor, wrap(weight, dtype, tensor._geometry))
 
 
 @implements(
@@ -221,6 +228,7 @@ def _fits(x: _Tensor, right: WeightTensor) -> bool:
     """Whether `x @ right` is a product of plain tokens and a run of rows, or its transpose."""
     if (
         right._run is None
+        or (right._is_data and right._layout.format.packed)
         or isinstance(x, WeightTensor)
         or x.layout != torch.strided
         or x.ndim != 2

@@ -75,6 +75,8 @@ class WeightTensor(torch.Tensor):
     _dtype: torch.dtype
     _known_run: Run | None
     _fixed: ClassVar[bool] = False
+    _is_data = False
+    """Whether it was taken from `.data`, as by a merge. Its products then round nothing."""
 
     @staticmethod
     def __new__(
@@ -188,7 +190,9 @@ class WeightTensor(torch.Tensor):
     @property
     def data(self) -> torch.Tensor:
         with without_subclass_functions():
-            return super().data
+            data = super().data
+        vars(data)["_is_data"] = True
+        return data
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -321,7 +325,9 @@ def whole_weight(tensor: torch.Tensor) -> Weight | None:
 
 def attributes(tensor: torch.Tensor) -> dict[str, Any]:
     """What others have set on a tensor."""
-    return {name: value for name, value in tensor.__dict__.items() if name not in _STATE}
+    return {
+        name: value for name, value in tensor.__dict__.items() if name not in (*_STATE, "_is_data")
+    }
 
 
 def unpacked(tensor: torch.Tensor, use: Use = Use.COMPUTE) -> torch.Tensor:

@@ -73,6 +73,26 @@ def test_the_rounding_of_the_base_travels_with_the_adapter(folder, tmp_path, bas
     assert relative_error(logits(unrounded), expected) > 1e-4
 
 
+def test_an_adapter_over_a_packed_folder_merges_into_it_or_its_original(folder, tmp_path):
+    convert(folder, packed := tmp_path / "packed", bits=5)
+    model = with_lora(streamed(packed, "auto"))
+    model.save_pretrained(tmp_path / "adapter")
+    check_routes(packed, tmp_path / "adapter", expected := logits(model))
+    convert(folder, tmp_path / "again", format="fp32", adapter=tmp_path / "adapter")
+    assert relative_error(logits(plain(tmp_path / "again")), expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+def test_a_base_that_bitsandbytes_rounded_travels_too(folder, tmp_path, kind):
+    options = {"bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": True}
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+    base = tt.offload(plain(folder, quantization_config=config, device_map="cpu"), ram="2GiB")
+    model = with_lora(base)
+    model.save_pretrained(tmp_path / "adapter")
+    with torch.no_grad():
+        check_routes(folder, tmp_path / "adapter", model.eval()(input_ids=IDS).logits)
+
+
 def test_it_travels_with_an_adapter_that_transformers_added(folder, tmp_path):
     model = streamed(folder)
     model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
@@ -159,8 +179,12 @@ VOCABULARIES = {
 }
 
 
-@pytest.mark.parametrize("is_tied", [True, False])
-@pytest.mark.parametrize("name", VOCABULARIES)
+@pytest.mark.parametrize(
+    ("name", "is_tied"),
+    # peft itself cannot run tokens that are tied to a saved head.
+    [(name, False) for name in VOCABULARIES]
+    + [(name, True) for name in VOCABULARIES if name != "as TRL does"],
+)
 def test_a_trained_vocabulary_merges_and_loads(tmp_path, name, is_tied):
     base = save_llama(tmp_path / "base", num_hidden_layers=1, tie_word_embeddings=is_tied)
     model, (added, options) = streamed(base), copy.deepcopy(VOCABULARIES[name])

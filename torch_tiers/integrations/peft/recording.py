@@ -25,7 +25,7 @@ from torch_tiers.integrations.bitsandbytes import was_taken_over
 from torch_tiers.integrations.peft.adapter import is_in_copy, keeps_base, plain_name
 from torch_tiers.integrations.peft.rounding import BASE_NAME, KEY, Rounding
 from torch_tiers.quant import parameters
-from torch_tiers.quant.codecs import FORMATS
+from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import output_head, select
@@ -136,6 +136,9 @@ def _rounding(model: Any, folder: Path, is_base_kept: bool) -> tuple[Rounding, d
     told = [note, *map(read_notes, model.modules())]
     is_calibrated = any(each.get("calibration", {}).get("weights") for each in told)
     has_weights = bool(packed) and (is_calibrated or was_taken_over(model))
+    for name in packed if has_weights else ():
+        if layouts[name].format.name not in FORMATS:  # No load can ask for it, as with `fp4`.
+            layouts[name] = Layout.of(layouts[name].shape, FLOAT_FORMATS[model.dtype])
     format = note.get("format", "mixed")
     if format is None and not has_weights:
         return Rounding(folder, None, is_in_checkpoint=bool(packed)), packed
@@ -149,12 +152,14 @@ def _base_slots(model: nn.Module) -> list[Slot]:
     return [
         Slot(slot.tensor, [*map(plain_name, slot.names)], slot.holders)
         for slot in parameters.slots(model)
-        if not is_in_copy(slot.name) and not _is_adapters(slot.name, model)
+        if not is_in_copy(slot.name) and not _is_adapters(slot, model)
     ]
 
 
-def _is_adapters(name: str, model: Any) -> bool:
-    return not set(name.split(".")).isdisjoint(getattr(model, "peft_config", ()))
+def _is_adapters(slot: Slot, model: Any) -> bool:
+    """An adapter may have the name of a module, such as `mlp`, but holds no weight of ours."""
+    is_named = not set(slot.name.split(".")).isdisjoint(getattr(model, "peft_config", ()))
+    return is_named and whole_weight(slot.tensor) is None
 
 
 def _is_rounded_to(format: str, model: Any, slots: list[Slot], layouts: dict[str, Layout]) -> bool:
@@ -177,7 +182,9 @@ def _write_weights(model: Any, weights: dict[str, Weight], path: Path) -> None:
         tensors = {}
         for name, weight in weights.items():
             (packed := weight.copy()).narrow()
-            tensors[name] = TensorToWrite(wrap(packed, model.dtype))
+            floats = Layout.of(packed.layout.shape, FLOAT_FORMATS[model.dtype])
+            layout = None if packed.layout.format.name in FORMATS else floats
+            tensors[name] = TensorToWrite(wrap(packed, model.dtype), layout)
         FileContents(tensors, {}, {"source": model.name_or_path}).write(path)
     _last_files[model] = path, (keys, _identity(path))
 

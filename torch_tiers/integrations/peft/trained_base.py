@@ -56,7 +56,7 @@ def trained_base(
             values = _rounded(values_for(slot.tensor, layout, slot.name), layout, slot.name)
         else:
             continue
-        if _is_finer(layouts.get(slot.name), layout.format.bits):
+        if slot.name in stored or _is_finer(layouts.get(slot.name), layout.format.bits):
             rounded |= dict.fromkeys(
                 slot.names, LazyTensor.of(values.float()).to(slot.tensor.dtype)
             )
