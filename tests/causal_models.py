@@ -67,8 +67,9 @@ _SETTINGS = {
     "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_recurrent_layers": 1,
              "n_output_layers": 1, "layer_types": None},
     "dots3_note_vision_encoder": {"adapter_in_dim": 64, "adapter_out_dim": 64},
-    "dots3_note_audio_encoder": {"adapter_out_dim": 64},
+    "dots3_note_audio_encoder": {"adapter_out_dim": 64, "adapter_input_size": 64},
     "qwen3_vl_vision": {"deepstack_visual_indexes": [0]},
+    "dots3_note_text": {"head_dim": 32},
     "dots1": _EXPERTS,
     "ernie4_5_vl_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [3, 3, 2]}},
     "gemma3n_text": _SHARED | {"intermediate_size": 128, "activation_sparsity_pattern": [0.9] * 4},
@@ -104,6 +105,7 @@ NOT_BUILT = {
     **dict.fromkeys(
         ("gemma3n", "fast_vlm wrapper", "perception_lm wrapper"), "its encoder needs timm"
     ),
+    "shieldgemma2 wrapper": "transformers does not load what it saves; its class is gemma3's",
     "inkling_mm_model wrapper": "it needs scipy",
     **dict.fromkeys(
         ("gemma4_assistant", "gemma4_unified_assistant"), "it runs only on another model's states"

@@ -29,6 +29,8 @@ _TOKENS, _PADDING, _KEPT = _CUTS[-1], 7, 30
 _SIZES = TwinSize(), TwinSize(positions=2 * _TOKENS)
 # Of a token's hidden state. Sums in another order differ by about a millionth.
 _TOLERANCE = 2e-4
+# A deep twin with sharp attention magnifies that, so up to here float64 decides.
+_DOUBTED = 0.02
 
 _REMOTE_CODE = "transformers_modules."
 _HOOKS_OF_LIBRARIES = "torch_tiers.", "transformers."
@@ -107,21 +109,30 @@ def _probe(stack: Any, marks: dict[str, bool]) -> str | None:
         try:
             with Sandbox():
                 twin = _running_twin(stack)
-                first, *others = _calls(twin, marks)
-            with (sandbox := Sandbox()):
-                _compare(twin, first)
-            # The sandbox doubles the time, and one call has shown whether it is needed.
-            with sandbox if sandbox.draws else contextlib.nullcontext():
-                for options in others:
-                    _compare(twin, options)
+            error = _worst_error(twin, marks)
+            if _TOLERANCE < error < _DOUBTED:
+                error = _worst_error(twin.double(), marks)
+            if not error <= _TOLERANCE:
+                return f"chunks change a small twin's result by {error:.2%}"
             if not kinds(chunks.text_decoder(stack)) <= kinds(twin):
                 return "its modules change with the length of a call"
         except Unproved as reason:
             return str(reason)
         # The model's code is foreign, and fails in its own way.
-        except Exception as error:
-            return f"its small twin failed ({type(error).__name__}: {error})".splitlines()[0]
+        except Exception as failure:
+            return f"its small twin failed ({type(failure).__name__}: {failure})".splitlines()[0]
     return None
+
+
+def _worst_error(twin: Any, marks: dict[str, bool]) -> float:
+    first, *others = _calls(twin, marks)
+    with (sandbox := Sandbox()):
+        errors = _compare(twin, first)
+    # The sandbox doubles the time, and one call has shown whether it is needed.
+    with sandbox if sandbox.draws else contextlib.nullcontext():
+        for options in others if errors[0] < _DOUBTED else ():
+            errors += _compare(twin, options)
+    return float(torch.stack(errors).max())
 
 
 def _running_twin(stack: Any) -> Any:
@@ -165,28 +176,30 @@ def _calls(twin: Any, marks: dict[str, bool]) -> Iterator[dict[str, Any]]:
     yield last
 
 
-def _compare(twin: Any, options: dict[str, Any]) -> None:
+def _compare(twin: Any, options: dict[str, Any]) -> list[Tensor]:
+    """The errors of the prompt's states, and of the next token's over the cache that is left."""
     name = chunks.cache_argument(twin)
     ours, theirs = ({name: DynamicCache(config=twin.config), "use_cache": True} for _ in range(2))
     # Chunks go first, since a rotary embedding may remember the longest call.
     parts = chunks.run_in_chunks(twin, options | ours, list(pairwise(_CUTS)), 0, 0)
     mask = options.get("attention_mask")
     whole = twin(**options, **{"use_cache": False} if mask is None else theirs)
-    _require_same(parts.last_hidden_state, whole.last_hidden_state, mask)
+    errors = [_error(parts.last_hidden_state, whole.last_hidden_state, mask)]
     if mask is not None and mask[:, -1].all():
         mask = torch.cat([mask, mask[:, -1:]], 1)
         step = {"input_ids": _ids(1), "attention_mask": mask}
         if "position_ids" in options:
             step["position_ids"] = options["position_ids"][:, -1:] + 1
         after_parts, after_whole = (twin(**step, **each)[0] for each in (ours, theirs))
-        _require_same(after_parts, after_whole, mask)
+        errors.append(_error(after_parts, after_whole, mask))
+    return errors
 
 
-def _require_same(actual: Tensor, expected: Tensor, mask: Tensor | None) -> None:
+def _error(actual: Tensor, expected: Tensor, mask: Tensor | None) -> Tensor:
     rows = min(actual.shape[1], expected.shape[1])
     actual, expected = actual[:, -rows:], expected[:, -rows:]
     errors = (actual - expected).flatten(2).norm(dim=2) / expected.flatten(2).norm(dim=2)
-    error = float((errors if mask is None else errors[mask[:, -rows:].bool()]).max())
-    if not error <= _TOLERANCE:
-        padded = "" if mask is None else "padded "
-        raise Unproved(f"chunks change a small twin's result for a {padded}prompt by {error:.2%}")
+    errors = errors.flatten() if mask is None else errors[mask[:, -rows:].bool()]
+    # Rounding is magnified in the odd token. A fault that only a few tokens have is far larger.
+    worst: Tensor = errors.max() if errors.max() > 20 * _TOLERANCE else errors.quantile(0.9)
+    return worst.float()

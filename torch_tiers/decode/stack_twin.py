@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from torch_tiers._base import transformers_private
 from torch_tiers._base.mixins import original_class
-from torch_tiers._base.torch_private import DispatchMode
+from torch_tiers._base.torch_private import DispatchMode, child_table
 from torch_tiers.decode import chunks
 from torch_tiers.decode.twin import Random
 from torch_tiers.decode.twin_config import TwinSize, layer_count, shrink
@@ -51,7 +51,8 @@ class Sandbox(DispatchMode):
             return args[0]  # torch would work this out in Python, and import its compiler.
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name():
             self.draws += 1
-            return op.overloadpacket(*args, **kwargs | {"generator": self._generator})
+            generator = kwargs.get("generator") or self._generator
+            return op.overloadpacket(*args, **kwargs | {"generator": generator})
         return op(*args, **kwargs)
 
 
@@ -128,6 +129,10 @@ def _construct(decoder: nn.Module, config: Any, layers: int) -> Any:
         raise Unproved(f"its small twin would have {count:,} weights")
     twin = cls(config).float().eval()
     randomize(twin.parameters())
+    for name, weight in twin.named_parameters():
+        if name.endswith("A_log"):
+            # A recurrence must remember across a cut, and fast decay is also badly rounded.
+            weight.fill_(-2.5)
     return twin
 
 
@@ -161,4 +166,10 @@ def _wrapped(stack: Any, decoder: nn.Module, twin: Any) -> Any:
         if is_small and not isinstance(part, PreTrainedModel) and all(t.is_meta for t in tensors):
             part.to_empty(device="cpu").float()
             randomize(each.zero_() for each in (*part.parameters(), *part.buffers()))
+    # A model's `device` is that of its first parameter.
+    children = child_table(wrapper)
+    for name in [
+        name for name, part in children.items() if part is not None and twin not in part.modules()
+    ]:
+        children[name] = children.pop(name)
     return wrapper

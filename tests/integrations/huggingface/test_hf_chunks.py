@@ -193,9 +193,40 @@ def test_the_probe_of_a_large_model_runs_once_and_draws_no_random_number(monkeyp
     assert chunk_probe.why_unproved(stack, {}) is None
 
 
+def test_a_trusted_repositorys_own_class_is_loaded_and_probed(tmp_path):
+    plain = build("llama")
+    plain.config.auto_map = {"AutoModelForCausalLM": "own.Own"}
+    plain.save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text(
+        "import torch, transformers\n"
+        "class Stack(transformers.LlamaModel):\n"
+        "    def forward(self, input_ids=None, cache=None, position_ids=None, **kwargs):\n"
+        "        positions = torch.arange(input_ids.shape[1])[None]\n"
+        "        return super().forward(input_ids, cache=cache, position_ids=positions, **kwargs)\n"
+        "class Own(transformers.LlamaForCausalLM):\n"
+        "    def __init__(self, config):\n"
+        "        super().__init__(config)\n"
+        "        self.model = Stack(config)\n"
+    )
+    model = tt.from_pretrained(tmp_path, format=None, context=TOKENS, trust_remote_code=True)
+    assert type(model).__name__ == "Own"
+    assert_same(model, plain)
+    assert "chunks change" in note(model)["prompts_go_whole"]
+
+
 def test_a_loaded_model_is_not_probed_again(tmp_path, monkeypatch):
     build("qwen2").save_pretrained(tmp_path)
     model = tt.from_pretrained(tmp_path, format="int8", context=TOKENS, progress=False)
     monkeypatch.delattr(chunk_probe, "_probe")
     model.generate(prompt(), max_new_tokens=2)
     assert note(model)["chunked_prompts"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind", ["gemma3n_text", "gemma4", "llama4_text", "qwen3_5", "qwen2_5_vl", "deepseek_v3"]
+)
+def test_a_model_of_its_published_size_is_proved(kind):
+    with torch.device("meta"):
+        stack = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind))
+    assert chunk_probe.why_unproved(stack, {}) is None

@@ -188,6 +188,13 @@ def test_a_missing_vector_of_its_own_starts_afresh_with_a_warning(tmp_path):
     torch.testing.assert_close(model(**inputs).logits, expected.eval()(**inputs).logits)
 
 
+def test_a_missing_vector_that_outputs_depend_on_is_an_error(tmp_path):
+    build_tiny("clip")[0].save_pretrained(tmp_path)
+    edit_weights(tmp_path, without("logit_scale"))
+    with pytest.raises(tt.StorageError, match="lacks logit_scale"):
+        load(tmp_path)
+
+
 def test_a_name_that_a_terminal_would_obey_is_logged_as_text(tmp_path, caplog):
     save(tmp_path, "llama")
     edit_weights(tmp_path, lambda state: state | {"a\x1b[2Jb": torch.ones(1)})

@@ -106,11 +106,21 @@ def measure_chunks(
     sizes = chunk_range(batch)
     small, large = min(sizes[0], context), min(sizes[-1], context)
     # A context of one chunk needs no proof until a longer prompt comes.
-    if context > small and (reason := why_unproved(stacks[0], {})):
+    reason = why_unproved(stacks[0], {}) if context > small else None
+    if reason and (len(stacks) == 1 or why_unproved(stacks[1], {})):
         return reason
     takes = inspect.signature(twin.forward).parameters
+    given: dict[str, Any] = {}
+    noting = stacks[1 if reason else 0].register_forward_pre_hook(
+        lambda _, __, kwargs: given.update(kwargs), with_kwargs=True
+    )
     with dry_run(twin, max(batch * context * 8, 1 << 20), cuda_major) as counter:
         output = twin(**sample_inputs(twin, batch, min(context, 2)), use_cache=True)
+        noting.remove()
+        if reason and getattr(given.get("attention_mask"), "ndim", 0) != 2:
+            return reason  # The wrapper makes the whole prompt's masks, which cannot be cut.
+        is_embedded = given.get("inputs_embeds") is not None
+        given.clear()
         name = next((name for name in CACHE_NAMES if name in takes), None)
         cache = _cache_in(output)
         if name is None or cache is None:
@@ -131,6 +141,8 @@ def measure_chunks(
             inputs = sample_inputs(twin, batch, tokens, context - tokens, has_labels=is_scored)
             if "logits_to_keep" in takes and not is_scored:
                 inputs["logits_to_keep"] = 1
+            if reason:  # The wrapper will not go on from a cache, and gives its decoder these.
+                inputs["position_ids"] = torch.arange(context - tokens, context).expand(batch, -1)
             counter.peak_bytes, growth_bytes = counter.live_bytes, _plain_bytes(cache, tokens)
             before_bytes = counter.live_bytes + growth_bytes
             twin(**inputs, **{name: cache}, use_cache=True)
@@ -144,7 +156,7 @@ def measure_chunks(
         _stretch(cache, context)
         fixed_bytes = _plain_bytes(cache, context)
         fixed_bytes += sum(each.nbytes for name in _STATES for each in _states(cache, name))
-    if stacks[0] not in twin.children():
+    if is_embedded:
         # The wrapper embeds the whole prompt before its language model cuts it.
         fixed_bytes += batch * context * state_bytes
     held = [(shape, _held_tokens(shape, window, context)) for shape, window in shapes]
