@@ -36,7 +36,7 @@ def export(func: Any, name: str, values: _Tensor, *args: Any, **options: Any) ->
 class ReadOnlyCopy(_Tensor):
     """Its views are read-only too. Any other op gives a plain tensor."""
 
-    _values: _Tensor
+    _copy: _Tensor
     _name: str
 
     @staticmethod
@@ -44,7 +44,7 @@ class ReadOnlyCopy(_Tensor):
         with torch.inference_mode(False):  # A view must share its base's version counter.
             self = wrapper_tensor(cls, *Geometry.of(values), values.dtype, values.device)
         assert isinstance(self, ReadOnlyCopy)
-        self._values, self._name = values, name
+        self._copy, self._name = values, name
         return self
 
     def __init__(self, *args: object) -> None:
@@ -54,9 +54,9 @@ class ReadOnlyCopy(_Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in EXPORTS:
-            return export(func, args[0]._name, args[0]._values, *args[1:], **kwargs)
+            return export(func, args[0]._name, args[0]._copy, *args[1:], **kwargs)
         if func in _READS or func in _COPIES:
-            return func(args[0]._values, *args[1:], **kwargs)
+            return func(args[0]._copy, *args[1:], **kwargs)
         with without_subclass_functions():
             return func(*args, **kwargs)
 
@@ -74,11 +74,11 @@ class ReadOnlyCopy(_Tensor):
 
         def guarded(tensor: _Tensor) -> _Tensor:
             # Under `inference_mode`, ops that may or may not copy arrive whole.
-            is_view = tensor.untyped_storage() is args[0]._values.untyped_storage()
+            is_view = tensor.untyped_storage() is args[0]._copy.untyped_storage()
             return cls(tensor, args[0]._name) if is_view else tensor
 
         return guarded(result) if isinstance(result, _Tensor) else [*map(guarded, result)]
 
 
 def _plain(value: Any) -> Any:
-    return value._values if isinstance(value, ReadOnlyCopy) else value
+    return value._copy if isinstance(value, ReadOnlyCopy) else value

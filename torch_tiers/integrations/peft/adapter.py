@@ -81,7 +81,9 @@ class Adapter:
         config = read_config(folder)
         _check_kind(config, folder)
         parts: dict[str, dict[str, torch.Tensor]] = {}
-        whole, copies, tokens = {}, {}, {}
+        whole: dict[str, torch.Tensor] = {}
+        copies: dict[str, torch.Tensor] = {}
+        tokens = {}
         copied = config.get("modules_to_save") or ()
         for key, tensor in _read_tensors(folder).items():
             holder, marker, rest = key.removeprefix(_PREFIX).partition(".lora_")

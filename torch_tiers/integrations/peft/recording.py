@@ -95,7 +95,7 @@ def _wrap_peft() -> None:
         with of_rounding(self.get_base_model(), self.peft_config):
             return save(self, *args, **options)
 
-    PeftModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+    PeftModel.save_pretrained = save_pretrained
 
 
 def _keeps_base(config: Any) -> bool:

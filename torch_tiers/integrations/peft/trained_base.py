@@ -46,7 +46,8 @@ def trained_base(
     if not isinstance(format, str):
         format = {name: format[name] for slot in slots for name in slot.names if name in format}
     trained = select(model, slots, format).layouts
-    stored, rounded = rounding.weights(trained), {}
+    stored = rounding.weights(trained)
+    rounded: dict[str, torch.Tensor] = {}
     for slot in fine:
         if (layout := trained.get(slot.name)) is None:
             continue
