@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define TT_ABI_VERSION 4
+#define TT_ABI_VERSION 5
 #define TT_EXPORT __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -38,9 +38,8 @@ typedef struct {
     int64_t kernel;
     tt_matrix matrix;
     tt_floats values;
-    const uint8_t* previous;  // Null, or as many bytes as `matrix`.
-    const uint8_t* prices;    // Null, or a float for each column: what its squared error counts.
-    const uint8_t* trials;    // This and the rest are an `Effort` of kernels/block_search.py.
+    const uint8_t* prices;  // Null, or a float for each column: what its squared error counts.
+    const uint8_t* trials;  // This and the rest are an `Effort` of kernels/block_search.py.
     int64_t trial_count, reach;
     double emphasis;
 } tt_quantize_call;

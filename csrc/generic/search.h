@@ -9,10 +9,10 @@ namespace {
 
 constexpr float kHalfOfLeastScale = 0x1p-25f, kLeastPower = 0x1p-126f;
 
-TT_INLINE Floats as_stored(Floats x, int64_t dtype = TT_FP16) {
+TT_INLINE Floats as_stored(Floats x) {
     uint8_t stored[sizeof x];
-    store_floats(stored, dtype, saturate(x, dtype));
-    return load_floats(stored, dtype);
+    store_floats(stored, TT_FP16, saturate(x, TT_FP16));
+    return load_floats(stored, TT_FP16);
 }
 
 // Among fp16's subnormals, rounding a scale down clips the block or flushes it to zero.
@@ -27,9 +27,8 @@ class Span {
 public:
     Floats error = {}, norm = {};
 
-    // `earlier` is null, or the same span of an earlier encoding.
-    Span(const tt_quantize_call& call, int lane, int tiles, const uint8_t* earlier)
-        : call(call), lane(lane), count(tiles * G::kTileBlocks), earlier(earlier) {}
+    Span(const tt_quantize_call& call, int lane, int tiles)
+        : call(call), lane(lane), count(tiles * G::kTileBlocks) {}
 
     // False if the format cannot hold the values.
     bool read(int64_t row, int64_t col) {
@@ -49,7 +48,6 @@ public:
             scale = lines[0].scale, minimum = lines[0].minimum;
         }
         for (int b = 0; b < count; ++b) round(b);
-        if (earlier) compare_with_earlier();
         write(to);
     }
 
@@ -60,12 +58,10 @@ private:
 
     const tt_quantize_call& call;
     const int lane, count;
-    const uint8_t* const earlier;
     Block<G> blocks[kBlocks];
     Line lines[kBlocks];  // As decoding will see them.
     Floats scale, minimum, sub_scales[kBlocks], sub_minimums[kBlocks];
     Unsigneds words[G::kSpanTiles][G::kBits] = {};
-    Ints keeps_earlier = {};
 
     Line best_fp16(const Block<G>& block) const {
         auto measure = [&](Floats scale, Floats minimum) {
@@ -74,10 +70,6 @@ private:
         Line best = measure(block.ggml_scale, block.origin), fit = block.least_squares(call);
         best.consider(measure(nudged(block.ggml_scale), block.origin));
         best.consider(measure(fit.scale, fit.minimum));
-        if (earlier) {
-            Floats old = G::kHasMinimum ? load_fp16(earlier + G::kMinimumsAt + lane * 2) : Floats{};
-            best.consider(measure(load_fp16(earlier + lane * 2), old));
-        }
         return best;
     }
 
@@ -145,40 +137,13 @@ private:
         }
     }
 
-    // A row keeps what it had if that is no worse, or unpacks to these very values in their dtype.
-    void compare_with_earlier() {
-        Ints unchanged = splat(-1);
-        Floats earlier_error = {};
-        const Block<G>* block = blocks;
-        const int v = lane / kLanes;
-        each_tile<G>(earlier, count / G::kTileBlocks, [&](const StoredTile<G>& tile) {
-            for (int b = 0; b < G::kTileBlocks; ++b, ++block) {
-                Line line = {tile.scale(v, b), tile.minimum(v, b), {}};
-                for (int c = 0; c < block->cols; ++c) {
-                    auto word = Unsigneds(tile.template levels_plus<0>(v, (b * G::kBlock + c) / kWord));
-                    Ints level = Ints(word << (24 - c % kWord * 8)) >> 24;
-                    Floats value = block->value_of(to_floats(level), line), x = block->x[c];
-                    earlier_error += (value - x) * (value - x);
-                    unchanged &= as_stored(value, call.values.dtype) == x;
-                }
-            }
-        });
-        keeps_earlier = unchanged | (earlier_error <= error);
-        error = keeps_earlier ? earlier_error : error;
-    }
-
     void write(uint8_t* to) const {
-        auto put_fp16 = [&](int at, Floats x) {
-            store_fp16(to + at, earlier ? keeps_earlier ? load_fp16(earlier + at) : x : x);
-        };
         if constexpr (G::kExponentScales) {
             Ints exponent = (bits<Ints>(scale) >> 23) + 1;
-            for (int i = 0; i < kLanes; ++i) {
-                to[lane + i] = keeps_earlier[i] ? earlier[lane + i] : uint8_t(exponent[i]);
-            }
+            for (int i = 0; i < kLanes; ++i) to[lane + i] = uint8_t(exponent[i]);
         } else {
-            put_fp16(lane * 2, scale);
-            if (G::kHasMinimum) put_fp16(G::kMinimumsAt + lane * 2, minimum);
+            store_fp16(to + lane * 2, scale);
+            if (G::kHasMinimum) store_fp16(to + G::kMinimumsAt + lane * 2, minimum);
         }
         for (int t = 0; t < count / G::kTileBlocks; ++t) {
             int tile = G::kHeaderBytes + t * G::kTileBytes;
@@ -188,25 +153,18 @@ private:
                 if (G::kHasMinimum) write_field(to, at + G::kSubMinimumsAt, sub_minimums[block]);
             }
             for (int i = 0; i < G::kBits; ++i) {
-                int at = tile + G::kLinesAt + i * G::kLineBytes + lane * kWord;
-                Unsigneds old = earlier ? load<Unsigneds>(earlier + at) : Unsigneds{};
-                store(to + at, keeps_earlier ? old : words[t][i]);
+                store(to + tile + G::kLinesAt + i * G::kLineBytes + lane * kWord, words[t][i]);
             }
         }
     }
 
     // Four rows fill whole bytes of a field.
     void write_field(uint8_t* to, int at, Floats multiples) const {
-        constexpr uint32_t ones = (1u << G::kSubBits) - 1;
         Unsigneds counts = Unsigneds(nearest_ints(multiples) - G::kSubLowest);
         for (int first = 0; first < kLanes; first += 4) {
             int start = at + (lane + first) * G::kSubBits / 8;
-            uint32_t four = 0, old = 0;
-            if (earlier) std::memcpy(&old, earlier + start, G::kSubBits / 2);
-            for (int i = 0; i < 4; ++i) {
-                int shift = i * G::kSubBits;
-                four |= keeps_earlier[first + i] ? old & ones << shift : counts[first + i] << shift;
-            }
+            uint32_t four = 0;
+            for (int i = 0; i < 4; ++i) four |= counts[first + i] << i * G::kSubBits;
             std::memcpy(to + start, &four, G::kSubBits / 2);
         }
     }
@@ -217,9 +175,8 @@ SquaredSums quantize_spans(const tt_quantize_call& call, int64_t panel) {
     int64_t tiles = divide_up(call.matrix.cols, kTile), at = panel * G::panel_bytes(tiles);
     double errors[kPanel] = {}, norms[kPanel] = {};
     for (int64_t t = 0; t < tiles; t += G::kSpanTiles, at += G::kSpanBytes) {
-        const uint8_t* earlier = call.previous ? call.previous + at : nullptr;
         for (int lane = 0; lane < kPanel; lane += kLanes) {
-            Span<G> span(call, lane, int(least(G::kSpanTiles, tiles - t)), earlier);
+            Span<G> span(call, lane, int(least(G::kSpanTiles, tiles - t)));
             if (!span.read(panel * kPanel + lane, t * kTile)) {
                 return {__builtin_nan(""), __builtin_nan("")};
             }

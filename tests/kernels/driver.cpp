@@ -71,7 +71,6 @@ void pack_and_unpack(int64_t kernel, const Case& c, const tt_matrix& matrix, int
     weight.write();
 
     pack.matrix.data = repacked.data();
-    pack.previous = matrix.data;
     expect(tt_quantize(&pack, sums));
     repacked.write();
 

@@ -35,8 +35,6 @@ def test_quantize_takes_a_float_matrix_and_a_packed_format():
     for values in torch.ones(4), torch.ones(2, 2, 2), torch.ones(4, 4, dtype=torch.int32):
         with pytest.raises(FormatError, match="2-D tensors"):
             quantize(values, "q4")
-    with pytest.raises(FormatError, match=r"shape \[288\]"):
-        quantize(torch.ones(4, 4), "q4", previous=torch.zeros(287, dtype=torch.uint8))
 
 
 def test_a_product_checks_its_input_and_bias(matrix):
@@ -134,7 +132,7 @@ def test_the_c_interface_checks_every_field_itself(function):
     bias = {"bias": floats.data_ptr(), "bias_dtype": 0}
     search = dict.fromkeys(["prices", "trials", "trial_count", "reach", "emphasis"], 0)
     fields = {
-        "tt_quantize": {**matrix, **values, "previous": 0, **search},
+        "tt_quantize": {**matrix, **values, **search},
         "tt_unpack": {**matrix, **values, "indices": 0, "count": 20},
         "tt_linear": {**matrix, "tokens": 20, **values, **result, **bias},
     }[function]

@@ -5,11 +5,10 @@ import zlib
 
 import pytest
 import torch
-from kernel_oracles import DTYPES, dense, matrix_of, using
+from kernel_oracles import dense, using
 
 from torch_tiers.errors import FormatError
 from torch_tiers.kernels import PACKED_FORMATS, Matrix, quantize
-from torch_tiers.kernels.layout import GRIDS
 from torch_tiers.quant.codecs import FORMATS
 
 each_grid = pytest.mark.parametrize("format", PACKED_FORMATS)
@@ -95,18 +94,3 @@ def test_a_value_that_the_format_cannot_hold_is_named(kernel, format, value, mes
     weight[20, 69] = value
     with pytest.raises(FormatError, match=message):
         quantize(weight, format)
-
-
-@each_grid
-def test_packing_again_keeps_the_spans_that_did_not_change(kernel, format):
-    span, matrix = GRIDS[format].span, matrix_of(torch.randn(19, 600), format)
-    for dtype in DTYPES:
-        values = matrix.dequantize(dtype)
-        assert torch.equal(quantize(values, format, previous=matrix.data).data, matrix.data)
-    edited = values.clone()
-    edited[17, span : 2 * span] = 6
-    after = Matrix(quantize(edited, format, previous=matrix.data).data, format, 19, 600)
-    after = after.dequantize(dtype)
-    assert after[17, span : 2 * span].tolist() == pytest.approx([6] * span, rel=0.01)
-    after[17, span : 2 * span] = values[17, span : 2 * span]
-    assert torch.equal(after, values)

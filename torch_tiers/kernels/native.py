@@ -16,14 +16,14 @@ from torch_tiers.errors import TiersError
 from torch_tiers.kernels.block_search import Effort
 from torch_tiers.kernels.layout import DTYPE_NUMBERS
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 _BAD_INDEX, _NO_MEMORY = 2, 3
 
 MatrixFields = tuple[int, int, int, int, int]
 """A `tt_matrix`: address, bytes, format number, rows, columns."""
 
 # One packed argument is several times cheaper than having ctypes convert each field.
-_QUANTIZE_CALL = struct.Struct("15qd").pack
+_QUANTIZE_CALL = struct.Struct("14qd").pack
 _MOMENTS_CALL = struct.Struct("10q").pack
 _UNPACK_CALL = struct.Struct("12q").pack
 _LINEAR_CALL = struct.Struct("17q").pack
@@ -89,7 +89,6 @@ class Native:
         format_number: int,
         effort: Effort,
         prices: Tensor | None,
-        previous: Tensor | None,
         data: Tensor,
     ) -> tuple[float, float]:
         """Fills `data`. Returns the squared error and norm: NaN if the values do not fit."""
@@ -98,7 +97,6 @@ class Native:
             self.number,
             *(data.data_ptr(), data.numel(), format_number, *values.shape),
             *(values.data_ptr(), DTYPE_NUMBERS[values.dtype], *values.stride()),
-            0 if previous is None else previous.data_ptr(),
             0 if prices is None else prices.data_ptr(),
             *(trials.buffer_info()[0], len(effort.trials), effort.reach, effort.emphasis),
         )

@@ -14,7 +14,6 @@ from torch_tiers.kernels.layout import (
     DTYPE_NUMBERS,
     GRIDS,
     PANEL,
-    check_data,
     grid_of,
     panel_bytes,
 )
@@ -33,15 +32,11 @@ def quantize(
     values: torch.Tensor,
     format: str,
     *,
-    previous: torch.Tensor | None = None,
     prices: torch.Tensor | None = None,
 ) -> Packed:
     """Packs a 2-D float tensor of any strides, on its own device.
 
-    `previous` is the data of an earlier packing of this shape and format. A row's block, or
-    super-block, keeps that encoding where it is no worse, or where it unpacks to these very values
-    in their dtype. With `prices`, the scales are chosen as if each column's squared error counted
-    so many times.
+    With `prices`, the scales are chosen as if each column's squared error counted so many times.
     Raises FormatError for a NaN, an infinity or a value too large for an fp16 scale.
 
     >>> quantize(torch.ones(16, 32), "q4").data.numel()
@@ -54,9 +49,6 @@ def quantize(
             f"{values.dtype} of shape {list(values.shape)}."
         )
     rows, cols = values.shape
-    if previous is not None:
-        check_data(previous, format, rows, cols)
-        previous = previous.to(values.device)
     if prices is not None:
         prices = prices.to(values.device, torch.float32).reshape(cols).contiguous()
     effort = effort_for(format, prices is not None)
@@ -66,9 +58,9 @@ def quantize(
         return Packed(data, 0.0, 0.0)
     native = library.load() if can_address(values) else None
     if native is None:
-        error, norm = search.quantize(values, format, effort, prices, previous, data)
+        error, norm = search.quantize(values, format, effort, prices, data)
     else:
-        error, norm = native.quantize(values, grid.number, effort, prices, previous, data)
+        error, norm = native.quantize(values, grid.number, effort, prices, data)
     if math.isnan(error):
         raise FormatError(_explain_refusal(values.detach(), format))
     return Packed(data, error, norm)

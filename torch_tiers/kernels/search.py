@@ -34,7 +34,6 @@ def quantize(
     format: str,
     effort: Effort,
     prices: Tensor | None,
-    previous: Tensor | None,
     data: Tensor,
 ) -> tuple[float, float]:
     """Fills `data`. Returns the squared error and norm: NaN if the format cannot hold `values`."""
@@ -45,19 +44,16 @@ def quantize(
         blocks = Blocks(values[start:stop], grid, effort, prices)
         if not blocks.fit_the_format():
             return math.nan, math.nan
-        earlier = None if previous is None else tiles.unpack(previous[where], grid, cols)
-        scales = _multiples(blocks) if grid.sub_bits else _own_numbers(blocks, earlier)
+        scales = _multiples(blocks) if grid.sub_bits else _own_numbers(blocks)
         codes = grid.codes_of(blocks.levels(*scales.of_blocks(grid)))
         encoding = codes.masked_fill(~blocks.real, grid.code_offset).flatten(1), scales
-        if earlier is not None:
-            encoding = _keep_if_no_worse(earlier, encoding, blocks, values.dtype)
         data[where] = tiles.pack(*encoding, grid)
         error += float(_errors(_decoded(encoding, grid), blocks).sum())
         norm += float(blocks.x.square().sum())
     return error, norm
 
 
-def _own_numbers(blocks: Blocks, earlier: Encoding | None) -> Scales:
+def _own_numbers(blocks: Blocks) -> Scales:
     """For a grid in which each block stores its own scale."""
     scale, origin = blocks.ggml_scale, blocks.origin
     if blocks.grid.exponent_scales:
@@ -66,7 +62,6 @@ def _own_numbers(blocks: Blocks, earlier: Encoding | None) -> Scales:
         lines = [(below, origin), (2 * below, origin)]
     else:
         lines = [(scale, origin), (_nudged(scale), origin), blocks.least_squares()]
-        lines += [] if earlier is None else [earlier[1].of_blocks(blocks.grid)]
         lines = [(_as_fp16(scale), _as_fp16(minimum)) for scale, minimum in lines]
     return Scales(*_best((line, blocks.priced_error(*line)) for line in lines))
 
@@ -101,21 +96,6 @@ def _best(rivals: Iterable[tuple[Line, Tensor]]) -> Line:
         scale, minimum = line[0].where(better, scale), line[1].where(better, minimum)
         least = error.where(better, least)
     return scale[..., 0], minimum[..., 0]
-
-
-def _keep_if_no_worse(old: Encoding, new: Encoding, blocks: Blocks, dtype: torch.dtype) -> Encoding:
-    """A row's span is kept too if it unpacks to these very values in their dtype."""
-    grid, values = blocks.grid, _decoded(old, blocks.grid)
-    changes = total((reference.narrow(values, dtype) != blocks.x) & blocks.real)
-    extra_error = _errors(values, blocks) - _errors(_decoded(new, grid), blocks)
-    spans = (_by_span(changes, grid).sum(-1) == 0) | (_by_span(extra_error, grid).sum(-1) <= 0)
-    kept = _by_block(spans, changes, grid)
-    masks = spans, spans, kept, kept
-    numbers = zip(old[1], new[1], masks, strict=True)
-    scales = Scales(
-        *(a.where(mask, b) for a, b, mask in numbers if a is not None and b is not None)
-    )
-    return old[0].where(kept.repeat_interleave(grid.block, 1), new[0]), scales
 
 
 def _decoded(encoding: Encoding, grid: Grid) -> Tensor:
