@@ -37,11 +37,10 @@ def tiling_for(tokens: int, terms: int, is_bare: bool) -> Tiling:
     if tokens <= 2:
         return Tiling(1, 1, 2, 128)
     is_light = is_bare and terms == 1
-    registers = 64 if is_light else 128
     if tokens <= 8:
-        return Tiling(8, 1, 1 + is_light, registers)
+        return Tiling(8, 1, 2, 64) if is_light else Tiling(8, 1, 1, 128)
     if tokens <= 16 or terms > 1:
-        return Tiling(16, 1, 1, registers)
+        return Tiling(16, 1, 1, 128)
     return Tiling(32, 1 + is_light, 1, 128)
 
 
@@ -130,7 +129,7 @@ class Kernels:
             return
         key, sizes = ("grouped", x.dtype, 0), (_GROUPED_TILES, _GROUPED_TOKENS, _GROUPED_ROWS)
         launcher = self._launchers.get(key) or self._add(
-            key, triton_kernels.grouped_kernel, self._grid, *sizes
+            key, triton_kernels.grouped_kernel, self._grid, *sizes, maxnreg=168
         )
         launcher.launch(count * -(-rows // _GROUPED_ROWS), data, x, ends, out.zero_(), rows, tokens)
 
