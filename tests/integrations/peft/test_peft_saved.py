@@ -82,6 +82,7 @@ def test_an_adapter_over_a_packed_folder_merges_into_it_or_its_original(folder, 
     assert relative_error(logits(plain(tmp_path / "again")), expected) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
 def test_a_base_that_bitsandbytes_rounded_travels_too(folder, tmp_path, kind):
     options = {"bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": True}
@@ -177,13 +178,18 @@ VOCABULARIES = {
         {"trainable_token_indices": {"embed_tokens": NEW}, "modules_to_save": ["lm_head"]},
     ),
 }
+IN_CI = {("saved and tied", True), ("new tokens", True), ("as TRL does", False)}
 
 
 @pytest.mark.parametrize(
     ("name", "is_tied"),
     # peft itself cannot run tokens that are tied to a saved head.
-    [(name, False) for name in VOCABULARIES]
-    + [(name, True) for name in VOCABULARIES if name != "as TRL does"],
+    [
+        pytest.param(name, is_tied, marks=[] if (name, is_tied) in IN_CI else pytest.mark.slow)
+        for name in VOCABULARIES
+        for is_tied in (False, True)
+        if (name, is_tied) != ("as TRL does", True)
+    ],
 )
 def test_a_trained_vocabulary_merges_and_loads(tmp_path, name, is_tied):
     base = save_llama(tmp_path / "base", num_hidden_layers=1, tie_word_embeddings=is_tied)
