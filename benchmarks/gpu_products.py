@@ -89,16 +89,7 @@ def float_time(shape, tokens):
 
 def tilings_of(tokens):
     groups = [group for group in (1, 8, 16, 32) if tokens / 4 <= group < max(2 * tokens, 9)]
-    choices = map(Tiling._make, itertools.product(groups, (1, 2, 4), (1, 2, 4), (64, 128)))
-    return [
-        each
-        for each in choices
-        if (
-            each.panels == 1
-            if each.tokens == 1
-            else each.tokens * each.panels <= each.registers / 2
-        )
-    ]
+    return list(map(Tiling._make, itertools.product(groups, (1, 2, 4), (64, 128))))
 
 
 def main():

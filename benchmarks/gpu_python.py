@@ -28,6 +28,8 @@ LAYERS, WIDTH = 96, 1024
 class Free:
     """A stream, an event and a built kernel."""
 
+    stream_id = 0
+
     def __init__(self, *_):
         pass
 
@@ -61,7 +63,7 @@ def make_device_free():
     torch.is_autocast_enabled = "cuda".__eq__  # It refuses `meta`.
     machine.BudgetOptions._gpu = lambda *_: (DEVICE, 2**32)
     gpu._tried = lambda *_: triton_launch
-    triton_launch.triton_products.round_kernel = triton_launch.triton_products.token_kernel = free
+    triton_launch.triton_rounding.round_kernel = triton_launch.triton_products.token_kernel = free
     triton_launch.driver = types.SimpleNamespace(
         active=types.SimpleNamespace(get_current_stream=abs)
     )

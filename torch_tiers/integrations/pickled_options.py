@@ -78,7 +78,8 @@ def _drop_hooks(values: _Dict) -> None:
 
 def _noted_options(module: nn.Module) -> _Dict:
     """Of the calls that change the modules inside too. The one they were given has a note."""
-    noted, options = read_notes(module), {}
+    noted = read_notes(module)
+    options: _Dict = {}
     if "checkpoint" in noted and (recorder := recompute.recorder_in(module)) is not None:
         options["checkpoint"] = recorder.options
     if "context" in noted:
@@ -144,8 +145,8 @@ def _prefill(module: nn.Module, plan: _Dict) -> None:
     from torch_tiers.decode import prefill
     from torch_tiers.tiers.plan.chunking import ChunkCosts
 
-    costs = ChunkCosts(**plan["costs"])
-    prefill.install(module, None, prefill.PrefillPlan(**plan | {"costs": costs}))
+    fields: _Dict = plan | {"costs": ChunkCosts(**plan["costs"])}
+    prefill.install(module, None, prefill.PrefillPlan(**fields))
 
 
 def _fused(module: nn.Module, _: bool) -> None:

@@ -10,12 +10,17 @@ from torch import Tensor
 from triton.runtime import driver
 
 from torch_tiers.errors import TiersError
-from torch_tiers.kernels import reference, triton_kernels, triton_products, triton_tiles
+from torch_tiers.kernels import (
+    reference,
+    triton_kernels,
+    triton_products,
+    triton_rounding,
+    triton_tiles,
+)
 from torch_tiers.kernels.layout import GRIDS, PANEL, TILE
 
 _UNPACK_TILES = 4
 _ROUND_TILES = 16
-_GROUPED_TILES = 2
 _GROUPED_TOKENS = _GROUPED_ROWS = 32
 # Up to so many tokens for each matrix of a stack, each token is multiplied by itself.
 _TOKENS_APART = 2
@@ -27,7 +32,6 @@ class Tiling(NamedTuple):
     """What one program of a product takes. None of it changes a result's bits."""
 
     tokens: int
-    panels: int
     unroll: int
     registers: int
 
@@ -35,13 +39,10 @@ class Tiling(NamedTuple):
 def tiling_for(tokens: int, terms: int, is_bare: bool) -> Tiling:
     """The fastest that spills no register. A bare grid is nibbles and a scale, and needs fewest."""
     if tokens <= 2:
-        return Tiling(1, 1, 2, 128)
-    is_light = is_bare and terms == 1
+        return Tiling(1, 2, 128)
     if tokens <= 8:
-        return Tiling(8, 1, 2, 64) if is_light else Tiling(8, 1, 1, 128)
-    if tokens <= 16 or terms > 1:
-        return Tiling(16, 1, 1, 128)
-    return Tiling(32, 1 + is_light, 1, 128)
+        return Tiling(8, 2, 64) if is_bare and terms == 1 else Tiling(8, 1, 128)
+    return Tiling(16 if tokens <= 16 or terms > 1 else 32, 1, 128)
 
 
 class _Launcher:
@@ -107,7 +108,7 @@ class Kernels:
         records = self._rounded(x, tokens, tiling.tokens)
         key = tiling, x.dtype, None if bias is None else bias.dtype
         launcher = self._launchers.get(key) or self._add_product(key, tiling, x.dtype, 1)
-        programs = -(-rows // (PANEL * tiling.panels)) * -(-tokens // tiling.tokens)
+        programs = -(-rows // PANEL) * -(-tokens // tiling.tokens)
         if tiling.tokens == 1:
             launcher.launch(programs, data, records, bias, None, out, rows, tokens, out_stride, 0)
         else:
@@ -127,18 +128,19 @@ class Kernels:
                 panels * tokens, data, records, None, ends, out, rows, tokens, rows, count
             )
             return
-        key, sizes = ("grouped", x.dtype, 0), (_GROUPED_TILES, _GROUPED_TOKENS, _GROUPED_ROWS)
+        tiles = 4 // x.element_size()  # float32 has no tensor core, and fills the registers.
+        key, sizes = ("grouped", x.dtype, 0), (tiles, _GROUPED_TOKENS, _GROUPED_ROWS)
         launcher = self._launchers.get(key) or self._add(
-            key, triton_kernels.grouped_kernel, self._grid, *sizes, maxnreg=168
+            key, triton_kernels.grouped_kernel, self._grid, *sizes, num_warps=8, maxnreg=255
         )
         launcher.launch(count * -(-rows // _GROUPED_ROWS), data, x, ends, out.zero_(), rows, tokens)
 
     def _rounded(self, x: Tensor, tokens: int, group: int) -> Tensor:
         key, terms, padded = ("round", x.dtype, group), _TERMS[x.dtype], tokens + -tokens % group
         launcher = self._launchers.get(key) or self._add(
-            key, triton_products.round_kernel, terms, group, _ROUND_TILES
+            key, triton_rounding.round_kernel, terms, group, _ROUND_TILES
         )
-        nbytes = padded * self._tiles * terms * triton_products.RECORD_BYTES.value
+        nbytes = padded * self._tiles * terms * triton_rounding.RECORD_BYTES.value
         records = x.new_empty(nbytes, dtype=torch.uint8)
         launcher.launch(padded * -(-self._tiles // _ROUND_TILES), x, records, tokens)
         return records
@@ -151,7 +153,7 @@ class Kernels:
             most_count = 1 << (count - 1).bit_length()
             kernel, warps, sizes = triton_products.token_kernel, chains // 4, [most_count]
         else:
-            kernel, warps, sizes = triton_products.tokens_kernel, chains, [*tiling[:2]]
+            kernel, warps, sizes = triton_products.tokens_kernel, chains, [tiling.tokens]
         # Told of its registers, the assembler issues all the loads of a step together.
         options = {"num_warps": warps, "maxnreg": tiling.registers}
         return self._add(key, kernel, *shared, *sizes, self._is_turing, **options)

@@ -1,7 +1,6 @@
 """Products of packed weights with activations that are rounded to int8, on the tensor cores.
 
-Importing this module imports Triton. `round_kernel` writes the activations as records, and
-`token_kernel` or `tokens_kernel` multiplies by them.
+Importing this module imports Triton. triton_rounding.py writes the activations as records.
 
 A tensor in the product has one element for each thread. A line of a tile is then already an operand
 of the `mma` instruction, so weights go from memory to the tensor cores without passing through
@@ -18,6 +17,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from torch_tiers.kernels.triton_rounding import ORIGIN, ORIGIN_BITS, RECORD_BYTES
 from torch_tiers.kernels.triton_tiles import (
     kernel,
     load_codes,
@@ -26,14 +26,9 @@ from torch_tiers.kernels.triton_tiles import (
     tile_offsets,
 )
 
-RECORD_BYTES = tl.constexpr(48)
-"""Of one token's 32 columns: the codes, then as floats the scale, the sum, and each half's sum."""
 CHAINS = tl.constexpr(16)
 _STEP_TILES = tl.constexpr(2 * CHAINS)
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-# The bits of this float, plus a small integer, are the bits of their sum.
-_ORIGIN = tl.constexpr(12582912.0)
-_ORIGIN_BITS = tl.constexpr(0x4B400000)
 _MMA = tl.constexpr(
     "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {$0,$1,$2,$3},{$4,$5},{$6},{$7,$8,$9,$10};"
 )
@@ -41,50 +36,6 @@ _TURING_MMA = tl.constexpr(
     "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {$0,$1},{$4},{$6},{$7,$8};"
     "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {$2,$3},{$5},{$6},{$9,$10};"
 )
-
-
-@kernel
-def round_kernel(
-    x: tl.tensor,
-    records: tl.tensor,
-    tokens: tl.tensor,
-    COLS: tl.constexpr,
-    TERMS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    TILES: tl.constexpr,
-) -> None:
-    """Fills records [groups of tokens, tiles, TERMS, TOKENS]. Tokens past the last are zeros.
-
-    Each term after the first rounds what the earlier ones have left.
-    """
-    COUNT: tl.constexpr = (COLS + 31) // 32
-    RUNS: tl.constexpr = (COUNT + TILES - 1) // TILES
-    token = tl.program_id(0) // RUNS
-    tile = (tl.program_id(0) % RUNS * TILES + tl.arange(0, TILES))[:, None]
-    at = tl.arange(0, 32)[None, :]
-    col, inside = tile * 32 + at, tile < COUNT
-    left = tl.load(x + token * COLS + col, mask=col < tl.where(token < tokens, COLS, 0), other=0)
-    left = left.to(tl.float32)
-    first = (token // TOKENS * COUNT + tile) * (TERMS * TOKENS) + token % TOKENS
-    for term in tl.static_range(TERMS):
-        # As integers, infinities and NaNs are greater than every finite magnitude.
-        peak = tl.max(left.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
-        is_usable = (peak >= 7 << 23) & (peak < 255 << 23)  # From 2 ** -120 on.
-        peak = peak.to(tl.float32, bitcast=True)
-        scale = peak / 127
-        codes = tl.where(is_usable, left * (127 / tl.where(is_usable, peak, 1.0)), 0.0)
-        codes = (codes + _ORIGIN) - _ORIGIN
-        left -= codes * scale
-        record = records + (first + term * TOKENS) * RECORD_BYTES
-        place = at % 16 // 4 * 8 + at // 16 * 4 + at % 4  # A thread's two words lie together.
-        tl.store(record.to(tl.pointer_type(tl.int8)) + place, codes.to(tl.int8), mask=inside)
-        numbers = (record + 32).to(tl.pointer_type(tl.float32))
-        both = tl.sum(codes, 1, keep_dims=True)
-        low = tl.sum(tl.where(at < 16, codes, 0.0), 1, keep_dims=True)
-        tl.store(numbers, scale, mask=inside)
-        tl.store(numbers + 1, scale * both, mask=inside)
-        tl.store(numbers + 2, scale * low, mask=inside)
-        tl.store(numbers + 3, scale * (both - low), mask=inside)
 
 
 @triton.jit
@@ -189,7 +140,7 @@ def _add_tile(
 
 @triton.jit
 def _no_dots(lane: tl.tensor) -> tl.tuple:
-    origin = tl.zeros_like(lane) + _ORIGIN_BITS
+    origin = tl.zeros_like(lane) + ORIGIN_BITS
     return (origin, origin, origin, origin), (origin, origin, origin, origin)
 
 
@@ -214,9 +165,9 @@ def _add_scaled(
         scale, minimum = load_numbers(header, tile, block, lane // 4, ODD, inside, has_header, GRID)
         dot = dots[block][2 * ODD + INPUT].to(tl.float32, bitcast=True)
         if _IS_INTERPRETED:  # noqa: SIM108  # Its `fma` rounds twice.
-            dot = (dot - _ORIGIN) * scale
+            dot = (dot - ORIGIN) * scale
         else:  # The same bits, as a scale is short enough to multiply the origin exactly.
-            dot = tl.fma(dot, scale, scale * -_ORIGIN)
+            dot = tl.fma(dot, scale, scale * -ORIGIN)
         total = tl.fma(dot, input_scale, total)
         if GRID.has_minimum:
             total = tl.fma(minimum, sums[block], total)
@@ -265,7 +216,7 @@ def _one_token(
     numbers = records + taken * (TERMS * RECORD_BYTES)
     even, odd = tl.zeros(thread.shape, tl.float32), tl.zeros(thread.shape, tl.float32)
     for step in tl.range(0, (COLS + 31) // 32, _STEP_TILES, loop_unroll_factor=UNROLL):
-        dots = ()
+        dots: tl.tuple = ()
         for term in tl.static_range(TERMS):
             at = codes + term * RECORD_BYTES
             low, high = _load_two(at, _is_inside(step + given, COLS), tl.int32)
@@ -353,6 +304,31 @@ def _store(
     tl.store(target, result.to(out.dtype.element_ty), mask=inside & (token < tokens))
 
 
+@triton.jit
+def _add_eight(
+    totals: tl.tuple,
+    AT: tl.constexpr,
+    places: tl.tuple,
+    lane: tl.tensor,
+    inside: tl.tensor,
+    has_header: tl.tensor,
+    GRID: tl.constexpr,
+    IS_TURING: tl.constexpr,
+) -> tl.tuple:
+    """The four totals from `4 * AT` on, plus one tile's products with eight tokens."""
+    header, tile, codes, numbers = places
+    inputs = _load_two(codes, inside, tl.int32)
+    dots = _add_tile(_no_dots(lane), tile, inputs, lane, inside, GRID, IS_TURING)
+    added: tl.tuple = ()
+    for j in tl.static_range(4):
+        total, record = totals[4 * AT + j], numbers + j % 2 * RECORD_BYTES
+        total = _add_scaled(
+            total, dots, j // 2, j % 2, header, tile, record, lane, inside, has_header, GRID
+        )
+        added += (total,)
+    return added
+
+
 @kernel
 def tokens_kernel(
     data: tl.tensor,
@@ -367,69 +343,48 @@ def tokens_kernel(
     TERMS: tl.constexpr,
     UNROLL: tl.constexpr,
     TOKENS: tl.constexpr,
-    PANELS: tl.constexpr,
     IS_TURING: tl.constexpr,
 ) -> None:
-    """One program multiplies `TOKENS` tokens by `PANELS` panels. Each warp carries a chain."""
+    """One program multiplies `TOKENS` tokens by one panel. Each warp carries a chain."""
     STEP_BYTES: tl.constexpr = _STEP_TILES // 8 * GRID.eight_tiles_bytes
     SHARED: tl.constexpr = GRID.span_tiles > 1
     TERM_BYTES: tl.constexpr = TOKENS * RECORD_BYTES
     EIGHTS: tl.constexpr = TOKENS // 8
     groups = tl.cdiv(tokens, TOKENS)
-    group, panel = tl.program_id(0) % groups, tl.program_id(0) // groups * PANELS
+    group, panel = tl.program_id(0) % groups, tl.program_id(0) // groups
     thread = tl.arange(0, 32 * CHAINS)
     lane, first = thread % 32, thread // 32 * 2
     records += (group * ((COLS + 31) // 32) + first) * (TERMS * TERM_BYTES)
     codes = records + lane // 4 * RECORD_BYTES + lane % 4 * 8
     numbers = records + lane % 4 * (2 * RECORD_BYTES)
+    start = panel_start(data, panel, COLS, GRID)
     header, tile = tile_offsets(first, GRID)
-    starts, totals = (), ()
-    for p in tl.static_range(PANELS):
-        starts += (panel_start(data, tl.minimum(panel + p, (rows - 1) // 16), COLS, GRID),)
-        for _ in tl.static_range(4 * EIGHTS):
-            totals += (tl.zeros(thread.shape, tl.float32),)
+    header, tile = start + header, start + tile
+    totals: tl.tuple = ()
+    for _ in tl.static_range(4 * EIGHTS):
+        totals += (tl.zeros(thread.shape, tl.float32),)
     for step in tl.range(0, (COLS + 31) // 32, _STEP_TILES, loop_unroll_factor=UNROLL):
         for i in tl.static_range(2):
-            inside = _is_inside(step + first + i, COLS)
+            inside, here = _is_inside(step + first + i, COLS), tile + i * GRID.tile_stride
+            span = header if SHARED else header + i * GRID.tile_stride
             has_span = _is_inside(step + first, COLS) if SHARED else inside
             for term in tl.static_range(TERMS):
-                added = ()
-                for p in tl.static_range(PANELS):
-                    here = starts[p] + tile + i * GRID.tile_stride
-                    span = starts[p] + header + i * GRID.tile_stride * (not SHARED)
-                    for eight in tl.static_range(EIGHTS):
-                        offset = (i * TERMS + term) * TERM_BYTES + eight * 8 * RECORD_BYTES
-                        inputs = _load_two(codes + offset, inside, tl.int32)
-                        dots = _add_tile(
-                            _no_dots(lane), here, inputs, lane, inside, GRID, IS_TURING
-                        )
-                        for j in tl.static_range(4):
-                            total = totals[(p * EIGHTS + eight) * 4 + j]
-                            record = numbers + (offset + j % 2 * RECORD_BYTES)
-                            total = _add_scaled(
-                                total,
-                                dots,
-                                j // 2,
-                                j % 2,
-                                span,
-                                here,
-                                record,
-                                lane,
-                                inside,
-                                has_span,
-                                GRID,
-                            )
-                            added += (total,)
+                added: tl.tuple = ()
+                for eight in tl.static_range(EIGHTS):
+                    offset = (i * TERMS + term) * TERM_BYTES + eight * 8 * RECORD_BYTES
+                    places = span, here, codes + offset, numbers + offset
+                    added += _add_eight(
+                        totals, eight, places, lane, inside, has_span, GRID, IS_TURING
+                    )
                 totals = added
         header, tile = header + STEP_BYTES, tile + STEP_BYTES
         codes += _STEP_TILES * TERMS * TERM_BYTES
         numbers += _STEP_TILES * TERMS * TERM_BYTES
     output = tl.arange(0, 128)
-    for at in tl.static_range(PANELS * EIGHTS):
+    for at in tl.static_range(EIGHTS):
         even = tl.join(totals[4 * at], totals[4 * at + 1])
         odd = tl.join(totals[4 * at + 2], totals[4 * at + 3])
         chains = tl.reshape(tl.join(even, odd), (CHAINS, 8, 8, 2))
         result = _sum_chains(tl.reshape(tl.permute(chains, (2, 1, 3, 0)), (128, CHAINS)), GRID)
-        token = group * TOKENS + at % EIGHTS * 8 + output // 16
-        row = (panel + at // EIGHTS) * 16 + output % 16
+        token, row = group * TOKENS + at * 8 + output // 16, panel * 16 + output % 16
         _store(out, bias, result, token, row, rows, tokens, out_stride)
