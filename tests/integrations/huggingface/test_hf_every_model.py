@@ -29,11 +29,12 @@ WHOLE = {
     "falcon_mamba", "glm_moe_dsa", "hy_v4", "jamba", "kolibri1_1", "mamba", "moshi",
     "recurrent_gemma", "zamba", "zamba2", "glm5_next wrapper", "hy_v4_vl wrapper",
     "dots3_note wrapper", "paligemma wrapper", "unlimited_ocr wrapper", "git",
+    "mistral_large4 wrapper",
     # They have a cache of their own kind, or go on from it one token at a time.
     "cpmant", "megatron-bert", "minimax", "openai-gpt", "prophetnet", "qwen4", "qwen4_exp",
     "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text", "reformer", "rembert",
     "roc_bert", "rwkv", "xlm", "xlnet", "xlstm", "evolla wrapper", "qwen4 wrapper",
-    "qwen4_exp wrapper", "qwen4_moe wrapper",
+    "qwen4_exp wrapper", "qwen4_moe wrapper", "granite4_vision wrapper",
     # No twin or no dry run stands for them.
     "big_bird", "blt", "jetmoe", "phi4_multimodal", "chameleon wrapper", "kosmos-2.5 wrapper",
 }
