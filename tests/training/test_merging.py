@@ -118,7 +118,6 @@ def test_pefts_own_merge_takes_effect(tiny_lm, use_dora, safe_merge, format, tol
     [
         ({"peft_type": "IA3"}, "peft_type='IA3'"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
-        ({"init_lora_weights": "olora"}, "changes the base"),
         ({"init_lora_weights": "astra"}, "astra"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"use_dora": True}, "only a part of its tensors"),

@@ -132,10 +132,36 @@ def test_checkpoints_share_a_calibrated_base_and_its_loss_is_named(folder, tmp_p
         convert(folder, tmp_path / "merged", format="fp32", adapter=files[1].parent)
 
 
-def test_pissa_loads_over_the_base_that_it_started_from(folder, tmp_path):
-    model = moved(with_lora(streamed(folder), init_lora_weights="pissa"))
-    model.save_pretrained(tmp_path)
-    assert relative_error(logits(tt.from_pretrained(tmp_path, context=32)), logits(model)) < 1e-5
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_a_start_that_changed_the_base_merges_and_loads(folder, tmp_path, start):
+    options = {"init_lora_weights": start, "lora_alpha": 3, "use_dora": start == "olora"}
+    model = moved(with_lora(streamed(folder), **options))
+    model.save_pretrained(tmp_path / "adapter")
+    check_routes(folder, tmp_path / "adapter", logits(model))
+    with pytest.raises(tt.BudgetError, match="merge this adapter"):
+        convert(folder, tmp_path / "tight", format="fp32", adapter=tmp_path / "adapter", ram="1KiB")
+
+
+@pytest.mark.parametrize("is_trained_on", [True, False])
+def test_the_rounding_holds_until_plain_peft_trains_on(folder, tmp_path, is_trained_on):
+    model = with_lora(streamed(folder), task_type="CAUSAL_LM")
+    model.save_pretrained(tmp_path / "first")
+    again = peft.PeftModel.from_pretrained(plain(folder), tmp_path / "first", is_trainable=True)
+    model = moved(again) if is_trained_on else model
+    again.save_pretrained(tmp_path / "adapter")
+    check_routes(folder, tmp_path / "adapter", logits(model))
+
+
+def test_a_resized_vocabulary_loads_with_no_warning_of_its_keys(folder, tmp_path):
+    (model := streamed(folder)).resize_token_embeddings(VOCAB + 3, mean_resizing=False)
+    with_lora(model, modules_to_save=["lm_head"]).save_pretrained(tmp_path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*adapter keys")
+        tt.from_pretrained(tmp_path, context=32)
+    config = json.loads((path := tmp_path / "adapter_config.json").read_text())
+    path.write_text(json.dumps(config | {"modules_to_save": None}))
+    with pytest.raises(tt.FormatError, match="disagree on lm_head"):
+        tt.from_pretrained(tmp_path, context=32)
 
 
 def test_an_adapter_of_an_earlier_release_is_merged_over_the_base_in_its_readme(tmp_path):

@@ -13,6 +13,7 @@ from torch_tiers.integrations.huggingface import loader
 from torch_tiers.integrations.huggingface.export import as_floats, write_folder
 from torch_tiers.integrations.huggingface.load.options import LoadOptions
 from torch_tiers.integrations.huggingface.load.request import LoadRequest
+from torch_tiers.integrations.peft.adapter import Adapter
 from torch_tiers.quality.modules import too_small
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS, find_format
@@ -34,6 +35,10 @@ def convert(source: PathLike, folder: PathLike, **keywords: Any) -> FileContents
     options = LoadOptions.of(**keywords)
     request = LoadRequest.open(source, options, options.limits.resolve(described=True))
     file = _gguf_file(request, folder) if names_gguf(folder) else None
+    if request.traits.adapter is not None:
+        needed_bytes, budget = Adapter.open(request.traits.adapter).start_bytes(), request.budget
+        if budget.ram_bytes < needed_bytes:
+            raise too_small(budget.spelled["ram"], "ram", needed_bytes, "merge this adapter into")
     if request.traits.adapter is None or options.calibration is None:
         return _convert(request, folder, file, _origin(request))
     with _merged(request, source) as merged:

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.errors import FormatError, StorageError
-from torch_tiers.integrations.peft.rounding import Rounding, read_config, unreadable
+from torch_tiers.integrations.peft.rounding import Rounding, read_config, read_tensors
+from torch_tiers.integrations.peft.starts import STARTS, work_bytes
 
 _PREFIX = "base_model.model."
 _PARTS = {
@@ -37,11 +36,9 @@ _UNMERGEABLE = (
 )
 # Other starts, such as PiSSA's, move a part of the weights into the adapter.
 _STARTS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
-# peft repeats these at each load. The others need data or a random seed to be repeated.
-_REPEATABLE_STARTS = ("pissa", "olora")
 _WRAPPERS = ("base_layer", "original_module", "token_adapter")
 _COPY = re.compile(r"\.modules_to_save(\.[^.]+(?=\.))?")
-_TOKENS = ".trainable_tokens_delta"
+TOKENS = ".trainable_tokens_delta"
 _HEADS = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
@@ -85,11 +82,11 @@ class Adapter:
         copies: dict[str, torch.Tensor] = {}
         tokens = {}
         copied = config.get("modules_to_save") or ()
-        for key, tensor in _read_tensors(folder).items():
+        for key, tensor in read_tensors(folder).items():
             holder, marker, rest = key.removeprefix(_PREFIX).partition(".lora_")
-            name = plain_name(_COPY.sub("", holder))
-            if _TOKENS in name:
-                tokens[name.partition(_TOKENS)[0]] = tensor
+            name = copied_name(holder)
+            if TOKENS in name:
+                tokens[name.partition(TOKENS)[0]] = tensor
             elif not marker:
                 is_copy = ".original_module." not in key and any(f"{x}." in name for x in copied)
                 (copies if is_copy or is_in_copy(key) else whole)[name] = tensor
@@ -102,12 +99,16 @@ class Adapter:
         updates = {name: _low_rank(name, each, config, folder) for name, each in parts.items()}
         return cls(folder, config, updates, whole, copies, tokens, Rounding.read(folder))
 
-    def check_mergeable(self) -> None:
-        if not keeps_base(start := self.config.get("init_lora_weights", True)):
-            raise FormatError(
-                f"The adapter in {self.folder} has init_lora_weights={start!r}, which changes the "
-                f"base. {_WAY_OUT}"
-            )
+    @property
+    def start(self) -> str | None:
+        """The one of `STARTS` that has changed the base, if any."""
+        start = str(self.config.get("init_lora_weights")).lower()
+        return start if start in STARTS else None
+
+    def start_bytes(self) -> int:
+        """The memory that repeating the start takes."""
+        shapes = ((len(x.up), x.down.shape[1]) for x in self.updates.values())
+        return max((work_bytes(self.start, *x) for x in shapes), default=0) if self.start else 0
 
     def load_options(self) -> dict[str, Any]:
         """The keywords of `from_pretrained` that give a base the head that the adapter trained."""
@@ -175,6 +176,11 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
+def copied_name(name: str) -> str:
+    """As `plain_name`, where a copy of `modules_to_save` has the name of its original."""
+    return plain_name(_COPY.sub("", name))
+
+
 def is_in_copy(name: str) -> bool:
     return _COPY.search(name) is not None
 
@@ -184,24 +190,17 @@ def keeps_base(start: object) -> bool:
     return str(start).lower() in _STARTS_THAT_KEEP_THE_BASE
 
 
-def _read_tensors(folder: Path) -> dict[str, torch.Tensor]:
-    path = folder / "adapter_model.safetensors"
-    try:
-        if not path.exists() and path.with_suffix(".bin").exists():
-            path = path.with_suffix(".bin")
-            return torch.load(path, "cpu", weights_only=True)
-        return load_file(path)
-    except (OSError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
-        raise unreadable(path, error) from error
-
-
 def _check_kind(config: dict[str, Any], folder: Path) -> None:
     reasons = [name for name in _UNMERGEABLE if config.get(name) not in (None, False, [])]
     if config.get("peft_type") != "LORA":
         reasons.insert(0, f"peft_type={config.get('peft_type')!r}")
     start = config.get("init_lora_weights", True)
-    if not keeps_base(start) and str(start).lower() not in _REPEATABLE_STARTS:
-        reasons.append(f"init_lora_weights={start!r}")
+    if not reasons and not keeps_base(start) and str(start).lower() not in STARTS:
+        raise FormatError(
+            f"The adapter in {folder} has init_lora_weights={start!r}, which changed the base in a "
+            "way that its folder does not tell. Call merge_and_unload where it is trained, or save "
+            "it with peft's path_initial_model_for_weight_conversion."
+        )
     if reasons:
         raise FormatError(
             f"The adapter in {folder} has {reasons[0]}, so it is not plain LoRA or DoRA. {_WAY_OUT}"

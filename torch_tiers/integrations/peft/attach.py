@@ -9,7 +9,13 @@ from peft.tuners.lora import LoraLayer
 
 from torch_tiers._base import transformers_private
 from torch_tiers.errors import FormatError
-from torch_tiers.integrations.peft.adapter import Adapter, plain_name
+from torch_tiers.integrations.peft.adapter import (
+    TOKENS,
+    Adapter,
+    copied_name,
+    is_in_copy,
+    plain_name,
+)
 
 
 def attach(model: Any, adapter: Adapter, trainable: bool = False) -> None:
@@ -27,14 +33,21 @@ def attach(model: Any, adapter: Adapter, trainable: bool = False) -> None:
         # The adapter has all their rows.
         model.resize_token_embeddings(next(iter(shapes.values()))[0], mean_resizing=False)
     try:
-        PeftModel.from_pretrained(model, folder, is_trainable=trainable)
+        # peft saves some tensors under two names, and would warn of one. We check them instead.
+        PeftModel.from_pretrained(
+            model, folder, is_trainable=trainable, strict_adapter_check="ignore"
+        )
     except (RuntimeError, ValueError) as error:
         cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
         raise FormatError(
             f"The adapter in {folder} does not fit this model ({cause}). {way_out}"
         ) from error
     adapted = {plain_name(n) for n, part in model.named_modules() if isinstance(part, LoraLayer)}
-    if unmatched := sorted(adapted ^ layers):
+    held = [*model.state_dict()]
+    copies = {copied_name(name) for name in held if is_in_copy(name)}
+    tokens = {plain_name(name).partition(TOKENS)[0] for name in held if TOKENS in name}
+    unplaced = (adapter.copies.keys() - copies) | (adapter.tokens.keys() - tokens)
+    if unmatched := sorted(adapted ^ layers | unplaced):
         raise FormatError(
             f"The adapter in {folder} and its config disagree on {unmatched[0]}. {way_out}"
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from torch_tiers._base.paths import PathLike
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values
 from torch_tiers.errors import FormatError
 from torch_tiers.integrations.peft.adapter import Adapter, LowRank, plain_name
+from torch_tiers.integrations.peft.starts import STARTS
 from torch_tiers.integrations.peft.trained_base import packed_format, trained_base
 from torch_tiers.quant.codecs import FLOAT_FORMATS, Loss
 from torch_tiers.quant.layout import Layout
@@ -39,28 +41,55 @@ def merge_adapter(
         merge_adapter(request.build(), "./my-lora")
     """
     adapter, layouts = Adapter.open(adapter_folder), dict(layouts or {})
-    adapter.check_mergeable()
     before = dict(model.named_parameters(remove_duplicate=False))
     before |= dict(model.named_buffers(remove_duplicate=False))
     vocabulary = adapter.vocabulary(model)
     for name, shape in vocabulary.items():
         if (layout := layouts.get(name)) is not None:
             layouts[name] = Layout.of(shape, layout.format)
-    bases, after = _sum(model, before, adapter, vocabulary, layouts)
+    starts = _starts(model, before, adapter)
+    bases, after = _sum(model, before, adapter, starts, vocabulary, layouts)
     if lossy := _lossy(before, bases, after, layouts):
         for name in lossy:
             layouts[name] = Layout.of(after[name].shape, FLOAT_FORMATS[after[name].dtype])
-        _, after = _sum(model, before, adapter, vocabulary, layouts)
+        _, after = _sum(model, before, adapter, starts, vocabulary, layouts)
     _assign(model, before, after)
     if vocabulary:
         model.config.get_text_config().vocab_size = next(iter(vocabulary.values()))[0]
     return layouts
 
 
+def _starts(model: Any, before: Tensors, adapter: Adapter) -> dict[str, LowRank]:
+    """By layer, the update less what its start took out of the base that it was trained over."""
+    if adapter.start is None:
+        return {}
+    trained, found = before | trained_base(model, adapter.rounding, {}), {}
+    for layer, update in adapter.updates.items():
+        name, holder = _target(before, layer, adapter), plain_name(layer)
+        base, module = _find(trained, name, adapter), model.get_submodule(holder)
+        if base.ndim != 2 or isinstance(module, nn.Embedding):
+            continue  # peft starts these from zero.
+        if sum(tensor is before[name] for tensor in before.values()) > 1:
+            raise FormatError(
+                f"The start of the adapter in {adapter.folder} changed {name}, and what is tied to "
+                "it. Run it without merging."
+            )
+        weight = plain_values(original_values(base).detach().float())
+        weight, rank = weight.t() if isinstance(module, Conv1D) else weight, len(update.down)
+        _check_shape(name, (len(update.up), update.down.shape[1]), weight.shape, adapter)
+        scale = adapter.scale(name if adapter.targets_parameter(name) else holder, rank)
+        up, down = STARTS[adapter.start](weight, rank, scale)
+        found[layer] = dataclasses.replace(
+            update, up=torch.cat([update.up, -up], 1), down=torch.cat([update.down, down])
+        )
+    return found
+
+
 def _sum(
     model: Any,
     before: Tensors,
     adapter: Adapter,
+    starts: Mapping[str, LowRank],
     vocabulary: Mapping[str, tuple[int, ...]],
     layouts: Mapping[str, Layout | None],
 ) -> tuple[Tensors, Tensors]:
@@ -98,7 +127,7 @@ def _sum(
             after[name] = _merged_stack(name, base, module, update, scale, adapter)
         else:
             is_flipped = not is_parameter and isinstance(module, (nn.Embedding, Conv1D))
-            after[name] = _merged(name, base, is_flipped, update, scale, adapter)
+            after[name] = _merged(name, base, is_flipped, starts.get(layer, update), scale, adapter)
         if update.bias is not None:
             bias = _find(after, f"{holder}.bias", adapter)
             after[f"{holder}.bias"] = (plain_values(bias) + scale * update.bias).to(bias.dtype)

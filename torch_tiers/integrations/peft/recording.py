@@ -12,7 +12,7 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from torch_tiers._base.notes import read_notes
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.integrations.bitsandbytes import was_taken_over
 from torch_tiers.integrations.peft.adapter import is_in_copy, keeps_base, plain_name
-from torch_tiers.integrations.peft.rounding import BASE_NAME, KEY, Rounding
+from torch_tiers.integrations.peft.rounding import BASE_NAME, KEY, Rounding, sign
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS
 from torch_tiers.quant.layout import Layout
@@ -61,13 +61,16 @@ def of_rounding(model: Any, configs: Any = None) -> Iterator[None]:
     configs = list((configs or getattr(model, "peft_config", {})).values())
     if _NOTE not in vars(model):
         configs = []
+    folders: list[Path] = []
     for config in configs:
         # A partial, so that a deep copy of the config saves that copy.
         vars(config)["save_pretrained"] = functools.partial(
-            _save_config, config, weakref.ref(model), all(map(_keeps_base, configs))
+            _save_config, config, weakref.ref(model), all(map(_keeps_base, configs)), folders.append
         )
     try:
         yield
+        for folder in folders:
+            sign(folder)
     finally:
         for config in configs:
             vars(config).pop("save_pretrained", None)
@@ -105,7 +108,12 @@ def _keeps_base(config: Any) -> bool:
 
 
 def _save_config(
-    config: Any, reference: Any, is_base_kept: bool, save_directory: PathLike, **options: Any
+    config: Any,
+    reference: Any,
+    is_base_kept: bool,
+    on_saved: Callable[[Path], None],
+    save_directory: PathLike,
+    **options: Any,
 ) -> None:
     model, folder = reference(), as_path(save_directory)
     rounding, weights = _rounding(model, folder, is_base_kept)
@@ -117,6 +125,7 @@ def _save_config(
     own = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     field = (options.pop("auto_mapping_dict", None) or own) | {KEY: rounding.entry()}
     type(config).save_pretrained(config, save_directory, auto_mapping_dict=field, **options)
+    on_saved(folder)
 
 
 def _rounding(model: Any, folder: Path, is_base_kept: bool) -> tuple[Rounding, dict[str, Weight]]:

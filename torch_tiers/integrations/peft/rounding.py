@@ -6,6 +6,7 @@ or not at all, it gives another and worse model than the one that was trained.
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -14,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.errors import FormatError, StorageError
@@ -21,6 +24,7 @@ from torch_tiers.quant.codecs import FORMATS
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import whole_weight
 from torch_tiers.storage import StoredFile
+from torch_tiers.storage.temporary import temporary
 from torch_tiers.tiers.module.weights_file import read_file
 
 CONFIG_NAME = "adapter_config.json"
@@ -43,13 +47,15 @@ class Rounding:
 
     @classmethod
     def read(cls, adapter_folder: PathLike) -> Rounding | None:
-        """None if the folder does not say, as when plain peft has trained the adapter."""
+        """None if the folder does not say, as when plain peft has trained the adapter last."""
         folder = as_path(adapter_folder)
         field = read_config(folder).get(FIELD)
         if not isinstance(field, dict) or KEY not in field:
             return _from_card(folder)
         try:
             format = (entry := field[KEY])["format"]
+            if "digest" in entry and entry["digest"] != _digest(folder):
+                return None
             if format is not None and not isinstance(format, str):
                 format = {name: each for each, names in format.items() for name in names}
             return cls(folder, format, entry["in_checkpoint"] is True, entry["weights"] is True)
@@ -103,10 +109,42 @@ def read_config(folder: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / CONFIG_NAME).read_text(encoding="utf-8")))
     except (OSError, TypeError, ValueError) as error:
-        raise unreadable(folder / CONFIG_NAME, error) from error
+        raise _unreadable(folder / CONFIG_NAME, error) from error
 
 
-def unreadable(path: Path, error: Exception) -> StorageError:
+def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
+    path = folder / "adapter_model.safetensors"
+    try:
+        if not path.exists() and path.with_suffix(".bin").exists():
+            path = path.with_suffix(".bin")
+            return torch.load(path, "cpu", weights_only=True)
+        return load_file(path)
+    except (OSError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
+        raise _unreadable(path, error) from error
+
+
+def sign(folder: Path) -> None:
+    """Binds the entry to the adapter's present values, once both are saved.
+
+    peft keeps the entry when it trains the adapter on, over a base of which that says nothing.
+    """
+    config = read_config(folder)
+    config[FIELD][KEY]["digest"] = _digest(folder)
+    with temporary(folder) as path:
+        path.write_text(json.dumps(config, indent=2), encoding="utf-8")
+        path.replace(folder / CONFIG_NAME)
+
+
+def _digest(folder: Path) -> str:
+    """Of the low-rank factors in bfloat16, so that saving them again in that keeps it."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(read_tensors(folder).items()):
+        if ".lora_" in name:
+            digest.update(tensor.detach().bfloat16().flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _unreadable(path: Path, error: Exception) -> StorageError:
     return StorageError(
         f"{path} cannot be read ({error}). Name a folder that peft's save_pretrained wrote."
     )
