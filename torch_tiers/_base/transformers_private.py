@@ -364,6 +364,9 @@ class FoundCheckpoint:
     files: tuple[Path, ...]
     dtype: torch.dtype
     options: dict[str, Any]
+    adapter: str | None
+    """The name of the one that will be added once the weights are there."""
+    adapter_options: dict[str, Any]
 
 
 class QuantizerHooks:
@@ -451,7 +454,19 @@ def _found(model: Any, files: Sequence[str], settings: Any) -> FoundCheckpoint:
     options["key_mapping"] = renamed or None
     options["ignore_mismatched_sizes"] = settings.ignore_mismatched_sizes
     name = str(settings.pretrained_model_name_or_path)
-    return FoundCheckpoint(name, tuple(map(Path, files)), settings.dtype, options)
+    return FoundCheckpoint(name, tuple(map(Path, files)), settings.dtype, options, *_next_adapter())
+
+
+def _next_adapter() -> tuple[str | None, dict[str, Any]]:
+    """A quantizer is not told of it, so it is read from the running `from_pretrained`."""
+    from transformers import PreTrainedModel
+
+    code = inspect.unwrap(PreTrainedModel.from_pretrained.__func__).__code__
+    _require(code.co_varnames, "_adapter_model_path", "adapter_kwargs")
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is code)
+    if (frame := next(frames, None)) is None or not (name := frame.f_locals["_adapter_model_path"]):
+        return None, {}
+    return str(name), dict(frame.f_locals["adapter_kwargs"])
 
 
 class CompilesOnRequest:

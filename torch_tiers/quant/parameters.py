@@ -87,6 +87,7 @@ def replace(changes: Iterable[tuple[Slot, torch.Tensor]]) -> None:
     """
     with torch.inference_mode(False):
         staged = [(slot, _as_parameter(value, slot.tensor)) for slot, value in changes]
+    written = {id(slot) for slot, _ in staged if was_written(slot.tensor)}
     kept = [(slot, new) for slot, new in staged if _keeps_identity(slot.tensor, new)]
     swapped = {id(slot) for slot, _ in kept if can_swap(slot.tensor)}
     _refuse_to_orphan([slot for slot, new in kept if new.requires_grad and id(slot) not in swapped])
@@ -107,6 +108,12 @@ def replace(changes: Iterable[tuple[Slot, torch.Tensor]]) -> None:
             table[attribute] = new
         if (weight := weight_of(new)) is not None:
             weight.is_deep_copy = False
+            weight.record.was_written |= id(slot) in written
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether it is a weight of ours that has been written to since it was loaded."""
+    return (weight := weight_of(tensor)) is not None and weight.record.was_written
 
 
 def _tied_outside(slots: list[Slot]) -> dict[int, list[tuple[dict[str, Any], str]]]:

@@ -40,6 +40,8 @@ class Record:
     """Whether it asked for gradients before a format froze it, and has not been frozen since."""
     slow_ops: Counter[str] = field(default_factory=Counter)
     """Calls that unpacked it, by op."""
+    was_written: bool = False
+    """Whether anything has written to it, in this format or an earlier one."""
 
     def rounded(self, loss: Loss) -> Record:
         # Errors of successive roundings are independent, so they add in squares.
@@ -243,10 +245,12 @@ class Weight:
     def become(self, other: Weight) -> None:
         """Shares the format and the bytes of a weight that has the same shape."""
         self.layout, self.record.error, self.origin = other.layout, other.record.error, other.origin
+        self.record.was_written = True
         self.move(other.blob)
         self.blob.settle_soon()
 
     def _own_blob(self) -> Blob:
+        self.record.was_written = True
         if len(self.blob.owners) > 1:
             self.move(self.blob.copy_to(self.blob.like(self.blob.nbytes, self.blob.granule_bytes)))
         return self.blob
@@ -259,7 +263,7 @@ class Weight:
     def _store(self, layout: Layout, pieces: Iterator[torch.Tensor]) -> None:
         """Moves to a new blob once that is full, so that a failure changes nothing."""
         blob = _filled(self.blob.like, layout, pieces)
-        self.layout = layout
+        self.layout, self.record.was_written = layout, True
         self.move(blob)
         blob.settle_soon()
 

@@ -344,13 +344,39 @@ def test_an_adapter_runs_over_the_calibrated_base_that_it_was_trained_on(base, t
     assert torch.equal(logits(load(base, "q4")), rounded)
 
 
+@pytest.mark.parametrize("options", [{}, {"calibration": [IDS[0].tolist()] * 4}])
+def test_transformers_loader_too_puts_an_adapter_over_that_base(base, tmp_path, options):
+    model = tt.from_pretrained(base, format="q4", context=32, **options)
+    model.add_adapter(peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    model.save_pretrained(folder := tmp_path / "lora")
+    for kind in transformers.AutoModelForCausalLM, type(model):
+        found = kind.from_pretrained(folder, quantization_config=tt.TiersConfig(context=32))
+        torch.testing.assert_close(logits(found), logits(model.eval()), rtol=0, atol=1e-5)
+
+
 def test_a_save_that_would_lose_an_adapter_or_add_it_twice_is_refused(base, tmp_path):
     folder = save_adapter(base, tmp_path / "lora")
     with pytest.raises(tt.TiersError, match="loaded with an adapter"):
         tt.save(load(folder), tmp_path / "out")
-    merged = peft.PeftModel.from_pretrained(load(base, "q4"), folder).merge_and_unload()
-    with pytest.raises(tt.StorageError, match="holds an adapter"):
-        merged.save_pretrained(folder)
+    for format in "q4", "fp32", None:
+        merged = peft.PeftModel.from_pretrained(load(base, format), folder).merge_and_unload()
+        with pytest.raises(tt.StorageError, match="holds an adapter"):
+            merged.save_pretrained(folder)
+        with pytest.raises(tt.StorageError, match="holds an adapter"):
+            tt.save(tt.quantize(merged, "int8"), folder)
+    expected = logits(plain(folder))
+    load(base).save_pretrained(folder)
+    torch.testing.assert_close(logits(load(folder)), expected, rtol=0, atol=1e-4)
+
+
+def test_an_adapter_that_is_saved_again_keeps_its_tokenizer(base, tmp_path):
+    own_tokenizer().save_pretrained(folder := save_adapter(base, tmp_path / "lora"))
+    byte_tokenizer("mine").save_pretrained(tmp_path / "mine")
+    model = load(folder)
+    for name, template in {"again": OWN_TEMPLATE, "lora": OWN_TEMPLATE, "mine": "mine"}.items():
+        model.save_pretrained(tmp_path / name)
+        assert tt.load_tokenizer(tmp_path / name).chat_template == template
+    assert tokenizer_in(tmp_path / "again").eos_token == "<|im_start|>"
 
 
 def test_an_adapters_folder_trains_on_and_saves_as_an_adapter(base, tmp_path):

@@ -76,12 +76,26 @@ def _check_adapters(model: Any, folder: Path) -> None:
             "This model was loaded with an adapter. Save that with model.save_pretrained, or merge "
             "it with `torch-tiers convert`."
         )
-    weights = filter(None, map(weight_of, model.parameters()))
-    if (folder / file_names.ADAPTER_CONFIG).exists() and any(x.is_widened for x in weights):
+    has_adapter = (folder / file_names.ADAPTER_CONFIG).exists()
+    if has_adapter and any(map(parameters.was_written, model.parameters())):
         raise StorageError(
             f"{folder} holds an adapter, which a load would add to these weights, and they have "
             "been merged or changed already. Save them to another folder."
         )
+
+
+def _copy_adapter_files(model: Any, folder: Path) -> None:
+    """The tokenizer and the like of the adapter that it was loaded with, unless the user's stay."""
+    if (adapter := read_notes(model).get("adapter")) is None:
+        return
+    try:
+        traits = resolve_traits(None, adapter)
+    except StorageError as error:
+        warnings.warn(f"{side_files.NO_TOKENIZER} {error}", TiersWarning, stacklevel=3)
+        return
+    kept, _ = side_files.kept_and_stale(folder, traits)
+    with staged_folder(folder, file_names.TOKENIZER_CONFIG) as staging:
+        side_files.write_side_files(traits, staging, kept, with_tokenizer=True)
 
 
 def _trained(model: Any, folder: Path) -> FileContents | None:
@@ -276,6 +290,8 @@ class _SavePretrained(model_methods.ModelMethod):
             save = type(model).save_pretrained
             with recording.of_rounding(model):
                 save(model, save_directory, is_main_process, state_dict, **options)
+            if is_main_process:
+                _copy_adapter_files(model, as_path(save_directory))
             return
         own = model.state_dict()
         keys = {name: parameters.values_key(tensor) for name, tensor in own.items()}

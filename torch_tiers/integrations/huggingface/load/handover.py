@@ -17,6 +17,7 @@ from torch_tiers.integrations.huggingface.load.request import LoadRequest
 from torch_tiers.integrations.huggingface.source import skeleton
 from torch_tiers.integrations.huggingface.source.model_class import named_class
 from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.source.repository import HUB_OPTIONS
 from torch_tiers.quant import parameters
 from torch_tiers.tiers.plan.budget import Budget
 
@@ -32,8 +33,17 @@ def request_for(
     source = dataclasses.replace(source, chosen_files=found.files)
     source.restore_dtype()
     model_class = None if named_class(source) is type(model) else type(model)
-    options = dataclasses.replace(options, model_class=model_class)
-    return LoadRequest.of(source, found.dtype, options, budget)
+    options = dataclasses.replace(options, model_class=model_class, adapter=_adapter(config, found))
+    return LoadRequest.of(source, found.dtype, options, budget).as_trained(found.dtype)
+
+
+def _adapter(config: Any, found: FoundCheckpoint) -> Path | None:
+    if found.adapter is None:
+        return None
+    # The revision of `found` is the base's.
+    given = found.options | {"revision": None} | found.adapter_options
+    options = {name: given[name] for name in (*HUB_OPTIONS, "subfolder") if name in given}
+    return Source.open(found.adapter, config=config, **options).adapter_folder()
 
 
 def fill(request: LoadRequest, model: Any) -> Any:

@@ -69,14 +69,7 @@ class LoadRequest:
 
     @classmethod
     def open_to_run(cls, name: PathLike, options: LoadOptions, budget: Budget) -> LoadRequest:
-        """As `open`, where `auto` under an adapter means the base that it was trained over."""
-        request = cls.open(name, options, budget)
-        is_free = options.format == "auto" and options.bits is None and options.calibration is None
-        if not is_free or (rounding := request.traits.rounding) is None:
-            return request
-        rounding.check(request.source.importer.is_quantized)
-        options = dataclasses.replace(request.options, format=rounding.format)
-        return cls.of(request.source, _asked_dtype(options), options, budget)
+        return cls.open(name, options, budget).as_trained(_asked_dtype(options))
 
     @classmethod
     def of(cls, source: Source, asked: Any, options: LoadOptions, budget: Budget) -> LoadRequest:
@@ -95,6 +88,16 @@ class LoadRequest:
     @functools.cached_property
     def traits(self) -> Traits:
         return resolve_traits(self.source, self.options.adapter)
+
+    def as_trained(self, asked_dtype: Any) -> LoadRequest:
+        """This request, where `auto` under an adapter means the base that it was trained over."""
+        options = self.options
+        is_free = options.format == "auto" and options.bits is None and options.calibration is None
+        if not is_free or (rounding := self.traits.rounding) is None:
+            return self
+        rounding.check(self.source.importer.is_quantized)
+        options = dataclasses.replace(options, format=rounding.format)
+        return self.of(self.source, asked_dtype, options, self.budget)
 
     def outline(self) -> Any:
         """The model without weights, which says how each is stored if they are quantized."""

@@ -6,12 +6,12 @@ import fnmatch
 from collections.abc import Iterable
 from pathlib import Path
 
-from torch_tiers.integrations.peft.rounding import BASE_NAME
+from torch_tiers.integrations.peft.rounding import BASE_NAME, CONFIG_NAME
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
 
 CONFIG = "config.json"
 FLOAT_WEIGHTS = "model.safetensors"
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = CONFIG_NAME
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
