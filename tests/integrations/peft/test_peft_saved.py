@@ -142,6 +142,29 @@ def test_a_start_that_changed_the_base_merges_and_loads(folder, tmp_path, start)
         convert(folder, tmp_path / "tight", format="fp32", adapter=tmp_path / "adapter", ram="1KiB")
 
 
+def test_a_random_start_merges_once_peft_has_converted_it(folder, tmp_path):
+    model = with_lora(streamed(folder), init_lora_weights="pissa_niter_2")
+    model.peft_config["default"].init_lora_weights = True
+    model.save_pretrained(first := tmp_path / "first")
+    model.peft_config["default"].init_lora_weights = "pissa_niter_2"
+    expected = logits(moved(model))
+    model.save_pretrained(tmp_path / "adapter", path_initial_model_for_weight_conversion=str(first))
+    check_routes(folder, tmp_path / "adapter", expected)
+
+
+def test_an_adapter_over_a_merge_needs_that_merge_as_its_base(folder, tmp_path):
+    (first := with_lora(streamed(folder))).save_pretrained(tmp_path / "first")
+    model = moved(with_lora(first.merge_and_unload()))
+    model.save_pretrained(adapter := tmp_path / "adapter")
+    with pytest.raises(tt.FormatError, match="as by merge_and_unload"):
+        tt.from_pretrained(adapter, context=32)
+    with pytest.raises(tt.FormatError, match="as by merge_and_unload"):
+        convert(folder, tmp_path / "wrong", format="fp32", adapter=adapter)
+    convert(folder, tmp_path / "base", format="fp32", adapter=tmp_path / "first")
+    convert(tmp_path / "base", tmp_path / "merged", format="fp32", adapter=adapter)
+    assert relative_error(logits(plain(tmp_path / "merged")), logits(model)) < 1e-5
+
+
 @pytest.mark.parametrize("is_trained_on", [True, False])
 def test_the_rounding_holds_until_plain_peft_trains_on(folder, tmp_path, is_trained_on):
     model = with_lora(streamed(folder), task_type="CAUSAL_LM")

@@ -78,8 +78,9 @@ def adapter_step(request: LoadRequest) -> Callable[[Any], None]:
 def finish_load(request: LoadRequest, model: Any, meter: Meter) -> None:
     """The steps after opening."""
     options = request.options
+    if (rounding := request.traits.rounding) is not None:
+        rounding.check_values(model)
     choice, calibrated = choose_and_calibrate(request, model)
-    rounding = request.traits.rounding
     if rounding is not None and options.calibration is None and not request.keeps_quantized:
         calibrated |= rounding.weights(choice.layouts)
 

@@ -23,7 +23,7 @@ from torch_tiers._base.notes import read_notes
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.integrations.bitsandbytes import was_taken_over
 from torch_tiers.integrations.peft.adapter import is_in_copy, keeps_base, plain_name
-from torch_tiers.integrations.peft.rounding import BASE_NAME, KEY, Rounding, sign
+from torch_tiers.integrations.peft.rounding import BASE_NAME, KEY, Rounding, first_values, sign
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS
 from torch_tiers.quant.layout import Layout
@@ -148,12 +148,25 @@ def _rounding(model: Any, folder: Path, is_base_kept: bool) -> tuple[Rounding, d
     for name in packed if has_weights else ():
         if layouts[name].format.name not in FORMATS:  # No load can ask for it, as with `fp4`.
             layouts[name] = Layout.of(layouts[name].shape, FLOAT_FORMATS[model.dtype])
+    changed = None if is_own_change else _changed(model, slots)
     format = note.get("format", "mixed")
     if format is None and not has_weights:
-        return Rounding(folder, None, is_in_checkpoint=bool(packed)), packed
+        return Rounding(folder, None, is_in_checkpoint=bool(packed), changed=changed), packed
     if format not in FORMATS or not _is_rounded_to(format, model, slots, layouts):
         format = {name: layout.format.name for name, layout in layouts.items()} or None
-    return Rounding(folder, format, has_weights=has_weights), packed
+    return Rounding(folder, format, has_weights=has_weights, changed=changed), packed
+
+
+def _changed(model: Any, slots: list[Slot]) -> tuple[str, list[float]] | None:
+    """The first weight that a write has widened, but for the vocabulary's, which peft saves."""
+    ends: list[nn.Module] = [part for part in model.modules() if isinstance(part, nn.Embedding)]
+    ends += filter(None, [output_head(model)])
+    saved = {id(tensor) for end in ends for tensor in end.parameters()}
+    for slot in slots:
+        weight = whole_weight(slot.tensor)
+        if weight is not None and weight.is_widened and id(slot.tensor) not in saved:
+            return slot.name, first_values(slot.tensor)
+    return None
 
 
 def _base_slots(model: nn.Module) -> list[Slot]:

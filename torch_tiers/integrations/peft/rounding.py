@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,10 +20,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.checkpoints.lazy_tensor import original_values
 from torch_tiers.errors import FormatError, StorageError
 from torch_tiers.quant.codecs import FORMATS
 from torch_tiers.quant.layout import Layout
-from torch_tiers.quant.tensor import whole_weight
+from torch_tiers.quant.tensor import plain_values, whole_weight
 from torch_tiers.storage import StoredFile
 from torch_tiers.storage.temporary import temporary
 from torch_tiers.tiers.module.weights_file import read_file
@@ -32,7 +34,11 @@ BASE_NAME = "adapter_base.safetensors"
 FIELD, KEY = "auto_mapping", "torch_tiers"
 """Where the config has it. peft keeps any key in this field, and warns of a field that it lacks."""
 
+_WEIGHTS_NAME = "adapter_model.safetensors"
 _CARD_BYTES = 1 << 16
+_SAMPLE_VALUES = 32
+# What saving a weight in bfloat16 or int8 may change it by.
+_ROUNDING = 0.02
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ class Rounding:
     """Whether only a checkpoint that is quantized already has that rounding."""
     has_weights: bool = False
     """Whether the packed weights lie beside the adapter, since no format's name repeats them."""
+    changed: tuple[str, list[float]] | None = None
+    """A weight that had been written since the load, as by a merge, and its `first_values`."""
 
     @classmethod
     def read(cls, adapter_folder: PathLike) -> Rounding | None:
@@ -58,8 +66,13 @@ class Rounding:
                 return None
             if format is not None and not isinstance(format, str):
                 format = {name: each for each, names in format.items() for name in names}
-            return cls(folder, format, entry["in_checkpoint"] is True, entry["weights"] is True)
-        except (AttributeError, KeyError, TypeError) as error:
+            changed = None
+            if "changed" in entry:
+                name, values = entry["changed"]
+                changed = str(name), [*map(float, values)]
+            flags = entry["in_checkpoint"] is True, entry["weights"] is True
+            return cls(folder, format, *flags, changed)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise StorageError(
                 f"The entry {FIELD}.{KEY} in {folder / CONFIG_NAME} is damaged ({error!r}). Save "
                 "the adapter again, or remove the entry to use the base as it is."
@@ -76,7 +89,20 @@ class Rounding:
             "format": format,
             "in_checkpoint": self.is_in_checkpoint,
             "weights": self.has_weights,
-        }
+        } | ({"changed": self.changed} if self.changed else {})
+
+    def check_values(self, model: Any) -> None:
+        """Refuses a base that lacks the change which the base of the training had."""
+        name, wanted = self.changed or ("", [])
+        if (tensor := dict(model.named_parameters(remove_duplicate=False)).get(name)) is None:
+            return
+        found = first_values(original_values(tensor))
+        if len(found) != len(wanted) or math.dist(found, wanted) > _ROUNDING * math.hypot(*wanted):
+            raise FormatError(
+                f"The adapter in {self.folder} was trained over a model that had been changed "
+                f"since it was loaded, as by merge_and_unload, and this base has another {name}. "
+                "Name a folder that the changed model was saved or merged to as the base."
+            )
 
     def check(self, is_quantized: bool) -> None:
         """Refuses a checkpoint from which the base of the training cannot be made."""
@@ -105,6 +131,10 @@ class Rounding:
         }
 
 
+def first_values(weight: torch.Tensor) -> list[float]:
+    return plain_values(weight.detach()[:1].float()).flatten()[:_SAMPLE_VALUES].tolist()
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / CONFIG_NAME).read_text(encoding="utf-8")))
@@ -113,7 +143,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
-    path = folder / "adapter_model.safetensors"
+    path = folder / _WEIGHTS_NAME
     try:
         if not path.exists() and path.with_suffix(".bin").exists():
             path = path.with_suffix(".bin")
@@ -128,6 +158,8 @@ def sign(folder: Path) -> None:
 
     peft keeps the entry when it trains the adapter on, over a base of which that says nothing.
     """
+    if not any((folder / _WEIGHTS_NAME).with_suffix(x).exists() for x in (".safetensors", ".bin")):
+        return  # It is saved as a `variant`.
     config = read_config(folder)
     config[FIELD][KEY]["digest"] = _digest(folder)
     with temporary(folder) as path:

@@ -36,6 +36,7 @@ def trained_base(
     """By name, the rounded weights, where `layouts` are fine enough to show that rounding."""
     if rounding is None:
         return {}
+    rounding.check_values(model)
     slots = parameters.slots(model)
     fine = [slot for slot in slots if _is_finer(layouts.get(slot.name), 0)]
     matrices = [slot for slot in slots if layouts.get(slot.name)]
