@@ -130,6 +130,12 @@ def _copied_earlier(folder: Path) -> set[str]:
     return copied
 
 
+def has_users_tokenizer(folder: Path) -> bool:
+    """Whether the folder holds a tokenizer that no earlier save of a model has put there."""
+    own = set(names_in(folder)) - _copied_earlier(folder)
+    return any(matches(name, TOKENIZER) and not matches(name, CHAT_TEMPLATE) for name in own)
+
+
 def kept_and_stale(folder: Path, traits: Traits) -> tuple[tuple[str, ...], set[str]]:
     """For a save: globs for the files that are left to the user, and the names of those that go.
 
