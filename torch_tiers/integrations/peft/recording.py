@@ -21,6 +21,7 @@ from torch import nn
 from torch_tiers._base.logs import get_logger
 from torch_tiers._base.notes import read_notes
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers.integrations import trainer_tokenizer
 from torch_tiers.integrations.bitsandbytes import was_taken_over
 from torch_tiers.integrations.peft.adapter import is_in_copy, keeps_base, plain_name
 from torch_tiers.integrations.peft.rounding import BASE_NAME, KEY, Rounding, first_values, sign
@@ -99,6 +100,7 @@ def _wrap_peft() -> None:
             return save(self, *args, **options)
 
     PeftModel.save_pretrained = save_pretrained
+    trainer_tokenizer.watch_trainers()
 
 
 def _keeps_base(config: Any) -> bool:

@@ -22,7 +22,7 @@ def of(model: nn.Module) -> Any:
 
 @functools.cache
 def watch_trainers() -> None:
-    """Every `Trainer` has this callback, and importing it does not import `Trainer`."""
+    """Every `Trainer` has this callback. Importing it imports peft, so wait for that."""
     flow: Any = transformers.DefaultFlowCallback
     begin = flow.on_train_begin
 
