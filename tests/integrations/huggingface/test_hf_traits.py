@@ -379,6 +379,29 @@ def test_an_adapter_that_is_saved_again_keeps_its_tokenizer(base, tmp_path):
     assert tokenizer_in(tmp_path / "again").eos_token == "<|im_start|>"
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]),
+        peft.LoKrConfig(target_modules=["v_proj"], modules_to_save=["lm_head"]),
+        peft.AdaLoraConfig(target_modules=["v_proj"], total_step=1),
+        peft.VeraConfig(target_modules=["v_proj"], r=4),
+    ],
+    ids=lambda settings: settings.peft_type.value,
+)
+def test_other_kinds_of_adapter_load_unless_they_do_not_fit(base, tmp_path, settings):
+    model = peft.get_peft_model(plain(base), settings).eval()
+    for tensor in (each for each in model.parameters() if each.requires_grad):
+        tensor.data += torch.randn_like(tensor) / 4
+    model.save_pretrained(folder := tmp_path / "adapter")
+    assert relative_error(logits(plain(base)), logits(model)) > 0.001
+    assert relative_error(logits(tt.from_pretrained(folder, context=32)), logits(model)) < 1e-5
+    other = save_tiny(tmp_path / "other", num_hidden_layers=1)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(other))
+    with pytest.raises(tt.FormatError, match=r"layers\.1"):
+        load(folder)
+
+
 def test_an_adapters_folder_trains_on_and_saves_as_an_adapter(base, tmp_path):
     model = tt.from_pretrained(save_adapter(base, tmp_path / "lora"), context=32, training=True)
     trained = [name for name, tensor in model.named_parameters() if tensor.requires_grad]

@@ -121,6 +121,20 @@ def test_a_method_matches_its_plain_twin(folder, tmp_path, name, base):
     check_merging(model, twin, case, tolerance, tmp_path / "merged")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"adamss", "xlora"}))
+def test_an_adapters_folder_is_the_trained_model_unless_it_needs_pefts_own(folder, tmp_path, name):
+    case = METHODS[name]
+    train_a_step(model := adapted(resized(load(folder, "packed"), case), case, {}), case)
+    model.save_pretrained(tmp_path)
+    if model.active_peft_config.is_prompt_learning or name in ("adaption_prompt", "poly"):
+        with pytest.raises(tt.FormatError, match="Load it with peft"):
+            tt.from_pretrained(tmp_path, context=32)
+    else:
+        found = logits(tt.from_pretrained(tmp_path, context=32), case)
+        assert relative_error(found, logits(model, case)) < 1e-3
+
+
 def refusal_of(call):
     try:
         call()

@@ -31,9 +31,12 @@ _UNMERGEABLE = (
     "arrow_config",
     "layer_replication",
     "kasa_config",
+    "num_virtual_tokens",
     "use_bdlora",
     "use_qalora",
 )
+# Their layers do not work without peft's own model around them.
+_WRAPPED_KINDS = ("ADAPTION_PROMPT", "POLY", "XLORA")
 # Other starts, such as PiSSA's, move a part of the weights into the adapter.
 _STARTS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _WRAPPERS = ("base_layer", "original_module", "token_adapter")
@@ -65,7 +68,10 @@ class Adapter:
     updates: dict[str, LowRank]
     """By peft's layer. Those of one module's parameters are nested, each in a `base_layer`."""
     whole: dict[str, torch.Tensor]
-    """By name, the tensors that replace the model's, and what is tied to them."""
+    """By name, the tensors that replace the model's, and what is tied to them.
+
+    An adapter of another kind than LoRA has its own tensors here too.
+    """
     copies: dict[str, torch.Tensor]
     """Those of `modules_to_save`. What was tied to one keeps the old values."""
     tokens: dict[str, torch.Tensor]
@@ -81,13 +87,13 @@ class Adapter:
         whole: dict[str, torch.Tensor] = {}
         copies: dict[str, torch.Tensor] = {}
         tokens = {}
-        copied = config.get("modules_to_save") or ()
+        copied, is_lora = config.get("modules_to_save") or (), config["peft_type"] == "LORA"
         for key, tensor in read_tensors(folder).items():
             holder, marker, rest = key.removeprefix(_PREFIX).partition(".lora_")
-            name = copied_name(holder)
+            name = copied_name(key)
             if TOKENS in name:
                 tokens[name.partition(TOKENS)[0]] = tensor
-            elif not marker:
+            elif not (marker and is_lora):
                 is_copy = ".original_module." not in key and any(f"{x}." in name for x in copied)
                 (copies if is_copy or is_in_copy(key) else whole)[name] = tensor
             elif (part := _PARTS.get(f"lora_{rest}")) is None:
@@ -98,6 +104,14 @@ class Adapter:
                 parts.setdefault(holder, {})[part] = tensor.float()
         updates = {name: _low_rank(name, each, config, folder) for name, each in parts.items()}
         return cls(folder, config, updates, whole, copies, tokens, Rounding.read(folder))
+
+    @property
+    def is_lora(self) -> bool:
+        return bool(self.config["peft_type"] == "LORA")
+
+    def check_mergeable(self) -> None:
+        if not self.is_lora:
+            raise _not_lora(self.folder, f"peft_type={self.config['peft_type']!r}")
 
     @property
     def start(self) -> str | None:
@@ -178,7 +192,7 @@ def plain_name(name: str) -> str:
 
 def copied_name(name: str) -> str:
     """As `plain_name`, where a copy of `modules_to_save` has the name of its original."""
-    return plain_name(_COPY.sub("", name))
+    return plain_name(_COPY.sub("", name.removeprefix(_PREFIX)))
 
 
 def is_in_copy(name: str) -> bool:
@@ -192,7 +206,7 @@ def keeps_base(start: object) -> bool:
 
 def _check_kind(config: dict[str, Any], folder: Path) -> None:
     reasons = [name for name in _UNMERGEABLE if config.get(name) not in (None, False, [])]
-    if config.get("peft_type") != "LORA":
+    if config.get("peft_type") in (None, *_WRAPPED_KINDS):
         reasons.insert(0, f"peft_type={config.get('peft_type')!r}")
     start = config.get("init_lora_weights", True)
     if not reasons and not keeps_base(start) and str(start).lower() not in STARTS:
@@ -202,9 +216,13 @@ def _check_kind(config: dict[str, Any], folder: Path) -> None:
             "it with peft's path_initial_model_for_weight_conversion."
         )
     if reasons:
-        raise FormatError(
-            f"The adapter in {folder} has {reasons[0]}, so it is not plain LoRA or DoRA. {_WAY_OUT}"
-        )
+        raise _not_lora(folder, reasons[0])
+
+
+def _not_lora(folder: Path, setting: str) -> FormatError:
+    return FormatError(
+        f"The adapter in {folder} has {setting}, so it is not plain LoRA or DoRA. {_WAY_OUT}"
+    )
 
 
 def _low_rank(

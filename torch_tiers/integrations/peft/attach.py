@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from peft import PeftModel
+from peft import PeftModel, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 
 from torch_tiers._base import transformers_private
@@ -24,8 +24,9 @@ def attach(model: Any, adapter: Adapter, trainable: bool = False) -> None:
     # peft would skip any layer or tensor that this model lacks.
     known = {*dict(model.named_modules(remove_duplicate=False)), *model.state_dict()}
     layers = set(map(plain_name, adapter.updates))
+    own = set() if adapter.is_lora else adapter.whole.keys() - known
     wanted = [*sorted(layers), *adapter.tokens, *adapter.whole, *adapter.copies]
-    if missing := [name for name in wanted if name not in known]:
+    if missing := [name for name in wanted if name not in known and name not in own]:
         raise FormatError(
             f"The adapter in {folder} changes {missing[0]}, which this model lacks. {way_out}"
         )
@@ -34,7 +35,7 @@ def attach(model: Any, adapter: Adapter, trainable: bool = False) -> None:
         model.resize_token_embeddings(next(iter(shapes.values()))[0], mean_resizing=False)
     try:
         # peft saves some tensors under two names, and would warn of one. We check them instead.
-        PeftModel.from_pretrained(
+        wrapped = PeftModel.from_pretrained(
             model, folder, is_trainable=trainable, strict_adapter_check="ignore"
         )
     except (RuntimeError, ValueError) as error:
@@ -42,12 +43,16 @@ def attach(model: Any, adapter: Adapter, trainable: bool = False) -> None:
         raise FormatError(
             f"The adapter in {folder} does not fit this model ({cause}). {way_out}"
         ) from error
-    adapted = {plain_name(n) for n, part in model.named_modules() if isinstance(part, LoraLayer)}
+    if adapter.is_lora:
+        found = {plain_name(n) for n, part in model.named_modules() if isinstance(part, LoraLayer)}
+    else:
+        saved = map(copied_name, get_peft_model_state_dict(wrapped, save_embedding_layers=False))
+        found = {name for name in saved if name not in known and TOKENS not in name}
     held = [*model.state_dict()]
     copies = {copied_name(name) for name in held if is_in_copy(name)}
     tokens = {plain_name(name).partition(TOKENS)[0] for name in held if TOKENS in name}
     unplaced = (adapter.copies.keys() - copies) | (adapter.tokens.keys() - tokens)
-    if unmatched := sorted(adapted ^ layers | unplaced):
+    if unmatched := sorted(found ^ (layers | own) | unplaced):
         raise FormatError(
             f"The adapter in {folder} and its config disagree on {unmatched[0]}. {way_out}"
         )

@@ -41,6 +41,7 @@ def merge_adapter(
         merge_adapter(request.build(), "./my-lora")
     """
     adapter, layouts = Adapter.open(adapter_folder), dict(layouts or {})
+    adapter.check_mergeable()
     before = dict(model.named_parameters(remove_duplicate=False))
     before |= dict(model.named_buffers(remove_duplicate=False))
     vocabulary = adapter.vocabulary(model)
