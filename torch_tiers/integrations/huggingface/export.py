@@ -22,7 +22,7 @@ from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers._base.progress import progress_bar
 from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
-from torch_tiers.integrations import model_methods
+from torch_tiers.integrations import model_methods, trainer_tokenizer
 from torch_tiers.integrations.bitsandbytes import was_taken_over
 from torch_tiers.integrations.huggingface import experts, on_gpu, scoring, side_files
 from torch_tiers.integrations.huggingface.source import file_names
@@ -66,6 +66,8 @@ def save_model(
     else:
         contents = as_floats(model, contents_of(model.state_dict(keep_vars=True), model), {})
     trained = _trained(model, as_path(folder)) if packed and for_trainer else None
+    if tokenizer is None and not side_files.has_users_tokenizer(as_path(folder)):
+        tokenizer = trainer_tokenizer.of(model)
     traits = _traits_of(model, tokenizer)
     write_folder(model, contents, folder, traits, model.dtype, packed, False, trained)
 
@@ -117,7 +119,7 @@ def _trained(model: Any, folder: Path) -> FileContents | None:
 def save_gguf(model: Any, path: PathLike, tokenizer: Any = None) -> None:
     from torch_tiers.integrations.huggingface.gguf_export import GgufExport
 
-    traits = _traits_of(model, tokenizer)
+    traits = _traits_of(model, trainer_tokenizer.of(model) if tokenizer is None else tokenizer)
     if _has_outgrown_tokenizer(model, traits):
         raise FormatError(
             "This model has more tokens than the one that it was loaded from, so that one's "
