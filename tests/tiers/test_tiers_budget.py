@@ -80,3 +80,10 @@ def test_experts_follow_their_use_within_the_disk_that_the_plan_names():
     read_bytes = tt.report(net).bytes_read
     net(x)
     assert tt.report(net).bytes_read == read_bytes > 0
+
+
+def test_materializing_ends_the_budget_and_so_does_not_pass_it(recwarn):
+    net = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(4)))
+    tt.offload(tt.quantize(net, "int8"), ram="16MiB")(torch.ones(2048))
+    assert type(tt.materialize(net)[3].weight) is torch.nn.Parameter
+    assert not recwarn.list

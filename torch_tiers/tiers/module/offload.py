@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from torch_tiers.tiers.plan.forecast import Plan, forecast
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.gpu_handle import GpuHandle
 from torch_tiers.tiers.runtime.handle import Handle
+from torch_tiers.tiers.runtime.store import store_of
 
 _PIECE_ELEMENTS = 1 << 20
 _NOTES = ("format", "skipped", "budget", "cache", "source", "activation_bytes", "context")
@@ -127,11 +129,14 @@ def materialize_module(module: nn.Module) -> None:
     A module that is spread over a GPU's tiers ends up in RAM, since the GPU may be too small.
     """
     slots, cpu = parameters.slots(module), torch.device("cpu")
-    weights = (weight_of(slot.tensor) for slot in slots)
-    to_ram = any(weight and isinstance(weight.blob, GpuHandle) for weight in weights)
+    blobs = [weight.blob for slot in slots if (weight := weight_of(slot.tensor))]
+    to_ram = any(isinstance(blob, GpuHandle) for blob in blobs)
     plain: dict[Hashable, torch.Tensor] = {}
     changes = []
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
+        # A GPU's budget goes on holding, since only pieces are unpacked there.
+        for store in () if to_ram else filter(None, set(map(store_of, blobs))):
+            stack.enter_context(store.ungoverned())
         for slot in slots:
             if isinstance(slot.tensor, WeightTensor):
                 if (key := parameters.values_key(slot.tensor)) not in plain:

@@ -6,8 +6,8 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -49,6 +49,7 @@ class Store:
         self.pages = PageStore(
             group, self._reader, self.native_reads, self.scratch, weakref.WeakMethod(self.make_room)
         )
+        self._makes_room = True
         self._governors: list[Governor] = [RamGovernor(self._mover, self.pages)]
         """The near tier's is first, since what leaves that tier presses on the next."""
         if group.copy_queue is not None:
@@ -189,9 +190,18 @@ class Store:
 
     def make_room(self, nbytes: int) -> None:
         """A result of `nbytes` is about to be allocated on the near tier."""
-        for governor in self._governors:
+        for governor in self._governors if self._makes_room else ():
             governor.make_room(nbytes)
             nbytes = 0
+
+    @contextmanager
+    def ungoverned(self) -> Iterator[None]:
+        """For a block whose results leave the budget, so that no weight gives way to them."""
+        self._makes_room = False
+        try:
+            yield
+        finally:
+            self._makes_room = True
 
     def recover(self) -> bool:
         """The GPU has run out of memory. True if weights have left it."""
