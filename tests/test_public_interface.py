@@ -1,9 +1,13 @@
-"""What is public is kept for good. Add to samples/interface.txt, and never change a line of it."""
+"""What the manual shows is public, and samples/interface.txt records it.
+
+A line leaves that file only with an upgrade step in CHANGELOG.md. Run this file to write it anew.
+"""
 
 import argparse
 import dataclasses
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 from twins import run_python
@@ -11,6 +15,10 @@ from twins import run_python
 import torch_tiers as tt
 from torch_tiers.cli import make_parser
 
+ROOT = Path(__file__).parents[1]
+RECORD = ROOT / "tests" / "samples" / "interface.txt"
+FOR_CONTRIBUTORS = ("architecture.md", "kernels.md")
+RESULTS = ("Hardware", "Plan", "Quality", "Report")
 INTEGRATIONS = (
     "distributed.adapt",
     "distributed.fully_shard",
@@ -26,20 +34,14 @@ def parameters(name, function):
     for index, parameter in enumerate(inspect.signature(function).parameters.values()):
         place = index if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else parameter.kind.name
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-        yield f"{name}({place}: {parameter.name}{default})"
+        if parameter.name != "self":
+            yield f"{name}({place}: {parameter.name}{default})"
 
 
 def members(name, cls):
     bases = [base.__name__ for base in cls.__bases__ if base.__name__ in tt.__all__]
     yield f"class {name}({', '.join(bases)})"
-    is_result = name in (
-        "Hardware",
-        "Plan",
-        "Quality",
-        "Report",
-        "QuantizedTensor",
-        "StreamedTensor",
-    )
+    is_result = name in (*RESULTS, "QuantizedTensor", "StreamedTensor")
     own = [base for base in cls.__mro__ if base.__module__.startswith("torch_tiers")]
     if not is_result and any("__init__" in vars(base) for base in own):
         yield from parameters(name, cls)
@@ -63,9 +65,30 @@ def interface():
             )
 
 
-def test_the_public_names_arguments_and_flags_are_those_on_record():
-    recorded = (Path(__file__).parent / "samples" / "interface.txt").read_text().splitlines()
-    assert set(interface()) == set(recorded)
+def shown():
+    """The lines of the interface each of whose names stands in the manual's code."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    text = "".join(page.read_text() for page in pages if page.name not in FOR_CONTRIBUTORS)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.S))
+    words = {*re.findall(r"-{0,2}\w[\w-]*", code), *RESULTS, "class", "model", "folder"}
+
+    def names(line):
+        path, _, parameter = line.partition("(")
+        return [*re.split("[ .]", path), *re.findall(r"^\w+: (\w+)", parameter)]
+
+    return list(dict.fromkeys(line for line in interface() if words.issuperset(names(line))))
+
+
+def test_the_names_arguments_and_flags_that_the_manual_shows_are_those_on_record():
+    assert set(shown()) == set(RECORD.read_text().splitlines())
+
+
+def test_the_manual_shows_every_export_flag_keyword_and_field_of_a_result():
+    results, exports = "|".join(RESULTS), "|".join(tt.__all__)
+    needed = re.compile(
+        rf"(class )?({exports})\(\w*\)|torch-tiers .* --.*|\w+\(KEYWORD_ONLY.*|({results})\.\w+"
+    )
+    assert not set(filter(needed.fullmatch, interface())) - set(shown())
 
 
 def test_the_upper_layers_wait_for_their_first_use_and_import_no_optional_library():
@@ -76,3 +99,7 @@ def test_the_upper_layers_wait_for_their_first_use_and_import_no_optional_librar
         print(offload.__module__, {"transformers", "peft", "bitsandbytes"} & set(sys.modules))
     """
     assert run_python(code).split() == ["False", "True", "torch_tiers.api", "set()"]
+
+
+if __name__ == "__main__":
+    RECORD.write_text("\n".join(shown()) + "\n")
