@@ -275,3 +275,30 @@ def test_lora_on_experts_merges_and_loads(tmp_path, kind, experts):
     merged = model.merge_and_unload()
     assert relative_error(logits(merged), expected) < 1e-5
     assert relative_error(merged.eval()(input_ids=IDS).logits, expected) < 0.02
+
+
+@pytest.mark.parametrize("route", ["peft", "a second adapter", "transformers"])
+def test_a_base_without_a_format_refuses_an_adapter_of_another_rounding(folder, tmp_path, route):
+    def loaded(base, name):
+        if route == "transformers":
+            base.load_adapter(str(tmp_path / name))
+            return base
+        if route == "peft":
+            return peft.PeftModel.from_pretrained(base, tmp_path / name)
+        wrapped = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]))
+        wrapped.load_adapter(tmp_path / name, "second")
+        wrapped.set_adapter("second")
+        return wrapped
+
+    trained = {format: with_lora(streamed(folder, format=format)) for format in ("q4", "int8")}
+    for format, model in trained.items():
+        model.save_pretrained(tmp_path / format)
+    base = tt.from_pretrained(folder, context=32)
+    with pytest.raises(tt.FormatError, match=r"trained over a base in q4.*tt\.from_pretrained"):
+        loaded(base, "q4")
+    assert route == "a second adapter" or not any("lora" in name for name in base.state_dict())
+    for format, name in ("auto", "int8"), ("q4", "q4"):
+        model = loaded(tt.from_pretrained(folder, format=format, context=32), name)
+        assert relative_error(logits(model), logits(trained[name])) < 1e-5
+    named = loaded(tt.from_pretrained(folder, format="int8", context=32), "q4")
+    assert relative_error(logits(named), logits(trained["q4"])) > 1e-4

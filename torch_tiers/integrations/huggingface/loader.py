@@ -33,6 +33,7 @@ from torch_tiers.integrations.huggingface.load.placement import place
 from torch_tiers.integrations.huggingface.load.request import LoadRequest
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
+from torch_tiers.integrations.peft import recording
 from torch_tiers.integrations.peft.adapter import Adapter
 from torch_tiers.tiers.module.needs import measure_activations
 from torch_tiers.tiers.plan.forecast import Plan
@@ -179,6 +180,7 @@ def _finish(
     if options.optimize and not options.training:
         optimize_module(model, compile=False)
     plan.install_prefill(model, store)
+    recording.mark_auto(model, options.format == "auto" and options.bits is None)
     export.adapt(model)
     distributed.adapt(model)
 

@@ -9,6 +9,7 @@ from peft.tuners.lora import LoraLayer
 
 from torch_tiers._base import transformers_private
 from torch_tiers.errors import FormatError
+from torch_tiers.integrations.peft import recording
 from torch_tiers.integrations.peft.adapter import (
     TOKENS,
     Adapter,
@@ -33,6 +34,7 @@ def attach(model: Any, adapter: Adapter, trainable: bool = False) -> None:
     if shapes := adapter.vocabulary(model):
         # The adapter has all their rows.
         model.resize_token_embeddings(next(iter(shapes.values()))[0], mean_resizing=False)
+    recording.mark_auto(model, False)  # The load has chosen the base for this adapter.
     try:
         # peft saves some tensors under two names, and would warn of one. We check them instead.
         wrapped = PeftModel.from_pretrained(

@@ -1,7 +1,7 @@
-"""Has peft save, with each adapter, how the base under it is rounded.
+"""Has peft save with each adapter how the base under it is rounded, and check that as it loads.
 
-peft offers no hook for that, so `PeftModel.save_pretrained` is wrapped, once a model of ours and
-peft are in one process. Other models pass through.
+peft offers no hook for that, so `PeftModel`'s methods are wrapped, once a model of ours and peft
+are in one process. Other models pass through.
 """
 
 from __future__ import annotations
@@ -21,10 +21,18 @@ from torch import nn
 from torch_tiers._base.logs import get_logger
 from torch_tiers._base.notes import read_notes
 from torch_tiers._base.paths import PathLike, as_path
-from torch_tiers.integrations import trainer_tokenizer
+from torch_tiers.errors import FormatError
+from torch_tiers.integrations import model_methods, trainer_tokenizer
 from torch_tiers.integrations.bitsandbytes import was_taken_over
 from torch_tiers.integrations.peft.adapter import is_in_copy, keeps_base, plain_name
-from torch_tiers.integrations.peft.rounding import BASE_NAME, KEY, Rounding, first_values, sign
+from torch_tiers.integrations.peft.rounding import (
+    BASE_NAME,
+    CONFIG_NAME,
+    KEY,
+    Rounding,
+    first_values,
+    sign,
+)
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS
 from torch_tiers.quant.layout import Layout
@@ -36,6 +44,7 @@ from torch_tiers.storage.temporary import temporary
 from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite
 
 _NOTE = "_tiers_conversion"
+_IS_AUTO = "_tiers_format_is_auto"
 _logger = get_logger()
 _last_files: weakref.WeakKeyDictionary[nn.Module, tuple[Path, object]] = weakref.WeakKeyDictionary()
 
@@ -46,6 +55,7 @@ def adapt(model: nn.Module, converted: nn.Module) -> None:
     vars(model)[_NOTE] = {
         topic: note[topic] for topic in ("format", "calibration") if topic in note
     }
+    mark_auto(model, _IS_AUTO in vars(model))  # A pickle keeps the mark, and not the method.
     if "peft.peft_model" in sys.modules:
         _wrap_peft()
     else:
@@ -54,6 +64,45 @@ def adapt(model: nn.Module, converted: nn.Module) -> None:
 
 def release(model: nn.Module) -> None:
     vars(model).pop(_NOTE, None)
+    mark_auto(model, False)
+
+
+def mark_auto(model: Any, is_auto: bool) -> None:
+    """Says whether the format was left to us. Only then is an adapter of another one refused."""
+    vars(model).pop(_IS_AUTO, None)
+    _LoadAdapter.remove(model)
+    if is_auto:
+        vars(model)[_IS_AUTO] = True
+        _LoadAdapter.install(model)
+
+
+class _LoadAdapter(model_methods.ModelMethod):
+    name = "load_adapter"
+
+    def __call__(self, peft_model_id: Any = None, *args: Any, **options: Any) -> Any:
+        model = self.model
+        _check_base(model, peft_model_id, options.get("adapter_kwargs") or {})
+        return type(model).load_adapter(model, peft_model_id, *args, **options)
+
+
+def _check_base(model: Any, name: PathLike | None, options: dict[str, Any]) -> None:
+    """An adapter has learnt to offset its base's rounding, and over another gives other answers."""
+    if _IS_AUTO not in vars(model) or name is None:
+        return
+    folder = Path(name, options.get("subfolder") or "")
+    trained = Rounding.read(folder) if (folder / CONFIG_NAME).is_file() else None
+    if trained is None or trained.format is None:
+        return
+    formats = {trained.format} if isinstance(trained.format, str) else {*trained.format.values()}
+    here = _rounding(model, folder, is_base_kept=True)[0]
+    is_same = (trained.format, trained.has_weights) == (here.format, here.has_weights)
+    if not is_same and any(FORMATS[each].packed for each in formats & FORMATS.keys()):
+        raise FormatError(
+            f"The adapter in {folder} was trained over a base in {', '.join(sorted(formats))}, "
+            "and this one was loaded with no format and is rounded in another way. "
+            f"tt.from_pretrained({str(folder)!r}) loads the model that was trained. To run the "
+            "adapter over another base, name that base's format."
+        )
 
 
 @contextlib.contextmanager
@@ -92,14 +141,27 @@ def _wait_for_peft() -> None:
 def _wrap_peft() -> None:
     from peft import PeftModel
 
-    save = PeftModel.save_pretrained
+    save, load = PeftModel.save_pretrained, PeftModel.load_adapter
+    create = PeftModel.from_pretrained.__func__
 
     @functools.wraps(save)
     def save_pretrained(self: Any, *args: Any, **options: Any) -> Any:
         with of_rounding(self.get_base_model(), self.peft_config):
             return save(self, *args, **options)
 
-    PeftModel.save_pretrained = save_pretrained
+    @functools.wraps(load)
+    def load_adapter(self: Any, model_id: Any, *args: Any, **options: Any) -> Any:
+        _check_base(self.get_base_model(), model_id, options)
+        return load(self, model_id, *args, **options)
+
+    # It calls `load_adapter` too, but only after it has changed the model.
+    @functools.wraps(create)
+    def from_pretrained(cls: type, model: Any, model_id: Any, *args: Any, **options: Any) -> Any:
+        _check_base(model, model_id, options)
+        return create(cls, model, model_id, *args, **options)
+
+    PeftModel.save_pretrained, PeftModel.load_adapter = save_pretrained, load_adapter
+    PeftModel.from_pretrained = classmethod(from_pretrained)
     trainer_tokenizer.watch_trainers()
 
 
