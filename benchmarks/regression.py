@@ -26,14 +26,18 @@ def speeds(name, ram, tokens):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("python", help="an interpreter that has the other version")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=61)
     parser.add_argument("--json", action="store_true")
     arguments, rows = parser.parse_args(), []
     for case, (name, ram, tokens) in CASES.items():
         options = {"name": name, "ram": ram, "tokens": tokens}
         sides = [(speeds, options), (speeds, {**options, "python": arguments.python})]
-        ours, theirs = take_turns(sides, arguments.rounds)
-        rows += [Row(f"{case} {k}", ours[k], "the other", theirs[k], least=0.97) for k in ours]
+        ours, theirs = take_turns(sides, arguments.rounds, list)
+        for job in ours:
+            # The round of the median ratio, since a shared host drifts by more than is sought.
+            pairs = sorted(zip(ours[job], theirs[job], strict=True), key=lambda x: x[0] / x[1])
+            own, other = pairs[len(pairs) // 2]
+            rows.append(Row(f"{case} {job}", own, "the other", other, least=0.97))
     show(rows, arguments.json)
 
 
