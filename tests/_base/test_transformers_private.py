@@ -87,7 +87,7 @@ def test_a_private_function_that_has_changed_gets_a_plain_message(monkeypatch):
     from transformers import conversion_mapping
 
     monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda: None)
-    with pytest.raises(tt.TiersError, match=r"has changed a private name .* which are tested"):
+    with pytest.raises(tt.TiersError, match=r"has changed a private name .* 5.27, which is tested"):
         transformers_private.weight_conversions(None, None)
 
 

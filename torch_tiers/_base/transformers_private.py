@@ -77,7 +77,7 @@ def _require(present: Collection[str], *names: str) -> None:
 def _untested(difference: str) -> TiersError:
     return TiersError(
         f"transformers {sys.modules['transformers'].__version__} {difference}, which torch_tiers "
-        "relies on. Upgrade torch-tiers, or install transformers 5.17 or 5.27, which are tested."
+        "relies on. Upgrade torch-tiers, or install transformers 5.27, which is tested."
     )
 
 
