@@ -56,23 +56,22 @@ int32_t thread_count(uint32_t* count) {
 }
 
 void pack_and_unpack(int64_t kernel, const Case& c, const tt_matrix& matrix, int64_t width) {
-    Buffer weight(c.rows * c.cols * width), repacked(c.nbytes), row(c.cols * width);
+    Buffer weight(c.rows * c.cols * width), packed(c.nbytes), row(c.cols * width);
     Buffer trials(c.trial_count * int64_t(sizeof(tt_trial)));
     trials.read();
     weight.read();
     tt_floats values{weight.data(), c.dtype, c.cols, 1};
     double sums[2];
-    tt_quantize_call pack{kernel,        matrix,        values,  nullptr,   nullptr,
+    tt_quantize_call pack{kernel,        matrix,        values,  nullptr,
                           trials.data(), c.trial_count, c.reach, c.emphasis};
+    expect(tt_quantize(&pack, sums));
+    pack.matrix.data = packed.data();
     expect(tt_quantize(&pack, sums));
 
     tt_unpack_call unpack{kernel, matrix, values, nullptr, c.rows};
     expect(tt_unpack(&unpack));
     weight.write();
-
-    pack.matrix.data = repacked.data();
-    expect(tt_quantize(&pack, sums));
-    repacked.write();
+    packed.write();
 
     int64_t index = c.rows;
     auto* indices = reinterpret_cast<const uint8_t*>(&index);
