@@ -30,6 +30,8 @@ class Machine:
     def reset(self):
         self.workspace_bytes, self.workspaces = 512, {}
         """What the first product with each of cuBLAS's handles takes on each stream, and keeps."""
+        self.epoch = object()
+        """Stands for the process. A thread takes a new handle in each."""
         self.attentions = []
         """For each call of attention, whether cuDNN was allowed."""
         self.capacity_bytes = 1 << 32
@@ -205,13 +207,17 @@ class _Handle:
 
     def __init__(self):
         self.name = _idle_handles.pop() if _idle_handles else object()
-        weakref.finalize(self, _idle_handles.append, self.name)
+        self.epoch = gpu.epoch
+        self.release = weakref.finalize(self, _idle_handles.append, self.name)
 
 
 _idle_handles = []
 
 
 def use_blas():
+    if _current.handle is not None and _current.handle.epoch is not gpu.epoch:
+        _current.handle.release.detach()  # Autograd's thread outlives a test, unlike its handle.
+        _current.handle = None
     _current.handle = _current.handle or _Handle()
     key = _current.handle.name, current_stream().stream_id
     if key not in gpu.workspaces:
