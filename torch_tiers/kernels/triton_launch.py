@@ -177,10 +177,10 @@ def try_out(device: torch.device) -> None:
     """Raises whatever keeps Triton from running, or if its products differ from plain torch's."""
     codes = torch.arange(GRIDS["q4"].panel_bytes(TILE), device="cpu") * 37 % 61
     data = codes.to(torch.uint8)  # As halves, these bytes are finite scales.
-    x = torch.arange(2 * TILE, dtype=torch.float32, device="cpu").sin().view(2, TILE)
-    reference.linear(data, "q4", x, None, wanted := x.new_empty(2, PANEL))
+    x = torch.arange(8 * TILE, dtype=torch.float32, device="cpu").sin().view(8, TILE)
+    reference.linear(data, "q4", x, None, wanted := x.new_empty(8, PANEL))
     data, x = data.to(device), x.to(device, torch.float16)
-    for tokens in (1, 1, 2):  # The second launch of a build takes another way than the first.
+    for tokens in (1, 1, 8):  # The second launch of a build takes another way than the first.
         out = x.new_zeros(tokens, PANEL)
         kernels_for("q4", TILE, device).multiply(data, PANEL, x, tokens, None, out, PANEL)
         if not (out.cpu() - wanted[:tokens]).norm() < 0.02 * wanted[:tokens].norm():
