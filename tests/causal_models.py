@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from torch_tiers.decode.twin_config import TwinSize, layer_count, shrink
+from torch_tiers.engine.prefill.twin_config import TwinSize, layer_count, shrink
 
 # Windows end inside a chunk of 64 tokens, and are not those of the probe's twin.
 SIZE = TwinSize(heads=4, vocab=256, length=24, positions=512, layers=4)

@@ -12,8 +12,8 @@ from torch import nn
 from torch_tiers._base import diffusers_private, transformers_private
 from torch_tiers._base.paths import PathLike, names_gguf
 from torch_tiers._base.units import Size
-from torch_tiers.decode.optimize import deoptimize_module, optimize_module
 from torch_tiers.errors import FormatError, TiersError
+from torch_tiers.fusion.optimize import deoptimize_module, optimize_module
 from torch_tiers.integrations import bitsandbytes, distributed, model_methods
 from torch_tiers.integrations.diffusers import export as diffusers_export
 from torch_tiers.integrations.diffusers.footprint import measure_turns

@@ -9,10 +9,10 @@ from servers import byte_tokenizer, generated, save_tiny
 from tiny_models import build_tiny
 
 import torch_tiers as tt
+from torch_tiers.chat.text import AnswerText
 from torch_tiers.serving.engine import Engine
 from torch_tiers.serving.job import End, Job
 from torch_tiers.serving.sampling import Sampler, Sampling
-from torch_tiers.serving.text import AnswerText
 
 TOKENIZER = byte_tokenizer()
 

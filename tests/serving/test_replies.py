@@ -5,8 +5,8 @@ import json
 import pytest
 from servers import byte_tokenizer
 
-from torch_tiers.serving.replies import ReplyParser, hidden_tokens, response_template
-from torch_tiers.serving.text import AnswerText
+from torch_tiers.chat.replies import ReplyParser, hidden_tokens, response_template
+from torch_tiers.chat.text import AnswerText
 
 TOOLS = [
     {

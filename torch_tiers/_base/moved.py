@@ -18,8 +18,10 @@ from typing import Any
 _PACKAGE = "torch_tiers"
 # By the module that is gone: the one that has its names now.
 _MODULES = {
-    "fusion.block": "decode.block",
-    "fusion.stack": "decode.stack",
+    "decode.block": "fusion.block",
+    "decode.prefill": "engine.prefill.planned_stack",
+    "decode.stack": "fusion.block",
+    "fusion.stack": "fusion.block",
     "integrations.huggingface.corpus": "integrations.huggingface.source.corpus",
     "integrations.huggingface.exporting": "integrations.huggingface.export",
     "integrations.huggingface.quantizer": "integrations.huggingface.tiers_config",
@@ -34,7 +36,8 @@ _MODULES = {
     "training.recorder": "training.recompute.recorder",
     "training.strategies": "training.recompute.strategies",
 }
-_EMPTY_PACKAGES = frozenset({"fusion"})
+_EMPTY_PACKAGES = frozenset({"decode"})
+_RENAMED = {"StackFusion": "Fusion"}
 
 
 class _Finder(MetaPathFinder, Loader):
@@ -52,7 +55,7 @@ class _Finder(MetaPathFinder, Loader):
 def _look_up(module: str, name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
-    return pkgutil.resolve_name(f"{module}:{name}")
+    return pkgutil.resolve_name(f"{module}:{_RENAMED.get(name, name)}")
 
 
 def answer_for_moved_modules() -> None:

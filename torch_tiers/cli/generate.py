@@ -13,8 +13,8 @@ from threading import Event
 import torch
 
 from torch_tiers._base.units import format_size
+from torch_tiers.chat.conversation import Answer, Conversation, PromptTooLong, check_fit
 from torch_tiers.cli import loading, options
-from torch_tiers.cli.conversation import Answer, Conversation, PromptTooLong, check_fit
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.parser import CHAT_CONTEXT
 from torch_tiers.cli.scores import is_classifier, print_scores

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_tiers.cli.conversation import check_fit, longest_context
+from torch_tiers.chat.conversation import check_fit, longest_context
 
 
 def is_classifier(model: Any) -> bool:

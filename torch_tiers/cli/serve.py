@@ -11,8 +11,8 @@ import signal
 import socket
 
 from torch_tiers._base.units import format_size
+from torch_tiers.chat.conversation import longest_context
 from torch_tiers.cli import loading, options
-from torch_tiers.cli.conversation import longest_context
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.parser import API_KEY_VARIABLE
 from torch_tiers.cli.terminal import deferred_interrupt

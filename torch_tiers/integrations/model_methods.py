@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from torch_tiers._base import pickling
-from torch_tiers.decode.call_hints import generating
+from torch_tiers.engine.prefill.call_hints import generating
 from torch_tiers.quant import parameters
 from torch_tiers.tiers.module import hooks
 
@@ -74,10 +74,8 @@ class _Generate(ModelMethod):
         return inspect.signature(self._original(self.model))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from torch_tiers.decode.generation import stepping  # It imports transformers.
-
         model = self.model
-        with hooks.job(model), generating(model, args, kwargs), stepping(model, args, kwargs):
+        with hooks.job(model), generating(model, args, kwargs):
             return self._original(model)(*args, **kwargs)
 
     @staticmethod

@@ -83,9 +83,9 @@ def _noted_options(module: nn.Module) -> _Dict:
     if "checkpoint" in noted and (recorder := recompute.recorder_in(module)) is not None:
         options["checkpoint"] = recorder.options
     if "context" in noted:
-        from torch_tiers.decode import prefill
+        from torch_tiers.engine.prefill import planned_stack
 
-        if (plan := prefill.plan_of(module)) is not None:
+        if (plan := planned_stack.plan_of(module)) is not None:
             options["prefill"] = dataclasses.asdict(plan)
     if "fusion" in noted:
         options["fused"] = True
@@ -142,15 +142,15 @@ def _quantizer(module: nn.Module, attributes: _Dict) -> None:
 
 
 def _prefill(module: nn.Module, plan: _Dict) -> None:
-    from torch_tiers.decode import prefill
+    from torch_tiers.engine.prefill import planned_stack
     from torch_tiers.tiers.plan.chunking import ChunkCosts
 
     fields: _Dict = plan | {"costs": ChunkCosts(**plan["costs"])}
-    prefill.install(module, None, prefill.PrefillPlan(**fields))
+    planned_stack.install(module, None, planned_stack.PrefillPlan(**fields))
 
 
 def _fused(module: nn.Module, _: bool) -> None:
-    from torch_tiers.decode.fuse import fuse
+    from torch_tiers.fusion.fuse import fuse
 
     fuse(module)
 

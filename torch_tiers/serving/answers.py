@@ -13,12 +13,12 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from torch_tiers.chat.replies import Delta, ReplyParser, hidden_tokens, response_template
+from torch_tiers.chat.text import AnswerText
 from torch_tiers.serving.engine import Engine
 from torch_tiers.serving.job import End, Job
 from torch_tiers.serving.protocol import ChatRequest, CompletionRequest, Refusal
-from torch_tiers.serving.replies import Delta, ReplyParser, hidden_tokens, response_template
 from torch_tiers.serving.sampling import Sampler, Sampling
-from torch_tiers.serving.text import AnswerText
 
 _FAULTS = {
     "failed": (500, "The model failed on this request. The server's log has the cause."),

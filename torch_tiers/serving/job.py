@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
+from torch_tiers.chat.text import AnswerText
 from torch_tiers.serving.sampling import Sampler
-from torch_tiers.serving.text import AnswerText
 
 
 @dataclass(frozen=True)

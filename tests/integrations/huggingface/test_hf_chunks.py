@@ -10,7 +10,7 @@ from causal_models import FIRST_TOKEN, LAST_TOKEN, build
 from transformers.models.llama import modeling_llama
 
 import torch_tiers as tt
-from torch_tiers.decode import chunk_probe, chunks
+from torch_tiers.engine.prefill import chunk_probe, chunks
 from torch_tiers.tiers.plan import chunking
 
 TOKENS = 300

@@ -16,7 +16,7 @@ from twins import run_python
 import torch_tiers as tt
 from torch_tiers._base.units import GiB, MiB
 from torch_tiers.cli import main
-from torch_tiers.decode import kv_cache
+from torch_tiers.kv import paged_cache
 from torch_tiers.storage.direct import DirectFile
 from torch_tiers.tiers.plan import chunking
 
@@ -84,13 +84,13 @@ def next_logits(model, ids, count=3, **options):
 
 def block_lengths(monkeypatch):
     """Read from the cache, since a hook inside the model would have prompts go whole."""
-    lengths, update = [], kv_cache.PagedLayer.update
+    lengths, update = [], paged_cache.PagedLayer.update
 
     def noting(layer, keys, *args, **kwargs):
         lengths.append(keys.shape[2])
         return update(layer, keys, *args, **kwargs)
 
-    monkeypatch.setattr(kv_cache.PagedLayer, "update", noting)
+    monkeypatch.setattr(paged_cache.PagedLayer, "update", noting)
     return lengths
 
 

@@ -12,7 +12,7 @@ from transformers import DynamicCache
 from torch_tiers._base.paths import PathLike
 from torch_tiers._base.progress import progress_bar
 from torch_tiers._base.units import MiB
-from torch_tiers.decode import prefill
+from torch_tiers.engine.prefill import planned_stack
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface import loader
 from torch_tiers.integrations.huggingface.load.format_choice import as_stored
@@ -157,7 +157,7 @@ def _logits(
     model: Any, windows: list[torch.Tensor], step: int, title: str, progress: bool | None
 ) -> Iterator[torch.Tensor]:
     """Of each `step` tokens in turn. They attend to a cache in the model's `kv_format`."""
-    name = prefill.cache_name(model)
+    name = planned_stack.cache_name(model)
     with progress_bar(title, sum(map(len, windows)), progress) as advance:
         for window in windows:
             cache = {} if name is None else {name: DynamicCache(config=model.config)}

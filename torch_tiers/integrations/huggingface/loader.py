@@ -19,8 +19,8 @@ import torch
 from torch_tiers import training
 from torch_tiers._base.notes import notes
 from torch_tiers._base.paths import PathLike
-from torch_tiers.decode.optimize import optimize_module
 from torch_tiers.errors import TiersError
+from torch_tiers.fusion.optimize import optimize_module
 from torch_tiers.integrations import distributed
 from torch_tiers.integrations.huggingface import export
 from torch_tiers.integrations.huggingface.calibrate.calibrator import Calibrator

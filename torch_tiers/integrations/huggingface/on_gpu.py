@@ -15,8 +15,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from torch_tiers._base.mixins import add_mixin
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.transformers_private import CompilesOnRequest
-from torch_tiers.decode import failed_call
-from torch_tiers.decode.attention_backend import without_cudnn
+from torch_tiers.engine.attention_backend import without_cudnn
+from torch_tiers.kv import failed_call
 from torch_tiers.tiers.module import hooks
 
 _VALUES = (torch.Tensor, int, float, str, type(None))

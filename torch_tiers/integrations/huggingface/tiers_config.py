@@ -15,8 +15,8 @@ from torch_tiers._base.paths import PathLike
 from torch_tiers._base.transformers_private import FoundCheckpoint, QuantizerHooks, hand_over_loads
 from torch_tiers._base.units import Size
 from torch_tiers.checkpoints.packed import QUANT_METHOD
-from torch_tiers.decode.optimize import deoptimize_module
 from torch_tiers.errors import TiersError
+from torch_tiers.fusion.optimize import deoptimize_module
 from torch_tiers.integrations import distributed
 from torch_tiers.integrations.huggingface import export, loader
 from torch_tiers.integrations.huggingface.load import handover

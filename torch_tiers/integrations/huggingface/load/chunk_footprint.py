@@ -17,16 +17,16 @@ from transformers import cache_utils
 
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import round_up
-from torch_tiers.decode import kv_cache
-from torch_tiers.decode.chunk_probe import why_unproved
-from torch_tiers.decode.chunks import CACHE_NAMES
-from torch_tiers.decode.pages.shape import PageShape
-from torch_tiers.decode.pages.span import PageSpan
-from torch_tiers.decode.pages.states import states_of
-from torch_tiers.decode.prefill import stacks_of
+from torch_tiers.engine.prefill.chunk_probe import why_unproved
+from torch_tiers.engine.prefill.chunks import CACHE_NAMES
+from torch_tiers.engine.prefill.planned_stack import stacks_of
 from torch_tiers.integrations.huggingface.load.block_replay import BlockReplay
 from torch_tiers.integrations.huggingface.load.sample_inputs import allowed_tokens, sample_inputs
 from torch_tiers.kernels.paged_attention import carried_floats
+from torch_tiers.kv import paged_cache
+from torch_tiers.kv.lazy_states import states_of
+from torch_tiers.kv.page_shape import PageShape
+from torch_tiers.kv.page_span import PageSpan
 from torch_tiers.tiers.module.dry_run import dry_run
 from torch_tiers.tiers.plan.budget_split import PAGES_IN_FLIGHT
 from torch_tiers.tiers.plan.chunking import chunk_range, scored_tokens
@@ -192,7 +192,7 @@ def _cache_in(output: Any) -> Any:
     fields = output if isinstance(output, Mapping) and "logits" in output else {}
     cache: Any = next((value for name, value in fields.items() if name in CACHE_NAMES), None)
     known = {getattr(cache_utils, name, None) for name in _LAYERS}
-    is_usual = kv_cache.is_dynamic(cache) and all(type(layer) in known for layer in cache.layers)
+    is_usual = paged_cache.is_dynamic(cache) and all(type(layer) in known for layer in cache.layers)
     return cache if is_usual and cache.get_seq_length() else None
 
 
@@ -216,7 +216,7 @@ def _hollow_out(
     """The shape of each paged layer, and its window."""
     shapes = []
     for layer in cache.layers:
-        if type(layer) in kv_cache.PAGED_CLASSES and _has_keys(layer):
+        if type(layer) in paged_cache.PAGED_CLASSES and _has_keys(layer):
             window = layer.sliding_window if layer.is_sliding else None
             shapes.append((PageShape.holding(layer.keys, layer.values, kv_format, window), window))
             layer.update = _HollowLayer(layer, shapes[-1][0], device)

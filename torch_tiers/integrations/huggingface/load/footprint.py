@@ -20,7 +20,7 @@ from torch_tiers import training
 from torch_tiers._base import transformers_private
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import MiB
-from torch_tiers.decode.prefill import PrefillPlan
+from torch_tiers.engine.prefill.planned_stack import PrefillPlan
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.load.block_replay import BlockReplay
 from torch_tiers.integrations.huggingface.load.chunk_footprint import measure_chunks

@@ -12,7 +12,7 @@ import torch
 from torch_tiers._base.notes import notes
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import KiB, MiB
-from torch_tiers.decode import prefill
+from torch_tiers.engine.prefill import planned_stack
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations.huggingface.load.expert_tensors import listing_bytes
 from torch_tiers.integrations.huggingface.load.footprint import Footprint, Workload, footprint
@@ -95,7 +95,7 @@ class LoadPlan:
         is_plain = split.near is Tier.GPU and not plan.kv_format
         is_plain = is_plain and split.filled.totals[Tier.GPU] == sum(split.totals.values())
         is_plain = is_plain and split.cache_totals()[Tier.GPU] == split.needs.kv_bytes
-        prefill.install(model, store, dataclasses.replace(plan, pages_cache=not is_plain))
+        planned_stack.install(model, store, dataclasses.replace(plan, pages_cache=not is_plain))
 
     def forecast(self, model: Any, original_bytes: int) -> Plan:
         """What `plan` shows the caller."""

@@ -1,0 +1,1 @@
+"""A conversation as tokens, and tokens as text, thoughts and calls."""

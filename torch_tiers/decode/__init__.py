@@ -1,1 +1,0 @@
-"""Speed for inference: decoder blocks that run as native programs, and `optimize`."""

@@ -1,0 +1,1 @@
+"""The token loop: sequences, the scheduler, the sampler and the runners."""

@@ -1,0 +1,1 @@
+"""Keeps a call of a model's own `forward` within the budget, in chunks if need be."""

@@ -1,0 +1,90 @@
+"""Runs decoder blocks as native programs.
+
+An optional layer: `optimize` imports it for a model that has transformers modules, and nothing
+depends on it. docs/fusion.md says what it covers.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_tiers._base import transformers_private
+from torch_tiers._base.mixins import add_mixin, can_remove_mixin, remove_mixin
+from torch_tiers._base.notes import drop_notes, notes
+from torch_tiers.fusion import matchers
+from torch_tiers.fusion.block import KEY, Fused, FusedStack, Fusion, Verdict, blocks_name
+from torch_tiers.fusion.not_fusable import NotFusable
+from torch_tiers.quant.tensor import QuantizedTensor
+
+
+def fuse(module: nn.Module) -> None:
+    """Fuses each block that passes the probe, or else its halves. The notes tell of the others."""
+    blocks = list(dict.fromkeys(_blocks_in(module)))
+    if not blocks:
+        return
+    transformers_private.check_names()
+    note: dict[str, Any] = {
+        "blocks": len(blocks),
+        "fused_blocks": 0,
+        "unfused_blocks": {},
+        "fused_halves": 0,
+        "fused_calls": 0,
+        "ordinary_calls": {},
+    }
+    for part in module.modules():
+        drop_notes(part, "fusion")
+        if can_remove_mixin(part, Fused):
+            remove_mixin(part, Fused)
+        vars(part).pop(KEY, None)
+    notes(module)["fusion"] = note
+    reasons: Counter[str] = Counter()
+    for block in blocks:
+        if reason := _try_to_fuse(block, note):
+            reasons[reason] += 1
+            note["fused_halves"] += sum(
+                not _try_to_fuse(half, note) for half in matchers.halves_of(block).values()
+            )
+    note.update(fused_blocks=len(blocks) - reasons.total(), unfused_blocks=dict(reasons))
+    for part in module.modules():
+        # The module that was handed in keeps its class.
+        if part is not module and blocks_name(part):
+            add_mixin(part, FusedStack)
+            vars(part)[KEY] = Fusion(note)
+
+
+def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
+    if matchers.is_block(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _blocks_in(child)
+
+
+def _try_to_fuse(module: nn.Module, note: dict[str, Any]) -> str:
+    """Gives the reason if it cannot."""
+    weights = [weight for weight in module.parameters() if weight.ndim > 1]
+    if all(w.dtype is torch.float32 and not isinstance(w, QuantizedTensor) for w in weights):
+        return "the weights are in fp32"
+    # Before the verdict, which holds only while the module gains no attribute.
+    fusion = vars(module)[KEY] = Fusion(note)
+    fusion.verdict = Verdict(module)
+    if reason := _why_not_bound(module, fusion.verdict):
+        del vars(module)[KEY]
+    else:
+        add_mixin(module, Fused)
+    return reason
+
+
+def _why_not_bound(module: nn.Module, verdict: Verdict) -> str:
+    if verdict.match is None:
+        return verdict.reason
+    try:
+        verdict.match.executor.bind([module])
+    except NotFusable as reason:
+        return str(reason)
+    return ""

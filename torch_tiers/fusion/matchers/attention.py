@@ -1,0 +1,293 @@
+"""The attention half: projections, norms of the heads, rotation, the cache, sinks and a gate."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.cache_utils import DynamicCache
+
+from torch_tiers._base.transformers_private import (
+    ATTENTION_KEY,
+    OUTPUT_ATTENTIONS_KEY,
+    cache_argument,
+)
+from torch_tiers.fusion import attention_inputs, linear
+from torch_tiers.fusion.matchers.norm import Norm
+from torch_tiers.fusion.matchers.parts import expect, find, parts_of, tensors_of
+from torch_tiers.fusion.pattern import Options, Pattern, require
+from torch_tiers.fusion.probe import BATCH, position_samples
+from torch_tiers.fusion.program import Program
+from torch_tiers.fusion.step import Step
+from torch_tiers.fusion.twin import WIDTH, Random, fill_linear, give
+from torch_tiers.kernels.decoder import (
+    ABSENT,
+    MOST_HEAD_WIDTH,
+    NONE,
+    Code,
+    Function,
+    Inputs,
+    Rotation,
+    Span,
+)
+from torch_tiers.kv.key_bias import rope_settings
+
+_JOINED = "qkv_proj", "c_attn", "query_key_value"
+_OUTPUTS = "o_proj", "out_proj", "c_proj", "dense"
+# Large queries and values bring out clipping. Their products with the others are of a usual size.
+_QUERY_GAIN, _KEY_GAIN, _VALUE_GAIN = 100.0, 0.02, 100.0
+_SHARED = "shared_kv_states"
+
+
+class Order(enum.Enum):
+    """How queries, keys and values lie in the projections' results."""
+
+    IN_TURN = enum.auto()
+    GATED = enum.auto()  # In turn, with a gate after each head's query.
+    BY_HEAD = enum.auto()
+    KEYS_ARE_VALUES = enum.auto()
+    QUERIES_ONLY = enum.auto()  # The keys and values are an earlier block's.
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Rotates the first `cols` features of each head, by `angles` given angles."""
+
+    kind: Rotation
+    cols: int
+    angles: int
+
+
+@dataclass(frozen=True)
+class Attention(Pattern):
+    width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    inputs: tuple[str, ...]
+    output: str
+    order: Order
+    norms: tuple[Norm | None, ...]
+    """Of the queries, keys and values."""
+    scale: float
+    has_sinks: bool
+    layer_index: int
+    shared_as: str | None
+    """The name under which its keys and values are left for later blocks, or found."""
+    is_eager: bool
+    settings: dict[str, Any] = field(compare=False)
+    """The config's `__dict__`, as its attributes take microseconds each."""
+    turn: Turn | None = None
+    cap: float = 0.0
+
+    returns_pair = True
+
+    def emit(self, module: Any, program: Program, x: Span, out: Span) -> None:
+        start = program.project(x, *map(module.get_submodule, self.inputs))[0]
+        spans = self._split(start, program)
+        query = spans[0]
+        for norm, span in zip(self.norms, spans, strict=False):
+            if norm is not None:
+                if norm.size not in (None, self.head_width):  # It takes all heads at once.
+                    span = Span(span.buffer, span.col, 1, span.groups * span.cols)
+                norm.emit(module, program, span, span)
+        if turn := self.turn:
+            for span in spans[:2]:
+                turned = span.part(0, turn.cols)
+                program.add(Code.ROTATE, turned, ABSENT, kind=turn.kind, count=turn.angles)
+        if spans[1:]:
+            program.add(Code.STORE, ABSENT, spans[1], other=spans[2])
+        cols = self.heads * self.head_width
+        is_dense = query.stride == self.head_width
+        flat = start.part(0, cols) if is_dense else program.span(cols)
+        mixed = flat.split(self.heads)
+        sinks = program.weight(module, "sinks", self.heads) if self.has_sinks else NONE
+        numbers = {"count": self.kv_heads, "scale": self.scale, "limit": self.cap}
+        program.add(Code.ATTEND, mixed, query, weight=sinks, **numbers)
+        if self.order is Order.GATED:
+            gate = query.part(self.head_width, self.head_width)
+            program.add(Code.ACTIVATE, mixed, gate, other=mixed, kind=Function.SIGMOID)
+        program.project(flat, module.get_submodule(self.output), out=out)
+
+    def _split(self, start: Span, program: Program) -> list[Span]:
+        """The heads of the queries, and of the keys and values if it has its own."""
+        size, order = self.head_width, self.order
+        if order is Order.BY_HEAD:
+            heads = start.split(self.heads)
+            return [heads.part(which * size, size) for which in range(3)]
+        query_cols = self.heads * size * (2 if order is Order.GATED else 1)
+        query, cols = (
+            start.part(0, query_cols).split(self.heads).part(0, size),
+            self.kv_heads * size,
+        )
+        if order is Order.QUERIES_ONLY:
+            return [query]
+        key, value = start.part(query_cols, cols), start.part(query_cols + cols, cols)
+        if order is Order.KEYS_ARE_VALUES:
+            program.copy(value := program.span(cols), key)
+        return [query, key.split(self.kv_heads), value.split(self.kv_heads)]
+
+    def prepare(self, options: Options, step: Step, inputs: Inputs) -> None:
+        wants_weights = options.get("output_attentions", self.settings.get(OUTPUT_ATTENTIONS_KEY))
+        require(not wants_weights, "attentions are wanted as outputs")
+        if self.turn is not None:
+            given = options.get("position_embeddings")
+            inputs.angles = attention_inputs.angles(given, self.turn.angles, step)
+        heads = step.batch, self.kv_heads, self.head_width, step.dtype
+        shared: Any = options.get(_SHARED)
+        require(self.shared_as is None or shared is not None, "no keys are shared")
+        if self.order is Order.QUERIES_ONLY:
+            require(self.shared_as in shared, "no keys are shared")
+            view = attention_inputs.earlier_keys(shared[self.shared_as], heads, step)
+        else:
+            view = attention_inputs.own_keys(
+                options.get(cache_argument()), self.layer_index, heads, step
+            )
+            if self.shared_as is not None:
+                shared[self.shared_as] = view.tensors()
+        inputs.cache = view.fields
+        mask = options.get("attention_mask")
+        inputs.mask = attention_inputs.mask(mask, self.heads, view, self.is_eager, step)
+
+    def fill(self, twin: Any, random: Random) -> Pattern:
+        size, order = self.head_width, self.order
+        counts = [self.heads * size, self.kv_heads * size, self.kv_heads * size]
+        gains = torch.tensor(
+            [_QUERY_GAIN, _KEY_GAIN, _VALUE_GAIN], dtype=torch.float32, device="cpu"
+        )
+        if any(self.norms[:2]):
+            gains[:2] = 1
+        if order is Order.BY_HEAD:
+            rows = gains.repeat_interleave(size).repeat(self.heads)
+        else:
+            rows = torch.cat(
+                [gain.expand(count) for gain, count in zip(gains, counts, strict=True)]
+            )
+        if order is Order.GATED:
+            query = rows[: counts[0]].view(-1, size)
+            rows = torch.cat(
+                [torch.cat([query, torch.ones_like(query)], 1).flatten(), rows[counts[0] :]]
+            )
+        sizes = (
+            [len(rows)]
+            if len(self.inputs) == 1 and order is not Order.QUERIES_ONLY
+            else [len(rows) - 2 * counts[1], *counts[1:]]
+        )
+        for name, own in zip(self.inputs, rows[:, None].split(sizes), strict=False):
+            fill_linear(twin.get_submodule(name), len(own), WIDTH, own, random)
+        has_small_values = self.norms[2] or order in (Order.KEYS_ARE_VALUES, Order.QUERIES_ONLY)
+        gain = 1.0 if has_small_values else 1 / _VALUE_GAIN
+        fill_linear(twin.get_submodule(self.output), WIDTH, counts[0], gain, random)
+        for norm in filter(None, self.norms):
+            norm.fill(twin, norm.size or size, random)
+        if self.has_sinks:
+            give(twin, sinks=random(self.heads))
+        return dataclasses.replace(self, width=WIDTH, settings={})
+
+    def samples(self, tokens: int, past: int, random: Random) -> dict[str, Any]:
+        length, mask = past + tokens, None
+        if past:
+            mask = random(BATCH, 1, tokens, length)
+            mask = mask if self.is_eager else mask > mask.amin(-1, keepdim=True)
+        # A cosine and a sine of their own for each feature leave no doubt about which is used.
+        angles = random(2, BATCH, tokens, self.turn.angles if self.turn else self.head_width)
+        samples = position_samples(tokens, past)
+        samples |= {
+            "attention_mask": mask,
+            "position_embeddings": (angles[0].cos(), angles[1].sin()),
+        }
+        if self.order is Order.QUERIES_ONLY:
+            earlier = random(2, BATCH, self.kv_heads, length, self.head_width)
+            samples[_SHARED] = {self.shared_as: tuple(earlier)}
+        else:
+            samples[_SHARED] = {}
+        return samples
+
+    def new_cache(self) -> Any:
+        return DynamicCache()
+
+
+def guesses(module: Any) -> list[Attention]:
+    """One for each rotation, with and without the cap on scores that the module may have."""
+    parts = parts_of(module)
+    joined, output = find(parts, *_JOINED), find(parts, *_OUTPUTS)
+    if output is None or (joined is None and "q_proj" not in parts):
+        return []
+    inputs = (
+        (joined,) if joined else tuple(filter(parts.__contains__, ("q_proj", "k_proj", "v_proj")))
+    )
+    norm_names = [find(parts, f"{letter}_norm", f"{letter}_layernorm") for letter in "qkv"]
+    expect(module, (*inputs, output, *norm_names), ("sinks",))
+    settings = vars(module.config)
+    implementation = settings.get(ATTENTION_KEY)
+    require(
+        implementation in ("sdpa", "eager"), f"the attention implementation is {implementation}"
+    )
+    size = int(getattr(module, "head_dim", None) or module.head_size)
+    require(size <= MOST_HEAD_WIDTH, f"heads are wider than {MOST_HEAD_WIDTH}")
+    width, cols = linear.shape_of(parts[output])
+    heads = cols // size
+    kv_heads = heads // getattr(module, "num_key_value_groups", 1)
+    require(heads * size == cols and heads % kv_heads == 0)
+    query, key = (cols, width), (kv_heads * size, width)
+    shapes = [linear.shape_of(parts[name]) for name in inputs]
+    orders = [
+        order
+        for order, fits in (
+            (
+                Order.IN_TURN,
+                shapes == ([(cols + 2 * key[0], width)] if joined else [query, key, key]),
+            ),
+            (Order.BY_HEAD, joined and shapes == [(3 * cols, width)]),
+            (Order.GATED, shapes == [(2 * cols, width), key, key]),
+            (Order.KEYS_ARE_VALUES, shapes == [query, key]),
+            (Order.QUERIES_ONLY, shapes == [query]),
+        )
+        if fits
+    ]
+    require(orders)
+    norms = tuple(Norm.measure(module, name) if name else None for name in norm_names)
+    for norm, whole in zip(norms, (cols, key[0], key[0]), strict=True):
+        require(
+            norm is None
+            or norm.size in (None, size)
+            or (norm.size, orders) == (whole, [Order.IN_TURN])
+        )
+    shares = Order.QUERIES_ONLY in orders or getattr(module, "store_full_length_kv", False)
+    plain = Attention(
+        *(width, heads, kv_heads, size, inputs, output, orders[0], norms),
+        scale=float(getattr(module, "scaling", size**-0.5)),
+        has_sinks="sinks" in tensors_of(module),
+        layer_index=int(module.layer_idx),
+        shared_as=module.layer_type if shares else None,
+        is_eager=implementation == "eager",
+        settings=settings,
+    )
+    caps = dict.fromkeys([float(getattr(module, "attn_logit_softcapping", None) or 0), 0.0])
+    return [
+        dataclasses.replace(plain, order=order, turn=turn, cap=cap)
+        for order, cap, turn in itertools.product(orders, caps, _turns(module, size))
+    ]
+
+
+def _turns(module: nn.Module, size: int) -> list[Turn | None]:
+    rope = rope_settings(module, module.config)
+    partial = int(size * rope.get("partial_rotary_factor", 1.0))
+    turns = [
+        Turn(kind, cols, cols // fewer)
+        for cols in dict.fromkeys([partial, size])
+        if cols and cols % 2 == 0
+        for kind, fewer in (
+            (Rotation.HALVES, 1),
+            (Rotation.NEIGHBOURS, 1),
+            (Rotation.NEIGHBOURS_ONCE, 1),
+            (Rotation.HALVES_ONCE, 2),
+            (Rotation.NEIGHBOURS_ONCE, 2),
+        )
+    ]
+    return [*turns, None] if rope else [None, *turns]

@@ -1,0 +1,167 @@
+"""The gated delta net: a short convolution, and a memory of fixed size in place of a KV cache."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.cache_utils import DynamicCache, LinearAttentionLayer
+
+from torch_tiers._base.transformers_private import cache_argument
+from torch_tiers.fusion import linear, recurrent_inputs
+from torch_tiers.fusion.matchers.norm import Norm
+from torch_tiers.fusion.matchers.parts import expect, parts_of
+from torch_tiers.fusion.pattern import Options, Pattern, require
+from torch_tiers.fusion.probe import BATCH, position_samples
+from torch_tiers.fusion.program import Program
+from torch_tiers.fusion.step import Step, is_plain
+from torch_tiers.fusion.twin import WIDTH, Random, fill_linear, give
+from torch_tiers.kernels.decoder import (
+    MOST_HEAD_WIDTH,
+    MOST_TAPS,
+    Buffer,
+    Code,
+    Function,
+    Inputs,
+    Span,
+    pack_extra,
+)
+
+_APART = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"
+_BY_KEY_HEAD = "in_proj_qkvz", "in_proj_ba"
+_UNIT_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class DeltaNet(Pattern):
+    width: int
+    key_heads: int
+    heads: int
+    key_width: int
+    value_width: int
+    taps: int
+    inputs: tuple[str, ...]
+    norm: Norm
+    layer_index: int
+
+    @property
+    def key_cols(self) -> int:
+        return self.key_heads * self.key_width
+
+    @property
+    def value_cols(self) -> int:
+        return self.heads * self.value_width
+
+    @property
+    def mixed_cols(self) -> int:
+        return 2 * self.key_cols + self.value_cols
+
+    @property
+    def input_rows(self) -> list[int]:
+        if self.inputs == _APART:
+            return [self.mixed_cols, self.value_cols, self.heads, self.heads]
+        return [self.mixed_cols + self.value_cols, 2 * self.heads]
+
+    def emit(self, module: Any, program: Program, x: Span, out: Span) -> None:
+        heads, keys = self.heads, 2 * self.key_cols
+        program.add(Code.SCALE, out, x, other=program.span(1, Buffer.EXTRA))  # Padding.
+        results = program.project(out, *map(module.get_submodule, self.inputs))
+        mixed, gate, writes = results[:3] if self.inputs == _APART else self._sort(program, results)
+        taps = program.weight(module.conv1d, "weight", mixed.cols * self.taps)
+        bias = program.weight(module.conv1d, "bias", mixed.cols)
+        program.add(Code.CONVOLVE, mixed, mixed, count=self.taps, weight=taps, second=bias)
+        flat = mixed.part(keys, self.value_cols)
+        values = flat.split(heads)
+        program.add(
+            *(Code.DELTA_RULE, values, mixed.part(0, keys).split(2 * self.key_heads)),
+            other=values,
+            third=writes.part(0, 2 * heads).split(2),
+            weight=program.weight(module, "A_log", heads),
+            second=program.weight(module, "dt_bias", heads),
+            scale=self.key_width**-0.5,
+            limit=_UNIT_EPSILON,
+        )
+        self.norm.emit(module, program, values, values)
+        program.add(Code.ACTIVATE, flat, gate, other=flat, kind=Function.SILU)
+        program.project(flat, module.out_proj, out=out)
+
+    def _sort(self, program: Program, results: list[Span]) -> list[Span]:
+        """Gathers each kind of feature from among those of each key head."""
+        spans = []
+        kinds = (self.key_cols,) * 2 + (self.value_cols,) * 2, (self.heads,) * 2
+        for result, sizes in zip(results, kinds, strict=True):
+            groups, start = result.split(self.key_heads), 0
+            for cols in sizes:
+                spans.append(program.span(cols))
+                own = spans[-1].split(self.key_heads)
+                program.copy(own, groups.part(start, own.cols))
+                start += own.cols
+        return [spans[0].part(0, self.mixed_cols), spans[3], spans[4]]
+
+    def prepare(self, options: Options, step: Step, inputs: Inputs) -> None:
+        if (mask := options.get("attention_mask")) is not None:
+            require(
+                is_plain(mask, getattr(mask, "dtype", step.dtype))
+                and mask.shape == (step.batch, step.tokens),
+                "the mask has an unusual shape or dtype",
+            )
+            step.held.append(rows := mask.float().reshape(-1, 1))
+            inputs.extra = pack_extra(rows)
+        window = step.batch, self.mixed_cols, self.taps
+        memory = step.batch, self.heads, self.key_width, self.value_width
+        cache = options.get(cache_argument())
+        inputs.recurrence = recurrent_inputs.states(cache, self.layer_index, window, memory, step)
+
+    def fill(self, twin: Any, random: Random) -> Pattern:
+        key_heads = min(self.key_heads, 2)
+        heads = self.heads // self.key_heads * key_heads
+        small = dataclasses.replace(
+            self, width=WIDTH, key_heads=key_heads, heads=heads, layer_index=0
+        )
+        vars(twin).update(num_k_heads=key_heads, num_v_heads=heads, conv_dim=small.mixed_cols)
+        vars(twin).update(key_dim=small.key_cols, value_dim=small.value_cols, layer_idx=0)
+        for name, rows in zip(self.inputs, small.input_rows, strict=True):
+            fill_linear(twin.get_submodule(name), rows, WIDTH, 2.0, random)
+        fill_linear(twin.out_proj, WIDTH, small.value_cols, 1.0, random)
+        give(
+            twin.conv1d,
+            weight=random(small.mixed_cols, 1, self.taps),
+            bias=random(small.mixed_cols),
+        )
+        give(twin, A_log=random(heads) - 1, dt_bias=random(heads))
+        self.norm.fill(twin, self.value_width, random)
+        return small
+
+    def samples(self, tokens: int, past: int, random: Random) -> dict[str, Any]:
+        mask = None if past else (random(BATCH, tokens) > -1).long()
+        if mask is not None:
+            mask[0, 0] = 0
+        unread = {"position_embeddings": (random(1), random(1))}
+        return position_samples(tokens, past) | unread | {"attention_mask": mask}
+
+    def new_cache(self) -> Any:
+        cache = DynamicCache()
+        cache.layers += [LinearAttentionLayer() for _ in range(self.layer_index + 1)]
+        return cache
+
+
+def guesses(module: Any) -> list[DeltaNet]:
+    parts = parts_of(module)
+    inputs = next((names for names in (_APART, _BY_KEY_HEAD) if names[0] in parts), None)
+    if inputs is None:
+        return []
+    expect(module, (*inputs, "conv1d", "norm", "out_proj"), ("A_log", "dt_bias"))
+    width, value_cols = linear.shape_of(module.out_proj)
+    net = DeltaNet(
+        *(width, module.num_k_heads, module.num_v_heads, module.head_k_dim, module.head_v_dim),
+        taps=module.conv1d.kernel_size[0],
+        inputs=inputs,
+        norm=Norm.assume(module, "norm"),
+        layer_index=int(module.layer_idx),
+    )
+    shapes = [linear.shape_of(parts[name]) for name in inputs]
+    require(shapes == [(rows, width) for rows in net.input_rows] and value_cols == net.value_cols)
+    require(net.heads % net.key_heads == 0 and net.key_width <= MOST_HEAD_WIDTH)
+    require(net.taps <= MOST_TAPS)
+    return [net]

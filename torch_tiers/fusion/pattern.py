@@ -1,0 +1,49 @@
+"""What a matcher gives: a guess at what a module computes, which the probe then tests."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch_tiers.fusion.not_fusable import NotFusable
+from torch_tiers.fusion.program import Program
+from torch_tiers.fusion.step import Step
+from torch_tiers.fusion.twin import Random
+from torch_tiers.kernels.decoder import Inputs, Span
+
+Options = Mapping[str, Any]
+"""The arguments of a module's forward by name, but for the hidden states."""
+
+
+class Pattern(ABC):
+    """A frozen description that names a module's parts. It holds neither module nor tensor."""
+
+    width: int
+    """Of the hidden states that go in and come out."""
+    returns_pair: ClassVar[bool] = False
+    """Whether the module returns a second value, as attention does its weights."""
+
+    @abstractmethod
+    def emit(self, module: Any, program: Program, x: Span, out: Span) -> None:
+        """Adds the ops that compute `out` from `x`. The two may be the same span."""
+
+    @abstractmethod
+    def fill(self, twin: Any, random: Random) -> Pattern:
+        """Gives a bare copy of the module small weights, and returns the pattern of that."""
+
+    def samples(self, tokens: int, past: int, random: Random) -> dict[str, Any]:
+        """Arguments for the probe. Their names are the ones that `prepare` understands."""
+        return {}
+
+    def new_cache(self) -> Any:
+        """An empty cache for the probe, if the module takes one."""
+        return None
+
+    def prepare(self, options: Options, step: Step, inputs: Inputs) -> None:  # noqa: B027
+        """Checks a call and sets its `inputs`. What the caller can see changes only at a commit."""
+
+
+def require(condition: object, reason: str = "the block's sizes do not fit the pattern") -> None:
+    if not condition:
+        raise NotFusable(reason)
