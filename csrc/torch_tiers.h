@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define TT_ABI_VERSION 5
+#define TT_ABI_VERSION 6
 #define TT_EXPORT __attribute__((visibility("default")))
 
 #ifdef __cplusplus

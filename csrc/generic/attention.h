@@ -3,6 +3,7 @@
 // Keys and values are widened a tile at a time. In a score a lane is a key, and in an output a
 // feature, so each is one chain of multiply-adds. A tile that a query cannot see leaves its sums as
 // they are. So a query's bits depend neither on the other queries nor on how the keys come in parts.
+// A row of a tree meets its ancestors' keys at their positions, so the same holds for it.
 #pragma once
 
 namespace tt {
@@ -50,17 +51,19 @@ TT_INLINE void add_products(Floats (&sums)[Q][V], const float* left, int64_t lef
 // Some queries of one key head, on their way along its keys.
 class Attending {
   public:
-    Attending(const Frame& frame, const tt_op& op, int64_t head, int64_t first_query, int64_t count)
-        : op(op), pass(frame.pass), cache(pass.cache), part(frame.part),
-          layout(kv_layout(cache, pass.tokens.dtype, op.in.cols)), head(head), count(count),
-          stride(divide_up(layout.width, kWidestSpan) * kWidestSpan) {
+    Attending(const Frame& frame, const tt_op& op, const Segment& segment, int64_t head, int64_t first_query,
+              int64_t count, uint8_t* spare)
+        : op(op), segment(segment), cache(segment.cache), part(frame.part),
+          layout(kv_layout(cache, segment.dtype, op.in.cols)), head(head), count(count),
+          stride(divide_up(layout.width, kWidestSpan) * kWidestSpan), spare(spare) {
         const int64_t sharing = op.in.groups / op.count, sample = head / op.count;
-        const tt_mask& mask = pass.mask;
+        const tt_mask& mask = segment.mask;
         const Row sinks = vector_of(frame, op.weight);
         std::memset(outputs, 0, size_t(count * stride) * sizeof(float));
         if (stride > layout.width) std::memset(tile_values, 0, size_t(kTileKeys * stride) * sizeof(float));
         for (int64_t q = 0; q < count; ++q) {
-            int64_t token = (first_query + q) / sharing, row = sample * pass.tokens.tokens + token;
+            int64_t token = (first_query + q) / sharing, place = sample * segment.tokens + token;
+            const int64_t row = segment.first_row + place;
             int64_t own = head % op.count * sharing + (first_query + q) % sharing;
             widen_row(layout, row_of(frame, op.in, row, own), queries + q * stride, cache.exact,
                       exact_queries + q * layout.exact_count);
@@ -68,21 +71,29 @@ class Attending {
             // A sink is a key whose value is zero.
             query.total = Floats{sinks.data ? 1.0f : 0.0f};
             query.peak = sinks.data ? sinks.number(own) : -__FLT_MAX__;
-            query.end = cache.length;
-            if (mask.kind == TT_SEE_EARLIER) query.end = least(query.end, cache.past + token + 1);
+            query.token = token, query.first = cache.first, query.end = cache.length;
+            if (mask.kind == TT_SEE_EARLIER) {
+                query.end = cache.past + segment.depth(token) + 1;
+                if (mask.window) query.first = most(query.first, query.end - mask.window);
+            }
+            seen_end = most(seen_end, query.end);
             query.mask_at = sample * mask.batch_stride + own * mask.head_stride + token * mask.token_stride - cache.first;
             query.result = row_of(frame, op.out, row, own);
-            query.carried = part.carried ? part.carried + (row * op.in.groups + own) * carried_floats(op.in.cols) : nullptr;
+            query.carried = part.carried ? part.carried + (place * op.in.groups + own) * carried_floats(op.in.cols) : nullptr;
         }
     }
 
     void run() {
         const int64_t begin = part.carried ? most(part.begin, cache.first) : cache.first;
         const int64_t stop = part.carried ? least(part.end, cache.length) : cache.length;
-        const int64_t end = least(stop, states[count - 1].end);
+        const int64_t end = least(stop, seen_end);
         if (begin > cache.first) resume();
         for (int64_t key = begin - begin % kTileKeys; key < end; key += kTileKeys) {
             int64_t keys = least(kTileKeys, end - key);
+            if (segment.parents && key + keys > cache.past + 1) {
+                visit_tree(key, keys);
+                continue;
+            }
             bool is_staged = false;
             for (int64_t q = 0; q < count; q += kGroupQueries) {
                 if (!any_sees(q, least(q + kGroupQueries, count), key, keys)) continue;
@@ -99,17 +110,21 @@ class Attending {
     struct Query {
         Floats total;  // Of exp(score - peak), lane by lane.
         float peak;
-        int64_t end, mask_at;  // The latter is where the mask would have key 0.
+        int64_t token, first, end;  // It sees no key outside the last two.
+        int64_t mask_at;            // Where the mask would have key 0.
         Row result;
         float* carried;
     };
 
     const tt_op& op;
-    const tt_pass& pass;
+    const Segment& segment;
     const tt_cache& cache;
     const decltype(Frame::part) part;
     const KvLayout layout;
     const int64_t head, count, stride;
+    uint8_t* const spare;
+    const uint8_t* staged = nullptr;  // The panels of the tile that has been widened.
+    int64_t seen_end = 0;
     Fetch fetch = {reinterpret_cast<const uint8_t*>(queries), 0, 0};
     Query states[kMostQueries];
     alignas(64) float queries[kQueryFloats];
@@ -149,10 +164,13 @@ class Attending {
     }
 
     bool any_sees(int64_t first, int64_t end, int64_t key, int64_t keys) const {
-        if (pass.mask.kind != TT_SEE_WHERE_TRUE) return key < states[end - 1].end;
+        if (segment.mask.kind != TT_SEE_WHERE_TRUE) {
+            while (first < end && (key >= states[first].end || key + keys <= states[first].first)) ++first;
+            return first < end;
+        }
         const int64_t skipped = most(cache.first - key, 0);
         for (int64_t q = first; q < end; ++q) {
-            const uint8_t* mask = pass.mask.data + (states[q].mask_at + key + skipped);
+            const uint8_t* mask = segment.mask.data + (states[q].mask_at + key + skipped);
             uint8_t any = 0;
             for (int64_t i = 0; i < keys - skipped; ++i) any |= mask[i];
             if (any) return true;
@@ -163,7 +181,7 @@ class Attending {
     // Keys outside the attended range are masked, whatever they are.
     void stage(int64_t key, int64_t keys, bool has_next) {
         if (cache.pages) return stage_panels(key, keys, has_next);
-        const int64_t dtype = pass.tokens.dtype;
+        const int64_t dtype = segment.dtype;
         if (op.in.cols != layout.width) return stage_rows<TT_FP32, false>(key, keys);
         if (dtype == TT_BF16) return stage_rows<TT_BF16, true>(key, keys);
         if (dtype == TT_FP16) return stage_rows<TT_FP16, true>(key, keys);
@@ -174,14 +192,14 @@ class Attending {
     template <int Dtype, bool IsWhole>
     [[gnu::noinline]] void stage_rows(int64_t key, int64_t keys) {
         const int64_t width = op.in.cols, stride = this->stride;
-        const int64_t dtype = IsWhole ? Dtype : pass.tokens.dtype, size = element_bytes(dtype);
-        const int64_t row_bytes = width * size, offset = cache_offset(pass, width, head, key);
-        uint8_t *from_keys = pass.cache.keys + offset, *from_values = pass.cache.values + offset;
+        const int64_t dtype = IsWhole ? Dtype : segment.dtype, size = element_bytes(dtype);
+        const int64_t row_bytes = width * size, offset = cache_offset(segment, width, head, key);
+        uint8_t *from_keys = cache.keys + offset, *from_values = cache.values + offset;
         auto read = [&](uint8_t* from, int64_t row, int64_t at) TT_INLINE_LAMBDA {
             return Row{from + row * row_bytes, dtype, width}[Place<IsWhole>{at}];
         };
         // The next keys come in while these are transposed, and these values before they are used.
-        int64_t ahead = 0, end = (pass.cache.length - key) * row_bytes, lead = 2 * kLanes * row_bytes;
+        int64_t ahead = 0, end = (cache.length - key) * row_bytes, lead = 2 * kLanes * row_bytes;
         for (int64_t first = 0; first < kTileKeys; first += kLanes) {
             for (int64_t at = 0; at < layout.width; at += kLanes) {
                 Floats square[kLanes] = {};
@@ -207,14 +225,42 @@ class Attending {
         }
     }
 
+    void widen(int64_t panel) {
+        panel_widener(layout)(layout, staged + panel * layout.panel_bytes, tile_keys + panel * kPanel,
+                              tile_values + panel * kPanel * stride, stride);
+    }
+
+    // A tree's rows are stored in their order. Each row gets a copy of the tile in which its
+    // ancestors have moved to their positions.
+    [[gnu::noinline]] void visit_tree(int64_t key, int64_t keys) {
+        stage_panels(key, keys, false);
+        staged = static_cast<uint8_t*>(std::memcpy(spare, staged, size_t(divide_up(keys, kPanel) * layout.panel_bytes)));
+        int64_t shown[kTileKeys];  // The row that each place of the copy has.
+        for (int64_t i = 0; i < kTileKeys; ++i) shown[i] = key + i - cache.past;
+        for (int64_t q = 0, end = 0; q < count; q = end) {
+            while (end < least(count, q + kGroupQueries) && states[end].token == states[q].token) ++end;
+            if (!any_sees(q, end, key, keys)) continue;
+            const Path path = segment.path(states[q].token);
+            bool has_changed[kTileKeys / kPanel] = {};
+            for (int64_t i = most(cache.past - key, 0); i < least(states[q].end - key, keys); ++i) {
+                const int64_t row = path.rows[key + i - cache.past], slot = cache.past + row;
+                if (shown[i] == row) continue;
+                copy_token(layout, segment.dtype, panel_of(cache, layout, head, slot), slot % kPanel,
+                           spare + i / kPanel * layout.panel_bytes, i % kPanel);
+                shown[i] = row, has_changed[i / kPanel] = true;
+            }
+            for (int64_t panel = 0; panel < kTileKeys / kPanel; ++panel) {
+                if (has_changed[panel]) widen(panel);
+            }
+            with_count<kGroupQueries>(end - q, [&](auto size) { visit<decltype(size)::value>(q, key, keys); });
+        }
+    }
+
     void stage_panels(int64_t key, int64_t keys, bool has_next) {
-        const uint8_t* tile = panel_of(cache, layout, head, key);
+        const uint8_t* tile = staged = panel_of(cache, layout, head, key);
         const int64_t panels = divide_up(keys, kPanel), tile_bytes = kTileKeys / kPanel * layout.panel_bytes;
         if (keys < kTileKeys) std::memset(tile_keys, 0, size_t(layout.width * kTileKeys) * sizeof(float));
-        for (int64_t i = 0; i < panels; ++i) {
-            panel_widener(layout)(layout, tile + i * layout.panel_bytes, tile_keys + i * kPanel,
-                                         tile_values + i * kPanel * stride, stride);
-        }
+        for (int64_t i = 0; i < panels; ++i) widen(i);
         const int64_t span = span_vectors(int(least(count, kGroupQueries))) * kLanes;
         const int64_t steps = divide_up(count, kGroupQueries) * 2 * kTileKeys * layout.width / span;
         fetch = {tile, 0, 0};
@@ -222,9 +268,9 @@ class Attending {
     }
 
     // Adds what the keys' exact features give to the scores of `size` queries.
-    [[gnu::noinline]] void add_exact(int64_t first, int size, int64_t key, int64_t keys, Floats (*scores)[kKeyVectors]) const {
-        const int64_t dtype = pass.tokens.dtype, step = element_bytes(dtype), depth = layout.exact_count;
-        const uint8_t* tile = panel_of(cache, layout, head, key) + layout.exact_offset;
+    [[gnu::noinline]] void add_exact(int64_t first, int size, int64_t keys, Floats (*scores)[kKeyVectors]) const {
+        const int64_t dtype = segment.dtype, step = element_bytes(dtype), depth = layout.exact_count;
+        const uint8_t* tile = staged + layout.exact_offset;
         const float* left = exact_queries + first * depth;
         for (int64_t at = 0; at < keys; at += kLanes) {
             const uint8_t* from = tile + at / kPanel * layout.panel_bytes + at % kPanel * step;
@@ -240,7 +286,7 @@ class Attending {
 
     // Scales and masks one query's scores.
     TT_INLINE void mask(const Query& query, int64_t key, Floats (&scores)[kKeyVectors]) const {
-        const int64_t skipped = most(cache.first - key, 0), at = query.mask_at + key + skipped;
+        const int64_t skipped = least(most(query.first - key, 0), kTileKeys), at = query.mask_at + key + skipped;
         const int64_t keys = most(least(query.end - key, kTileKeys) - skipped, 0);
         TT_UNROLL for (Floats& score : scores) score *= float(op.scale);
         if (const float cap = float(op.limit); cap != 0) {
@@ -248,21 +294,21 @@ class Attending {
                 score = cap - 2 * cap / (1.0f + exponential(score * (2 / cap)));
             }
         }
-        if (pass.mask.kind == TT_ADD_TO_SCORES) {
-            const int64_t dtype = pass.tokens.dtype, size = element_bytes(dtype);
+        if (segment.mask.kind == TT_ADD_TO_SCORES) {
+            const int64_t dtype = segment.dtype, size = element_bytes(dtype);
             uint8_t terms[kTileKeys * 4] = {};
-            std::memcpy(terms + skipped * size, pass.mask.data + at * size, size_t(keys * size));
+            std::memcpy(terms + skipped * size, segment.mask.data + at * size, size_t(keys * size));
             for (int v = 0; v < kKeyVectors; ++v) scores[v] += load_floats(terms + v * kLanes * size, dtype);
         }
-        if (pass.mask.kind != TT_SEE_WHERE_TRUE && keys == kTileKeys) return;
+        if (segment.mask.kind != TT_SEE_WHERE_TRUE && keys == kTileKeys) return;
         uint8_t copy[kTileKeys] = {};
         const uint8_t* seen = copy;
-        if (pass.mask.kind != TT_SEE_WHERE_TRUE) {
+        if (segment.mask.kind != TT_SEE_WHERE_TRUE) {
             std::memset(copy + skipped, 1, size_t(keys));
         } else if (keys < kTileKeys) {
-            std::memcpy(copy + skipped, pass.mask.data + at, size_t(keys));
+            std::memcpy(copy + skipped, segment.mask.data + at, size_t(keys));
         } else {
-            seen = pass.mask.data + at;
+            seen = segment.mask.data + at;
         }
         TT_UNROLL for (int v = 0; v < kKeyVectors; ++v) {
             scores[v] = load_int8(seen + v * kLanes) != 0 ? scores[v] : splat(-kInfinity);
@@ -294,7 +340,7 @@ class Attending {
                 TT_UNROLL for (int v = 0; v < V; ++v) scores[q][at + v] = sums[q][v];
             }
         }
-        if (layout.exact_count) add_exact(first, Q, key, keys, scores);
+        if (layout.exact_count) add_exact(first, Q, keys, scores);
         for (int q = 0; q < Q; ++q) {
             mask(states[first + q], key, scores[q]);
             shrink[q] = weigh(states[first + q], scores[q]);
@@ -315,8 +361,9 @@ class Attending {
     }
 };
 
-void attend(const Frame& frame, const tt_op& op, int64_t head, int64_t first_query, int64_t queries) {
-    Attending(frame, op, head, first_query, queries).run();
+void attend(const Frame& frame, const tt_op& op, const Segment& segment, int64_t head, int64_t first_query,
+            int64_t queries, uint8_t* spare) {
+    Attending(frame, op, segment, head, first_query, queries, spare).run();
 }
 
 }  // namespace

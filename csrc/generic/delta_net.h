@@ -33,28 +33,57 @@ struct TapColumns {
 };
 
 template <int Taps>
-void convolve_columns(const Frame& frame, const tt_op& op, int64_t sample, int64_t col) {
-    const tt_tokens& sizes = frame.pass.tokens;
-    const int64_t cols = op.in.cols, count = least(kLanes, cols - col) * Taps;
-    const Row windows{frame.pass.recurrence.window, sizes.dtype, 0}, biases = vector_of(frame, op.second);
-    const TapColumns<Taps> window{windows.part((sample * cols + col) * Taps, count)};
-    Floats weights[Taps], last[Taps], bias = biases.data ? biases[col] : Floats{};
-    TapColumns<Taps>{vector_of(frame, op.weight).part(col * Taps, count)}.read(weights);
-    window.read(last);
-    for (int64_t token = sample * sizes.tokens; token < (sample + 1) * sizes.tokens; ++token) {
-        TT_UNROLL for (int i = 1; i < Taps; ++i) last[i - 1] = last[i];
-        last[Taps - 1] = row_of(frame, op.in, token)[col];
-        Floats sum = bias;
-        TT_UNROLL for (int i = 0; i < Taps; ++i) sum = multiply_add(weights[i], last[i], sum);
-        row_of(frame, op.out, token).set(Place<false>{col}, silu(sum));
-    }
-    window.write(last);
+TT_INLINE TapColumns<Taps> window_of(const tt_op& op, const Segment& segment, int64_t sample, int64_t col) {
+    const Row windows{segment.recurrence.window, segment.dtype, 0};
+    return {windows.part((sample * op.in.cols + col) * Taps, least(kLanes, op.in.cols - col) * Taps)};
 }
 
-void convolve(const Frame& frame, const tt_op& op, int64_t sample, int64_t begin, int64_t end) {
+TT_INLINE Row noted_input(const tt_op& op, const Segment& segment, int64_t token) {
+    return Row{segment.recurrence.noted_inputs, TT_FP32, 0}.part(token * op.in.cols, op.in.cols);
+}
+
+template <int Taps>
+TT_INLINE void shift_in(Floats (&last)[Taps], Floats input) {
+    TT_UNROLL for (int i = 1; i < Taps; ++i) last[i - 1] = last[i];
+    last[Taps - 1] = input;
+}
+
+// The window after a tree's `token` and its ancestors.
+template <int Taps>
+TT_INLINE void shift_in_path(Floats (&last)[Taps], const tt_op& op, const Segment& segment, int64_t token, int64_t col) {
+    const Path path = segment.path(token);
+    for (int64_t i = most(path.count - Taps, 0); i < path.count; ++i) {
+        shift_in(last, noted_input(op, segment, path.rows[i])[col]);
+    }
+}
+
+template <int Taps>
+void convolve_columns(const Frame& frame, const tt_op& op, const Segment& segment, int64_t sample, int64_t col) {
+    const Row biases = vector_of(frame, op.second);
+    const TapColumns<Taps> window = window_of<Taps>(op, segment, sample, col);
+    Floats weights[Taps], before[Taps], last[Taps], bias = biases.data ? biases[col] : Floats{};
+    TapColumns<Taps>{vector_of(frame, op.weight).part(col * Taps, window.stored.cols)}.read(weights);
+    window.read(before);
+    for (int64_t token = 0; token < segment.tokens; ++token) {
+        const int64_t row = segment.first_row + sample * segment.tokens + token;
+        if (token == 0 || segment.parents) std::memcpy(last, before, sizeof last);
+        if (segment.parents) {
+            noted_input(op, segment, token).set(Place<false>{col}, row_of(frame, op.in, row)[col]);
+            shift_in_path(last, op, segment, token, col);
+        } else {
+            shift_in(last, row_of(frame, op.in, row)[col]);
+        }
+        Floats sum = bias;
+        TT_UNROLL for (int i = 0; i < Taps; ++i) sum = multiply_add(weights[i], last[i], sum);
+        row_of(frame, op.out, row).set(Place<false>{col}, silu(sum));
+    }
+    if (!segment.parents) window.write(last);
+}
+
+void convolve(const Frame& frame, const tt_op& op, const Segment& segment, int64_t sample, int64_t begin, int64_t end) {
     with_count<TT_MOST_TAPS>(op.count, [&](auto taps) {
         for (int64_t col = begin; col < end; col += kLanes) {
-            convolve_columns<decltype(taps)::value>(frame, op, sample, col);
+            convolve_columns<decltype(taps)::value>(frame, op, segment, sample, col);
         }
     });
 }
@@ -63,6 +92,7 @@ void convolve(const Frame& frame, const tt_op& op, int64_t sample, int64_t begin
 struct DeltaStep {
     float query[TT_MOST_HEAD_WIDTH], key[TT_MOST_HEAD_WIDTH];
     float decay, strength;
+    Row noted;  // In a tree, it gets the change that the token makes.
 };
 
 // Moves what the key recalls towards the value, and reads with the query: V vectors of columns.
@@ -81,6 +111,7 @@ TT_INLINE void update_memory(const DeltaStep& step, uint8_t* memory, int64_t dep
         }
     }
     TT_UNROLL for (int v = 0; v < V; ++v) change[v] = (value[at(v)] - change[v] * decay) * step.strength;
+    for (int v = 0; step.noted.data && v < V; ++v) step.noted.set(at(v), change[v]);
     for (int64_t i = 0; i < depth; ++i) {
         const Floats key = splat(step.key[i]), query = splat(step.query[i]);
         TT_UNROLL for (int v = 0; v < V; ++v) {
@@ -92,11 +123,39 @@ TT_INLINE void update_memory(const DeltaStep& step, uint8_t* memory, int64_t dep
     TT_UNROLL for (int v = 0; v < V; ++v) out.set(at(v), read[v]);
 }
 
-void delta_rule(const Frame& frame, const tt_op& op, int64_t sample, int64_t head) {
+// What a row of a tree does to one head's memory: its change, its key and its decay.
+TT_INLINE Row noted_change(const tt_op& op, const Segment& segment, int64_t token, int64_t head) {
+    const int64_t count = op.out.cols + op.in.cols + 1;
+    return Row{segment.recurrence.noted_changes, TT_FP32, 0}.part((token * op.out.groups + head) * count, count);
+}
+
+TT_INLINE uint8_t* memory_of(const tt_op& op, const Segment& segment, int64_t sample, int64_t head) {
+    return segment.recurrence.memory + (sample * op.out.groups + head) * op.in.cols * op.out.cols * 4;
+}
+
+// Makes the changes of a tree's `token` and its ancestors again, to the same bits.
+void redo_changes(const tt_op& op, const Segment& segment, int64_t token, int64_t head, uint8_t* memory) {
+    const int64_t depth = op.in.cols, cols = op.out.cols;
+    const Path path = segment.path(token);
+    for (int64_t i = 0; i < depth; ++i) {
+        const Row line{memory + i * cols * 4, TT_FP32, cols};
+        for (int64_t step = 0; step < path.count; ++step) {
+            const Row noted = noted_change(op, segment, path.rows[step], head);
+            const Floats key = splat(load<float>(noted.data + (cols + i) * 4));
+            const Floats decay = splat(load<float>(noted.data + (cols + depth) * 4));
+            each_vector(cols, [&](auto at) TT_INLINE_LAMBDA {
+                line.set(at, multiply_add(key, noted[at], line[at] * decay));
+            });
+        }
+    }
+}
+
+void delta_rule(const Frame& frame, const tt_op& op, const Segment& segment, int64_t sample, int64_t head, uint8_t* spare) {
     constexpr int kVectors = kRegisters / 4;
-    const int64_t tokens = frame.pass.tokens.tokens, depth = op.in.cols, cols = op.out.cols;
+    const int64_t depth = op.in.cols, cols = op.out.cols;
     const int64_t key_heads = op.in.groups / 2, key_head = head / (op.out.groups / key_heads);
-    uint8_t* memory = frame.pass.recurrence.memory + (sample * op.out.groups + head) * depth * cols * 4;
+    uint8_t* const stored = memory_of(op, segment, sample, head);
+    uint8_t* const memory = segment.parents ? spare : stored;
     const float rate = __builtin_expf(vector_of(frame, op.weight).number(head));
     const float bias = vector_of(frame, op.second).number(head);
     auto unit = [&](const Row& x, float length, float* to) {
@@ -104,13 +163,24 @@ void delta_rule(const Frame& frame, const tt_op& op, int64_t sample, int64_t hea
         each_vector(depth, [&](auto at) TT_INLINE_LAMBDA { store(to + at.at, x[at] * scale); });
     };
     DeltaStep step;
-    for (int64_t token = sample * tokens; token < (sample + 1) * tokens; ++token) {
-        unit(row_of(frame, op.in, token, key_head), float(op.scale), step.query);
-        unit(row_of(frame, op.in, token, key_heads + key_head), 1, step.key);
-        step.strength = 1 / (1 + __builtin_expf(-row_of(frame, op.third, token, 0).number(head)));
-        float gate = row_of(frame, op.third, token, 1).number(head) + bias;
+    step.noted = {};
+    for (int64_t token = 0; token < segment.tokens; ++token) {
+        const int64_t row = segment.first_row + sample * segment.tokens + token;
+        unit(row_of(frame, op.in, row, key_head), float(op.scale), step.query);
+        unit(row_of(frame, op.in, row, key_heads + key_head), 1, step.key);
+        step.strength = 1 / (1 + __builtin_expf(-row_of(frame, op.third, row, 0).number(head)));
+        float gate = row_of(frame, op.third, row, 1).number(head) + bias;
         step.decay = __builtin_expf(-rate * (gate > 20 ? gate : __builtin_log1pf(__builtin_expf(gate))));
-        const Row value = row_of(frame, op.other, token, head), out = row_of(frame, op.out, token, head);
+        if (segment.parents) {
+            if (token == 0 || segment.parents[token] != token - 1) {
+                std::memcpy(memory, stored, size_t(depth * cols * 4));
+                if (token > 0) redo_changes(op, segment, segment.parents[token], head, memory);
+            }
+            step.noted = noted_change(op, segment, token, head).part(0, cols);
+            std::memcpy(step.noted.data + cols * 4, step.key, size_t(depth * 4));
+            store(step.noted.data + (cols + depth) * 4, step.decay);
+        }
+        const Row value = row_of(frame, op.other, row, head), out = row_of(frame, op.out, row, head);
         int64_t col = 0;
         for (; col + kVectors * kLanes <= cols; col += kVectors * kLanes) {
             update_memory<kVectors, true>(step, memory, depth, value, out, col);
@@ -118,6 +188,20 @@ void delta_rule(const Frame& frame, const tt_op& op, int64_t sample, int64_t hea
         for (; col + 2 * kLanes <= cols; col += 2 * kLanes) update_memory<2, true>(step, memory, depth, value, out, col);
         for (; col < cols; col += kLanes) update_memory<1, false>(step, memory, depth, value, out, col);
     }
+}
+
+void accept(const tt_op& op, const Segment& segment, int64_t head) {
+    if (op.code == TT_DELTA_RULE) return redo_changes(op, segment, segment.accepted, head, memory_of(op, segment, 0, head));
+    with_count<TT_MOST_TAPS>(op.count, [&](auto taps) {
+        constexpr int Taps = decltype(taps)::value;
+        for (int64_t col = 0; col < op.in.cols; col += kLanes) {
+            const TapColumns<Taps> window = window_of<Taps>(op, segment, 0, col);
+            Floats last[Taps];
+            window.read(last);
+            shift_in_path(last, op, segment, segment.accepted, col);
+            window.write(last);
+        }
+    });
 }
 
 }  // namespace

@@ -145,10 +145,10 @@ void normalize(const tt_op& op, const Row x, const Row weight, const Row bias, c
     });
 }
 
-void rotate(const Frame& frame, const tt_op& op, int64_t token, const Row x) {
-    const tt_angles& angles = frame.pass.angles;
-    const int64_t tokens = frame.pass.tokens.tokens, half = x.cols / 2, kind = op.kind;
-    const int64_t offset = token / tokens * angles.batch_stride + token % tokens * op.count;
+void rotate(const Segment& segment, const tt_op& op, int64_t sample, int64_t token, const Row x) {
+    const tt_angles& angles = segment.angles;
+    const int64_t half = x.cols / 2, kind = op.kind;
+    const int64_t offset = sample * angles.batch_stride + (segment.advanced + segment.depth(token)) * op.count;
     const Row cos = Row{const_cast<uint8_t*>(angles.cos), angles.dtype, 0}.part(offset, op.count);
     const Row sin = Row{const_cast<uint8_t*>(angles.sin), angles.dtype, 0}.part(offset, op.count);
     if (kind == TT_HALVES || kind == TT_HALVES_ONCE) {
@@ -171,20 +171,27 @@ void rotate(const Frame& frame, const tt_op& op, int64_t token, const Row x) {
     });
 }
 
-// Where a token of a head begins in the keys or the values. `head` counts through the batch.
-// In kv_panels.h.
-void store_in_cache(const tt_pass& pass, int64_t head, int64_t token, Row key, Row value);
+// In kv_panels.h. `head` counts through the segment's samples.
+void store_in_cache(const Segment& segment, int64_t head, int64_t token, Row key, Row value);
+
+void apply_at_position(const Frame& frame, const tt_op& op, int64_t row) {
+    const Segment& segment = frame.segment_at(row);
+    const int64_t sample = (row - segment.first_row) / segment.tokens, token = (row - segment.first_row) % segment.tokens;
+    for (int64_t group = 0; op.code == TT_ROTATE && group < op.out.groups; ++group) {
+        rotate(segment, op, sample, token, row_of(frame, op.out, row, group));
+    }
+    for (int64_t group = 0; op.code == TT_STORE && group < op.in.groups; ++group) {
+        store_in_cache(segment, sample * op.in.groups + group, token, row_of(frame, op.in, row, group),
+                       row_of(frame, op.other, row, group));
+    }
+}
 
 void apply(const Frame& frame, const tt_op& op, int64_t token) {
-    const int64_t groups = op.code == TT_STORE ? op.in.groups : op.out.groups, kind = op.kind;
+    if (op.code == TT_ROTATE || op.code == TT_STORE) return apply_at_position(frame, op, token);
+    const int64_t groups = op.out.groups, kind = op.kind;
     for (int64_t group = 0; group < groups; ++group) {
         auto row = [&](const tt_span& span) TT_INLINE_LAMBDA { return row_of(frame, span, token, group); };
-        if (op.code == TT_ROTATE) {
-            rotate(frame, op, token, row(op.out));
-        } else if (op.code == TT_STORE) {
-            int64_t tokens = frame.pass.tokens.tokens;
-            store_in_cache(frame.pass, token / tokens * groups + group, token % tokens, row(op.in), row(op.other));
-        } else if (op.code == TT_NORM) {
+        if (op.code == TT_NORM) {
             normalize(op, row(op.in), vector_of(frame, op.weight), vector_of(frame, op.second), row(op.out));
         } else if (op.code == TT_ACTIVATE) {
             const Row x = row(op.in), other = row(op.other), out = row(op.out);

@@ -39,7 +39,7 @@
 namespace tt {
 namespace {
 
-constexpr OpKernels kOps = {apply, multiply_floats, add_low_rank, attend, convolve, delta_rule};
+constexpr OpKernels kOps = {apply, multiply_floats, add_low_rank, attend, convolve, delta_rule, accept};
 
 constexpr KernelSet kernel_set(const char* name) {
     return {name,        kDirectTokens,    kTileTokens, kTilePanels,     quantize_panel,

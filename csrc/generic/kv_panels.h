@@ -132,30 +132,30 @@ TT_INLINE void scatter_key(int64_t format, const uint8_t* elements, int64_t nbyt
     scatter<uint16_t>(elements, nbytes, panel, place);
 }
 
-TT_INLINE int64_t cache_offset(const tt_pass& pass, int64_t width, int64_t head, int64_t position) {
-    return (head * pass.cache.capacity + position) * width * element_bytes(pass.tokens.dtype);
+TT_INLINE int64_t cache_offset(const Segment& segment, int64_t width, int64_t head, int64_t position) {
+    return (head * segment.cache.capacity + position) * width * element_bytes(segment.dtype);
 }
 
-TT_INLINE void store_in_rows(const tt_pass& pass, int64_t head, int64_t token, const Row key, const Row value) {
-    int64_t offset = cache_offset(pass, key.cols, head, pass.cache.past + token);
-    const Row keys{pass.cache.keys + offset, pass.tokens.dtype, key.cols};
-    const Row values{pass.cache.values + offset, pass.tokens.dtype, key.cols};
+TT_INLINE void store_in_rows(const Segment& segment, int64_t head, int64_t token, const Row key, const Row value) {
+    int64_t offset = cache_offset(segment, key.cols, head, segment.cache.past + token);
+    const Row keys{segment.cache.keys + offset, segment.dtype, key.cols};
+    const Row values{segment.cache.values + offset, segment.dtype, key.cols};
     each_vector(key.cols, [&](auto at) TT_INLINE_LAMBDA {
         keys.set(at, key[at]);
         values.set(at, value[at]);
     });
 }
 
-void store_in_cache(const tt_pass& pass, int64_t head, int64_t token, const Row key, const Row value) {
-    if (!pass.cache.pages) return store_in_rows(pass, head, token, key, value);
-    const int64_t dtype = pass.tokens.dtype, size = element_bytes(dtype);
-    const KvLayout layout = kv_layout(pass.cache, dtype, key.cols);
-    const int64_t place = (pass.cache.past + token) % kPanel, nbytes = layout.row_bytes;
-    uint8_t* panel = panel_of(pass.cache, layout, head, pass.cache.past + token);
+void store_in_cache(const Segment& segment, int64_t head, int64_t token, const Row key, const Row value) {
+    if (!segment.cache.pages) return store_in_rows(segment, head, token, key, value);
+    const int64_t dtype = segment.dtype, size = element_bytes(dtype);
+    const KvLayout layout = kv_layout(segment.cache, dtype, key.cols);
+    const int64_t place = (segment.cache.past + token) % kPanel, nbytes = layout.row_bytes;
+    uint8_t* panel = panel_of(segment.cache, layout, head, segment.cache.past + token);
     uint8_t* scales = panel + 2 * kPanel * nbytes;
     uint8_t elements[kMostWidth * 4];
     alignas(64) float row[kMostWidth], exact[kMostWidth];
-    widen_row(layout, key, row, pass.cache.exact, exact);
+    widen_row(layout, key, row, segment.cache.exact, exact);
     encode_row(layout, row, elements, scales + place * 2);
     scatter_key(layout.format, elements, nbytes, panel, place);
     for (int64_t at = 0; at < layout.exact_count; at += kLanes) {

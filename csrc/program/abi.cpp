@@ -1,4 +1,5 @@
 // The program's entry points: each checks its call before any memory is touched.
+#include <algorithm>
 #include <initializer_list>
 
 #include "../checks.h"
@@ -52,6 +53,9 @@ class OpCheck {
                 return is_flat() && op.in.buffer == TT_WIDE && is_route(op.out, op.in.cols) &&
                        is_kind(TT_SOFTMAXES) && may_be_vector(op.weight, op.in.cols);
             case TT_EXPERTS: return mixes();
+            case TT_GATHER:
+                if (op.weight == TT_NONE) return maps() && is_flat() && op.in.buffer == TT_X;
+                return is_output() && op.out.groups == 1 && is_weight(op.weight) && program.weights[op.weight].cols == op.out.cols;
         }
         return false;
     }
@@ -142,17 +146,17 @@ bool has_layout(const tt_cache& cache, int64_t dtype, int64_t width) {
 }
 
 // Whether the cache has the tokens from `begin` to `end`, in memory or within reach of `reading`.
-bool has_tokens(const tt_pass& pass, int64_t heads, int64_t width, int64_t begin, int64_t end,
+bool has_tokens(const Segment& segment, int64_t heads, int64_t width, int64_t begin, int64_t end,
                 const tt_reading* reading) {
-    const tt_cache& cache = pass.cache;
-    const int64_t rows = product(pass.tokens.batch, heads);
+    const tt_cache& cache = segment.cache;
+    const int64_t rows = product(segment.batch, heads);
     if (begin < 0 || begin >= end || product(product(rows, width + kKvBlock), cache.capacity) <= 0) return false;
     if (!cache.pages) return cache.keys && cache.values && end <= cache.capacity && !cache.first && !cache.spilled;
-    if (!has_layout(cache, pass.tokens.dtype, width) || cache.capacity % TT_TILE_KEYS ||
+    if (!has_layout(cache, segment.dtype, width) || cache.capacity % TT_TILE_KEYS ||
         (end - 1) / cache.capacity >= cache.page_count) {
         return false;
     }
-    const int64_t nbytes = product(rows * (cache.capacity / kPanel), kv_layout(cache, pass.tokens.dtype, width).panel_bytes);
+    const int64_t nbytes = product(rows * (cache.capacity / kPanel), kv_layout(cache, segment.dtype, width).panel_bytes);
     const tt_chunk* chunk = cache.spilled;
     for (int64_t page = begin / cache.capacity; page <= (end - 1) / cache.capacity; ++page) {
         if (cache.pages[page]) continue;
@@ -164,12 +168,14 @@ bool has_tokens(const tt_pass& pass, int64_t heads, int64_t width, int64_t begin
     return true;
 }
 
-bool has_mask(const tt_pass& pass, int64_t heads) {
-    const tt_mask& mask = pass.mask;
-    if (mask.kind == TT_SEE_ALL || mask.kind == TT_SEE_EARLIER) return true;
+bool has_mask(const Segment& segment, int64_t heads) {
+    const tt_mask& mask = segment.mask;
+    if (mask.kind == TT_SEE_EARLIER) return is_position(mask.window);
+    if (segment.parents || segment.advanced) return false;
+    if (mask.kind == TT_SEE_ALL) return true;
     return (mask.kind == TT_SEE_WHERE_TRUE || mask.kind == TT_ADD_TO_SCORES) && mask.data &&
-           product(pass.tokens.batch, mask.batch_stride) >= 0 && product(heads, mask.head_stride) >= 0 &&
-           product(pass.tokens.tokens, mask.token_stride) >= 0;
+           product(segment.batch, mask.batch_stride) >= 0 && product(heads, mask.head_stride) >= 0 &&
+           product(segment.tokens, mask.token_stride) >= 0;
 }
 
 // Whether a matrix is whole, or its chunks cover it and can be read. None may span two `slices`.
@@ -192,10 +198,8 @@ bool has_matrix(const tt_program& program, int64_t weight, int64_t slices, const
     return start == matrix.nbytes;
 }
 
-// Whether a pass brings what an op needs of it.
-bool serves(const tt_pass& pass, const tt_op& op, const tt_reading* reading) {
-    const tt_cache& cache = pass.cache;
-    const tt_angles& angles = pass.angles;
+// Whether a pass brings what an op needs of it, whatever its sequences.
+bool serves(const tt_pass& pass, const tt_op& op, int64_t tokens, const tt_reading* reading) {
     // Only a scale does without its extra input.
     for (const tt_span* span : {&op.in, &op.other, &op.third}) {
         bool is_optional = op.code == TT_SCALE && span == &op.other;
@@ -206,34 +210,80 @@ bool serves(const tt_pass& pass, const tt_op& op, const tt_reading* reading) {
         case TT_EXPERTS:
             return has_matrix(*pass.program, op.weight, op.count, reading) &&
                    has_matrix(*pass.program, op.weight + 1, op.count, reading);
-        case TT_ROTATE:
-            return angles.cos && angles.sin && is_float(angles.dtype) && product(pass.tokens.batch, angles.batch_stride) >= 0;
-        case TT_STORE:
-            return is_position(cache.past) &&
-                   has_tokens(pass, op.in.groups, op.in.cols, cache.past, cache.past + pass.tokens.tokens, nullptr);
-        case TT_ATTEND:
-            return is_position(cache.past) && is_position(cache.length) &&
-                   has_tokens(pass, op.count, op.in.cols, cache.first, cache.length, reading) && has_mask(pass, op.in.groups);
-        case TT_CONVOLVE: return pass.recurrence.window;
-        case TT_DELTA_RULE: return pass.recurrence.memory;
+        case TT_GATHER: {
+            const tt_matrix* table = op.weight == TT_NONE ? nullptr : &pass.program->weights[op.weight];
+            const int64_t rows = table ? table->rows * bool(table->data) : pass.x_rows;
+            return pass.picks && std::all_of(pass.picks, pass.picks + tokens, [&](int64_t pick) { return pick >= 0 && pick < rows; });
+        }
     }
     return true;
 }
 
-int32_t check(const tt_pass& pass, const tt_reading* reading) {
-    const tt_program& program = *pass.program;
-    const tt_tokens& given = pass.tokens;
-    if (!is_size(given.batch) || !is_size(given.tokens)) return TT_BAD_CALL;
-    int64_t tokens = given.batch * given.tokens;
-    int64_t nbytes = tt_workspace_bytes(&program, given.dtype, tokens);
-    if (nbytes < 0 || given.workspace_bytes < nbytes || !given.workspace || !given.x || !given.out ||
+// Whether a sequence brings what an op needs of it.
+bool serves(const Segment& segment, const tt_op& op, const tt_reading* reading) {
+    const tt_cache& cache = segment.cache;
+    const tt_angles& angles = segment.angles;
+    const tt_recurrence& recurrence = segment.recurrence;
+    const bool can_note = recurrence.noted_inputs && recurrence.noted_changes && recurrence.noted_rows >= segment.tokens;
+    switch (op.code) {
+        case TT_ROTATE:
+            return angles.cos && angles.sin && is_float(angles.dtype) && product(segment.batch, angles.batch_stride) >= 0 &&
+                   angles.positions >= segment.advanced + segment.tokens;
+        case TT_STORE:
+            return (cache.pages || !segment.parents) &&
+                   has_tokens(segment, op.in.groups, op.in.cols, cache.past, cache.past + segment.tokens, nullptr);
+        case TT_ATTEND:
+            return is_position(cache.length) && has_mask(segment, op.in.groups) &&
+                   has_tokens(segment, op.count, op.in.cols, cache.first, cache.length, reading) &&
+                   (!segment.parents || (cache.pages && has_tokens(segment, op.count, op.in.cols, cache.past, cache.length, nullptr)));
+        case TT_CONVOLVE: return recurrence.window && (can_note || !segment.parents);
+        case TT_DELTA_RULE: return recurrence.memory && (can_note || !segment.parents);
+    }
+    return true;
+}
+
+bool valid_sequence(const tt_sequence& sequence, int64_t layer) {
+    if (!is_size(sequence.batch) || !is_size(sequence.tokens) || !is_size_or_zero(sequence.advanced)) return false;
+    if (layer != TT_NONE && (!sequence.contexts || layer < 0 || layer >= sequence.context_count ||
+                             !is_position(sequence.contexts[layer].cache.past))) {
+        return false;
+    }
+    if (!sequence.parents) return true;
+    bool good = sequence.batch == 1 && sequence.tokens <= TT_MOST_TREE_ROWS && sequence.parents[0] == -1;
+    for (int64_t i = 1; good && i < sequence.tokens; ++i) good = sequence.parents[i] >= 0 && sequence.parents[i] < i;
+    return good && sequence.accepted >= 0 && sequence.accepted < sequence.tokens;
+}
+
+// The rows of a pass; negative if it, or a sequence, is not valid.
+int64_t count_rows(const tt_pass& pass) {
+    if (!pass.batch || !pass.batch->sequences || !is_size(pass.batch->sequence_count)) return -1;
+    int64_t rows = 0;
+    for (int64_t i = 0; i < pass.batch->sequence_count; ++i) {
+        const tt_sequence& sequence = pass.batch->sequences[i];
+        if (!valid_sequence(sequence, pass.layer) || !is_size(rows += sequence.batch * sequence.tokens)) return -1;
+    }
+    return rows;
+}
+
+// To accept rows reads no weight and attends to nothing.
+bool valid_pass(const tt_pass& pass, const tt_reading* reading, bool only_accepts) {
+    const int64_t tokens = count_rows(pass);
+    if (tokens < 0) return false;
+    const tt_batch& batch = *pass.batch;
+    const int64_t nbytes = tt_workspace_bytes(pass.program, batch.dtype, tokens);
+    if (nbytes < 0 || batch.workspace_bytes < nbytes || !batch.workspace || !pass.x || !pass.out ||
         (pass.extra.data && (!is_float(pass.extra.dtype) || pass.extra.col_stride != 1 || product(tokens, pass.extra.row_stride) < 0))) {
-        return TT_BAD_CALL;
+        return false;
     }
-    for (const tt_op* op = program.ops; op < program.ops + program.op_count; ++op) {
-        if (!serves(pass, *op, reading)) return TT_BAD_CALL;
+    const tt_op *ops = pass.program->ops, *end = ops + pass.program->op_count;
+    bool good = only_accepts || std::all_of(ops, end, [&](const tt_op& op) { return serves(pass, op, tokens, reading); });
+    for (int64_t i = 0; good && i < batch.sequence_count; ++i) {
+        const Segment segment = segment_of(pass, batch.sequences[i], 0);
+        good = std::all_of(ops, end, [&](const tt_op& op) {
+            return (only_accepts && op.code == TT_ATTEND) || serves(segment, op, reading);
+        });
     }
-    return TT_OK;
+    return good;
 }
 
 }  // namespace
@@ -245,7 +295,16 @@ int64_t tt_workspace_bytes(const tt_program* program, int64_t dtype, int64_t tok
 
 int32_t tt_run(const tt_pass* passes, int64_t count, tt_reading* reading, tt_observer observer) {
     if (reading && !(reading->reader && reading->slots && reading->slot_count >= 2 && reading->fetch)) return TT_BAD_CALL;
-    int32_t status = TT_OK;
-    for (int64_t i = 0; i < count && !status; ++i) status = passes[i].program ? check(passes[i], reading) : TT_BAD_CALL;
-    return status ? status : run_passes(passes, count, reading, observer);
+    for (int64_t i = 0; i < count; ++i) {
+        if (!valid_pass(passes[i], reading, false)) return TT_BAD_CALL;
+    }
+    return run_passes(passes, count, reading, observer);
+}
+
+int32_t tt_accept(const tt_pass* passes, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) {
+        if (!valid_pass(passes[i], nullptr, true)) return TT_BAD_CALL;
+    }
+    for (int64_t i = 0; i < count; ++i) accept_trees(passes[i]);
+    return TT_OK;
 }

@@ -25,7 +25,7 @@ enum {
     TT_ADD,
     // out = in * scale * weight * other, where the last two are single numbers and optional.
     TT_SCALE,
-    // Turns `out` in place by the pass's angles, of which a token has `count`.
+    // Turns `out` in place by the angles of its position, of which a token has `count`.
     TT_ROTATE,
     // Writes the keys `in` and the values `other` to the cache.
     TT_STORE,
@@ -52,6 +52,9 @@ enum {
     // function. With a `limit`, gates and ups alternate and are clamped to it, and an expert's
     // hidden value is function(gate * scale) / scale * (up + 1).
     TT_EXPERTS,
+    // out = the row of `weight`, which is in one piece, that the pass picks for each token.
+    // Without a weight it is that row of `in`, which lies in TT_X.
+    TT_GATHER,
     TT_OPS
 };
 enum { TT_OVER_PICKED, TT_OVER_ALL, TT_SOFTMAXES };
@@ -59,7 +62,7 @@ enum { TT_IDENTITY, TT_SILU, TT_SIGMOID, TT_GELU, TT_GELU_TANH, TT_RELU, TT_RELU
 // Which features turn together, and whether the angles are given for each or once for both.
 enum { TT_HALVES, TT_HALVES_ONCE, TT_NEIGHBOURS, TT_NEIGHBOURS_ONCE, TT_ROTATIONS };
 enum { TT_SEE_ALL, TT_SEE_EARLIER, TT_SEE_WHERE_TRUE, TT_ADD_TO_SCORES };
-enum { TT_MOST_HEAD_WIDTH = 512, TT_MOST_TAPS = 4, TT_TILE_KEYS = 64 };
+enum { TT_MOST_HEAD_WIDTH = 512, TT_MOST_TAPS = 4, TT_TILE_KEYS = 64, TT_MOST_TREE_ROWS = 64 };
 
 typedef struct {
     int64_t code, kind, count;
@@ -79,24 +82,19 @@ typedef struct {
     int64_t cols[TT_BUFFERS];
 } tt_program;
 
-typedef struct {
-    int64_t dtype, batch, tokens;
-    uint8_t *x, *out;    // Contiguous. A block's may be the same.
-    uint8_t* workspace;  // Starts with the rows of TT_ROW, and carries results from op to op.
-    int64_t workspace_bytes;
-} tt_tokens;
-
-// [batch, tokens, count]. Here and below, strides count elements.
+// [batch, positions, count], from the position of the cache's `past` on. Here and below, strides
+// count elements.
 typedef struct {
     const uint8_t *cos, *sin;
-    int64_t dtype, batch_stride;
+    int64_t dtype, batch_stride, positions;
 } tt_angles;
 
-// [batch, heads, tokens, length], of bytes or floats.
+// [batch, heads, tokens, length], of bytes or floats. Under TT_SEE_EARLIER a token sees `window`
+// positions, its own included, or all if that is 0.
 typedef struct {
     int64_t kind;
     const uint8_t* data;
-    int64_t batch_stride, head_stride, token_stride;
+    int64_t batch_stride, head_stride, token_stride, window;
 } tt_mask;
 
 // New tokens are stored after `past`. Those from `first` to `length` are attended to, and are the
@@ -114,21 +112,57 @@ typedef struct {
     int64_t exact_count;
 } tt_cache;
 
-// Both are updated in place.
+// Both states are updated in place. The rows of a tree leave them alone, and note in fp32 what
+// `tt_accept` needs to update them.
 typedef struct {
     uint8_t* window;  // [batch, cols, taps]: the last inputs of the convolution.
     uint8_t* memory;  // [batch, heads, key width, value width] in fp32.
+    uint8_t* noted_inputs;   // [noted_rows, cols]
+    uint8_t* noted_changes;  // [noted_rows, heads, key width + value width + 1]
+    int64_t noted_rows;
 } tt_recurrence;
 
-// One run of a program. What its ops do not use may be zeros.
+// What one layer has of one sequence. What its ops do not use may be zeros.
 typedef struct {
-    const tt_program* program;
-    tt_tokens tokens;
-    tt_floats extra;
     tt_angles angles;
     tt_mask mask;
     tt_cache cache;
     tt_recurrence recurrence;
+} tt_context;
+
+// Some rows of one sequence. Or of `batch` sequences, one after another, that share their pages.
+typedef struct {
+    int64_t batch, tokens;
+    // The tokens that it has gained since its contexts were written. So a caller writes those once
+    // for many passes, and then only counts. This needs TT_SEE_EARLIER.
+    int64_t advanced;
+    // Null if each row follows the one before. Otherwise the rows are a tree of guesses, and each
+    // follows this earlier row; row 0 has -1. A row's position is one after its parent's, and it
+    // has the bits that it would have if its ancestors were all the rows.
+    const int64_t* parents;
+    int64_t accepted;  // For `tt_accept`: the row that stays, with its ancestors.
+    const tt_context* contexts;  // By layer.
+    int64_t context_count;
+} tt_sequence;
+
+// The rows of all these sequences, one after another.
+typedef struct {
+    int64_t dtype;
+    const tt_sequence* sequences;
+    int64_t sequence_count;
+    uint8_t* workspace;  // Starts with the rows of TT_ROW, and carries results from op to op.
+    int64_t workspace_bytes;
+} tt_batch;
+
+// One run of a program.
+typedef struct {
+    const tt_program* program;
+    const tt_batch* batch;
+    int64_t layer;     // Which of a sequence's contexts it has, or TT_NONE.
+    uint8_t *x, *out;  // Contiguous. A block's may be the same.
+    tt_floats extra;
+    const int64_t* picks;  // For TT_GATHER, one for each row.
+    int64_t x_rows;        // How many rows of `x` there are to pick from.
 } tt_pass;
 
 // Is told, on the calling thread, when a call turns to a matrix or from it. The weights of all the
@@ -141,6 +175,8 @@ TT_EXPORT int64_t tt_workspace_bytes(const tt_program*, int64_t dtype, int64_t t
 // Checks every pass, and then runs them one after another, reading ahead through all of them.
 // The reading may be null if no chunk is on disk, and the observer always.
 TT_EXPORT int32_t tt_run(const tt_pass* passes, int64_t count, tt_reading*, tt_observer);
+// After those passes, leaves each sequence that is a tree as if only its accepted rows had run.
+TT_EXPORT int32_t tt_accept(const tt_pass* passes, int64_t count);
 
 #ifdef __cplusplus
 }

@@ -70,7 +70,7 @@ class Experts {
   public:
     Experts(const KernelSet& kernels, const Frame& frame, const tt_op& op, uint8_t* workspace, const Feed& feed)
         : kernels(kernels), frame(frame), op(op), feed(feed),
-          tokens(frame.pass.tokens.batch * frame.pass.tokens.tokens), sizes(*frame.pass.program, op, tokens),
+          tokens(frame.tokens()), sizes(*frame.pass.program, op, tokens),
           projected{workspace + (-reinterpret_cast<uintptr_t>(workspace) & (kLineBytes - 1)), TT_FP32,
                     sizes.projected_cols, 1},
           results{element(projected, sizes.wave_pairs, 0), TT_FP32, sizes.width, 1},
@@ -144,14 +144,20 @@ class Experts {
     }
 
     void note_uses() {
-        const int64_t length = frame.pass.tokens.tokens;
+        int64_t length = 1;
+        for (const Segment* each = frame.segments; each < frame.segments_end; ++each) {
+            length = most(length, each->parents ? 1 : each->tokens);
+        }
         std::vector<double> heat(size_t(op.count), 0.0), by_place(size_t(length), 1.0);
         for (size_t place = by_place.size() - 1; place > 0; --place) {
             by_place[place - 1] = std::max(by_place[place] * kCooling, 1e-30);
         }
         for (size_t expert = 0; expert < heat.size(); ++expert) {
             for (int64_t i = starts[expert]; i < starts[expert + 1]; ++i) {
-                heat[expert] += by_place[size_t(pairs[size_t(i)].token % length)];
+                const int64_t row = pairs[size_t(i)].token;
+                const Segment& segment = frame.segment_at(row);
+                const int64_t later = segment.parents ? 0 : segment.tokens - 1 - (row - segment.first_row) % segment.tokens;
+                heat[expert] += by_place[size_t(length - 1 - later)];
             }
         }
         for (Stack* each : {&up, &down}) each->cache.use(heat, by_place[0] * kCooling);

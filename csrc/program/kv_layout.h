@@ -7,6 +7,8 @@
 // In TT_Q4, byte i of a block has the codes of features i and i + 16, the first in its low bits.
 #pragma once
 
+#include <cstring>
+
 #include "../layout.h"
 #include "abi.h"
 
@@ -36,6 +38,21 @@ static inline KvLayout kv_layout(const tt_cache& cache, int64_t dtype, int64_t w
 static inline uint8_t* panel_of(const tt_cache& cache, const KvLayout& layout, int64_t head, int64_t token) {
     int64_t panel = (head * cache.capacity + token % cache.capacity) / kPanel;
     return cache.pages[token / cache.capacity] + panel * layout.panel_bytes;
+}
+
+// Copies one token's bytes from a place in a panel to a place in another, or in the same.
+static inline void copy_token(const KvLayout& layout, int64_t dtype, const uint8_t* from, int64_t source,
+                              uint8_t* to, int64_t target) {
+    auto by_token = [&](int64_t offset, int64_t nbytes, int64_t size) {
+        for (int64_t at = offset; at < offset + nbytes * kPanel; at += size * kPanel) {
+            for (int64_t i = 0; i < size; ++i) to[at + target * size + i] = from[at + source * size + i];
+        }
+    };
+    const int64_t row_bytes = layout.row_bytes, values = kPanel * row_bytes;
+    by_token(0, row_bytes, is_packed(layout.format) ? 1 : element_bytes(layout.format));
+    std::memmove(to + values + target * row_bytes, from + values + source * row_bytes, size_t(row_bytes));
+    by_token(2 * values, 2 * layout.scale_bytes, 2);
+    by_token(layout.exact_offset, layout.exact_count * element_bytes(dtype), element_bytes(dtype));
 }
 
 // What a query carries from one part of the keys to the next: its output, totals and peak.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../kernels.h"
-#include "abi.h"
+#include "segment.h"
 
 namespace tt {
 
@@ -10,6 +10,7 @@ namespace tt {
 struct Frame {
     const tt_pass& pass;
     const tt_matrix* weights;
+    const Segment *segments, *segments_end;
     tt_floats buffers[TT_BUFFERS];
     // Unless `carried` is null, attention visits only the keys from `begin` to `end`, which are
     // whole tiles. Its sums wait there for the next part, and the last part gives the result.
@@ -17,6 +18,13 @@ struct Frame {
         int64_t begin, end;
         float* carried;
     } part = {};
+
+    int64_t tokens() const { return segments_end[-1].end_row(); }
+    const Segment& segment_at(int64_t row) const {
+        const Segment* segment = segments;
+        while (row >= segment->end_row()) ++segment;
+        return *segment;
+    }
 };
 
 // A span's group, as a row for each token.
@@ -37,11 +45,15 @@ struct OpKernels {
                             int64_t begin, int64_t end);
     // The second half of TT_LOW_RANK, for rows from a multiple of kPanel on.
     void (*add_low_rank)(const Frame&, const tt_op&, int64_t tokens, int64_t begin, int64_t end);
-    // `head` counts the key heads of the whole batch.
-    void (*attend)(const Frame&, const tt_op&, int64_t head, int64_t first_query, int64_t queries);
+    // `head` counts the key heads of all the segment's samples. A tree needs `spare` for a tile.
+    void (*attend)(const Frame&, const tt_op&, const Segment&, int64_t head, int64_t first_query,
+                   int64_t queries, uint8_t* spare);
     // Columns from a multiple of kPanel on.
-    void (*convolve)(const Frame&, const tt_op&, int64_t sample, int64_t begin, int64_t end);
-    void (*delta_rule)(const Frame&, const tt_op&, int64_t sample, int64_t head);
+    void (*convolve)(const Frame&, const tt_op&, const Segment&, int64_t sample, int64_t begin, int64_t end);
+    // A tree needs `spare` for one head's memory.
+    void (*delta_rule)(const Frame&, const tt_op&, const Segment&, int64_t sample, int64_t head, uint8_t* spare);
+    // Updates the window of TT_CONVOLVE, or one head's memory of TT_DELTA_RULE, by accepted rows.
+    void (*accept)(const tt_op&, const Segment&, int64_t head);
 };
 
 }  // namespace tt

@@ -2,10 +2,10 @@
 // the products or what experts work in.
 #include "run.h"
 
-#include <cstdlib>
+#include <vector>
 
 #include "experts.h"
-#include "kv_layout.h"
+#include "mixers.h"
 #include "pieces.h"
 
 namespace tt {
@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kLineBytes = 64;
 constexpr int kMostSharing = 8;  // Products with one input that are handed to the threads at once.
-// Fewer elements than this, of keys or of float weights, are not worth handing to another thread.
+// Fewer elements of float weights than this are not worth handing to another thread.
 constexpr int64_t kStepElements = 1 << 13;
 
 int64_t rounded_bytes(int64_t cols) {
@@ -29,15 +29,15 @@ int64_t row_step(int64_t cols, int64_t tokens, int64_t multiple) {
 
 class Run {
   public:
-    Run(const KernelSet& kernels, const tt_pass& pass, const Feed& feed)
-        : kernels(kernels), program(*pass.program), feed(feed),
-          tokens(pass.tokens.batch * pass.tokens.tokens), frame{pass, program.weights, {}} {
+    Run(const KernelSet& kernels, const tt_pass& pass, const std::vector<Segment>& segments, const Feed& feed)
+        : kernels(kernels), program(*pass.program), feed(feed), tokens(segments.back().end_row()),
+          frame{pass, program.weights, segments.data(), segments.data() + segments.size(), {}} {
         const int64_t* cols = program.cols;
-        int64_t dtype = pass.tokens.dtype;
-        frame.buffers[TT_X] = {pass.tokens.x, dtype, cols[TT_X], 1};
-        frame.buffers[TT_OUT] = {pass.tokens.out, dtype, cols[TT_OUT], 1};
+        int64_t dtype = pass.batch->dtype;
+        frame.buffers[TT_X] = {pass.x, dtype, cols[TT_X], 1};
+        frame.buffers[TT_OUT] = {pass.out, dtype, cols[TT_OUT], 1};
         frame.buffers[TT_EXTRA] = pass.extra;
-        frame.buffers[TT_ROW] = {pass.tokens.workspace, dtype, cols[TT_ROW], 1};
+        frame.buffers[TT_ROW] = {pass.batch->workspace, dtype, cols[TT_ROW], 1};
         frame.buffers[TT_WIDE] = {line_after(TT_ROW), TT_FP32, cols[TT_WIDE], 1};
         room = reinterpret_cast<RoundedBlock*>(line_after(TT_WIDE));
     }
@@ -68,9 +68,10 @@ class Run {
             case TT_PRODUCT: return can_share(*op) ? multiply_together(op, end) : multiply_alone(op);
             case TT_EXPERTS: status = run_experts(kernels, frame, *op, line_after(TT_WIDE), feed); break;
             case TT_LOW_RANK: return add_low_ranks(op, end);
-            case TT_ATTEND: frame.pass.cache.spilled ? attend_in_parts(*op) : attend(*op); break;
-            case TT_CONVOLVE: convolve(*op); break;
-            case TT_DELTA_RULE: delta_rule(*op); break;
+            case TT_ATTEND:
+            case TT_CONVOLVE:
+            case TT_DELTA_RULE: status = run_mixer(kernels, frame, *op, feed); break;
+            case TT_GATHER: gather(*op); break;
             default: return token_by_token(op, end);
         }
         return op + 1;
@@ -199,66 +200,27 @@ class Run {
         return ops + count;
     }
 
-    // Each part ends with a page that has just been read, or with the last.
-    void attend_in_parts(const tt_op& op) {
-        const tt_cache& cache = frame.pass.cache;
-        auto& [begin, end, carried] = frame.part;
-        carried = static_cast<float*>(std::malloc(size_t(tokens * op.in.groups * carried_floats(op.in.cols)) * 4));
-        if (!carried) status = TT_NO_MEMORY;
-        const int64_t last = (cache.length - 1) / cache.capacity;
-        for (int64_t page = cache.first / cache.capacity; page <= last && status == TT_OK; ++page) {
-            uint8_t* const resident = cache.pages[page];
-            if (resident && page < last) continue;
-            if (!resident) cache.pages[page] = feed.reader->take(tt_reader::kKnown);
-            end = (page + 1) * cache.capacity;
-            if (cache.pages[page]) attend(op);
-            if (!cache.pages[page]) status = TT_BAD_READ;
-            begin = end, cache.pages[page] = resident;
-        }
-        std::free(carried);
-        frame.part = {};
-    }
-
-    void attend(const tt_op& op) const {
-        const tt_pass& pass = frame.pass;
-        int64_t heads = pass.tokens.batch * op.count;
-        int64_t queries = pass.tokens.tokens * (op.in.groups / op.count);
-        // A head's queries are kept together, as they share its reads, until threads would idle.
-        int64_t parts = most(divide_up(queries, most_queries(op.in.cols)), team_size() / heads);
-        int64_t each = divide_up(queries, parts);
-        parts = divide_up(queries, each);
-        int64_t step = divide_up(divide_up(kStepElements, each), pass.cache.length);
-        share(heads * parts, divide_up(step, op.in.cols), [&](int64_t i, int64_t end) {
-            for (; i < end; ++i) {
-                int64_t first = i % parts * each;
-                kernels.ops->attend(frame, op, i / parts, first, least(each, queries - first));
+    // The picks have been checked.
+    void gather(const tt_op& op) const {
+        const tt_matrix* table = op.weight == TT_NONE ? nullptr : &program.weights[op.weight];
+        share(tokens, token_step(op.out.cols), [&](int64_t token, int64_t end) {
+            for (; token < end; ++token) {
+                const int64_t pick = frame.pass.picks[token];
+                tt_floats out = rows_of(frame, op.out);
+                if (table && is_packed(table->format)) {
+                    kernels.unpack_rows(*table, pick, 1, out, token);
+                    continue;
+                }
+                Frame row = frame;
+                row.buffers[TT_X] = table ? tt_floats{table->data, table->format, table->cols, 1} : rows_of(frame, op.in);
+                row.buffers[TT_X].data = element(row.buffers[TT_X], pick, 0);
+                row.buffers[TT_OUT] = {element(out, token, 0), out.dtype, 0, 1};
+                const tt_span from{TT_X, 0, 1, op.out.cols, 0}, to{TT_OUT, 0, 1, op.out.cols, 0}, none{TT_NONE, 0, 1, 0, 0};
+                kernels.ops->apply(row, {TT_ACTIVATE, TT_IDENTITY, 0, to, from, none, none, TT_NONE, TT_NONE, 1, 0}, 0);
             }
-        });
-    }
-
-    void convolve(const tt_op& op) const {
-        const tt_tokens& sizes = frame.pass.tokens;
-        share(op.in.cols, row_step(op.count, least(sizes.tokens, 4), 4 * kPanel), [&](int64_t begin, int64_t end) {
-            for (int64_t sample = 0; sample < sizes.batch; ++sample) {
-                kernels.ops->convolve(frame, op, sample, begin, end);
-            }
-        });
-    }
-
-    void delta_rule(const tt_op& op) const {
-        int64_t heads = op.out.groups;
-        share(frame.pass.tokens.batch * heads, 1, [&](int64_t i, int64_t end) {
-            for (; i < end; ++i) kernels.ops->delta_rule(frame, op, i / heads, i % heads);
         });
     }
 };
-
-void ask_for_pages(const tt_cache& cache, tt_reader& reader) {
-    tt_chunk* chunk = cache.spilled;
-    for (int64_t page = cache.first / cache.capacity; page <= (cache.length - 1) / cache.capacity; ++page) {
-        if (!cache.pages[page]) reader.ask(tt_reader::kKnown, chunk++);
-    }
-}
 
 // Asks for all that the products and attention will take, in their order.
 void start_reading(const tt_pass* passes, int64_t count, tt_reading& reading) {
@@ -267,7 +229,9 @@ void start_reading(const tt_pass* passes, int64_t count, tt_reading& reading) {
         const tt_program& program = *pass->program;
         for (const tt_op* op = program.ops; op < program.ops + program.op_count; ++op) {
             if (op->code == TT_EXPERTS) reading.reader->keep_slots_for_picks();
-            if (op->code == TT_ATTEND && pass->cache.spilled) ask_for_pages(pass->cache, *reading.reader);
+            for (int64_t i = 0; op->code == TT_ATTEND && i < pass->batch->sequence_count; ++i) {
+                ask_for_pages(segment_of(*pass, pass->batch->sequences[i], 0), *reading.reader);
+            }
             if (op->code != TT_PRODUCT || program.weights[op->weight].data) continue;
             for (tt_chunk& chunk : ChunkRange(*chunks_of(program, op->weight))) {
                 if (!chunk.data) reading.reader->ask(tt_reader::kKnown, &chunk);
@@ -302,12 +266,27 @@ int32_t run_passes(const tt_pass* passes, int64_t count, tt_reading* reading, tt
     Feed feed{reading ? reading->reader : nullptr, observer, 0};
     if (reading) start_reading(passes, count, *reading);
     int32_t status = TT_OK;
+    std::vector<Segment> segments;
     for (const tt_pass* pass = passes; pass < passes + count && status == TT_OK; ++pass) {
-        status = Run(*find_kernels(pass->program->kernel), *pass, feed).all();
+        segments.clear();
+        for (int64_t i = 0; i < pass->batch->sequence_count; ++i) {
+            segments.push_back(segment_of(*pass, pass->batch->sequences[i], i ? segments.back().end_row() : 0));
+        }
+        status = Run(*find_kernels(pass->program->kernel), *pass, segments, feed).all();
         feed.first_weight += pass->program->weight_count;
     }
     if (reading) feed.reader->end();
     return status;
+}
+
+void accept_trees(const tt_pass& pass) {
+    const tt_program& program = *pass.program;
+    for (int64_t i = 0; i < pass.batch->sequence_count; ++i) {
+        const Segment segment = segment_of(pass, pass.batch->sequences[i], 0);
+        for (const tt_op* op = program.ops; segment.parents && op < program.ops + program.op_count; ++op) {
+            accept_rows(*find_kernels(program.kernel), *op, segment);
+        }
+    }
 }
 
 }  // namespace tt

@@ -8,6 +8,7 @@ branches that a probe would not take, and more than is ever called.
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import chain
@@ -17,6 +18,7 @@ from types import (
     BuiltinFunctionType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -89,6 +91,20 @@ class Reach:
         except KeyError:
             return False
         return is_same and [*map(len, self._counted)] == self._lengths
+
+    def sources(self) -> tuple[list[Any], list[FunctionType]]:
+        """The dictionaries and the functions whose changes are all that `is_unchanged` sees."""
+        registries = [get.__self__ for get in self._registries]  # type: ignore[attr-defined]
+        inside = (getattr(each, "__dict__", {}) for one in registries for each in (one, type(one)))
+        found = [
+            *self._tables,
+            *self._counted,
+            *registries,
+            *(v for t in inside for v in t.values()),
+        ]
+        # A class shows its dictionary only through a proxy.
+        found = [gc.get_referents(t)[0] if type(t) is MappingProxyType else t for t in found]
+        return [table for table in found if isinstance(table, dict)], self._functions
 
     def _read(self) -> Iterator[object]:
         return chain(

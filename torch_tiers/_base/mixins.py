@@ -40,6 +40,14 @@ def add_mixin(module: nn.Module, mixin: type) -> None:
         module.__class__ = _subclass(base, (mixin, *mixins))
 
 
+def view_with(module: nn.Module, mixin: type) -> Any:
+    """Another object over the module's own attributes, which has `mixin` too."""
+    base, mixins = _recipe(type(module))
+    view = _new(base, (mixin, *mixins))
+    object.__setattr__(view, "__dict__", vars(module))
+    return view
+
+
 def remove_mixin(module: nn.Module, mixin: type) -> None:
     """Takes `mixin` away if it is there. With the last one gone, the class is the original."""
     if not has_mixin(module, mixin):

@@ -29,6 +29,7 @@ _R = TypeVar("_R")
 # Keys of a config's `__dict__`, for paths on which its properties would take too long.
 ATTENTION_KEY = "_attn_implementation_internal"
 OUTPUT_ATTENTIONS_KEY = "_output_attentions"
+GENERATION_STEPS = "_prefill", "_update_model_kwargs_for_generation", "_sample"
 CAPTURING_HOOKS_MODULE = "transformers.utils.output_capturing"
 """Where the forward hooks come from with which transformers collects hidden states."""
 
@@ -43,6 +44,8 @@ def check_names() -> None:
     _require(dir(type(config)), "_attn_implementation", "_experts_implementation")
     _require(dir(model), "_hf_peft_config_loaded", "_initialize_weights")
     _require(dir(transformers.GenerationMixin), "_valid_auto_compile_criteria")
+    _require(_mentioned(transformers.GenerationMixin), "_is_user_defined")
+    _require(dir(transformers.GenerationMixin), "_sample", "_assisted_decoding")
     _require(inspect.unwrap(model._initialize_weights).__code__.co_names, "_is_hf_initialized")
     if importlib.util.find_spec(CAPTURING_HOOKS_MODULE) is None:
         raise _untested(f"has no {CAPTURING_HOOKS_MODULE}")
@@ -104,6 +107,81 @@ def cache_argument() -> str:
 
     takes_cache = "cache" in inspect.signature(create_causal_mask).parameters
     return "cache" if takes_cache else "past_key_values"
+
+
+def cache_names() -> Sequence[str]:
+    """Under which a model's output may hold its cache."""
+    return [
+        cache_argument(),
+        *importlib.import_module("transformers.generation.utils").ALL_CACHE_NAMES,
+    ]
+
+
+@_checked
+def takes_dynamic_cache(model: Any) -> bool:
+    return bool(model._supports_default_dynamic_cache())
+
+
+@_checked
+def generation_config(model: Any, given: Any, options: Mapping[str, Any]) -> Any:
+    """The settings that `generate` would take from its arguments, the model and its defaults."""
+    with unlogged():  # It would name the model's settings for sampling, where there is none.
+        config, unknown = model._prepare_generation_config(given, **options)
+    if unknown := sorted(unknown.keys() - {"output_attentions", "output_hidden_states"}):
+        raise TiersError(f"{unknown[0]} is no setting of generation. Drop it.")
+    with unlogged():
+        model._prepare_special_tokens(config, True, device="cpu")
+    return config
+
+
+@_checked
+def logits_processors(model: Any, config: Any, ids: torch.Tensor, own: Sequence[Any]) -> Any:
+    """Those that `generate` would apply after the prompt `ids`."""
+    return model._get_logits_processor(config, ids.shape[1], ids, None, list(own), "cpu", {})
+
+
+@_checked
+def forward_step(model: Any, ids: Any, config: Any, kwargs: dict[str, Any], is_first: bool) -> Any:
+    """One step of transformers' own loop. It brings `kwargs` up to date, and gives the logits."""
+    if is_first:
+        output = model._prefill(ids, config, kwargs, is_first_iteration=True)
+    else:
+        inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **kwargs)
+        output = model(**inputs, return_dict=True)
+    kwargs.update(model._update_model_kwargs_for_generation(output, kwargs))
+    return output.logits[:, -1].to("cpu", torch.float32, copy=True)
+
+
+@_checked
+def plain_loop(model: Any) -> Callable[..., Any]:
+    return type(model)._sample
+
+
+@_checked
+def pad_token(config: Any) -> int | None:
+    return None if config._pad_token_tensor is None else int(config._pad_token_tensor)
+
+
+def is_users_cache(cache: Any) -> bool:
+    return bool(getattr(cache, "_is_user_defined", False))
+
+
+class GenerationLoops:
+    """`generate` prepares its processors and criteria, and then looks up its loop on the class.
+
+    Its `custom_generate` would do too, but gets neither the tokenizer nor a draft model.
+    """
+
+    def run_loop(self, plain: Callable[..., Any], ids: torch.Tensor, /, **options: Any) -> Any:
+        """`plain` is transformers' own loop for greedy, sampled or assisted decoding."""
+        raise NotImplementedError
+
+    def _sample(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run_loop(super()._sample.__func__, *args, **kwargs)  # type: ignore[misc]
+
+    def _assisted_decoding(self, *args: Any, inputs_tensor: Any = None, **kwargs: Any) -> Any:
+        plain = super()._assisted_decoding.__func__  # type: ignore[misc]
+        return self.run_loop(plain, *args, inputs_tensor=inputs_tensor, **kwargs)
 
 
 @_checked

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from threading import Event
 from typing import Any, Literal
 
 import torch
 from jinja2 import TemplateError
 
-from torch_tiers._base.transformers_private import cache_argument
+from torch_tiers.chat.replies import hidden_tokens
+from torch_tiers.chat.reply import End, Reply, stop_strings
+from torch_tiers.chat.text import AnswerText
+from torch_tiers.engine.engine import longest_context
+from torch_tiers.engine.sampler import Sampling
+from torch_tiers.engine.scheduler import Scheduler
+from torch_tiers.engine.sequence import Sequence
 from torch_tiers.errors import TiersError
-from torch_tiers.serving.batch import arrange
-from torch_tiers.serving.kept_cache import KeptCache
-from torch_tiers.serving.sampling import Sampling
-from torch_tiers.tiers.module.report import report
+from torch_tiers.tiers.module import hooks
 
 Stop = Literal["model", "max_new_tokens", "context", "interrupt"]
 
@@ -48,12 +51,11 @@ class Conversation:
         self._tokenizer = tokenizer
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
-        self._kept: KeptCache | None = None
 
     def clear(self) -> None:
         self._turns.clear()
 
-    def encode(self, text: str, turns: Sequence[dict[str, str]] = ()) -> list[int]:
+    def encode(self, text: str, turns: Iterable[dict[str, str]] = ()) -> list[int]:
         messages = [*self._opening, *turns, {"role": "user", "content": text}]
         # Python keeps the bytes of an argument that it cannot decode as surrogates.
         if any(re.search(r"[\ud800-\udfff]", m["content"]) for m in messages):
@@ -72,18 +74,17 @@ class Conversation:
 
     def answer(
         self,
-        model: Any,
+        scheduler: Scheduler,
         text: str,
         *,
         context: int,
         max_new_tokens: int,
         sampling: Sampling,
-        draft: Any,
-        echo: bool,
-        stop: Event,
+        show: Callable[[str], Any],
+        interrupts: Callable[[Callable[[], None]], AbstractContextManager[object]],
     ) -> Answer:
-        """Setting `stop` ends the answer after its next token. A refused text changes nothing."""
-        limit = longest_context(model)
+        """`interrupts` is given what stops the answer. A refused text changes nothing."""
+        limit = longest_context(model := scheduler.engine.model)
         context = min(context, limit or context)
         check_fit(len(self.encode(text)), context, can_grow=context != limit)
         room, dropped_turns = min(max_new_tokens, context // 2), 0
@@ -91,55 +92,59 @@ class Conversation:
             del self._turns[:2]
             dropped_turns += 1
         most = min(max_new_tokens, context - len(ids))
-        inputs = torch.tensor([ids], device=model.device)
-        settings = sampling.generate_options()
-        if model.generation_config.pad_token_id is None:
-            settings["pad_token_id"] = self._tokenizer.eos_token_id
-        ends = model.generation_config.eos_token_id or []
-        stream = _Stream(model, self._tokenizer, ends, echo)
-        cached_tokens = 0
-        with torch.inference_mode():
-            if self._kept is not None:
-                arrangement = arrange([ids], self._kept.contents, context)
-                cached_tokens = arrangement.kept_columns
-                if (cache := self._kept.take(arrangement)) is not None:
-                    settings |= {cache_argument(): cache, "cache_implementation": None}
-            output = model.generate(
-                inputs,
-                attention_mask=torch.ones_like(inputs),
-                max_new_tokens=most,
-                max_length=None,
-                assistant_model=draft,
-                streamer=stream,
-                stopping_criteria=[lambda *_, **__: stop.is_set()],
-                return_dict_in_generate=True,
-                **settings,
-            )
-        written = stream.ids()
-        # transformers drafts only from an empty cache.
-        if draft is None:
-            cache = output.get(cache_argument())
-            self._kept = self._kept or KeptCache(model, cache)
-            self._kept.keep(cache, [[*ids, *written]])
-        stopped_by: Stop = "model"
-        if written[-1] not in ends:
-            if len(written) >= most:
-                stopped_by = "max_new_tokens" if most == max_new_tokens else "context"
-            elif stop.is_set():
-                stopped_by = "interrupt"
-        shown = [token for token in written if token not in ends]
-        reply = self._tokenizer.decode(shown, skip_special_tokens=True)
+        engine = scheduler.engine
+        text_of = AnswerText(
+            self._tokenizer, hidden_tokens(self._tokenizer, None), stop_strings(model)
+        )
+        pieces, ends, marks = list[str](), list[End](), [_Mark.now(model, 0)]
+
+        def take(event: str | End) -> None:
+            if isinstance(event, End):
+                return ends.append(event)
+            if len(marks) == 1:
+                marks.append(_Mark.now(model, len(writer.tokens)))
+            pieces.append(event)
+            return show(event)
+
+        writer = Reply(engine, text_of, most, take)
+        sequence = Sequence(ids, len(ids) + most, engine.sampler(ids, sampling), writer)
+        with torch.inference_mode(), scheduler.working(), interrupts(sequence.cancel):
+            if model.config.is_encoder_decoder:
+                _answer_by_generate(model, sequence, writer, sampling)
+            else:
+                scheduler.waiting.append(sequence)
+            while not ends:
+                scheduler.advance()
+        if (end := ends[0]).error is not None:
+            raise end.error
+        marks.append(_Mark.now(model, len(writer.tokens)))
+        cut: Stop = "max_new_tokens" if most == max_new_tokens else "context"
+        stops: dict[str, Stop] = {"stop": "model", "length": cut, "cancelled": "interrupt"}
+        reply = "".join(pieces)
         if self._tokenizer.chat_template:
             self._turns += [
                 {"role": "user", "content": text},
                 {"role": "assistant", "content": reply},
             ]
-        rates = stream.rates()
-        return Answer(reply, len(written), *rates, stopped_by, dropped_turns, cached_tokens)
+        # An answer of one pass has no decoding to time apart from its prompt.
+        first = marks[-2] if marks[-2].tokens < marks[-1].tokens else marks[0]
+        rates = marks[-1].rates_since(first)
+        return Answer(
+            reply, len(writer.tokens), *rates, stops[end.reason], dropped_turns, sequence.reused
+        )
 
 
-def longest_context(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+def _answer_by_generate(model: Any, sequence: Sequence, writer: Reply, sampling: Sampling) -> None:
+    """The engine runs only decoders."""
+
+    def is_last(ids: torch.Tensor, *_: object, **__: object) -> bool:
+        return writer.add(int(ids[0, -1])) or sequence.is_cancelled
+
+    most = sequence.most_tokens - sequence.prompt_tokens
+    settings = {"max_new_tokens": most, "max_length": None, "num_beams": 1, "stop_strings": None}
+    settings |= sampling.generate_options()
+    model.generate(sequence.history().to(model.device), stopping_criteria=[is_last], **settings)
+    writer.end(None)
 
 
 def check_fit(tokens: int, context: int, *, can_grow: bool = True) -> None:
@@ -154,40 +159,20 @@ def check_fit(tokens: int, context: int, *, can_grow: bool = True) -> None:
         )
 
 
-class _Stream:
-    """A streamer for `generate`, which hands it the prompt and then each step's tokens."""
+@dataclass(frozen=True)
+class _Mark:
+    tokens: int
+    seconds: float
+    bytes_read: int
 
-    def __init__(self, model: Any, tokenizer: Any, ends: Sequence[int], echo: bool) -> None:
-        from transformers import TextStreamer
+    @classmethod
+    def now(cls, model: Any, tokens: int) -> _Mark:
+        store = hooks.store_of(model)
+        return cls(tokens, time.perf_counter(), 0 if store is None else store.bytes_read)
 
-        self._model, self._ends = model, ends
-        self._printer = TextStreamer(tokenizer, skip_special_tokens=True) if echo else None
-        self._steps: list[list[int]] = []
-        self._marks: list[tuple[float, int]] = []
-
-    def put(self, value: torch.Tensor) -> None:
-        self._steps.append(value.flatten().tolist())
-        if len(self._steps) <= 2:
-            self._mark()
-        if len(self._steps) > 1 and self._printer is not None:
-            # An end token need not be one of the special tokens, which the printer skips.
-            self._printer.put(torch.tensor([t for t in self._steps[-1] if t not in self._ends]))
-
-    def end(self) -> None:
-        self._mark()
-        if self._printer is not None:
-            self._printer.end()
-
-    def ids(self) -> list[int]:
-        return [token for step in self._steps[1:] for token in step]
-
-    def rates(self) -> tuple[float, int]:
+    def rates_since(self, start: _Mark) -> tuple[float, int]:
         """Tokens a second, and bytes read a token."""
-        # An answer of one step has no decoding to time apart from its prompt.
-        first = 1 if len(self._steps) > 2 else 0
-        count = max(sum(map(len, self._steps[first + 1 :])), 1)
-        (start_s, start_bytes), (stop_s, stop_bytes) = self._marks[first], self._marks[-1]
-        return count / (stop_s - start_s), (stop_bytes - start_bytes) // count
-
-    def _mark(self) -> None:
-        self._marks.append((time.perf_counter(), report(self._model).bytes_read))
+        count = self.tokens - start.tokens
+        return count / (self.seconds - start.seconds), (self.bytes_read - start.bytes_read) // max(
+            count, 1
+        )

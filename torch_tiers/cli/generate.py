@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from threading import Event
 
 import torch
 
@@ -19,8 +19,8 @@ from torch_tiers.cli.messages import complain
 from torch_tiers.cli.parser import CHAT_CONTEXT
 from torch_tiers.cli.scores import is_classifier, print_scores
 from torch_tiers.cli.terminal import END_OF_INPUT, deferred_interrupt, typed_lines
+from torch_tiers.engine.sampler import Sampling
 from torch_tiers.errors import TiersError
-from torch_tiers.serving.sampling import Sampling
 
 _HELP = f"""\
 /clear  Forget the earlier turns. A --system message stays.
@@ -56,22 +56,23 @@ def run(arguments: argparse.Namespace) -> None:
     loaded = loading.load(arguments, traits, keywords | {"context": context}, ram_bytes)
 
     torch.manual_seed(arguments.seed)
+    scheduler = None
     for text in _typed_messages(talk) if is_typed else texts:
         if is_classifier(loaded.model):
             print_scores(loaded.model, tokenizer, text, context, as_json=arguments.json)
             continue
         try:
-            with deferred_interrupt() if is_typed else nullcontext(Event()) as stop:
-                answer = talk.answer(
-                    loaded.model,
-                    text,
-                    context=context,
-                    max_new_tokens=arguments.max_new_tokens,
-                    sampling=sampling,
-                    draft=loaded.draft,
-                    echo=not arguments.json,
-                    stop=stop,
-                )
+            answer = talk.answer(
+                scheduler := scheduler or loaded.scheduler(batch=1),
+                text,
+                context=context,
+                max_new_tokens=arguments.max_new_tokens,
+                sampling=sampling,
+                show=len if arguments.json else functools.partial(print, end="", flush=True),
+                interrupts=(lambda stop: deferred_interrupt(then=stop))
+                if is_typed
+                else nullcontext,
+            )
         except PromptTooLong as error:
             if not is_typed:
                 raise
@@ -116,6 +117,8 @@ def _piped_lines() -> list[str]:
 def _summarise(
     answer: Answer, peak_bytes: int, budget_bytes: int, arguments: argparse.Namespace
 ) -> None:
+    if not arguments.json:
+        print()
     if arguments.json:
         sizes = {"peak_bytes": peak_bytes, "ram_budget_bytes": budget_bytes}
         print(json.dumps(vars(answer) | sizes), flush=True)

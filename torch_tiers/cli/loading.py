@@ -9,6 +9,8 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from torch_tiers import api, hardware
 from torch_tiers._base.units import MiB, format_size
 from torch_tiers.cli import options
@@ -18,6 +20,7 @@ from torch_tiers.tiers.machine import BudgetOptions
 from torch_tiers.tiers.module.report import report
 
 if TYPE_CHECKING:
+    from torch_tiers.engine.scheduler import Scheduler
     from torch_tiers.integrations.huggingface.traits import Traits
 
 
@@ -26,6 +29,19 @@ class Loaded:
     model: Any
     draft: Any
     before_bytes: int
+
+    def scheduler(self, batch: int) -> Scheduler:
+        """It keeps the prefixes of finished sequences."""
+        from torch_tiers.engine.draft_model import DraftModel
+        from torch_tiers.engine.engine import Engine
+        from torch_tiers.engine.scheduler import Scheduler
+
+        for model in filter(None, (self.model, self.draft)):
+            Engine.of(model).keep_prefixes()
+        vocabulary = len(self.model.get_input_embeddings().weight)
+        with torch.inference_mode():
+            drafts = self.draft and DraftModel(self.draft, vocabulary)
+            return Scheduler(Engine.of(self.model), batch, drafts)
 
     def peak_bytes(self) -> int:
         """What the process has added at most, since just before the load."""

@@ -11,13 +11,11 @@ import signal
 import socket
 
 from torch_tiers._base.units import format_size
-from torch_tiers.chat.conversation import longest_context
 from torch_tiers.cli import loading, options
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.parser import API_KEY_VARIABLE
 from torch_tiers.cli.terminal import deferred_interrupt
 from torch_tiers.errors import TiersError
-from torch_tiers.serving.sampling import Sampling
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -27,10 +25,12 @@ def run(arguments: argparse.Namespace) -> None:
     keywords = options.model_options(arguments)
     ram_bytes = loading.ram_budget_bytes(keywords)
     options.start_transformers(arguments)
+    from torch_tiers.engine.engine import longest_context
+    from torch_tiers.engine.sampler import Sampling
     from torch_tiers.serving.answers import Service
-    from torch_tiers.serving.engine import Engine
     from torch_tiers.serving.guard import Limits
     from torch_tiers.serving.listener import is_local, serve, url_of
+    from torch_tiers.serving.worker import Worker
 
     with _listen(arguments) as listener:
         url, name = url_of(listener), arguments.name or arguments.model
@@ -40,23 +40,25 @@ def run(arguments: argparse.Namespace) -> None:
         tokenizer = traits.tokenizer()
         keywords |= {"batch": arguments.batch, "context": arguments.context}
         loaded = loading.load(arguments, traits, keywords, ram_bytes)
+        if loaded.model.config.is_encoder_decoder:
+            name = type(loaded.model).__name__
+            raise TiersError(f"{name} is an encoder-decoder, which is not served.")
         context = min(arguments.context, longest_context(loaded.model) or arguments.context)
-        engine = Engine(loaded.model, batch=arguments.batch, context=context, draft=loaded.draft)
         service = Service(
             name,
-            engine,
+            Worker(loaded.scheduler(arguments.batch), context),
             tokenizer,
-            Sampling().updated(arguments).completed(loaded.model.generation_config),
+            Sampling().updated(arguments),
             random.Random(arguments.seed),
             arguments.max_new_tokens,
             arguments.system,
         )
-        limits = Limits.of(context=context, batch=engine.batch, queue=arguments.queue)
+        limits = Limits.of(context=context, batch=arguments.batch, queue=arguments.queue)
         with deferred_interrupt(signal.SIGTERM) as stop:
             _say(
-                f"Serving {name} at {url}, {engine.batch} at a time in {context} tokens each. "
+                f"Serving {name} at {url}, {arguments.batch} at a time in {context} tokens each. "
                 "Ctrl-C stops.",
-                {"url": url, "model": name, "batch": engine.batch, "context": context},
+                {"url": url, "model": name, "batch": arguments.batch, "context": context},
                 arguments,
             )
             serve(service, listener, limits, api_key, stop)

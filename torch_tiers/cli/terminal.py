@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import (
     AbstractContextManager,
     contextmanager,
@@ -57,8 +57,10 @@ def typed_lines() -> Iterator[str]:
 
 
 @contextmanager
-def deferred_interrupt(*others: signal.Signals) -> Iterator[Event]:
-    """The first Ctrl-C only sets the event, so that no pass is left half done. A second raises.
+def deferred_interrupt(
+    *others: signal.Signals, then: Callable[[], object] = bool
+) -> Iterator[Event]:
+    """The first Ctrl-C only sets the event and calls `then`, so that no pass is left half done. A second raises.
 
     Each of the `others` is treated alike.
     """
@@ -72,6 +74,7 @@ def deferred_interrupt(*others: signal.Signals) -> Iterator[Event]:
     def note(*_: object) -> None:
         restore()
         pressed.set()
+        then()
 
     for number in before:
         signal.signal(number, note)

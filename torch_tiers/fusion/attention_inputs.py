@@ -12,28 +12,23 @@ from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWind
 
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.step import Step, is_plain
-from torch_tiers.kernels.decoder import MaskKind, pack_angles, pack_cache, pack_mask
+from torch_tiers.kernels.decoder import Angles, Cache, Mask, MaskKind
 from torch_tiers.kv import paged_cache
 from torch_tiers.kv.lazy_states import span_of, states_of
 from torch_tiers.kv.page_span import PageSpan
 from torch_tiers.kv.paged_cache import PAGED_CLASSES, Heads, PagedLayer
 
-_SEE_ALL, _SEE_EARLIER = pack_mask(MaskKind.SEE_ALL), pack_mask(MaskKind.SEE_EARLIER)
-
 
 class KeyView(NamedTuple):
     """The keys and values that a call attends to, once its own have been stored."""
 
-    fields: bytes
-    """A `tt_cache`."""
+    fields: Cache
     past: int
     length: int
     tensors: Callable[[], tuple[Tensor, Tensor]]
 
 
-def angles(given: Any, count: int, step: Step) -> bytes:
-    if (known := step.known.get(key := ("angles", id(given), count))) is not None:
-        return known
+def angles(given: Any, count: int, step: Step) -> Angles:
     if not (
         isinstance(given, (tuple, list))
         and len(given) == 2
@@ -44,19 +39,16 @@ def angles(given: Any, count: int, step: Step) -> bytes:
     ):
         raise NotFusable("the rotary embedding has an unusual shape or dtype")
     step.held.append(pair := (cos.contiguous(), sin.contiguous()))
-    fields = step.known[key] = pack_angles(*pair)
-    return fields
+    return Angles.of(*pair)
 
 
-def mask(given: Any, heads: int, keys: KeyView, is_eager: bool, step: Step) -> bytes:
+def mask(given: Any, heads: int, keys: KeyView, is_eager: bool, step: Step) -> Mask:
     if given is None:
         if is_eager or step.tokens == 1:
-            return _SEE_ALL
+            return Mask(MaskKind.SEE_ALL)
         if keys.past == 0:
-            return _SEE_EARLIER
+            return Mask(MaskKind.SEE_EARLIER)
         raise NotFusable("several tokens follow a cache without a mask")
-    if (known := step.known.get(key := ("mask", id(given), heads, keys.length))) is not None:
-        return known
     wanted = step.batch, heads, step.tokens, keys.length
     is_boolean = not is_eager and is_plain(given, torch.bool)
     if not (
@@ -67,9 +59,7 @@ def mask(given: Any, heads: int, keys: KeyView, is_eager: bool, step: Step) -> b
         and (given.stride(3) == 1 or keys.length == 1)
     ):
         raise NotFusable("the mask has an unusual shape or dtype")
-    kind = MaskKind.SEE_WHERE_TRUE if is_boolean else MaskKind.ADD_TO_SCORES
-    fields = step.known[key] = pack_mask(kind, given.expand(wanted))
-    return fields
+    return Mask.of(given.expand(wanted))
 
 
 def own_keys(cache: Any, index: int, heads: Heads, step: Step) -> KeyView:
@@ -81,12 +71,14 @@ def own_keys(cache: Any, index: int, heads: Heads, step: Step) -> KeyView:
         return _static_keys(cache, index, heads, step)
     layer = _find_layer(cache, index, heads, step.make_room)
     span = layer.reserve(tokens, step.make_room)
-    step.commits.append(functools.partial(layer.advance, tokens))
+    step.commit = layer.advance
     return _paged_view(span, step)
 
 
 def _paged_view(span: PageSpan, step: Step) -> KeyView:
-    fields, length = span.fields(step.tokens, step.held, step.spilled), span.end - span.first
+    fields, length = span.fields(step.tokens, step.page_memory, step.spilled), len(span)
+    step.pages = span.pages
+    step.held.append(fields)
     return KeyView(fields, length - step.tokens, length, functools.partial(states_of, span))
 
 
@@ -130,7 +122,7 @@ def _view_of(keys: Tensor, values: Tensor, past: int, step: Step) -> KeyView:
     step.held.append(pair := (keys, values))
     length, width = keys.shape[2:]
     capacity = length if keys.is_contiguous() else keys.stride(1) // width
-    fields = pack_cache(keys.data_ptr(), values.data_ptr(), capacity, past, length)
+    fields = Cache(keys.data_ptr(), values.data_ptr(), capacity, past, length)
     return KeyView(fields, past, length, lambda: pair)
 
 
@@ -145,7 +137,7 @@ def _static_keys(cache: Any, index: int, heads: Heads, step: Step) -> KeyView:
         raise NotFusable("the cache holds another shape, dtype or device")
     past, tokens, capacity = int(layer.get_seq_length()), step.tokens, layer.keys.shape[2]
     if 0 <= past <= capacity - tokens:
-        step.commits.append(functools.partial(_count, layer, tokens))
+        step.commit = functools.partial(_count, layer)
         return _view_of(*pair, past, step)
     if not layer.is_sliding:
         raise NotFusable("the static cache is full")
@@ -154,7 +146,7 @@ def _static_keys(cache: Any, index: int, heads: Heads, step: Step) -> KeyView:
     longer = _new_pair(heads, kept + tokens)
     for new, old in zip(longer, pair, strict=True):
         new[:, :, :kept] = old[:, :, min(past, capacity) - kept : min(past, capacity)]
-    step.commits.append(functools.partial(_slide, layer, longer, tokens))
+    step.commit = functools.partial(_slide, layer, longer)
     return _view_of(*longer, kept, step)
 
 

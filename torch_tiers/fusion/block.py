@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch_tiers._base.torch_private import child_table, forward_hook_tables
 from torch_tiers._base.transformers_private import collects_inner_outputs
 from torch_tiers.fusion import call_checks, matchers, probe
 from torch_tiers.fusion.executor import Executor
+from torch_tiers.fusion.matchers.norm import LoneNorm
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.pattern import Options, Pattern
 from torch_tiers.fusion.watch import Watch, has_hooks
@@ -18,13 +20,15 @@ from torch_tiers.fusion.workspace import workspaces
 from torch_tiers.tiers.module.offload import RemovableMixin
 
 KEY = "_tiers_fusion"
+_thread = threading.local()
+_LAST_NORMS = "norm", "ln_f", "final_layernorm", "final_layer_norm", "final_norm", "embedding_norm"
 
 
 class Match:
     """A pattern that has passed the probe, and the arguments for which that holds."""
 
     def __init__(self, module: nn.Module, pattern: Pattern) -> None:
-        self.pattern, self.executor = pattern, Executor([pattern])
+        self.pattern, self.executor = pattern, Executor(pattern)
         self.signature = call_checks.signature(module)
         # transformers collects hidden states by hooks on the blocks themselves.
         self._harmless = probe.understood(module, pattern) | {"output_hidden_states"}
@@ -85,8 +89,8 @@ class Fusion:
             raise NotFusable(verdict.reason)
         return verdict.match, verdict.watch
 
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: Options) -> Any:
-        call_checks.check_torch_state()
+    def usable(self, module: nn.Module) -> tuple[Match, Watch]:
+        """Raises `NotFusable` unless the program may stand for the module at present."""
         if module.training:
             raise NotFusable("the block is in training mode")
         match, watch = self.judge(module)
@@ -94,11 +98,19 @@ class Fusion:
             raise NotFusable("a module inside the block is in training mode")
         if watch.has_hooks():
             raise NotFusable("a module inside the block has a hook")
+        return match, watch
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: Options) -> Any:
+        call_checks.check_torch_state()
+        match, _ = self.usable(module)
+        # So a model whose blocks take the ordinary path has the ordinary bits.
+        if type(match.pattern) is LoneNorm and not getattr(_thread, "was_fused", False):
+            raise NotFusable("the last block was not fused")
         x, options = match.signature.split(args, kwargs)
         match.check_arguments(module, options)
         if collects_inner_outputs():  # A config can ask for them, with no argument.
             raise NotFusable("outputs from inside the block are wanted")
-        out = match.executor.run([module], x, [options])
+        out = match.executor.run(module, x, options)
         return (out, None) if match.pattern.returns_pair else out
 
 
@@ -113,10 +125,12 @@ class Fused(RemovableMixin, nn.Module):
             try:
                 out = fusion.run(self, args, kwargs)
             except NotFusable as reason:
+                _thread.was_fused = False
                 workspaces.stop_sharing()
                 calls = note["ordinary_calls"]
                 calls[str(reason)] = calls.get(str(reason), 0) + 1
             else:
+                _thread.was_fused = True
                 note["fused_calls"] += 1
                 return out
         return super().forward(*args, **kwargs)
@@ -142,3 +156,7 @@ def blocks_name(module: nn.Module) -> str | None:
     lists = child_table(module).items() if "config" in vars(module) else ()
     found = (k for k, v in lists if type(v) is nn.ModuleList and any(KEY in vars(b) for b in v))
     return next(found, None)
+
+
+def last_norm(stack: nn.Module) -> nn.Module | None:
+    return next(filter(None, map(child_table(stack).get, _LAST_NORMS)), None)

@@ -18,7 +18,7 @@ _CATEGORIES = None, "wait", "compute"
 
 
 def execute(
-    binding: Binding, passes: list[bytes], held: Sequence[Any], spilled: Sequence[PageCopy]
+    binding: Binding, passes: Any, held: Sequence[Any], spilled: Sequence[PageCopy]
 ) -> None:
     """`held` is what came with the binding, and `spilled` the pages that the passes read."""
     if events.tracing():
@@ -30,7 +30,7 @@ def execute(
 
 def _run(
     binding: Binding,
-    passes: list[bytes],
+    passes: Any,
     held: Sequence[Any],
     spilled: Sequence[PageCopy],
     observer: Any,

@@ -1,9 +1,9 @@
-"""Runs one module, or several in a row, as native programs."""
+"""Runs modules as native programs."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from torch_tiers.fusion.step import Step, is_plain
 from torch_tiers.fusion.watch import Entries
 from torch_tiers.fusion.weights import Binding, Replaced, Weights
 from torch_tiers.fusion.workspace import workspaces
-from torch_tiers.kernels.decoder import Inputs, pack_tokens
 from torch_tiers.kv import failed_call
 from torch_tiers.quant.codecs.base import FEW_TOKENS
 
@@ -30,17 +29,23 @@ def _fast_in_torch() -> frozenset[torch.dtype]:
     return frozenset({torch.float32, *hardware.fast_half_dtypes()})
 
 
-class Executor:
-    """Is given its modules at each call, since one of them may hold it.
+def why_slower(binding: Binding, tokens: int) -> str:
+    is_slower = tokens > FEW_TOKENS and binding.float_dtypes & _fast_in_torch()
+    return "torch is faster at many tokens with these float weights" if is_slower else ""
 
-    It raises `NotFusable` before it has changed anything.
-    """
 
-    def __init__(self, patterns: Sequence[Pattern]) -> None:
-        self._patterns = patterns
+def program_of(pattern: Pattern, module: nn.Module) -> Program:
+    program = Program(pattern.width)
+    pattern.emit(module, program, program.x, program.out)
+    return program
+
+
+class Programs:
+    """Those of some modules, which it is given at each call, since one of them may hold it."""
+
+    def __init__(self, writers: Sequence[Callable[[Any], Program]]) -> None:
+        self._writers = writers
         self._written: tuple[Entries, Weights] | None = None
-        self.is_streamed = False
-        """Whether the last call had weights on disk."""
 
     def bind(self, modules: Sequence[nn.Module]) -> tuple[Weights, Binding, list[Any]]:
         """Writes the programs again if an adapter has been switched or a tensor replaced."""
@@ -51,9 +56,8 @@ class Executor:
                 self._written = None
         programs, entries = [], []
         containers: list[Sized] = []
-        for pattern, module in zip(self._patterns, modules, strict=True):
-            programs.append(program := Program(pattern.width))
-            pattern.emit(module, program, program.x, program.out)
+        for write, module in zip(self._writers, modules, strict=True):
+            programs.append(program := write(module))
             switches, lists = linear.switches(module)
             entries += switches + program.absent
             containers += [*lists, *(table for table, _ in program.absent)]
@@ -61,53 +65,45 @@ class Executor:
         self._written = Entries(entries, containers), weights
         return weights, *weights.bind()
 
-    def run(
-        self,
-        modules: Sequence[nn.Module],
-        x: Any,
-        calls: Sequence[Options],
-        bound: tuple[Weights, Binding, list[Any]] | None = None,
-    ) -> Tensor:
-        """Takes `x` through the modules, each with its own other arguments.
 
-        `bound` is an earlier result of `bind`, for a caller that knows it to hold still.
-        """
-        weights, binding, held = bound or self.bind(modules)
+class Executor(Programs):
+    """Stands in for one module's forward. It raises `NotFusable` before it has changed anything."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        super().__init__([functools.partial(program_of, pattern)])
+        self._pattern = pattern
+
+    def run(self, module: nn.Module, x: Any, options: Options) -> Tensor:
+        weights, binding, held = self.bind([module])
         if not is_plain(x, binding.dtype):
             raise NotFusable("the input is no plain CPU tensor of the weights' dtype")
-        if x.ndim != 3 or x.shape[2] != self._patterns[0].width:
+        if x.ndim != 3 or x.shape[2] != self._pattern.width:
             raise NotFusable("the input has an unusual shape")
 
         def make_room(nbytes: int) -> None:
             held.clear()  # Or the weights that give way would stay in memory.
             weights.make_room(nbytes)
 
-        step = Step(x, make_room)
-        tokens = step.batch * step.tokens
-        if tokens > FEW_TOKENS and binding.float_dtypes & _fast_in_torch():
-            raise NotFusable("torch is faster at many tokens with these float weights")
-        nbytes = binding.workspace_bytes(tokens)
-        inputs = [Inputs() for _ in calls]
-        for pattern, options, own in zip(self._patterns, calls, inputs, strict=True):
-            pattern.prepare(options, step, own)
+        batch, tokens, _ = x.shape
+        if reason := why_slower(binding, batch * tokens):
+            raise NotFusable(reason)
+        nbytes = binding.workspace_bytes(batch * tokens)
+        self._pattern.prepare(options, step := Step(batch, tokens, x.dtype, make_room))
         if notable_bytes := workspaces.notable_bytes(nbytes, x.nbytes):
             make_room(notable_bytes)
-        step.held.append(memory := workspaces.take(nbytes))
-        workspace = memory.data_ptr()
+        workspace = workspaces.take(nbytes)
         if not held:
             binding, held = weights.bind()
-        x, self.is_streamed = x.contiguous(), bool(binding.streamed)
+        x = x.contiguous()
         out = torch.empty_like(x)
-        sizes = [pack_tokens(out, out, workspace, nbytes)] * len(inputs)
-        sizes[0] = pack_tokens(x, out, workspace, nbytes)
-        passes = [*map(Inputs.pack_pass, inputs, binding.programs, sizes)]
+        passes = binding.programs[0].over_rectangle(x, out, step.context, workspace)
+        passes[0].extra = step.extra
         if step.cache is not None:
             failed_call.check(step.cache)
         try:
             execute(binding, passes, held, step.spilled)
             step.changes_cache = True
-            for commit in step.commits:
-                commit()
+            step.commit(tokens)
         except BaseException:
             if step.changes_cache and step.cache is not None:
                 failed_call.mark(step.cache)

@@ -17,7 +17,7 @@ from torch_tiers._base import transformers_private
 from torch_tiers._base.mixins import add_mixin, can_remove_mixin, remove_mixin
 from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers.fusion import matchers
-from torch_tiers.fusion.block import KEY, Fused, FusedStack, Fusion, Verdict, blocks_name
+from torch_tiers.fusion.block import KEY, Fused, FusedStack, Fusion, Verdict, blocks_name, last_norm
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.quant.tensor import QuantizedTensor
 
@@ -55,6 +55,8 @@ def fuse(module: nn.Module) -> None:
         if part is not module and blocks_name(part):
             add_mixin(part, FusedStack)
             vars(part)[KEY] = Fusion(note)
+            if not reasons and (norm := last_norm(part)) is not None:
+                _try_to_fuse(norm, {"fused_calls": 0, "ordinary_calls": {}})
 
 
 def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
@@ -68,7 +70,8 @@ def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
 def _try_to_fuse(module: nn.Module, note: dict[str, Any]) -> str:
     """Gives the reason if it cannot."""
     weights = [weight for weight in module.parameters() if weight.ndim > 1]
-    if all(w.dtype is torch.float32 and not isinstance(w, QuantizedTensor) for w in weights):
+    plain = [w for w in weights if w.dtype is torch.float32 and not isinstance(w, QuantizedTensor)]
+    if len(plain) == len(weights) > 0:
         return "the weights are in fp32"
     # Before the verdict, which holds only while the module gains no attribute.
     fusion = vars(module)[KEY] = Fusion(note)

@@ -10,7 +10,7 @@ from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.program import Program
 from torch_tiers.fusion.step import Step
 from torch_tiers.fusion.twin import Random
-from torch_tiers.kernels.decoder import Inputs, Span
+from torch_tiers.kernels.decoder import Span
 
 Options = Mapping[str, Any]
 """The arguments of a module's forward by name, but for the hidden states."""
@@ -40,8 +40,14 @@ class Pattern(ABC):
         """An empty cache for the probe, if the module takes one."""
         return None
 
-    def prepare(self, options: Options, step: Step, inputs: Inputs) -> None:  # noqa: B027
-        """Checks a call and sets its `inputs`. What the caller can see changes only at a commit."""
+    def prepare(self, options: Options, step: Step) -> None:  # noqa: B027
+        """Checks a call of the module. What the caller can see changes only at the commit."""
+
+    def open_state(self, cache: Any, shared: Any, step: Step) -> Any:  # noqa: B027
+        """A mixer finds its state in the cache, with room for the step's tokens.
+
+        `shared` holds the keys that earlier blocks have left for later ones.
+        """
 
 
 def require(condition: object, reason: str = "the block's sizes do not fit the pattern") -> None:

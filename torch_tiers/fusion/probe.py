@@ -91,7 +91,7 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
     with foreign_code():
         twin, random = bare_copy(module), Random()
         pattern = pattern.fill(twin, random)
-        executor, past = Executor([pattern]), 0
+        executor, past = Executor(pattern), 0
         caches = pattern.new_cache(), pattern.new_cache()
         for tokens in PROMPT_TOKENS, 1:
             x = random(BATCH, tokens, WIDTH).clone()
@@ -101,7 +101,7 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
             with _seeming_long(caches[0]):
                 unreadable = {unread: _Unreadable()} if unread else {}
                 expected = call(twin, x.clone(), theirs | unreadable)
-            actual = executor.run([twin], x, [ours])
+            actual = executor.run(twin, x, ours)
             if pattern.returns_pair and type(expected) is tuple and len(expected) == 2:
                 expected = expected[0]
             elif pattern.returns_pair or not isinstance(expected, Tensor):

@@ -31,14 +31,14 @@ class Slot(NamedTuple):
 class Program:
     """Ops over numbered weights, and over spans of the row that each token has in each buffer."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, out_width: int = 0) -> None:
         self.ops: list[Op] = []
         self.slots: list[Slot] = []
         self.absent: list[tuple[dict[str, Any], str]] = []
         """Entries, such as biases, that the ops take to be None."""
         self.cols = [0] * len(Buffer)
         self._used = [0] * len(Buffer)
-        self.x, self.out = self.span(width, Buffer.X), self.span(width, Buffer.OUT)
+        self.x, self.out = self.span(width, Buffer.X), self.span(out_width or width, Buffer.OUT)
 
     def span(self, cols: int, buffer: Buffer = Buffer.ROW) -> Span:
         """New columns, right after the last ones."""

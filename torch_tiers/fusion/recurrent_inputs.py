@@ -7,17 +7,20 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.cache_utils import DynamicCache, LinearAttentionLayer, StaticCache
 
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.step import Step, is_plain
-from torch_tiers.kernels.decoder import pack_recurrence
+from torch_tiers.kernels.decoder import Recurrence
 
 Shape = tuple[int, ...]
 
 
-def states(cache: Any, index: int, window_shape: Shape, memory_shape: Shape, step: Step) -> bytes:
-    """The `tt_recurrence` of a block. The call updates both states in place."""
+def states(
+    cache: Any, index: int, window_shape: Shape, memory_shape: Shape, step: Step
+) -> Recurrence:
+    """The call updates both states in place."""
     layer = None if cache is None else _find_layer(cache, index)
     step.cache = cache
     if layer is not None and layer.has_previous_state[0]:
@@ -29,15 +32,22 @@ def states(cache: Any, index: int, window_shape: Shape, memory_shape: Shape, ste
             if not (is_plain(state, dtype) and state.shape == shape and state.is_contiguous()):
                 raise NotFusable("the cache holds another shape, dtype or device")
         step.changes_cache = True
-        step.commits.append(functools.partial(layer.cumulative_length_linear.add_, step.tokens))
+        step.commit = layer.cumulative_length_linear.add_
     else:
         step.make_room(2 * math.prod(memory_shape) * torch.float32.itemsize)
         window = torch.zeros(window_shape, dtype=step.dtype, device="cpu")
         memory = torch.zeros(memory_shape, dtype=torch.float32, device="cpu")
         if layer is not None:
-            step.commits.append(functools.partial(_begin, layer, window, memory, step.tokens))
+            step.commit = functools.partial(_begin, layer, window, memory)
     step.held += window, memory
-    return pack_recurrence(window, memory)
+    recurrence = Recurrence(window.data_ptr(), memory.data_ptr(), noted_rows=step.tree_rows)
+    if rows := step.tree_rows:
+        _, heads, key_width, value_width = memory_shape
+        sizes = rows * window_shape[1], rows * heads * (key_width + value_width + 1)
+        step.make_room(sum(sizes) * torch.float32.itemsize)
+        step.held.append(noted := torch.empty(sum(sizes), dtype=torch.float32, device="cpu"))
+        recurrence.noted_inputs, recurrence.noted_changes = map(Tensor.data_ptr, noted.split(sizes))
+    return recurrence
 
 
 def _find_layer(cache: Any, index: int) -> Any:

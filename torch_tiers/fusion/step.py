@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tiers.kernels.decoder import Context, Floats
 from torch_tiers.tiers.runtime.native_reads import PageCopy
+from torch_tiers.tiers.runtime.pages import Page
 
 _kind = attrgetter("dtype", "is_cpu", "layout", "is_nested")
 
@@ -25,21 +27,29 @@ def is_plain(tensor: Any, dtype: torch.dtype) -> bool:
 
 
 class Step:
-    """The sizes of a call, and what the patterns of its blocks leave for one another and for it."""
+    """What the patterns prepare for one block and one sequence, or one rectangle of them."""
 
-    def __init__(self, x: Tensor, make_room: Callable[[int], None]) -> None:
-        self.batch, self.tokens, _ = x.shape
-        self.dtype = x.dtype
+    def __init__(
+        self, batch: int, tokens: int, dtype: torch.dtype, make_room: Callable[[int], None]
+    ) -> None:
+        self.batch, self.tokens, self.dtype = batch, tokens, dtype
         self.make_room = make_room
         """Tells the budget that so many bytes are about to be allocated."""
+        self.tree_rows = 0
+        """The most rows that a tree of guesses will have."""
+        self.context, self.extra = Context(), Floats()
         self.held: list[object] = []
         """Whatever must outlive the call, as the library has its address."""
+        self.pages: list[Page] = []
+        self.page_memory: list[object] = []
         self.spilled: list[PageCopy] = []
-        """The pages of the cache that the call will read from disk."""
+        """The cache's pages; the memory of some; and the others, which the call reads from disk."""
         self.cache: Any = None
         self.changes_cache = False
         """Whether a failure from here on would leave the cache half changed."""
-        self.commits: list[Callable[[], object]] = []
-        """Run after the call, to show its results in the cache."""
-        self.known: dict[object, bytes] = {}
-        """Packed arguments that several blocks share."""
+        self.commit: Callable[[int], object] = _nothing
+        """Shows so many new tokens in the cache, once they have been computed."""
+
+
+def _nothing(_: int) -> None:
+    pass

@@ -39,17 +39,16 @@ class Random:
         return _pool().repeat((start + count) // _POOL + 1)[start : start + count].view(shape)
 
 
-def bare_copy(module: nn.Module) -> Any:
-    """The same classes and settings, without tensors, hooks or mixins."""
+def bare_copy(module: nn.Module, *, deep: bool = True) -> Any:
+    """The same classes and settings, without tensors, hooks or mixins. If `deep`, with children."""
     twin: Any = object.__new__(original_class(module))
     nn.Module.__init__(twin)
     settings = vars(module).items()
     vars(twin).update((k, v) for k, v in settings if k not in _MODULE_STATE and k != "forward")
     uncompile(twin)
     twin.training = False
-    child_table(twin).update(
-        (k, None if v is None else bare_copy(v)) for k, v in child_table(module).items()
-    )
+    children = child_table(module).items() if deep else ()
+    child_table(twin).update((k, None if v is None else bare_copy(v)) for k, v in children)
     return twin
 
 

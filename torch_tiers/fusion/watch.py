@@ -53,8 +53,9 @@ class Watch:
     It holds the parts but not the module, which holds it, so that no cycle keeps weights alive.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        inside = [part for part in module.modules() if part is not module]
+    def __init__(self, module: nn.Module, within: Iterable[nn.Module] | None = None) -> None:
+        """`within` are the modules to watch, if not all that it has."""
+        inside = [part for part in within or module.modules() if part is not module]
         self._parts = parts = [part for part in inside if type(part) not in _CONTAINERS]
         self._hook_tables = list(
             {id(table): table for part in parts for table in forward_hook_tables(part)}.values()
@@ -65,8 +66,10 @@ class Watch:
         own = {name: value for name, value in vars(module).items() if name != "forward"}
         states = [vars(each) for each in (*parts, *configs)]
         classes = dict.fromkeys([original_class(module), *map(type, (*parts, *configs)), *_CACHES])
-        self._reach = reach = Reach(classes, [own, *states], strings_in([own, *states]))
-        self.objection = _objection(module, parts, reach)
+        self.reach = reach = Reach(classes, [own, *states], strings_in([own, *states]))
+        is_patched = any("forward" in vars(part) for part in parts)
+        self.users_code = "a forward inside the block is patched" if is_patched else reach.foreign
+        self.objection = self.users_code or _objection(module, parts, reach)
         """Why no program may stand for the module, whatever a probe says, or empty."""
         tables = [table for part in (module, *inside) if (table := child_table(part))]
         entries = [(table, name) for table in tables for name in table]
@@ -95,7 +98,7 @@ class Watch:
             len(vars(module)) == self._own_count
             and self._entries.are_unchanged()
             and all(map(is_, self._read(module), self._state))
-            and self._reach.is_unchanged()
+            and self.reach.is_unchanged()
         )
 
     def has_training_part(self) -> bool:
@@ -119,10 +122,6 @@ def strings_in(states: Iterable[dict[str, Any]]) -> frozenset[str]:
 
 
 def _objection(module: nn.Module, parts: list[nn.Module], reach: Reach) -> str:
-    if any("forward" in vars(part) for part in parts):
-        return "a forward inside the block is patched"
-    if reach.foreign:
-        return reach.foreign
     for part in module, *parts:
         if "weight" in vars(part) or isinstance(vars(part).get("bias"), Tensor):
             return "a weight or a bias is no parameter"

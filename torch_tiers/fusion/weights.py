@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, call, getitem, is_
 from typing import Any
@@ -11,22 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_tiers._base.units import MiB
+from torch_tiers._base.units import MiB, round_up
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.program import Program, Slot
 from torch_tiers.kernels import library
-from torch_tiers.kernels.decoder import NativeProgram, pack_ops
+from torch_tiers.kernels.decoder import NativeProgram
 from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS
 from torch_tiers.kernels.native import MatrixFields
+from torch_tiers.quant.blob import Blob, MemoryBlob
 from torch_tiers.quant.tensor import WeightTensor, unpacked, whole_weight
 
 _LARGE_BYTES = MiB
+_LINE_BYTES = 64
 _stored_form = attrgetter(
     "_geometry", "_dtype", "_weight.layout", "_weight.blob.device", "_weight.blob.table_address"
 )
 _blob = attrgetter("_weight.blob")
 _resident = attrgetter("_weight.blob.resident")
-_weights_blob, _weights_resident = attrgetter("blob"), attrgetter("blob.resident")
+_blobs_resident = attrgetter("resident")
 _plain_form = attrgetter("dtype", "shape", "is_cpu")
 
 
@@ -77,7 +79,7 @@ class Weights:
         if (native := library.load()) is None:
             raise NotFusable("the native kernels are not in use")
         self._native, self._programs = native, programs
-        self._ops = [pack_ops(program.ops) for program in programs]
+        self._ops = [[*map(bytes, program.ops)] for program in programs]
         self._slots = slots = [slot for program in programs for slot in program.slots]
         groups: list[list[int]] = [[], [], []]
         stored, fetched, plain = groups
@@ -93,15 +95,18 @@ class Weights:
             slot = self._slots[self._stored.numbers[0]]
             slot.table[slot.name]._weight.blob.make_room(nbytes)
 
-    def bind(self) -> tuple[Binding, list[Any]]:
+    def bind(self, room: Tensor | None = None) -> tuple[Binding, list[Any]]:
         """Also gives the memory that must be held while the binding is used.
 
+        With `room`, streamed matrices are read into it, for many calls.
         Raises `Replaced` once a tensor is gone or of another kind.
         """
         try:
             stored, plain = self._stored.read(), self._plain.read()
             plain += map(_values, self._fetched.read())
             blobs, held = [*map(_blob, stored)], [*map(_resident, stored)]
+            if room is not None:
+                held = [*_read_into(room, blobs, held)]
             forms: list[object] = [
                 [0 if data is None else data.data_ptr() for data in held],
                 [*map(_stored_form, stored)],
@@ -118,31 +123,33 @@ class Weights:
             self._bound = forms, binding
         return binding, blobs + held + plain
 
-    def rebinder(self) -> Callable[[], tuple[Binding, list[Any]]]:
-        """A quicker `bind`, which sees only whether whole weights have moved.
+    def holder(self, held: list[Any]) -> Callable[[], list[Any] | None]:
+        """A quicker way to get what `bind` has just given to hold. It gives None after a change.
 
-        It raises `NotFusable` if they have. Stored bytes are free to go meanwhile.
+        It trusts that no tensor has been replaced. Stored bytes are free to go meanwhile.
         """
-        binding, held = self.bind()
-        weights = [tensor._weight for tensor in self._stored.read()]
+        tensors, plain = self._stored.read() + self._fetched.read(), self._plain.read()
+        blobs, addresses = [*map(_blob, tensors)], [*map(Tensor.data_ptr, plain)]
+        places = [*map(_blobs_resident, blobs)]
+        # Calling `type(None)` gives None, as calling a reference gives its object.
+        known = [type(None) if data is None else weakref.ref(data) for data in places]
+        kinds = [*map(type, places)]
+        views = zip(held[::-1], places[::-1][: len(self._fetched.numbers)], strict=False)
+        has_copies = any(data is None or data.data_ptr() != view.data_ptr() for view, data in views)
+        aliases = [tensor.detach() for tensor in plain]  # So that no address is used again.
 
-        def places() -> list[Any]:
-            """The blobs too, since the programs point to their tables of chunks."""
-            return [*map(_weights_blob, weights), *map(_weights_resident, weights)]
+        def hold() -> list[Any] | None:
+            now = [*map(_blobs_resident, blobs)]
+            is_same = (
+                not has_copies
+                and blobs == [*map(_blob, tensors)]
+                and all(map(is_, now, map(call, known)))
+                and kinds == [*map(type, now)]
+                and addresses == [*map(Tensor.data_ptr, plain)]
+            )
+            return [*blobs, now, aliases] if is_same else None
 
-        absent = type(None)  # Calling it gives None, as calling a reference gives its object.
-        count = 2 * len(weights)
-        known = [absent if place is None else weakref.ref(place) for place in held[:count]]
-        kinds = [*map(type, held[:count])]
-        plain = [tensor.detach() for tensor in held[count:]]
-
-        def rebind() -> tuple[Binding, list[Any]]:
-            now = places()
-            if [*map(type, now)] != kinds or not all(map(is_, now, map(call, known))):
-                raise NotFusable("a weight has moved")
-            return binding, [*now, plain]
-
-        return rebind
+        return hold
 
     def _bind_anew(self, stored: list[Any], held: list[Any], plain: list[Any]) -> Binding:
         slots, fields, tensors = self._slots, {}, {}
@@ -151,7 +158,7 @@ class Weights:
         numbers = *self._plain.numbers, *self._fetched.numbers
         for number, tensor in zip(numbers, plain, strict=True):
             fields[number], tensors[number] = _plain_fields(slots[number], tensor), tensor
-        matrices = [number for number, slot in enumerate(slots) if slot.is_matrix]
+        matrices = [number for number, slot in enumerate(slots) if slot.is_matrix] or [0]
         dtype, *others = {tensors[number].dtype for number in matrices}
         if others or dtype not in DTYPE_NUMBERS:
             raise NotFusable("the weights' dtypes disagree, or are float64")
@@ -176,6 +183,14 @@ class Weights:
 
 class Replaced(NotFusable):
     """The programs have to be written again."""
+
+
+def _read_into(room: Tensor, blobs: list[Blob], held: list[Tensor | None]) -> Iterator[Any]:
+    for blob, data in zip(blobs, held, strict=True):
+        if data is None and blob.nbytes <= len(room):
+            data, room = room[: blob.nbytes], room[round_up(blob.nbytes, _LINE_BYTES) :]
+            blob.copy_to(MemoryBlob(data, blob.granule_bytes))
+        yield data
 
 
 def _values(tensor: Any) -> Tensor:

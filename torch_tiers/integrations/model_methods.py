@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from torch_tiers._base import pickling
+from torch_tiers._base.notes import drop_notes
 from torch_tiers.engine.prefill.call_hints import generating
 from torch_tiers.quant import parameters
 from torch_tiers.tiers.module import hooks
@@ -71,16 +72,24 @@ class _Generate(ModelMethod):
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._original(self.model))
+        return inspect.signature(getattr(type(self.model), self.name).__get__(self.model))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.model
-        with hooks.job(model), generating(model, args, kwargs):
-            return self._original(model)(*args, **kwargs)
+        from torch_tiers.engine.generate import generate  # It imports transformers.
 
-    @staticmethod
-    def _original(model: Any) -> Any:
-        return type(model).generate.__get__(model)
+        with hooks.job(model := self.model), generating(model, args, kwargs):
+            return generate(model, *args, **kwargs)
+
+
+class _GenerateBatch(_Generate):
+    """transformers' own would size its cache by the machine's memory, and not by the budget."""
+
+    name = "generate_batch"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from torch_tiers.engine.generate_batch import generate_batch
+
+        return generate_batch(self.model, *args, **kwargs)
 
 
 def adapt(module: nn.Module) -> None:
@@ -91,8 +100,9 @@ def adapt(module: nn.Module) -> None:
         if hasattr(type(model), _MemoryFootprint.name):
             _MemoryFootprint.install(model)
             # A repository's own way to generate is set on the instance too, and stays.
-            if hasattr(type(model), _Generate.name) and _Generate.name not in vars(model):
-                _Generate.install(model)
+            for method in _Generate, _GenerateBatch:
+                if hasattr(type(model), method.name) and method.name not in vars(model):
+                    method.install(model)
 
 
 def release(module: nn.Module) -> None:
@@ -100,3 +110,6 @@ def release(module: nn.Module) -> None:
     for model in module.modules():
         _MemoryFootprint.remove(model)
         _Generate.remove(model)
+        _GenerateBatch.remove(model)
+        vars(model).pop("_tiers_engine", None)
+        drop_notes(model, "engine")

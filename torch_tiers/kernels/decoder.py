@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import ctypes
 import enum
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,13 +19,14 @@ from torch_tiers.kernels.native import MatrixFields, Native
 
 MOST_HEAD_WIDTH = 512
 MOST_TAPS = 4
+MOST_TREE_ROWS = 64
 NONE = -1
 
 Buffer = enum.IntEnum("Buffer", "X OUT EXTRA ROW WIDE", start=0)
 Code = enum.IntEnum(
     "Code",
     "NORM ACTIVATE ADD SCALE ROTATE STORE ROUTE "
-    "ROUND PRODUCT LOW_RANK ATTEND CONVOLVE DELTA_RULE EXPERTS",
+    "ROUND PRODUCT LOW_RANK ATTEND CONVOLVE DELTA_RULE EXPERTS GATHER",
     start=0,
 )
 Function = enum.IntEnum("Function", "IDENTITY SILU SIGMOID GELU GELU_TANH RELU RELU2", start=0)
@@ -56,6 +56,7 @@ class Span(NamedTuple):
 
 
 ABSENT = Span()
+_SPANS = "out", "x", "other", "third"
 
 
 @dataclass(frozen=True)
@@ -73,25 +74,100 @@ class Op:
     limit: float = 0.0
 
     def __bytes__(self) -> bytes:
-        spans = *self.out, *self.x, *self.other, *self.third
-        numbers = self.weight, self.second, self.scale, self.limit
-        return struct.pack("25q2d", self.code, self.kind, self.count, *spans, *numbers)
+        return bytes(_Op(**vars(self) | {name: (*getattr(self, name),) for name in _SPANS}))
+
+
+def _fields(names: str, kind: Any = ctypes.c_int64) -> list[tuple[str, Any]]:
+    """Addresses are integers too. Whoever writes one keeps its memory alive."""
+    return [(name, kind) for name in names.split()]
+
+
+class _Span(ctypes.Structure):
+    _fields_ = _fields("buffer col groups cols stride")
+
+
+class _Op(ctypes.Structure):
+    _fields_ = (
+        *_fields("code kind count"),
+        *_fields(" ".join(_SPANS), _Span),
+        *_fields("weight second"),
+        *_fields("scale limit", ctypes.c_double),
+    )
+
+
+class _Matrix(ctypes.Structure):
+    _fields_ = _fields("data nbytes format rows cols")
 
 
 class _Program(ctypes.Structure):
     _fields_ = (
-        ("kernel", ctypes.c_int64),
-        ("ops", ctypes.c_char_p),
-        ("op_count", ctypes.c_int64),
-        ("weights", ctypes.c_char_p),
-        ("chunks", ctypes.c_char_p),
-        ("weight_count", ctypes.c_int64),
-        ("cols", ctypes.c_int64 * len(Buffer)),
+        *_fields("kernel"),
+        *_fields("ops", ctypes.c_char_p),
+        *_fields("op_count"),
+        *_fields("weights", ctypes.POINTER(_Matrix)),
+        *_fields("chunks", ctypes.POINTER(ctypes.c_int64)),
+        *_fields("weight_count"),
+        *_fields("cols", ctypes.c_int64 * len(Buffer)),
     )
 
 
-def pack_ops(ops: Sequence[Op]) -> bytes:
-    return b"".join(map(bytes, ops))
+class Floats(ctypes.Structure):
+    _fields_ = _fields("data dtype row_stride col_stride")
+
+    @classmethod
+    def of(cls, rows: Tensor) -> Floats:
+        return cls(rows.data_ptr(), DTYPE_NUMBERS[rows.dtype], rows.stride(0), 1)
+
+
+class Angles(ctypes.Structure):
+    _fields_ = _fields("cos sin dtype batch_stride positions")
+
+    @classmethod
+    def of(cls, cos: Tensor, sin: Tensor) -> Angles:
+        """Both are contiguous and [batch or 1, positions, count]."""
+        batch, positions, count = cos.shape
+        stride = positions * count * (batch > 1)
+        return cls(cos.data_ptr(), sin.data_ptr(), DTYPE_NUMBERS[cos.dtype], stride, positions)
+
+
+class Mask(ctypes.Structure):
+    _fields_ = _fields("kind data batch_stride head_stride token_stride window")
+
+    @classmethod
+    def of(cls, mask: Tensor) -> Mask:
+        """`mask` is [batch, heads, tokens, length], of flags or of terms for the scores."""
+        kind = MaskKind.SEE_WHERE_TRUE if mask.dtype is torch.bool else MaskKind.ADD_TO_SCORES
+        return cls(kind, mask.data_ptr(), *mask.stride()[:3])
+
+
+class Cache(ctypes.Structure):
+    _fields_ = _fields(
+        "keys values capacity past length pages page_count format first spilled exact exact_count"
+    )
+
+
+class Recurrence(ctypes.Structure):
+    _fields_ = _fields("window memory noted_inputs noted_changes noted_rows")
+
+
+class Context(ctypes.Structure):
+    _fields_ = ("angles", Angles), ("mask", Mask), ("cache", Cache), ("recurrence", Recurrence)
+
+
+class SequenceRows(ctypes.Structure):
+    _fields_ = _fields("batch tokens advanced parents accepted contexts context_count")
+
+
+class Batch(ctypes.Structure):
+    _fields_ = _fields("dtype sequences sequence_count workspace workspace_bytes")
+
+
+class Pass(ctypes.Structure):
+    _fields_ = (
+        *_fields("program batch layer x out"),
+        ("extra", Floats),
+        *_fields("picks x_rows"),
+    )
 
 
 class NativeProgram:
@@ -100,96 +176,27 @@ class NativeProgram:
     def __init__(
         self,
         native: Native,
-        ops: bytes,
+        ops: Sequence[bytes],
         weights: Sequence[MatrixFields],
         cols: Sequence[int],
         chunks: Sequence[int] = (),
     ) -> None:
         """`chunks` is empty, or for each weight the address of its `tt_chunks`, or 0."""
-        self.native, self.op_count = native, len(ops) // _OP_BYTES
-        table = b"".join(_FIVE(*weight) for weight in weights)
-        tables = struct.pack(f"{len(weights)}q", *chunks) if chunks else None
-        self._struct = _Program(
-            native.number, ops, self.op_count, table, tables, len(weights), (*cols,)
-        )
-        self.address = struct.pack("q", ctypes.addressof(self._struct))
-        """What a `tt_pass` of this program begins with."""
+        self.native, count = native, len(weights)
+        tables = (_Matrix * count)(*weights), (ctypes.c_int64 * count)(*chunks)
+        self._struct = _Program(native.number, b"".join(ops), len(ops), *tables, count, (*cols,))
+        self.address = ctypes.addressof(self._struct)
 
     def workspace_bytes(self, dtype: torch.dtype, tokens: int) -> int:
         """Negative if the library does not take the program, or so many tokens."""
-        return self.native.workspace_bytes(bytes(self._struct), DTYPE_NUMBERS[dtype], tokens)
+        return self.native.workspace_bytes(self.address, DTYPE_NUMBERS[dtype], tokens)
 
-
-_CACHE = struct.Struct("12q").pack
-_OP_BYTES = len(bytes(Op(Code.ADD)))
-_TWO, _FOUR, _FIVE, _SEVEN = (struct.Struct(f"{n}q").pack for n in (2, 4, 5, 7))
-
-
-def pack_tokens(x: Tensor, out: Tensor, workspace: int, workspace_bytes: int) -> bytes:
-    """`out` is [batch, tokens, width]. Both tensors are contiguous."""
-    batch, tokens, _ = out.shape
-    addresses = x.data_ptr(), out.data_ptr(), workspace
-    return _SEVEN(DTYPE_NUMBERS[out.dtype], batch, tokens, *addresses, workspace_bytes)
-
-
-def pack_extra(rows: Tensor) -> bytes:
-    return _FOUR(rows.data_ptr(), DTYPE_NUMBERS[rows.dtype], rows.stride(0), 1)
-
-
-def pack_angles(cos: Tensor, sin: Tensor) -> bytes:
-    """Both are contiguous and [batch or 1, tokens, count]."""
-    batch, tokens, count = cos.shape
-    batch_stride = tokens * count * (batch > 1)
-    return _FOUR(cos.data_ptr(), sin.data_ptr(), DTYPE_NUMBERS[cos.dtype], batch_stride)
-
-
-def pack_mask(kind: MaskKind, mask: Tensor | None = None) -> bytes:
-    """`mask` is [batch, heads, tokens, length]."""
-    if mask is None:
-        return _FIVE(kind, 0, 0, 0, 0)
-    return _FIVE(kind, mask.data_ptr(), *mask.stride()[:3])
-
-
-def pack_cache(keys: int, values: int, capacity: int, past: int, length: int) -> bytes:
-    return _CACHE(keys, values, capacity, past, length, 0, 0, 0, 0, 0, 0, 0)
-
-
-def pack_pages(
-    table: int,
-    count: int,
-    format: int,
-    page_tokens: int,
-    first: int,
-    past: int,
-    length: int,
-    spilled: int,
-    exact: tuple[int, int],
-) -> bytes:
-    """A `tt_cache` over the `count` addresses at `table`, and the `tt_chunk`s at `spilled`.
-
-    `exact` is the address of the numbers of the keys' exact features, and their count.
-    """
-    return _CACHE(0, 0, page_tokens, past, length, table, count, format, first, spilled, *exact)
-
-
-def pack_recurrence(window: Tensor, memory: Tensor) -> bytes:
-    return _TWO(window.data_ptr(), memory.data_ptr())
-
-
-class Inputs:
-    """The rest of a `tt_pass`, each field from its `pack_` function. Those not set are zeros."""
-
-    extra, angles, mask, cache, recurrence = (bytes(8 * count) for count in (4, 4, 5, 12, 2))
-
-    def pack_pass(self, program: NativeProgram, tokens: bytes) -> bytes:
-        return b"".join(
-            (
-                program.address,
-                tokens,
-                self.extra,
-                self.angles,
-                self.mask,
-                self.cache,
-                self.recurrence,
-            )
-        )
+    def over_rectangle(self, x: Tensor, out: Tensor, context: Context, workspace: Tensor) -> Any:
+        """The one pass for contiguous [batch, tokens, width] tensors, whose samples share pages."""
+        rows = SequenceRows(*out.shape[:2], contexts=ctypes.addressof(context), context_count=1)
+        memory = workspace.data_ptr(), workspace.nbytes
+        batch = Batch(DTYPE_NUMBERS[out.dtype], ctypes.addressof(rows), 1, *memory)
+        fields = self.address, ctypes.addressof(batch), 0, x.data_ptr(), out.data_ptr()
+        passes: Any = (Pass * 1)(fields)
+        passes.parts = self, batch, rows, context, workspace
+        return passes

@@ -6,8 +6,9 @@ import array
 import ctypes
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from torch_tiers.errors import TiersError
 from torch_tiers.kernels.block_search import Effort
 from torch_tiers.kernels.layout import DTYPE_NUMBERS
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 _BAD_INDEX, _NO_MEMORY = 2, 3
 
 MatrixFields = tuple[int, int, int, int, int]
@@ -47,8 +48,8 @@ def open_library(path: Path) -> ctypes.CDLL:
         raise OSError(f"{path} has interface version {version}, not {ABI_VERSION}")
     library.tt_kernel_name.argtypes = [ctypes.c_int64]
     library.tt_kernel_name.restype = ctypes.c_char_p
-    library.tt_run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p]
-    library.tt_workspace_bytes.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
+    library.tt_run.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p]
+    library.tt_workspace_bytes.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
     library.tt_workspace_bytes.restype = ctypes.c_int64
     pool = torch_library()
     library.tt_use_threads.restype = None
@@ -81,7 +82,7 @@ class Native:
         self._add_transposed = library.tt_add_transposed
         self._run = library.tt_run
         self.library = library
-        self.workspace_bytes: Callable[[bytes, int, int], int] = library.tt_workspace_bytes
+        self.workspace_bytes: Callable[[int, int, int], int] = library.tt_workspace_bytes
 
     def quantize(
         self,
@@ -172,13 +173,18 @@ class Native:
 
     def run(
         self,
-        passes: Sequence[bytes],
+        passes: ctypes.Array[Any],
         reading: ctypes.Structure | None = None,
         observer: object = None,
     ) -> None:
         """One after another, without returning to the interpreter."""
         address = None if reading is None else ctypes.addressof(reading)
-        if status := self._run(b"".join(passes), len(passes), address, observer):
+        if status := self._run(passes, len(passes), address, observer):
+            raise _failure(status, "decoder program")
+
+    def accept(self, passes: ctypes.Array[Any]) -> None:
+        """Keeps the accepted rows of the trees that these passes have just run."""
+        if status := self.library.tt_accept(passes, ctypes.c_int64(len(passes))):
             raise _failure(status, "decoder program")
 
 

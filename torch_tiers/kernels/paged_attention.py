@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 
 import torch
@@ -14,20 +13,16 @@ from torch_tiers.kernels.chunks import Reading
 from torch_tiers.kernels.decoder import (
     ABSENT,
     Buffer,
+    Cache,
     Code,
-    Inputs,
+    Context,
+    Mask,
     MaskKind,
     NativeProgram,
     Op,
     Span,
-    pack_mask,
-    pack_ops,
-    pack_tokens,
 )
 from torch_tiers.kernels.native import Native
-
-# These ops keep nothing in a workspace, but the library wants one to align.
-_WORKSPACE = ctypes.create_string_buffer(256)
 
 
 def carried_floats(width: int) -> int:
@@ -35,13 +30,13 @@ def carried_floats(width: int) -> int:
     return round_up(width, 32) + 32
 
 
-def store(keys: Tensor, values: Tensor, cache: bytes) -> None:
+def store(keys: Tensor, values: Tensor, cache: Cache) -> None:
     """Writes `[batch, heads, tokens, width]` keys and values where the `tt_cache` says."""
     _, heads, _, width = keys.shape
     rows = torch.cat((keys.transpose(1, 2), values.transpose(1, 2)), 2).contiguous().flatten(2)
     first = Span(Buffer.X, 0, heads, width, width)
     op = Op(Code.STORE, ABSENT, first, first._replace(col=heads * width))
-    _run(op, rows, rows, Inputs(), cache, None)
+    _run(op, rows, rows, Context(cache=cache), None)
 
 
 def attend(
@@ -50,39 +45,28 @@ def attend(
     mask: Tensor | None,
     is_causal: bool,
     scale: float,
-    cache: bytes,
+    cache: Cache,
     reading: Reading | None,
 ) -> Tensor:
     """`mask` has all four dimensions of the scores."""
     _, heads, _, width = query.shape
     rows = query.transpose(1, 2).contiguous().flatten(2)
-    out, inputs = torch.empty_like(rows), Inputs()
-    if mask is None:
-        inputs.mask = pack_mask(MaskKind.SEE_EARLIER if is_causal else MaskKind.SEE_ALL)
-    else:
-        is_boolean = mask.dtype is torch.bool
-        inputs.mask = pack_mask(
-            MaskKind.SEE_WHERE_TRUE if is_boolean else MaskKind.ADD_TO_SCORES, mask
-        )
+    out, plain = torch.empty_like(rows), MaskKind.SEE_EARLIER if is_causal else MaskKind.SEE_ALL
+    context = Context(mask=Mask(plain) if mask is None else Mask.of(mask), cache=cache)
     result, own = (Span(buffer, 0, heads, width, width) for buffer in (Buffer.OUT, Buffer.X))
-    _run(
-        Op(Code.ATTEND, result, own, count=kv_heads, scale=scale), rows, out, inputs, cache, reading
-    )
+    _run(Op(Code.ATTEND, result, own, count=kv_heads, scale=scale), rows, out, context, reading)
     return out.unflatten(2, (heads, width)).transpose(1, 2)
 
 
-def _run(
-    op: Op, x: Tensor, out: Tensor, inputs: Inputs, cache: bytes, reading: Reading | None
-) -> None:
+def _run(op: Op, x: Tensor, out: Tensor, context: Context, reading: Reading | None) -> None:
     native = library.load()
     assert native is not None
-    program = _program(native, op, x.shape[2])
-    tokens = pack_tokens(x, out, ctypes.addressof(_WORKSPACE), len(_WORKSPACE))
-    inputs.cache = cache
-    native.run([inputs.pack_pass(program, tokens)], reading)
+    # These ops keep nothing in a workspace, but the library wants one to align.
+    workspace = torch.empty(256, dtype=torch.uint8, device="cpu")
+    native.run(_program(native, op, x.shape[2]).over_rectangle(x, out, context, workspace), reading)
 
 
 @functools.lru_cache(maxsize=64)
 def _program(native: Native, op: Op, cols: int) -> NativeProgram:
     widths = [cols * (buffer in (Buffer.X, Buffer.OUT)) for buffer in Buffer]
-    return NativeProgram(native, pack_ops([op]), [], widths)
+    return NativeProgram(native, [bytes(op)], [], widths)

@@ -28,14 +28,14 @@ def check(cache: Any) -> None:
         clear(cache)
 
 
-def roll_back(cache: Any, length: int) -> None:
+def roll_back(cache: Any, length: int, *, is_torn: bool = False) -> None:
     """Takes back the tokens after `length`. A window or a recurrence cannot, and is marked."""
     if all(type(layer) is PagedLayer for layer in cache.layers):
         for layer in cache.layers:
             if (extra := layer.get_seq_length() - length) > 0:
                 layer.crop(-extra)
         clear(cache)
-    elif _greatest_length(cache) > length:
+    elif is_torn or _greatest_length(cache) > length:
         mark(cache)
 
 

@@ -15,7 +15,7 @@ from torch_tiers.kernels import paged_attention
 from torch_tiers.kernels.kv_layout import PANEL_TOKENS
 from torch_tiers.kv.page_shape import PageShape
 from torch_tiers.kv.page_span import PageSpan
-from torch_tiers.tiers.runtime.pages import Page, PageSpace, Recency
+from torch_tiers.tiers.runtime.pages import Page, PageSpace
 
 
 class LayerPages:
@@ -26,7 +26,7 @@ class LayerPages:
 
     __slots__ = (
         *("_base", "_origins", "_spans", "_writable_end", "device", "end", "following"),
-        *("pages", "recency", "shape", "space", "start"),
+        *("pages", "shape", "space", "start"),
     )
 
     def __init__(
@@ -37,7 +37,6 @@ class LayerPages:
         self._base = start - start % shape.tokens
         self.pages: list[Page] = []
         self.following: Sequence[Page] = ()
-        self.recency = Recency(space.tick)
         self._origins: dict[int, tuple[int, ...]] = {}
         """By a page's serial, numbers that are equal for samples with the same bytes in it."""
         self._spans: weakref.WeakSet[PageSpan] = weakref.WeakSet()
@@ -74,7 +73,7 @@ class LayerPages:
             make_room(nbytes)
         for index, nbytes in wanted.items():
             if index == len(pages):
-                pages.append(self.space.open(self.shape.nbytes, self.device, self.recency))
+                pages.append(self.space.open(self.shape.nbytes, self.device))
             elif not pages[index].is_open:
                 pages[index] = self._open_copy(index, self.shape, slice(None))
             pages[index].count(pages[index].tier, max(nbytes, pages[index].counted_bytes))
@@ -160,7 +159,7 @@ class LayerPages:
     def _open_copy(self, index: int, shape: PageShape, samples: Tensor | slice) -> Page:
         count = self._panels_in(index)
         old = self.shape.panels(self.space.fetch(self.pages[index]).to(self.device))
-        page = self.space.open(shape.nbytes, self.device, self.recency)
+        page = self.space.open(shape.nbytes, self.device)
         shape.panels(self.space.fetch(page))[:, :, :count] = old[samples, :, :count]
         page.count(page.tier, self._filled_bytes(shape, count * PANEL_TOKENS))
         return page

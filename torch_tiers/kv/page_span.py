@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_tiers.kernels import library, paged_attention
-from torch_tiers.kernels.decoder import pack_pages
+from torch_tiers.kernels.decoder import Cache
 from torch_tiers.kernels.kv_layout import PANEL_TOKENS
 from torch_tiers.kv.page_shape import PageShape
 from torch_tiers.tiers.runtime.native_reads import PageCopy
@@ -55,23 +55,24 @@ class PageSpan:
         width = shape.layout.value_width if half else shape.layout.key_width
         return shape.batch, shape.heads, len(self), width
 
-    def fields(self, tokens: int, held: list[object], spilled: list[PageCopy]) -> bytes:
-        """The `tt_cache` for the last `tokens`.
+    def fields(self, tokens: int, held: list[object], spilled: list[PageCopy]) -> Cache:
+        """For the last `tokens`. It owns its tables.
 
-        `held` gets what must live as long as that is used, and `spilled` the pages on disk.
+        `held` gets the pages' memory, and `spilled` the pages on disk.
         """
-        found, shape, chunks = [page.data for page in self.pages], self.shape, 0
+        found, layout = [page.data for page in self.pages], self.shape.layout
+        held += found
         table = array.array("Q", [0 if data is None else data.data_ptr() for data in found])
-        held += found, table, (exact := shape.layout.exact_table)
+        cache = Cache(0, 0, self.shape.tokens, max(self.end - tokens, 0), self.end)
+        cache.pages, cache.page_count = table.buffer_info()
+        cache.exact, cache.exact_count = layout.exact_table.buffer_info()
+        cache.format, cache.first, cache.tables = layout.number, self.first, [table, layout]
         if 0 in table:
             pairs = zip(self.pages, table, strict=True)
             spilled += (copies := [page.disk for page, at in pairs if not at and page.disk])
-            held.append(described := array.array("Q", b"".join(each.chunk for each in copies)))
-            chunks = described.buffer_info()[0]
-        sizes = shape.tokens, self.first, max(self.end - tokens, 0), self.end
-        return pack_pages(
-            *table.buffer_info(), shape.layout.number, *sizes, chunks, exact.buffer_info()
-        )
+            cache.tables.append(chunks := array.array("Q", b"".join(each.chunk for each in copies)))
+            cache.spilled = chunks.buffer_info()[0]
+        return cache
 
     def attend(self, query: Tensor, mask: Tensor | None, is_causal: bool, scale: float) -> Tensor:
         """As torch's `scaled_dot_product_attention`, by the native kernel."""

@@ -153,6 +153,11 @@ class PagedLayer(DynamicLayer):
             "batch_select_indices", indices, lambda samples: samples[torch.as_tensor(indices).cpu()]
         )
 
+    def contents(self) -> dict[str, Any]:
+        """The attributes that say which tokens it holds."""
+        sequence = self._current()
+        return {k: v for k, v in vars(self).items() if k not in _OWN_STATE} | {"sequence": sequence}
+
     def __deepcopy__(self, memo: dict[int, Any]) -> PagedLayer:
         """The copy shares the pages, so it takes no memory until either goes on."""
         sequence, twin = self._current(), object.__new__(type(self))
@@ -311,5 +316,6 @@ def adopt(
                 biases = key_biases(stack) if biases is None else biases
                 layer.key_bias = biases.get(index, KeyBias())
         else:
-            sequence.recency.tick, sequence.following = sequence.space.tick, following
-            following = sequence.pages
+            sequence.following, following = following, sequence.pages
+            for page in following:
+                page.tick = sequence.space.tick

@@ -1,9 +1,10 @@
-"""Turns a request into a job for the engine, and the job's text into OpenAI's answer."""
+"""Turns a request into a sequence for the engine, and its text into OpenAI's answer."""
 
 from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import random
 import secrets
 import time
@@ -11,19 +12,22 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from jinja2 import TemplateError
 
 from torch_tiers.chat.replies import Delta, ReplyParser, hidden_tokens, response_template
+from torch_tiers.chat.reply import End, Reply, stop_strings
 from torch_tiers.chat.text import AnswerText
-from torch_tiers.serving.engine import Engine
-from torch_tiers.serving.job import End, Job
+from torch_tiers.engine.engine import check_prompt
+from torch_tiers.engine.sampler import Sampling
+from torch_tiers.engine.sequence import Sequence
+from torch_tiers.errors import TiersError
 from torch_tiers.serving.protocol import ChatRequest, CompletionRequest, Refusal
-from torch_tiers.serving.sampling import Sampler, Sampling
+from torch_tiers.serving.worker import ShutDown, Worker
 
-_FAULTS = {
-    "failed": (500, "The model failed on this request. The server's log has the cause."),
-    "shutdown": (503, "The server is shutting down."),
-}
+_log = logging.getLogger(__name__)
+# Waking the HTTP thread takes a core from the model, so quick tokens are sent a few at a time.
+_SEND_EVERY_S = 0.025
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Service:
     """The model, and what holds where a request says nothing."""
 
     name: str
-    engine: Engine
+    worker: Worker
     tokenizer: Any
     sampling: Sampling
     seeds: random.Random
@@ -47,9 +51,16 @@ class Service:
 class Answer:
     """It is made on the event loop, and raises `Refusal` if the request cannot be answered."""
 
-    def __init__(self, service: Service, request: ChatRequest | CompletionRequest) -> None:
+    def __init__(
+        self, service: Service, request: ChatRequest | CompletionRequest, owner: str
+    ) -> None:
+        """Only the requests of one `owner` share prefixes."""
         service.check_name(request.model)
-        engine, tokenizer = service.engine, service.tokenizer
+        engine, context, tokenizer = (
+            service.worker.scheduler.engine,
+            service.worker.context,
+            service.tokenizer,
+        )
         self._request, self._is_chat = request, isinstance(request, ChatRequest)
         tools = template = None
         if isinstance(request, ChatRequest):
@@ -62,21 +73,21 @@ class Answer:
         else:
             given = request.prompt
             prompt = tokenizer.encode(given, verbose=False) if isinstance(given, str) else given
-        _check_prompt(prompt, engine, "messages" if self._is_chat else "prompt")
+        _check_prompt(prompt, service.worker, "messages" if self._is_chat else "prompt")
 
         self._parser = ReplyParser(tokenizer, template, prompt, tools)
-        self._events: asyncio.Queue[str | End] = asyncio.Queue()
-        loop, events = asyncio.get_running_loop(), self._events
+        self._events: asyncio.Queue[list[str | End]] = asyncio.Queue()
+        self._loop, self._sent_s = asyncio.get_running_loop(), 0.0
+        self._unsent: list[str | End] = []
         asked = request.max_completion_tokens or request.max_tokens or service.max_tokens
+        most = min(asked or context, context - len(prompt))
         seed = service.seeds.getrandbits(63) if request.seed is None else request.seed
+        generator = torch.Generator().manual_seed(seed)
+        sampler = engine.sampler(prompt, service.sampling.updated(request), generator)
         hidden, after = hidden_tokens(tokenizer, template), [] if self._is_chat else prompt
-        self.job = Job(
-            prompt,
-            min(asked or engine.context, engine.context - len(prompt)),
-            Sampler(service.sampling.updated(request), seed),
-            AnswerText(tokenizer, hidden, request.stop, after),
-            lambda event: loop.call_soon_threadsafe(events.put_nowait, event),
-        )
+        text = AnswerText(tokenizer, hidden, [*request.stop, *stop_strings(engine.model)], after)
+        self._reply = Reply(engine, text, most, self._send)
+        self.sequence = Sequence(prompt, len(prompt) + most, sampler, self._reply, owner)
         self._reason = ""
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",
@@ -121,24 +132,38 @@ class Answer:
             yield _event(head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
+    def _send(self, event: str | End) -> None:
+        """Runs on the model's thread."""
+        self._unsent.append(event)
+        is_due = self._request.stream and time.monotonic() >= self._sent_s + _SEND_EVERY_S
+        if is_due or isinstance(event, End):
+            self._loop.call_soon_threadsafe(self._events.put_nowait, self._unsent)
+            self._unsent, self._sent_s = [], time.monotonic()
+
     async def _deltas(self) -> AsyncIterator[Delta]:
-        while isinstance(event := await self._events.get(), str):
-            for delta in self._parser.feed(event):
+        event: str | End = ""
+        while isinstance(event, str):
+            *pieces, event = await self._events.get()
+            text = "".join(each for each in (*pieces, event) if isinstance(each, str))
+            for delta in self._parser.feed(text) if text else ():
                 yield delta
-        if event.reason in _FAULTS:
-            raise Refusal(*_FAULTS[event.reason])
+        if isinstance(event.error, ShutDown):
+            raise Refusal(503, "The server is shutting down.")
+        if event.error is not None:
+            _log.error("A request failed.", exc_info=event.error)
+            raise Refusal(500, "The model failed on this request. The server's log has the cause.")
         for delta in self._parser.feed(None):
             yield delta
         has_called = self._parser.has_calls and event.reason == "stop"
         self._reason = "tool_calls" if has_called else event.reason
 
     def _usage(self) -> dict[str, Any]:
-        prompt, answer = len(self.job.prompt), len(self.job.answer)
+        prompt, answer = self.sequence.prompt_tokens, len(self._reply.tokens)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": answer,
             "total_tokens": prompt + answer,
-            "prompt_tokens_details": {"cached_tokens": self.job.reused_tokens},
+            "prompt_tokens_details": {"cached_tokens": self.sequence.reused},
         }
 
 
@@ -168,15 +193,14 @@ def _chat_prompt(service: Service, request: ChatRequest, tools: Any) -> list[int
     return encoded["input_ids"]
 
 
-def _check_prompt(prompt: list[int], engine: Engine, param: str) -> None:
-    if not prompt:
-        raise Refusal(400, "The prompt is empty.", param=param)
-    if len(prompt) >= engine.context:
+def _check_prompt(prompt: list[int], worker: Worker, param: str) -> None:
+    if len(prompt) >= worker.context:
         message = (
-            f"The prompt has {len(prompt)} tokens, and the context holds {engine.context} with the "
+            f"The prompt has {len(prompt)} tokens, and the context holds {worker.context} with the "
             f"answer. Shorten {param}."
         )
         raise Refusal(400, message, param=param, code="context_length_exceeded")
-    count = len(engine.model.get_input_embeddings().weight)
-    if not 0 <= min(prompt) <= max(prompt) < count:
-        raise Refusal(400, f"This model's tokens are 0 to {count - 1}.", param=param)
+    try:
+        check_prompt(worker.scheduler.engine.model, prompt)
+    except TiersError as error:
+        raise Refusal(400, str(error), param=param) from None

@@ -25,9 +25,10 @@ def make_app(service: Service) -> FastAPI:
 
     async def respond(http: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:
         request = kind.read(http.state.body)
-        answer = Answer(service, request)
-        http.state.at_end.callback(service.engine.cancel, answer.job)
-        service.engine.submit(answer.job)
+        # Without --api-key any key passes, and clients with different ones still share nothing.
+        answer = Answer(service, request, http.headers.get("authorization", "").partition(" ")[2])
+        http.state.at_end.callback(answer.sequence.cancel)
+        service.worker.submit(answer.sequence)
         if request.stream:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(answer.streamed(), 200, headers, "text/event-stream")

@@ -62,7 +62,7 @@ def serve(
     thread = threading.Thread(target=speak, name="torch-tiers http", daemon=True)
     thread.start()
     try:
-        service.engine.run(stop)
+        service.worker.run(stop)
     finally:
         server.should_exit = True
         thread.join()

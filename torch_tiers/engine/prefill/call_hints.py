@@ -18,6 +18,8 @@ class _Hints(threading.local):
     """A model's input, and for how many of its last tokens logits are wanted."""
     last_position: int | None = None
     """While a prompt goes in chunks: the greatest position in all of it."""
+    is_engine = False
+    """Whether the engine calls, which knows better than one call which pages are in use."""
     loss_chunk_bytes = 0
     """Unless 0, the head's next logits are too large, and are for a loss."""
     planner: object = None

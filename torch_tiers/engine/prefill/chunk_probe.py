@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -21,6 +21,7 @@ from torch_tiers.engine.prefill import chunks
 from torch_tiers.engine.prefill.stack_twin import Sandbox, Unproved, kinds, twin_of
 from torch_tiers.engine.prefill.twin_config import TwinSize
 from torch_tiers.fusion.twin import Random
+from torch_tiers.kv import stacking
 
 # A chunk that ends before each of the twin's lengths, one that passes all, and a lone token.
 _CUTS = 0, 5, 73, 74, 101
@@ -35,10 +36,16 @@ _DOUBTED = 0.02
 _REMOTE_CODE = "transformers_modules."
 _HOOKS_OF_LIBRARIES = "torch_tiers.", "transformers."
 
+_Trial = Callable[[Any, dict[str, bool]], float]
 _verdicts: dict[Hashable, str | None] = {}
 
 
-def why_unproved(stack: Any, options: Mapping[str, Any]) -> str | None:
+def why_unstacked(stack: Any) -> str | None:
+    """None if the next tokens of several sequences may share a call."""
+    return why_unproved(stack, {}, _stacking_error)
+
+
+def why_unproved(stack: Any, options: Mapping[str, Any], trial: _Trial | None = None) -> str | None:
     """None if chunks are proved for calls like this. Each kind of model and call is probed once."""
     decoder = chunks.text_decoder(stack)
     if not transformers_private.is_model(decoder):
@@ -56,9 +63,9 @@ def why_unproved(stack: Any, options: Mapping[str, Any]) -> str | None:
     remote = {cls for cls in map(original_class, parts) if _is_remote(cls)}
     code = frozenset(f for cls in remote for f in vars(cls).values() if inspect.isfunction(f))
     key = original_class(stack), code, _settings(stack.config), attention, kinds(decoder), marks
-    if key not in _verdicts:
-        _verdicts[key] = _probe(stack, dict(marks))
-    return _verdicts[key]
+    if (key, trial) not in _verdicts:
+        _verdicts[key, trial] = _probe(stack, dict(marks), trial or _worst_error)
+    return _verdicts[key, trial]
 
 
 def _settings(config: Any) -> str:
@@ -97,7 +104,7 @@ def _is_remote(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith(_REMOTE_CODE)
 
 
-def _probe(stack: Any, marks: dict[str, bool]) -> str | None:
+def _probe(stack: Any, marks: dict[str, bool], trial: _Trial) -> str | None:
     with (
         transformers_private.unlogged(),
         without_modes(),
@@ -109,9 +116,9 @@ def _probe(stack: Any, marks: dict[str, bool]) -> str | None:
         try:
             with Sandbox():
                 twin = _running_twin(stack)
-            error = _worst_error(twin, marks)
+            error = trial(twin, marks)
             if _TOLERANCE < error < _DOUBTED:
-                error = _worst_error(twin.double(), marks)
+                error = trial(twin.double(), marks)
             if not error <= _TOLERANCE:
                 return f"chunks change a small twin's result by {error:.2%}"
             if not kinds(chunks.text_decoder(stack)) <= kinds(twin):
@@ -132,6 +139,31 @@ def _worst_error(twin: Any, marks: dict[str, bool]) -> float:
     with sandbox if sandbox.draws else contextlib.nullcontext():
         for options in others if errors[0] < _DOUBTED else ():
             errors += _compare(twin, options)
+    return float(torch.stack(errors).max())
+
+
+def _stacking_error(twin: Any, marks: dict[str, bool]) -> float:
+    """Of two steps of a short and a long sequence together, against each alone."""
+    name, ids, lengths = chunks.cache_argument(twin), _ids(_TOKENS), (_PADDING, _CUTS[2])
+    together, apart = ([DynamicCache(config=twin.config) for _ in lengths] for _ in range(2))
+
+    def call(cache: Any, tokens: Tensor, positions: Tensor, **more: Any) -> Tensor:
+        options = {name: cache, "use_cache": True, "position_ids": positions}
+        return twin(input_ids=tokens, **options, **more).last_hidden_state
+
+    errors = []
+    with Sandbox():
+        for cache, length in zip(together + apart, 2 * lengths, strict=True):
+            call(cache, ids[:1, :length], torch.arange(length)[None])
+        for step in range(2):
+            tokens, positions = ids[:, -1 - step, None], torch.tensor(lengths)[:, None] + step
+            mask = stacking.mask([length + step + 1 for length in lengths])
+            actual = call(
+                stacked := stacking.stack(together), tokens, positions, attention_mask=mask
+            )
+            stacking.unstack(stacked, together)
+            expected = torch.cat([*map(call, apart, tokens.split(1), positions.split(1))])
+            errors.append(_error(actual, expected, None))
     return float(torch.stack(errors).max())
 
 

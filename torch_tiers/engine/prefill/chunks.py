@@ -108,7 +108,8 @@ def run_in_chunks(
     last: Tensor | None = None
     layers: list[Tensor | None] = []
     is_trimmed = False
-    with hinting(last_position=past + tokens - 1 if positions is None else int(positions.max())):
+    last_position = past + tokens - 1 if positions is None else int(positions.max())
+    with hinting(last_position=max(last_position, hints.last_position or 0)):
         for start, stop in spans:
             output = None  # Or it would live on beside the next.
             output = run(**_cut(options, start, stop, past))
@@ -158,6 +159,28 @@ def follows_length(module: nn.Module) -> bool:
     kinds = vars(module).get("rope_type", ())
     kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
     return any(kind == "longrope" or "dynamic" in kind for kind in kinds)
+
+
+def usual_length(model: nn.Module) -> int | None:
+    """The length past which a sequence's angles depend on that length, if there is one."""
+    lengths = []
+    for part in filter(follows_length, model.modules()):
+        rope: Any = part.config.rope_parameters
+        for own in rope.values() if isinstance(part.rope_type, dict) else [rope]:
+            if (kind := (own or {}).get("rope_type", "")) == "longrope":
+                lengths.append(own["original_max_position_embeddings"])
+            elif "dynamic" in kind:
+                lengths.append(part.original_max_seq_len)
+    return min(lengths, default=None)
+
+
+def forget_longest(model: nn.Module) -> None:
+    """A dynamic rotation keeps the frequencies of the longest call, until it meets a short one."""
+    for part in filter(follows_length, model.modules()):
+        kinds: Any = part.rope_type
+        start = torch.zeros(1, 1, dtype=torch.long, device=next(part.buffers()).device)
+        for kind in kinds if isinstance(kinds, dict) else [None]:
+            part(start.float(), start, *[kind] * (kind is not None))
 
 
 def rotate_by_whole_length(model: nn.Module) -> None:

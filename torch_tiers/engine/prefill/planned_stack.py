@@ -41,11 +41,6 @@ _KEY = "_tiers_prefill"
 _UNBUDGETED = PageSpace()
 
 
-def tokens_ahead(is_streamed: bool) -> int:
-    """A call takes room for so many tokens, since `generate` may repeat its step without one."""
-    return PANEL_TOKENS if is_streamed else 4 * PANEL_TOKENS
-
-
 @dataclass(frozen=True)
 class PrefillPlan:
     """What a dry run has found out about a language model."""
@@ -112,8 +107,7 @@ class _Prefill:
                 f"{type(cache).__name__}. Drop one of the two."
             )
 
-        ahead = tokens_ahead(store is not None and store.split.is_streamed)
-        growth_bytes = batch * max(tokens, ahead) * plan.cache_token_bytes
+        growth_bytes = batch * max(tokens, PANEL_TOKENS) * plan.cache_token_bytes
         size = self._chunk_tokens(batch, tokens, past, growth_bytes)
         if size < tokens and (reason := _why_whole(stack, options, cache, past)):
             if stack is not (inner := chunks.text_decoder(stack)) and _KEY in vars(inner):
@@ -163,7 +157,9 @@ class _Prefill:
         """Gives the tokens that the cache holds."""
         failed_call.check(cache)
         if self.plan.pages_cache:
-            space = _UNBUDGETED if (store := self.store()) is None else store.pages.next_call()
+            space = _UNBUDGETED if (store := self.store()) is None else store.pages
+            if not hints.is_engine:
+                space.next_call()
             paged_cache.extend(cache, self.plan.layers)
             paged_cache.adopt(cache, kv_format, space, stack)
         return int(cache.get_seq_length())
@@ -208,11 +204,6 @@ def stacks_of(model: Any) -> list[Any]:
 
 def plan_of(model: nn.Module) -> PrefillPlan | None:
     return next((vars(part)[_KEY].plan for part in model.modules() if _KEY in vars(part)), None)
-
-
-def cache_name(model: nn.Module) -> str | None:
-    """The argument that takes the cache, if the model's calls are planned."""
-    return None if (plan := plan_of(model)) is None else plan.cache_name
 
 
 def install(model: Any, store: Store | None, plan: PrefillPlan) -> None:

@@ -14,7 +14,7 @@ from torch import nn
 from torch_tiers._base.torch_private import child_table
 from torch_tiers._base.transformers_private import is_model
 from torch_tiers.fusion import call_checks, linear, probe
-from torch_tiers.fusion.matchers import attention, block, delta_net, experts, feed_forward
+from torch_tiers.fusion.matchers import attention, block, delta_net, experts, feed_forward, norm
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.pattern import Pattern
 
@@ -23,6 +23,7 @@ _HALVES: tuple[Callable[[nn.Module], Sequence[Pattern]], ...] = (
     delta_net.guesses,
     experts.guesses,
     feed_forward.guesses,
+    norm.guesses,
 )
 _CACHE_NAMES = frozenset({"cache", "past_key_values", "past_key_value"})
 

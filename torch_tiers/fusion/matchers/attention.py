@@ -31,7 +31,6 @@ from torch_tiers.kernels.decoder import (
     NONE,
     Code,
     Function,
-    Inputs,
     Rotation,
     Span,
 )
@@ -132,27 +131,28 @@ class Attention(Pattern):
             program.copy(value := program.span(cols), key)
         return [query, key.split(self.kv_heads), value.split(self.kv_heads)]
 
-    def prepare(self, options: Options, step: Step, inputs: Inputs) -> None:
+    def prepare(self, options: Options, step: Step) -> None:
         wants_weights = options.get("output_attentions", self.settings.get(OUTPUT_ATTENTIONS_KEY))
         require(not wants_weights, "attentions are wanted as outputs")
         if self.turn is not None:
             given = options.get("position_embeddings")
-            inputs.angles = attention_inputs.angles(given, self.turn.angles, step)
+            step.context.angles = attention_inputs.angles(given, self.turn.angles, step)
+        view = self.open_state(options.get(cache_argument()), options.get(_SHARED), step)
+        mask = options.get("attention_mask")
+        step.context.mask = attention_inputs.mask(mask, self.heads, view, self.is_eager, step)
+
+    def open_state(self, cache: Any, shared: Any, step: Step) -> attention_inputs.KeyView:
         heads = step.batch, self.kv_heads, self.head_width, step.dtype
-        shared: Any = options.get(_SHARED)
         require(self.shared_as is None or shared is not None, "no keys are shared")
         if self.order is Order.QUERIES_ONLY:
             require(self.shared_as in shared, "no keys are shared")
             view = attention_inputs.earlier_keys(shared[self.shared_as], heads, step)
         else:
-            view = attention_inputs.own_keys(
-                options.get(cache_argument()), self.layer_index, heads, step
-            )
+            view = attention_inputs.own_keys(cache, self.layer_index, heads, step)
             if self.shared_as is not None:
                 shared[self.shared_as] = view.tensors()
-        inputs.cache = view.fields
-        mask = options.get("attention_mask")
-        inputs.mask = attention_inputs.mask(mask, self.heads, view, self.is_eager, step)
+        step.context.cache = view.fields
+        return view
 
     def fill(self, twin: Any, random: Random) -> Pattern:
         size, order = self.head_width, self.order

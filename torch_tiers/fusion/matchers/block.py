@@ -6,6 +6,7 @@ Which norm goes where is read from a run of the block's own code, and not from i
 from __future__ import annotations
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +21,10 @@ from torch_tiers.fusion.pattern import Options, Pattern, require
 from torch_tiers.fusion.program import Program
 from torch_tiers.fusion.step import Step, is_plain
 from torch_tiers.fusion.twin import WIDTH, Random, bare_copy, fill_linear, give
-from torch_tiers.kernels.decoder import Buffer, Code, Function, Inputs, Span, pack_extra
+from torch_tiers.kernels.decoder import Buffer, Code, Floats, Function, Span
 
 _GAIN = "layer_scalar"
-_LAYER_INPUT = "per_layer_input"
+LAYER_INPUT = "per_layer_input"
 _LAYER_INPUT_PARTS = "per_layer_input_gate", "act_fn", "per_layer_projection"
 _LAYER_INPUT_NORM = "post_per_layer_input_norm"
 
@@ -88,18 +89,18 @@ class Block(Pattern):
         if self.has_gain:
             program.add(Code.SCALE, out, out, weight=program.weight(module, _GAIN, 1))
 
-    def prepare(self, options: Options, step: Step, inputs: Inputs) -> None:
+    def prepare(self, options: Options, step: Step) -> None:
         for half in self.halves:
-            half.pattern.prepare(options, step, inputs)
+            half.pattern.prepare(options, step)
         if self.layer_input is not None:
-            given: Any = options.get(_LAYER_INPUT)
+            given: Any = options.get(LAYER_INPUT)
             shape = step.batch, step.tokens, self.layer_input.cols
             require(
                 is_plain(given, step.dtype) and given.shape == shape and given.stride(2) == 1,
                 "the block's own input has an unusual shape or dtype",
             )
             step.held.append(rows := given.flatten(0, 1))
-            inputs.extra = pack_extra(rows)
+            step.extra = Floats.of(rows)
 
     def fill(self, twin: Any, random: Random) -> Pattern:
         halves = tuple(
@@ -121,12 +122,16 @@ class Block(Pattern):
         for half in self.halves:
             samples |= half.pattern.samples(tokens, past, random)
         if self.layer_input is not None:
-            samples[_LAYER_INPUT] = random(probe.BATCH, tokens, self.layer_input.cols)
+            samples[LAYER_INPUT] = random(probe.BATCH, tokens, self.layer_input.cols)
         return samples
 
     def new_cache(self) -> Any:
-        caches = (half.pattern.new_cache() for half in self.halves)
-        return next((cache for cache in caches if cache is not None), None)
+        return None if self.mixer is None else self.mixer.new_cache()
+
+    @functools.cached_property
+    def mixer(self) -> Pattern | None:
+        """The half that has a state."""
+        return next((h.pattern for h in self.halves if h.pattern.new_cache() is not None), None)
 
 
 def guesses(block: Any, halves: dict[str, Pattern]) -> list[Block]:

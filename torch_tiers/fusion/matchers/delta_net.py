@@ -22,10 +22,9 @@ from torch_tiers.kernels.decoder import (
     MOST_TAPS,
     Buffer,
     Code,
+    Floats,
     Function,
-    Inputs,
     Span,
-    pack_extra,
 )
 
 _APART = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"
@@ -99,7 +98,7 @@ class DeltaNet(Pattern):
                 start += own.cols
         return [spans[0].part(0, self.mixed_cols), spans[3], spans[4]]
 
-    def prepare(self, options: Options, step: Step, inputs: Inputs) -> None:
+    def prepare(self, options: Options, step: Step) -> None:
         if (mask := options.get("attention_mask")) is not None:
             require(
                 is_plain(mask, getattr(mask, "dtype", step.dtype))
@@ -107,11 +106,14 @@ class DeltaNet(Pattern):
                 "the mask has an unusual shape or dtype",
             )
             step.held.append(rows := mask.float().reshape(-1, 1))
-            inputs.extra = pack_extra(rows)
+            step.extra = Floats.of(rows)
+        self.open_state(options.get(cache_argument()), None, step)
+
+    def open_state(self, cache: Any, shared: Any, step: Step) -> None:
         window = step.batch, self.mixed_cols, self.taps
         memory = step.batch, self.heads, self.key_width, self.value_width
-        cache = options.get(cache_argument())
-        inputs.recurrence = recurrent_inputs.states(cache, self.layer_index, window, memory, step)
+        states = recurrent_inputs.states(cache, self.layer_index, window, memory, step)
+        step.context.recurrence = states
 
     def fill(self, twin: Any, random: Random) -> Pattern:
         key_heads = min(self.key_heads, 2)

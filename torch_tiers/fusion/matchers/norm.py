@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from torch_tiers.fusion import probe
-from torch_tiers.fusion.matchers.parts import expect, tensors_of
+from torch_tiers.fusion.matchers.parts import expect, parts_of, tensors_of
 from torch_tiers.fusion.not_fusable import NotFusable
+from torch_tiers.fusion.pattern import Pattern
 from torch_tiers.fusion.program import Program
 from torch_tiers.fusion.twin import WIDTH, Random, bare_copy, give
 from torch_tiers.kernels.decoder import NONE, Code, Span
@@ -77,3 +78,25 @@ class Norm:
         )
         numbers = {"weight": weight, "second": bias, "scale": self.offset, "limit": self.epsilon}
         program.add(Code.NORM, out, x, kind=self.centers, **numbers)
+
+
+@dataclass(frozen=True)
+class LoneNorm(Pattern):
+    """The norm after a stack's last block. Fused, it gives `forward` the engine's bits."""
+
+    width: int
+    norm: Norm
+
+    def emit(self, module: Any, program: Program, x: Span, out: Span) -> None:
+        self.norm.emit(module, program, x, out)
+
+    def fill(self, twin: Any, random: Random) -> Pattern:
+        self.norm.fill(twin, WIDTH, random)
+        return dataclasses.replace(self, width=WIDTH)
+
+
+def guesses(module: nn.Module) -> list[LoneNorm]:
+    if parts_of(module) or "weight" not in tensors_of(module):
+        return []
+    norm = Norm.measure(module, "")
+    return [LoneNorm(norm.size or 0, norm)]

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import repeat
 from typing import Any
 
 import torch
-from transformers import DynamicCache
 
 from torch_tiers._base.paths import PathLike
 from torch_tiers._base.progress import progress_bar
 from torch_tiers._base.units import MiB
-from torch_tiers.engine.prefill import planned_stack
+from torch_tiers.engine.engine import Engine
+from torch_tiers.engine.scheduler import Scheduler
+from torch_tiers.engine.sequence import Sequence
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface import loader
 from torch_tiers.integrations.huggingface.load.format_choice import as_stored
@@ -144,7 +145,7 @@ def _open_original(request: LoadRequest, given: PathLike, name: PathLike | None)
         ) from error
 
 
-def _step_tokens(plans: Sequence[LoadPlan], context: int, vocabulary: int) -> int:
+def _step_tokens(plans: Collection[LoadPlan], context: int, vocabulary: int) -> int:
     """How many tokens' logits exist at once. They may take a quarter of what the budget spares."""
     if any(plan.footprint.prefill is None for plan in plans):
         return context
@@ -157,18 +158,14 @@ def _logits(
     model: Any, windows: list[torch.Tensor], step: int, title: str, progress: bool | None
 ) -> Iterator[torch.Tensor]:
     """Of each `step` tokens in turn. They attend to a cache in the model's `kv_format`."""
-    name = planned_stack.cache_name(model)
+    with torch.no_grad():
+        scheduler = Scheduler(Engine.of(model), most_running=1)
     with progress_bar(title, sum(map(len, windows)), progress) as advance:
         for window in windows:
-            cache = {} if name is None else {name: DynamicCache(config=model.config)}
+            sequence = Sequence(window.tolist(), len(window), owner=None)
             for ids in window.split(step):
-                yield _forward(model, ids, cache)
+                yield scheduler.score(sequence, len(ids))
                 advance(len(ids))
-
-
-@torch.no_grad()
-def _forward(model: Any, ids: torch.Tensor, cache: dict[str, Any]) -> torch.Tensor:
-    return model(input_ids=ids[None].to(model.device), use_cache=bool(cache), **cache).logits[0]
 
 
 def _windows(

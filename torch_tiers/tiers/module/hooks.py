@@ -127,16 +127,16 @@ def unwatch(module: nn.Module) -> None:
 
 def is_on_gpu(module: nn.Module) -> bool:
     """Whether the module itself is watched by a store on a GPU."""
-    store = _store_of(module)
+    store = store_of(module)
     return store is not None and store.device.type != "cpu"
 
 
 def recover(module: nn.Module) -> bool:
     """The module's GPU has run out of memory. True if weights have left it."""
-    return (store := _store_of(module)) is not None and store.recover()
+    return (store := store_of(module)) is not None and store.recover()
 
 
-def _store_of(module: nn.Module) -> Store | None:
+def store_of(module: nn.Module) -> Store | None:
     watcher = module.__dict__.get(_WATCH)
     return None if watcher is None else watcher.store()
 
@@ -144,7 +144,7 @@ def _store_of(module: nn.Module) -> Store | None:
 @contextmanager
 def job(module: nn.Module) -> Iterator[None]:
     """This thread's passes in the block get one warning, at its end, for their highest peak."""
-    if (store := _store_of(module)) is None:
+    if (store := store_of(module)) is None:
         yield
         return
     store.mark_job(True)

@@ -124,6 +124,19 @@ class BudgetSplit:
             weights[tier] = max(min(free_bytes, limit_bytes), 0) if is_lent else limit_bytes
         return TierBytes(*weights), TierBytes(*cache)
 
+    def beside_weights(self, prompt_bytes: int, cache_bytes: int) -> TierBytes:
+        """The cache's limits where only `cache_bytes` of it may push weights out of memory."""
+        weights, cache = self.shares(prompt_bytes, cache_bytes)
+        left_bytes = self._weight_bytes
+        for tier in (Tier.GPU, Tier.RAM)[self.near :]:
+            held_bytes = min(weights[tier], left_bytes)
+            left_bytes -= held_bytes
+            free_bytes = self.shared[tier] - prompt_bytes * (tier is self.near) - held_bytes
+            free_bytes -= self.staging_bytes * (held_bytes < self._weight_bytes)
+            cache = cache.replacing(tier, min(max(free_bytes, cache_bytes), cache[tier]))
+            cache_bytes = max(cache_bytes - cache[tier], 0)
+        return cache
+
     def claimed_bytes(self, cache_bytes: int) -> int:
         """What a cache takes from the weights: a little more than it has, and in few steps."""
         stepped_bytes = round_up(cache_bytes, max(self.shared[self.near] // _LOAN_STEPS, 1))

@@ -9,9 +9,11 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -33,13 +35,9 @@ _NOTABLE_BYTES = 512 * KiB
 _serials = itertools.count()
 
 
-class Recency:
-    """When some pages were last used. Those of an idle cache leave memory first."""
-
-    __slots__ = ("tick",)
-
-    def __init__(self, tick: int) -> None:
-        self.tick = tick
+class Prefixes(Protocol):
+    def forget_oldest(self) -> bool:
+        """False if it keeps none."""
 
 
 class Page:
@@ -47,13 +45,15 @@ class Page:
 
     __slots__ = (
         *("__weakref__", "_ledger", "counted_bytes", "data", "disk"),
-        *("is_open", "nbytes", "recency", "serial", "tier"),
+        *("is_open", "nbytes", "serial", "tick", "tier"),
     )
 
-    def __init__(self, data: Tensor, recency: Recency, ledger: Ledger | None) -> None:
+    def __init__(self, data: Tensor, tick: int, ledger: Ledger | None) -> None:
         self.data: Tensor | None = data
         self.disk: PageCopy | None = None
-        self.nbytes, self.recency, self.is_open = data.numel(), recency, True
+        self.nbytes, self.is_open = data.numel(), True
+        self.tick = tick
+        """When it was last in use. The pages of an idle cache leave memory first."""
         self.serial, self.tier = next(_serials), Tier.RAM if data.is_cpu else Tier.GPU
         self.counted_bytes, self._ledger = 0, ledger
 
@@ -73,14 +73,17 @@ class PageSpace:
     """Pages under no budget, which stay where they were made."""
 
     __slots__ = ()
-    tick = 0
+    tick = moves = 0
 
-    def open(self, nbytes: int, device: torch.device, recency: Recency) -> Page:
+    def open(self, nbytes: int, device: torch.device) -> Page:
         """A page of zeros. In RAM it takes memory only as it is filled."""
-        return Page(_zeros(nbytes, device), recency, None)
+        return Page(_zeros(nbytes, device), self.tick, None)
 
     def make_room(self, nbytes: int) -> None:
         """So many bytes are about to be allocated."""
+
+    def next_call(self) -> None:
+        """Pages count as idle until they are given the new tick."""
 
     def is_notable(self, nbytes: int) -> bool:
         """Whether the budget should hear that pages are about to grow by so much."""
@@ -102,7 +105,7 @@ class PageStore(PageSpace):
     # Without a `__dict__`, a search for the tensors that a cache holds ends here.
     __slots__ = (
         *("_caps", "_group", "_limits", "_make_room", "_native_reads", "_prefetcher", "_reader"),
-        *("_scratch", "_sealed", "_untold_bytes", "ledger", "tick"),
+        *("_scratch", "_sealed", "_untold_bytes", "ledger", "moves", "prefixes", "tick"),
     )
 
     def __init__(
@@ -114,6 +117,10 @@ class PageStore(PageSpace):
         make_room: weakref.WeakMethod[Callable[[int], None]],
     ) -> None:
         self.ledger, self.tick, self._untold_bytes = Ledger(), 0, 0
+        self.moves = 0
+        """Rises before any page changes its place."""
+        self.prefixes: weakref.WeakSet[Prefixes] = weakref.WeakSet()
+        """Those who keep idle pages, which then get only the room that the weights leave."""
         self._group, self._reader, self._make_room = group, reader, make_room
         # A file of their own closes with the last page. A cap must see all that is written.
         self._scratch = Scratch(scratch.folder) if scratch.limit_bytes is None else scratch
@@ -127,11 +134,18 @@ class PageStore(PageSpace):
     def total_bytes(self) -> int:
         return sum(self.ledger[tier] for tier in Tier)
 
-    def open(self, nbytes: int, device: torch.device, recency: Recency) -> Page:
+    @property
+    def claimed_bytes(self) -> int:
+        """What may push weights out of memory."""
+        idle = (page for page in self._sealed if page.tick < self.tick) if self.prefixes else ()
+        with self._group.lock:
+            return self.total_bytes - sum(page.counted_bytes for page in idle)
+
+    def open(self, nbytes: int, device: torch.device) -> Page:
         """Others spill first, so a full disk is found before a call has changed anything."""
         with self._group.lock:
             self._lower()
-        return Page(_zeros(nbytes, device), recency, self.ledger)
+        return Page(_zeros(nbytes, device), self.tick, self.ledger)
 
     def make_room(self, nbytes: int) -> None:
         if (make_room := self._make_room()) is not None:
@@ -155,10 +169,8 @@ class PageStore(PageSpace):
         reads = (self._read(each, self._staging) for each in upcoming if each.data is None)
         return self._prefetcher.take(self._read(page, self._staging), reads)
 
-    def next_call(self) -> PageStore:
-        """Pages count as idle until their recency is given the new tick."""
+    def next_call(self) -> None:
         self.tick += 1
-        return self
 
     def limit(self, limits: TierBytes, growth_bytes: int) -> None:
         """From now on the pages may take so much, with `growth_bytes` that are yet to be written.
@@ -196,7 +208,7 @@ class PageStore(PageSpace):
     def _ranked(self, tier: Tier) -> list[Page]:
         """The last to leave is first. Layers grow in step, so the newest pages are of them all."""
         on_tier = (page for page in self._sealed if page.tier is tier)
-        return sorted(on_tier, key=lambda page: (-page.recency.tick, page.serial))
+        return sorted(on_tier, key=lambda page: (-page.tick, page.serial))
 
     def _lower(self, *, is_needed: bool = True) -> None:
         """Pages that cannot be written stay, and the governor tells of them.
@@ -204,23 +216,32 @@ class PageStore(PageSpace):
         A full disk is an error only if that `is_needed` for the cache in use to go on.
         """
         for tier in Tier.GPU, Tier.RAM:
-            leaving = self._ranked(tier) if self._free_bytes(tier) < 0 else []
-            try:
-                while leaving and self._free_bytes(tier) < 0:
-                    self._take_down(leaving[-1])
-                    leaving.pop()
-            except BudgetError:
-                return
-            except StorageError:
-                if is_needed and leaving[0].recency.tick == self.tick:
-                    raise
+            while not self._try_to_lower(tier, is_needed):
+                pass
+
+    def _try_to_lower(self, tier: Tier, is_needed: bool) -> bool:
+        """False if the disk had no room, and a prefix has been forgotten to make some."""
+        leaving = self._ranked(tier) if self._free_bytes(tier) < 0 else []
+        try:
+            while leaving and self._free_bytes(tier) < 0:
+                self._take_down(leaving[-1])
+                leaving.pop()
+        except (BudgetError, StorageError) as error:
+            is_in_use = leaving[0].tick == self.tick
+            leaving.clear()
+            traceback.clear_frames(error.__traceback__)  # They hold a page too.
+            if any(each.forget_oldest() for each in self.prefixes):
+                return False
+            if is_needed and is_in_use and not isinstance(error, BudgetError):
+                raise
+        return True
 
     def _lift(self) -> None:
         near = self._group.near
-        idle = [page for page in self._ranked(near) if page.recency.tick < self.tick]
+        idle = [page for page in self._ranked(near) if page.tick < self.tick]
         away = [page for tier in Tier if tier > near for page in self._ranked(tier)]
         with suppress(BudgetError, StorageError):  # These moves only save time.
-            for page in (page for page in away if page.recency.tick == self.tick):
+            for page in (page for page in away if page.tick == self.tick):
                 while idle and self._free_bytes(near) < page.nbytes:
                     if (other := idle.pop()).tier is near:
                         self._take_down(other)
@@ -230,6 +251,7 @@ class PageStore(PageSpace):
                 if self._free_bytes(near) < page.nbytes:
                     return
                 data = self._read(page, pages).run() if page.data is None else page.data
+                self.moves += 1
                 with torch.inference_mode(False):
                     page.data = data.to(self._group.device)
                 page.count(near, page.nbytes)
@@ -238,6 +260,7 @@ class PageStore(PageSpace):
         """Moves a page to the next tier that has room. A failure leaves it where it is."""
         data = page.data
         assert data is not None
+        self.moves += 1
         if page.tier is Tier.GPU:
             data = pages(page.nbytes).copy_(data)
             if self._free_bytes(Tier.RAM) >= page.nbytes:

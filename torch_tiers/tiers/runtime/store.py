@@ -144,8 +144,10 @@ class Store:
         kept_bytes = (needs.activation_bytes or 0) - needs.lent_activation_bytes
         prompt_bytes = max(activation_bytes - kept_bytes, 0)
         with self._group.lock:
-            cache_bytes = split.claimed_bytes(self.pages.total_bytes + growth_bytes)
+            cache_bytes = split.claimed_bytes(self.pages.claimed_bytes + growth_bytes)
             weights, cache = split.shares(prompt_bytes, cache_bytes)
+            if self.pages.prefixes:
+                cache = split.beside_weights(prompt_bytes, cache_bytes)
             for governor in self._governors:
                 governor.expect_pass(weights[governor.tier], activation_bytes)
             self.pages.limit(cache, growth_bytes)

@@ -1,0 +1,18 @@
+// Shares among the threads the ops that mix the rows of each sequence. Sizes are trusted.
+#pragma once
+
+#include "feed.h"
+#include "op_kernels.h"
+
+namespace tt {
+
+// TT_ATTEND, TT_CONVOLVE or TT_DELTA_RULE. Gives a status.
+int32_t run_mixer(const KernelSet&, Frame&, const tt_op&, const Feed&);
+
+// Asks for the pages on disk that attention will take, in their order.
+void ask_for_pages(const Segment&, tt_reader&);
+
+// Keeps what an op has made of a tree's accepted rows.
+void accept_rows(const KernelSet&, const tt_op&, const Segment&);
+
+}  // namespace tt

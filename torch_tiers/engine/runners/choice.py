@@ -1,0 +1,76 @@
+"""Gives each pass to the native runner where that is proved right, and else to the module's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from torch_tiers.engine.engine import Engine
+from torch_tiers.engine.prefill import chunks
+from torch_tiers.engine.room import Room
+from torch_tiers.engine.runners import Runner
+from torch_tiers.engine.runners.module import ModuleRunner
+from torch_tiers.engine.runners.native import NativeRunner
+from torch_tiers.engine.sequence import Rows, Sequence
+from torch_tiers.fusion.not_fusable import NotFusable
+
+
+class Runners:
+    """Both work on the same caches, so a sequence may change over between any two passes."""
+
+    def __init__(self, engine: Engine, room: Room) -> None:
+        self._engine, self._room = engine, room
+        self.usual_length = chunks.usual_length(engine.model)
+        """Past it, a sequence's angles depend on its length."""
+        self.module = ModuleRunner(engine.model, room, self.usual_length)
+        self.native: NativeRunner | None = None
+        self.last: Runner = self.module
+        self.reason = ""
+        """Why there is no native runner."""
+        self.look_again()
+
+    def has_changed(self) -> bool:
+        """Whether something has been written to the model since the native runner was made."""
+        return self.native is not None and not self.native.is_current()
+
+    def look_again(self) -> None:
+        if self.native is not None:
+            self.native.settle_all()
+        try:
+            self.native = NativeRunner(self._engine.whole_model(), self._room, self.usual_length)
+        except NotFusable as reason:
+            self.native, self.reason = None, str(reason)
+
+    def why_uncut(self) -> str | None:
+        """None if a sequence may go on from any part of itself."""
+        return None if self.native else self.module.why_uncut()
+
+    def why_unfit(self, cache: Any) -> str:
+        """Why the native runner cannot take a caller's cache, if it cannot."""
+        return "" if self.native is None else self.native.why_unfit(cache)
+
+    def prompt_rows(self, wanted: int, past: int) -> int:
+        is_native = self.native is not None and not self.native.why_slower(wanted)
+        runner: Runner = self.native if self.native and is_native else self.module
+        return runner.prompt_rows(wanted, past)
+
+    def run(self, parts: list[Rows]) -> Tensor:
+        reason = self.reason
+        if (native := self.native) is not None:
+            try:
+                if not (reason := native.why_not(parts)):
+                    self.last, logits = native, native.run(parts)
+                    self._engine.note.update(runner="native", reason=None)
+                    return logits
+            except NotFusable as error:  # It comes before any row has been computed.
+                self.native, reason = None, str(error)
+                self.reason = reason
+            native.settle_all()
+        self.last = self.module
+        self._engine.ran_on("module", reason)
+        return self.module.run(parts)
+
+    def settle(self, sequence: Sequence) -> None:
+        if self.native is not None:
+            self.native.settle(sequence)

@@ -1,0 +1,243 @@
+"""Runs a whole model in the native library. A row's bits depend on its own sequence alone."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiers._base.units import round_up
+from torch_tiers.engine.room import Room
+from torch_tiers.engine.runners.native_call import HeadPass, NativeBatch, OneCall
+from torch_tiers.engine.runners.page_table import PageTable
+from torch_tiers.engine.sequence import Rows, Sequence
+from torch_tiers.fusion.ends import layer_inputs
+from torch_tiers.fusion.execute import execute
+from torch_tiers.fusion.executor import why_slower
+from torch_tiers.fusion.whole_model import WholeModel
+from torch_tiers.kernels.decoder import MOST_TREE_ROWS, Floats, Pass
+from torch_tiers.storage import pages
+
+ONE_CALL_ROWS = 128
+"""A pass of more rows goes block by block."""
+# The products gain nothing from more rows at once. A streamed pass does, by its reads.
+_CHUNK_ROWS, _MOST_CHUNK_ROWS = 576, 2048
+# A page table lasts for so many tokens. The budget is reviewed whenever one is written.
+_TOKENS_AHEAD = 64
+
+
+class NativeRunner:
+    def __init__(self, whole: WholeModel, room: Room, usual_length: int | None) -> None:
+        """Past `usual_length`, angles depend on a sequence's length."""
+        self._whole, self._room, self._usual_length = whole, room, usual_length
+        self._tables: dict[Sequence, PageTable] = {}
+        self._call: OneCall | None = None
+        self._modules = [*whole.blocks, whole.head.module]
+        self._binding = whole.programs.bind(self._modules)[1]
+        self._stamped = whole.stamp.read()
+        self._has_floats = bool(whole.matches[0].executor.bind(whole.blocks[:1])[1].float_dtypes)
+        self._dtype, self._width = self._binding.dtype, whole.head.norm_pattern.width
+        self._logit_bytes = len(whole.head.module.weight) * (self._dtype.itemsize + 4)
+        widths = [getattr(each.pattern.layer_input, "cols", 0) for each in whole.matches[:-1]]  # type: ignore[attr-defined]
+        self._has_layer_inputs = any(widths)
+        # Embedding a row makes a copy or two on the way.
+        self._row_bytes = (2 * self._width + 4 * sum(widths)) * self._dtype.itemsize
+
+    def is_current(self) -> bool:
+        return self._whole.stamp.read() == self._stamped
+
+    def why_unfit(self, cache: Any) -> str:
+        windows = {
+            mixer.layer_index: each.window
+            for mixer, each in zip(self._whole.mixers, self._whole.inputs, strict=True)
+        }
+        for index, layer in enumerate(cache.layers):
+            if getattr(layer, "record_past", False) or getattr(layer, "sliding_window", 0) not in (
+                0,
+                windows.get(index),
+            ):
+                return "the cache has another kind of layer"
+        return ""
+
+    def why_slower(self, rows: int) -> str:
+        return why_slower(self._binding, rows) if self._has_floats else ""
+
+    def why_not(self, parts: list[Rows]) -> str:
+        """Why this pass is better left to the model's own code, if it is."""
+        for part in parts if self._has_floats or self._whole.placeholders else ():
+            if not self._whole.placeholders.isdisjoint(part.tokens):
+                return "a token stands for a picture or a sound"
+            if not part.parents and (reason := self.why_slower(len(part.tokens))):
+                return reason
+        return ""
+
+    def prompt_rows(self, wanted: int, past: int) -> int:
+        return wanted if wanted <= ONE_CALL_ROWS else self._plan(wanted)[0]
+
+    def run(self, parts: list[Rows]) -> Tensor:
+        rows = sum([len(part.tokens) for part in parts])
+        self._whole.note["fused_calls"] += len(self._whole.blocks)
+        stale = [part for part in parts if not self._has_table(part)]
+        if rows <= ONE_CALL_ROWS and not stale:
+            return self._run_in_one_call(parts, rows)
+        self._call = None
+        for part in stale:
+            self.settle(part.sequence)
+        _, chunk_rows, block_bytes = self._plan(rows) if rows > ONE_CALL_ROWS else (0, rows, 0)
+        nbytes = self._binding.workspace_bytes(min(chunk_rows, rows)) + rows * self._row_bytes
+        nbytes += block_bytes + sum(part.wanted for part in parts) * self._logit_bytes
+        with self._room.reviewing(nbytes, sum(map(self._table_tokens, stale)), rows):
+            for part in stale:
+                if rows <= ONE_CALL_ROWS or len(part.tokens) <= MOST_TREE_ROWS:
+                    self._open_table(part)
+            self._room.make_room(nbytes)
+            if rows <= ONE_CALL_ROWS:
+                return self._run_in_one_call(parts, rows)
+            return self._run_by_blocks(parts, chunk_rows, block_bytes)
+
+    def accept(self, trees: list[Rows]) -> None:
+        assert self._call is not None
+        self._call.accept()
+
+    def settle(self, sequence: Sequence) -> None:
+        if (table := self._tables.pop(sequence, None)) is not None:
+            table.commit(0 if sequence.is_torn else sequence.computed - table.start)
+
+    def settle_all(self) -> None:
+        for sequence in list(self._tables):
+            self.settle(sequence)
+
+    def _has_table(self, part: Rows) -> bool:
+        table, count = self._tables.get(part.sequence), len(part.tokens)
+        fits = table is not None and part.sequence.computed + count <= table.end
+        return fits and table is not None and (not part.parents or count <= table.tree_rows)
+
+    def _table_tokens(self, part: Rows) -> int:
+        sequence, count = part.sequence, len(part.tokens)
+        end = min(sequence.computed + count + _TOKENS_AHEAD, sequence.most_tokens)
+        return max(min(end, self._usual_length or end) - sequence.computed, count)
+
+    def _open_table(self, part: Rows) -> None:
+        sequence, tree_rows = part.sequence, round_up(len(part.parents or ()), 8)
+        extent = sequence.computed, self._table_tokens(part), tree_rows
+        table = PageTable(self._whole, self._room, sequence, *extent)
+        table.open(range(len(self._whole.blocks)), self._dtype)
+        self._tables[sequence] = table
+
+    def _plan(self, wanted: int) -> tuple[int, int, int]:
+        """The rows of a pass and of a chunk, and the bytes that hold one block's weights."""
+        is_streamed, binding = self._room.is_streamed, self._binding
+        room_bytes = self._room.pass_bytes(min(wanted, _MOST_CHUNK_ROWS))
+        chunk_bytes = binding.workspace_bytes(ONE_CALL_ROWS) // ONE_CALL_ROWS
+        most = _MOST_CHUNK_ROWS if is_streamed else _CHUNK_ROWS
+        rows = min(max(room_bytes // (chunk_bytes + self._row_bytes), ONE_CALL_ROWS), most)
+        if rows >= wanted or not is_streamed:
+            return min(rows, wanted), rows, 0
+        block_bytes = self._whole.largest_block_bytes
+        chunk = min(max((room_bytes - block_bytes) // 3 // chunk_bytes, ONE_CALL_ROWS), _CHUNK_ROWS)
+        held = (room_bytes - block_bytes - chunk * chunk_bytes) // self._row_bytes
+        return (min(held, wanted), chunk, block_bytes) if held > rows else (rows, rows, 0)
+
+    def _run_in_one_call(self, parts: list[Rows], rows: int) -> Tensor:
+        tables = [self._tables[part.sequence] for part in parts]
+        memory = [table.hold() for table in tables]
+        call = self._call
+        if call is None or rows > len(call.x) or (held := call.hold()) is None:
+            self._call = call = None
+            self._call = call = OneCall(self._whole, self._modules, rows, self._has_layer_inputs)
+            held, call.first_held = call.first_held, []
+        extras = None
+        if not call.embeds:
+            x, extras = self._embed(parts)
+            call.x[:rows] = x
+        logits = call.run(parts, tables, extras, held)
+        del memory
+        return self._finish(logits)
+
+    def _run_by_blocks(self, parts: list[Rows], chunk_rows: int, block_bytes: int) -> Tensor:
+        """Every chunk goes through one block before the next, which reads each weight once."""
+        whole, (x, extras) = self._whole, self._embed(parts)
+        batch = NativeBatch(x.dtype, pages(self._binding.workspace_bytes(min(chunk_rows, len(x)))))
+        block_room = pages(block_bytes) if len(x) > chunk_rows and block_bytes else None
+        chunks = self._cut(parts, chunk_rows)
+        for layer, (block, match) in enumerate(zip(whole.blocks, whole.matches, strict=False)):
+            for part in parts:
+                part.sequence.is_torn |= part.sequence.is_cancelled
+            if not (runs := [run for chunk in chunks for run in _live_runs(chunk)]):
+                break
+            weights = match.executor.bind([block])[0]
+            loaded = None if block_room is None else weights.bind(block_room)
+            for run in runs:
+                passing = [(piece, table) for _, piece, table in run if self._is_own(piece, table)]
+                for _, table in passing:
+                    table.open([layer], self._dtype)
+                memory, first = [table.hold() for _, _, table in run], run[0][0]
+                binding, held = loaded or weights.bind()
+                spilled = batch.take([each[1] for each in run], [each[2] for each in run])
+                address = x[first].data_ptr()
+                one = Pass(binding.programs[0].address, batch.address, layer, address, address)
+                one.extra = Floats() if extras is None else Floats.of(extras[first:, layer])
+                execute(binding, (Pass * 1)(one), held, spilled)
+                del memory, held
+                for piece, table in passing:
+                    table.commit(len(piece.tokens))
+        del block_room, batch
+        _, binding, held = whole.head_program.bind([whole.head.module])
+        head = HeadPass(whole, binding, x, sum(part.wanted for part in parts))
+        if len(out := head.aim(head.fields, parts)):
+            execute(binding, (Pass * 1)(head.fields), held, ())
+        return self._finish(out)
+
+    def _is_own(self, piece: Rows, table: PageTable) -> bool:
+        """Whether the table is for this pass alone, and so is written a layer at a time."""
+        return self._tables.get(piece.sequence) is not table
+
+    def _cut(self, parts: list[Rows], chunk_rows: int) -> list[list[_Piece]]:
+        total = sum(len(part.tokens) for part in parts)
+        size = -(-total // -(-total // chunk_rows))
+        chunks: list[list[_Piece]] = [[]]
+        row = filled = 0
+        for part in parts:
+            sequence, done = part.sequence, 0
+            while left := len(part.tokens) - done:
+                table = self._tables.get(sequence)
+                if filled >= size or (table is not None and filled + left > chunk_rows):
+                    chunks, filled = [*chunks, []], 0
+                count = left if table is not None else min(left, size - filled)
+                extent = sequence.computed + done, count, 0
+                table = table or PageTable(self._whole, self._room, sequence, *extent)
+                chunks[-1].append((row, Rows(sequence, part.tokens[done : done + count]), table))
+                row, done, filled = row + count, done + count, filled + count
+        return chunks
+
+    def _embed(self, parts: list[Rows]) -> tuple[Tensor, Tensor | None]:
+        ids = torch.tensor([[token for part in parts for token in part.tokens]], device="cpu")
+        positions = torch.tensor(
+            [[each for part in parts for each in _positions(part)]], device="cpu"
+        )
+        x = self._whole.embedding(ids, positions).contiguous()
+        extras = layer_inputs(self._whole.stack, ids, x)[0] if self._has_layer_inputs else None
+        return x[0], extras
+
+    def _finish(self, out: Tensor) -> Tensor:
+        head = self._whole.head
+        if not head.is_native:
+            out = head.module(out)
+        return (head.adjust(out) if head.adjusts else out).float()
+
+
+_Piece = tuple[int, Rows, PageTable]
+"""Its first row in the pass, its tokens, and their table."""
+
+
+def _live_runs(chunk: list[_Piece]) -> list[list[_Piece]]:
+    """The stretches of a chunk between the pieces of cancelled sequences."""
+    groups = itertools.groupby(chunk, lambda piece: piece[1].sequence.is_torn)
+    return [list(run) for is_torn, run in groups if not is_torn]
+
+
+def _positions(part: Rows) -> list[int]:
+    start, rows = part.sequence.computed + part.sequence.position_offset, range(len(part.tokens))
+    return [start + (len(part.path(row)) - 1 if part.parents else row) for row in rows]

@@ -1,0 +1,160 @@
+"""How the next token is chosen from logits."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from torch_tiers._base.code_reach import foreign_in
+
+# Dividing logits by less may overflow, and could not change the choice.
+_COLDEST = 1e-5
+# After a cut to the likeliest tokens, these give the same over those alone.
+_NARROW = (
+    *(transformers.TemperatureLogitsWarper, transformers.TopKLogitsWarper),
+    *(transformers.TopPLogitsWarper, transformers.MinPLogitsWarper),
+)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The settings of a command or a request. None leaves one to the model's generation config."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+    @property
+    def is_random(self) -> bool:
+        return self.temperature >= _COLDEST
+
+    def updated(self, source: object) -> Sampling:
+        """With each setting that `source` has as an attribute, unless that is None."""
+        given = {name: getattr(source, name, None) for name in vars(self)}
+        return dataclasses.replace(self, **{k: v for k, v in given.items() if v is not None})
+
+    def generate_options(self) -> dict[str, Any]:
+        """The keywords of `generate`, which has no presence or frequency penalty."""
+        names = ["repetition_penalty"] + ["temperature", "top_p", "min_p"] * self.is_random
+        given = {name: float(value) for name in names if (value := getattr(self, name)) is not None}
+        top_k = {} if self.top_k is None or not self.is_random else {"top_k": max(self.top_k, 0)}
+        return {"do_sample": self.is_random, **given, **top_k}
+
+    def penalties(self, prompt_tokens: int) -> list[Callable[[Tensor, Tensor], Tensor]]:
+        """Those two as a logits processor, if they are set."""
+
+        def penalize(ids: Tensor, scores: Tensor) -> Tensor:
+            counts = ids[0, prompt_tokens:].bincount(minlength=scores.shape[1])
+            return scores - self.frequency_penalty * counts - self.presence_penalty * (counts > 0)
+
+        return [penalize] if self.presence_penalty or self.frequency_penalty else []
+
+
+def is_stock(step: object, *classes: type) -> bool:
+    """Whether a processor or criterion is one of these, as transformers ships it."""
+    return type(step) in classes and not foreign_in(type(step).__call__, "__call__")
+
+
+class Sampler:
+    """Chooses as `generate` does, with the same draws from `generator` or else from torch's own."""
+
+    def __init__(
+        self,
+        processors: Sequence[Any],
+        is_random: bool,
+        generator: torch.Generator | None = None,
+        *,
+        shows_scores: bool = False,
+    ) -> None:
+        self._is_random, self._generator = is_random, generator
+        self.scores: Tensor | None = None
+        """With `shows_scores`, what the processors made of the last logits."""
+        steps, self._shows_scores = list(processors), shows_scores
+        self._bans: list[tuple[int, list[int]]] = []
+        """Up to a length, some tokens are not chosen."""
+        self._warpers: list[Any] = []
+        self._count = 0
+        if not shows_scores:
+            while steps and (ban := _ban_of(steps[0])):
+                self._bans.append(ban)
+                del steps[0]
+            start = next((i for i in range(len(steps)) if _can_narrow(steps[i:])), len(steps))
+            steps, self._warpers = steps[:start], steps[start:]
+            self._count = next((each.top_k for each in self._warpers if hasattr(each, "top_k")), 0)
+        self._processors = transformers.LogitsProcessorList(steps)
+        self._plain = [each for each in steps if _takes_two(each)] == steps
+
+    def choose(self, logits: Tensor, length: int, history: Callable[[], Tensor]) -> list[int]:
+        """`logits` are [batch, vocabulary] in float32, and may be written to.
+
+        `history` gives the `length` tokens of each sample so far.
+        """
+        for end, tokens in self._bans:
+            if length < end:
+                logits.numpy()[:, [each for each in tokens if each < logits.shape[1]]] = -np.inf
+        scores: Any = logits
+        if self._processors:
+            ids: Any = history()
+            for step in self._processors if self._plain else [self._processors]:
+                scores = step(ids, scores)
+        if self._shows_scores:
+            self.scores = scores
+        is_usual = scores.dtype is torch.float32 and not scores.requires_grad
+        if not self._is_random:
+            return (scores.numpy() if is_usual else scores).argmax(1).tolist()
+        if self._count and is_usual and (drawn := self._draw_narrowly(scores)):
+            return drawn
+        for warper in self._warpers:
+            scores = warper(None, scores)
+        return torch.multinomial(scores.softmax(-1), 1, generator=self._generator)[:, 0].tolist()
+
+    def _draw_narrowly(self, scores: Tensor) -> list[int] | None:
+        """torch's draw is a race of exponential times, which only the likeliest tokens can win."""
+        chances = []
+        for row in scores.numpy():
+            place = max(len(row) - self._count, 0)
+            best = np.partition(row, place)[place:]
+            if not np.isfinite(best.max()):
+                return None  # torch has the error for it.
+            tokens = np.flatnonzero(row >= best[0])
+            narrow = torch.from_numpy(row[tokens][None])
+            for warper in self._warpers:
+                narrow = warper(None, narrow)
+            chances.append((tokens, narrow.softmax(-1).numpy()[0]))
+        times = torch.empty_like(scores).exponential_(1, generator=self._generator).numpy()
+        pairs = zip(chances, times, strict=True)
+        return [int(tokens[(own / time[tokens]).argmax()]) for (tokens, own), time in pairs]
+
+
+def _takes_two(step: Any) -> bool:
+    """transformers' list looks this up at every call, which takes longer than most processors."""
+    return len(inspect.signature(step.__call__).parameters) <= 2
+
+
+def _ban_of(step: Any) -> tuple[int, list[int]] | None:
+    if is_stock(step, transformers.MinLengthLogitsProcessor):
+        return step.min_length, step.eos_token_id.tolist()
+    if is_stock(step, transformers.MinNewTokensLengthLogitsProcessor):
+        return step.prompt_length_to_skip + step.min_new_tokens, step.eos_token_id.tolist()
+    return None
+
+
+def _can_narrow(steps: list[Any]) -> bool:
+    cuts = [step for step in steps if type(step) is not transformers.TemperatureLogitsWarper]
+    return (
+        all(is_stock(step, *_NARROW) for step in steps)
+        and all(step.filter_value == -np.inf for step in cuts)
+        and any(type(step) is transformers.TopKLogitsWarper for step in cuts[:1])
+    )

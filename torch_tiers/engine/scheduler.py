@@ -1,0 +1,327 @@
+"""Decides which rows make the next pass. A prompt, a next token and guesses are all just rows."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, GenerationMixin
+
+from torch_tiers._base import transformers_private
+from torch_tiers.engine.engine import Engine
+from torch_tiers.engine.prefixes import Prefixes
+from torch_tiers.engine.room import Room
+from torch_tiers.engine.runners.choice import Runners
+from torch_tiers.engine.sequence import Rows, Sequence
+from torch_tiers.errors import BudgetError, StorageError
+from torch_tiers.kernels.busy_cores import TorchThreads
+from torch_tiers.tiers.module import hooks
+
+_log = logging.getLogger(__name__)
+# While others wait for their next token, a pass has no more tokens of prompts.
+_SHARED_PROMPT_ROWS = 512
+
+
+class Speculation(Protocol):
+    def grow(self, parts: list[Rows], runners: Runners) -> None:
+        """May turn parts that are one next token into trees of guesses."""
+
+    def learn(self, part: Rows) -> None:
+        """The sequence has taken its tokens from the logits of this part."""
+
+    def forget(self, sequence: Sequence) -> None: ...
+
+
+class Scheduler:
+    """It serves one thread. Up to `most_running` sequences share its passes, and others wait."""
+
+    def __init__(
+        self, engine: Engine, most_running: int, speculation: Speculation | None = None
+    ) -> None:
+        self.engine, self.most_running, self._speculation = engine, most_running, speculation
+        self.room = Room(engine.model)
+        self.runners = Runners(engine, self.room)
+        self._prefixes = Prefixes(engine, self.room, self.runners)
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self.counts_memory = False
+        """Whether a sequence also waits while its cache would crowd out the weights."""
+        self._parts: list[Rows] = []
+        """Those of the last pass, until their tokens are counted."""
+        self._threads = TorchThreads()
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """One job for the budget. Whatever is left at its end is given up."""
+        try:
+            with hooks.job(self.engine.model):
+                self._mark_pages()
+                yield
+        except BaseException as error:
+            self.give_up(self.running + self.waiting, error)
+            raise
+        finally:
+            self._threads.restore()
+
+    def advance(self) -> None:
+        """One pass, and then the tokens that it has settled, for sequences with listeners."""
+        self.step()
+        for sequence in list(self.running):
+            sampler, listener = sequence.sampler, sequence.listener
+            assert sampler is not None and listener is not None
+            try:
+                while (logits := sequence.next_logits) is not None:
+                    (token,) = sampler.choose(logits, len(sequence.tokens), sequence.history)
+                    sequence.append(token)
+                    if listener.add(token) or len(sequence.tokens) >= sequence.most_tokens:
+                        sequence.is_done = True
+                        sequence.drop_logits()
+            except Exception as error:
+                sequence.error = error
+        if any([each.is_done or each.error for each in self.running]):
+            self.tidy()
+
+    def logits(self, sequences: list[Sequence]) -> Tensor:
+        """[sequences, vocabulary] for the next token of each, which the caller then appends."""
+        self._notice_change()
+        while lacking := [each for each in sequences if each.next_logits is None]:
+            if len(lacking) < len(sequences) and any([part.parents for part in self._parts]):
+                for sequence in sequences:  # Guesses that only some have met would hold these up.
+                    if sequence.is_guessed:
+                        sequence.drop_logits()
+            self.step(is_checked=True)
+            for sequence in sequences:
+                if sequence.error is not None:
+                    raise sequence.error
+        found = [each.next_logits for each in sequences]
+        return found[0] if len(found) == 1 else torch.cat(found)  # type: ignore[arg-type,return-value]
+
+    @torch.no_grad()
+    def score(self, sequence: Sequence, count: int) -> Tensor:
+        """The logits after each of its next `count` tokens. It needs no place among the running."""
+        if not (start := sequence.computed):
+            self._start(sequence)
+        self.run_pass([Rows(sequence, sequence.tokens[start : start + count].tolist(), count)])
+        logits = sequence.logits
+        self.tidy()
+        self.runners.settle(sequence)
+        sequence.drop_logits()
+        assert logits is not None
+        return logits
+
+    def step(self, *, is_checked: bool = False) -> None:
+        if not is_checked:
+            self._notice_change()
+        self.tidy()
+        if self.waiting:
+            self._admit()
+        if not (parts := self._compose()):
+            return
+        self._threads.adapt()
+        try:
+            if self._speculation is not None:
+                self._speculation.grow(parts, self.runners)
+            self.run_pass(parts)
+        except Exception as error:
+            self._recover([part.sequence for part in parts], error)
+
+    def run_pass(self, parts: list[Rows]) -> None:
+        try:
+            logits, row, note = self.runners.run(parts), 0, self.engine.note
+        except BaseException:
+            for part in parts:
+                part.sequence.is_torn = True
+            raise
+        note["passes"] += 1
+        for part in parts:
+            own = logits if len(parts) == 1 else logits[row : (row := row + part.wanted)]
+            part.sequence.take_result(part, own)
+            note["computed_tokens"] += len(part.tokens)
+        self._parts = parts
+
+    def tidy(self) -> None:
+        """Counts the last pass's tokens, and lets go of the sequences that have ended."""
+        parts, self._parts = self._parts, []
+        if trees := [part for part in parts if part.parents]:
+            self.runners.last.accept(trees)
+        for part in parts:
+            sequence = part.sequence
+            sequence.computed += len(part.path(sequence.accepted) if part.parents else part.tokens)
+            if self._speculation is not None and part.wanted:
+                self._speculation.learn(part)
+        for sequence in [each for each in self.running + self.waiting if each.is_over]:
+            self._release(sequence)
+
+    def settle(self) -> None:
+        """Brings every cache up to date, for a caller who is about to look at it."""
+        self.tidy()
+        for sequence in self.running:
+            sequence.drop_logits()
+            self.runners.settle(sequence)
+
+    def give_up(self, sequences: list[Sequence], error: BaseException) -> None:
+        for sequence in sequences:
+            sequence.error = error
+        self.tidy()
+
+    def _notice_change(self) -> None:
+        """A change to the model holds from the next token."""
+        if self.runners.has_changed():
+            for sequence in self.running:
+                sequence.scope, sequence.owner, sequence.marks = None, None, []
+                if sequence.is_guessed:
+                    sequence.drop_logits()
+            self.tidy()
+            self.runners.look_again()
+
+    def _admit(self) -> None:
+        for sequence in list(self.waiting):
+            if len(self.running) >= self.most_running or not self._has_room(sequence):
+                return
+            sequence.is_long = self._is_long(sequence)
+            try:
+                if not self._prefixes.should_wait(sequence, self.running):
+                    self.waiting.remove(sequence)
+                    self.running.append(sequence)
+                    self._start(sequence)
+            except Exception as error:
+                self._recover([sequence], error, has_reused=True)
+
+    def _has_room(self, sequence: Sequence) -> bool:
+        if not (self.counts_memory and self.running):
+            return True
+        tokens = sum(min(x.most_tokens, len(x.tokens) + 256) for x in (*self.running, sequence))
+        vocabulary = self.engine.model.config.get_text_config().vocab_size
+        return self.room.fits(len(self.running) + 1, tokens, 10 * vocabulary)
+
+    def _start(self, sequence: Sequence) -> None:
+        model = self.engine.model
+        if sequence.cache is None and transformers_private.takes_dynamic_cache(model):
+            sequence.cache = DynamicCache(config=model.config)
+        if sequence.cache is not None:
+            self.room.adopt(sequence.cache)
+            if not sequence.computed:
+                self._prefixes.resume(sequence)
+                self.room.adopt(sequence.cache)
+
+    def _restart(self, sequence: Sequence) -> None:
+        """Its tokens stay, and are computed again."""
+        self.runners.settle(sequence)
+        if sequence.is_shared:
+            sequence.cache.layers[:] = DynamicCache(config=self.engine.model.config).layers
+        else:
+            sequence.cache = None
+        sequence.computed, sequence.snapshots, sequence.marks = 0, {}, []
+        sequence.scope, sequence.is_torn, sequence.is_long = None, False, self._is_long(sequence)
+        self._start(sequence)
+
+    def _is_long(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) > (self.runners.usual_length or torch.inf)
+
+    def _compose(self) -> list[Rows]:
+        parts, prompts = [], []
+        for sequence in [each for each in self.running if each.is_suspect][:1] or self.running:
+            if sequence.computed == len(sequence.tokens):
+                continue
+            if self.runners.usual_length and not sequence.is_long and self._is_long(sequence):
+                self._grow_long(sequence)
+            if sequence.marks and sequence.computed >= sequence.marks[0]:
+                self._take_snapshot(sequence)
+            if sequence.computed + 1 == len(sequence.tokens):
+                parts.append(Rows(sequence, [sequence.tokens[-1]]))
+            else:
+                prompts.append(sequence)
+        return parts + self._prompt_parts(prompts, len(parts)) if prompts else parts
+
+    def _prompt_parts(self, prompts: list[Sequence], others: int) -> list[Rows]:
+        ends = [min([len(each.tokens), *each.marks[:1]]) for each in prompts]
+        wanted = sum(end - each.computed for each, end in zip(prompts, ends, strict=True))
+        if self.runners.why_uncut():
+            return [Rows(prompts[0], prompts[0].tokens[prompts[0].computed :].tolist())]
+        wanted = min(wanted, _SHARED_PROMPT_ROWS) if others else wanted
+        left = max(self.runners.prompt_rows(wanted + others, prompts[0].computed) - others, 1)
+        parts = []
+        for sequence, end in zip(prompts, ends, strict=True):
+            if left > 0:
+                stop = min(end, sequence.computed + left)
+                tokens = sequence.tokens[sequence.computed : stop].tolist()
+                parts.append(Rows(sequence, tokens, wanted=stop == len(sequence.tokens)))
+                left -= len(tokens)
+        return parts
+
+    def _grow_long(self, sequence: Sequence) -> None:
+        """Its angles change. Phi's own code then computes it again, and other models' does not."""
+        model = self.engine.model
+        has_own_way = (
+            type(model).prepare_inputs_for_generation
+            is not GenerationMixin.prepare_inputs_for_generation
+        )
+        if has_own_way and hasattr(model.config, "original_max_position_embeddings"):
+            return self._restart(sequence)
+        self.runners.settle(sequence)
+        sequence.scope, sequence.owner, sequence.marks, sequence.is_long = None, None, [], True
+        return None
+
+    def _take_snapshot(self, sequence: Sequence) -> None:
+        with self._sparing(sequence):
+            self._prefixes.take_snapshot(sequence)
+        self._mark_pages()
+
+    @contextlib.contextmanager
+    def _sparing(self, sequence: Sequence) -> Iterator[None]:
+        """A prefix only saves time, so a disk that will not take it fails no answer."""
+        try:
+            yield
+        except (StorageError, BudgetError) as error:
+            sequence.scope, sequence.snapshots, sequence.marks = None, {}, []
+            self.engine.note["prefix_not_kept"] = str(error)
+
+    def _recover(
+        self, sequences: list[Sequence], error: Exception, has_reused: bool = False
+    ) -> None:
+        """A sequence fails only by itself, and not by a neighbour or a damaged prefix."""
+        self._parts = []
+        is_alone = len(sequences) == 1 and not (has_reused or sequences[0].reused)
+        if isinstance(error, (StorageError, BudgetError)):
+            self._prefixes.forget()
+        for sequence in sequences:
+            if (
+                is_alone
+                or sequence.is_suspect
+                or sequence.is_shared
+                or sequence not in self.running
+            ):
+                sequence.error, sequence.is_torn = error, True
+            else:
+                _log.warning("A sequence starts again, after this error in its pass: %s", error)
+                sequence.is_suspect, sequence.owner = True, None
+                self._restart(sequence)
+        self.tidy()
+
+    def _release(self, sequence: Sequence) -> None:
+        was_running = sequence in self.running
+        (self.running if was_running else self.waiting).remove(sequence)
+        self.runners.settle(sequence)
+        if was_running and not sequence.is_torn and sequence.error is None:
+            with self._sparing(sequence):
+                self._prefixes.keep(sequence)
+        if self._speculation is not None:
+            self._speculation.forget(sequence)
+        sequence.drop_logits()
+        sequence.last, sequence.snapshots = None, {}
+        if not sequence.is_shared:
+            sequence.cache = None
+        if self.engine.pool is not None:
+            self._mark_pages()
+        if sequence.listener is not None:
+            sequence.listener.end(sequence.error)
+
+    def _mark_pages(self) -> None:
+        """Those of the running sequences are in use, and all others are idle."""
+        self.room.space.next_call()
+        for sequence in self.running:
+            self.room.adopt(sequence.cache)

@@ -1,0 +1,122 @@
+"""One answer that is being written, and its part in a pass."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from torch_tiers.engine.sampler import Sampler
+from torch_tiers.kv.pool import Snapshots
+
+
+class Listener(Protocol):
+    def add(self, token: int) -> bool:
+        """Takes the next token, and says whether it is the last."""
+
+    def end(self, error: BaseException | None) -> None:
+        """Is called once, when the sequence has finished, failed or been cancelled."""
+
+
+class Sequence:
+    """Its cache holds the first `computed` of its tokens, once its runner has settled it."""
+
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        most_tokens: int,
+        sampler: Sampler | None = None,
+        listener: Listener | None = None,
+        owner: str | None = "",
+    ) -> None:
+        """`most_tokens` counts the prompt too. Only sequences of one `owner` share a prefix."""
+        self.tokens, self.most_tokens = array("q", tokens), most_tokens
+        self.prompt_tokens = len(self.tokens)
+        self.sampler, self.listener, self.owner = sampler, listener, owner
+        self.cache: Any = None
+        self.computed = self.reused = 0
+        self.position_offset = 0
+        """What its positions lie ahead of its count of tokens, as after a picture."""
+        self.scope: str | None = None
+        """Under which its prefixes are kept. None if they are not."""
+        self.is_long = False
+        """Whether its cache was rotated as that of a long sequence."""
+        self.snapshots: Snapshots = {}
+        self.marks: list[int] = []
+        """The counts of tokens at which further snapshots are due, in order."""
+        self.is_shared = False
+        """Whether the caller holds its cache, and will look at that."""
+        self.is_done = self.is_cancelled = False
+        self.error: BaseException | None = None
+        self.is_torn = False
+        """Whether a pass has stopped while it wrote to the cache."""
+        self.is_suspect = False
+        """Whether it was in a pass that failed. It then runs alone until its next token."""
+        self.last: Rows | None = None
+        self.logits: Tensor | None = None
+        """Its part in the last pass, and the logits that were wanted of that."""
+        self._row: int | None = None
+        self.accepted = 0
+        """The last row of a tree whose logits have been taken."""
+
+    def cancel(self) -> None:
+        """Any thread may."""
+        self.is_cancelled = True
+
+    def history(self) -> Tensor:
+        return torch.frombuffer(self.tokens[:], dtype=torch.long)[None]
+
+    def take_result(self, rows: Rows, logits: Tensor) -> None:
+        self.last, self.logits, self.accepted = rows, logits, 0
+        self._row = 0 if rows.wanted else None
+        self.is_suspect &= not rows.wanted
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_done or self.is_cancelled or self.error is not None
+
+    @property
+    def is_guessed(self) -> bool:
+        """Whether it has the next logits thanks to a guess."""
+        return bool(self._row)
+
+    @property
+    def next_logits(self) -> Tensor | None:
+        """[1, vocabulary] for the token after its last, unless that takes a pass."""
+        if self._row is None or self.logits is None:
+            return None
+        return self.logits if len(self.logits) == 1 else self.logits[self._row : self._row + 1]
+
+    def append(self, token: int) -> None:
+        """If the last pass has guessed this token, the next one's logits are there already."""
+        self.tokens.append(token)
+        if self._row is not None and self.last is not None:
+            self.accepted, self._row = self._row, self.last.child(self._row, token)
+
+    def drop_logits(self) -> None:
+        self.logits = self._row = None
+
+
+@dataclass
+class Rows:
+    """Some tokens of a sequence that follow those in its cache."""
+
+    sequence: Sequence
+    tokens: list[int]
+    wanted: int = 1
+    """For how many of the last rows logits are wanted."""
+    parents: list[int] | None = None
+    """For guesses: the row that each follows. The first is the sequence's last token, with -1."""
+
+    def child(self, row: int, token: int) -> int | None:
+        pairs = enumerate(zip(self.parents or (), self.tokens, strict=False))
+        return next((index for index, pair in pairs if pair == (row, token)), None)
+
+    def path(self, row: int) -> list[int]:
+        """The rows from the first to this one, of a tree."""
+        assert self.parents is not None
+        return [] if row < 0 else [*self.path(self.parents[row]), row]

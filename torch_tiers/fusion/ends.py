@@ -1,0 +1,105 @@
+"""What a language model does before its first block and after its last, and gives each block."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_tiers.fusion import linear
+from torch_tiers.fusion.pattern import Pattern
+from torch_tiers.fusion.program import Program
+from torch_tiers.kernels.decoder import ABSENT, Code
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """One way to ask a model's rotary module for angles."""
+
+    module: nn.Module
+    arguments: tuple[str, ...] = ()
+    axes: int = 0
+    """How many positions it wants for a token, if that is in time and space."""
+
+    def angles(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """[1, positions, count]. The last of `positions` only stands for the sequence's length."""
+        like = torch.empty(1, 0, 0, dtype=dtype, device="cpu")
+        positions = positions.expand(*[self.axes] * bool(self.axes), 1, -1)
+        if "dynamic" in str(self.module.rope_type):  # It remembers the longest of any sequence.
+            self.module(like, torch.zeros_like(positions), *self.arguments)
+        cos, sin = self.module(like, positions, *self.arguments)
+        return cos[:, :-1].contiguous(), sin[:, :-1].contiguous()
+
+
+@dataclass(frozen=True)
+class BlockInputs:
+    """What the model gives to one block's mixer."""
+
+    rotary: Rotary | None = None
+    window: int = 0
+
+
+@dataclass(frozen=True)
+class Embedding:
+    module: nn.Module
+    scale: float
+    positions: nn.Module | None
+    table_scale: float | None
+    """Unless None, the hidden states are just the rows of the module's weight times this."""
+
+    def __call__(self, ids: Tensor, positions: Tensor) -> Tensor:
+        x = self.module(ids)
+        x = x if self.scale == 1 else x * self.scale
+        return x if self.positions is None else x + self.positions(positions)
+
+    def program(self, module: Any) -> Program:
+        rows, cols = module.weight.shape
+        program = Program(cols)
+        table = program.weight(module, "weight", cols, rows, is_matrix=True)
+        program.add(Code.GATHER, program.out, ABSENT, weight=table)
+        if self.table_scale != 1:
+            program.add(Code.SCALE, program.out, program.out, scale=self.table_scale)
+        return program
+
+
+@dataclass(frozen=True)
+class Head:
+    """The last norm of the rows that are picked, and their logits."""
+
+    norm: nn.Module
+    norm_pattern: Pattern
+    module: nn.Module
+    is_native: bool
+    """Otherwise the program ends with the norm, and the module is called."""
+    divisor: float = 1.0
+    factor: float = 1.0
+    cap: float = 0.0
+
+    def program(self, module: nn.Module) -> Program:
+        width = self.norm_pattern.width
+        program = Program(width, linear.shape_of(module)[0] if self.is_native else width)
+        x = program.span(width) if self.is_native else program.out
+        program.add(Code.GATHER, x, program.x)
+        self.norm_pattern.emit(self.norm, program, x, x)
+        if self.is_native:
+            program.project(x, module, out=program.out)
+        return program
+
+    @functools.cached_property
+    def adjusts(self) -> bool:
+        return (self.divisor, self.factor, self.cap) != (1, 1, 0)
+
+    def adjust(self, logits: Tensor) -> Tensor:
+        if self.divisor != 1:
+            logits = logits / self.divisor
+        if self.factor != 1:
+            logits = logits * self.factor
+        return (logits / self.cap).tanh() * self.cap if self.cap else logits
+
+
+def layer_inputs(stack: Any, ids: Tensor, x: Tensor) -> Tensor:
+    """[1, tokens, blocks, width]: the embeddings that some models have for each block."""
+    return stack.project_per_layer_inputs(x, stack.get_per_layer_inputs(ids, x))

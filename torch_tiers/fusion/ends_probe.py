@@ -1,0 +1,219 @@
+"""Finds what a language model does around its blocks, and proves it to the bit.
+
+The model's own code runs on a twin, whose blocks and head only note what they are given. It runs on
+a short prompt, and on two tokens that lie past every window.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from torch_tiers._base.torch_private import child_table, tensor_tables
+from torch_tiers._base.transformers_private import cache_argument
+from torch_tiers.fusion import linear, probe
+from torch_tiers.fusion.block import Match
+from torch_tiers.fusion.ends import BlockInputs, Embedding, Head, Rotary, layer_inputs
+from torch_tiers.fusion.matchers.attention import Attention
+from torch_tiers.fusion.matchers.block import LAYER_INPUT
+from torch_tiers.fusion.not_fusable import NotFusable
+from torch_tiers.fusion.pattern import Options, Pattern, require
+from torch_tiers.fusion.twin import Random, bare_copy
+
+_TOKENS = 3
+_LARGE_LOGITS = 100.0  # They bring out a cap.
+
+
+@dataclass(frozen=True)
+class Ends:
+    embedding: Embedding
+    inputs: list[BlockInputs]
+    head: Head
+
+
+@dataclass(frozen=True)
+class _Run:
+    ids: Tensor
+    positions: Tensor
+    x: Tensor
+    """What the first block was given."""
+    calls: list[Options]
+    raw_logits: Tensor
+    logits: Tensor
+
+
+class _Noting(nn.Module):
+    """Stands for a block or the head."""
+
+    def __init__(self, real: nn.Module, cols: int, calls: list[Any], random: Random) -> None:
+        super().__init__()
+        vars(self).update(real=real, cols=cols, calls=calls, random=random)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["real"], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        x = (*args, *kwargs.values())[0]
+        out = (self.random(*x.shape[:-1], self.cols) * _LARGE_LOGITS).to(x.dtype)
+        self.calls.append((self.real, x.clone(), out.clone(), args, kwargs))
+        return out
+
+
+class _LongLayer(DynamicLayer):
+    length = 0
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+
+def find_ends(
+    model: Any, stack: Any, blocks: Sequence[nn.Module], matches: Sequence[Match], head: Head
+) -> Ends:
+    """Raises `NotFusable` if the model does anything else."""
+    with probe.foreign_code():
+        # A rotary module may remember the positions that it has seen.
+        rotaries = {m: copy.deepcopy(m) for m in stack.children() if "rope_type" in vars(m)}
+        layers = DynamicCache(config=model.config).layers
+        windows = [getattr(layer, "sliding_window", 0) for layer in layers]
+        settings = ("sliding_window", "attention_chunk_size")
+        far = _TOKENS + max(*windows, *(getattr(stack.config, k, 0) or 0 for k in settings))
+        runs = [_run(model, stack, blocks, matches, head, dict(rotaries), at) for at in (0, far)]
+        inputs = []
+        for index, match in enumerate(matches):
+            mixer: Any = getattr(match.pattern, "mixer", None)
+            inputs.append(_inputs_of(mixer, index, runs, rotaries))
+            kept = windows[mixer.layer_index] if mixer.layer_index < len(windows) else 0
+            require(kept in (0, inputs[-1].window), "the cache has another window than the mask")
+        for run in runs if any(call.get(LAYER_INPUT) is not None for call in runs[0].calls) else ():
+            given = torch.stack([call[LAYER_INPUT] for call in run.calls], 2)
+            require(given.equal(layer_inputs(stack, run.ids, run.x)), "blocks have unknown inputs")
+        return Ends(_embedding(stack, runs), inputs, _adjusted(head, (model, stack.config), runs))
+
+
+def _run(
+    model: Any,
+    stack: Any,
+    blocks: Sequence[nn.Module],
+    matches: Sequence[Match],
+    head: Head,
+    swaps: dict[nn.Module, nn.Module],
+    past: int,
+) -> _Run:
+    calls: list[Any] = []
+    random, rows = Random(), len(stack.get_input_embeddings().weight)
+    swaps |= {block: _Noting(block, head.norm_pattern.width, calls, random) for block in blocks}
+    swaps[head.module] = _Noting(head.module, len(head.module.weight), calls, random)
+    cache: Any = DynamicCache(config=model.config)
+    for index, layer in enumerate(cache.layers):
+        if isinstance(layer, DynamicLayer):
+            cache.layers[index] = _LongLayer()
+            cache.layers[index].length = past
+        elif past:
+            layer.update_conv_state(torch.zeros(1, 1, past), conv_kernel_size=1)
+    ids = torch.arange(_TOKENS, device="cpu")[None] * 7 + rows // 3
+    positions = torch.arange(past, past + _TOKENS, device="cpu")[None]
+    options = {cache_argument(): cache, "use_cache": True, "return_dict": True}
+    logits = _twin(model, swaps)(input_ids=ids, position_ids=positions, **options).logits
+    reals, given, made, *_ = zip(*calls, strict=True)
+    require(reals == (*blocks, head.module), "the blocks do not run one after another")
+    expected = *made[:-2], head.norm(made[-2])
+    require(all(map(torch.equal, given[1:], expected)), "the model works between its blocks")
+    named = []
+    for match, (block, _, _, args, kwargs) in zip(matches, calls, strict=False):
+        named.append(match.signature.split(args, kwargs)[1])
+        match.check_arguments(block, named[-1])
+        require(named[-1].get(cache_argument()) is cache, "a block is given another cache")
+    return _Run(ids, positions, given[0], named, made[-1], logits)
+
+
+def _twin(module: nn.Module, swaps: dict[nn.Module, nn.Module]) -> Any:
+    """It shares every part that holds none of `swaps`."""
+    if module in swaps or swaps.keys().isdisjoint(module.modules()):
+        return swaps.get(module, module)
+    twin = bare_copy(module, deep=False)
+    for own, real in zip(tensor_tables(twin), tensor_tables(module), strict=True):
+        own.update(real)
+    children = child_table(module).items()
+    child_table(twin).update((k, None if v is None else _twin(v, swaps)) for k, v in children)
+    return twin
+
+
+def _inputs_of(
+    mixer: Pattern | None, index: int, runs: list[_Run], rotaries: dict[nn.Module, nn.Module]
+) -> BlockInputs:
+    require(mixer, "a block has no mixer")
+    mask: Any = runs[-1].calls[index].get("attention_mask")
+    if not isinstance(mixer, Attention):
+        require(mask is None, "a block has an unusual mask")
+        return BlockInputs()
+    require(isinstance(mask, Tensor) and mask.ndim == 4, "a block has an unusual mask")
+    seen, positions = (mask if mask.dtype is torch.bool else mask == 0)[0], runs[-1].positions
+    window = 0 if seen[0, -1, 0] else int(seen[0, -1].sum())
+    distance = positions.T - torch.arange(int(positions.max()) + 1, device="cpu")
+    band = (distance >= 0) & (distance < (window or torch.inf))
+    require(band.expand_as(seen).equal(seen), "attention is neither causal nor in a window")
+    if mixer.turn is None:
+        return BlockInputs(window=window)
+    for real, rotary in _ways_to_rotate(rotaries):
+        # A module fails in its own way on arguments that it does not take.
+        with contextlib.suppress(TypeError, IndexError, RuntimeError):
+            if all(_gives_angles(rotary, run, index) for run in runs):
+                return BlockInputs(dataclasses.replace(rotary, module=real), window)
+    raise NotFusable("the angles do not come from a rotary module")
+
+
+def _ways_to_rotate(rotaries: dict[nn.Module, nn.Module]) -> Iterator[tuple[nn.Module, Rotary]]:
+    for real, twin in rotaries.items():
+        kinds: Any = twin.rope_type
+        arguments = [(kind,) for kind in kinds] if isinstance(kinds, dict) else [()]
+        yield from ((real, Rotary(twin, *way)) for way in itertools.product(arguments, (0, 3)))
+
+
+def _gives_angles(rotary: Rotary, run: _Run, index: int) -> bool:
+    positions = torch.cat([run.positions[0], run.positions[0, -1:]])
+    given = run.calls[index]["position_embeddings"]
+    return all(map(torch.equal, rotary.angles(positions, run.x.dtype), given))
+
+
+def _numbers(holders: Iterable[object], name: str, usual: float) -> list[float]:
+    found = (getattr(holder, name, None) for holder in holders)
+    return [usual, *(float(each) for each in found if each is not None)]
+
+
+def _embedding(stack: Any, runs: list[_Run]) -> Embedding:
+    module, (run, _) = stack.get_input_embeddings(), runs
+    tables = [m for m in stack.children() if type(m) is nn.Embedding and m is not module]
+    root = float(torch.tensor(run.x.shape[2] ** 0.5, dtype=run.x.dtype, device="cpu"))
+    scales = [*_numbers([stack], "embedding_multiplier", 1.0), root]
+    for table, scale in itertools.product([None, *tables], scales):
+        found = Embedding(module, scale, table, None)
+        if not all(found(each.ids, each.positions).equal(each.x) for each in runs):
+            continue
+        if table is None and isinstance(module, nn.Embedding) and module.max_norm is None:
+            rows = F.embedding(run.ids, module.weight)
+            fitting = (each for each in scales if (rows * each).equal(run.x))
+            return dataclasses.replace(found, table_scale=next(fitting, None))
+        return found
+    raise NotFusable("the first hidden states are no scaled embedding")
+
+
+def _adjusted(head: Head, holders: tuple[object, ...], runs: list[_Run]) -> Head:
+    for divisor, factor, cap in itertools.product(
+        _numbers(holders, "logits_scaling", 1.0),
+        _numbers(holders, "logit_scale", 1.0),
+        _numbers(holders, "final_logit_softcapping", 0.0),
+    ):
+        found = dataclasses.replace(head, divisor=divisor, factor=factor, cap=cap)
+        if all(found.adjust(run.raw_logits).float().equal(run.logits.float()) for run in runs):
+            return dataclasses.replace(found, is_native=linear.is_linear(head.module))
+    raise NotFusable("the logits are changed in an unknown way after the head")
