@@ -5,9 +5,11 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from decoders import floats, in_steps, note, tokens
 
 import torch_tiers as tt
 from torch_tiers.errors import StorageError
+from torch_tiers.kernels import library
 from torch_tiers.storage import Extent
 from torch_tiers.tiers.plan.placement import TierBytes
 
@@ -171,6 +174,35 @@ def test_a_trace_shows_every_read_and_wait(subject, tmp_path):
         sorted(event["name"] for event in reads) == sorted(event["name"] for event in waits) != []
     )
     assert sum(event["args"]["bytes"] for event in events if event.get("cat") == "read") == nbytes
+
+
+def streamed_handles(subject):
+    weights = (p._weight for p in subject.model.model.layers.parameters() if hasattr(p, "_weight"))
+    return [weight.blob for weight in weights if weight.blob.resident is None]
+
+
+def test_lending_the_same_weights_again_enters_one_file_of_the_package(subject):
+    handles, native, files = streamed_handles(subject), library.load(), []
+    with subject.store.native_reads.lend(native, handles):
+        pass
+    sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code))
+    with subject.store.native_reads.lend(native, handles):
+        pass
+    sys.setprofile(None)
+    names = {Path(code.co_filename).name for code in files}
+    assert names == {"native_reads.py", "contextlib.py"}
+
+
+def test_native_calls_and_python_share_the_planned_staging(subject):
+    pool, staging_bytes = subject.store.pool, subject.store.split.staging_bytes
+    subject.hold(0)
+    assert subject.is_right() and pool.peak_bytes <= staging_bytes
+    with subject.store.native_reads.lend(library.load(), streamed_handles(subject)):
+        pass
+    assert 0 < pool.live_bytes <= staging_bytes
+    tt.empty_cache()
+    assert pool.live_bytes == pool.cached_bytes == 0
+    assert subject.is_right()
 
 
 def test_a_prompt_reads_each_expert_at_most_once(mixture):

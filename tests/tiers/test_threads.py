@@ -119,4 +119,5 @@ def test_reads_follow_the_order_of_use_and_not_of_structure():
         net(x)
     # The ring's depth is the slack: it has read that far into the pass to come.
     assert abs(tt.report(net).bytes_read - before - 20 * 9 * layer_bytes) <= 8 * layer_bytes
-    assert len(net[0].weight._weight.blob.store.prefetcher._ahead) >= 4
+    (ahead,) = net[0].weight._weight.blob.store.read_queue._ahead.values()
+    assert len(ahead) >= 4

@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 from concurrent import futures
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 
 import torch_tiers as tt
 from torch_tiers.storage import Extent
-from torch_tiers.tiers.runtime.reader import Prefetcher, Read
+from torch_tiers.tiers.runtime.read_queue import Lane, Read, ReadQueue
 
 PARTS = [None, ..., True, 1, slice(1, None, 2), [0, 2], torch.eye(3).bool()]
 PARTS += [torch.arange(6) % 3 == 0, (torch.arange(6) % 3 == 0).byte()]
@@ -80,16 +81,28 @@ def test_a_buffer_that_is_a_view_is_saved_with_the_values_that_it_shows(values, 
 
 
 def test_a_failed_read_takes_the_failures_of_those_after_it_along():
-    def run():
+    def read(*_):
         if is_broken:
             raise tt.StorageError("cut short")
         return torch.ones(1)
 
-    prefetcher, is_broken = Prefetcher(2), True
-    first, second = (Read(key, "weight", run) for key in range(2))
-    prefetcher.expect([first, second])
-    futures.wait(prefetcher._ahead.values())
+    queue, lane, is_broken = ReadQueue(), Lane(2), True
+    first, second = (Read("weight", SimpleNamespace(read=read), 0, 1, key=key) for key in range(2))
+    queue.expect(lane, [first, second])
+    futures.wait(queue._ahead[lane].values())
     with pytest.raises(tt.StorageError):
-        prefetcher.take(first, [second])
+        queue.take(lane, first, [second])
     is_broken = False
-    assert prefetcher.take(second, []).item() == 1
+    assert queue.take(lane, second, []).item() == 1
+
+
+def test_one_lane_keeps_its_reads_while_another_moves_on():
+    starts = []
+    extent = SimpleNamespace(read=lambda start, *_: starts.append(start))
+    queue, weights, pages = ReadQueue(), Lane(1), Lane(1)
+    reads = [Read("weight", extent, start, start + 1, key=start) for start in range(2)]
+    for lane, read in zip((weights, pages), reads, strict=True):
+        queue.expect(lane, [read])
+    for lane, read in zip((weights, pages), reads, strict=True):
+        queue.take(lane, read, [])
+    assert sorted(starts) == [0, 1]

@@ -11,7 +11,7 @@ from tuning_subjects import TOKENS, loss_of, plain, streamed, train, trainable, 
 import torch_tiers as tt
 from torch_tiers.integrations.huggingface.trainer import Trainer
 from torch_tiers.quant.tensor import WeightTensor
-from torch_tiers.tiers.runtime.reader import Prefetcher
+from torch_tiers.tiers.runtime.read_queue import ReadQueue
 
 DATA = [{"input_ids": ids, "labels": ids} for ids in TOKENS]
 # An `eps` this large keeps the rounding of a gradient near zero from deciding its sign.
@@ -85,13 +85,13 @@ def test_every_read_of_a_backward_pass_is_started_ahead(tiny_lm, strategy, monke
     model, ahead = with_lora(tt.checkpoint(streamed(tiny_lm), strategy)), []
     for _ in range(2):
         gradients(model)
-    loss, take = loss_of(model, TOKENS[:2]), Prefetcher.take
+    loss, take = loss_of(model, TOKENS[:2]), ReadQueue.take
 
-    def watched(self, read, upcoming):
-        ahead.append(read.key in self._ahead)
-        return take(self, read, upcoming)
+    def watched(self, lane, read, upcoming):
+        ahead.append(read.key in self._ahead[lane])
+        return take(self, lane, read, upcoming)
 
-    monkeypatch.setattr(Prefetcher, "take", watched)
+    monkeypatch.setattr(ReadQueue, "take", watched)
     loss.backward()
     assert len(ahead) >= 2 * 7
     assert all(ahead)

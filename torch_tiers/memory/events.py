@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import logging
 import os
 import threading
@@ -83,9 +84,8 @@ def trace(path: PathLike) -> Iterator[None]:
         timeline.write()
 
 
-def tracing() -> bool:
-    """Whether a trace is open."""
-    return bool(_timelines)
+tracing = functools.partial(bool, _timelines)
+"""Whether a trace is open. Every product asks, so the call runs no Python."""
 
 
 def span(category: str, name: str, **args: object) -> AbstractContextManager[None]:

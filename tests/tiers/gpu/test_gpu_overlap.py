@@ -7,7 +7,7 @@ from torch import nn
 
 import torch_tiers as tt
 from torch_tiers._base.units import MiB
-from torch_tiers.tiers.runtime import reader
+from torch_tiers.tiers.runtime import read_queue
 
 PASSES = 2
 
@@ -18,8 +18,8 @@ class Disk:
     def __init__(self, machine):
         self.machine, self.bytes_per_s, self.free_at, self.busy_s = machine, 1e9, 0.0, 0.0
 
-    def submit(self, run):
-        data = run()
+    def submit(self, run, read):
+        data = run(read)
         self.busy_s += data.nbytes / self.bytes_per_s
         self.free_at = max(self.free_at, self.machine.now) + data.nbytes / self.bytes_per_s
         return Reading(self.machine, data, self.free_at)
@@ -52,7 +52,7 @@ def layers():
 @pytest.mark.parametrize("ram_mib", [48, 256], ids=["with disk", "without"])
 def test_a_pass_takes_little_longer_than_its_slowest_stage(machine, rig, monkeypatch, ram_mib):
     disk = Disk(machine)
-    monkeypatch.setattr(reader, "ThreadPoolExecutor", lambda *_: disk)
+    monkeypatch.setattr(read_queue, "ThreadPoolExecutor", lambda *_: disk)
     net = tt.offload(layers(), gpu=64 * MiB, ram=ram_mib * MiB)
     report, x = tt.report(net), torch.ones(1, 512).to(rig.device)
     assert bool(report.disk_bytes) == (ram_mib == 48) and report.gpu_bytes and report.ram_bytes

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable
 
 import torch
 
 from torch_tiers.memory import events
 from torch_tiers.storage import READ_SLACK_BYTES, Allocate, Extent, Scratch, pages
-from torch_tiers.tiers.runtime.reader import Reader
+from torch_tiers.tiers.runtime.read_queue import Read, ReadQueue
 
 
 class DiskCopy:
@@ -20,18 +18,13 @@ class DiskCopy:
     """
 
     def __init__(
-        self,
-        name: str,
-        cuts: list[int],
-        source: Extent | None,
-        reader: Reader,
-        scratch: Scratch,
+        self, name: str, cuts: list[int], source: Extent | None, queue: ReadQueue, scratch: Scratch
     ) -> None:
         self.source = source
         self.rewritten: set[int] = set()
         """The chunks that are in scratch space."""
         self.name, self.cuts = name, cuts
-        self._reader, self._scratch = reader, scratch
+        self._queue, self._scratch = queue, scratch
         self._claimed: Extent | None = None
         self.largest_bytes = max((b - a for a, b in itertools.pairwise(cuts)), default=0)
 
@@ -42,13 +35,6 @@ class DiskCopy:
     def extent(self, index: int) -> Extent | None:
         """All of the handle's range in the file that has this chunk."""
         return self._claimed if index in self.rewritten else self.source
-
-    def deferred_read(
-        self, extent: Extent, start: int, stop: int, staged: bool
-    ) -> Callable[[], torch.Tensor]:
-        """A read that any thread may run later, and that keeps only the file alive."""
-        allocate = self._reader.slot if staged else pages
-        return functools.partial(self._reader.read, self.name, extent, start, stop, allocate)
 
     def load(self, index: int) -> torch.Tensor:
         """One chunk, in memory of its own that any other of the chunks could take over."""
@@ -84,9 +70,6 @@ class DiskCopy:
 
     def _load(self, index: int, start: int, stop: int, allocate: Allocate) -> torch.Tensor:
         if (extent := self.extent(index)) is not None:
-            return self._reader.read(self.name, extent, start, stop, allocate)
-        return (
-            pages(stop - start)
-            if allocate is pages
-            else allocate(stop - start)[: stop - start].zero_()
-        )
+            return self._queue.read(Read(self.name, extent, start, stop, allocate))
+        zeros = allocate(stop - start)[: stop - start]
+        return zeros if allocate is pages else zeros.zero_()

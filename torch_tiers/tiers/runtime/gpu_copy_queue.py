@@ -14,7 +14,7 @@ from torch_tiers.memory import events
 from torch_tiers.memory.caches import register_cache
 from torch_tiers.memory.device_link import Arrival, Link, PinnedPool, PinnedSlices
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
-from torch_tiers.tiers.runtime.reader import Prefetcher, Read
+from torch_tiers.tiers.runtime.read_queue import Lane, Read, ReadQueue
 
 # We look so many times as far ahead as we copy: less often, and early enough for a slow disk.
 _HORIZON = 8
@@ -35,7 +35,7 @@ class GpuCopyQueue:
     The CPU runs ahead of a GPU. It is held back only where it would run out of staging buffers.
     """
 
-    def __init__(self, link: Link, prefetcher: Prefetcher, split: BudgetSplit) -> None:
+    def __init__(self, link: Link, queue: ReadQueue, lane: Lane, split: BudgetSplit) -> None:
         self.link = link
         self.bytes_sent = 0
         self.slices = PinnedSlices(link.device, split.staging_bytes)
@@ -45,7 +45,7 @@ class GpuCopyQueue:
         self._results = PinnedPool(link.device, split.slot_bytes)
         self._reads_ahead = True
         """Whether anything is on disk, and so worth looking further ahead for."""
-        self._prefetcher = prefetcher
+        self._queue, self._lane = queue, lane
         self._depth = split.depth
         # One staging buffer is being read into for the chunk at hand.
         self._most_leases = split.slots - split.read_depth - 1
@@ -59,7 +59,7 @@ class GpuCopyQueue:
         self._reads: dict[Hashable, Read] = {}
         """All that are expected and are still on disk, in order."""
         self._are_reads_stale = False
-        """Whether the prefetcher has yet to hear of a change to them."""
+        """Whether the read queue has yet to hear of a change to them."""
         self._lock = threading.RLock()  # Guards all of the above.
         register_cache(self)
 
@@ -144,7 +144,7 @@ class GpuCopyQueue:
         source = fetch.source
         if isinstance(source, Read):
             self._reads.pop(fetch.key, None)
-            source = self._prefetcher.take(source, self._reads.values())
+            source = self._queue.take(self._lane, source, self._reads.values())
         self._start(arrival, fetch, source)
 
     def _send_ahead(self, new: list[Fetch]) -> None:
@@ -157,11 +157,11 @@ class GpuCopyQueue:
             unsent.popleft()
         if self._are_reads_stale:
             self._are_reads_stale = False
-            self._prefetcher.expect(self._reads.values())
+            self._queue.expect(self._lane, self._reads.values())
 
     def _start_if_ready(self, fetch: Fetch) -> bool:
-        source = fetch.source
-        data = self._prefetcher.take_if_done(source) if isinstance(source, Read) else source
+        found = fetch.source
+        data = self._queue.take_if_done(self._lane, found) if isinstance(found, Read) else found
         if data is not None:
             self._start(self._ahead[fetch.key], fetch, data)
         return data is not None

@@ -14,11 +14,11 @@ from torch_tiers.memory.device_link import pinned
 from torch_tiers.memory.slabs import Slabs
 from torch_tiers.quant.blob import Use
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier
-from torch_tiers.tiers.runtime.access_order import Request
 from torch_tiers.tiers.runtime.disk_copy import DiskCopy
 from torch_tiers.tiers.runtime.gpu_copy_queue import Fetch
 from torch_tiers.tiers.runtime.handle import Handle, HandleGroup, Owner, Span
-from torch_tiers.tiers.runtime.reader import Read
+from torch_tiers.tiers.runtime.read_queue import Read
+from torch_tiers.tiers.runtime.read_schedule import Request
 
 
 class _LeftInParent(dict[int, torch.Tensor]):
@@ -102,8 +102,7 @@ class GpuHandle(Handle):
 
     def announce_in_place(self, ranges: Iterable[tuple[int, int]]) -> None:
         if self._counted[Tier.DISK]:
-            requests = self._group.schedule.with_next_stack(self.serial, self.item, ranges)
-            super().prefetch(requests, Use.COMPUTE)
+            super().prefetch(self._with_next_stack(ranges), Use.COMPUTE)
 
     def send(self, result: torch.Tensor) -> torch.Tensor:
         return self._copy_queue.send(result)
@@ -114,12 +113,6 @@ class GpuHandle(Handle):
 
     def recover(self) -> bool:
         return self.store.recover()
-
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        return self._joined(start, stop, self.device)
-
-    def read_into_ram(self, start: int, stop: int) -> torch.Tensor:
-        return self._joined(start, stop, torch.device("cpu"))
 
     def write(self, start: int, data: torch.Tensor) -> None:
         with self._group.lock:
@@ -211,12 +204,6 @@ class GpuHandle(Handle):
         if isinstance(found, Read) or found.is_cpu:
             return Fetch(key, self.name, stop - start, found)
         return found
-
-    def _joined(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
-        if (resident := self.resident) is not None:
-            return resident[start:stop].to(device)
-        parts = [self._fetch_now(span).to(device) for span in self.spans(start, stop)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _fetches(ranges: Iterable[tuple[Handle, Sequence[Span]]]) -> Iterator[Fetch]:

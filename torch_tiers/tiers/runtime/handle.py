@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -18,15 +19,14 @@ from torch_tiers.memory import events
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Blob, Use
-from torch_tiers.storage import Extent, pages
+from torch_tiers.storage import Allocate, Extent, pages
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier, tier_totals
-from torch_tiers.tiers.runtime.access_order import Request
 from torch_tiers.tiers.runtime.chunk_table import ChunkTable
 from torch_tiers.tiers.runtime.disk_copy import DiskCopy
 from torch_tiers.tiers.runtime.gpu_copy_queue import GpuCopyQueue
 from torch_tiers.tiers.runtime.ledger import Ledger
-from torch_tiers.tiers.runtime.read_schedule import ReadSchedule
-from torch_tiers.tiers.runtime.reader import Prefetcher, Read
+from torch_tiers.tiers.runtime.read_queue import Lane, Read, ReadQueue
+from torch_tiers.tiers.runtime.read_schedule import ReadSchedule, Request
 
 Span = tuple[int, int, int]
 """The index of a chunk, and a range of the handle's bytes that lies within it."""
@@ -54,8 +54,9 @@ class HandleGroup:
     device: torch.device
     near: Tier
     """The tier on which the weights are multiplied."""
-    pool: MemoryPool
-    prefetcher: Prefetcher
+    queue: ReadQueue
+    weight_lane: Lane
+    page_lane: Lane
     copy_queue: GpuCopyQueue | None
     follows_use: bool = True
     """Whether the hottest slices of stacks take the places of the coldest."""
@@ -78,6 +79,16 @@ class HandleGroup:
             for handle in handles:
                 handle.catch_up()
             return handles
+
+    def note_structure(self, handles: list[Handle]) -> None:
+        """Takes all the handles, in order and newly placed, to tell what follows each."""
+        for first, second in itertools.pairwise(handles):
+            is_next = second.position == first.position + 1
+            is_pair = is_next and first.item.slices == second.item.slices > 0
+            first.next_stack = (second.serial, second.item.slice_bytes) if is_pair else None
+        streamed = (h for h in handles if h.tier_bytes(self.near) < h.nbytes)
+        dense = [(h.serial, h.nbytes) for h in streamed if h.item.kind is Kind.DENSE]
+        self.schedule.set_structure(dense)
 
     def upcoming_spans(self, use: Use) -> Iterator[tuple[Handle, list[Span]]]:
         for request in self.schedule.upcoming(use):
@@ -111,6 +122,8 @@ class Handle(Blob):
         self.heat = [0.0] * len(self.tiers)
         self.is_borrowed = False
         """Whether `resident` is another's memory, which is to be copied if it stays."""
+        self.next_stack: tuple[int, int] | None = None
+        """The serial and the slices' size of the stack that has the rest of its experts."""
         self.disk, self.table = disk, ChunkTable()
         self.table_address = self.table.address
         self._group = group
@@ -123,7 +136,7 @@ class Handle(Blob):
 
     @property
     def pool(self) -> MemoryPool:
-        return self._group.pool
+        return self._group.weight_lane.pool
 
     @property
     def source(self) -> Extent | None:
@@ -167,14 +180,19 @@ class Handle(Blob):
             found = self._find(span)
             if isinstance(found, Read):
                 upcoming = itertools.chain(self.reads(spans[done:]), group.upcoming_reads(use))
-                found = group.prefetcher.take(found, upcoming)
+                found = group.queue.take(group.weight_lane, found, upcoming)
             yield span[1], found
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        if (resident := self.resident) is not None:
-            return resident[start:stop]
-        parts = [self._fetch_now(span) for span in self.spans(start, stop)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return self._joined(start, stop, self.device)
+
+    def read_into_ram(self, start: int, stop: int) -> torch.Tensor:
+        return self._joined(start, stop, torch.device("cpu"))
+
+    def read_soon(self, start: int, stop: int) -> list[torch.Tensor | Future[torch.Tensor]]:
+        """The range's chunks on the CPU, or their reads. It leaves the weights' lane alone."""
+        found = map(self._find, self.spans(start, stop))
+        return [self._group.queue.submit(x) if isinstance(x, Read) else x for x in found]
 
     def write(self, start: int, data: torch.Tensor) -> None:
         with self._group.lock:
@@ -198,13 +216,12 @@ class Handle(Blob):
 
     def announce(self, ranges: Iterable[tuple[int, int]]) -> None:
         if self.resident is None:
-            requests = self._group.schedule.with_next_stack(self.serial, self.item, ranges)
-            self.prefetch(requests, Use.COMPUTE)
+            self.prefetch(self._with_next_stack(ranges), Use.COMPUTE)
 
     def prefetch(self, requests: Iterable[Request], use: Use) -> None:
         """Starts to fetch ranges, of any handles of its group, that this thread will ask for."""
         self._group.schedule.announce(requests)
-        self._group.prefetcher.expect(self._group.upcoming_reads(use))
+        self._group.queue.expect(self._group.weight_lane, self._group.upcoming_reads(use))
 
     def make_room(self, nbytes: int) -> None:
         self.store.make_room(nbytes)
@@ -300,7 +317,16 @@ class Handle(Blob):
     def _whole_copy(self) -> torch.Tensor:
         return self.disk.load_whole() if self.resident is None else _copy(self.resident)
 
-    def _find(self, span: Span, *, staged: bool = True) -> torch.Tensor | Read:
+    def _with_next_stack(self, ranges: Iterable[tuple[int, int]]) -> list[Request]:
+        """The ranges, and the same slices of the stack beside it: an expert spans both."""
+        found = [Request(self.serial, start, stop) for start, stop in ranges]
+        if (next_stack := self.next_stack) is not None:
+            serial, size = next_stack
+            starts = [request.start // self.item.slice_bytes * size for request in found]
+            found += [Request(serial, start, start + size) for start in starts]
+        return found
+
+    def _find(self, span: Span, allocate: Allocate | None = None) -> torch.Tensor | Read:
         index, start, stop = span
         with self._taken_back() if self.item.kind is Kind.ROUTED else _AS_IT_IS:
             if (held := self._held.get(index)) is not None:
@@ -308,7 +334,7 @@ class Handle(Blob):
         key = self.serial, self._versions[index], start, stop
         if (extent := self.disk.extent(index)) is None:
             return pages(stop - start)
-        return Read(key, self.name, self.disk.deferred_read(extent, start, stop, staged))
+        return Read(self.name, extent, start, stop, allocate or self._group.weight_lane.buffer, key)
 
     @contextmanager
     def _taken_back(self) -> Iterator[None]:
@@ -317,8 +343,14 @@ class Handle(Blob):
             yield
 
     def _fetch_now(self, span: Span) -> torch.Tensor:
-        found = self._find(span, staged=False)
-        return found.run() if isinstance(found, Read) else found
+        found = self._find(span, pages)
+        return self._group.queue.read(found) if isinstance(found, Read) else found
+
+    def _joined(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
+        if (resident := self.resident) is not None:
+            return resident[start:stop].to(device)
+        parts = [self._fetch_now(span).to(device) for span in self.spans(start, stop)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _view_whole(self, data: torch.Tensor) -> None:
         with torch.inference_mode(False):

@@ -13,7 +13,6 @@ from torch_tiers.tiers.plan.budget_split import BudgetSplit, split_budget
 from torch_tiers.tiers.plan.placement import Kind, Tier, TierBytes, tier_totals
 from torch_tiers.tiers.plan.policies import Heat
 from torch_tiers.tiers.runtime.handle import Handle, HandleGroup
-from torch_tiers.tiers.runtime.read_schedule import Member
 
 # A resident slice keeps its place against one that is up to this much hotter.
 _INCUMBENCY = 1.25
@@ -51,7 +50,7 @@ class Mover:
             try:
                 self._rearrange(self._targets(handles), fill)
             finally:
-                self.group.schedule.set_structure([self._member(h) for h in handles])
+                self.group.note_structure(handles)
 
     def place_new(self, handle: Handle) -> None:
         """Gives an unwritten handle what the others have left. On the CPU that is all or none."""
@@ -108,10 +107,6 @@ class Mover:
         items, cuts = [h.item for h in handles], [h.cuts for h in handles]
         wanted = self.split.budget.policy._place(items, cuts, limits, self._heat(handles))
         return list(zip(handles, wanted, strict=True))
-
-    def _member(self, handle: Handle) -> Member:
-        is_streamed = handle.tier_bytes(self.group.near) < handle.nbytes
-        return Member(handle.serial, handle.position, handle.item, is_streamed)
 
     def _heat(self, handles: list[Handle]) -> Heat:
         """Where the cap on the disk leaves no space for some stacks, those keep their places."""

@@ -6,25 +6,28 @@ import bisect
 import ctypes
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from torch_tiers._base.units import MiB, round_up
+from torch_tiers._base.units import round_up
 from torch_tiers.kernels.chunks import Chunk, Fetch, ReaderThreads, Reading
 from torch_tiers.kernels.native import Native
 from torch_tiers.memory import events
-from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Use
 from torch_tiers.storage import READ_SLACK_BYTES, Extent
 from torch_tiers.tiers.plan.budget_split import PAGES_IN_FLIGHT
 from torch_tiers.tiers.runtime.chunk_table import locate
 from torch_tiers.tiers.runtime.handle import Handle, HandleGroup
-from torch_tiers.tiers.runtime.reader import Reader
+from torch_tiers.tiers.runtime.read_queue import Read, ReadQueue
 
 _ALIGNMENT = 4096
+# A token's weights flush the interpreter from the CPU's caches, so loops over them run in C.
+_is_lent, _largest_bytes = attrgetter("table.is_lent"), attrgetter("disk.largest_bytes")
+_owner, _page_bytes = attrgetter("owner"), attrgetter("extent.nbytes")
 
 
 class PageCopy:
@@ -40,81 +43,97 @@ class PageCopy:
 
 
 class NativeReads:
-    """Of one store. Calls take turns under the group's lock, so the mover waits for a call's end.
+    """Hands a store's read queue to the library, whose threads then fill the staging buffers.
 
-    The library reads only what has passed its checksums in the file as it now is. Every other
-    read comes back here, to the code that checks it or names its fault.
+    Calls take turns under the group's lock, so the mover waits for a call's end. The library reads
+    only what has passed its checksums in the file as it now is. Every other read comes back to
+    the queue, to the code that checks it or names its fault.
     """
 
-    def __init__(self, group: HandleGroup, reader: Reader, slots: int, slot_bytes: int) -> None:
-        self._group, self._reader = group, reader
-        self._slots, self._slot_bytes = slots, slot_bytes
+    def __init__(self, group: HandleGroup, slots: int) -> None:
+        self._group, self._slots = group, slots
         self._threads: ReaderThreads | None = None
-        self.page_pool = MemoryPool(cache_limit=PAGES_IN_FLIGHT * 2 * MiB)
-        """For pages that are larger than the weights' buffers."""
+        self._checked = _CheckedReads(group.queue, group.by_serial)
+        self._reading = Reading(fetch=Fetch(self._checked.fetch))
+        self._sizes = 0, 0
+        """The largest chunk and page for which `_reading` has its slots."""
 
     @contextmanager
     def lend(
         self, native: Native, handles: Sequence[Handle], pages: Sequence[PageCopy] = ()
     ) -> Iterator[Reading]:
         """A read that fails inside the block is raised in place of the block's own error."""
-        group = self._group
+        group, reading, checked = self._group, self._reading, self._checked
         with group.lock:
-            if self._threads is None or self._threads.pid != os.getpid():
-                self._threads = ReaderThreads(native)
-            for handle in handles:
-                handle.lend()
-            for first in handles[:1]:
-                group.schedule.begin(first.serial, first.item, 0, first.nbytes, Use.COMPUTE)
-            group.prefetcher.trim()  # The two share one ring's worth of buffers.
-            # Short chunks, such as experts, share a buffer, so that more can be read at once.
-            page_bytes = max((page.extent.nbytes for page in pages), default=0)
-            largest_bytes = max([page_bytes, *(handle.disk.largest_bytes for handle in handles)])
-            step = round_up(largest_bytes + READ_SLACK_BYTES, _ALIGNMENT)
-            pool, count, slot_bytes = group.pool, self._slots, self._slot_bytes
-            if page_bytes + READ_SLACK_BYTES > slot_bytes:
-                pool, count, slot_bytes = self.page_pool, PAGES_IN_FLIGHT, step
-            buffers = [pool.empty(slot_bytes, torch.uint8) for _ in range(count)]
-            starts = range(0, max(slot_bytes - step, 0) + 1, step)
-            slots = [buffer.data_ptr() + start for buffer in buffers for start in starts]
-            addresses = (ctypes.c_void_p * len(slots))(*slots)
-            call = _Callbacks(group, self._reader, pages)
-            sizes = len(slots), min(step, slot_bytes)
-            reading = Reading(
-                self._threads.address, addresses, *sizes, Fetch(call.fetch), events.tracing()
-            )
+            if not all(map(_is_lent, handles)):
+                for handle in handles:
+                    handle.lend()
+            chunk_bytes = max(map(_largest_bytes, handles), default=0)
+            sizes = chunk_bytes, max(map(_page_bytes, pages), default=0)
+            # This name keeps them to the end of the call, whatever other threads do to the queue.
+            buffers = group.queue.native_buffers
+            if not buffers or sizes != self._sizes:
+                del buffers
+                buffers = self._take_over(native, handles, sizes)
+            checked.pages = dict(zip(map(_owner, pages), pages, strict=True))
+            reading.is_traced, reading.bytes_read = events.tracing(), 0
             try:
                 yield reading
             except BaseException:
                 group.wants_placing = True  # A read that failed has left its place empty.
                 for handle in handles:
                     handle.take_back()
-                if call.errors:
-                    raise call.errors[0] from call.errors[0].__cause__
+                if checked.errors:
+                    raise checked.errors[0] from checked.errors[0].__cause__
                 raise
             finally:
-                self._reader.count(reading.bytes_read)
+                checked.pages, checked.errors = {}, []
+                with group.queue.lock:
+                    group.queue.bytes_read += reading.bytes_read
+
+    def _take_over(
+        self, native: Native, handles: Sequence[Handle], sizes: tuple[int, int]
+    ) -> list[torch.Tensor]:
+        """Stops the queue's lanes, and cuts their staging buffers into slots for the library."""
+        group, reading = self._group, self._reading
+        if self._threads is None or self._threads.pid != os.getpid():
+            self._threads = ReaderThreads(native)
+            reading.reader = self._threads.address
+        for first in handles[:1]:  # The lanes learn to stop short of it.
+            group.schedule.begin(first.serial, first.item, 0, first.nbytes, Use.COMPUTE)
+        group.queue.trim()
+        # Short chunks, such as experts, share a buffer, so that more can be read at once.
+        step = round_up(max(sizes) + READ_SLACK_BYTES, _ALIGNMENT)
+        lane, count, nbytes = group.weight_lane, self._slots, group.weight_lane.slot_bytes
+        if sizes[1] + READ_SLACK_BYTES > nbytes:
+            lane, count, nbytes = group.page_lane, PAGES_IN_FLIGHT, step
+        buffers = [lane.buffer(nbytes) for _ in range(count)]
+        starts = range(0, max(nbytes - step, 0) + 1, step)
+        slots = [buffer.data_ptr() + start for buffer in buffers for start in starts]
+        reading.slots = (ctypes.c_void_p * len(slots))(*slots)
+        reading.slot_count, reading.slot_bytes = len(slots), min(step, nbytes)
+        self._sizes, group.queue.native_buffers = sizes, buffers
+        return buffers
 
 
-class _Callbacks:
-    def __init__(self, group: HandleGroup, reader: Reader, pages: Sequence[PageCopy]) -> None:
+class _CheckedReads:
+    def __init__(self, queue: ReadQueue, handles: Mapping[int, Handle]) -> None:
+        self._queue, self._handles = queue, handles
+        self.pages: dict[int, PageCopy] = {}
         self.errors: list[BaseException] = []
-        self._handles, self._reader = group.by_serial, reader
-        self._pages = {page.owner: page.extent for page in pages}
 
     def fetch(self, pointer: Any, address: int) -> int | None:
         """Runs on a reading thread, while the calling thread holds the group's lock."""
         try:
             chunk: Chunk = pointer.contents
             allocate = functools.partial(_memory_at, address)
-            if (extent := self._pages.get(chunk.owner)) is not None:
-                return self._reader.read(
-                    PageCopy.NAME, extent, 0, chunk.nbytes, allocate
-                ).data_ptr()
-            disk = self._handles[chunk.owner].disk
-            index = bisect.bisect_left(disk.cuts, chunk.start)
-            data = disk.load_into(index, allocate)
-            locate(chunk, disk, index)
+            if (page := self.pages.get(chunk.owner)) is not None:
+                read = Read(page.NAME, page.extent, 0, chunk.nbytes, allocate)
+                return self._queue.read(read).data_ptr()
+            handle = self._handles[chunk.owner]
+            index = bisect.bisect_left(handle.cuts, chunk.start)
+            data = handle.disk.load_into(index, allocate)
+            locate(chunk, handle.disk, index)
             return data.data_ptr()
         except BaseException as error:  # It cannot pass through the library.
             self.errors.append(error)

@@ -6,7 +6,6 @@ may move to any tier, is written to disk at most once, and can be shared by copi
 
 from __future__ import annotations
 
-import functools
 import itertools
 import sys
 import weakref
@@ -19,13 +18,12 @@ from torch import Tensor
 from torch_tiers._base.mappings import mapping
 from torch_tiers._base.units import KiB
 from torch_tiers.errors import BudgetError, StorageError
-from torch_tiers.storage import Scratch, pages
-from torch_tiers.tiers.plan.budget_split import PAGES_IN_FLIGHT
+from torch_tiers.storage import Allocate, Scratch, pages
 from torch_tiers.tiers.plan.placement import Tier, TierBytes
 from torch_tiers.tiers.runtime.handle import HandleGroup
 from torch_tiers.tiers.runtime.ledger import Ledger
 from torch_tiers.tiers.runtime.native_reads import NativeReads, PageCopy
-from torch_tiers.tiers.runtime.reader import Prefetcher, Read, Reader
+from torch_tiers.tiers.runtime.read_queue import Read
 
 _NO_LIMITS = TierBytes(1 << 62, 1 << 62)
 # Growth by less than this, in all layers together, is not worth a measurement of the process.
@@ -101,27 +99,25 @@ class PageStore(PageSpace):
 
     # Without a `__dict__`, a search for the tensors that a cache holds ends here.
     __slots__ = (
-        *("_caps", "_group", "_limits", "_make_room", "_native_reads", "_prefetcher", "_reader"),
+        *("_caps", "_group", "_limits", "_make_room", "_native_reads"),
         *("_scratch", "_sealed", "_untold_bytes", "ledger", "tick"),
     )
 
     def __init__(
         self,
         group: HandleGroup,
-        reader: Reader,
         native_reads: NativeReads,
         scratch: Scratch,
         make_room: weakref.WeakMethod[Callable[[int], None]],
     ) -> None:
         self.ledger, self.tick, self._untold_bytes = Ledger(), 0, 0
-        self._group, self._reader, self._make_room = group, reader, make_room
+        self._group, self._make_room = group, make_room
         # A file of their own closes with the last page. A cap must see all that is written.
         self._scratch = Scratch(scratch.folder) if scratch.limit_bytes is None else scratch
         self._sealed: weakref.WeakSet[Page] = weakref.WeakSet()
         self._limits = self._caps = _NO_LIMITS
         """What the plan leaves the pages, and what measured memory does."""
         self._native_reads = native_reads
-        self._prefetcher = Prefetcher(PAGES_IN_FLIGHT - 2)
 
     @property
     def total_bytes(self) -> int:
@@ -152,8 +148,9 @@ class PageStore(PageSpace):
     def fetch(self, page: Page, upcoming: Iterable[Page] = ()) -> Tensor:
         if (data := page.data) is not None:
             return data
-        reads = (self._read(each, self._staging) for each in upcoming if each.data is None)
-        return self._prefetcher.take(self._read(page, self._staging), reads)
+        lane = self._group.page_lane
+        reads = (_read(each, lane.buffer) for each in upcoming if each.data is None)
+        return self._group.queue.take(lane, _read(page, lane.buffer), reads)
 
     def next_call(self) -> PageStore:
         """Pages count as idle until their recency is given the new tick."""
@@ -229,7 +226,7 @@ class PageStore(PageSpace):
                     self.make_room(page.nbytes)
                 if self._free_bytes(near) < page.nbytes:
                     return
-                data = self._read(page, pages).run() if page.data is None else page.data
+                data = self._group.queue.read(_read(page)) if page.data is None else page.data
                 with torch.inference_mode(False):
                     page.data = data.to(self._group.device)
                 page.count(near, page.nbytes)
@@ -251,14 +248,10 @@ class PageStore(PageSpace):
         page.data = None
         return page.count(Tier.DISK, page.nbytes)
 
-    def _read(self, page: Page, allocate: Callable[[int], Tensor]) -> Read:
-        assert page.disk is not None
-        name, extent = page.disk.NAME, page.disk.extent
-        run = functools.partial(self._reader.read, name, extent, 0, page.nbytes, allocate)
-        return Read(page.serial, name, run)
 
-    def _staging(self, nbytes: int) -> Tensor:
-        return self._native_reads.page_pool.empty(nbytes, torch.uint8)
+def _read(page: Page, allocate: Allocate = pages) -> Read:
+    assert page.disk is not None
+    return Read(page.disk.NAME, page.disk.extent, 0, page.nbytes, allocate, page.serial)
 
 
 def _zeros(nbytes: int, device: torch.device) -> Tensor:

@@ -11,15 +11,15 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from torch_tiers._base.units import MiB
 from torch_tiers.errors import BudgetError
 from torch_tiers.memory.device import open_device
 from torch_tiers.memory.device_link import Link, PinnedPool
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Blob, Use
 from torch_tiers.storage import Extent, Scratch
-from torch_tiers.tiers.plan.budget_split import BudgetSplit
+from torch_tiers.tiers.plan.budget_split import PAGES_IN_FLIGHT, BudgetSplit
 from torch_tiers.tiers.plan.placement import Item, Tier, TierBytes
-from torch_tiers.tiers.runtime.access_order import Request
 from torch_tiers.tiers.runtime.disk_copy import DiskCopy
 from torch_tiers.tiers.runtime.governor import Governor, Kept
 from torch_tiers.tiers.runtime.gpu_copy_queue import GpuCopyQueue
@@ -29,7 +29,8 @@ from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.mover import Mover
 from torch_tiers.tiers.runtime.native_reads import NativeReads
 from torch_tiers.tiers.runtime.pages import PageStore
-from torch_tiers.tiers.runtime.reader import Prefetcher, Reader
+from torch_tiers.tiers.runtime.read_queue import Lane, ReadQueue
+from torch_tiers.tiers.runtime.read_schedule import Request
 from torch_tiers.tiers.runtime.tier_governors import GpuGovernor, RamGovernor
 
 _stores: weakref.WeakSet[Store] = weakref.WeakSet()
@@ -40,14 +41,13 @@ class Store:
 
     def __init__(self, split: BudgetSplit) -> None:
         self._group = group = _new_group(split)
-        self.device, self.pool = group.device, group.pool
-        self.ledger, self.prefetcher = group.ledger, group.prefetcher
+        self.device, self.pool = group.device, group.weight_lane.pool
+        self.ledger, self.read_queue = group.ledger, group.queue
         self.scratch = Scratch(split.budget.folder, _scratch_limit(split))
-        self._reader = Reader(self.pool, split.slot_bytes)
-        self.native_reads = NativeReads(group, self._reader, split.slots, split.slot_bytes)
+        self.native_reads = NativeReads(group, split.slots)
         self._mover = Mover(split, group, self.scratch)
         self.pages = PageStore(
-            group, self._reader, self.native_reads, self.scratch, weakref.WeakMethod(self.make_room)
+            group, self.native_reads, self.scratch, weakref.WeakMethod(self.make_room)
         )
         self._makes_room = True
         self._governors: list[Governor] = [RamGovernor(self._mover, self.pages)]
@@ -67,7 +67,7 @@ class Store:
 
     @property
     def bytes_read(self) -> int:
-        return self._reader.bytes_read
+        return self.read_queue.bytes_read
 
     @property
     def bytes_written(self) -> int:
@@ -91,7 +91,7 @@ class Store:
         """A handle that has no memory until the next `settle`."""
         group = self._group
         with group.lock:
-            disk = DiskCopy(name, self.split.cuts(item), source, self._reader, self.scratch)
+            disk = DiskCopy(name, self.split.cuts(item), source, group.queue, self.scratch)
             kind = GpuHandle if group.near is Tier.GPU else Handle
             handle = kind(self, group, item, position, disk)
             handle.cpu_tokens = self.split.budget.cpu_tokens(item)
@@ -122,7 +122,7 @@ class Store:
 
     def start(self, meter: Meter | None) -> None:
         """Begins to count reads and writes, and to hold the budget: since `meter` was made."""
-        self._reader.bytes_read = self.ledger.bytes_written = 0
+        self.read_queue.bytes_read = self.ledger.bytes_written = 0
         for governor in reversed(self._governors):
             governor.start(meter)
 
@@ -210,8 +210,7 @@ class Store:
 
     def _after_fork(self) -> None:
         self._group.lock = threading.RLock()
-        self.ledger.lock, self._reader.lock = threading.Lock(), threading.Lock()
-        self.pages.ledger.lock = threading.Lock()
+        self.ledger.lock, self.pages.ledger.lock = threading.Lock(), threading.Lock()
         for handle in list(self._group.by_serial.values()):
             handle.after_fork()
 
@@ -233,14 +232,20 @@ def prefetch(ranges: Iterable[tuple[Blob, int, int]], use: Use) -> None:
 
 
 def _new_group(split: BudgetSplit) -> HandleGroup:
-    device, prefetcher = split.budget.device, Prefetcher(split.read_depth)
-    if not split.budget.gpu_bytes:
+    device = split.budget.device
+    gpu = open_device(device) if split.budget.gpu_bytes else None
+    if gpu is None:
         pool = MemoryPool(cache_limit=split.staging_bytes + split.needs.workspace_bytes)
-        return HandleGroup(device, Tier.RAM, pool, prefetcher, None)
-    gpu = open_device(device)
-    pool = PinnedPool(gpu, split.staging_bytes)
-    copy_queue = GpuCopyQueue(Link(gpu), prefetcher, split)
-    return HandleGroup(device, Tier.GPU, pool, prefetcher, copy_queue)
+    else:
+        pool = PinnedPool(gpu, split.staging_bytes)
+    weights = Lane(split.read_depth, pool, split.slot_bytes)
+    # Pages have a pool of their own, since they may be larger than the weights' buffers.
+    pages = Lane(PAGES_IN_FLIGHT - 2, MemoryPool(cache_limit=PAGES_IN_FLIGHT * 2 * MiB))
+    queue = ReadQueue()  # After the pools, so that `empty_cache` takes its buffers back first.
+    if gpu is None:
+        return HandleGroup(device, Tier.RAM, queue, weights, pages, None)
+    copy_queue = GpuCopyQueue(Link(gpu), queue, weights, split)
+    return HandleGroup(device, Tier.GPU, queue, weights, pages, copy_queue)
 
 
 def _scratch_limit(split: BudgetSplit) -> int | None:

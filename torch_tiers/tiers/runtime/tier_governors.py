@@ -28,14 +28,14 @@ class RamGovernor(Governor):
         return meter
 
     def _known_bytes(self) -> int:
-        pool = self._group.pool.stats()
+        pool = self._group.weight_lane.pool.stats()
         own_bytes = self._ledger[Tier.RAM] + pool.live_bytes + pool.cached_bytes
         own_bytes += self._pages.ledger[Tier.RAM]
         return own_bytes + self._fixed_bytes() * (self._group.near is Tier.RAM)
 
     def _unclaimed_bytes(self) -> int:
         """With inherited code, so that a model loaded again takes the process no higher."""
-        pool, split = self._group.pool.stats(), self._mover.split
+        pool, split = self._group.weight_lane.pool.stats(), self._mover.split
         staging_bytes = max(split.staging_bytes - pool.live_bytes - pool.cached_bytes, 0)
         inherited_bytes = self._meter.inherited_bytes if self._meter else 0
         # It stays well within what the plan has set aside, or the planned weights would leave.

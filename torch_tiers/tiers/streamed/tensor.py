@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -17,7 +16,7 @@ from torch_tiers._base.units import MiB, Size, format_size, spell
 from torch_tiers.errors import BudgetError, FormatError
 from torch_tiers.memory.pool import parse_limit
 from torch_tiers.storage import Extent, Scratch
-from torch_tiers.tiers.runtime.reader import Prefetcher, Read
+from torch_tiers.tiers.runtime.read_queue import Lane, Read, ReadQueue
 from torch_tiers.tiers.streamed.rows import Rows, find_in_file
 
 _CHUNK_BYTES = 4 * MiB
@@ -160,7 +159,7 @@ class StreamedTensor:
             if index not in self._loaded:
                 nbytes = self._rows.nbytes(self._count(index))
                 self._check_room(self.loaded_bytes + nbytes, f"chunk {index} and those loaded")
-                self._loaded[index] = self._read(index, 0, self._count(index))
+                self._loaded[index] = self._read(index).run()
         return self._values(index, 0, self._count(index))
 
     def unload(self, index: int | None = None) -> None:
@@ -171,11 +170,7 @@ class StreamedTensor:
 
     def chunks(self) -> Iterator[torch.Tensor]:
         """Each chunk in turn, while the next are read as far as the limit allows."""
-        prefetcher, nbytes = Prefetcher(_CHUNKS_AHEAD), self._rows.nbytes(self.chunk_rows)
-
-        def read(index: int) -> Read:
-            return Read(index, "chunk", functools.partial(self._read, index, 0, self._count(index)))
-
+        queue, lane, nbytes = ReadQueue(), Lane(_CHUNKS_AHEAD), self._rows.nbytes(self.chunk_rows)
         for index in range(self.num_chunks):
             if index in self._loaded:
                 yield self._values(index, 0, self._count(index))
@@ -185,9 +180,8 @@ class StreamedTensor:
             )
             ahead = int(min(room_bytes / max(nbytes, 1) - 1, _CHUNKS_AHEAD))
             upcoming = range(index + 1, min(index + 1 + ahead, self.num_chunks))
-            data = prefetcher.take(
-                read(index), [read(i) for i in upcoming if i not in self._loaded]
-            )
+            reads = [self._read(i) for i in upcoming if i not in self._loaded]
+            data = queue.take(lane, self._read(index), reads)
             yield self._rows.decode(data, self._count(index))
 
     def __iter__(self) -> Iterator[torch.Tensor]:
@@ -245,19 +239,18 @@ class StreamedTensor:
         """Rows of a chunk, in memory of their own."""
         low, high = self._rows.whole_steps(start, stop, self._count(index))
         if (data := self._loaded.get(index)) is None:
-            data = self._read(index, low, high)
+            data = self._read(index, low, high).run()
         else:
             data = data[self._rows.nbytes(low) : self._rows.nbytes(high)].clone()
         return self._rows.decode(data, high - low)[start - low : stop - low]
 
-    def _read(self, index: int, start: int, stop: int) -> torch.Tensor:
+    def _read(self, index: int, start: int = 0, stop: int | None = None) -> Read:
+        """Of a chunk's rows, which are all of them by default."""
         is_one_file = len(self._extents) == 1
-        extent, first = (
-            (self._extents[0], index * self.chunk_rows)
-            if is_one_file
-            else (self._extents[index], 0)
-        )
-        return extent.read(self._rows.nbytes(first + start), self._rows.nbytes(first + stop))
+        first = index * self.chunk_rows if is_one_file else 0
+        stop = self._count(index) if stop is None else stop
+        span = self._rows.nbytes(first + start), self._rows.nbytes(first + stop)
+        return Read("chunk", self._extents[0 if is_one_file else index], *span, key=index)
 
     def _count(self, index: int) -> int:
         return min(self.chunk_rows, self._length - index * self.chunk_rows)

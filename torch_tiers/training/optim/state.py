@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -122,13 +123,13 @@ def fetch(weight: Weight, start: int, stop: int) -> torch.Tensor:
     return _joined(weight, [data for _, _, data in weight.pieces(start, stop, Use.COPY)])
 
 
-def fetch_aside(weight: Weight, start: int, stop: int) -> torch.Tensor:
-    """As `fetch` on the CPU, for any thread. It leaves alone what the store is reading ahead."""
-    blob, wanted = weight.blob, weight.layout.byte_range(start, stop)
+def fetch_soon(weight: Weight, start: int, stop: int) -> Callable[[], torch.Tensor]:
+    """Starts a `fetch` on the CPU, beside the weights that are read ahead. The result ends it."""
+    blob, span = weight.blob, weight.layout.byte_range(start, stop)
     if not isinstance(blob, Handle) or blob.resident is not None:
-        return _joined(weight, [blob.read(*wanted)])
-    reads = ((span, next(blob.reads([span]), None)) for span in blob.spans(*wanted))
-    return _joined(weight, [read.run() if read else blob.read(*span[1:]) for span, read in reads])
+        return lambda: fetch(weight, start, stop)
+    parts = blob.read_soon(*span)
+    return lambda: _joined(weight, [x.result() if isinstance(x, Future) else x for x in parts])
 
 
 def _joined(weight: Weight, parts: list[torch.Tensor]) -> torch.Tensor:

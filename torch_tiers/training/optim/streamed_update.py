@@ -16,7 +16,7 @@ from torch_tiers.quant.weight import Weight
 from torch_tiers.training.optim.state import (
     announce,
     fetch,
-    fetch_aside,
+    fetch_soon,
     float_weight,
     put,
     row_spans,
@@ -30,6 +30,7 @@ Edit = Callable[[torch.Tensor, torch.Tensor, Mapping[str, torch.Tensor]], None]
 
 _Span = tuple[int, int]
 _Piece = dict[Weight, torch.Tensor]
+_Fetches = dict[Weight, Callable[[], torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,6 @@ class WeightUpdate:
         moments = self.moments.values() if self.steps_done else ()
         sources = filter(None, (self.weight, self._stored_gradient(), *moments))
         return ((source, *_rows(source, span)) for source in sources)
-
-    def fetched(self, span: _Span, read: Callable[[Weight, int, int], torch.Tensor]) -> _Piece:
-        return {source: read(source, start, stop) for source, start, stop in self.reads(span)}
 
     def edited(self, span: _Span, piece: _Piece) -> _Piece:
         """What is to be written. The piece is used up."""
@@ -79,9 +77,8 @@ class Updates:
     """Carries out updates in order. One piece is written while the next is computed."""
 
     def __init__(self) -> None:
-        self._readers = ThreadPoolExecutor(PIECES_AHEAD, "torch_tiers-read")
         self._writer = ThreadPoolExecutor(1, "torch_tiers-write")
-        self._reading: deque[tuple[WeightUpdate, _Span, Future[_Piece]]] = deque()
+        self._reading: deque[tuple[WeightUpdate, _Span, _Fetches]] = deque()
         self._writing: Future[None] | None = None
 
     def run(self, jobs: Sequence[WeightUpdate]) -> None:
@@ -89,7 +86,7 @@ class Updates:
         work = [(job, span) for job in jobs for span in job.spans()]
         announce([read for job, span in work for read in job.reads(span)])
         for job, span in work:
-            self._edit(job, span, job.fetched(span, fetch))
+            self._edit(job, span, {read[0]: fetch(*read) for read in job.reads(span)})
 
     def start(self, job: WeightUpdate) -> None:
         """For a caller that streams weights itself. The last pieces wait for a later call."""
@@ -98,7 +95,7 @@ class Updates:
         for span in job.spans():
             if len(self._reading) == PIECES_AHEAD:
                 self._edit_oldest()
-            self._reading.append((job, span, self._readers.submit(job.fetched, span, fetch_aside)))
+            self._reading.append((job, span, {r[0]: fetch_soon(*r) for r in job.reads(span)}))
 
     def finish(self) -> None:
         while self._reading:
@@ -106,13 +103,12 @@ class Updates:
         self._wait_for_write()
 
     def close(self) -> None:
-        self._readers.shutdown(cancel_futures=True)
         self._writer.shutdown()
         self._reading.clear()
 
     def _edit_oldest(self) -> None:
-        job, span, piece = self._reading.popleft()
-        self._edit(job, span, piece.result())
+        job, span, fetches = self._reading.popleft()
+        self._edit(job, span, {weight: finish() for weight, finish in fetches.items()})
 
     def _edit(self, job: WeightUpdate, span: _Span, piece: _Piece) -> None:
         piece = job.edited(span, piece)

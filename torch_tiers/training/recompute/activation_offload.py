@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,6 +17,7 @@ from torch_tiers.memory.device import open_device
 from torch_tiers.memory.device_link import Arrival, Link, PinnedPool
 from torch_tiers.memory.pool import MemoryPool, size_class
 from torch_tiers.storage import Scratch
+from torch_tiers.tiers.runtime.read_queue import Read, ReadQueue
 from torch_tiers.training.recompute.saved_tensors import Activation
 
 # Below this, a write costs more than the memory is worth.
@@ -32,10 +32,12 @@ _MOST_COPIES = 2
 class _OffloadedStorage:
     """One storage on the lower tier, and its copy once backward is near."""
 
-    def __init__(self, order: int, nbytes: int, read: Callable[[], Any], on_disk: bool) -> None:
-        self.order, self.nbytes, self.on_disk = order, nbytes, on_disk
+    def __init__(
+        self, order: int, nbytes: int, read: Callable[[], Future[torch.Tensor] | Arrival]
+    ) -> None:
+        self.order, self.nbytes = order, nbytes
         self.read = read
-        """From the disk it gives the bytes. From RAM it starts their copy, and gives that."""
+        """Starts to bring the bytes back."""
         self.arrival: Future[torch.Tensor] | Arrival | None = None
 
 
@@ -72,7 +74,8 @@ class Offloader:
         self._folder = folder
         self._scratch: Scratch | None = None
         # Aligned for direct reads. It caches nothing, since idle buffers would undo the saving.
-        self._buffers = MemoryPool(cache_limit=0)
+        self._buffer = partial(MemoryPool(cache_limit=0).empty, dtype=torch.uint8)
+        self._queue = ReadQueue()
         self._parcels: weakref.WeakValueDictionary[int, _OffloadedStorage] = (
             weakref.WeakValueDictionary()
         )
@@ -87,7 +90,7 @@ class Offloader:
             return
         data = torch.empty(0, dtype=torch.uint8, device=activation.device).set_(storage)
         read = self._to_disk(data) if data.is_cpu else self._bus(data.device).to_ram(data)
-        parcel = _OffloadedStorage(next(self._order), nbytes, read, on_disk=data.is_cpu)
+        parcel = _OffloadedStorage(next(self._order), nbytes, read)
         self._parcels[parcel.order] = parcel
         self.sent_bytes += nbytes
         activation.moved_away(partial(self._fetch, parcel))
@@ -97,7 +100,7 @@ class Offloader:
             self._buses[device] = _GpuCopies(device)
         return self._buses[device]
 
-    def _to_disk(self, data: torch.Tensor) -> Callable[[], torch.Tensor]:
+    def _to_disk(self, data: torch.Tensor) -> Callable[[], Future[torch.Tensor]]:
         if self._scratch is None:
             self._scratch = Scratch(self._folder)
         nbytes = data.numel()
@@ -105,20 +108,15 @@ class Offloader:
         extent.write(0, data)
         events.moved("activation", nbytes, "ram", "disk")
 
-        def read() -> torch.Tensor:
+        def read() -> Future[torch.Tensor]:
             events.moved("activation", nbytes, "disk", "ram")
-            return extent.read(0, nbytes, lambda size: self._buffers.empty(size, torch.uint8))
+            return self._queue.submit(Read("activation", extent, 0, nbytes, self._buffer))
 
         return read
 
     def _fetch(self, parcel: _OffloadedStorage) -> torch.Tensor:
-        wanted = [each for each in (parcel, *self._ahead_of(parcel)) if each.arrival is None]
-        if wanted:
-            # The thread ends with these reads, so there is none to stop or to lose in a fork.
-            reader = ThreadPoolExecutor(1, "torch_tiers-activations")
-            for each in wanted:
-                each.arrival = reader.submit(each.read) if each.on_disk else each.read()
-            reader.shutdown(wait=False)
+        for each in (parcel, *self._ahead_of(parcel)):
+            each.arrival = each.arrival or each.read()
         assert parcel.arrival is not None
         with events.span("wait", "activation"):
             return parcel.arrival.result()
