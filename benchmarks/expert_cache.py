@@ -14,9 +14,10 @@ from rich.console import Console
 from rich.table import Table
 
 import torch_tiers as tt
+from torch_tiers.tiers.runtime.chunk_table import COOLING
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-COOLING, HEAT_IN_USE = 0.97, 6  # As in csrc/program/expert_cache.h.
+HEAT_IN_USE = 6  # As in csrc/program/expert_cache.h.
 QUESTION = "Plan a three-day trip to Lisbon for two, with a budget for each day."
 
 

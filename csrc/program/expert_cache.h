@@ -1,4 +1,5 @@
 // Which experts of one stack stay in memory: those with the most heat, which is uses that fade.
+// Python counts into the same heat and cools it alike: see COOLING in tiers/runtime/chunk_table.py.
 // benchmarks/expert_cache.py replays real routing through this policy and others.
 #pragma once
 

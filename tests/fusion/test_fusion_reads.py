@@ -20,6 +20,7 @@ from torch_tiers.errors import StorageError
 from torch_tiers.kernels import library
 from torch_tiers.storage import Extent
 from torch_tiers.tiers.plan.placement import TierBytes
+from torch_tiers.tiers.runtime.chunk_table import COOLING
 
 SETTINGS = {"llama": {}, "mixtral": {"num_local_experts": 16, "num_experts_per_tok": 2}}
 STEPS = [5, 1, 1, 1]
@@ -208,6 +209,16 @@ def test_native_calls_and_python_share_the_planned_staging(subject):
 def test_a_prompt_reads_each_expert_at_most_once(mixture):
     on_disk = tt.report(mixture.model).disk_bytes
     assert 0.8 * on_disk < mixture.bytes_read_by(tokens(12, 32)) <= on_disk
+
+
+def test_the_library_heats_and_cools_the_experts_that_python_ranks(mixture):
+    stack = next(each for each in streamed_handles(mixture) if each.item.slices)
+    mixture.model(mixture.ids[:, :1])
+    before = torch.tensor(stack.table.heat)
+    mixture.model(mixture.ids[:, :1])
+    added = torch.tensor(stack.table.heat) - COOLING * before
+    chunks = len(added) // 16  # Of each expert. A token picks two.
+    assert sorted(added.tolist()) == pytest.approx([0] * 14 * chunks + [1] * 2 * chunks, abs=1e-5)
 
 
 def test_experts_in_use_take_the_places_of_the_others(mixture):

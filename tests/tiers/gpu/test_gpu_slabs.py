@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import itertools
 import math
+from array import array
 from collections import Counter
 
 import pytest
@@ -86,7 +87,7 @@ def test_experts_that_give_way_or_change_places_free_their_bytes(rig, stacks):
     generator = torch.Generator().manual_seed(0)
     for gpu_bytes in (140 * MiB, 140 * MiB, 100 * MiB, 97 * MiB, 120 * MiB, 0):
         for handle in handles:
-            handle.heat = (100 * torch.rand(EXPERTS, generator=generator)).tolist()
+            handle.table.heat[:] = array("d", 100 * torch.rand(EXPERTS, generator=generator))
         limit(store, gpu_bytes)
         held_bytes = store.ledger[Tier.GPU]
         assert gpu_bytes - 2 * MiB < held_bytes <= gpu_bytes

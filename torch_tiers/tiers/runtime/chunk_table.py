@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from array import array
 from collections.abc import Collection
 
 import torch
@@ -11,52 +12,57 @@ from torch_tiers._base.torch_private import storage_users, view_base
 from torch_tiers.kernels.chunks import Chunk, Chunks
 from torch_tiers.tiers.runtime.disk_copy import DiskCopy
 
+COOLING = 0.97
+"""What a token leaves of an expert's heat, as in csrc/program/expert_cache.h."""
+
+_DOUBLES_A_CHUNK, _PLACE_OF_HEAT = ctypes.sizeof(Chunk) // 8, Chunk.heat.offset // 8
+
 
 class ChunkTable:
     """While it is lent, the library may give the memory of one chunk to another.
 
-    `held` and `heat` are the handle's. They lag behind until `catch_up`. The lock of the handle's
-    group guards all of this, and a native call holds that lock.
+    `held` is the handle's, and lags behind until `catch_up`. The lock of the handle's group guards
+    all of this, and a native call holds that lock.
     """
 
-    def __init__(self) -> None:
-        self.header = Chunks()
+    def __init__(self, count: int) -> None:
+        memory = array("d", [0]) * (count * _DOUBLES_A_CHUNK)
+        self._chunks = (Chunk * count).from_buffer(memory)
+        self.heat = memoryview(memory)[_PLACE_OF_HEAT::_DOUBLES_A_CHUNK]
+        """Each chunk's uses, which fade. The library and Python count in this one place."""
+        self.header = Chunks(self._chunks)
         self.address = ctypes.addressof(self.header)
         self.is_lent = False
-        self._chunks = (Chunk * 0)()
         self._by_buffer: dict[int, torch.Tensor] = {}
         self._counted = 0, 0
 
+    def change_heat(self, left: float = 1.0, added: float = 0.0) -> None:
+        """Leaves a share of every chunk's heat, and adds the same to each."""
+        self.heat[:] = array("d", [heat * left + added for heat in self.heat])
+
     def lend(
-        self,
-        owner: int,
-        disk: DiskCopy,
-        held: dict[int, torch.Tensor],
-        heat: list[float],
-        replaceable: Collection[int],
+        self, owner: int, disk: DiskCopy, held: dict[int, torch.Tensor], clean: Collection[int]
     ) -> None:
-        self._chunks = (Chunk * len(heat))()
+        """The library may replace the chunks that are `clean`."""
         for index, chunk in enumerate(self._chunks):
             start, stop = disk.cuts[index : index + 2]
             chunk.owner, chunk.start, chunk.nbytes = owner, start, stop - start
-            chunk.heat = heat[index]
+            chunk.data = chunk.buffer = 0
             locate(chunk, disk, index)
             if (data := held.get(index)) is None:
                 continue
             chunk.data, memory = data.data_ptr(), data.untyped_storage()
             # Whoever holds another view of it is still computing on those bytes.
             own_users = 1 + (view_base(data) is not data)
-            if index in replaceable and storage_users(data) <= own_users:
+            if index in clean and storage_users(data) <= own_users:
                 chunk.buffer, chunk.buffer_bytes = memory.data_ptr(), memory.nbytes()
                 self._by_buffer[chunk.buffer] = data
-        self.header.chunks, self.header.count = self._chunks, len(heat)
-        self.is_lent = True
+        self.is_lent, self.header.count = True, len(self._chunks)
 
-    def catch_up(self, held: dict[int, torch.Tensor], heat: list[float]) -> None:
+    def catch_up(self, held: dict[int, torch.Tensor]) -> None:
         """A chunk whose read has failed has a buffer and no data. That buffer is let go."""
         before, self._by_buffer = self._by_buffer, {}
         for index, chunk in enumerate(self._chunks):
-            heat[index] = chunk.heat
             if not chunk.data:
                 held.pop(index, None)
                 chunk.buffer = 0

@@ -21,7 +21,7 @@ from torch_tiers.tiers.runtime.mover import Mover
 from torch_tiers.tiers.runtime.pages import PageStore
 from torch_tiers.tiers.runtime.usage import Surprises, Usage
 
-_PASSES_PER_REVIEW = 16
+PASSES_PER_REVIEW = 16
 # A pass whose results are all smaller is a token's, which sampling for peaks would slow.
 _SAMPLED_RESULT_BYTES = 64 * KiB
 # A trainable weight may come to have a gradient and two moments.
@@ -256,7 +256,7 @@ class Governor(ABC):
     def _regain(self, need_bytes: int) -> None:
         planned_bytes = self._mover.planned_limits[self.tier]
         held_bytes = self._ledger[self.tier]
-        is_review = self._count % _PASSES_PER_REVIEW == 0
+        is_review = self._count % PASSES_PER_REVIEW == 0
         self._stuck_bytes = 0
         free_bytes = self._limit_bytes - need_bytes - 3 * self._margin_bytes // 2
         if free_bytes > held_bytes and self._pages.regain(self.tier, free_bytes - held_bytes):

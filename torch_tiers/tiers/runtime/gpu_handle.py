@@ -108,7 +108,7 @@ class GpuHandle(Handle):
         return self._copy_queue.send(result)
 
     def note_even_use(self, share: float) -> None:
-        self.heat = [heat + share for heat in self.heat]
+        self.table.change_heat(added=share)
         self._group.ledger.routed_bytes[Tier.GPU] += round(share * self.nbytes)
 
     def recover(self) -> bool:
@@ -129,8 +129,7 @@ class GpuHandle(Handle):
         if self.item.kind is not Kind.ROUTED or not indices:
             super().move(indices, tier)
             return
-        self.take_back()
-        try:
+        with self._moving():
             if tier is Tier.GPU:
                 for index in indices:
                     self._held[index] = self._chunk_on(tier, index)
@@ -140,8 +139,6 @@ class GpuHandle(Handle):
                     super().move(indices, tier)
                 finally:
                     self._slabs.repack(self._held)
-        finally:
-            self._note_moves()
 
     def break_up(self, tiers: Sequence[Tier], spare_bytes: int) -> None:
         """The chunks that stay leave too, and come back at once, since the GPU may be full."""

@@ -60,8 +60,8 @@ class HandleGroup:
     copy_queue: GpuCopyQueue | None
     follows_use: bool = True
     """Whether the hottest slices of stacks take the places of the coldest."""
-    wants_placing: bool = False
-    """Whether a slice has been missed that no native call has given a place."""
+    has_misses: bool = False
+    """Whether an expert has been missed that no native call has given a place."""
     has_new_sizes: bool = False
     """Whether a weight has changed its format since the budget was split."""
     ledger: Ledger = field(default_factory=Ledger)
@@ -119,12 +119,11 @@ class Handle(Blob):
         self.store, self.item, self.position = store, item, position
         self.name, self.cuts, self.serial = disk.name, disk.cuts, next(_serials)
         self.tiers = [Tier.DISK] * (len(self.cuts) - 1)
-        self.heat = [0.0] * len(self.tiers)
         self.is_borrowed = False
         """Whether `resident` is another's memory, which is to be copied if it stays."""
         self.next_stack: tuple[int, int] | None = None
         """The serial and the slices' size of the stack that has the rest of its experts."""
-        self.disk, self.table = disk, ChunkTable()
+        self.disk, self.table = disk, ChunkTable(len(self.tiers))
         self.table_address = self.table.address
         self._group = group
         self._held: dict[int, torch.Tensor] = {}
@@ -246,14 +245,14 @@ class Handle(Blob):
         if not self.table.is_lent:
             is_cache = self.item.kind is Kind.ROUTED and self._group.follows_use
             clean = self._held.keys() - self._dirty if is_cache and self.resident is None else ()
-            self.table.lend(self.serial, self.disk, self._held, self.heat, clean)
+            self.table.lend(self.serial, self.disk, self._held, clean)
 
     def catch_up(self) -> None:
         """Takes over what native calls have done to a stack."""
         if self.item.kind is Kind.ROUTED and any(uses := self.table.new_uses()):
             self._group.ledger.routed_bytes.update({Tier.RAM: uses[0], Tier.DISK: uses[1]})
             if self.table.is_lent:
-                self.table.catch_up(self._held, self.heat)
+                self.table.catch_up(self._held)
                 self._note_moves()
 
     def take_back(self) -> None:
@@ -270,8 +269,7 @@ class Handle(Blob):
         """Puts chunks of a handle that is not whole on `tier`. A failure loses no chunk."""
         if not indices:
             return
-        self.take_back()
-        try:
+        with self._moving():
             if tier is Tier.DISK:
                 self._flush(indices)
             for index in indices:
@@ -279,17 +277,12 @@ class Handle(Blob):
                     del self._held[index]
                 else:
                     self._held[index] = self._chunk_on(tier, index)
-        finally:
-            self._note_moves()
 
     def hold_whole(self) -> None:
         """Puts all chunks on the near tier in one new piece, so that one call multiplies them."""
-        self.take_back()
-        try:
+        with self._moving():
             self._view_whole(self._whole_copy())
             self.is_borrowed = False
-        finally:
-            self._note_moves()
 
     def break_up(self, tiers: Sequence[Tier], spare_bytes: int) -> None:
         """Frees a whole, of which `tiers` keeps only some chunks on the near tier, or none.
@@ -297,19 +290,16 @@ class Handle(Blob):
         Those that stay cannot be views of it. If they are not on disk yet and fit in `spare_bytes`
         beside it, they are copied. Otherwise they leave too, until the mover fetches them.
         """
-        self.take_back()
         kept = {index for index in self._dirty if tiers[index] is not Tier.DISK}
         if self.chunk_bytes(kept) > spare_bytes:
             kept = set()
-        try:
+        with self._moving():
             self._flush(self._dirty - kept)
             if kept:
                 trim_heap()  # The spare bytes may still be with the heap.
             self._held = {index: _copy(self._held[index]) for index in kept}
             self.resident = self.bound = None
             self.is_borrowed = False
-        finally:
-            self._note_moves()
 
     def _chunk_on(self, tier: Tier, index: int) -> torch.Tensor:
         return self.disk.load(index)
@@ -342,6 +332,15 @@ class Handle(Blob):
             self.take_back()
             yield
 
+    @contextmanager
+    def _moving(self) -> Iterator[None]:
+        """Around a change to `_held`, which is booked even if it fails half way."""
+        self.take_back()
+        try:
+            yield
+        finally:
+            self._note_moves()
+
     def _fetch_now(self, span: Span) -> torch.Tensor:
         found = self._find(span, pages)
         return self._group.queue.read(found) if isinstance(found, Read) else found
@@ -370,8 +369,8 @@ class Handle(Blob):
     def _note_use(self, spans: list[Span], use: Use) -> None:
         if use is not Use.COPY and self.item.kind is Kind.ROUTED:
             for index, start, stop in spans:
-                self.heat[index] += 1
-                self._group.wants_placing |= self.tiers[index] > self._group.near
+                self.table.heat[index] += 1
+                self._group.has_misses |= self.tiers[index] > self._group.near
                 self._group.ledger.routed_bytes[self.tiers[index]] += stop - start
 
     def _tiers_now(self) -> list[Tier]:

@@ -12,11 +12,12 @@ from torch_tiers.storage import Scratch
 from torch_tiers.tiers.plan.budget_split import BudgetSplit, split_budget
 from torch_tiers.tiers.plan.placement import Kind, Tier, TierBytes, tier_totals
 from torch_tiers.tiers.plan.policies import Heat
+from torch_tiers.tiers.runtime.chunk_table import COOLING
 from torch_tiers.tiers.runtime.handle import Handle, HandleGroup
 
-# A resident slice keeps its place against one that is up to this much hotter.
-_INCUMBENCY = 1.25
-_COOLING = 0.8
+# A move between passes stalls them, so an expert keeps its tier against one that is this much
+# hotter. On Granite's routing that halves the moves, for at most 2% more misses.
+_HEAT_OF_A_TIER = 3
 
 Target = tuple[Handle, Sequence[Tier]]
 """A handle, and the tier that each of its chunks is to be on."""
@@ -82,14 +83,16 @@ class Mover:
             self.planned_limits = split.weight_limits
             self.settle()
 
-    def follow_use(self) -> None:
-        """Gives the hottest slices of stacks the places of the coldest, and lets all cool."""
-        if not (self.group.wants_placing and self.group.follows_use):
-            return
-        self.group.wants_placing = False
-        self.settle()
-        for handle in self.group.in_order():
-            handle.heat = [heat * _COOLING for heat in handle.heat]
+    def follow_use(self, passes: int) -> None:
+        """Does for `passes` of the ordinary path what a native call does at each token.
+
+        The hottest experts take the places of the coldest, and all cool.
+        """
+        if self.group.has_misses and self.group.follows_use:
+            self.group.has_misses = False
+            self.settle()
+            for handle in self.group.in_order():
+                handle.table.change_heat(left=COOLING**passes)
 
     def _targets(self, handles: list[Handle]) -> list[Target]:
         """Weights that are not favoured stay in memory where there is room, and are not read."""
@@ -113,7 +116,7 @@ class Mover:
         lacking_bytes = (handle.nbytes for handle in handles if handle.lacks_scratch)
         is_capped = not self._scratch.has_room(lacking_bytes)
         return {
-            i: [math.inf] * len(h.heat) if is_capped and h.lacks_scratch else _standing(h)
+            i: [math.inf] * len(h.tiers) if is_capped and h.lacks_scratch else _standing(h)
             for i, h in enumerate(handles)
             if h.item.kind is Kind.ROUTED
         }
@@ -192,7 +195,5 @@ def _without_reads(handle: Handle, tiers: Sequence[Tier]) -> list[Tier]:
 
 
 def _standing(handle: Handle) -> list[float]:
-    return [
-        heat * _INCUMBENCY ** (Tier.DISK - tier) + (Tier.DISK - tier)
-        for heat, tier in zip(handle.heat, handle.tiers, strict=True)
-    ]
+    pairs = zip(handle.table.heat, handle.tiers, strict=True)
+    return [heat + _HEAT_OF_A_TIER * (Tier.DISK - tier) for heat, tier in pairs]

@@ -80,7 +80,7 @@ class NativeReads:
             try:
                 yield reading
             except BaseException:
-                group.wants_placing = True  # A read that failed has left its place empty.
+                group.has_misses = True  # A read that failed has left its place empty.
                 for handle in handles:
                     handle.take_back()
                 if checked.errors:

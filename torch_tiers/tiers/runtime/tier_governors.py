@@ -8,7 +8,7 @@ from collections.abc import Callable
 from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.tiers.plan.placement import Tier
-from torch_tiers.tiers.runtime.governor import Governor
+from torch_tiers.tiers.runtime.governor import PASSES_PER_REVIEW, Governor
 from torch_tiers.tiers.runtime.gpu_copy_queue import GpuCopyQueue
 from torch_tiers.tiers.runtime.meter import GpuMeter, Meter
 from torch_tiers.tiers.runtime.mover import Mover
@@ -48,7 +48,7 @@ class RamGovernor(Governor):
         trim_heap()
 
     def _review(self) -> None:
-        self._mover.follow_use()
+        self._mover.follow_use(PASSES_PER_REVIEW)
 
 
 class GpuGovernor(Governor):
