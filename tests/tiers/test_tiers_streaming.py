@@ -43,6 +43,15 @@ def test_the_values_of_a_npy_file_begin_after_all_of_its_header(tmp_path):
     assert tt.StreamedTensor.from_file(tmp_path / "a.npy")[:].tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    "array", [np.ones((2, 3), order="F"), np.ones(3, ">f4"), np.array(["a"]), np.array([None])]
+)
+def test_a_npy_file_of_anything_but_plain_numbers_in_rows_is_refused(tmp_path, array):
+    np.save(tmp_path / "a.npy", array)
+    with pytest.raises(tt.StorageError, match="not a plain numeric array"):
+        tt.StreamedTensor.from_file(tmp_path / "a.npy")
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_goes_on_with_chunks_that_its_parent_is_reading_ahead(monkeypatch):

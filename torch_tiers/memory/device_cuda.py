@@ -1,4 +1,4 @@
-"""The `Device` protocol on CUDA and ROCm. The tiers reach them only through it."""
+"""The `Device` of CUDA and ROCm. The tiers reach them only through it."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from torch_tiers._base.units import format_size
 from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers.kernels import gpu
 from torch_tiers.memory.blas_workspaces import BlasWorkspaces
+from torch_tiers.memory.device_base import Device
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every context, whichever is current.
 
 
-class CudaDevice:
+class CudaDevice(Device):
     """Copies run on a stream of their own, and memory is allocated on the computation's.
 
     torch's allocator hands a freed block straight to the next request on the same stream. So a
@@ -23,41 +24,34 @@ class CudaDevice:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._cuda = torch.get_device_module(device)
-        self._copies = self._cuda.Stream(device)
+        super().__init__(device)
+        self._copies = self._backend.Stream(device)
         self._has_warned = False
         # The context, cuBLAS and Triton's compiler take RAM on first use, under no budget.
         self._workspaces = BlasWorkspaces(device, self.used_bytes)
         gpu.prepare(device)
 
-    def allocate(self, nbytes: int) -> torch.Tensor:
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):
-                return self.allocate(nbytes)
-        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
-
     def record(self) -> Any:
-        return self._cuda.current_stream(self.device).record_event()
+        return self._backend.current_stream(self.device).record_event()
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, after: Any) -> Any:
         self._copies.wait_event(after)
         # Leaving a stream's context restores the current device's stream, and so would start a
         # context on GPU 0 in a thread that has never chosen a device.
-        with self._cuda.device(self.device), self._cuda.stream(self._copies):
+        with self._backend.device(self.device), self._backend.stream(self._copies):
             target.copy_(source, non_blocking=True)
         return self._copies.record_event()
 
     def wait(self, event: Any, tensor: torch.Tensor) -> None:
-        stream = self._cuda.current_stream(self.device)
+        stream = self._backend.current_stream(self.device)
         stream.wait_event(event)
         # This does nothing on the stream that allocated it, which is the usual case.
         tensor.record_stream(stream)
 
     def pin(self, address: int, nbytes: int) -> bool:
         # torch's own pinned allocator rounds sizes up to a power of two, and keeps what is freed.
-        with self._cuda.device(self.device):
-            code = int(self._cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE))
+        with self._backend.device(self.device):
+            code = int(self._backend.cudart().cudaHostRegister(address, nbytes, _PORTABLE))
         if code:
             reason = self._take_error() or f"error {code}"
             if not self._has_warned:
@@ -71,8 +65,8 @@ class CudaDevice:
         return not code
 
     def unpin(self, address: int) -> None:
-        with self._cuda.device(self.device):
-            if code := int(self._cuda.cudart().cudaHostUnregister(address)):
+        with self._backend.device(self.device):
+            if code := int(self._backend.cudart().cudaHostUnregister(address)):
                 raise TiersError(f"CUDA cannot unpin RAM: {self._take_error() or code}.")
 
     def used_bytes(self) -> int:
@@ -82,11 +76,11 @@ class CudaDevice:
         return self._allocated("peak")
 
     def free_bytes(self) -> int:
-        cached_bytes = self._cuda.memory_reserved(self.device) - self.used_bytes()
-        return int(self._cuda.mem_get_info(self.device)[0] + cached_bytes)
+        cached_bytes = self._backend.memory_reserved(self.device) - self.used_bytes()
+        return int(self._backend.mem_get_info(self.device)[0] + cached_bytes)
 
     def is_capturing(self) -> bool:
-        return bool(self._cuda.is_current_stream_capturing())
+        return bool(self._backend.is_current_stream_capturing())
 
     def lacking_workspace_bytes(self) -> int | None:
         return self._workspaces.lacking_bytes()
@@ -96,7 +90,7 @@ class CudaDevice:
 
     def _allocated(self, which: str) -> int:
         # `memory_allocated` would flatten and sort all the allocator's statistics to give this one.
-        statistics = self._cuda.memory_stats_as_nested_dict(self.device)
+        statistics = self._backend.memory_stats_as_nested_dict(self.device)
         return int(statistics["allocated_bytes"]["all"][which])
 
     def _take_error(self) -> str | None:

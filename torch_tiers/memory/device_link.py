@@ -15,7 +15,7 @@ from typing import cast
 import torch
 
 from torch_tiers._base.mappings import mapping
-from torch_tiers.memory.device import Device, Event
+from torch_tiers.memory.device_base import Device, Event
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.storage.buffers import address_of
 

@@ -7,7 +7,7 @@ import functools
 import torch
 
 from torch_tiers._base.units import MiB, round_up
-from torch_tiers.memory.device import Device
+from torch_tiers.memory.device_base import Device
 
 _TOLERATED_WASTE = 0.02
 _LARGEST_SLAB_BYTES = 64 * MiB

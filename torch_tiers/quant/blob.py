@@ -18,9 +18,6 @@ from torch_tiers.storage import Extent
 
 _PIECE_BYTES = 2 * MiB
 
-WORKSPACE = MemoryPool(cache_limit=16 * MiB)
-"""For unpacking weights that are under no budget."""
-
 
 class Use(enum.IntEnum):
     """Why bytes are wanted. Each use visits the weights in an order of its own."""
@@ -33,6 +30,8 @@ class Use(enum.IntEnum):
 class Blob(ABC):
     """A run of bytes that may be cut at any multiple of `granule_bytes`."""
 
+    pool = MemoryPool(cache_limit=16 * MiB)
+    """Where buffers for unpacking come from. Blobs that are under no budget share this one."""
     cpu_tokens = 0
     """For up to so many tokens, a GPU leaves the rows that it does not hold to the CPU."""
     folder: Path | None = None
@@ -56,11 +55,6 @@ class Blob(ABC):
         """The read-only file that holds these very bytes, if there is one."""
         return None
 
-    @property
-    @abstractmethod
-    def pool(self) -> MemoryPool:
-        """Where buffers for unpacking come from."""
-
     @abstractmethod
     def pieces(self, start: int, stop: int, use: Use) -> Iterator[tuple[int, torch.Tensor]]:
         """Bytes `start:stop` in order, each piece with its offset. Pieces are not to be kept."""
@@ -72,9 +66,9 @@ class Blob(ABC):
     @abstractmethod
     def write(self, start: int, data: torch.Tensor) -> None: ...
 
-    @abstractmethod
     def like(self, nbytes: int, granule_bytes: int) -> Blob:
         """An unwritten blob in the same place as this one."""
+        return MemoryBlob.empty(nbytes, granule_bytes, self.device)
 
     def pieces_in_place(self, start: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
         """As `pieces`, except that what is not on the device stays in RAM."""
@@ -127,10 +121,6 @@ class ReadOnlyBlob(Blob):
     def __init__(self, nbytes: int, granule_bytes: int) -> None:
         super().__init__(nbytes, granule_bytes, torch.device("cpu"))
 
-    @property
-    def pool(self) -> MemoryPool:
-        return WORKSPACE
-
     def pieces(self, start: int, stop: int, use: Use) -> Iterator[tuple[int, torch.Tensor]]:
         step = max(_PIECE_BYTES // self.granule_bytes, 1) * self.granule_bytes
         for offset in range(start, stop, step):
@@ -138,9 +128,6 @@ class ReadOnlyBlob(Blob):
 
     def write(self, start: int, data: torch.Tensor) -> None:
         raise StorageError("This weight is still being loaded, and cannot be written yet.")
-
-    def like(self, nbytes: int, granule_bytes: int) -> Blob:
-        return MemoryBlob.empty(nbytes, granule_bytes, self.device)
 
 
 class MemoryBlob(Blob):
@@ -155,10 +142,6 @@ class MemoryBlob(Blob):
         with torch.inference_mode(False):
             return cls(torch.empty(nbytes, dtype=torch.uint8, device=device), granule_bytes)
 
-    @property
-    def pool(self) -> MemoryPool:
-        return WORKSPACE
-
     def pieces(self, start: int, stop: int, use: Use) -> Iterator[tuple[int, torch.Tensor]]:
         yield start, self._data[start:stop]
 
@@ -167,6 +150,3 @@ class MemoryBlob(Blob):
 
     def write(self, start: int, data: torch.Tensor) -> None:
         self._data[start : start + data.numel()].copy_(data)
-
-    def like(self, nbytes: int, granule_bytes: int) -> Blob:
-        return MemoryBlob.empty(nbytes, granule_bytes, self.device)

@@ -9,12 +9,13 @@ import torch
 
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersWarning
-from torch_tiers.memory.device import PlainDevice, open_device
+from torch_tiers.memory.device import open_device
+from torch_tiers.memory.device_base import Device
 from torch_tiers.memory.device_cuda import CudaDevice
 from torch_tiers.memory.device_link import Arrival, Link, PinnedPool, pinned
 
 
-@pytest.fixture(params=[CudaDevice, PlainDevice])
+@pytest.fixture(params=[CudaDevice, Device])
 def device(request, rig):
     return request.param(rig.device)
 

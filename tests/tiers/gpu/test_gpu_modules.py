@@ -23,7 +23,8 @@ from torch import nn
 import torch_tiers as tt
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersWarning
-from torch_tiers.memory.device import PlainDevice, open_device
+from torch_tiers.memory.device import open_device
+from torch_tiers.memory.device_base import Device
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime import store as stores
 
@@ -67,7 +68,7 @@ def test_weights_cross_the_bus_packed(rig, format, policy):
 
 
 def test_plain_copies_give_the_same_result(rig, monkeypatch):
-    monkeypatch.setattr(stores, "open_device", PlainDevice)
+    monkeypatch.setattr(stores, "open_device", Device)
     assert_runs_as(*offloaded(stack()), rig.device)
 
 

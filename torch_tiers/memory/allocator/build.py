@@ -10,14 +10,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
 import torch
 
 from torch_tiers._base.paths import cache_folder
 from torch_tiers.errors import StorageError, TiersError
+from torch_tiers.storage.temporary import sweep, temporary
 
 _HERE = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
@@ -73,10 +72,9 @@ def _build(folder: Path) -> Path:
     if not (_TORCH / "include/c10/core/CPUAllocator.h").is_file():
         raise unavailable(f"this torch has no C++ headers in {_TORCH / 'include'}.")
     folder.mkdir(parents=True, exist_ok=True)
-    _sweep(folder)
+    sweep(folder)
     # Processes that race each build apart, and the rename publishes only what is whole and probed.
-    with tempfile.TemporaryDirectory(prefix="build-", dir=folder) as scratch:
-        draft = Path(scratch) / "shim.so"
+    with temporary(folder) as draft:
         abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
         source = [abi, "-isystem", str(_TORCH / "include"), str(_HERE / "shim.cpp")]
         # No run path: the library must bind to the libc10 that torch has already loaded.
@@ -96,17 +94,6 @@ def _compiler() -> list[str]:
         if shutil.which(name):
             return [name]
     raise unavailable("no C++ compiler was found. Install g++, or set CXX to a C++20 compiler.")
-
-
-def _sweep(folder: Path) -> None:
-    """Removes what killed builds left behind. No running build can be so old."""
-    for scratch in folder.glob("build-*"):
-        try:
-            age_s = time.time() - scratch.stat().st_mtime
-        except FileNotFoundError:  # Its builder has just finished.
-            continue
-        if age_s > 4 * _TIMEOUT_S:
-            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _run(command: list[str], step: str) -> None:

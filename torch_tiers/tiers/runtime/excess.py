@@ -53,16 +53,16 @@ class ExcessWarner:
         self._spelled = budget.spelled[self._name]
         self._place = "on disk" if tier is Tier.RAM else "elsewhere"
         self._limit_bytes = self._quiet_bytes = (budget.gpu_bytes, budget.ram_bytes)[tier]
-        self._untold, self._cause = Peak(), Cause.PASS
+        self._pending, self._cause = Peak(), Cause.PASS
 
     def add(self, peak: Peak, cause: Cause) -> None:
-        if peak.used_bytes > self._untold.used_bytes:
+        if peak.used_bytes > self._pending.used_bytes:
             self._cause = cause
-        self._untold = self._untold.including(peak.used_bytes, peak.need_bytes)
+        self._pending = self._pending.including(peak.used_bytes, peak.need_bytes)
 
     def tell(self) -> None:
         """Warns of what was added since the last call, if that passed the budget."""
-        peak, cause, self._untold = self._untold, self._cause, Peak()
+        peak, cause, self._pending = self._pending, self._cause, Peak()
         if peak.used_bytes <= self._quiet_bytes or peak.need_bytes <= _TOLERATED_BYTES:
             return
         self._quiet_bytes = peak.used_bytes + max(peak.used_bytes // 10, _TOLERATED_BYTES)

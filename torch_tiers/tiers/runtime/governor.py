@@ -81,7 +81,7 @@ class Governor(ABC):
             return 0
         with self._group.lock:
             if self._is_stepping or self._loose_bytes or self._optimizer_bytes:
-                self._look(usage)
+                self._measure(usage)
             return usage.peak_bytes
 
     def expect_gradients(self, trainable_bytes: int) -> None:
@@ -109,7 +109,7 @@ class Governor(ABC):
         if (usage := self._usage) is None:
             return
         with self._group.lock:
-            self._look(usage)
+            self._measure(usage)
             (self._jobs.add if is_running else self._jobs.discard)(threading.get_ident())
             self._conclude(usage)
 
@@ -121,7 +121,7 @@ class Governor(ABC):
         with self._group.lock:
             self._passes.pop(thread, None)
             self._notice_backward()
-            used_bytes = self._read(usage) if thread in self._jobs else self._look(usage)
+            used_bytes = self._measure(usage, with_peak=thread not in self._jobs)
             if self._passes or in_backward():
                 self._passes[thread] = token
                 return
@@ -146,7 +146,7 @@ class Governor(ABC):
         if (usage := self._usage) is None or not self.began_pass(token):
             return
         with self._group.lock:
-            self._look(usage)
+            self._measure(usage)
             del self._passes[threading.get_ident()]
             if in_backward():
                 return
@@ -167,15 +167,18 @@ class Governor(ABC):
         with self._group.lock:
             self._notice_backward()
             is_working = self._is_working()
-            used_bytes = self._read(usage) if is_working else self._look(usage)
+            used_bytes = self._measure(usage, with_peak=not is_working)
             if is_working and nbytes >= _SAMPLED_RESULT_BYTES:
                 usage.watch()
+            needs = self._mover.split.needs
             # Within the plan, a result that dwarfs the last is the logits, which nothing follows.
-            planned_bytes = self._mover.split.needs.activation_bytes or 0
+            planned_bytes = needs.activation_bytes or 0
             is_planned = nbytes <= max(planned_bytes, self._activation_bytes, self.output_bytes)
             like_bytes = min(nbytes, self._last_result_bytes) if is_planned else nbytes
             self._last_result_bytes = nbytes
-            expected_bytes = nbytes + max(2 * like_bytes, self._unpacking_bytes())
+            # A product on a GPU holds this beside its result, and no measurement sees it.
+            unpacking_bytes = needs.gpu_workspace_bytes if self.tier is Tier.GPU else 0
+            expected_bytes = nbytes + max(2 * like_bytes, unpacking_bytes)
             self._give_way(usage, used_bytes, nbytes, expected_bytes)
             if not is_working:
                 self._loose_bytes = nbytes
@@ -190,7 +193,7 @@ class Governor(ABC):
         usage = self._usage
         assert usage is not None
         with self._group.lock:
-            self._look(usage)
+            self._measure(usage)
             self._is_stepping = self._sees_backward_end = False
             self._optimizer_bytes = _TRAINING_COPIES * self._trainable_bytes
             if not self._passes:
@@ -200,13 +203,9 @@ class Governor(ABC):
     def _is_working(self) -> bool:
         return self._is_stepping or bool(self._passes or self._jobs)
 
-    def _read(self, usage: Usage) -> int:
-        loose_bytes, self._loose_bytes = self._loose_bytes, 0
-        return usage.read(self._is_working(), loose_bytes + self._optimizer_bytes)
-
-    def _look(self, usage: Usage) -> int:
+    def _measure(self, usage: Usage, *, with_peak: bool = True) -> int:
         claimed_bytes, self._loose_bytes = self._loose_bytes + self._optimizer_bytes, 0
-        return usage.look(self._is_working(), claimed_bytes)
+        return (usage.look if with_peak else usage.read)(self._is_working(), claimed_bytes)
 
     def _conclude(self, usage: Usage, cause: Cause = Cause.PASS) -> None:
         """Learns from the work since the last call, and warns of it unless its job goes on."""
@@ -290,10 +289,6 @@ class Governor(ABC):
     @abstractmethod
     def _unclaimed_bytes(self) -> int:
         """What a streamed model keeps free: staging that it will take, and has not yet."""
-
-    @abstractmethod
-    def _unpacking_bytes(self) -> int:
-        """What a product holds beside its result, and no measurement sees."""
 
     @abstractmethod
     def _trim(self) -> None:

@@ -17,7 +17,6 @@ import torch
 
 from torch_tiers.memory import events
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Blob, Use
 from torch_tiers.storage import Allocate, Extent, pages
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier, tier_totals
@@ -125,17 +124,13 @@ class Handle(Blob):
         """The serial and the slices' size of the stack that has the rest of its experts."""
         self.disk, self.table = disk, ChunkTable(len(self.tiers))
         self.table_address = self.table.address
-        self._group = group
+        self._group, self.pool = group, group.weight_lane.pool
         self._held: dict[int, torch.Tensor] = {}
         self._dirty: set[int] = set()
         self._versions = [0] * len(self.tiers)
         self._counted = dict.fromkeys(Tier, 0)
         weakref.finalize(self, group.ledger.subtract, self._counted).atexit = False
         self._count()
-
-    @property
-    def pool(self) -> MemoryPool:
-        return self._group.weight_lane.pool
 
     @property
     def source(self) -> Extent | None:

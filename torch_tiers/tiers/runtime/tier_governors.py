@@ -41,9 +41,6 @@ class RamGovernor(Governor):
         # It stays well within what the plan has set aside, or the planned weights would leave.
         return staging_bytes + min(inherited_bytes, split.needs.overhead_bytes // 2)
 
-    def _unpacking_bytes(self) -> int:
-        return 0
-
     def _trim(self) -> None:
         trim_heap()
 
@@ -100,7 +97,7 @@ class GpuGovernor(Governor):
             return
         with self._group.lock:
             if nbytes:
-                self._give_way(self._usage, self._read(self._usage), 0, nbytes)
+                self._give_way(self._usage, self._measure(self._usage, with_peak=False), 0, nbytes)
             self._device.take_workspace()
 
     def _regain(self, need_bytes: int) -> None:
@@ -110,7 +107,7 @@ class GpuGovernor(Governor):
 
     def _limit_to_what_is_there(self) -> None:
         assert self._usage is not None
-        there_bytes = self._look(self._usage) + self._device.free_bytes()
+        there_bytes = self._measure(self._usage) + self._device.free_bytes()
         self._limit_bytes = min(self._mover.split.budget.gpu_bytes, there_bytes)
 
     def _new_meter(self, ram_meter: Meter | None) -> GpuMeter:
@@ -121,9 +118,6 @@ class GpuGovernor(Governor):
 
     def _unclaimed_bytes(self) -> int:
         return max(self._mover.split.staging_bytes - self._copy_queue.ahead_bytes, 0)
-
-    def _unpacking_bytes(self) -> int:
-        return self._mover.split.needs.gpu_workspace_bytes
 
     def _trim(self) -> None:
         """Freed blocks serve the next request as they are, and giving them back would block."""

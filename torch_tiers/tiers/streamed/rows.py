@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
+import io
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 
+import numpy as np
 import torch
+from numpy.lib import format as npy
 
 from torch_tiers._base.units import KiB, round_up
 from torch_tiers.errors import FormatError, StorageError
@@ -20,12 +23,8 @@ from torch_tiers.quant.weight import restore
 from torch_tiers.storage import DiskFile, Extent, StoredFile, read_safetensors
 from torch_tiers.storage.layout import VERSION_KEY
 
-_NPY_MAGIC = b"\x93NUMPY"
-_NPY_DTYPES = {
-    **{"b1": torch.bool, "u1": torch.uint8, "u2": torch.uint16, "u4": torch.uint32},
-    **{"i1": torch.int8, "i2": torch.int16, "i4": torch.int32, "i8": torch.int64},
-    **{"f2": torch.float16, "f4": torch.float32, "f8": torch.float64},
-}
+_MOST_NPY_HEADER_BYTES = 65 * KiB
+_NPY_FAULTS = ValueError, LookupError, TypeError, SyntaxError, TokenError, RuntimeError, MemoryError
 
 
 @dataclass(frozen=True)
@@ -119,18 +118,15 @@ def find_in_file(
     """The bytes of a tensor, what its rows are, and how many."""
     file = DiskFile(path, may_change=True)  # Its owner may be appending rows.
     if shape is None and dtype is None:
-        head = _first_bytes(file.extent(0, file.size), 16)
-        if not head.startswith(_NPY_MAGIC):
+        head_bytes = min(file.size, _MOST_NPY_HEADER_BYTES)
+        head = file.extent(0, head_bytes).read(0, head_bytes).numpy().tobytes()
+        if not head.startswith(npy.MAGIC_PREFIX):
             return _in_safetensors(path, name)
-        shape, dtype, offset = _npy_header(file, head)
+        shape, dtype, offset = _npy_header(path, io.BytesIO(head))
     if not shape or dtype is None or min(shape) < 0:
         raise FormatError(f"{path} needs both a shape, with at least one dimension, and a dtype.")
     rows = Rows(tuple(shape[1:]), dtype)
     return file.extent(offset, rows.nbytes(shape[0])), rows, shape[0]
-
-
-def _first_bytes(extent: Extent, most_bytes: int) -> bytes:
-    return bytes(extent.read(0, min(extent.nbytes, most_bytes)).tolist())
 
 
 def _in_safetensors(path: Path, name: str | None) -> tuple[Extent, Rows, int]:
@@ -158,27 +154,13 @@ def _in_safetensors(path: Path, name: str | None) -> tuple[Extent, Rows, int]:
     return entry.extent, Rows(row.shape, torch.float32, row), layout.shape[0]
 
 
-def _npy_header(file: DiskFile, head: bytes) -> tuple[tuple[int, ...], torch.dtype, int]:
-    start = 10 if head[6:7] == b"\1" else 12
-    length = int.from_bytes(head[8:start], "little")
-    text = _first_bytes(file.extent(start, length), 16 * KiB).decode(errors="replace")
+def _npy_header(path: Path, head: io.BytesIO) -> tuple[tuple[int, ...], torch.dtype, int]:
     try:
-        fields = ast.literal_eval(text)
-        order, code, shape = (
-            fields["descr"][0],
-            fields["descr"][1:],
-            tuple(map(int, fields["shape"])),
-        )
-        if order == ">" or fields["fortran_order"]:
-            raise ValueError("it is big-endian or in Fortran order")
-        return shape, _NPY_DTYPES[code], start + length
-    except (
-        ValueError,
-        SyntaxError,
-        KeyError,
-        TypeError,
-        IndexError,
-        RecursionError,
-        MemoryError,
-    ) as error:
-        raise StorageError(f"{file.path} is not a plain numeric array ({error!r}).") from error
+        is_short = npy.read_magic(head) == (1, 0)
+        read = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read(head, max_header_size=_MOST_NPY_HEADER_BYTES)
+        if is_fortran or dtype.kind not in "buif":
+            raise ValueError("it is in Fortran order, or holds no real numbers")
+        return shape, torch.from_numpy(np.empty(0, dtype)).dtype, head.tell()
+    except _NPY_FAULTS as error:
+        raise StorageError(f"{path} is not a plain numeric array ({error!r}).") from error
