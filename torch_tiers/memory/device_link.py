@@ -104,7 +104,7 @@ class Arrival:
 
     __slots__ = ("_is_free", "_lease", "_link", "_target", "nbytes")
 
-    def __init__(self, link: Link, nbytes: int) -> None:
+    def __init__(self, link: DeviceLink, nbytes: int) -> None:
         self.nbytes = nbytes
         self._link = link
         self._target = link.device.allocate(nbytes)
@@ -116,7 +116,7 @@ class Arrival:
         return self._lease is not None
 
     def start(self, source: torch.Tensor, *, counted: bool = False) -> None:
-        """A `counted` source is a buffer that `Link.limit` may have to wait for."""
+        """A `counted` source is a buffer that `DeviceLink.limit` may have to wait for."""
         done = self._link.device.copy(self._target, source, self._is_free)
         self._lease = self._link.keep(_Lease(done, source, self._target, counted))
 
@@ -128,7 +128,7 @@ class Arrival:
         return self._target
 
 
-class Link:
+class DeviceLink:
     """Holds both sides of each copy until it is complete, whatever becomes of whoever began it."""
 
     def __init__(self, device: Device) -> None:

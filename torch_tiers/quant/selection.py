@@ -212,10 +212,10 @@ def _probe(holder: nn.Module, attribute: str) -> bool:
         if isinstance(value, (dict, list, set)):
             vars(stand_in)[key] = copy.copy(value)
     for name, tensor in (*holder.named_parameters(), *holder.named_buffers()):
-        hollow = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        on_meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         if name in tensor_tables(holder)[0]:
-            hollow = nn.Parameter(hollow, requires_grad=False)
-        setattr(stand_in, name, hollow)
+            on_meta = nn.Parameter(on_meta, requires_grad=False)
+        setattr(stand_in, name, on_meta)
     weight = getattr(stand_in, attribute)
     try:
         with _Probe(weight):

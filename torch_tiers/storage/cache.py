@@ -17,7 +17,7 @@ from typing import Any
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.errors import StorageError
 from torch_tiers.storage.failures import failing_to
-from torch_tiers.storage.free_space import make_room
+from torch_tiers.storage.free_space import prepare_folder
 from torch_tiers.storage.locks import locked
 from torch_tiers.storage.stored import StoredFile
 from torch_tiers.storage.temporary import lock_path, sweep
@@ -52,7 +52,7 @@ class CacheEntry:
 
         It is not reentrant, and needs a folder that can be written. Reading needs no lock.
         """
-        make_room(self.path.parent, 0)
+        prepare_folder(self.path.parent, 0)
         with locked(lock_path(self.path.parent, self._digest)):
             yield
             self.mark_used()

@@ -23,7 +23,7 @@ def check_folder(folder: PathLike, needed_bytes: int = 0) -> Path:
         check_folder("~/offload", needed_bytes=2**30)
     """
     path = as_path(folder)
-    make_room(path, needed_bytes)
+    prepare_folder(path, needed_bytes)
     if (described := hardware.describe_folder(path)).in_ram:
         warnings.warn(
             f"{path} is on {described.file_system}, which is RAM: what is offloaded there still "
@@ -34,7 +34,7 @@ def check_folder(folder: PathLike, needed_bytes: int = 0) -> Path:
     return path
 
 
-def make_room(folder: Path, needed_bytes: int) -> None:
+def prepare_folder(folder: Path, needed_bytes: int) -> None:
     """`check_folder` without the warning, for a file whose place the user chose."""
     with failing_to("write to", folder):
         existing = nearest_folder(folder)

@@ -53,7 +53,7 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """A stored file, as far as it is known before its first byte. `tensors` includes padding."""
 
     tensors: dict[str, Placed]
@@ -81,7 +81,7 @@ def stored_bytes(tensors: Declared, metadata_bytes: int, *, aligned: bool = True
     return layout.header_bytes + layout.data_bytes
 
 
-def lay_out(tensors: Declared, metadata_bytes: int, aligned: bool) -> Layout:
+def lay_out(tensors: Declared, metadata_bytes: int, aligned: bool) -> FileLayout:
     if metadata_bytes < 0:
         raise ValueError(f"metadata_bytes={metadata_bytes} is negative.")
     placed: dict[str, Placed] = {}
@@ -109,7 +109,7 @@ def lay_out(tensors: Declared, metadata_bytes: int, aligned: bool) -> Layout:
             f"{len(placed):,} tensors with a header of {header_bytes:,} bytes do not fit in one "
             f"file: the limits are {MAX_TENSORS:,} and {MAX_HEADER_BYTES:,}. Save in parts."
         )
-    return Layout(placed, header_bytes, end, segment_bytes)
+    return FileLayout(placed, header_bytes, end, segment_bytes)
 
 
 def is_sealed(header: bytes) -> bool:

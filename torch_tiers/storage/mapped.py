@@ -10,7 +10,7 @@ import torch
 
 from torch_tiers.storage.buffers import bytes_of
 from torch_tiers.storage.failures import failing_to
-from torch_tiers.storage.free_space import make_room
+from torch_tiers.storage.free_space import prepare_folder
 
 
 def mapped_bytes(folder: Path, nbytes: int, pieces: Iterable[torch.Tensor]) -> torch.Tensor:
@@ -18,7 +18,7 @@ def mapped_bytes(folder: Path, nbytes: int, pieces: Iterable[torch.Tensor]) -> t
 
     A page takes memory only once it is read, and the kernel may take it back at any time.
     """
-    make_room(folder, nbytes)
+    prepare_folder(folder, nbytes)
     with (
         failing_to("write to", folder),
         tempfile.NamedTemporaryFile(prefix=".torch_tiers-", dir=folder) as file,

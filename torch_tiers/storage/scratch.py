@@ -24,7 +24,7 @@ from torch_tiers.storage.free_space import check_folder, too_full
 # Free blocks are kept for reuse up to this much, or a quarter of what is in use if that is more.
 _IDLE_BYTES = 64 * MiB
 
-# Guards the books of every scratch file, so that a fork has one lock to take.
+# Guards the block map of every scratch file, so that a fork has one lock to take.
 _lock = threading.RLock()
 _children = Children()
 _files: weakref.WeakSet[DirectFile] = weakref.WeakSet()
@@ -45,16 +45,16 @@ class Scratch:
         self.folder = as_path(folder)
         self.limit_bytes = limit_bytes
         self._checked = False
-        self._books: _Books | None = None
+        self._blocks: _BlockMap | None = None
 
     @property
     def used_bytes(self) -> int:
         """The space of the live extents that this process allocated, in whole 4 KiB blocks."""
         with _lock:
-            if self._books is None or (file := self._books.own_file()) is None:
+            if self._blocks is None or (file := self._blocks.own_file()) is None:
                 return 0
-            self._books.collect(file)
-            return self._books.used_bytes
+            self._blocks.collect(file)
+            return self._blocks.used_bytes
 
     def has_room(self, sizes: Iterable[int]) -> bool:
         """Whether extents of all these sizes would be within `limit_bytes`."""
@@ -79,10 +79,10 @@ class Scratch:
                     f"{self.folder} needs at least {format_size(needed_bytes)}. Raise disk or ram.",
                     needed_bytes,
                 )
-            if self._books is None or (file := self._books.own_file()) is None:
+            if self._blocks is None or (file := self._blocks.own_file()) is None:
                 file = unnamed_file(self.folder)
-                self._books = _Books(file)
-            return self._books.lease(file, nbytes, self.limit_bytes)
+                self._blocks = _BlockMap(file)
+            return self._blocks.lease(file, nbytes, self.limit_bytes)
 
 
 class _Lease(weakref.ref):
@@ -94,8 +94,8 @@ class _Lease(weakref.ref):
     stop: int
 
 
-class _Books:
-    """Who has which blocks of one file. Only extents keep the file open, not the books."""
+class _BlockMap:
+    """Who has which blocks of one file. Only extents keep the file open, not this map."""
 
     def __init__(self, file: DirectFile) -> None:
         self.used_bytes = 0

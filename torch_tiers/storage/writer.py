@@ -18,7 +18,7 @@ from torch_tiers.storage.buffers import bytes_of
 from torch_tiers.storage.checksums import RunningSums
 from torch_tiers.storage.direct import BLOCK_BYTES, BOUNCE_BYTES, DirectFile
 from torch_tiers.storage.failures import failing_to, quoted
-from torch_tiers.storage.free_space import make_room
+from torch_tiers.storage.free_space import prepare_folder
 from torch_tiers.storage.header import Invalid, Placed, parse_json
 from torch_tiers.storage.layout import PADDING_PREFIX, Declared, lay_out
 from torch_tiers.storage.replacement import sync_folder
@@ -51,7 +51,7 @@ class StoredWriter:
         with failing_to("write", self.path):
             if self.path.is_dir():
                 raise StorageError(f"{self.path} is a folder. Choose another name for the file.")
-        make_room(self.path.parent, layout.header_bytes + layout.data_bytes)
+        prepare_folder(self.path.parent, layout.header_bytes + layout.data_bytes)
         self._pending = deque(item for item in layout.tensors.items() if _has_bytes(*item))
         self._sums = RunningSums(layout.segment_bytes)
         self._buffer = memoryview(mapping(BOUNCE_BYTES))

@@ -12,7 +12,7 @@ from torch_tiers.errors import TiersWarning
 from torch_tiers.memory.device import open_device
 from torch_tiers.memory.device_base import Device
 from torch_tiers.memory.device_cuda import CudaDevice
-from torch_tiers.memory.device_link import Arrival, Link, PinnedPool, pinned
+from torch_tiers.memory.device_link import Arrival, DeviceLink, PinnedPool, pinned
 
 
 @pytest.fixture(params=[CudaDevice, Device])
@@ -32,27 +32,27 @@ def sent(link, source, **options):
 
 
 def test_bytes_arrive_for_the_computation(device):
-    source, link = pattern(device), Link(device)
+    source, link = pattern(device), DeviceLink(device)
     result = sent(link, source).result()
     assert result.device == device.device and torch.equal((result + 0).cpu(), source)
 
 
 def test_a_view_of_what_arrived_shares_its_memory(device):
-    result = sent(link := Link(device), pattern(device, nbytes=4096)).result()
+    result = sent(link := DeviceLink(device), pattern(device, nbytes=4096)).result()
     link.drain()
     result[1024:2048].view(torch.float32).fill_(0)
     assert not result[1024:2048].cpu().any() and result[:1024].cpu().any()
 
 
 def test_a_source_may_be_dropped_as_soon_as_its_copy_is_queued(device):
-    link = Link(device)
+    link = DeviceLink(device)
     arrivals = [sent(link, pattern(device, seed)) for seed in range(4)]
     for seed, arrival in enumerate(arrivals):
         assert torch.equal(arrival.result().cpu(), pattern(device, seed))
 
 
 def test_a_staging_buffer_is_not_reused_under_its_copy(device):
-    link, pool, results = Link(device), PinnedPool(device, 8 * MiB), []
+    link, pool, results = DeviceLink(device), PinnedPool(device, 8 * MiB), []
     for value in range(8):
         arrival = sent(link, pool.empty(MiB, torch.uint8).fill_(value), counted=True)
         link.limit(2)
@@ -62,7 +62,7 @@ def test_a_staging_buffer_is_not_reused_under_its_copy(device):
 
 
 def test_a_copy_that_nobody_takes_harms_nothing_and_leaves_nothing(device, rig):
-    link = Link(device)
+    link = DeviceLink(device)
     sent(link, pattern(device))
     zeros = torch.zeros(MiB + 3, dtype=torch.uint8, device=device.device)
     del link
@@ -73,7 +73,7 @@ def test_a_copy_that_nobody_takes_harms_nothing_and_leaves_nothing(device, rig):
 
 
 def test_what_was_computed_goes_down_and_comes_back(device):
-    link, target = Link(device), pinned(device, MiB)
+    link, target = DeviceLink(device), pinned(device, MiB)
     link.send_down(target, torch.full((MiB,), 3, dtype=torch.uint8, device=device.device) * 2)
     assert sent(link, target).result().cpu().unique().tolist() == [6]
     link.send_down(target, torch.full((MiB,), 7, dtype=torch.uint8, device=device.device))
@@ -82,7 +82,7 @@ def test_what_was_computed_goes_down_and_comes_back(device):
 
 
 def test_the_target_of_a_copy_to_ram_may_be_dropped(device, rig):
-    link, ones = Link(device), torch.ones(MiB, dtype=torch.uint8, device=device.device)
+    link, ones = DeviceLink(device), torch.ones(MiB, dtype=torch.uint8, device=device.device)
     link.send_down(pinned(device, MiB), ones)
     zeros = pinned(device, MiB)
     link.drain()
@@ -91,7 +91,7 @@ def test_the_target_of_a_copy_to_ram_may_be_dropped(device, rig):
 
 def test_another_stream_may_take_what_this_one_has_sent_for(rig):
     device = CudaDevice(rig.device)
-    source, link = pattern(device), Link(device)
+    source, link = pattern(device), DeviceLink(device)
     arrival = sent(link, source)
     with rig.backend.stream(rig.backend.Stream(rig.device)):
         result = arrival.result() + 0
@@ -101,7 +101,7 @@ def test_another_stream_may_take_what_this_one_has_sent_for(rig):
 
 def test_a_failed_copy_raises(device):
     with pytest.raises(RuntimeError):
-        Arrival(Link(device), 16).start(pattern(device, nbytes=32))
+        Arrival(DeviceLink(device), 16).start(pattern(device, nbytes=32))
 
 
 def test_memory_is_counted_and_exhausting_it_raises(device):
@@ -128,13 +128,13 @@ def test_exactly_the_bytes_asked_for_are_pinned_until_the_last_view_dies(machine
 
 
 def test_copies_from_pinned_memory_do_not_block(machine, rig):
-    link = Link(open_device(rig.device))
+    link = DeviceLink(open_device(rig.device))
     sent(link, pattern(link.device)).result()
     assert machine.now == 0 and len(machine.copies) == 1
 
 
 def test_ram_that_cannot_be_pinned_warns_once_and_still_arrives(machine, rig):
-    machine.pin_limit_bytes, link = 0, Link(open_device(rig.device))
+    machine.pin_limit_bytes, link = 0, DeviceLink(open_device(rig.device))
     with pytest.warns(TiersWarning, match=r"refuses to pin .*out of memory") as caught:
         sources = [pattern(link.device, seed) for seed in range(2)]
     assert len(caught) == 1

@@ -19,7 +19,7 @@ from torch_tiers.checkpoints.gguf.metadata import NUMBER_CODES
 from torch_tiers.storage.buffers import bytes_of
 from torch_tiers.storage.direct import BLOCK_BYTES, DirectFile
 from torch_tiers.storage.failures import failing_to
-from torch_tiers.storage.free_space import make_room
+from torch_tiers.storage.free_space import prepare_folder
 from torch_tiers.storage.replacement import sync_folder
 from torch_tiers.storage.temporary import temporary
 
@@ -50,7 +50,7 @@ def writing(path: Path, metadata: Mapping[str, Any], tensors: Declared) -> Itera
     offsets = dict(zip(tensors, starts, strict=True))
     header = header_bytes(metadata, tensors, offsets)
     base = round_up(len(header), GGUF_DEFAULT_ALIGNMENT)
-    make_room(path.parent, base + data_bytes + MiB)
+    prepare_folder(path.parent, base + data_bytes + MiB)
     with temporary(path.parent) as partial:
         file = DirectFile.create(partial, known_as=path)
         try:

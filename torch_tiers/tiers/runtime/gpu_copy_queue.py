@@ -12,7 +12,7 @@ import torch
 
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import register_cache
-from torch_tiers.memory.device_link import Arrival, Link, PinnedPool, PinnedSlices
+from torch_tiers.memory.device_link import Arrival, DeviceLink, PinnedPool, PinnedSlices
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.runtime.read_queue import Lane, Read, ReadQueue
 
@@ -35,7 +35,7 @@ class GpuCopyQueue:
     The CPU runs ahead of a GPU. It is held back only where it would run out of staging buffers.
     """
 
-    def __init__(self, link: Link, queue: ReadQueue, lane: Lane, split: BudgetSplit) -> None:
+    def __init__(self, link: DeviceLink, queue: ReadQueue, lane: Lane, split: BudgetSplit) -> None:
         self.link = link
         self.bytes_sent = 0
         self.slices = PinnedSlices(link.device, split.staging_bytes)

@@ -14,7 +14,7 @@ import torch
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import BudgetError
 from torch_tiers.memory.device import open_device
-from torch_tiers.memory.device_link import Link, PinnedPool
+from torch_tiers.memory.device_link import DeviceLink, PinnedPool
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Blob, Use
 from torch_tiers.storage import Extent, Scratch
@@ -244,7 +244,7 @@ def _new_group(split: BudgetSplit) -> HandleGroup:
     queue = ReadQueue()  # After the pools, so that `empty_cache` takes its buffers back first.
     if gpu is None:
         return HandleGroup(device, Tier.RAM, queue, weights, pages, None)
-    copy_queue = GpuCopyQueue(Link(gpu), queue, weights, split)
+    copy_queue = GpuCopyQueue(DeviceLink(gpu), queue, weights, split)
     return HandleGroup(device, Tier.GPU, queue, weights, pages, copy_queue)
 
 

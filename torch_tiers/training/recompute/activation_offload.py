@@ -14,7 +14,7 @@ import torch
 from torch_tiers._base.units import KiB, MiB
 from torch_tiers.memory import events
 from torch_tiers.memory.device import open_device
-from torch_tiers.memory.device_link import Arrival, Link, PinnedPool
+from torch_tiers.memory.device_link import Arrival, DeviceLink, PinnedPool
 from torch_tiers.memory.pool import MemoryPool, size_class
 from torch_tiers.storage import Scratch
 from torch_tiers.tiers.runtime.read_queue import Read, ReadQueue
@@ -45,7 +45,7 @@ class _GpuCopies:
     """Takes activations from one GPU to pinned RAM and back, beside the computation."""
 
     def __init__(self, device: torch.device) -> None:
-        self._link = Link(open_device(device))
+        self._link = DeviceLink(open_device(device))
         self._buffers = PinnedPool(self._link.device, cache_limit=0)
 
     def to_ram(self, data: torch.Tensor) -> Callable[[], Arrival]:
