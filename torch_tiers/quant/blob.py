@@ -82,12 +82,8 @@ class Blob(ABC):
         """Whether these bytes can be had without a wait."""
         return self.resident is not None
 
-    def announce(self, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027
-        """Says which ranges will be asked for next, where the data has picked them."""
-
-    def announce_in_place(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """As `announce`, for `pieces_in_place`."""
-        self.announce(ranges)
+    def announce(self, ranges: Iterable[tuple[int, int]], in_place: bool) -> None:  # noqa: B027
+        """Says which ranges the data has picked, and whether for `pieces_in_place`."""
 
     def send(self, result: torch.Tensor) -> torch.Tensor:
         """A small contiguous tensor in RAM, on the device."""

@@ -96,7 +96,7 @@ def grouped(
     spans = [span for span, _, _ in jobs]
     is_shared = bool(jobs) and not jobs[0][2].flipped and not blob.holds(*spans[-1])
     is_shared = is_shared and both_sides.is_faster(weight, len(x) / len(jobs))
-    (blob.announce_in_place if is_shared else blob.announce)(spans)
+    blob.announce(spans, in_place=is_shared)
     if len(x) > len(jobs):
         blob.make_room(len(x) * features * x.element_size())
     if is_shared:

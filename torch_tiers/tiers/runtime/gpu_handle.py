@@ -96,13 +96,11 @@ class GpuHandle(Handle):
     def spans(self, start: int, stop: int) -> list[Span]:
         return self._all_spans if stop - start == self.nbytes else super().spans(start, stop)
 
-    def prefetch(self, requests: Iterable[Request], use: Use) -> None:
+    def prefetch(self, requests: Iterable[Request], use: Use, in_place: bool = False) -> None:
+        if in_place:
+            return super().prefetch(requests, use)
         self._group.schedule.announce(requests)
-        self._copy_queue.expect(_fetches(self._group.upcoming_spans(use)))
-
-    def announce_in_place(self, ranges: Iterable[tuple[int, int]]) -> None:
-        if self._counted[Tier.DISK]:
-            super().prefetch(self._with_next_stack(ranges), Use.COMPUTE)
+        return self._copy_queue.expect(_fetches(self._group.upcoming_spans(use)))
 
     def send(self, result: torch.Tensor) -> torch.Tensor:
         return self._copy_queue.send(result)

@@ -208,11 +208,18 @@ class Handle(Blob):
     def holds(self, start: int, stop: int) -> bool:
         return all(self.tiers[index] is self._group.near for index, _, _ in self.spans(start, stop))
 
-    def announce(self, ranges: Iterable[tuple[int, int]]) -> None:
-        if self.resident is None:
-            self.prefetch(self._with_next_stack(ranges), Use.COMPUTE)
+    def announce(self, ranges: Iterable[tuple[int, int]], in_place: bool) -> None:
+        """Also fetches the same slices of the stack beside it: an expert spans both."""
+        if self.resident is not None or (in_place and not self._counted[Tier.DISK]):
+            return
+        requests = [Request(self.serial, start, stop) for start, stop in ranges]
+        if (next_stack := self.next_stack) is not None:
+            serial, size = next_stack
+            starts = [request.start // self.item.slice_bytes * size for request in requests]
+            requests += [Request(serial, start, start + size) for start in starts]
+        self.prefetch(requests, Use.COMPUTE, in_place)
 
-    def prefetch(self, requests: Iterable[Request], use: Use) -> None:
+    def prefetch(self, requests: Iterable[Request], use: Use, in_place: bool = False) -> None:
         """Starts to fetch ranges, of any handles of its group, that this thread will ask for."""
         self._group.schedule.announce(requests)
         self._group.queue.expect(self._group.weight_lane, self._group.upcoming_reads(use))
@@ -301,15 +308,6 @@ class Handle(Blob):
 
     def _whole_copy(self) -> torch.Tensor:
         return self.disk.load_whole() if self.resident is None else _copy(self.resident)
-
-    def _with_next_stack(self, ranges: Iterable[tuple[int, int]]) -> list[Request]:
-        """The ranges, and the same slices of the stack beside it: an expert spans both."""
-        found = [Request(self.serial, start, stop) for start, stop in ranges]
-        if (next_stack := self.next_stack) is not None:
-            serial, size = next_stack
-            starts = [request.start // self.item.slice_bytes * size for request in found]
-            found += [Request(serial, start, start + size) for start in starts]
-        return found
 
     def _find(self, span: Span, allocate: Allocate | None = None) -> torch.Tensor | Read:
         index, start, stop = span

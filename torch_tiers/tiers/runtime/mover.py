@@ -47,6 +47,7 @@ class Mover:
         with self.group.lock:
             if limit_bytes is not None:
                 self.weight_limits = self.weight_limits.replacing(tier, max(limit_bytes, 0))
+            self.group.queue.native_buffers = []  # What was streamed may now be resident.
             handles = self.group.in_order()
             try:
                 self._rearrange(self._targets(handles), fill)

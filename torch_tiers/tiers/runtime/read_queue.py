@@ -134,6 +134,8 @@ def _after_fork_in_child() -> None:
     for cache in registered_caches():
         if isinstance(cache, ReadQueue):
             cache._restart()
+        elif isinstance(cache, MemoryPool):
+            cache.trim()  # A queue has just given it buffers that the parent goes on writing to.
 
 
 if hasattr(os, "register_at_fork"):
