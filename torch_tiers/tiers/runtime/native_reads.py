@@ -88,7 +88,7 @@ class NativeReads:
                 raise
             finally:
                 checked.pages, checked.errors = {}, []
-                with group.queue.lock:
+                with group.queue.count_lock:
                     group.queue.bytes_read += reading.bytes_read
 
     def _take_over(

@@ -65,7 +65,8 @@ class ReadQueue:
 
     def _restart(self) -> None:
         """Starts afresh, as a forked child must: it has none of its parent's threads."""
-        self.lock = threading.Lock()  # Guards `bytes_read` and `_ahead`.
+        self.count_lock = threading.Lock()  # Guards `bytes_read`.
+        self._lock = threading.Lock()  # Guards `_ahead`. No read waits for it.
         self.native_buffers: list[torch.Tensor] = []
         """Kept from one native call to the next, until a read in Python wants the memory."""
         self._ahead: dict[Lane, dict[Hashable, Future[torch.Tensor]]] = defaultdict(dict)
@@ -76,7 +77,7 @@ class ReadQueue:
         nbytes = read.stop - read.start
         with events.span("read", read.name, bytes=nbytes):
             data = read.run()
-        with self.lock:
+        with self.count_lock:
             self.bytes_read += nbytes
         return data
 
@@ -88,7 +89,7 @@ class ReadQueue:
     def take(self, lane: Lane, read: Read, upcoming: Iterable[Read]) -> torch.Tensor:
         """The result of `read`. The lane moves on to the first of `upcoming`."""
         self.native_buffers = []
-        with self.lock:
+        with self._lock:
             future = self._ahead[lane].pop(read.key, None)
         self.expect(lane, upcoming)
         with events.span("wait", read.name):
@@ -100,7 +101,7 @@ class ReadQueue:
 
     def take_if_done(self, lane: Lane, read: Read) -> torch.Tensor | None:
         """The result of `read`, if it was started ahead and has succeeded."""
-        with self.lock:
+        with self._lock:
             future = self._ahead[lane].get(read.key)
             if future is None or not future.done() or future.exception() is not None:
                 return None
@@ -109,7 +110,7 @@ class ReadQueue:
     def expect(self, lane: Lane, upcoming: Iterable[Read]) -> None:
         """Moves the lane on to the first of `upcoming`."""
         wanted = {read.key: read for read in itertools.islice(upcoming, lane.depth)}
-        with self.lock:
+        with self._lock:
             ahead = self._ahead[lane]
             for key in ahead.keys() - wanted.keys():
                 ahead.pop(key).cancel()
@@ -122,7 +123,7 @@ class ReadQueue:
 
     def trim(self) -> None:
         """Drops what has been read ahead, and gives every staging buffer back."""
-        with self.lock:
+        with self._lock:
             futures = [future for ahead in self._ahead.values() for future in ahead.values()]
             self._ahead.clear()
             self.native_buffers = []
