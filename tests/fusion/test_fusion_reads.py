@@ -5,9 +5,11 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +17,10 @@ from decoders import floats, in_steps, note, tokens
 
 import torch_tiers as tt
 from torch_tiers.errors import StorageError
+from torch_tiers.kernels import library
 from torch_tiers.storage import Extent
 from torch_tiers.tiers.plan.placement import TierBytes
+from torch_tiers.tiers.runtime.chunk_table import COOLING
 
 SETTINGS = {"llama": {}, "mixtral": {"num_local_experts": 16, "num_experts_per_tok": 2}}
 STEPS = [5, 1, 1, 1]
@@ -173,9 +177,48 @@ def test_a_trace_shows_every_read_and_wait(subject, tmp_path):
     assert sum(event["args"]["bytes"] for event in events if event.get("cat") == "read") == nbytes
 
 
+def streamed_handles(subject):
+    weights = (p._weight for p in subject.model.model.layers.parameters() if hasattr(p, "_weight"))
+    return [weight.blob for weight in weights if weight.blob.resident is None]
+
+
+def test_lending_the_same_weights_again_enters_one_file_of_the_package(subject):
+    handles, native, files = streamed_handles(subject), library.load(), []
+    with subject.store.native_reads.lend(native, handles):
+        pass
+    sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code))
+    with subject.store.native_reads.lend(native, handles):
+        pass
+    sys.setprofile(None)
+    names = {Path(code.co_filename).name for code in files}
+    assert names == {"native_reads.py", "contextlib.py"}
+
+
+def test_native_calls_and_python_share_the_planned_staging(subject):
+    pool, staging_bytes = subject.store.pool, subject.store.split.staging_bytes
+    subject.hold(0)
+    assert subject.is_right() and pool.peak_bytes <= staging_bytes
+    with subject.store.native_reads.lend(library.load(), streamed_handles(subject)):
+        pass
+    assert 0 < pool.live_bytes <= staging_bytes
+    tt.empty_cache()
+    assert pool.live_bytes == pool.cached_bytes == 0
+    assert subject.is_right()
+
+
 def test_a_prompt_reads_each_expert_at_most_once(mixture):
     on_disk = tt.report(mixture.model).disk_bytes
     assert 0.8 * on_disk < mixture.bytes_read_by(tokens(12, 32)) <= on_disk
+
+
+def test_the_library_heats_and_cools_the_experts_that_python_ranks(mixture):
+    stack = next(each for each in streamed_handles(mixture) if each.item.slices)
+    mixture.model(mixture.ids[:, :1])
+    before = torch.tensor(stack.table.heat)
+    mixture.model(mixture.ids[:, :1])
+    added = torch.tensor(stack.table.heat) - COOLING * before
+    chunks = len(added) // 16  # Of each expert. A token picks two.
+    assert sorted(added.tolist()) == pytest.approx([0] * 14 * chunks + [1] * 2 * chunks, abs=1e-5)
 
 
 def test_experts_in_use_take_the_places_of_the_others(mixture):

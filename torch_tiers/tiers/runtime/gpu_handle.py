@@ -14,11 +14,11 @@ from torch_tiers.memory.device_link import pinned
 from torch_tiers.memory.slabs import Slabs
 from torch_tiers.quant.blob import Use
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier
-from torch_tiers.tiers.runtime.access_order import Request
 from torch_tiers.tiers.runtime.disk_copy import DiskCopy
 from torch_tiers.tiers.runtime.gpu_copy_queue import Fetch
 from torch_tiers.tiers.runtime.handle import Handle, HandleGroup, Owner, Span
-from torch_tiers.tiers.runtime.reader import Read
+from torch_tiers.tiers.runtime.read_queue import Read
+from torch_tiers.tiers.runtime.read_schedule import Request
 
 
 class _LeftInParent(dict[int, torch.Tensor]):
@@ -96,30 +96,21 @@ class GpuHandle(Handle):
     def spans(self, start: int, stop: int) -> list[Span]:
         return self._all_spans if stop - start == self.nbytes else super().spans(start, stop)
 
-    def prefetch(self, requests: Iterable[Request], use: Use) -> None:
+    def prefetch(self, requests: Iterable[Request], use: Use, in_place: bool = False) -> None:
+        if in_place:
+            return super().prefetch(requests, use)
         self._group.schedule.announce(requests)
-        self._copy_queue.expect(_fetches(self._group.upcoming_spans(use)))
-
-    def announce_in_place(self, ranges: Iterable[tuple[int, int]]) -> None:
-        if self._counted[Tier.DISK]:
-            requests = self._group.schedule.with_next_stack(self.serial, self.item, ranges)
-            super().prefetch(requests, Use.COMPUTE)
+        return self._copy_queue.expect(_fetches(self._group.upcoming_spans(use)))
 
     def send(self, result: torch.Tensor) -> torch.Tensor:
         return self._copy_queue.send(result)
 
     def note_even_use(self, share: float) -> None:
-        self.heat = [heat + share for heat in self.heat]
+        self.table.change_heat(added=share)
         self._group.ledger.routed_bytes[Tier.GPU] += round(share * self.nbytes)
 
     def recover(self) -> bool:
         return self.store.recover()
-
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        return self._joined(start, stop, self.device)
-
-    def read_into_ram(self, start: int, stop: int) -> torch.Tensor:
-        return self._joined(start, stop, torch.device("cpu"))
 
     def write(self, start: int, data: torch.Tensor) -> None:
         with self._group.lock:
@@ -136,8 +127,7 @@ class GpuHandle(Handle):
         if self.item.kind is not Kind.ROUTED or not indices:
             super().move(indices, tier)
             return
-        self.take_back()
-        try:
+        with self._moving():
             if tier is Tier.GPU:
                 for index in indices:
                     self._held[index] = self._chunk_on(tier, index)
@@ -147,8 +137,6 @@ class GpuHandle(Handle):
                     super().move(indices, tier)
                 finally:
                     self._slabs.repack(self._held)
-        finally:
-            self._note_moves()
 
     def break_up(self, tiers: Sequence[Tier], spare_bytes: int) -> None:
         """The chunks that stay leave too, and come back at once, since the GPU may be full."""
@@ -211,12 +199,6 @@ class GpuHandle(Handle):
         if isinstance(found, Read) or found.is_cpu:
             return Fetch(key, self.name, stop - start, found)
         return found
-
-    def _joined(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
-        if (resident := self.resident) is not None:
-            return resident[start:stop].to(device)
-        parts = [self._fetch_now(span).to(device) for span in self.spans(start, stop)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _fetches(ranges: Iterable[tuple[Handle, Sequence[Span]]]) -> Iterator[Fetch]:

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -16,17 +17,15 @@ import torch
 
 from torch_tiers.memory import events
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.quant.blob import Blob, Use
-from torch_tiers.storage import Extent, pages
+from torch_tiers.storage import Allocate, Extent, pages
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier, tier_totals
-from torch_tiers.tiers.runtime.access_order import Request
 from torch_tiers.tiers.runtime.chunk_table import ChunkTable
 from torch_tiers.tiers.runtime.disk_copy import DiskCopy
 from torch_tiers.tiers.runtime.gpu_copy_queue import GpuCopyQueue
 from torch_tiers.tiers.runtime.ledger import Ledger
-from torch_tiers.tiers.runtime.read_schedule import ReadSchedule
-from torch_tiers.tiers.runtime.reader import Prefetcher, Read
+from torch_tiers.tiers.runtime.read_queue import Lane, Read, ReadQueue
+from torch_tiers.tiers.runtime.read_schedule import ReadSchedule, Request
 
 Span = tuple[int, int, int]
 """The index of a chunk, and a range of the handle's bytes that lies within it."""
@@ -54,13 +53,14 @@ class HandleGroup:
     device: torch.device
     near: Tier
     """The tier on which the weights are multiplied."""
-    pool: MemoryPool
-    prefetcher: Prefetcher
+    queue: ReadQueue
+    weight_lane: Lane
+    page_lane: Lane
     copy_queue: GpuCopyQueue | None
     follows_use: bool = True
     """Whether the hottest slices of stacks take the places of the coldest."""
-    wants_placing: bool = False
-    """Whether a slice has been missed that no native call has given a place."""
+    has_misses: bool = False
+    """Whether an expert has been missed that no native call has given a place."""
     has_new_sizes: bool = False
     """Whether a weight has changed its format since the budget was split."""
     ledger: Ledger = field(default_factory=Ledger)
@@ -78,6 +78,16 @@ class HandleGroup:
             for handle in handles:
                 handle.catch_up()
             return handles
+
+    def note_structure(self, handles: list[Handle]) -> None:
+        """Takes all the handles, in order and newly placed, to tell what follows each."""
+        for first, second in itertools.pairwise(handles):
+            is_next = second.position == first.position + 1
+            is_pair = is_next and first.item.slices == second.item.slices > 0
+            first.next_stack = (second.serial, second.item.slice_bytes) if is_pair else None
+        streamed = (h for h in handles if h.tier_bytes(self.near) < h.nbytes)
+        dense = [(h.serial, h.nbytes) for h in streamed if h.item.kind is Kind.DENSE]
+        self.schedule.set_structure(dense)
 
     def upcoming_spans(self, use: Use) -> Iterator[tuple[Handle, list[Span]]]:
         for request in self.schedule.upcoming(use):
@@ -108,22 +118,19 @@ class Handle(Blob):
         self.store, self.item, self.position = store, item, position
         self.name, self.cuts, self.serial = disk.name, disk.cuts, next(_serials)
         self.tiers = [Tier.DISK] * (len(self.cuts) - 1)
-        self.heat = [0.0] * len(self.tiers)
         self.is_borrowed = False
         """Whether `resident` is another's memory, which is to be copied if it stays."""
-        self.disk, self.table = disk, ChunkTable()
+        self.next_stack: tuple[int, int] | None = None
+        """The serial and the slices' size of the stack that has the rest of its experts."""
+        self.disk, self.table = disk, ChunkTable(len(self.tiers))
         self.table_address = self.table.address
-        self._group = group
+        self._group, self.pool = group, group.weight_lane.pool
         self._held: dict[int, torch.Tensor] = {}
         self._dirty: set[int] = set()
         self._versions = [0] * len(self.tiers)
         self._counted = dict.fromkeys(Tier, 0)
         weakref.finalize(self, group.ledger.subtract, self._counted).atexit = False
         self._count()
-
-    @property
-    def pool(self) -> MemoryPool:
-        return self._group.pool
 
     @property
     def source(self) -> Extent | None:
@@ -167,14 +174,19 @@ class Handle(Blob):
             found = self._find(span)
             if isinstance(found, Read):
                 upcoming = itertools.chain(self.reads(spans[done:]), group.upcoming_reads(use))
-                found = group.prefetcher.take(found, upcoming)
+                found = group.queue.take(group.weight_lane, found, upcoming)
             yield span[1], found
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        if (resident := self.resident) is not None:
-            return resident[start:stop]
-        parts = [self._fetch_now(span) for span in self.spans(start, stop)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return self._joined(start, stop, self.device)
+
+    def read_into_ram(self, start: int, stop: int) -> torch.Tensor:
+        return self._joined(start, stop, torch.device("cpu"))
+
+    def read_soon(self, start: int, stop: int) -> list[torch.Tensor | Future[torch.Tensor]]:
+        """The range's chunks on the CPU, or their reads. It leaves the weights' lane alone."""
+        found = map(self._find, self.spans(start, stop))
+        return [self._group.queue.submit(x) if isinstance(x, Read) else x for x in found]
 
     def write(self, start: int, data: torch.Tensor) -> None:
         with self._group.lock:
@@ -196,15 +208,21 @@ class Handle(Blob):
     def holds(self, start: int, stop: int) -> bool:
         return all(self.tiers[index] is self._group.near for index, _, _ in self.spans(start, stop))
 
-    def announce(self, ranges: Iterable[tuple[int, int]]) -> None:
-        if self.resident is None:
-            requests = self._group.schedule.with_next_stack(self.serial, self.item, ranges)
-            self.prefetch(requests, Use.COMPUTE)
+    def announce(self, ranges: Iterable[tuple[int, int]], in_place: bool) -> None:
+        """Also fetches the same slices of the stack beside it: an expert spans both."""
+        if self.resident is not None or (in_place and not self._counted[Tier.DISK]):
+            return
+        requests = [Request(self.serial, start, stop) for start, stop in ranges]
+        if (next_stack := self.next_stack) is not None:
+            serial, size = next_stack
+            starts = [request.start // self.item.slice_bytes * size for request in requests]
+            requests += [Request(serial, start, start + size) for start in starts]
+        self.prefetch(requests, Use.COMPUTE, in_place)
 
-    def prefetch(self, requests: Iterable[Request], use: Use) -> None:
+    def prefetch(self, requests: Iterable[Request], use: Use, in_place: bool = False) -> None:
         """Starts to fetch ranges, of any handles of its group, that this thread will ask for."""
         self._group.schedule.announce(requests)
-        self._group.prefetcher.expect(self._group.upcoming_reads(use))
+        self._group.queue.expect(self._group.weight_lane, self._group.upcoming_reads(use))
 
     def make_room(self, nbytes: int) -> None:
         self.store.make_room(nbytes)
@@ -229,14 +247,14 @@ class Handle(Blob):
         if not self.table.is_lent:
             is_cache = self.item.kind is Kind.ROUTED and self._group.follows_use
             clean = self._held.keys() - self._dirty if is_cache and self.resident is None else ()
-            self.table.lend(self.serial, self.disk, self._held, self.heat, clean)
+            self.table.lend(self.serial, self.disk, self._held, clean)
 
     def catch_up(self) -> None:
         """Takes over what native calls have done to a stack."""
         if self.item.kind is Kind.ROUTED and any(uses := self.table.new_uses()):
             self._group.ledger.routed_bytes.update({Tier.RAM: uses[0], Tier.DISK: uses[1]})
             if self.table.is_lent:
-                self.table.catch_up(self._held, self.heat)
+                self.table.catch_up(self._held)
                 self._note_moves()
 
     def take_back(self) -> None:
@@ -253,8 +271,7 @@ class Handle(Blob):
         """Puts chunks of a handle that is not whole on `tier`. A failure loses no chunk."""
         if not indices:
             return
-        self.take_back()
-        try:
+        with self._moving():
             if tier is Tier.DISK:
                 self._flush(indices)
             for index in indices:
@@ -262,17 +279,12 @@ class Handle(Blob):
                     del self._held[index]
                 else:
                     self._held[index] = self._chunk_on(tier, index)
-        finally:
-            self._note_moves()
 
     def hold_whole(self) -> None:
         """Puts all chunks on the near tier in one new piece, so that one call multiplies them."""
-        self.take_back()
-        try:
+        with self._moving():
             self._view_whole(self._whole_copy())
             self.is_borrowed = False
-        finally:
-            self._note_moves()
 
     def break_up(self, tiers: Sequence[Tier], spare_bytes: int) -> None:
         """Frees a whole, of which `tiers` keeps only some chunks on the near tier, or none.
@@ -280,19 +292,16 @@ class Handle(Blob):
         Those that stay cannot be views of it. If they are not on disk yet and fit in `spare_bytes`
         beside it, they are copied. Otherwise they leave too, until the mover fetches them.
         """
-        self.take_back()
         kept = {index for index in self._dirty if tiers[index] is not Tier.DISK}
         if self.chunk_bytes(kept) > spare_bytes:
             kept = set()
-        try:
+        with self._moving():
             self._flush(self._dirty - kept)
             if kept:
                 trim_heap()  # The spare bytes may still be with the heap.
             self._held = {index: _copy(self._held[index]) for index in kept}
             self.resident = self.bound = None
             self.is_borrowed = False
-        finally:
-            self._note_moves()
 
     def _chunk_on(self, tier: Tier, index: int) -> torch.Tensor:
         return self.disk.load(index)
@@ -300,7 +309,7 @@ class Handle(Blob):
     def _whole_copy(self) -> torch.Tensor:
         return self.disk.load_whole() if self.resident is None else _copy(self.resident)
 
-    def _find(self, span: Span, *, staged: bool = True) -> torch.Tensor | Read:
+    def _find(self, span: Span, allocate: Allocate | None = None) -> torch.Tensor | Read:
         index, start, stop = span
         with self._taken_back() if self.item.kind is Kind.ROUTED else _AS_IT_IS:
             if (held := self._held.get(index)) is not None:
@@ -308,7 +317,7 @@ class Handle(Blob):
         key = self.serial, self._versions[index], start, stop
         if (extent := self.disk.extent(index)) is None:
             return pages(stop - start)
-        return Read(key, self.name, self.disk.deferred_read(extent, start, stop, staged))
+        return Read(self.name, extent, start, stop, allocate or self._group.weight_lane.buffer, key)
 
     @contextmanager
     def _taken_back(self) -> Iterator[None]:
@@ -316,9 +325,24 @@ class Handle(Blob):
             self.take_back()
             yield
 
+    @contextmanager
+    def _moving(self) -> Iterator[None]:
+        """Around a change to `_held`, which is booked even if it fails half way."""
+        self.take_back()
+        try:
+            yield
+        finally:
+            self._note_moves()
+
     def _fetch_now(self, span: Span) -> torch.Tensor:
-        found = self._find(span, staged=False)
-        return found.run() if isinstance(found, Read) else found
+        found = self._find(span, pages)
+        return self._group.queue.read(found) if isinstance(found, Read) else found
+
+    def _joined(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
+        if (resident := self.resident) is not None:
+            return resident[start:stop].to(device)
+        parts = [self._fetch_now(span).to(device) for span in self.spans(start, stop)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _view_whole(self, data: torch.Tensor) -> None:
         with torch.inference_mode(False):
@@ -338,8 +362,8 @@ class Handle(Blob):
     def _note_use(self, spans: list[Span], use: Use) -> None:
         if use is not Use.COPY and self.item.kind is Kind.ROUTED:
             for index, start, stop in spans:
-                self.heat[index] += 1
-                self._group.wants_placing |= self.tiers[index] > self._group.near
+                self.table.heat[index] += 1
+                self._group.has_misses |= self.tiers[index] > self._group.near
                 self._group.ledger.routed_bytes[self.tiers[index]] += stop - start
 
     def _tiers_now(self) -> list[Tier]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.tiers.plan.placement import Tier
-from torch_tiers.tiers.runtime.governor import Governor
+from torch_tiers.tiers.runtime.governor import PASSES_PER_REVIEW, Governor
 from torch_tiers.tiers.runtime.gpu_copy_queue import GpuCopyQueue
 from torch_tiers.tiers.runtime.meter import GpuMeter, Meter
 from torch_tiers.tiers.runtime.mover import Mover
@@ -28,27 +28,24 @@ class RamGovernor(Governor):
         return meter
 
     def _known_bytes(self) -> int:
-        pool = self._group.pool.stats()
+        pool = self._group.weight_lane.pool.stats()
         own_bytes = self._ledger[Tier.RAM] + pool.live_bytes + pool.cached_bytes
         own_bytes += self._pages.ledger[Tier.RAM]
         return own_bytes + self._fixed_bytes() * (self._group.near is Tier.RAM)
 
     def _unclaimed_bytes(self) -> int:
         """With inherited code, so that a model loaded again takes the process no higher."""
-        pool, split = self._group.pool.stats(), self._mover.split
+        pool, split = self._group.weight_lane.pool.stats(), self._mover.split
         staging_bytes = max(split.staging_bytes - pool.live_bytes - pool.cached_bytes, 0)
         inherited_bytes = self._meter.inherited_bytes if self._meter else 0
         # It stays well within what the plan has set aside, or the planned weights would leave.
         return staging_bytes + min(inherited_bytes, split.needs.overhead_bytes // 2)
 
-    def _unpacking_bytes(self) -> int:
-        return 0
-
     def _trim(self) -> None:
         trim_heap()
 
     def _review(self) -> None:
-        self._mover.follow_use()
+        self._mover.follow_use(PASSES_PER_REVIEW)
 
 
 class GpuGovernor(Governor):
@@ -100,7 +97,7 @@ class GpuGovernor(Governor):
             return
         with self._group.lock:
             if nbytes:
-                self._give_way(self._usage, self._read(self._usage), 0, nbytes)
+                self._give_way(self._usage, self._measure(self._usage, with_peak=False), 0, nbytes)
             self._device.take_workspace()
 
     def _regain(self, need_bytes: int) -> None:
@@ -110,7 +107,7 @@ class GpuGovernor(Governor):
 
     def _limit_to_what_is_there(self) -> None:
         assert self._usage is not None
-        there_bytes = self._look(self._usage) + self._device.free_bytes()
+        there_bytes = self._measure(self._usage) + self._device.free_bytes()
         self._limit_bytes = min(self._mover.split.budget.gpu_bytes, there_bytes)
 
     def _new_meter(self, ram_meter: Meter | None) -> GpuMeter:
@@ -121,9 +118,6 @@ class GpuGovernor(Governor):
 
     def _unclaimed_bytes(self) -> int:
         return max(self._mover.split.staging_bytes - self._copy_queue.ahead_bytes, 0)
-
-    def _unpacking_bytes(self) -> int:
-        return self._mover.split.needs.gpu_workspace_bytes
 
     def _trim(self) -> None:
         """Freed blocks serve the next request as they are, and giving them back would block."""
