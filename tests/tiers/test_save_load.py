@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import re
+import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -230,3 +231,15 @@ def test_a_widened_weight_is_placed_at_the_next_pass_and_saved_as_mixed(tmp_path
     assert net[0].weight._weight.blob.store.split.is_streamed
     tt.save(net, tmp_path)
     assert tt.report(tt.load(hollow(lambda: mlp(1024, 24)), tmp_path)).format == "mixed"
+
+
+def test_a_load_takes_no_memory_for_each_object_that_the_program_has(tmp_path):
+    tt.save(tt.quantize(mlp(), "int8"), tmp_path)
+    net, objects = mlp(seed=9), [[] for _ in range(500_000)]
+    tracemalloc.start()
+    try:
+        tt.load(net, tmp_path, ram="8MiB")
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 8 * len(objects)  # A list of them all.

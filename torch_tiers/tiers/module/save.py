@@ -99,12 +99,12 @@ def load_module(module: nn.Module, folder: PathLike, options: BudgetOptions, exa
             "loading would leave it without values. Register it with register_buffer and save "
             'again, or create it with device="cpu".'
         )
-    own = parameters.slots(module)
-    budget = budget_for(own, options)
+    slots = parameters.slots(module)
+    budget = budget_for(slots, options)
     meter = Meter(budget.ram_bytes)
     file = open_saved(folder)
     stored = read_file(file)
-    slots = _regroup(module, own, stored, file.path)
+    slots = _regroup(module, slots, stored, file.path)
     buffers = _buffers(module, stored, file.path)
     states = [(part, _state(stored, name, file.path)) for name, part in _with_extra_state(module)]
     known = {*_tensor_names(module), *(name for name, _ in _with_extra_state(module))}
@@ -152,9 +152,10 @@ def _regroup(
         if is_lazy or values.shape != slot.tensor.shape:
             wanted = "uninitialised" if is_lazy else tuple(slot.tensor.shape)
             raise _mismatch(path, module, f"its {slot.name} is {tuple(values.shape)}, not {wanted}")
-        group = groups.setdefault(id(values), Slot(slot.tensor))
-        group.names += slot.names
-        group.holders += slot.holders
+        # No second slot for a parameter: `replace` would search the whole process for its holder.
+        if (group := groups.setdefault(id(values), slot)) is not slot:
+            group.names += slot.names
+            group.holders += slot.holders
     return list(groups.values())
 
 
