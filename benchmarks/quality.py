@@ -22,7 +22,7 @@ import transformers
 
 import torch_tiers as tt
 from torch_tiers._base.text import read_text
-from torch_tiers.integrations.huggingface.source.corpus import TOKENS, WINDOW
+from torch_tiers.loading.corpus import TOKENS, WINDOW
 from torch_tiers.quality.metrics import Tally
 
 TARGETS = {"plain": 1.0, "Q4_K_M": 0.7, "IQ4_XS": 0.8, "Q3_K_M": 0.8, "Q2_K": 0.8}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import sys
 from typing import Any, TypeVar, overload
@@ -16,8 +17,13 @@ from torch_tiers.errors import FormatError, TiersError
 from torch_tiers.fusion.optimize import deoptimize_module, optimize_module
 from torch_tiers.integrations import bitsandbytes, distributed, model_methods
 from torch_tiers.integrations.diffusers import export as diffusers_export
-from torch_tiers.integrations.diffusers.footprint import measure_turns
-from torch_tiers.integrations.diffusers.pipeline import changing, models_of, module_of
+from torch_tiers.integrations.diffusers.pipeline import Components, changing, models_of, module_of
+from torch_tiers.integrations.diffusers.turns import measure_turns
+from torch_tiers.loading import loader
+from torch_tiers.loading.live_module import LiveModule, budget_for
+from torch_tiers.loading.options import LoadOptions
+from torch_tiers.loading.saved_folder import SavedFolder
+from torch_tiers.loading.source import LoadSource
 from torch_tiers.quality.metrics import Quality
 from torch_tiers.quality.modules import examples_for, quantize_calibrated
 from torch_tiers.quant import QuantizedTensor, parameters
@@ -26,11 +32,13 @@ from torch_tiers.quant.selection import Formats, Skip, check_calibratable
 from torch_tiers.storage import staged_folder
 from torch_tiers.tiers.machine import BudgetOptions, DeviceLike, MaxMemory
 from torch_tiers.tiers.module import report as reports
-from torch_tiers.tiers.module.offload import materialize_module, offload_module, plan_module
-from torch_tiers.tiers.module.save import contents_of, load_module, named_tensors
+from torch_tiers.tiers.module.materialize import materialize_module
+from torch_tiers.tiers.module.save import contents_of, named_tensors
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
+from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.plan.policies import Policy
+from torch_tiers.tiers.runtime.meter import Meter
 
 M = TypeVar("M", bound=nn.Module)
 P = TypeVar("P")
@@ -78,38 +86,10 @@ def from_pretrained(
 
         model = tt.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB")
     """
+    options = _load_options(locals())
     require_transformers("from_pretrained")
-    from torch_tiers.integrations.huggingface import loader
-    from torch_tiers.integrations.huggingface.load.options import LoadOptions
-    from torch_tiers.integrations.huggingface.source.model_source import OfDiffusers
-
-    options = LoadOptions.of(
-        format=format,
-        gpu=gpu,
-        ram=ram,
-        disk=disk,
-        device=device,
-        offload_folder=offload_folder,
-        policy=policy,
-        max_memory=max_memory,
-        batch=batch,
-        context=context,
-        kv_format=kv_format,
-        example=example,
-        training=training,
-        model_class=model_class,
-        skip=skip,
-        calibration=calibration,
-        bits=bits,
-        optimize=optimize,
-        progress=progress,
-        **hf_options,
-    )
-    try:
-        return loader.load_model(source, options)
-    except OfDiffusers as other:
-        repository = other.repository
-    return _adapted(_diffusers_loader().load(repository, options))
+    model = loader.load(functools.partial(_open, source), options)
+    return model if transformers_private.is_model(model) else _adapted(model)
 
 
 def load_tokenizer(source: PathLike, **hf_options: Any) -> Any:
@@ -154,47 +134,21 @@ def plan(
 
         print(tt.plan("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB"))
     """
-    if isinstance(module := module_of(source_or_module), nn.Module):
-        if bits is not None:
-            raise TiersError("bits= is for a model's name. Give a module's formats by name.")
-        if kv_format is not None:
-            raise TiersError("kv_format= is for a model's name.")
-        if hf_options or model_class:
-            raise TiersError(f"{next(iter(hf_options), 'model_class')}= is for a model's name.")
-        wanted = None if format == "auto" else format
-        limits = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
-        return plan_module(module, limits, wanted, skip, _example_for(source_or_module, example))
-    require_transformers("Planning from a name")
-    from torch_tiers.integrations.huggingface import loader
-    from torch_tiers.integrations.huggingface.load.options import LoadOptions
-    from torch_tiers.integrations.huggingface.source.model_source import OfDiffusers
-
-    options = LoadOptions.of(
-        format=format,
-        gpu=gpu,
-        ram=ram,
-        disk=disk,
-        device=device,
-        offload_folder=offload_folder,
-        policy=policy,
-        max_memory=max_memory,
-        batch=batch,
-        context=context,
-        kv_format=kv_format,
-        example=example,
-        training=training,
-        model_class=model_class,
-        skip=skip,
-        calibration=calibration,
-        bits=bits,
-        optimize=optimize,
-        **hf_options,
-    )
-    try:
-        return loader.plan_model(source_or_module, options)
-    except OfDiffusers as other:
-        repository = other.repository
-    return _diffusers_loader().plan(repository, options)
+    if not isinstance(module_of(source_or_module), nn.Module):
+        options = _load_options(locals())
+        require_transformers("Planning from a name")
+        budget = options.limits.resolve(described=True)
+        return loader.preview(_open(source_or_module, options, budget))
+    if bits is not None:
+        raise TiersError("bits= is for a model's name. Give a module's formats by name.")
+    if kv_format is not None:
+        raise TiersError("kv_format= is for a model's name.")
+    if hf_options or model_class:
+        raise TiersError(f"{next(iter(hf_options), 'model_class')}= is for a model's name.")
+    limits = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
+    options = LoadOptions(None if format == "auto" else format, skip, example=example)
+    module = module_of(source_or_module)
+    return loader.preview(_live(module, options, budget_for(module, limits, described=True)))
 
 
 @overload
@@ -261,9 +215,10 @@ def offload(
 
         tt.offload(net, ram="2GiB")
     """
-    options = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
+    limits = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
     with changing(module) as whole, bitsandbytes.taking_over(whole):
-        offload_module(whole, options, _example_for(module, example))
+        options = LoadOptions(None, example=example, progress=False)
+        loader.fill(_live(whole, options, budget_for(whole, limits)), whole, None)
     return _adapted(module)
 
 
@@ -278,9 +233,9 @@ def materialize(module: P) -> P:
         distributed.release(model)
         model_methods.release(model)
         if _holds_transformers(model):
-            from torch_tiers.integrations.huggingface import export
+            from torch_tiers.integrations.huggingface import patches
 
-            export.release(model)
+            patches.remove(model)
     return module
 
 
@@ -358,8 +313,10 @@ def load(
             net = Net()
         tt.load(net, "packed", ram="2GiB")
     """
-    options = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
-    load_module(module, folder, options, example)
+    limits = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
+    budget = budget_for(module, limits)
+    meter, options = Meter(budget.ram_bytes), LoadOptions(None, example=example)
+    loader.fill(SavedFolder.open(module, folder, options, budget), module, meter)
     return _adapted(module)
 
 
@@ -386,7 +343,6 @@ def evaluate(
         raise TiersError("evaluate takes a model's name or folder. Save this model first.")
     require_transformers("evaluate")
     from torch_tiers.integrations.huggingface.evaluate import evaluate_model
-    from torch_tiers.integrations.huggingface.load.options import LoadOptions
 
     load_options = LoadOptions.of(
         context=context, kv_format=kv_format, progress=progress, **options
@@ -418,22 +374,37 @@ def _holds_transformers(module: nn.Module) -> bool:
 def _adapted(target: P) -> P:
     for module in models_of(target):
         if _holds_transformers(module):
-            from torch_tiers.integrations.huggingface import export
+            from torch_tiers.integrations.huggingface import patches
 
-            export.adapt(module)
+            patches.apply(module)
         else:
             model_methods.adapt(module)
         distributed.adapt(module)
     return target
 
 
-def _example_for(target: Any, example: Any) -> Any:
-    return measure_turns(target, example) if diffusers_private.is_pipeline(target) else example
+def _load_options(arguments: dict[str, Any]) -> LoadOptions:
+    """From the `locals()` of a function that has only its arguments yet."""
+    others = "source", "source_or_module", "hf_options"
+    own = {name: value for name, value in arguments.items() if name not in others}
+    return LoadOptions.of(**own, **arguments["hf_options"])
 
 
-def _diffusers_loader() -> Any:
+def _open(name: PathLike, options: LoadOptions, budget: Budget) -> LoadSource:
+    from torch_tiers.integrations.huggingface.loader import LoadRequest
+    from torch_tiers.integrations.huggingface.source.model_source import OfDiffusers
+
+    try:
+        return LoadRequest.open_to_run(name, options, budget)
+    except OfDiffusers as other:
+        repository = other.repository
     if importlib.util.find_spec("diffusers") is None:
         raise TiersError("This model needs diffusers. Run: pip install diffusers")
-    from torch_tiers.integrations.diffusers import loader
+    from torch_tiers.integrations.diffusers.source import DiffusersSource
 
-    return loader
+    return DiffusersSource.open(repository, options, budget)
+
+
+def _live(module: nn.Module, options: LoadOptions, budget: Budget) -> LiveModule:
+    turns = measure_turns(module, options.example) if isinstance(module, Components) else None
+    return LiveModule(options, budget, module, turns)

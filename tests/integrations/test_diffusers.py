@@ -232,7 +232,7 @@ def test_a_checkpoint_that_differs_from_its_config_is_refused(unet, tmp_path):
 _PEAKS = """
     import warnings, torch, diffusers, tiny_pipelines, forked_peaks, json
     import torch_tiers as tt
-    from torch_tiers.integrations.diffusers import loader
+    from torch_tiers.integrations.diffusers import source
 
     warnings.simplefilter("error", tt.TiersWarning)
     diffusers.StableDiffusionPipeline, diffusers.FluxPipeline

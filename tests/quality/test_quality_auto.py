@@ -13,8 +13,9 @@ from tiny_models import build_tiny
 import torch_tiers as tt
 from torch_tiers import hardware
 from torch_tiers._base.units import MiB
-from torch_tiers.integrations.huggingface import loader
-from torch_tiers.integrations.huggingface.load.options import LoadOptions
+from torch_tiers.integrations.huggingface.loader import LoadRequest
+from torch_tiers.loading import loader
+from torch_tiers.loading.options import LoadOptions
 from torch_tiers.quant.codecs import FORMATS
 
 
@@ -142,7 +143,7 @@ def test_only_formats_that_a_file_allows_are_chosen(small, options, expected):
         return layout.cols % layout.format.grid.span == 0 and "layers.0.mlp.up" not in name
 
     options = dataclasses.replace(LoadOptions.of(context=64, **options), allows=allows)
-    formats = loader.plan_model(small, options).formats
+    formats = loader.preview(LoadRequest.open(small, options, options.limits.resolve())).formats
     assert formats.pop("model.layers.0.mlp.up_proj.weight") == "fp32"
     assert set(formats.values()) == expected
 

@@ -12,8 +12,8 @@ from twins import relative_error, run_python
 import torch_tiers as tt
 from torch_tiers.cli import main
 from torch_tiers.integrations.huggingface.calibrate import self_sample
-from torch_tiers.integrations.huggingface.source import corpus
-from torch_tiers.integrations.huggingface.source.corpus import Corpus
+from torch_tiers.loading import corpus
+from torch_tiers.loading.corpus import Corpus
 from torch_tiers.quality import calibration
 from torch_tiers.storage import list_entries
 

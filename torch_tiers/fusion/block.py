@@ -15,7 +15,7 @@ from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.pattern import Options, Pattern
 from torch_tiers.fusion.watch import Watch, has_hooks
 from torch_tiers.fusion.workspace import workspaces
-from torch_tiers.tiers.module.offload import RemovableMixin
+from torch_tiers.tiers.module.materialize import RemovableMixin
 
 KEY = "_tiers_fusion"
 

@@ -120,9 +120,9 @@ def _ddp_ignored_names(module: nn.Module, names: list[str]) -> None:
 
 def _methods(module: nn.Module, _: bool) -> None:
     if any(cls.__module__.startswith("transformers.") for cls in type(module).__mro__):
-        from torch_tiers.integrations.huggingface import export
+        from torch_tiers.integrations.huggingface import patches
 
-        export.adapt(module)
+        patches.apply(module)
     else:
         model_methods.adapt(module)
 

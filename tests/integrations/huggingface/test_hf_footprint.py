@@ -10,7 +10,7 @@ from budget_inputs import inputs_for
 from tiny_models import ARCHITECTURES, build_tiny
 
 import torch_tiers as tt
-from torch_tiers.integrations.huggingface.load.footprint import Workload, footprint
+from torch_tiers.integrations.huggingface.load.workload import Workload, footprint
 from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
 
 MiB = 1 << 20

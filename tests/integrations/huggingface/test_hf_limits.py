@@ -7,7 +7,7 @@ from tiny_models import recipe
 from twins import run_python
 
 import torch_tiers as tt
-from torch_tiers.integrations.huggingface.source.architecture import check_sizes
+from torch_tiers.loading.config_sizes import check_sizes
 
 HUGE = 1 << 24
 ABSURD = [

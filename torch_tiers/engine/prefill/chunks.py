@@ -14,7 +14,7 @@ from torch_tiers._base import transformers_private
 from torch_tiers._base.mixins import add_mixin, original_class
 from torch_tiers.engine.prefill.call_hints import hinting, hints, main_input
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers.tiers.module.offload import RemovableMixin
+from torch_tiers.tiers.module.materialize import RemovableMixin
 
 CACHE_NAMES = "cache", "past_key_values", "cache_params"
 WHOLE_OUTPUTS = "output_attentions", "output_router_logits"

@@ -32,7 +32,7 @@ from torch_tiers.errors import TiersError
 from torch_tiers.kernels.kv_layout import PANEL_TOKENS
 from torch_tiers.kv import failed_call, paged_cache
 from torch_tiers.tiers.module import hooks
-from torch_tiers.tiers.module.offload import RemovableMixin
+from torch_tiers.tiers.module.materialize import RemovableMixin
 from torch_tiers.tiers.plan.chunking import ChunkCosts, chunk_range
 from torch_tiers.tiers.runtime.pages import PageSpace
 from torch_tiers.tiers.runtime.store import Store

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torch_tiers._base.mixins import add_mixin
 from torch_tiers.engine.prefill.call_hints import hints
-from torch_tiers.tiers.module.offload import RemovableMixin
+from torch_tiers.tiers.module.materialize import RemovableMixin
 from torch_tiers.training.loss.lazy_logits import lazy_logits
 
 

@@ -17,6 +17,7 @@ class Components(nn.Module):
 
     def __init__(self, pipeline: Any) -> None:
         super().__init__()
+        self.pipeline = pipeline
         for name, component in pipeline.components.items():
             if isinstance(component, nn.Module):
                 self.add_module(name, component)
@@ -38,8 +39,13 @@ def models_of(target: Any) -> list[nn.Module]:
 
 @contextmanager
 def changing(target: Any) -> Iterator[nn.Module]:
-    """As `module_of`, for a call that leaves notes. Each model gets those that concern it."""
+    """As `module_of`, for a call that leaves notes."""
     yield (module := module_of(target))
+    share_notes(module)
+
+
+def share_notes(module: nn.Module) -> None:
+    """Gives each model of a pipeline the notes that concern it."""
     if not isinstance(module, Components):
         return
     for name, model in module.models.items():

@@ -1,153 +1,198 @@
-"""The models in a folder or repository of diffusers, built with weights that are not yet read."""
+"""A pipeline or a model of diffusers as a source for the loader.
+
+All the models of a pipeline are planned as one module, and converted into one entry of the cache.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
-import accelerate
 import diffusers
 import torch
-import transformers
 from torch import nn
 
 from torch_tiers._base import diffusers_private
-from torch_tiers._base.logs import get_logger
-from torch_tiers.checkpoints.importers import find_importer
+from torch_tiers._base.units import MiB
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values
 from torch_tiers.errors import StorageError, TiersError
-from torch_tiers.integrations.huggingface.source import expected, skeleton
-from torch_tiers.integrations.huggingface.source.architecture import check_sizes
-from torch_tiers.integrations.huggingface.source.model_source import Source, read_json
-from torch_tiers.integrations.huggingface.source.repository import Repository, one_line
+from torch_tiers.integrations.diffusers.component import Component, find_class, open_components
+from torch_tiers.integrations.diffusers.pipeline import Components, module_of, share_notes
+from torch_tiers.integrations.diffusers.turns import measure_turns
+from torch_tiers.integrations.huggingface.source.model_source import PIPELINE_INDEX, read_json
+from torch_tiers.integrations.huggingface.source.repository import HUB_OPTIONS, Repository
+from torch_tiers.loading.footprint.dry_run import meta_twin
+from torch_tiers.loading.footprint.measure import measure_example
+from torch_tiers.loading.format_choice import FormatChoice, as_stored, in_formats
+from torch_tiers.loading.load_plan import LoadPlan, loading_needs
+from torch_tiers.loading.options import DTYPE_OPTIONS, LoadOptions, activation_dtype
+from torch_tiers.loading.source import LoadSource
+from torch_tiers.quant.tensor import whole_weight
+from torch_tiers.storage import StoredFile
+from torch_tiers.tiers.module.needs import layouts_in_place
+from torch_tiers.tiers.module.weights_file import read_note
+from torch_tiers.tiers.plan.budget import Budget
+from torch_tiers.tiers.plan.forecast import Plan
 
-_logger = get_logger()
-
-
-@dataclass(frozen=True, eq=False)
-class _DiffusersSource(Source):
-    """Its config is a plain dictionary."""
-
-    weight_stems: ClassVar = ("diffusion_pytorch_model", "diffusion_pytorch_model")
-
-    def plain_config(self) -> dict[str, Any]:
-        return dict(self.config)
+_NOT_FOR_DIFFUSERS = {
+    "bits": "Name a format",
+    "calibration": "Call quantize on one model, with its inputs",
+    "kv_format": "Drop it",
+    "training": "Load it for inference, then call torch_tiers.checkpoint on the model that trains",
+    "batch": "Pass an example",
+}
+# For what is imported or runs between the models' passes, which the meter leaves out.
+_PIPELINE_OVERHEAD_BYTES = 24 * MiB
+_LOAD_OPTIONS = ("variant", "use_safetensors")
+_IDLE_OPTIONS = (*HUB_OPTIONS, *DTYPE_OPTIONS, "subfolder", "low_cpu_mem_usage", "disable_mmap")
 
 
 @dataclass(frozen=True)
-class ModelSource:
-    """One model of diffusers, or of transformers in a pipeline."""
-
-    source: Source
-    model_class: type
+class DiffusersSource(LoadSource):
+    repository: Repository
+    dtype: torch.dtype
+    models: dict[str, Component]
+    """By name in the pipeline. A model by itself has the empty name."""
+    pipeline_class: Any
+    pipeline_options: dict[str, Any]
 
     @classmethod
-    def open(
-        cls, repository: Repository, model_class: Any, load_options: Mapping[str, Any]
-    ) -> ModelSource:
-        """Without a `model_class`, it is the one of diffusers that the config names."""
-        if (path := repository.file("config.json")) is None:
-            raise StorageError(f"{repository.label} has no config.json. {repository.remedy}")
-        if model_class is not None and issubclass(model_class, transformers.PreTrainedModel):
-            config = model_class.config_class.from_pretrained(repository.name, **repository.options)
-            source = Source.open(
-                repository.name, config=config, **repository.options, **load_options
-            )
-            return cls(source, model_class)
-        config = read_json(path)
-        check_sizes(config, repository.label, is_main=False)
-        quantization = config.pop("quantization_config", None)
-        find_importer(quantization, repository.label)
-        named = config.get(diffusers_private.CLASS_KEY)
-        model_class = model_class or find_class("diffusers", named)
-        if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):
-            raise StorageError(
-                f"{path} is of the class {named!r}, which is no model of diffusers "
-                f"{diffusers.__version__}. Upgrade diffusers, or pass its model_class."
-            )
-        source = _DiffusersSource(repository, config, quantization, dict(load_options), {})
-        return cls(source, model_class)
+    def open(cls, repository: Repository, options: LoadOptions, budget: Budget) -> DiffusersSource:
+        """Every class is imported here, since a library's code is under no budget."""
+        for name, remedy in _NOT_FOR_DIFFUSERS.items():
+            if getattr(options, name) != getattr(LoadOptions, name):
+                raise TiersError(f"{name}= does not apply to a model of diffusers. {remedy}.")
+        rest = {k: v for k, v in options.hf_options.items() if k not in _IDLE_OPTIONS}
+        dtype = activation_dtype(options.asked_dtype, torch.float32, options.format, budget)
+        own = {name: rest.pop(name) for name in _LOAD_OPTIONS if name in rest}
+        if (path := repository.file(PIPELINE_INDEX)) is None:
+            if rest:
+                raise TiersError(f"{next(iter(rest))}= is no option for a model of diffusers.")
+            model = Component.open(repository, options.model_class, own)
+            return cls(options, budget, repository, dtype, {"": model}, None, {})
+        index = read_json(path)
+        kind = options.model_class or find_class(
+            "diffusers", index.get(diffusers_private.CLASS_KEY)
+        )
+        listed = {name: entry for name, entry in index.items() if name not in rest}
+        models = open_components(repository, listed, own)
+        kind = kind or diffusers.DiffusionPipeline
+        return cls(options, budget, repository, dtype, models, kind, rest)
 
-    def outline(self, dtype: torch.dtype) -> nn.Module:
-        """As `build` if that downloads nothing, and else on `meta`."""
-        if self.source.has_weights_at_hand():
-            return self.build(dtype)
-        if isinstance(self.source, _DiffusersSource):
-            return self._construct(dtype)
-        return expected.outline(self.source, dtype=dtype, model_class=self.model_class)
+    @property
+    def name(self) -> str:
+        return self.repository.label
 
-    def build(self, dtype: torch.dtype) -> nn.Module:
-        """The model with a `LazyTensor` for each stored tensor."""
-        if not isinstance(self.source, _DiffusersSource):
-            return skeleton.build(self.source, dtype=dtype, model_class=self.model_class)
-        model, stored = self._construct(dtype), self.source.tensors()
-        diffusers_private.rename_old_keys(model, stored)
-        wanted, label = model.state_dict(keep_vars=True), self.source.repository.label
-        made: dict[int, torch.Tensor] = {}
-        for name, own in wanted.items():
-            if (tensor := stored.get(name)) is None or tensor.shape != own.shape:
-                found = "nothing" if tensor is None else f"the shape {tuple(tensor.shape)}"
-                raise StorageError(
-                    f"For {name}, {label} has {found}, where its config asks for "
-                    f"{tuple(own.shape)}. Fetch the checkpoint again, or correct the config."
+    def identity(self) -> dict[str, Any]:
+        return {name: each.source.identity() for name, each in self.models.items()}
+
+    @property
+    def has_outline(self) -> bool:
+        return not all(each.source.has_weights_at_hand() for each in self.models.values())
+
+    def outline(self) -> nn.Module:
+        return module_of(self._assemble(Component.outline))
+
+    def download(self) -> None:
+        for each in self.models.values():
+            each.source.weight_files()
+
+    def build(self) -> nn.Module:
+        return module_of(self._assemble(Component.build))
+
+    def _assemble(self, make: Callable[[Component, torch.dtype], nn.Module]) -> Any:
+        """diffusers itself opens the tokenizers and the scheduler."""
+        models = {name: make(each, self.dtype) for name, each in self.models.items()}
+        if self.pipeline_class is None:
+            return models[""]
+        hub = dict(self.repository.options)
+        name = self.repository.label if hub.pop("subfolder") else self.repository.name
+        try:
+            with _without_bars():
+                return self.pipeline_class.from_pretrained(
+                    name, dtype=self.dtype, **hub, **models, **self.pipeline_options
                 )
-            if id(tensor) not in made:
-                is_kept = diffusers_private.stays_float32(model, name)
-                cast = tensor.to(torch.float32 if is_kept else dtype)
-                value = cast if tensor.is_floating_point() else tensor
-                is_parameter = isinstance(own, nn.Parameter)
-                made[id(tensor)] = nn.Parameter(value, own.requires_grad) if is_parameter else value
-            holder, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(holder), attribute, made[id(tensor)])
-        if (unused := stored.keys() - wanted.keys()) and not self.source.packed:
-            _logger.warning("%s has %s, which its config has no place for.", label, min(unused))
-        return model
+        except (OSError, ValueError, AttributeError) as error:
+            raise StorageError(f"diffusers cannot open {name}: {error}") from error
 
-    def _construct(self, dtype: torch.dtype) -> Any:
-        """Parameters are on `meta`. Buffers are computed, in `dtype` as diffusers has them."""
-        label, usual = self.source.repository.label, torch.get_default_dtype()
-        builder: Any = self.model_class
-        with skeleton.building(), accelerate.init_empty_weights(include_buffers=False):
-            torch.set_default_dtype(dtype)
-            try:
-                model = builder.from_config(dict(self.source.config))
-            # Each constructor objects in its own way to a config that it cannot use.
-            except Exception as error:
-                raise StorageError(
-                    f"Cannot build {builder.__name__} from the config of {label}: "
-                    f"{one_line(error)}."
-                ) from error
-            finally:
-                torch.set_default_dtype(usual)
-        diffusers_private.set_origin(model, self.source.name)
-        return model.eval()
+    def measure(self, model: Any, choice: FormatChoice) -> LoadPlan:
+        example, more_bytes = self.options.example, 0
+        if isinstance(model, Components):
+            use, more_bytes = measure_turns(model, example), _PIPELINE_OVERHEAD_BYTES
+        else:
+            use = measure_example(meta_twin(model), example)
+        return LoadPlan.of(choice, loading_needs(model, choice, more_bytes), use, self.budget)
+
+    def uncached(self, choice: FormatChoice) -> set[str]:
+        """The weights that are in memory already, or in a packed folder."""
+        return {
+            slot.name
+            for slot in choice.slots
+            if not _is_unread(slot.tensor)
+            or _is_stored_as(slot.tensor, choice.layouts.get(slot.name))
+        }
+
+    def forecast(self, model: Any, plan: LoadPlan) -> Plan:
+        return dataclasses.replace(super().forecast(model, plan), tokens_per_s=None)
+
+    def result(self, model: Any) -> Any:
+        share_notes(model)
+        return model.pipeline if isinstance(model, Components) else model
+
+    def choose_formats(self, module: nn.Module) -> FormatChoice:
+        """`auto` is `int8`, but for models that are quantized already.
+
+        A denoiser multiplies each weight by thousands of pixels, which hides the time to read it.
+        So fewer bits would cost quality and gain little.
+        """
+        format, skip = self.options.format, self.options.skip
+        choice = stored = as_stored(module, skip, torch.float32)
+        kept = [name for name, each in self.models.items() if each.source.importer.is_quantized]
+        if format not in (None, "auto"):
+            choice = in_formats(module, format, skip, torch.float32)
+        elif format == "auto" and len(kept) < len(self.models):
+            choice = in_formats(module, "int8", skip, torch.float32)
+            own = {n: x for n, x in stored.layouts.items() if _is_under(n, kept)}
+            others = {n: x for n, x in choice.layouts.items() if not _is_under(n, kept)}
+            format = "mixed" if kept else choice.format
+            choice = dataclasses.replace(choice, format=format, layouts=others | own)
+        else:
+            choice = dataclasses.replace(stored, format=self._saved_format())
+        given = [slot for slot in choice.slots if not _is_unread(slot.tensor)]
+        skipped = choice.skipped | {slot.name: "passed in, and left as it is" for slot in given}
+        layouts = choice.layouts | layouts_in_place(given)
+        return dataclasses.replace(choice, layouts=layouts, skipped=skipped)
+
+    def _saved_format(self) -> str | None:
+        packed = (each.source for each in self.models.values() if each.source.packed)
+        formats = {read_note(StoredFile(each.weight_files()[0]))["format"] for each in packed}
+        return "mixed" if len(formats) > 1 else next(iter(formats), None)
 
 
-def find_class(library: object, name: object) -> Any:
-    """What an index names, if it is in transformers, diffusers or one of its pipelines."""
-    homes = {"diffusers": diffusers, "transformers": transformers}
-    home = homes.get(str(library)) or getattr(diffusers.pipelines, str(library), None)
-    return getattr(home, str(name), None)
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    """diffusers would count the components that it loads, though it is handed the large ones."""
+    bars = diffusers.utils.logging
+    was_on = bars.is_progress_bar_enabled()
+    bars.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            bars.enable_progress_bar()
 
 
-def open_components(
-    repository: Repository, index: Mapping[str, Any], load_options: Mapping[str, Any]
-) -> dict[str, ModelSource]:
-    """The models that a pipeline's index lists. Those with code of their own are left out."""
-    files, variant, found = repository.names(), load_options.get("variant"), {}
-    for name, entry in index.items():
-        kind = find_class(*entry) if isinstance(entry, list) and len(entry) == 2 else None
-        known = (diffusers.ModelMixin, transformers.PreTrainedModel)
-        if not (name.isidentifier() and isinstance(kind, type) and issubclass(kind, known)):
-            continue
-        folder = repository.inside(name)
-        # The earliest pipelines have their one model beside the index.
-        if folder.file("config.json") is None and "config.json" in files:
-            folder = repository
-        # As in diffusers, a model that lacks the variant has its usual weights loaded.
-        has_variant = any(f".{variant}" in file for file in folder.names())
-        own = {**load_options, "variant": variant if has_variant else None}
-        found[name] = ModelSource.open(folder, kind, own)
-    if variant and not any(each.source.load_options["variant"] for each in found.values()):
-        raise TiersError(f"{repository.label} has no weights of variant={variant!r}. Drop it.")
-    return found
+def _is_under(name: str, prefixes: list[str]) -> bool:
+    return "" in prefixes or name.partition(".")[0] in prefixes
+
+
+def _is_unread(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, LazyTensor)
+
+
+def _is_stored_as(tensor: torch.Tensor, layout: object) -> bool:
+    weight = whole_weight(original_values(tensor))
+    return weight is not None and weight.layout == layout

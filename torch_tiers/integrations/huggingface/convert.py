@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch_tiers._base.paths import PathLike, names_gguf
 from torch_tiers.checkpoints.lazy_tensor import values_for
-from torch_tiers.integrations.huggingface import loader
 from torch_tiers.integrations.huggingface.export import as_floats, write_folder
-from torch_tiers.integrations.huggingface.load.options import LoadOptions
-from torch_tiers.integrations.huggingface.load.request import LoadRequest
+from torch_tiers.integrations.huggingface.loader import LoadRequest
 from torch_tiers.integrations.peft.adapter import Adapter
+from torch_tiers.loading.options import LoadOptions
 from torch_tiers.quality.modules import too_small
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS, find_format
@@ -95,7 +94,7 @@ def _convert(
     # What fits is decided by the dtype in which the model will run.
     is_fitted = format == "auto" and not request.keeps_quantized
     running = request.build() if is_fitted or options.calibration is not None else model
-    choice, calibrated = loader.choose_and_calibrate(request, running)
+    choice = request.calibrate_on_data(running, request.choose_formats(running))
     layouts = choice.layouts
     slots = parameters.slots(model)
     layout_of = {name: layouts.get(slot.name) for slot in slots for name in slot.names}
@@ -112,7 +111,7 @@ def _convert(
     for name, tensor in model.state_dict(keep_vars=True).items():
         if first.setdefault(id(tensor), name) == name:
             layout = layout_of.get(name)
-            values = calibrated.get(name, values_for(tensor, layout, name))
+            values = choice.converted.get(name, values_for(tensor, layout, name))
             tensors[name] = TensorToWrite(values, layout)
         else:
             aliases[name] = first[id(tensor)]

@@ -15,14 +15,15 @@ from torch_tiers._base.units import MiB
 from torch_tiers.engine.prefill import planned_stack
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface import loader
-from torch_tiers.integrations.huggingface.load.format_choice import as_stored
-from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_load
-from torch_tiers.integrations.huggingface.load.options import LoadOptions
-from torch_tiers.integrations.huggingface.load.placement import Place, temporary_placement
-from torch_tiers.integrations.huggingface.load.request import LoadRequest
-from torch_tiers.integrations.huggingface.source import corpus
-from torch_tiers.integrations.huggingface.source.corpus import Corpus
+from torch_tiers.integrations.huggingface.load.model_plan import plan_load
+from torch_tiers.integrations.huggingface.loader import LoadRequest
 from torch_tiers.integrations.huggingface.traits import Traits
+from torch_tiers.loading import corpus
+from torch_tiers.loading.corpus import Corpus
+from torch_tiers.loading.format_choice import as_stored
+from torch_tiers.loading.load_plan import LoadPlan
+from torch_tiers.loading.options import LoadOptions
+from torch_tiers.loading.placement import Place, temporary_placement
 from torch_tiers.quality.metrics import Quality, Tally, chunk_rows
 from torch_tiers.quality.modules import too_small
 from torch_tiers.quality.spool import Kept, Spool

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from torch_tiers._base import transformers_private
 from torch_tiers._base.notes import read_notes
@@ -23,8 +22,7 @@ from torch_tiers._base.progress import progress_bar
 from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
 from torch_tiers.integrations import model_methods, trainer_tokenizer
-from torch_tiers.integrations.bitsandbytes import was_taken_over
-from torch_tiers.integrations.huggingface import experts, on_gpu, scoring, side_files
+from torch_tiers.integrations.huggingface import side_files
 from torch_tiers.integrations.huggingface.source import file_names
 from torch_tiers.integrations.huggingface.source.file_names import CONFIG, FLOAT_WEIGHTS, SHARDS
 from torch_tiers.integrations.huggingface.source.model_source import Source
@@ -274,7 +272,7 @@ def _bare(model: Any) -> Mapping[str, Any]:
     return {k: v for k, v in model.config.to_dict().items() if k != "quantization_config"}
 
 
-class _SavePretrained(model_methods.ModelMethod):
+class SavePretrained(model_methods.ModelMethod):
     """Writes a tile at a time, and keeps packed weights packed."""
 
     name = "save_pretrained"
@@ -309,25 +307,4 @@ class _SavePretrained(model_methods.ModelMethod):
             save_model(model, save_directory, packed=packed, for_trainer=True)
 
 
-def adapt(module: torch.nn.Module) -> None:
-    """Has each transformers model in `module` save, save adapters and run experts our way."""
-    for model in module.modules():
-        if isinstance(model, transformers.PreTrainedModel):
-            recording.adapt(model, module)
-            _SavePretrained.install(model)
-            on_gpu.adapt(model)
-    experts.adopt(module)
-    model_methods.adapt(module)
-
-
-def release(module: Any) -> None:
-    """Undoes `adapt`, and takes away the marks of a `TiersConfig`."""
-    model_methods.release(module)
-    experts.release(module)
-    for model in module.modules():
-        if _SavePretrained.remove(model):
-            recording.release(model)
-            scoring.remove_chunked_scoring(model)
-            method = getattr(model, "quantization_method", None)
-            if method == QUANT_METHOD or (method and was_taken_over(model)):
-                model.hf_quantizer.remove_quantization_config(model)
+_SavePretrained = SavePretrained  # Old pickles name it so.

@@ -1,61 +1,255 @@
-"""The loader of transformers models: open, choose formats, plan, convert, place.
-
-`from_pretrained` and `evaluate` take all five steps, in `load_model`. `plan` stops after the third.
-`convert` takes the first two and writes a folder. Under a `TiersConfig`, transformers finds the
-files and builds the model, and the other steps are the same.
-"""
+"""A transformers model as a source for the loader."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import importlib.util
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torch_tiers import training
+from torch_tiers._base import transformers_private
 from torch_tiers._base.notes import notes
 from torch_tiers._base.paths import PathLike
-from torch_tiers.errors import TiersError
+from torch_tiers.errors import BudgetError, FormatError, TiersError
 from torch_tiers.fusion.optimize import optimize_module
 from torch_tiers.integrations import distributed
-from torch_tiers.integrations.huggingface import export
-from torch_tiers.integrations.huggingface.calibrate.calibrator import Calibrator
-from torch_tiers.integrations.huggingface.load import auto_format, cache_entries
-from torch_tiers.integrations.huggingface.load.conversion import convert_to_cache
-from torch_tiers.integrations.huggingface.load.format_choice import FormatChoice
-from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_load
-from torch_tiers.integrations.huggingface.load.options import LoadOptions
-from torch_tiers.integrations.huggingface.load.placement import place
-from torch_tiers.integrations.huggingface.load.request import LoadRequest
+from torch_tiers.integrations.huggingface import patches
+from torch_tiers.integrations.huggingface.calibrate.calibrator import Calibrator, targets_of
+from torch_tiers.integrations.huggingface.load.expert_tensors import note_importer
+from torch_tiers.integrations.huggingface.load.model_plan import plan_load, token_cost
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
+from torch_tiers.integrations.huggingface.source import expected, skeleton
+from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.source.tokenizer import tokenizer_of
+from torch_tiers.integrations.huggingface.traits import Traits, resolve_traits
 from torch_tiers.integrations.peft import recording
 from torch_tiers.integrations.peft.adapter import Adapter
-from torch_tiers.tiers.module.needs import measure_activations
+from torch_tiers.loading import auto_format, cache_entries
+from torch_tiers.loading.footprint.measure import measure_example
+from torch_tiers.loading.format_choice import FormatChoice, as_stored
+from torch_tiers.loading.load_plan import LoadPlan
+from torch_tiers.loading.loader import check_budget as check_budget
+from torch_tiers.loading.loader import load
+from torch_tiers.loading.options import DTYPE_OPTIONS, LoadOptions, activation_dtype
+from torch_tiers.loading.source import LoadSource
+from torch_tiers.quant.selection import label
+from torch_tiers.storage import StoredFile
+from torch_tiers.tiers.module.weights_file import read_note
+from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.forecast import Plan
-from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
 from torch_tiers.training.leftovers import refuse_training_leftovers
 from torch_tiers.training.recompute.planned import Planned
 
 
+@dataclass(frozen=True)
+class TransformersSource(LoadSource):
+    """What holds wherever the weights of such a model come from."""
+
+    stored_dtype: torch.dtype
+
+    def choose_formats(
+        self, model: Any, measured: Mapping[str, float] | None = None
+    ) -> FormatChoice:
+        options, plan = self.options, functools.partial(self.measure, model)
+        history = functools.partial(cache_entries.earlier, self)
+        return auto_format.choose_formats(
+            model, options, self.budget, plan, self.stored_dtype, measured, history
+        )
+
+    def measure(self, model: Any, choice: FormatChoice) -> LoadPlan:
+        return plan_load(model, choice, self.options, self.budget)
+
+    def finish(self, model: Any, store: Store, plan: LoadPlan) -> None:
+        super().finish(model, store, plan)
+        options = self.options
+        if options.training:
+            store.plan_for_training()
+            _prepare_training(model, plan, options.batch * options.context)
+            if options.format == "auto" and not options.skip:
+                refuse_training_leftovers(model)
+        elif options.example is not None and plan.footprint.is_bound:
+            # This tells an example that needs its data from one that is wrong.
+            measure_example(model, options.example)
+        use_chunked_scoring(model)
+        if options.optimize and not options.training:
+            optimize_module(model, compile=False)
+        plan.install_prefill(model, store)
+        recording.mark_auto(model, options.format == "auto" and options.bits is None)
+        patches.apply(model)
+        distributed.adapt(model)
+
+
+@dataclass(frozen=True)
+class LoadRequest(TransformersSource):
+    """A checkpoint: all that is decided about its load before the weights are touched."""
+
+    source: Source
+    dtype: torch.dtype
+    """That of the activations."""
+    keeps_quantized: bool
+    """Whether the checkpoint is quantized already, in a way that does for the options."""
+    saved_note: dict[str, Any] | None
+    """What a folder of ours says of its weights, if they are used from there as they are."""
+    has_outline = True
+
+    @classmethod
+    def open(cls, name: PathLike, options: LoadOptions, budget: Budget) -> LoadRequest:
+        hf_options = {k: v for k, v in options.hf_options.items() if k not in DTYPE_OPTIONS}
+        request = cls.of(Source.open(name, **hf_options), options.asked_dtype, options, budget)
+        folder = request.traits.adapter if options.model_class is None else None
+        if folder is None or not (head := Adapter.open(folder).load_options()):
+            return request
+        kind = head.pop("model_class")
+        hf_options = {**head, **options.hf_options}
+        return cls.open(
+            name, dataclasses.replace(options, model_class=kind, hf_options=hf_options), budget
+        )
+
+    @classmethod
+    def open_to_run(cls, name: PathLike, options: LoadOptions, budget: Budget) -> LoadRequest:
+        return cls.open(name, options, budget).as_trained(options.asked_dtype)
+
+    @classmethod
+    def of(cls, source: Source, asked: Any, options: LoadOptions, budget: Budget) -> LoadRequest:
+        """`asked` is the caller's dtype, if there is one."""
+        stored_dtype = skeleton.checkpoint_dtype(source)
+        # A quantized GGUF names no dtype. It decodes to float32, which a GPU has no need of.
+        is_free = source.gguf and source.importer.is_quantized and budget.device.type != "cpu"
+        usual = torch.bfloat16 if is_free else stored_dtype
+        dtype = activation_dtype(asked, usual, options.format, budget)
+        note = read_note(StoredFile(source.weight_files()[0])) if source.packed else None
+        if note is not None and options.calibration is not None:
+            raise FormatError(f"{source.name} is packed already. Calibrate the original model.")
+        keeps = source.importer.is_quantized and _accepts_as_it_is(options, note)
+        return cls(options, budget, stored_dtype, source, dtype, keeps, note if keeps else None)
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        return resolve_traits(self.source, self.options.adapter)
+
+    @functools.cached_property
+    def _add_adapter(self) -> Callable[[Any], None]:
+        return adapter_step(self)
+
+    def as_trained(self, asked_dtype: Any) -> LoadRequest:
+        """This request, where `auto` under an adapter means the base that it was trained over."""
+        options = self.options
+        is_free = options.format == "auto" and options.bits is None and options.calibration is None
+        if not is_free or (rounding := self.traits.rounding) is None:
+            return self
+        rounding.check(self.source.importer.is_quantized)
+        options = dataclasses.replace(options, format=rounding.format)
+        return self.of(self.source, asked_dtype, options, self.budget)
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def identity(self) -> dict[str, Any]:
+        return self.source.identity()
+
+    def download(self) -> None:
+        self.source.weight_files()
+        _ = self._add_adapter  # Now, since it reads the adapter and imports peft.
+
+    def outline(self) -> Any:
+        """The model without weights, which says how each is stored if they are quantized."""
+        kind = self.options.model_class
+        model = expected.outline(self.source, dtype=self.dtype, model_class=kind)
+        return note_importer(model, self.source.importer)
+
+    def build(self) -> Any:
+        """The model with a `LazyTensor` for each stored tensor."""
+        model = skeleton.build(self.source, dtype=self.dtype, model_class=self.options.model_class)
+        return note_importer(model, self.source.importer)
+
+    def choose_formats(
+        self, model: Any, measured: Mapping[str, float] | None = None
+    ) -> FormatChoice:
+        """`measured` are the sensitivities that calibration found."""
+        if self.keeps_quantized:
+            choice = as_stored(model, self.options.skip, self.stored_dtype)
+            return dataclasses.replace(choice, **self.saved_note or {})
+        return super().choose_formats(model, measured)
+
+    def calibrate(self, model: Any, choice: FormatChoice) -> FormatChoice:
+        """Under an adapter, the base's weights may be those that were saved beside it."""
+        if (rounding := self.traits.rounding) is not None:
+            rounding.check_values(model)
+            if self.options.calibration is None and not self.keeps_quantized:
+                return choice.with_converted(rounding.weights(choice.layouts))
+        return self.calibrate_on_data(model, choice)
+
+    def calibrate_on_data(self, model: Any, choice: FormatChoice) -> FormatChoice:
+        if (calibrator := self._calibrator(choice)) is not None:
+            return calibrator.run(functools.partial(self.choose_formats, model))
+        if self.options.calibration is not None:
+            unused = {"data": "not used, since no weight would gain from it"}
+            return dataclasses.replace(choice, calibration=unused)
+        return choice
+
+    def foresee(self, model: Any) -> tuple[LoadPlan, BudgetError | None]:
+        choice, is_done = self.choose_formats(model), True
+        if (calibrator := self._calibrator(choice)) is not None:
+            choice, is_done = calibrator.known(functools.partial(self.choose_formats, model))
+        plan = self.plan(model, choice)
+        if calibrator is None or is_done:
+            return plan, None
+        return plan, calibrator.problem(plan.split.least_ram_bytes)
+
+    def _calibrator(self, choice: FormatChoice) -> Calibrator | None:
+        """None if no calibration was asked for, or if it would gain nothing."""
+        if (data := self.options.calibration) is None or not targets_of(choice):
+            return None
+        config = copy.deepcopy(self.source.config)
+        # Only there does each expert make a product of its own.
+        transformers_private.set_experts_implementation(config, "eager")
+        source = dataclasses.replace(self.source, config=config)
+        # The same whatever dtype is asked for, since the result is shared.
+        dtype = activation_dtype(None, self.stored_dtype, None, self.budget)
+        writer = dataclasses.replace(self, dtype=dtype)
+        original, tokenizer = (
+            dataclasses.replace(writer, source=source),
+            lambda: tokenizer_of(source),
+        )
+        return Calibrator(original, writer, self.stored_dtype, tokenizer, choice, data)
+
+    def plan(self, model: Any, choice: FormatChoice) -> LoadPlan:
+        plan = super().plan(model, choice)
+        if (folder := self.traits.adapter) is None:
+            return plan
+        files = folder.glob("adapter_model.*")
+        return plan.with_reserve(ram_bytes=sum(file.stat().st_size for file in files))
+
+    def uncached(self, choice: FormatChoice) -> Set[str]:
+        return frozenset() if self.saved_note is None else choice.layouts.keys()
+
+    def forecast(self, model: Any, plan: LoadPlan) -> Plan:
+        """The original size is in the checkpoint's float dtype, or as a GGUF file stores it."""
+        count, gguf = sum(slot.tensor.numel() for slot in plan.choice.slots), self.source.gguf
+        nbytes = count * self.stored_dtype.itemsize if gguf is None else gguf.checkpoint.nbytes
+        return plan.forecast(nbytes, token_cost(model))
+
+    def finish(self, model: Any, store: Store, plan: LoadPlan) -> None:
+        hub_options = {k: v for k, v in self.source.repository.options.items() if k != "token"}
+        notes(model)["source"] = {"name": self.name, **hub_options}
+        super().finish(model, store, plan)
+
+    def result(self, model: Any) -> Any:
+        self._add_adapter(model)
+        return model
+
+
 def load_model(name: PathLike, options: LoadOptions) -> Any:
-    """The model with its weights on the tiers, loaded within the budget."""
-    budget = options.limits.resolve()
-    meter = Meter(budget.ram_bytes)
-    request = LoadRequest.open_to_run(name, options, budget)
-    check_budget(request)
-    with meter.paused():
-        request.source.weight_files()
-        add_adapter = adapter_step(request)
-    model = request.build()
-    finish_load(request, model, meter)
-    add_adapter(model)
-    return model
+    return load(functools.partial(LoadRequest.open_to_run, name), options)
 
 
 def adapter_step(request: LoadRequest) -> Callable[[Any], None]:
@@ -76,113 +270,13 @@ def adapter_step(request: LoadRequest) -> Callable[[Any], None]:
     return add
 
 
-def finish_load(request: LoadRequest, model: Any, meter: Meter) -> None:
-    """The steps after opening."""
-    options = request.options
-    if (rounding := request.traits.rounding) is not None:
-        rounding.check_values(model)
-    choice, calibrated = choose_and_calibrate(request, model)
-    if rounding is not None and options.calibration is None and not request.keeps_quantized:
-        calibrated |= rounding.weights(choice.layouts)
-
-    plan = request.plan(model, choice)
-    if plan.split.problem() is not None:
-        check_budget(request)
-        plan = plan.as_promised()
-        plan.split.check()
-    if choice.chosen and not request.keeps_quantized and options.progress is not False:
-        print(f"torch_tiers: format auto chose {choice.chosen}.", file=sys.stderr)
-
-    cached = convert_to_cache(request, plan, calibrated)
-    converted = calibrated | (cached.tensors if cached else {})
-
-    is_converting = cached is None and request.saved_note is None
-    store = place(model, plan, converted, meter, options.progress if is_converting else False)
-
-    _finish(model, store, plan, options, _origin(request, cached))
-
-
-def plan_model(name: PathLike, options: LoadOptions) -> Plan:
-    """What `load_model` would do, from the config alone."""
-    request = LoadRequest.open_to_run(name, options, options.limits.resolve(described=True))
-    model = request.outline()
-    choice = request.choose_formats(model)
-    calibrator = Calibrator.of(request, choice)
-    if calibrator is not None:
-        choice, is_done = calibrator.known(functools.partial(request.choose_formats, model))
-        calibrator = None if is_done else calibrator
-    plan = request.plan(model, choice)
-    problem = calibrator.problem(plan.split.least_ram_bytes) if calibrator else None
-    shown = plan.forecast(model, request.original_bytes(choice))
-    return dataclasses.replace(shown, fits=False, problem=str(problem)) if problem else shown
-
-
-def check_budget(request: LoadRequest) -> LoadPlan:
-    """Plans from the config alone, so that a hopeless budget is refused before any download."""
-    model = request.outline()
-    plan = request.plan(model, request.choose_formats(model))
-    calibrator = Calibrator.of(request, plan.choice)
-    if calibrator is not None:
-        _, is_done = calibrator.known(functools.partial(request.choose_formats, model))
-        if not is_done and (problem := calibrator.problem(plan.split.least_ram_bytes)):
-            raise problem
-    plan.split.check()
-    return plan
-
-
-def choose_and_calibrate(
-    request: LoadRequest, model: Any
-) -> tuple[FormatChoice, dict[str, torch.Tensor]]:
-    """The final formats of a built model, and those of its weights that are calibrated."""
-    choice = request.choose_formats(model)
-    if (calibrator := Calibrator.of(request, choice)) is not None:
-        return calibrator.run(functools.partial(request.choose_formats, model))
-    if request.options.calibration is not None:
-        unused = {"data": "not used, since no weight would gain from it"}
-        choice = dataclasses.replace(choice, calibration=unused)
-    return choice, {}
-
-
-def finish_from_memory(model: Any, options: LoadOptions) -> None:
-    """As `finish_load`, for weights that come from no file and so have no entry in the cache."""
-    if options.calibration is not None:
-        raise TiersError("calibration needs a checkpoint in files, not a state_dict.")
-    budget = options.limits.resolve()
-    meter = Meter(budget.ram_bytes)
-    choice = auto_format.choose_formats(model, options, budget, model.dtype)
-    plan = plan_load(model, choice, options, budget)
-    _finish(model, place(model, plan, {}, meter, False), plan, options, {})
-
-
-def _origin(request: LoadRequest, cached: cache_entries.Cached | None) -> dict[str, Any]:
-    """The notes on where the weights came from."""
-    source = {"name": request.source.name, **request.source.repository.options}
-    source.pop("token", None)
-    cache = {"cache": {"path": str(cached.path), "written": cached.is_new}} if cached else {}
-    return {"source": source, **cache}
-
-
-def _finish(
-    model: Any, store: Store, plan: LoadPlan, options: LoadOptions, origin: dict[str, Any]
-) -> None:
-    """What follows once the weights are in place."""
-    notes(model).update(plan.choice.note)
-    if options.training:
-        store.plan_for_training()
-        _prepare_training(model, plan, options.batch * options.context)
-        if options.format == "auto" and not options.skip:
-            refuse_training_leftovers(model)
-    elif options.example is not None and plan.footprint.is_bound:
-        # This tells an example that needs its data from one that is wrong.
-        measure_activations(model, options.example)
-    use_chunked_scoring(model)
-    notes(model).update(origin)
-    if options.optimize and not options.training:
-        optimize_module(model, compile=False)
-    plan.install_prefill(model, store)
-    recording.mark_auto(model, options.format == "auto" and options.bits is None)
-    export.adapt(model)
-    distributed.adapt(model)
+def _accepts_as_it_is(options: LoadOptions, saved_note: dict[str, Any] | None) -> bool:
+    """Whether a quantized checkpoint needs no conversion. Only one of ours has a `saved_note`."""
+    if options.bits or (options.skip and saved_note is not None):
+        return False
+    if options.format is None or options.format == "auto":
+        return True
+    return saved_note is not None and label(options.format) == saved_note["format"] != "mixed"
 
 
 def _prepare_training(model: Any, plan: LoadPlan, tokens: int) -> None:

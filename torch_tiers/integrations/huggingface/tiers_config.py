@@ -11,25 +11,35 @@ import torch
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from torch_tiers._base.logs import get_logger
 from torch_tiers._base.paths import PathLike
 from torch_tiers._base.transformers_private import FoundCheckpoint, QuantizerHooks, hand_over_loads
 from torch_tiers._base.units import Size
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.errors import TiersError
 from torch_tiers.fusion.optimize import deoptimize_module
 from torch_tiers.integrations import distributed
-from torch_tiers.integrations.huggingface import export, loader
-from torch_tiers.integrations.huggingface.load import handover
-from torch_tiers.integrations.huggingface.load.options import LoadOptions
-from torch_tiers.integrations.huggingface.load.request import LoadRequest
-from torch_tiers.integrations.huggingface.source.corpus import Corpus
+from torch_tiers.integrations.huggingface import patches
+from torch_tiers.integrations.huggingface.load.expert_tensors import note_importer
+from torch_tiers.integrations.huggingface.loader import LoadRequest, TransformersSource
+from torch_tiers.integrations.huggingface.source import skeleton
+from torch_tiers.integrations.huggingface.source.model_class import named_class
+from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.source.repository import HUB_OPTIONS
+from torch_tiers.loading import loader
+from torch_tiers.loading.corpus import Corpus
+from torch_tiers.loading.options import LoadOptions
+from torch_tiers.quant import parameters
 from torch_tiers.quant.selection import Formats, Skip
 from torch_tiers.tiers.machine import DeviceLike
-from torch_tiers.tiers.module.offload import materialize_module
+from torch_tiers.tiers.module.materialize import materialize_module
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
+from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.policies import Policy
 from torch_tiers.tiers.runtime.meter import Meter
 
+_logger = get_logger()
 _KEYWORDS = (
     *("format", "skip", "calibration", "bits", "batch", "context", "training", "optimize"),
     *("gpu", "ram", "disk", "device", "offload_folder", "policy", "kv_format", "example"),
@@ -139,22 +149,27 @@ class _Quantizer(QuantizerHooks, HfQuantizer):
         options = self._options()
         budget = options.limits.resolve()
         meter = Meter(budget.ram_bytes)
-        request = handover.request_for(model, self._config, found, options, budget)
+        request = _request_for(model, self._config, found, options, budget)
         self._load = request, meter
-        return handover.fill(request, model)
+        new_head = request.options.model_class is not None
+        info = skeleton.fill(request.source, model, request.dtype, new_head=new_head)
+        if new_head and info.missing_keys:
+            names = ", ".join(sorted(info.missing_keys))
+            _logger.warning("%s lacks this head, which starts afresh: %s.", request.name, names)
+        note_importer(model, request.source.importer)
+        return info
 
     def after_weights(self, model: Any) -> None:
         load, self._load, self._config = self._load, None, None
         # The model's config may be used again, for any folder.
         self.quantization_config.__dict__.pop("_version", None)
         if load is None:
-            handover.as_unread(model)
-            loader.finish_from_memory(model, self._options())
+            _fill_from_state_dict(model, dataclasses.replace(self._options(), progress=False))
             return
         request, meter = load
         if request.source.packed:
             del model.config.transformers_weights
-        loader.finish_load(request, model, meter)
+        loader.fill(request, model, meter)
 
     def _options(self) -> LoadOptions:
         options = self.quantization_config._options()
@@ -166,7 +181,7 @@ class _Quantizer(QuantizerHooks, HfQuantizer):
         materialize_module(model)
         deoptimize_module(model)
         distributed.release(model)
-        export.release(model)
+        patches.remove(model)
         return model if dtype is None else model.to(dtype)
 
     def is_serializable(self) -> bool:
@@ -175,6 +190,48 @@ class _Quantizer(QuantizerHooks, HfQuantizer):
     @property
     def is_trainable(self) -> bool:
         return True
+
+
+def _request_for(
+    model: Any, config: Any, found: FoundCheckpoint, options: LoadOptions, budget: Budget
+) -> LoadRequest:
+    """What our `from_pretrained` would have opened, so that the two share entries in the cache."""
+    name = found.files[0].parent if Path(found.name).is_file() else found.name
+    source = Source.open(name, config=config, **found.options)
+    source = dataclasses.replace(source, chosen_files=found.files)
+    source.restore_dtype()
+    model_class = None if named_class(source) is type(model) else type(model)
+    options = dataclasses.replace(options, model_class=model_class, adapter=_adapter(config, found))
+    return LoadRequest.of(source, found.dtype, options, budget).as_trained(found.dtype)
+
+
+def _adapter(config: Any, found: FoundCheckpoint) -> Path | None:
+    if found.adapter is None:
+        return None
+    # The revision of `found` is the base's.
+    given = found.options | {"revision": None} | found.adapter_options
+    options = {name: given[name] for name in (*HUB_OPTIONS, "subfolder") if name in given}
+    return Source.open(found.adapter, config=config, **options).adapter_folder()
+
+
+@dataclasses.dataclass(frozen=True)
+class _StateDict(TransformersSource):
+    model: Any
+
+    def build(self) -> Any:
+        return self.model
+
+
+def _fill_from_state_dict(model: Any, options: LoadOptions) -> None:
+    """Its weights pass for those of a checkpoint."""
+    if options.calibration is not None:
+        raise TiersError("calibration needs a checkpoint in files, not a state_dict.")
+    for slot in parameters.slots(model):
+        lazy = torch.nn.Parameter(LazyTensor.of(slot.tensor.detach()), slot.tensor.requires_grad)
+        for holder, attribute in slot.holders:
+            setattr(holder, attribute, lazy)
+    budget = options.limits.resolve()
+    loader.fill(_StateDict(options, budget, model.dtype, model), model, Meter(budget.ram_bytes))
 
 
 hand_over_loads(TiersConfig, TiersConfig._for_folder)

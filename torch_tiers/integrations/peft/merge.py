@@ -20,6 +20,7 @@ from torch_tiers.integrations.peft.trained_base import packed_format, trained_ba
 from torch_tiers.quant.codecs import FLOAT_FORMATS, Loss
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import plain_values, rows_of
+from torch_tiers.tiers.module.install import set_tensor
 
 Tensors = dict[str, torch.Tensor]
 
@@ -246,8 +247,7 @@ def _assign(
             if id(tensor) not in made:
                 is_parameter = isinstance(changed[id(tensor)], nn.Parameter)
                 made[id(tensor)] = nn.Parameter(tensor, False) if is_parameter else tensor
-            holder, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(holder), attribute, made[id(tensor)])
+            set_tensor(model, name, made[id(tensor)])
     if any(after.get(a) is not after.get(b) for a, b in model.all_tied_weights_keys.items()):
         # Whoever loads the result would tie them again, and drop one of the two.
         model.all_tied_weights_keys = {}

@@ -102,15 +102,23 @@ def attach_store(module: nn.Module, store: Store, meter: Meter | None) -> None:
 
 
 def move_buffers(module: nn.Module, device: torch.device) -> None:
-    """Those that are shared stay shared, and those on `meta` stay there."""
-    moved: dict[int, torch.Tensor] = {}
+    """Those on `meta` stay there."""
+    map_buffers(module, lambda buffer: buffer if buffer.is_meta else buffer.to(device))
+
+
+def map_buffers(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Those that are shared stay shared."""
+    with torch.inference_mode(False):
+        new = {id(buffer): convert(buffer) for buffer in module.buffers()}
     for name, buffer in list(module.named_buffers(remove_duplicate=False)):
-        if buffer.device != device and not buffer.is_meta:
-            if id(buffer) not in moved:
-                with torch.inference_mode(False):
-                    moved[id(buffer)] = buffer.to(device)
-            holder, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(holder), attribute, moved[id(buffer)])
+        if new[id(buffer)] is not buffer:
+            set_tensor(module, name, new[id(buffer)])
+
+
+def set_tensor(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    """Sets a parameter or a buffer by its dotted name."""
+    holder, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(holder), attribute, tensor)
 
 
 def _needs_scratch(incoming: SlotValues) -> bool:

@@ -1,4 +1,4 @@
-"""What a module needs of the tiers, from its shapes and, if there is one, an example input."""
+"""What a module needs of the tiers, from its shapes."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_tiers.errors import TiersError
-from torch_tiers.hardware.nested import move
 from torch_tiers.kernels import gpu
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS
@@ -17,14 +15,18 @@ from torch_tiers.quant.layout import Layout, is_filter
 from torch_tiers.quant.parameters import Slot
 from torch_tiers.quant.selection import is_lookup_table
 from torch_tiers.quant.tensor import whole_weight
-from torch_tiers.tiers.module.dry_run import dry_run, hollow_copy, hollow_example
-from torch_tiers.tiers.module.live_bytes import LiveBytes, with_heap_slack
 from torch_tiers.tiers.module.weights_file import is_worth_moving
 from torch_tiers.tiers.plan.budget_split import MemoryNeeds
 from torch_tiers.tiers.plan.placement import Item, Kind
 
 
-def layout_in_place(tensor: torch.Tensor) -> Layout | None:
+def layouts_in_place(slots: list[Slot]) -> dict[str, Layout]:
+    """By name, the layouts of the parameters that can move as they are."""
+    ordinary = (slot for slot in slots if parameters.is_ordinary(slot.tensor))
+    return {slot.name: layout for slot in ordinary if (layout := _layout_in_place(slot.tensor))}
+
+
+def _layout_in_place(tensor: torch.Tensor) -> Layout | None:
     """The layout in which a tensor moves unchanged, or None if it stays where it is."""
     if (weight := whole_weight(tensor)) is not None:
         return weight.layout
@@ -86,39 +88,3 @@ def call_with(module: nn.Module, example: Any) -> Any:
     if isinstance(example, Mapping):
         return module(**example)
     return module(*example) if type(example) is tuple else module(example)
-
-
-def measure_activations(module: nn.Module, example: Any) -> int:
-    """The memory that a forward pass without gradients takes. The module is left as it was.
-
-    A module on `meta` has a dry run.
-    """
-    try:
-        if {parameter.is_meta for parameter in module.parameters()} == {True}:
-            with dry_run(twin := hollow_copy(module)) as counter:
-                call_with(twin, hollow_example(example))
-        else:
-            counter = _run_counted(module, example)
-    except TiersError:
-        raise
-    except Exception as error:
-        raise TiersError(
-            f"{type(module).__name__} does not run on the example ({type(error).__name__}: "
-            f"{error}). Pass a tensor, a tuple of arguments, or a dict of keyword arguments."
-        ) from error
-    return with_heap_slack(counter.peak_bytes)
-
-
-def _run_counted(module: nn.Module, example: Any) -> LiveBytes:
-    modes = [(part, part.training) for part in module.modules()]
-    devices = {parameter.device for parameter in module.parameters()}
-    if len(devices) == 1:
-        example = move(example, devices.pop())
-    counter = LiveBytes([*module.parameters(), *module.buffers()])
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), counter:
-            call_with(module.eval(), example)
-    finally:
-        for part, training in modes:
-            part.training = training
-    return counter

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +12,6 @@ from torch import nn
 
 from torch_tiers.quant.tensor import weight_of
 from torch_tiers.tiers.module import hooks
-from torch_tiers.tiers.plan.budget_split import MemoryNeeds
 from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.runtime.store import Store
 
@@ -22,35 +19,12 @@ from torch_tiers.tiers.runtime.store import Store
 _BRIEF_CALLS = 2
 
 
-@dataclass(frozen=True)
-class TurnSizes:
-    """The activations of each model that was seen to run, by its name."""
-
-    activation_bytes: Mapping[str, int]
-    occasion: str = ""
-    remedy: str = ""
-
-    @property
-    def most_bytes(self) -> int:
-        return max(self.activation_bytes.values(), default=0)
-
-    def added_to(self, needs: MemoryNeeds) -> MemoryNeeds:
-        """The room of the largest holds weights while another model is at work."""
-        if not self.activation_bytes:
-            return needs
-        return dataclasses.replace(
-            needs,
-            activation_bytes=self.most_bytes,
-            lent_activation_bytes=self.most_bytes - min(self.activation_bytes.values()),
-            occasion=self.occasion,
-            remedy=self.remedy,
-        )
-
-
 class _Turns:
     """Gives the room to the model at work, and to those that it alternates with in every step."""
 
-    def __init__(self, store: Store, models: Mapping[str, nn.Module], sizes: TurnSizes) -> None:
+    def __init__(
+        self, store: Store, models: Mapping[str, nn.Module], sizes: Mapping[str, int]
+    ) -> None:
         self._store, self._sizes = weakref.ref(store), sizes
         self._positions = {name: _positions(model) for name, model in models.items()}
         self._name, self._favoured = "", frozenset[str]()
@@ -75,8 +49,8 @@ class _Turns:
 
     def _favour(self, store: Store, names: frozenset[str]) -> None:
         if names != self._favoured:
-            self._favoured, sizes = names, self._sizes
-            nbytes = max(sizes.activation_bytes.get(name, sizes.most_bytes) for name in names)
+            self._favoured, most_bytes = names, max(self._sizes.values(), default=0)
+            nbytes = max(self._sizes.get(name, most_bytes) for name in names)
             store.favour(frozenset().union(*(self._positions[name] for name in names)), nbytes)
 
 
@@ -97,8 +71,11 @@ class _Call:
         return _Call, ()
 
 
-def take_turns(models: Mapping[str, nn.Module], store: Store, sizes: TurnSizes) -> None:
-    """Has a store that holds the weights of all these models follow which of them is at work."""
+def take_turns(models: Mapping[str, nn.Module], store: Store, sizes: Mapping[str, int]) -> None:
+    """Has a store that holds the weights of all these models follow which of them is at work.
+
+    `sizes` are the activations of those that were seen to run.
+    """
     turns = _Turns(store, models, sizes)
     for name, model in models.items():
         for part in hooks.watch(model, store):

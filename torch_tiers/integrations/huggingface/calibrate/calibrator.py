@@ -7,7 +7,6 @@ each weight's sensitivity, from which the formats for any size follow.
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import hashlib
 import json
@@ -19,22 +18,19 @@ from typing import Any
 import torch
 
 from torch_tiers import training
-from torch_tiers._base import transformers_private
 from torch_tiers._base.units import KiB, MiB
 from torch_tiers.checkpoints.lazy_tensor import original_values
 from torch_tiers.errors import BudgetError, StorageError
 from torch_tiers.integrations.huggingface.calibrate import self_sample
-from torch_tiers.integrations.huggingface.load import cache_entries
-from torch_tiers.integrations.huggingface.load.auto_format import choose_formats
-from torch_tiers.integrations.huggingface.load.footprint import Workload, footprint
-from torch_tiers.integrations.huggingface.load.format_choice import FormatChoice
-from torch_tiers.integrations.huggingface.load.load_plan import LoadPlan, plan_load
-from torch_tiers.integrations.huggingface.load.options import LoadOptions
-from torch_tiers.integrations.huggingface.load.placement import Place, temporary_placement
-from torch_tiers.integrations.huggingface.load.request import LoadRequest, activation_dtype
-from torch_tiers.integrations.huggingface.source import corpus
-from torch_tiers.integrations.huggingface.source.corpus import Corpus, Example
-from torch_tiers.integrations.huggingface.source.tokenizer import tokenizer_of
+from torch_tiers.integrations.huggingface.load.model_plan import plan_load
+from torch_tiers.integrations.huggingface.load.workload import Workload, footprint
+from torch_tiers.loading import cache_entries, corpus
+from torch_tiers.loading.corpus import Corpus, Example
+from torch_tiers.loading.format_choice import FormatChoice, as_stored, in_formats
+from torch_tiers.loading.load_plan import LoadPlan
+from torch_tiers.loading.options import LoadOptions
+from torch_tiers.loading.placement import Place, temporary_placement
+from torch_tiers.loading.source import LoadSource
 from torch_tiers.quality import calibration
 from torch_tiers.quality.calibration import Calibrated
 from torch_tiers.quality.modules import too_small
@@ -61,44 +57,39 @@ class Calibrator:
     """Calibrates on `data`, and tells first what that takes. Making one reads no weights.
 
     `choice` holds the formats that were named, or those that `auto` guesses without calibration.
+    `original` builds the model that is measured, and `writer` the one that writes a sample.
     """
 
-    def __init__(self, request: LoadRequest, choice: FormatChoice, data: Corpus) -> None:
-        config = copy.deepcopy(request.source.config)
-        # Only there does each expert make a product of its own.
-        transformers_private.set_experts_implementation(config, "eager")
-        source = dataclasses.replace(request.source, config=config)
-        self._budget = budget = request.budget
-        # The same whatever dtype is asked for, since the result is shared.
-        dtype = activation_dtype(None, request.stored_dtype, None, budget)
-        self._original = dataclasses.replace(request, source=source, dtype=dtype)
-        self._writer = dataclasses.replace(request, dtype=dtype)
-        self._data, self._choice, self._is_auto = data, choice, request.options.format == "auto"
-        self.tokenizer: Callable[[], Any] = lambda: tokenizer_of(source)
-        self._recorded = choice.to_calibrate if self._is_auto else _targets(choice)
+    def __init__(
+        self,
+        original: LoadSource,
+        writer: LoadSource,
+        stored_dtype: torch.dtype,
+        tokenizer: Callable[[], Any],
+        choice: FormatChoice,
+        data: Corpus,
+    ) -> None:
+        self._original, self._writer, self._budget = original, writer, original.budget
+        self._stored_dtype, self._tokenizer = stored_dtype, tokenizer
+        self._data, self._choice, self._is_auto = data, choice, original.options.format == "auto"
+        self._recorded = choice.to_calibrate if self._is_auto else targets_of(choice)
         self._bytes = sum(layout.nbytes for layout in self._recorded.values())
-        method = calibration.METHOD_VERSION, data.identity, str(request.options.model_class)
+        method = calibration.METHOD_VERSION, data.identity, str(original.options.model_class)
         self._key = hashlib.sha256(json.dumps([method, list(self._recorded)]).encode()).hexdigest()
-
-    @classmethod
-    def of(cls, request: LoadRequest, choice: FormatChoice) -> Calibrator | None:
-        """None if no calibration was asked for, or if it would gain nothing."""
-        data = request.options.calibration
-        return cls(request, choice, data) if data is not None and _targets(choice) else None
 
     def known(self, choose: Choose) -> tuple[FormatChoice, bool]:
         """The formats as far as earlier runs tell, and whether those weights are rounded already.
 
         It goes by the source's name, and needs none of its files.
         """
-        earlier = list(cache_entries.earlier(self._original.source, self._budget.folder))
+        earlier = list(cache_entries.earlier(self._original))
         found = (m for m in earlier if m.get("key") == self._key)
         measured = next(filter(None, map(_sensitivities, found)), None)
         choice = choose(measured) if measured else self._choice
         if not measured and self._is_auto and choice.format == "mixed":
             chosen = f"{choice.chosen}; calibration will pick anew, in about as many bytes"
             choice = dataclasses.replace(choice, chosen=chosen)
-        key = self._key_of(_targets(choice))
+        key = self._key_of(targets_of(choice))
         return choice, any(metadata.get("key") == key for metadata in earlier)
 
     def problem(self, least_ram_bytes: int = 0) -> BudgetError | None:
@@ -111,30 +102,25 @@ class Calibrator:
         splits = [stage.split for stage in stages]
         # The calibrated weights are in scratch space until their entry is whole.
         streamed_bytes = max(split.file_bytes for split in splits)
+        scratch_bytes = 2 * self._bytes + self._inputs_bytes(model)
         needs = {
             "gpu": (budget.gpu_bytes, max(s.least_gpu_bytes for s in splits)),
-            "ram": (
-                budget.ram_bytes,
-                max(least_ram_bytes, *(s.least_ram_bytes for s in splits)),
-            ),
-            "disk": (
-                budget.disk_bytes,
-                streamed_bytes + 2 * self._bytes + self._inputs_bytes(model),
-            ),
+            "ram": (budget.ram_bytes, max(least_ram_bytes, *(s.least_ram_bytes for s in splits))),
+            "disk": (budget.disk_bytes, streamed_bytes + scratch_bytes),
         }
         for tier, (has_bytes, needed_bytes) in needs.items():
             if has_bytes is not None and has_bytes < needed_bytes:
                 return too_small(budget.spelled[tier], tier, needed_bytes, "calibrate")
         return None
 
-    def run(self, choose: Choose) -> tuple[FormatChoice, dict[str, torch.Tensor]]:
+    def run(self, choose: Choose) -> FormatChoice:
         """The final formats with a note for the report, and the weights that are calibrated."""
         choice, fresh = self._choice, None
 
         def settle(measured: dict[str, float]) -> dict[str, Layout]:
             nonlocal choice
             choice = choose(measured)
-            return _targets(choice)
+            return targets_of(choice)
 
         def write_sensitivities(path: Path) -> None:
             nonlocal fresh
@@ -143,7 +129,7 @@ class Calibrator:
             self._write(path, self._key, {}, metadata)
 
         def write_weights(path: Path) -> None:
-            result, data = fresh or self._calibrate(_targets(choice))
+            result, data = fresh or self._calibrate(targets_of(choice))
             metadata = {"data": data, "left_out": result.left_out, "unmeasured": result.unmeasured}
             metadata["format"] = f"{choice.format}, calibrated"
             self._write(path, key, result.weights, metadata)
@@ -151,7 +137,7 @@ class Calibrator:
         found = self._fetch(self._key, 0, write_sensitivities).metadata if self._is_auto else {}
         if fresh is None:
             settle(_sensitivities(found))
-        key = self._key_of(_targets(choice))
+        key = self._key_of(targets_of(choice))
         cached = self._fetch(key, self._bytes, write_weights)
         weights = {name: whole_weight(tensor) for name, tensor in cached.tensors.items()}
         metadata, left_out = cached.metadata, cached.metadata.get("left_out")
@@ -160,23 +146,22 @@ class Calibrator:
         result = Calibrated({n: w for n, w in weights.items() if w}, left_out=left_out)
         result.unmeasured = metadata.get("unmeasured")
         note = result.note(str(metadata.get("data")), choice.layouts)
-        return dataclasses.replace(choice, calibration=note), cached.tensors
+        return dataclasses.replace(choice, calibration=note, converted=cached.tensors)
 
     def _key_of(self, targets: dict[str, Layout]) -> str:
         text = json.dumps([self._key, cache_entries.plain(targets)])
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _fetch(self, key: str, nbytes: int, write: Callable[[Path], None]) -> cache_entries.Cached:
-        source, folder = self._original.source, self._budget.folder
-        entry = cache_entries.entry_for(source, folder, {}, calibration=key)
+        entry = cache_entries.entry_for(self._original, {}, calibration=key)
         return cache_entries.fetch(entry, nbytes, write)
 
     def _write(
         self, path: Path, key: str, weights: dict[str, Weight], more: dict[str, Any]
     ) -> None:
-        dtype = self._original.stored_dtype
+        dtype = self._stored_dtype
         tensors = {name: TensorToWrite(wrap(weight, dtype)) for name, weight in weights.items()}
-        metadata = {"source": self._original.source.name, "key": key, **more}
+        metadata = {"source": self._original.name, "key": key, **more}
         FileContents(tensors, {}, metadata).write(path)
 
     def _calibrate(
@@ -189,7 +174,7 @@ class Calibrator:
         tokens = self._data.own_tokens(outline)
         with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
             # Before any weight is in memory, since a tokenizer is not small.
-            given = self._data.examples(outline, self.tokenizer, device)
+            given = self._data.examples(outline, self._tokenizer, device)
             with temporary_placement() as place:
                 written = self._sample(tokens, place) if tokens else []
             with temporary_placement() as place:
@@ -285,7 +270,8 @@ class Calibrator:
         return 4 * self._data.extent(model)[1] * max(x.cols for x in self._recorded.values())
 
     def _plan(self, model: Any, options: LoadOptions) -> LoadPlan:
-        choice = choose_formats(model, options, self._budget, self._original.stored_dtype)
+        format, dtype = options.format, self._stored_dtype
+        choice = in_formats(model, format, (), dtype) if format else as_stored(model, (), dtype)
         return plan_load(model, choice, options, self._budget, takes_chunks=False)
 
 
@@ -293,7 +279,7 @@ def _slices(layout: Layout) -> int:
     return layout.shape[0] if len(layout.shape) == 3 and layout.shape[-1] == layout.cols else 1
 
 
-def _targets(choice: FormatChoice) -> dict[str, Layout]:
+def targets_of(choice: FormatChoice) -> dict[str, Layout]:
     return calibration.worth_calibrating(choice.slots, choice.to_calibrate)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch_tiers._base import transformers_private
 from torch_tiers.integrations.huggingface.calibrate import self_sample
-from torch_tiers.integrations.huggingface.source import corpus
-from torch_tiers.integrations.huggingface.source.corpus import Corpus
 from torch_tiers.integrations.huggingface.source.tokenizer import load_tokenizer
+from torch_tiers.loading import corpus
+from torch_tiers.loading.corpus import Corpus
 from torch_tiers.quality.modules import quantize_calibrated
 from torch_tiers.quality.recording import frozen
 from torch_tiers.quant.selection import Formats, Skip

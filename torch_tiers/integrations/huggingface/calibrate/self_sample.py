@@ -9,8 +9,8 @@ import transformers
 
 from torch_tiers._base.progress import Advance, progress_bar
 from torch_tiers.errors import TiersError
-from torch_tiers.integrations.huggingface.source import corpus
-from torch_tiers.integrations.huggingface.source.corpus import Example
+from torch_tiers.loading import corpus
+from torch_tiers.loading.corpus import Example
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quality.random_gradient import draw
 

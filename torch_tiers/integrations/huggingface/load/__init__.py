@@ -1,1 +1,1 @@
-"""The steps that `loader.py` takes: open, choose formats, plan, convert, place."""
+"""The passes that a transformers model is measured in, and their inputs."""

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from torch_tiers._base.torch_private import tensors_in
-from torch_tiers.integrations.huggingface.source.architecture import setting
+from torch_tiers.loading.config_sizes import setting
+from torch_tiers.loading.footprint.measure import Footprint
 from torch_tiers.training.recompute.blocks import find_blocks
 
 _FP32 = 4
@@ -16,8 +17,9 @@ _FP32 = 4
 _WIDE_COPIES, _SCORE_COPIES, _LOGIT_COPIES, _SIGNAL_COPIES = 8, 3, 3, 64
 
 
-def bound_bytes(model: Any, batch: int, tokens: int, example: Any) -> tuple[int, int, int]:
-    """The cache, the peak of one block, and all else. Everything is counted as fp32."""
+def bound(model: Any, rows: tuple[int, int], trains: bool, example: Any, reason: str) -> Footprint:
+    """For the batch and the tokens in `rows`. Everything is counted as fp32."""
+    (batch, tokens), blocks = rows, len(find_blocks(model))
     config = model.config.get_text_config(decoder=True)
     head, table = model.get_output_embeddings(), setting(config, "vocab_size")
     shapes = [weight.shape for weight in model.parameters() if weight.ndim > 1]
@@ -29,8 +31,12 @@ def bound_bytes(model: Any, batch: int, tokens: int, example: Any) -> tuple[int,
     heads = setting(config, "num_attention_heads", "num_heads", default=0)
     per_token = _WIDE_COPIES * widest * max(routes, state // 2) + _SCORE_COPIES * heads * tokens
     logits = _LOGIT_COPIES * table * isinstance(head, nn.Module)
-    kv = 2 * hidden * len(find_blocks(model)) * model.can_generate()
+    kv = 2 * hidden * blocks * model.can_generate()
     given = tensors_in(dict(example) if isinstance(example, Mapping) else example)
     signals = sum(t.numel() for t in given if isinstance(t, Tensor) and t.is_floating_point())
     size = batch * tokens * _FP32
-    return size * kv, size * per_token, size * logits + _SIGNAL_COPIES * signals * _FP32
+    kv_bytes, block_bytes = size * kv, size * per_token
+    nbytes = block_bytes + size * logits + _SIGNAL_COPIES * signals * _FP32
+    if trains:
+        kv_bytes, nbytes = 0, nbytes + kv_bytes + block_bytes
+    return Footprint(kv_bytes, nbytes, block_bytes, blocks, f"a generous bound, since {reason}")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_tiers.integrations.huggingface.source.architecture import setting
-from torch_tiers.tiers.module.dry_run import NeedsData
+from torch_tiers.loading.config_sizes import setting
+from torch_tiers.loading.footprint.dry_run import NeedsData
 
 _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "n_ctx")
 _SPECIAL_TOKENS = ("pad", "bos", "eos", "image", "video", "audio")

@@ -18,7 +18,6 @@ from torch_tiers.checkpoints.importers import PACKED, Importer, Quantization, fi
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface.source import file_names
-from torch_tiers.integrations.huggingface.source.architecture import check_sizes
 from torch_tiers.integrations.huggingface.source.gguf_file import GgufRepository, open_model
 from torch_tiers.integrations.huggingface.source.repository import (
     HUB_OPTIONS,
@@ -26,6 +25,7 @@ from torch_tiers.integrations.huggingface.source.repository import (
     one_line,
     open_repository,
 )
+from torch_tiers.loading.config_sizes import check_sizes
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
 
 if TYPE_CHECKING:

@@ -24,10 +24,11 @@ from torch_tiers._base.logs import get_logger
 from torch_tiers.checkpoints.containers import read_tensors
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, dropping_writes
 from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
-from torch_tiers.integrations.huggingface.source.architecture import check_sizes, check_weight_count
 from torch_tiers.integrations.huggingface.source.model_class import choose_class, named_class
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.huggingface.source.repository import one_line
+from torch_tiers.loading.config_sizes import check_sizes, check_weight_count
+from torch_tiers.tiers.module.install import set_tensor
 
 _MODEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _HUB_DEFAULTS = dict.fromkeys(
@@ -201,18 +202,13 @@ def _tied_groups(model: Any) -> list[list[str]]:
     ]
 
 
-def _put(model: Any, name: str, tensor: torch.Tensor) -> None:
-    parent, _, leaf = name.rpartition(".")
-    setattr(model.get_submodule(parent), leaf, tensor)
-
-
 def _tie(model: Any, groups: list[list[str]], absent: Collection[str]) -> set[str]:
     """Gives each absent name the tensor of one tied to it. Returns those that are still absent."""
     left = set(absent)
     for group in groups:
         if present := [name for name in group if name not in absent]:
             for name in left.intersection(group):
-                _put(model, name, model.get_parameter_or_buffer(present[0]))
+                set_tensor(model, name, model.get_parameter_or_buffer(present[0]))
             left.difference_update(group)
     return left
 
@@ -313,7 +309,9 @@ def _tie_equal(model: Any, tensors: Mapping[str, LazyTensor] | None) -> None:
     first: dict[int, str] = {}
     for name, tensor in (tensors or {}).items():
         if isinstance(own.get(name), LazyTensor):
-            _put(model, name, model.get_parameter_or_buffer(first.setdefault(id(tensor), name)))
+            set_tensor(
+                model, name, model.get_parameter_or_buffer(first.setdefault(id(tensor), name))
+            )
 
 
 def _set_generation(model: Any, source: Source) -> None:

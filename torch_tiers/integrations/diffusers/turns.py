@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import inspect
 import logging
@@ -10,13 +11,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
-
 from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers.integrations.diffusers.pipeline import Components
-from torch_tiers.tiers.module.dry_run import dry_run, hollow_copy, hollow_example
-from torch_tiers.tiers.module.live_bytes import LiveBytes, with_heap_slack
-from torch_tiers.tiers.module.turns import TurnSizes
+from torch_tiers.loading.footprint.dry_run import meta_example, meta_twin
+from torch_tiers.loading.footprint.live_bytes import with_heap_slack
+from torch_tiers.loading.footprint.measure import EXAMPLE, UNKNOWN, Footprint, measuring
 
 # Later steps take no more memory. `strength` could leave none of two.
 _SHORT_CALL = {"num_inference_steps": 2, "strength": 1.0, "output_type": "pt"}
@@ -27,34 +26,52 @@ _LOOK_AT_PIXELS = ("safety_checker", "watermark")
 _logger = logging.getLogger("torch_tiers")
 
 
-def measure_turns(pipeline: Any, example: Any) -> TurnSizes:
+def measure_turns(components: Components, example: Any) -> Footprint:
     """`example` holds keywords of the pipeline's call. Without one, it takes its own defaults.
 
-    No sizes come back for a pipeline that cannot run without data.
+    A model's turn lasts until another begins, so it includes the scheduler's step.
     """
     if example is not None and not isinstance(example, Mapping):
         raise TiersError(
             'For a pipeline, example is the keywords of a call: {"prompt": "a cat", "height": 512}.'
         )
-    twin, hollow = copy.copy(pipeline), hollow_copy(Components(pipeline))
-    models = {name: m for name, m in hollow.models.items() if name not in _LOOK_AT_PIXELS}
+    pipeline, twins = components.pipeline, meta_twin(components)
+    twin = copy.copy(pipeline)
+    models = {name: m for name, m in twins.models.items() if name not in _LOOK_AT_PIXELS}
     schedulers = {n: copy.deepcopy(x) for n, x in pipeline.components.items() if "scheduler" in n}
     vars(twin).update(dict.fromkeys(vars(twin).keys() & _LOOK_AT_PIXELS) | models | schedulers)
     twin.set_progress_bar_config(disable=True)
-    peaks = _Peaks()
+    peaks: dict[str, int] = {}
+    at_work = None
+
+    def begin_turn(name: str | None, *_: Any) -> None:
+        nonlocal at_work
+        if name != at_work:
+            if at_work is not None:
+                peaks[at_work] = max(peaks.get(at_work, 0), with_heap_slack(counter.peak_bytes))
+            at_work = name
+            counter.restart_peak()
+
+    for name, model in models.items():
+        for part in (model, *model.children()):
+            part.register_forward_pre_hook(functools.partial(begin_turn, name))
     try:
-        with dry_run(hollow) as counter:
-            peaks.follow(models, counter)
-            twin(**hollow_example(_short_call(pipeline, example)))
+        with measuring(twins) as counter:
+            twin(**meta_example(_short_call(pipeline, example)))
     # A pipeline fails in its own way, on wrong arguments and on tensors without data.
     except Exception as error:
+        begin_turn(None)
         # Once every model has run, what is left is to hand over the picture.
-        if peaks.found().keys() != models.keys():
-            _tell(pipeline, error, has_example=example is not None, has_begun=bool(peaks.found()))
-            return TurnSizes({})
+        if peaks.keys() != models.keys():
+            _tell(pipeline, error, has_example=example is not None, has_begun=bool(peaks))
+            peaks.clear()
+    begin_turn(None)
+    if not peaks:
+        return dataclasses.replace(UNKNOWN, turns={})
+    occasion, remedy = EXAMPLE, "ask for a smaller picture"
     if example is None:
-        return TurnSizes(peaks.found(), "its default size", "pass a smaller picture as example")
-    return TurnSizes(peaks.found(), "the size of its example", "ask for a smaller picture")
+        occasion, remedy = "its default size", "pass a smaller picture as example"
+    return Footprint(0, max(peaks.values()), turns=peaks, occasion=occasion, remedy=remedy)
 
 
 def _short_call(pipeline: Any, example: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -79,29 +96,3 @@ def _tell(pipeline: Any, error: Exception, *, has_example: bool, has_begun: bool
         warnings.warn(message, TiersWarning, stacklevel=2)
     else:
         _logger.info("%s", message)
-
-
-class _Peaks:
-    """A model's turn lasts until another begins, so it includes the scheduler's step."""
-
-    def __init__(self) -> None:
-        self._peaks: dict[str, int] = {}
-        self._name: str | None = None
-        self._counter = LiveBytes()
-
-    def follow(self, models: Mapping[str, nn.Module], counter: LiveBytes) -> None:
-        self._counter = counter
-        for name, model in models.items():
-            for part in (model, *model.children()):
-                part.register_forward_pre_hook(functools.partial(self._begin, name))
-
-    def found(self) -> dict[str, int]:
-        if self._name is not None:
-            nbytes = with_heap_slack(self._counter.peak_bytes)
-            self._peaks[self._name] = max(self._peaks.get(self._name, 0), nbytes)
-        return self._peaks
-
-    def _begin(self, name: str, *_: Any) -> None:
-        if name != self._name:
-            self.found()
-            self._name, self._counter.peak_bytes = name, self._counter.live_bytes

@@ -11,7 +11,7 @@ import torch
 
 from torch_tiers._base.logs import get_logger
 from torch_tiers.errors import StorageError
-from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.loading.source import LoadSource
 from torch_tiers.quant.layout import Layout
 from torch_tiers.storage import CacheEntry, StoredFile, check_folder, list_entries
 from torch_tiers.tiers.module.weights_file import read_file
@@ -29,11 +29,9 @@ class Cached:
     is_new: bool
 
 
-def entry_for(
-    source: Source, folder: Path, layouts: Mapping[str, Layout], **more: Any
-) -> CacheEntry:
+def entry_for(source: LoadSource, layouts: Mapping[str, Layout], **more: Any) -> CacheEntry:
     key = {"source": source.name, "identity": source.identity(), "layouts": plain(layouts)}
-    return CacheEntry(folder, key | more)
+    return CacheEntry(source.budget.folder, key | more)
 
 
 def plain(layouts: Mapping[str, Layout]) -> dict[str, Any]:
@@ -54,10 +52,10 @@ def fetch(entry: CacheEntry, file_bytes: int, write: Callable[[Path], None]) -> 
     return found
 
 
-def earlier(source: Source, folder: Path) -> Iterator[Mapping[str, Any]]:
+def earlier(source: LoadSource) -> Iterator[Mapping[str, Any]]:
     """The metadata of the source's entries, latest first. It needs none of the source's files."""
-    for listed in list_entries(folder):
-        if listed.source == source.name:
+    for listed in list_entries(source.budget.folder):
+        if source.name is not None and listed.source == source.name:
             try:
                 yield StoredFile(listed.path).metadata
             except StorageError as error:

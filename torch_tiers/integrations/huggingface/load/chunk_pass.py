@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,20 +15,21 @@ from torch import Tensor
 from transformers import cache_utils
 
 from torch_tiers._base.torch_private import tensors_in
-from torch_tiers._base.units import round_up
+from torch_tiers._base.units import MiB, round_up
 from torch_tiers.engine.prefill.chunk_probe import why_unproved
 from torch_tiers.engine.prefill.chunks import CACHE_NAMES
-from torch_tiers.engine.prefill.planned_stack import stacks_of
-from torch_tiers.integrations.huggingface.load.block_replay import BlockReplay
+from torch_tiers.engine.prefill.planned_stack import PrefillPlan, stacks_of
 from torch_tiers.integrations.huggingface.load.sample_inputs import allowed_tokens, sample_inputs
 from torch_tiers.kernels.paged_attention import carried_floats
 from torch_tiers.kv import paged_cache
 from torch_tiers.kv.lazy_states import states_of
 from torch_tiers.kv.page_shape import PageShape
 from torch_tiers.kv.page_span import PageSpan
-from torch_tiers.tiers.module.dry_run import dry_run
-from torch_tiers.tiers.plan.budget_split import PAGES_IN_FLIGHT
-from torch_tiers.tiers.plan.chunking import chunk_range, scored_tokens
+from torch_tiers.loading.footprint.block_replay import BlockReplay
+from torch_tiers.loading.footprint.live_bytes import with_kernel_scratch
+from torch_tiers.loading.footprint.measure import Footprint, measuring
+from torch_tiers.tiers.plan.budget_split import PAGES_IN_FLIGHT, CacheNeeds
+from torch_tiers.tiers.plan.chunking import ChunkCosts, chunk_range, scored_tokens
 from torch_tiers.tiers.runtime.pages import PageSpace
 from torch_tiers.training.recompute.blocks import find_blocks
 
@@ -43,29 +43,7 @@ _STATES = "conv_states", "recurrent_states"
 _META = torch.device("meta")
 
 
-@dataclass(frozen=True)
-class ChunkRun:
-    """Activations are the bytes of live tensors. Sizes of chunks count the whole batch."""
-
-    cache_name: str
-    layers: int
-    context: int
-    fixed_cache_bytes: int
-    """Recurrent states, and layers that are not paged."""
-    paged_bytes: int
-    least_paged_bytes: int
-    token_bytes: int
-    """What a token adds to the pages, on average."""
-    small: tuple[int, int]
-    large: tuple[int, int]
-    scored_bytes: int
-    """As many tokens as the plan holds logits for, with those, and their loss."""
-    output_token_bytes: int
-    block_bytes: int
-    blocks: int
-
-
-class _HollowSpan(PageSpan):
+class _MetaSpan(PageSpan):
     """Allocates what a span would, on `meta`."""
 
     __slots__ = ("_real_device",)
@@ -83,11 +61,8 @@ class _HollowSpan(PageSpan):
 
     def read(self, half: int) -> Tensor:
         out = torch.empty(self.size(half), dtype=self.shape.layout.dtype, device=_META)
-        torch.empty(
-            self.shape.unpacking_bytes(len(self), self._real_device),
-            dtype=torch.uint8,
-            device=_META,
-        )
+        unpacking_bytes = self.shape.unpacking_bytes(len(self), self._real_device)
+        torch.empty(unpacking_bytes, dtype=torch.uint8, device=_META)
         return out
 
 
@@ -98,8 +73,9 @@ def measure_chunks(
     kv_format: str | None,
     device: torch.device,
     cuda_major: int | None,
-) -> ChunkRun | str:
-    """Or why prompts cannot go in chunks. `twin` is a hollow copy, whose code may raise."""
+    sampling_bytes: int,
+) -> Footprint | str:
+    """Or why prompts cannot go in chunks. `twin` is on `meta`, whose code may raise."""
     if not (stacks := stacks_of(twin)):
         return _OWN_CACHE
     context = allowed_tokens(twin, context)
@@ -114,7 +90,8 @@ def measure_chunks(
     noting = stacks[1 if reason else 0].register_forward_pre_hook(
         lambda _, __, kwargs: given.update(kwargs), with_kwargs=True
     )
-    with dry_run(twin, max(batch * context * 8, 1 << 20), cuda_major) as counter:
+    real_bytes = max(batch * context * 8, MiB)
+    with measuring(twin, real_bytes=real_bytes, cuda_major=cuda_major) as counter:
         output = twin(**sample_inputs(twin, batch, min(context, 2)), use_cache=True)
         noting.remove()
         if reason and getattr(given.get("attention_mask"), "ndim", 0) != 2:
@@ -130,7 +107,7 @@ def measure_chunks(
         state_bytes = twin.get_input_embeddings().weight.shape[1] * twin.dtype.itemsize
         output_token_bytes += state_bytes
         del output, logits
-        shapes = _hollow_out(cache, kv_format, device)
+        shapes = _page_on_meta(cache, kv_format, device)
         blocks = [block.module for block in find_blocks(twin) if block.start is None]
         # A block that is skipped shares no keys with later ones.
         is_shared = len(cache.layers) < len(blocks) or any(map(_is_idle, cache.layers))
@@ -143,8 +120,8 @@ def measure_chunks(
                 inputs["logits_to_keep"] = 1
             if reason:  # The wrapper will not go on from a cache, and gives its decoder these.
                 inputs["position_ids"] = torch.arange(context - tokens, context).expand(batch, -1)
-            counter.peak_bytes, growth_bytes = counter.live_bytes, _plain_bytes(cache, tokens)
-            before_bytes = counter.live_bytes + growth_bytes
+            counter.restart_peak()
+            before_bytes = counter.live_bytes + _plain_bytes(cache, tokens)
             twin(**inputs, **{name: cache}, use_cache=True)
             return max(counter.peak_bytes - before_bytes, 0)
 
@@ -159,6 +136,25 @@ def measure_chunks(
     if is_embedded:
         # The wrapper embeds the whole prompt before its language model cuts it.
         fixed_bytes += batch * context * state_bytes
+    paged_bytes, least_bytes = _page_bytes(shapes, context, device)
+    few = batch * small, with_kernel_scratch(peaks[small])
+    many = batch * large, with_kernel_scratch(max(peaks.values()))
+    costs = ChunkCosts(batch, context, few, many, sampling_bytes)
+    sizes = len(cache.layers), paged_bytes // (batch * context), output_token_bytes
+    return Footprint(
+        kv_bytes=fixed_bytes + paged_bytes,
+        activation_bytes=max(scored_bytes, peaks[small]),
+        block_bytes=block_bytes,
+        blocks=calls,
+        cache=CacheNeeds(paged_bytes, least_bytes, kv_format, str(twin.dtype).split(".")[1]),
+        prefill=PrefillPlan(costs, kv_format, name, *sizes),
+    )
+
+
+def _page_bytes(
+    shapes: list[tuple[PageShape, int | None]], context: int, device: torch.device
+) -> tuple[int, int]:
+    """All pages at the end of the context, and those that stay when all else has spilled."""
     held = [(shape, _held_tokens(shape, window, context)) for shape, window in shapes]
     paged_bytes = sum(shape.nbytes * tokens // shape.tokens for shape, tokens in held)
     # A short cache need not spill, but takes whole panels and whole pages of memory.
@@ -171,21 +167,7 @@ def measure_chunks(
         whole_bytes = sum(-(-tokens // shape.tokens) * shape.nbytes for shape, tokens in held)
         least_bytes = sum(shape.nbytes for shape, _ in shapes)
     least_bytes += PAGES_IN_FLIGHT * max((shape.nbytes for shape, _ in shapes), default=0)
-    return ChunkRun(
-        cache_name=name,
-        layers=len(cache.layers),
-        context=context,
-        fixed_cache_bytes=fixed_bytes,
-        paged_bytes=paged_bytes,
-        least_paged_bytes=min(least_bytes, whole_bytes),
-        token_bytes=paged_bytes // (batch * context),
-        small=(batch * small, peaks[small]),
-        large=(batch * large, max(peaks.values())),
-        scored_bytes=max(scored_bytes, peaks[small]),
-        output_token_bytes=output_token_bytes,
-        block_bytes=block_bytes,
-        blocks=calls,
-    )
+    return paged_bytes, min(least_bytes, whole_bytes)
 
 
 def _cache_in(output: Any) -> Any:
@@ -196,7 +178,7 @@ def _cache_in(output: Any) -> Any:
     return cache if is_usual and cache.get_seq_length() else None
 
 
-class _HollowLayer:
+class _MetaLayer:
     """Stands in for `update`, and stores nothing."""
 
     def __init__(self, layer: Any, shape: PageShape, device: torch.device) -> None:
@@ -205,12 +187,12 @@ class _HollowLayer:
     def __call__(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         length, _offset = self._layer.get_mask_sizes(keys.shape[2])
         torch.cat((keys, values), -1)
-        span = _HollowSpan(self._shape, PageSpace(), _META, [], 0, length)
+        span = _MetaSpan(self._shape, PageSpace(), _META, [], 0, length)
         span._real_device = self._device
         return states_of(span)
 
 
-def _hollow_out(
+def _page_on_meta(
     cache: Any, kv_format: str | None, device: torch.device
 ) -> list[tuple[PageShape, int | None]]:
     """The shape of each paged layer, and its window."""
@@ -219,7 +201,7 @@ def _hollow_out(
         if type(layer) in paged_cache.PAGED_CLASSES and _has_keys(layer):
             window = layer.sliding_window if layer.is_sliding else None
             shapes.append((PageShape.holding(layer.keys, layer.values, kv_format, window), window))
-            layer.update = _HollowLayer(layer, shapes[-1][0], device)
+            layer.update = _MetaLayer(layer, shapes[-1][0], device)
     return shapes
 
 

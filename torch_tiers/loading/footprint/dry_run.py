@@ -26,8 +26,8 @@ from torch_tiers._base.torch_private import (
     written_arguments,
 )
 from torch_tiers._base.units import MiB
-from torch_tiers.tiers.module.live_bytes import LiveBytes, is_channels_last, tensors_among
-from torch_tiers.tiers.module.memoized import forgetting_results
+from torch_tiers.loading.footprint.live_bytes import LiveBytes, is_channels_last, tensors_among
+from torch_tiers.loading.footprint.memoized import forgetting_results
 
 aten = torch.ops.aten
 
@@ -51,18 +51,18 @@ class NeedsData(Exception):
     """The work cannot go on without the values of an activation, or would take too long."""
 
 
-def hollow(tensor: Tensor) -> Tensor:
+def _on_meta(tensor: Tensor) -> Tensor:
     """The same shape, strides and dtype without data."""
     with without_modes():
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
-def hollow_example(example: Any) -> Any:
+def meta_example(example: Any) -> Any:
     """Within a dry run, an input whose small tensors of integers and flags are still real."""
     if isinstance(example, Mapping):
-        return {name: hollow_example(value) for name, value in example.items()}
+        return {name: meta_example(value) for name, value in example.items()}
     if type(example) in (list, tuple):
-        return type(example)(map(hollow_example, example))
+        return type(example)(map(meta_example, example))
     if not isinstance(example, Tensor):
         return example
     if _is_float(example) or example.is_meta or example.nbytes > _LARGEST_REAL_INPUT_BYTES:
@@ -71,7 +71,7 @@ def hollow_example(example: Any) -> Any:
         return example.to(_CPU, copy=True)
 
 
-def hollow_copy(module: nn.Module) -> Any:
+def meta_twin(module: nn.Module) -> Any:
     """The same classes, settings and ties, with frozen tensors on `meta` and no hooks or mixins."""
     copies: dict[int, Any] = {}
 
@@ -111,7 +111,7 @@ def dry_run(
 
     Attention is fused as on a CPU, or as on a CUDA device of that compute capability.
 
-    twin = hollow_copy(module)
+    twin = meta_twin(module)
     with dry_run(twin) as counter:
         twin(torch.empty(8, 512, device="meta"))
     """
@@ -173,8 +173,8 @@ class _DryOps(LiveBytes):
         key = op, _described(args), _described(tuple(kwargs.items()))
         if (known := self._shapes.get(key)) is not None:
             return _made(known)
-        args = _hollowed(args)
-        kwargs = {k: _META if k == "device" else _hollowed(v) for k, v in kwargs.items()}
+        args = _all_on_meta(args)
+        kwargs = {k: _META if k == "device" else _all_on_meta(v) for k, v in kwargs.items()}
         result = _OWN_SHAPES.get(op, op)(*args, **kwargs)
         shared = {id(t.untyped_storage()) for t in tensors_among((*args, *kwargs.values()))}
         outputs = tensors_among((result,))
@@ -207,10 +207,10 @@ def _described(value: Any) -> tuple[Any, ...]:
     return type(value), value
 
 
-def _hollowed(value: Any) -> Any:
+def _all_on_meta(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
-        return [_hollowed(each) for each in value]
-    return hollow(value) if isinstance(value, Tensor) and not value.is_meta else value
+        return [_all_on_meta(each) for each in value]
+    return _on_meta(value) if isinstance(value, Tensor) and not value.is_meta else value
 
 
 def _is_float(tensor: Tensor) -> bool:
@@ -306,7 +306,7 @@ def _attention(
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.empty(mask.shape, dtype=query.dtype, device=_META)
     elif mask is not None and not mask.is_meta:
-        mask = hollow(mask)
+        mask = _on_meta(mask)
     is_even = all(p.ndim == 4 and p.stride(-1) == 1 for p in parts)
     is_even = is_even and len({(len(p), p.shape[-1]) for p in parts}) == 1
     if cuda_major is not None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,13 +14,7 @@ from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.parameters import Slot
-from torch_tiers.quant.selection import (
-    Formats,
-    Skip,
-    label,
-    select,
-    skipped_names,
-)
+from torch_tiers.quant.selection import Formats, Skip, label, select, skipped_names
 from torch_tiers.quant.tensor import whole_weight
 from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite, is_worth_moving
 
@@ -39,9 +33,16 @@ class FormatChoice:
     """The layouts that a calibration would round to, where it is worth while."""
     chosen: str | None = None
     """What `auto` chose, and why."""
+    is_auto: bool = False
+    """Whether it was chosen in this load, and not when the checkpoint was made."""
     step: int | None = None
     """Which of its sizes `auto` took for a budget."""
     calibration: dict[str, Any] | None = None
+    converted: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """By name, the weights that a file holds in their layouts already."""
+
+    def with_converted(self, more: Mapping[str, torch.Tensor]) -> FormatChoice:
+        return replace(self, converted={**self.converted, **more})
 
     @property
     def note(self) -> dict[str, Any]:
@@ -50,7 +51,7 @@ class FormatChoice:
         present = {topic: note for topic, note in optional.items() if note}
         return {"format": self.format, "skipped": self.skipped} | present
 
-    def file_contents(self, source_name: str, without: Container[str] = ()) -> FileContents:
+    def file_contents(self, source_name: str | None, without: Container[str] = ()) -> FileContents:
         """The file of converted weights, but for those that another file holds."""
         tensors = {
             slot.name: TensorToWrite(values_for(slot.tensor, layout, slot.name), layout)

@@ -17,7 +17,7 @@ import torch
 
 from torch_tiers._base.text import read_text
 from torch_tiers.errors import TiersError
-from torch_tiers.integrations.huggingface.source.architecture import setting
+from torch_tiers.loading.config_sizes import setting
 from torch_tiers.storage.buffers import bytes_of
 
 TOKENS = 8192

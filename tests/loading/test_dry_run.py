@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from torch_tiers.tiers.module.dry_run import NeedsData, dry_run, hollow_copy
+from torch_tiers.loading.footprint.dry_run import NeedsData, dry_run, meta_twin
 
 MiB = 1 << 20
 
@@ -11,7 +11,7 @@ def test_it_counts_what_is_alive_at_once_and_allocates_none_of_it():
     net = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256))
     rows = 1 << 30
     x = torch.empty(rows, 256, device="meta")
-    with dry_run(twin := hollow_copy(net)) as counter:
+    with dry_run(twin := meta_twin(net)) as counter:
         result = twin(x)
         assert counter.live_bytes == result.nbytes
     assert counter.peak_bytes == 2 * rows * 1024 * 4
@@ -33,12 +33,12 @@ def test_code_may_branch_on_tokens_but_a_count_from_activations_is_never_guessed
             int(activations.sum().long())
 
 
-def test_a_hollow_copy_keeps_ties_and_shares_no_hook_or_container():
+def test_a_meta_twin_keeps_ties_and_shares_no_hook_or_container():
     net, calls = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
     net[1].weight = net[0].weight
     net[0].register_forward_hook(lambda *_: calls.append(1))
     net.results = {}
-    twin = hollow_copy(net)
+    twin = meta_twin(net)
     twin.results["last"] = twin(torch.empty(4, device="meta"))
     assert twin[0].weight is twin[1].weight
     assert twin[0].weight.is_meta and not net[0].weight.is_meta

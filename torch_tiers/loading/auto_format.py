@@ -12,13 +12,9 @@ from typing import Any
 import torch
 
 from torch_tiers._base.units import MiB
-from torch_tiers.integrations.huggingface.load.format_choice import (
-    FormatChoice,
-    as_stored,
-    in_formats,
-)
-from torch_tiers.integrations.huggingface.load.load_plan import plan_load
-from torch_tiers.integrations.huggingface.load.options import LEAST_BITS, LoadOptions
+from torch_tiers.loading.format_choice import FormatChoice, as_stored, in_formats
+from torch_tiers.loading.load_plan import LoadPlan
+from torch_tiers.loading.options import LEAST_BITS, LoadOptions
 from torch_tiers.quality import format_mix, sensitivity
 from torch_tiers.quality.format_mix import noise
 from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS
@@ -45,6 +41,7 @@ def choose_formats(
     model: Any,
     options: LoadOptions,
     budget: Budget,
+    plan: Callable[[FormatChoice], LoadPlan],
     stored_dtype: torch.dtype,
     measured: Mapping[str, float] | None = None,
     history: History = tuple,
@@ -59,10 +56,11 @@ def choose_formats(
     choice = _allowed(in_formats(model, named, options.skip, stored_dtype), options, stored_dtype)
     if options.format != "auto":
         return choice
+    choice = dataclasses.replace(choice, is_auto=True)
 
     def fits(choice: FormatChoice, share: float) -> bool:
         """Whether all weights stay on the device that computes, given that share of the RAM."""
-        split = plan_load(model, choice, options, budget).split
+        split = plan(choice).split
         less = dataclasses.replace(budget, ram_bytes=int(budget.ram_bytes * share))
         split = split_budget(split.needs, less).filled
         near = Tier.GPU if budget.gpu_bytes else Tier.RAM

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_tiers._base.torch_private import tensor_tables
-from torch_tiers.tiers.module.live_bytes import LiveBytes, tensors_among
+from torch_tiers.loading.footprint.live_bytes import LiveBytes, tensors_among
 
 # The first block of a kind may make something that all of them then share.
 _MEASURED_CALLS = 2
@@ -53,7 +53,7 @@ class BlockReplay:
             return self._repeat(earlier[-1], inputs)
         counter = self._counter
         before_bytes, peak_bytes = counter.live_bytes, counter.peak_bytes
-        counter.peak_bytes = before_bytes
+        counter.restart_peak()
         result = run(*args, **kwargs)
         added_bytes = counter.peak_bytes - before_bytes
         counter.peak_bytes = max(counter.peak_bytes, peak_bytes)

@@ -9,19 +9,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
+from torch_tiers import hardware
 from torch_tiers._base.paths import PathLike
 from torch_tiers.errors import FormatError
-from torch_tiers.integrations.huggingface.source.corpus import Corpus
 from torch_tiers.kernels.kv_layout import KV_FORMATS
+from torch_tiers.loading.corpus import Corpus
+from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.layout import Layout
-from torch_tiers.quant.selection import (
-    Formats,
-    Skip,
-    check_calibratable,
-    check_formats,
-)
+from torch_tiers.quant.selection import Formats, Skip, check_calibratable, check_formats
 from torch_tiers.tiers.machine import BudgetOptions
+from torch_tiers.tiers.plan.budget import Budget
 
+DTYPE_OPTIONS = "dtype", "torch_dtype"
 LEAST_BITS = 2.6
 """About the size of q2_k."""
 
@@ -64,6 +65,10 @@ class LoadOptions:
         limits, own = BudgetOptions(**take(BudgetOptions)), take(cls)
         return cls(**own, calibration=Corpus.of(calibration), limits=limits, hf_options=keywords)
 
+    @property
+    def asked_dtype(self) -> Any:
+        return next(filter(None, map(self.hf_options.get, DTYPE_OPTIONS)), None)
+
     def __post_init__(self) -> None:
         if self.format not in (None, "auto"):
             check_formats(self.format)
@@ -85,3 +90,22 @@ class LoadOptions:
                 f"bits={self.bits!r} is out of reach. With their scales, q2_k takes 2.6 bits a "
                 "weight and int8 takes 8.5: ask for something in between."
             )
+
+
+def activation_dtype(
+    asked: Any, stored_dtype: torch.dtype, format: Formats | None, budget: Budget
+) -> torch.dtype:
+    """The checkpoint's dtype, unless fp32 is wanted or half precision would be slow."""
+    if asked not in (None, "auto"):
+        dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+        if dtype not in FLOAT_FORMATS:
+            raise FormatError(f"dtype={asked!r} is not float32, bfloat16 or float16.")
+        return dtype
+    if isinstance(format, str) and format.lower() == "fp32":
+        return torch.float32
+    if budget.gpu_bytes:
+        # float16 would be faster there, but a model that was trained in bfloat16 may overflow it.
+        is_slow = stored_dtype == torch.bfloat16 and (budget.cuda_major or 8) < 8
+    else:
+        is_slow = stored_dtype not in hardware.fast_half_dtypes()
+    return torch.float32 if stored_dtype.itemsize == 2 and is_slow else stored_dtype

@@ -1,4 +1,4 @@
-"""The memory that a model needs beside its weights, measured in a dry run of its own code."""
+"""The passes that a transformers model is planned for, and their footprint."""
 
 from __future__ import annotations
 
@@ -20,12 +20,9 @@ from torch_tiers import training
 from torch_tiers._base import transformers_private
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import MiB
-from torch_tiers.engine.prefill.planned_stack import PrefillPlan
 from torch_tiers.errors import TiersError
-from torch_tiers.integrations.huggingface.load.block_replay import BlockReplay
-from torch_tiers.integrations.huggingface.load.chunk_footprint import measure_chunks
-from torch_tiers.integrations.huggingface.load.footprint_bound import bound_bytes
-from torch_tiers.integrations.huggingface.load.lazy_head import limit_logits
+from torch_tiers.integrations.huggingface.load.chunk_pass import measure_chunks
+from torch_tiers.integrations.huggingface.load.footprint_bound import bound
 from torch_tiers.integrations.huggingface.load.sample_inputs import (
     allowed_tokens,
     sample_inputs,
@@ -33,19 +30,18 @@ from torch_tiers.integrations.huggingface.load.sample_inputs import (
 )
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
-from torch_tiers.integrations.huggingface.source.architecture import setting
 from torch_tiers.integrations.huggingface.source.repository import one_line
-from torch_tiers.tiers.module.dry_run import NeedsData, dry_run, hollow_copy, hollow_example
-from torch_tiers.tiers.module.live_bytes import LiveBytes, with_heap_slack
+from torch_tiers.loading.config_sizes import setting
+from torch_tiers.loading.footprint.block_replay import BlockReplay
+from torch_tiers.loading.footprint.dry_run import NeedsData, meta_example, meta_twin
+from torch_tiers.loading.footprint.live_bytes import LiveBytes, with_kernel_scratch
+from torch_tiers.loading.footprint.measure import Footprint, measuring
+from torch_tiers.loading.lazy_head import limit_logits
 from torch_tiers.tiers.module.needs import call_with
-from torch_tiers.tiers.plan.budget_split import MEASURED, CacheNeeds
-from torch_tiers.tiers.plan.chunking import ChunkCosts
 from torch_tiers.training.recompute.blocks import find_blocks
 
 # Top-p sampling holds the last logits, their sorted copy, int64 indices, a softmax and a sum.
 _SAMPLING_BYTES_PER_LOGIT = 40
-# Tiles of fused attention and packed panels of a matrix product, for each thread.
-_KERNEL_BYTES = MiB
 # Measured: the further code that backward and an optimizer page in, and that convolutions do.
 _TRAINING_CODE_BYTES, _CONVOLUTION_CODE_BYTES = 6 * MiB, 4 * MiB
 # CTC holds the most: the log-softmax, its gradient, a contiguous copy, and the logits' gradient.
@@ -56,7 +52,6 @@ _MOST_TOKENS = 1 << 22
 _MOST_TILES = 17
 _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
 _TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids", "labels"}
-_NO_PAGES = CacheNeeds()
 # With pictures some models take a prompt whole, which is planned up to this length.
 _PICTURE_PROMPT_TOKENS = 1024
 _LORA_RANK = 8
@@ -91,54 +86,8 @@ class Workload:
                 raise TiersError(f"{name}={value!r} is not a whole number of 1 or more.")
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """`kv_bytes + activation_bytes` is the peak, and `basis` says how it was found."""
-
-    kv_bytes: int
-    activation_bytes: int
-    block_bytes: int = 0
-    """The most that one block adds. In training that is what it saves if it is not recomputed."""
-    blocks: int = 0
-    basis: str = MEASURED
-    pictures: int = 0
-    """For each sample, how many pictures or tiles were assumed for want of an example."""
-    cache: CacheNeeds = _NO_PAGES
-    prefill: PrefillPlan | None = None
-    """Unless prompts go whole. `activation_bytes` are then those of the least chunk."""
-    why_whole: str | None = None
-    lazy_rows: int = 0
-    """That of the workload, if the model needs `limit_logits` to stay within this footprint."""
-
-    @property
-    def is_bound(self) -> bool:
-        return not self.basis.startswith(MEASURED)
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.kv_bytes + self.activation_bytes
-
-    def covering(self, other: Footprint) -> Footprint:
-        """Enough for this work or for the other."""
-        kv_bytes = max(self.kv_bytes, other.kv_bytes)
-        activation_bytes = max(self.peak_bytes, other.peak_bytes) - kv_bytes
-        if self.prefill is not None:
-            # The pages may have spilled, and then leave no room for other work.
-            kv_bytes, activation_bytes = (
-                self.kv_bytes,
-                max(self.activation_bytes, other.activation_bytes),
-            )
-        return dataclasses.replace(
-            self,
-            kv_bytes=kv_bytes,
-            activation_bytes=activation_bytes,
-            block_bytes=max(self.block_bytes, other.block_bytes),
-            blocks=max(self.blocks, other.blocks),
-        )
-
-
 _Pass = Callable[[Any, LiveBytes], Any]
-"""Runs a model's hollow copy, and returns its output."""
+"""Runs a model's twin on `meta`, and returns its output."""
 
 # Choosing formats plans one model many times.
 _known: weakref.WeakKeyDictionary[Any, dict[Hashable, Footprint]] = weakref.WeakKeyDictionary()
@@ -173,8 +122,9 @@ def _lazy_rows(model: Any, work: Workload) -> int:
 
 def _measure_all(model: Any, work: Workload, example: Any, chunked: Footprint | None) -> Footprint:
     def run_example(twin: Any, counter: LiveBytes) -> Any:
-        return call_with(twin, hollow_example(example))
+        return call_with(twin, meta_example(example))
 
+    guess = functools.partial(bound, model, (work.batch, work.tokens), work.training)
     own = chunked or _measure(model, work, functools.partial(_run_sample, work, True))
     if chunked and _is_text(example):
         example = None  # It has set the batch and the context.
@@ -184,12 +134,12 @@ def _measure_all(model: Any, work: Workload, example: Any, chunked: Footprint | 
         own = cached if isinstance(cached, str) else own.covering(cached)
     given = None if example is None else _measure(model, work, run_example)
     if isinstance(given, str):
-        return _bound(model, work, f"the example does not run without data ({given})", example)
+        return guess(example, f"the example does not run without data ({given})")
     if isinstance(own, str):
         # The example is all that is known of inputs whose shape the config does not give.
         if given is not None and not model.can_generate():
             return given
-        own = _bound(model, work, f"the model does not run without data ({own})", None)
+        own = guess(None, f"the model does not run without data ({own})")
     if given is not None:
         return own.covering(given)
     is_paired = getattr(model.config, "is_encoder_decoder", False)
@@ -204,27 +154,12 @@ def _in_chunks(model: Any, work: Workload) -> Footprint | str | None:
         return None
     if work.batch * work.tokens > _MOST_TOKENS:
         return f"the context has more than {_MOST_TOKENS:,} tokens"
+    how = work.kv_format, work.chunked_on, work.cuda_major, _sampling_bytes(model, work)
     try:
-        run = measure_chunks(
-            _twin(model), work.batch, work.tokens, work.kv_format, work.chunked_on, work.cuda_major
-        )
+        return measure_chunks(_twin(model), work.batch, work.tokens, *how)
     # The model's code is foreign. It fails in its own way where it wants data.
     except Exception as error:
         return f"a dry run of the model in chunks failed ({one_line(error)})"
-    if isinstance(run, str):
-        return run
-    small, large = ((tokens, _resident_bytes(nbytes)) for tokens, nbytes in (run.small, run.large))
-    costs = ChunkCosts(work.batch, run.context, small, large, _sampling_bytes(model, work))
-    sizes = run.layers, run.token_bytes, run.output_token_bytes
-    dtype = str(model.dtype).removeprefix("torch.")
-    return Footprint(
-        kv_bytes=run.fixed_cache_bytes + run.paged_bytes,
-        activation_bytes=run.scored_bytes,
-        block_bytes=run.block_bytes,
-        blocks=run.blocks,
-        cache=CacheNeeds(run.paged_bytes, run.least_paged_bytes, work.kv_format, dtype),
-        prefill=PrefillPlan(costs, work.kv_format, run.cache_name, *sizes),
-    )
 
 
 def _is_text(example: Any) -> bool:
@@ -267,19 +202,10 @@ def _with_pictures(model: Any, work: Workload, text: Footprint) -> Footprint:
     return dataclasses.replace(text.covering(found), basis=basis, pictures=count)
 
 
-def _bound(model: Any, work: Workload, reason: str, example: Any) -> Footprint:
-    kv_bytes, block_bytes, other_bytes = bound_bytes(model, work.batch, work.tokens, example)
-    blocks = len(find_blocks(model))
-    if work.training:
-        kv_bytes, other_bytes = 0, other_bytes + kv_bytes + block_bytes
-    basis = f"a generous bound, since {reason}"
-    return Footprint(kv_bytes, block_bytes + other_bytes, block_bytes, blocks, basis)
-
-
 def _with_fixed_parts(model: Any, work: Workload, use: Footprint) -> Footprint:
     """Adds what no op shows: the heap's holes, kernels' scratch, and what follows the pass."""
     text = model.config.get_text_config(decoder=True)
-    nbytes = _resident_bytes(use.activation_bytes)
+    nbytes = with_kernel_scratch(use.activation_bytes)
     if work.training:
         nbytes += _TRAINING_CODE_BYTES
         nbytes += use.blocks * setting(text, "hidden_size") * _LORA_BYTES_PER_WIDTH
@@ -288,10 +214,6 @@ def _with_fixed_parts(model: Any, work: Workload, use: Footprint) -> Footprint:
     if any(isinstance(part, (nn.Conv1d, nn.Conv2d, nn.Conv3d)) for part in model.modules()):
         nbytes += _CONVOLUTION_CODE_BYTES
     return dataclasses.replace(use, activation_bytes=nbytes)
-
-
-def _resident_bytes(live_bytes: int) -> int:
-    return with_heap_slack(live_bytes) + _KERNEL_BYTES * torch.get_num_threads()
 
 
 def _sampling_bytes(model: Any, work: Workload) -> int:
@@ -338,7 +260,7 @@ def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
     blocks = [block.module for block in find_blocks(twin) if block.start is None]
     token_bytes = min(work.batch * work.tokens, _MOST_TOKENS) * 8
     with (
-        dry_run(twin, max(token_bytes, MiB), work.cuda_major) as counter,
+        measuring(twin, real_bytes=max(token_bytes, MiB), cuda_major=work.cuda_major) as counter,
         torch.set_grad_enabled(work.training),
     ):
         replay = BlockReplay(blocks, counter, skips=skips)
@@ -354,7 +276,7 @@ def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
 
 
 def _twin(model: Any) -> Any:
-    twin = hollow_copy(model)
+    twin = meta_twin(model)
     transformers_private.forget_output_hooks(twin)
     _use_torch_attention(twin)
     use_chunked_scoring(twin)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_tiers._base.mixins import add_mixin
-from torch_tiers.integrations.huggingface.source.architecture import setting
-from torch_tiers.tiers.module.offload import RemovableMixin
+from torch_tiers.loading.config_sizes import setting
+from torch_tiers.tiers.module.materialize import RemovableMixin
 from torch_tiers.training.loss.lazy_logits import lazy_logits
 
 _KEY = "_tiers_logit_limits"

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from torch_tiers._base.torch_private import DispatchMode, in_backward
+from torch_tiers._base.units import MiB
 from torch_tiers.memory.heap import TIGHT_THRESHOLD_BYTES
 
 aten = torch.ops.aten
 
 # Freed tensors leave holes in the heap, which stay resident until the next trim. Measured.
 _HEAP_SLACK = 1 / 8
+# Tiles of fused attention and packed panels of a matrix product, for each thread.
+_KERNEL_BYTES = MiB
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 _WANT_CONTIGUOUS = {
     aten._softmax.default,
@@ -29,6 +32,10 @@ _WANT_CONTIGUOUS = {
 def with_heap_slack(nbytes: int) -> int:
     """The resident memory that it takes to make and free tensors of `nbytes` at their peak."""
     return int(nbytes * (1 + _HEAP_SLACK))
+
+
+def with_kernel_scratch(live_bytes: int) -> int:
+    return with_heap_slack(live_bytes) + _KERNEL_BYTES * torch.get_num_threads()
 
 
 class LiveBytes(DispatchMode):
@@ -55,6 +62,9 @@ class LiveBytes(DispatchMode):
         inner_bytes = self._inner_bytes(op, tensors_among(args), outputs)
         self.peak_bytes = max(self.peak_bytes, self.live_bytes + self._idle_bytes + inner_bytes)
         return result
+
+    def restart_peak(self) -> None:
+        self.peak_bytes = self.live_bytes
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The op's result."""

@@ -1,0 +1,1 @@
+"""The one loader. `loader.py` takes its steps over any `LoadSource`."""

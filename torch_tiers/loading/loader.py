@@ -1,0 +1,90 @@
+"""The steps of every load: open, choose formats, measure, plan, convert, place.
+
+`from_pretrained` takes them all, and `plan` stops before anything is converted. `offload`, `load`
+and a `TiersConfig` have their module already, and begin at `fill`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch_tiers._base.notes import notes
+from torch_tiers._base.progress import progress_bar
+from torch_tiers.loading import cache_entries
+from torch_tiers.loading.format_choice import FormatChoice
+from torch_tiers.loading.load_plan import LoadPlan
+from torch_tiers.loading.options import LoadOptions
+from torch_tiers.loading.placement import place
+from torch_tiers.loading.source import LoadSource
+from torch_tiers.tiers.plan.budget import Budget
+from torch_tiers.tiers.plan.forecast import Plan
+from torch_tiers.tiers.runtime.meter import Meter
+
+Opener = Callable[[LoadOptions, Budget], LoadSource]
+
+
+def load(open_source: Opener, options: LoadOptions) -> Any:
+    """The model with its weights on the tiers, loaded within the budget."""
+    budget = options.limits.resolve()
+    meter = Meter(budget.ram_bytes)
+    source = open_source(options, budget)
+    if source.has_outline:
+        check_budget(source)
+    with meter.paused():
+        source.download()
+    fill(source, model := source.build(), meter)
+    return source.result(model)
+
+
+def fill(source: LoadSource, model: Any, meter: Meter | None) -> None:
+    """Puts a built model's weights on the tiers. The budget holds since `meter` was made."""
+    plan = source.plan(model, source.calibrate(model, source.choose_formats(model)))
+    if plan.split.problem() is not None and source.has_outline:
+        check_budget(source)
+        plan = plan.as_promised()
+    plan.split.check()
+    choice, progress = plan.choice, source.options.progress
+    if choice.chosen and choice.is_auto and progress is not False:
+        print(f"torch_tiers: format auto chose {choice.chosen}.", file=sys.stderr)
+    if cached := _convert(source, choice) if plan.split.needs.stored_bytes else None:
+        plan = dataclasses.replace(plan, choice=choice.with_converted(cached.tensors))
+    is_converted = cached is not None or plan.split.needs.is_saved
+    store = place(model, plan, meter, False if is_converted else progress, "Converting")
+    if cached is not None:
+        notes(model)["cache"] = {"path": str(cached.path), "written": cached.is_new}
+    source.finish(model, store, plan)
+
+
+def preview(source: LoadSource) -> Plan:
+    """What a load would do, without a download of weights."""
+    plan, problem = source.foresee(model := source.outline())
+    shown = source.forecast(model, plan)
+    return dataclasses.replace(shown, fits=False, problem=str(problem)) if problem else shown
+
+
+def check_budget(source: LoadSource) -> LoadPlan:
+    """Plans from the outline, so that a hopeless budget is refused before any download."""
+    plan, problem = source.foresee(source.outline())
+    if problem := problem or plan.split.problem():
+        raise problem
+    return plan
+
+
+def _convert(source: LoadSource, choice: FormatChoice) -> cache_entries.Cached:
+    """The weights that are rounded plainly, a tile at a time, unless an earlier load has."""
+    contents = choice.file_contents(source.name, source.uncached(choice) | choice.converted.keys())
+
+    def write(path: Path) -> None:
+        title = f"Converting to {choice.format or 'tiers'}"
+        with progress_bar(title, contents.data_bytes, source.options.progress) as advance:
+            contents.write(path, advance)
+
+    layouts = {name: layout for name, layout in choice.layouts.items() if name in contents.tensors}
+    # Two calibrated mixes may leave the same weights over, and each is remembered by its own entry.
+    step = {"step": choice.step} if choice.converted else {}
+    entry = cache_entries.entry_for(source, layouts, **step)
+    return cache_entries.fetch(entry, contents.file_bytes(), write)
