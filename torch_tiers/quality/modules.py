@@ -58,8 +58,8 @@ def quantize_calibrated(
     slots = [s for s in parameters.slots(module) if parameters.is_ordinary(s.tensor)]
     layouts = select(module, parameters.slots(module), format, skip).layouts
     targets = worth_calibrating([s for s in slots if _changes(s, layouts)], layouts)
-    if hollow := [slot.name for slot in slots if slot.tensor.is_meta]:
-        raise FormatError(f"{hollow[0]} is on meta and has no values. Load them first.")
+    if on_meta := [slot.name for slot in slots if slot.tensor.is_meta]:
+        raise FormatError(f"{on_meta[0]} is on meta and has no values. Load them first.")
     blobs = (weight.blob for slot in slots if (weight := weight_of(slot.tensor)))
     store = next(filter(None, map(store_of, blobs)), None)
     devices = {slot.tensor.device for slot in slots}

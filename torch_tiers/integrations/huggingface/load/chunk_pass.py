@@ -140,14 +140,14 @@ def measure_chunks(
     few = batch * small, with_kernel_scratch(peaks[small])
     many = batch * large, with_kernel_scratch(max(peaks.values()))
     costs = ChunkCosts(batch, context, few, many, sampling_bytes)
-    sizes = len(cache.layers), paged_bytes // (batch * context), output_token_bytes
+    counts = len(cache.layers), paged_bytes // (batch * context), output_token_bytes
     return Footprint(
         kv_bytes=fixed_bytes + paged_bytes,
         activation_bytes=max(scored_bytes, peaks[small]),
         block_bytes=block_bytes,
         blocks=calls,
         cache=CacheNeeds(paged_bytes, least_bytes, kv_format, str(twin.dtype).split(".")[1]),
-        prefill=PrefillPlan(costs, kv_format, name, *sizes),
+        prefill=PrefillPlan(costs, kv_format, name, *counts),
     )
 
 
