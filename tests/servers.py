@@ -13,11 +13,13 @@ import transformers
 from tiny_models import build_tiny
 
 from torch_tiers.cli import main
+from torch_tiers.engine.engine import Engine
+from torch_tiers.engine.sampler import Sampling
+from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.serving.answers import Service
-from torch_tiers.serving.engine import Engine
 from torch_tiers.serving.guard import Limits
 from torch_tiers.serving.listener import listen, serve, url_of
-from torch_tiers.serving.sampling import Sampling
+from torch_tiers.serving.worker import Worker
 
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }} Call them in <tool_call>.{% endif %}"
@@ -55,15 +57,17 @@ def generated(model, ids, count, **options):
     """What transformers writes for one prompt alone."""
     ids = torch.tensor([ids])
     options = {"do_sample": False, "attention_mask": torch.ones_like(ids)} | options
-    return model.generate(ids, max_new_tokens=count, **options)[0, ids.shape[1] :].tolist()
+    output = type(model).generate(model, ids, max_new_tokens=count, **options)
+    return output[0, ids.shape[1] :].tolist()
 
 
 @contextmanager
 def serving(model, tokenizer, *, context=256, batch=4, queue=8, api_key=None, body_s=60):
     """Gives OpenAI's own client."""
-    engine, stop = Engine(model, batch=batch, context=context), threading.Event()
-    sampling = Sampling().completed(model.generation_config)
-    service = Service("tiny", engine, tokenizer, sampling, random.Random(0))
+    engine, stop = Engine.of(model), threading.Event()
+    engine.keep_prefixes()
+    worker = Worker(Scheduler(engine, batch), context)
+    service = Service("tiny", worker, tokenizer, Sampling(), random.Random(0))
     limits = Limits.of(context=context, batch=batch, queue=queue)
     limits = Limits(limits.body_bytes, limits.open_requests, body_s)
     with listen("127.0.0.1", 0) as listener:

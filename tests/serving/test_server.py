@@ -2,6 +2,7 @@
 
 import gc
 import http.client
+import itertools
 import json
 import os
 import random
@@ -20,8 +21,8 @@ import torch
 from servers import generated, save_tiny, serving
 
 import torch_tiers as tt
-from torch_tiers.serving.job import Job
-from torch_tiers.serving.sampling import Sampler
+from torch_tiers.chat.reply import Reply
+from torch_tiers.engine.sampler import Sampler
 
 CHAT = [{"role": "user", "content": "Où est la gare?"}]
 ASK = {"model": "tiny", "messages": CHAT, "max_tokens": 12}
@@ -103,8 +104,9 @@ def test_a_completion_goes_on_from_its_prompt_until_a_stop_string(client, model,
 def test_a_tool_call_reaches_the_client_and_its_result_the_model(client, tokenizer, monkeypatch):
     call = '<tool_call>{"name":"f","arguments":{"a":1}}</tool_call>'
     written, prompts = tokenizer.encode(f"{call}<|im_end|>"), []
+    script = itertools.cycle(written)
     monkeypatch.setattr(
-        Sampler, "choose", lambda _, __, ids, answer: prompts.append(ids) or written[len(answer)]
+        Sampler, "choose", lambda _, __, ___, ids: prompts.append(ids()[0]) or [next(script)]
     )
     tools = [{"type": "function", "function": {"name": "f"}}]
     ask = {"model": "tiny", "tools": tools, "temperature": 1}
@@ -176,9 +178,9 @@ def test_a_key_is_needed_once_set_and_a_stalled_body_is_given_up(model, tokenize
 
 
 def test_a_full_queue_is_refused_until_a_client_gives_up(model, tokenizer, monkeypatch):
-    gate, jobs, add = threading.Event(), set(), Job.add
+    gate, jobs, add = threading.Event(), set(), Reply.add
     monkeypatch.setattr(
-        Job, "add", lambda job, *rest: (gate.wait(), jobs.add(job), add(job, *rest))
+        Reply, "add", lambda job, *rest: (gate.wait(), jobs.add(job), add(job, *rest))
     )
     with serving(model, tokenizer, batch=1, queue=1) as client:
         try:
@@ -253,7 +255,7 @@ def test_500_requests_good_bad_and_dropped_leave_nothing_behind(client, model, t
         client.chat.completions.create(**ASK)
         gc.collect()
         process = psutil.Process()
-        jobs = sum(type(each) is Job for each in gc.get_objects())
+        jobs = sum(type(each) is Reply for each in gc.get_objects())
         return process.memory_info().rss / 2**20, process.num_threads(), process.num_fds(), jobs
 
     before, after = held_after(range(100)), held_after(range(100, 500))

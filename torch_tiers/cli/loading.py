@@ -9,8 +9,6 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from torch_tiers import api, hardware
 from torch_tiers._base.units import MiB, format_size
 from torch_tiers.cli import options
@@ -39,9 +37,8 @@ class Loaded:
         for model in filter(None, (self.model, self.draft)):
             Engine.of(model).keep_prefixes()
         vocabulary = len(self.model.get_input_embeddings().weight)
-        with torch.inference_mode():
-            drafts = self.draft and DraftModel(self.draft, vocabulary)
-            return Scheduler(Engine.of(self.model), batch, drafts)
+        drafts = self.draft and DraftModel(self.draft, vocabulary)
+        return Scheduler(Engine.of(self.model), batch, drafts)
 
     def peak_bytes(self) -> int:
         """What the process has added at most, since just before the load."""

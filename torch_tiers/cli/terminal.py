@@ -60,9 +60,9 @@ def typed_lines() -> Iterator[str]:
 def deferred_interrupt(
     *others: signal.Signals, then: Callable[[], object] = bool
 ) -> Iterator[Event]:
-    """The first Ctrl-C only sets the event and calls `then`, so that no pass is left half done. A second raises.
+    """The first Ctrl-C only sets the event and calls `then`, so that no pass is left half done.
 
-    Each of the `others` is treated alike.
+    A second raises. Each of the `others` is treated alike.
     """
     pressed = Event()
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, *others)}

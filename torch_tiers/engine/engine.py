@@ -76,8 +76,9 @@ class Engine:
             self.pool = new_pool(Room(self.model), archive)
 
     def whole_model(self) -> WholeModel:
-        """Raises `NotFusable`, with the reason, unless the native runner may run it as it is now."""
-        call_checks.check_torch_state()
+        """Raises `NotFusable` unless the native runner may run the model as it is now."""
+        with torch.no_grad():  # As every pass is.
+            call_checks.check_torch_state()
         with self._lock:
             if self._whole is None or not self._whole.still_fits(self.model):
                 self._whole = None

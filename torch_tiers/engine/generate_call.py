@@ -23,7 +23,7 @@ _OF_THE_LOOP = (
     "synced_gpus",
     "streamer",
 )
-_OF_TEXT = "attention_mask", "position_ids", "use_cache", "logits_to_keep"
+_OF_TEXT = "attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer"
 _STEPS = "prepare_inputs_for_generation", *transformers_private.GENERATION_STEPS
 # Of a token's logits. With packed weights the two ways agree to the bit.
 _TOLERANCE = 1e-2
@@ -75,6 +75,8 @@ def _lengths(model: Any, ids: Tensor, options: Mapping[str, Any]) -> list[int] |
     """Each sample's tokens, if the call is a new text with nothing but padding before it."""
     mask, positions = options.get("attention_mask"), options.get("position_ids")
     mask = torch.ones_like(ids) if mask is None else mask
+    if options["generation_config"].prefill_chunk_size:
+        return None
     if _other_inputs(options) or holds_tokens(options[cache_argument()]) or mask.shape != ids.shape:
         return None
     lengths, rows = mask.sum(1).long().tolist(), len(model.get_input_embeddings().weight)

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from torch_tiers._base.notes import read_notes
 from torch_tiers._base.units import GiB
 from torch_tiers.engine.prefill import planned_stack
 from torch_tiers.kv import paged_cache
@@ -22,6 +23,7 @@ class Room:
         self.store, self.plan = hooks.store_of(model), planned_stack.plan_of(model)
         self.space = self.store.pages if self.store and self.plan else PageSpace()
         self._stack = next(iter(planned_stack.stacks_of(model)), None)
+        self._note = read_notes(model).get("context") if self.plan else None
         self.token_bytes = self.plan.cache_token_bytes if self.plan else 0
         """What a token adds to the pages."""
 
@@ -34,6 +36,14 @@ class Room:
         if self.plan and self.plan.pages_cache and paged_cache.is_dynamic(cache):
             paged_cache.extend(cache, self.plan.layers)
             paged_cache.adopt(cache, self.plan.kv_format, self.space, self._stack)
+
+    def note_chunks(self, tokens: int, is_first: bool) -> None:
+        """A prompt goes in chunks of so many tokens."""
+        if self._note:
+            self._note["chunked_prompts"] += is_first
+            self._note["chunk_tokens"] = (
+                tokens if is_first else max(tokens, self._note["chunk_tokens"] or 0)
+            )
 
     def make_room(self, nbytes: int) -> None:
         if self.store is not None:

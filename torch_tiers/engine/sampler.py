@@ -132,6 +132,9 @@ class Sampler:
             narrow = torch.from_numpy(row[tokens][None])
             for warper in self._warpers:
                 narrow = warper(None, narrow)
+            is_kept, own = narrow.numpy()[0] > -np.inf, row[tokens]
+            if own[is_kept].min() in own[~is_kept]:
+                return None  # Which of two equal tokens a cut keeps, only the whole sort can tell.
             chances.append((tokens, narrow.softmax(-1).numpy()[0]))
         times = torch.empty_like(scores).exponential_(1, generator=self._generator).numpy()
         pairs = zip(chances, times, strict=True)

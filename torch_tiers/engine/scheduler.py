@@ -52,14 +52,17 @@ class Scheduler:
         """Whether a sequence also waits while its cache would crowd out the weights."""
         self._parts: list[Rows] = []
         """Those of the last pass, until their tokens are counted."""
-        self._threads = TorchThreads()
+        self._threads, self._has_worked = TorchThreads(), False
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """One job for the budget. Whatever is left at its end is given up."""
         try:
-            with hooks.job(self.engine.model):
+            with torch.no_grad(), hooks.job(self.engine.model):
                 self._mark_pages()
+                if self._has_worked and self.runners.native is None:
+                    self.runners.look_again()  # What stood in its way may be gone.
+                self._has_worked = True
                 yield
         except BaseException as error:
             self.give_up(self.running + self.waiting, error)
@@ -82,14 +85,14 @@ class Scheduler:
                         sequence.drop_logits()
             except Exception as error:
                 sequence.error = error
-        if any([each.is_done or each.error for each in self.running]):
+        if any(each.is_done or each.error for each in self.running):
             self.tidy()
 
     def logits(self, sequences: list[Sequence]) -> Tensor:
         """[sequences, vocabulary] for the next token of each, which the caller then appends."""
         self._notice_change()
         while lacking := [each for each in sequences if each.next_logits is None]:
-            if len(lacking) < len(sequences) and any([part.parents for part in self._parts]):
+            if len(lacking) < len(sequences) and any(part.parents for part in self._parts):
                 for sequence in sequences:  # Guesses that only some have met would hold these up.
                     if sequence.is_guessed:
                         sequence.drop_logits()
@@ -176,6 +179,7 @@ class Scheduler:
                 if sequence.is_guessed:
                     sequence.drop_logits()
             self.tidy()
+            self._prefixes.forget()
             self.runners.look_again()
 
     def _admit(self) -> None:
@@ -250,6 +254,10 @@ class Scheduler:
                 stop = min(end, sequence.computed + left)
                 tokens = sequence.tokens[sequence.computed : stop].tolist()
                 parts.append(Rows(sequence, tokens, wanted=stop == len(sequence.tokens)))
+                if (size := min(len(tokens), self.runners.chunk_rows(left))) < len(
+                    sequence.tokens
+                ) - sequence.computed:
+                    self.room.note_chunks(size, is_first=sequence.computed == sequence.reused)
                 left -= len(tokens)
         return parts
 

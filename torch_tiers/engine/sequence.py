@@ -89,7 +89,7 @@ class Sequence:
         """[1, vocabulary] for the token after its last, unless that takes a pass."""
         if self._row is None or self.logits is None:
             return None
-        return self.logits if len(self.logits) == 1 else self.logits[self._row : self._row + 1]
+        return self.logits if self.logits.shape[0] == 1 else self.logits[self._row : self._row + 1]
 
     def append(self, token: int) -> None:
         """If the last pass has guessed this token, the next one's logits are there already."""

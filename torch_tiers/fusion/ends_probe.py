@@ -118,7 +118,7 @@ def _run(
         if isinstance(layer, DynamicLayer):
             cache.layers[index] = _LongLayer()
             cache.layers[index].length = past
-        elif past:
+        elif past and hasattr(layer, "update_conv_state"):
             layer.update_conv_state(torch.zeros(1, 1, past), conv_kernel_size=1)
     ids = torch.arange(_TOKENS, device="cpu")[None] * 7 + rows // 3
     positions = torch.arange(past, past + _TOKENS, device="cpu")[None]

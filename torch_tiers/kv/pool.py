@@ -24,7 +24,7 @@ MOST_SNAPSHOTS = 16
 
 @dataclass(frozen=True, eq=False)
 class Prefix:
-    """Tokens that have been computed. Its pages are shared with every cache that goes on from it."""
+    """Tokens that have been computed. Every cache that goes on from it shares its pages."""
 
     scope: str
     """All else that the values depend on, and who may use them."""
@@ -94,8 +94,8 @@ class KvPool:
         states = prefix.snapshots.get(count, {}) | prefix.layers
         for index, state in states.items():
             snapshot.thaw(state, layer := cache.layers[index], self._space)
-            if index in prefix.layers and (extra := layer.get_seq_length() - count) > 0:
-                layer.crop(-extra)
+            if index in prefix.layers:
+                snapshot.cut(layer, count)
         return count, {mark: each for mark, each in prefix.snapshots.items() if mark <= count}
 
     def find(self, scope: str, tokens: Sequence[int]) -> tuple[Prefix | None, int]:

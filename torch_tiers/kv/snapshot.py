@@ -37,8 +37,20 @@ def has_only_tokens(layer: Any) -> bool:
     return type(layer) in _PLAIN
 
 
+def is_unused(layer: Any) -> bool:
+    """Whether it only keeps the place of a block that has no state."""
+    return not hasattr(layer, "get_seq_length")
+
+
+def cut(layer: Any, length: int) -> None:
+    if not is_unused(layer) and (extra := layer.get_seq_length() - length) > 0:
+        layer.crop(-extra)
+
+
 def can_cut(layer: Any, length: int = 0) -> bool:
     """Whether it can go back to any earlier token, also once it has grown to `length`."""
+    if is_unused(layer):
+        return True
     window = getattr(layer, "sliding_window", None)
     return has_only_tokens(layer) and max(length, layer.get_seq_length()) < (window or torch.inf)
 

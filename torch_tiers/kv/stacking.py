@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
 
-from torch_tiers.kv.snapshot import has_only_tokens
+from torch_tiers.kv.snapshot import has_only_tokens, is_unused
 
 _STATES = "conv_states", "recurrent_states"
 
 
 def can_stack(cache: Any) -> bool:
     return type(cache) is DynamicCache and all(
-        has_only_tokens(layer) or type(layer) is LinearAttentionLayer for layer in cache.layers
+        has_only_tokens(layer) or is_unused(layer) or type(layer) is LinearAttentionLayer
+        for layer in cache.layers
     )
 
 
@@ -75,7 +76,7 @@ def join(caches: Sequence[Any], length: int, batch: Any) -> None:
         if type(layer) is LinearAttentionLayer:
             batch.layers[index] = _stacked_states(layers)
             batch.layers[index].cumulative_length_linear.fill_(length)
-        elif layers[0].get_seq_length():
+        elif not is_unused(layer) and layers[0].get_seq_length():
             kept = min(length, layer.sliding_window - 1) if layer.is_sliding else length
             if layer.is_sliding:
                 layer.cumulative_length = length - kept
@@ -95,6 +96,8 @@ def _left_padded(states: Sequence[Tensor], length: int = 0) -> Tensor:
 
 
 def _stacked_states(layers: Sequence[Any]) -> Any:
+    if is_unused(layers[0]):
+        return layers[0]
     stacked = copy.deepcopy(max(layers, key=lambda layer: int(layer.cumulative_length_linear)))
     for name in _STATES:
         for key, state in getattr(stacked, name).items():

@@ -55,6 +55,10 @@ class Runners:
         runner: Runner = self.native if self.native and is_native else self.module
         return runner.prompt_rows(wanted, past)
 
+    def chunk_rows(self, rows: int) -> int:
+        """How many of a pass's rows go through a block at once."""
+        return rows if self.native is None else self.native.plan(rows)[1]
+
     def run(self, parts: list[Rows]) -> Tensor:
         reason = self.reason
         if (native := self.native) is not None:

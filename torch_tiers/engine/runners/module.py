@@ -13,14 +13,14 @@ from torch_tiers.engine.prefill import chunk_probe, chunks, planned_stack
 from torch_tiers.engine.prefill.call_hints import hinting
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.sequence import Rows, Sequence
-from torch_tiers.kv import stacking
+from torch_tiers.kv import snapshot, stacking
 from torch_tiers.tiers.plan.chunking import chunk_range
 
 _MOST_ROWS = 2048
 
 
 class ModuleRunner:
-    """A prompt has a call to itself. Next tokens share one, where that is proved to change nothing."""
+    """A prompt has a call to itself. Next tokens share one, where a probe allows."""
 
     def __init__(self, model: Any, room: Room, usual_length: int | None) -> None:
         self._model, self._room, self._usual_length = model, room, usual_length
@@ -55,10 +55,8 @@ class ModuleRunner:
     def accept(self, trees: list[Rows]) -> None:
         """Its trees are chains, over layers that can be cut."""
         for tree in trees:
-            if rejected := len(tree.tokens) - 1 - tree.sequence.accepted:
-                for layer in tree.sequence.cache.layers:
-                    if layer.get_seq_length():
-                        layer.crop(-rejected)
+            for layer in tree.sequence.cache.layers:
+                snapshot.cut(layer, tree.sequence.computed + tree.sequence.accepted + 1)
 
     def settle(self, sequence: Sequence) -> None:
         pass

@@ -74,7 +74,7 @@ class NativeRunner:
         return ""
 
     def prompt_rows(self, wanted: int, past: int) -> int:
-        return wanted if wanted <= ONE_CALL_ROWS else self._plan(wanted)[0]
+        return wanted if wanted <= ONE_CALL_ROWS else self.plan(wanted)[0]
 
     def run(self, parts: list[Rows]) -> Tensor:
         rows = sum([len(part.tokens) for part in parts])
@@ -85,7 +85,7 @@ class NativeRunner:
         self._call = None
         for part in stale:
             self.settle(part.sequence)
-        _, chunk_rows, block_bytes = self._plan(rows) if rows > ONE_CALL_ROWS else (0, rows, 0)
+        _, chunk_rows, block_bytes = self.plan(rows) if rows > ONE_CALL_ROWS else (0, rows, 0)
         nbytes = self._binding.workspace_bytes(min(chunk_rows, rows)) + rows * self._row_bytes
         nbytes += block_bytes + sum(part.wanted for part in parts) * self._logit_bytes
         with self._room.reviewing(nbytes, sum(map(self._table_tokens, stale)), rows):
@@ -126,7 +126,7 @@ class NativeRunner:
         table.open(range(len(self._whole.blocks)), self._dtype)
         self._tables[sequence] = table
 
-    def _plan(self, wanted: int) -> tuple[int, int, int]:
+    def plan(self, wanted: int) -> tuple[int, int, int]:
         """The rows of a pass and of a chunk, and the bytes that hold one block's weights."""
         is_streamed, binding = self._room.is_streamed, self._binding
         room_bytes = self._room.pass_bytes(min(wanted, _MOST_CHUNK_ROWS))
@@ -144,7 +144,7 @@ class NativeRunner:
         tables = [self._tables[part.sequence] for part in parts]
         memory = [table.hold() for table in tables]
         call = self._call
-        if call is None or rows > len(call.x) or (held := call.hold()) is None:
+        if call is None or rows > call.x.shape[0] or (held := call.hold()) is None:
             self._call = call = None
             self._call = call = OneCall(self._whole, self._modules, rows, self._has_layer_inputs)
             held, call.first_held = call.first_held, []

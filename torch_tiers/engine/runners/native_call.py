@@ -109,7 +109,7 @@ class OneCall:
         for layer in range(0 if extras is None else extras.shape[1]):
             self._passes[layer].extra = Floats.of(extras[:, layer])  # type: ignore[index]
         out = self._head.aim(self._last, parts)
-        execute(self._binding, self._passes if len(out) else self._headless, held, spilled)
+        execute(self._binding, self._passes if out.shape[0] else self._headless, held, spilled)
         return out
 
     def accept(self) -> None:

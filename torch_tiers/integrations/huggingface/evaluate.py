@@ -159,8 +159,7 @@ def _logits(
     model: Any, windows: list[torch.Tensor], step: int, title: str, progress: bool | None
 ) -> Iterator[torch.Tensor]:
     """Of each `step` tokens in turn. They attend to a cache in the model's `kv_format`."""
-    with torch.no_grad():
-        scheduler = Scheduler(Engine.of(model), most_running=1)
+    scheduler = Scheduler(Engine.of(model), most_running=1)
     with progress_bar(title, sum(map(len, windows)), progress) as advance:
         for window in windows:
             sequence = Sequence(window.tolist(), len(window), owner=None)
