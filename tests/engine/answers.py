@@ -3,6 +3,7 @@
 import random
 
 import torch
+from decoders import FAMILIES, floats
 from servers import generated, save_tiny
 
 import torch_tiers as tt
@@ -19,7 +20,10 @@ def tokens(count, seed):
 
 
 def load(folder, name="llama", config=None, **options):
-    folder = save_tiny(folder / name, name, **config or {})
+    if name in FAMILIES and name not in ("llama", "gemma2", "gpt2", "phi3"):
+        floats(name, vocab_size=259, **config or {}).save_pretrained(folder := folder / name)
+    else:
+        folder = save_tiny(folder / name, name, **config or {})
     model = tt.from_pretrained(folder, **{"format": "int8"} | options)
     model.generation_config.eos_token_id = END
     return model

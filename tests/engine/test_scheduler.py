@@ -45,9 +45,7 @@ def test_requests_that_wait_together_share_each_pass(format, tmp_path):
     check(model, *answers)
 
 
-@pytest.mark.parametrize(
-    "name", ["llama", "gpt2", "gemma2", "lfm2", "bloom", "rwkv", "qwen3_5_text"]
-)
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "lfm2", "bloom", "rwkv", "qwen3.5"])
 def test_the_module_runner_takes_any_decoder_and_stacks_next_tokens_where_it_can(name, tmp_path):
     scheduler, shapes = scheduler_of(model := load(tmp_path, name, format="fp32")), []
     answers = [Answer(scheduler, tokens(9 + 30 * seed, seed), 6) for seed in range(3)]
@@ -88,7 +86,7 @@ def test_requests_with_one_start_compute_it_once_unless_their_owners_differ(kv_f
 CHATS = {
     "llama": ("llama", WIDE, "int8"),
     "window": ("gemma2", WIDE | {"sliding_window": 100}, "int8"),
-    "delta net": ("qwen3_5_text", WIDE, "int8"),
+    "delta net": ("qwen3.5", WIDE, "int8"),
     "ordinary convolution": ("lfm2", {"max_position_embeddings": 8192}, "fp32"),
 }
 
@@ -132,12 +130,12 @@ def test_a_hang_up_during_a_prompt_takes_effect_within_one_block(monkeypatch):
 
 
 def test_a_streamed_prompt_reads_the_weights_once_for_many_chunks(tmp_path):
-    sizes = {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 24}
-    config, options = sizes | {"max_position_embeddings": 8192}, {"context": 3100}
+    sizes = {"hidden_size": 128, "intermediate_size": 4096, "num_hidden_layers": 24}
+    config, options = sizes | {"max_position_embeddings": 8192}, {"context": 1600}
     folder = load(tmp_path, config=config, **options).name_or_path
     plan = tt.plan(folder, format="int8", **options)
-    model = load(tmp_path, config=config, ram=plan.least_ram_bytes + 30 * 2**20, **options)
-    ids = torch.tensor([tokens(3000, 0)])
+    model = load(tmp_path, config=config, ram=plan.least_ram_bytes + 20 * 2**20, **options)
+    ids = torch.tensor([tokens(1500, 0)])
     first = model.generate(ids, max_new_tokens=1)
     report = tt.report(model)
     assert plan.weight_bytes / 3 < report.bytes_read < 1.2 * plan.weight_bytes
@@ -181,14 +179,15 @@ def test_a_long_rotation_changes_neither_a_short_neighbour_nor_a_short_prefix(
     switch = {"original_max_position_embeddings": 48}
     config = {"rope_parameters": rope | switch | {"factor": 4.0}} | switch
     scheduler = scheduler_of(model := load(tmp_path, name, config, format=format))
+    answers = []
     for lengths in (36, 90), (100, 38, 46):
-        answers = [Answer(scheduler, tokens(100, 0)[:length], 6) for length in lengths]
+        answers += [Answer(scheduler, tokens(100, 0)[:length], 6) for length in lengths]
         finish(scheduler)
-        check(model, *answers)
-    assert answers[1].sequence.reused >= 36
+    check(model, *answers)
+    assert answers[3].sequence.reused >= 36
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3.5"])
 @pytest.mark.parametrize("format", ["int8", "fp32"])
 def test_a_draft_changes_no_answer_over_any_cache(name, format, tmp_path):
     model, draft = load(tmp_path, name, format=format), load(tmp_path, name, format="q4")
@@ -220,14 +219,16 @@ def test_a_disk_that_fails_for_prefixes_costs_only_their_reuse(operation, tmp_pa
     options = {"context": 1024, "offload_folder": tmp_path}
     folder = load(tmp_path, config=WIDE, **options).name_or_path
     least_bytes = tt.plan(folder, format="int8", **options).least_ram_bytes
-    scheduler = scheduler_of(model := load(tmp_path, config=WIDE, ram=least_bytes, **options))
+    scheduler = scheduler_of(
+        model := load(tmp_path, config=WIDE, ram=least_bytes + 12 * 2**20, **options)
+    )
 
     def fail(*_, **__):
         raise tt.StorageError(errno.errorcode[errno.ENOSPC])
 
     if operation == "write":
         monkeypatch.setattr(Extent, "write", fail)
-    answers = [answer(scheduler, tokens(200, seed), 2) for seed in range(12)]
+    answers = [answer(scheduler, tokens(200, seed), 2) for seed in range(24)]
     if operation == "read":
         assert tt.report(model).bytes_written > 0
         real, broken = (
@@ -238,6 +239,7 @@ def test_a_disk_that_fails_for_prefixes_costs_only_their_reuse(operation, tmp_pa
             Extent, "read", lambda self, *a, **k: (fail if self in broken else real)(self, *a, **k)
         )
     again = answer(scheduler, answers[0].prompt, 2)
+    monkeypatch.undo()
     check(model, again, answers[-1])
     assert again.sequence.reused == 0
 

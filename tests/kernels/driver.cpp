@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "program/abi.h"
+#include "ragged_passes.h"
 #include "streamed_program.h"
 
 namespace {
@@ -116,16 +117,19 @@ void read_into(T* values, size_t count = 1) {
 bool run_program(int64_t kernel) {
     tt_program program{};
     tt_pass pass;
+    tt_batch batch;
+    tt_sequence sequence;
+    tt_context context;
     if (std::fread(&program.op_count, 8, 1, stdin) != 1) return false;
     read_into(&program.weight_count);
     read_into(program.cols, TT_BUFFERS);
-    read_into(&pass);
+    read_into(&pass), read_into(&batch), read_into(&sequence), read_into(&context);
     std::vector<tt_matrix> weights(size_t(program.weight_count));
     std::vector<tt_op> ops(size_t(program.op_count));
     read_into(weights.data(), weights.size());
     read_into(ops.data(), ops.size());
     program.kernel = kernel, program.ops = ops.data(), program.weights = weights.data();
-    pass.program = &program;
+    pass.program = &program, pass.batch = &batch, batch.sequences = &sequence, sequence.contexts = &context;
 
     std::deque<Buffer> buffers;
     auto fill = [&](auto&... addresses) {
@@ -137,21 +141,21 @@ bool run_program(int64_t kernel) {
         (one(addresses), ...);
     };
     for (tt_matrix& weight : weights) fill(weight.data);
-    tt_tokens& tokens = pass.tokens;
-    fill(tokens.x, tokens.out);
+    fill(pass.x, pass.out);
     Buffer& out = buffers.back();
-    fill(pass.extra.data, pass.angles.cos, pass.angles.sin, pass.mask.data, pass.cache.keys,
-         pass.cache.values, pass.recurrence.window, pass.recurrence.memory);
-    tokens.workspace_bytes = tt_workspace_bytes(&program, tokens.dtype, tokens.batch * tokens.tokens);
-    Buffer workspace(tokens.workspace_bytes);
-    tokens.workspace = workspace.data();
+    fill(pass.extra.data, context.angles.cos, context.angles.sin, context.mask.data, context.cache.keys,
+         context.cache.values, context.recurrence.window, context.recurrence.memory);
+    batch.workspace_bytes = tt_workspace_bytes(&program, batch.dtype, sequence.batch * sequence.tokens);
+    Buffer workspace(batch.workspace_bytes);
+    batch.workspace = workspace.data();
 
-    tt_pass cramped = pass;
-    cramped.tokens.workspace_bytes -= 1;
-    expect(tt_run(&cramped, 1, nullptr, nullptr), TT_BAD_CALL);
-    cramped = pass;
-    cramped.cache.capacity -= 1;
-    if (pass.cache.keys) expect(tt_run(&cramped, 1, nullptr, nullptr), TT_BAD_CALL);
+    for (int64_t* size : {&batch.workspace_bytes, &context.cache.capacity, &context.angles.positions}) {
+        if (!*size) continue;
+        --*size;
+        expect(tt_run(&pass, 1, nullptr, nullptr), TT_BAD_CALL);
+        ++*size;
+    }
+    expect(!trees_are_chains(pass));
     const std::deque<Buffer> before = buffers;
     expect(tt_run(&pass, 1, nullptr, nullptr));
     out.write();

@@ -38,7 +38,8 @@ class Case:
         self.dtype, self.formats = dtype, itertools.cycle(formats)
         self.ops, self.weights, self.cols = [], [], [WIDTH, WIDTH, 1, 0, 0]
         self.x, self.out = self.random(2, BATCH, tokens, WIDTH).unbind()
-        self.inputs, self.tensors, self.states = decoder.Inputs(), [], []
+        self.context, self.extra = decoder.Context(), decoder.Floats()
+        self.tensors, self.states = [], []
         self.x_span, self.out_span = Span(Buffer.X, cols=WIDTH), Span(Buffer.OUT, cols=WIDTH)
 
     def random(self, *size):
@@ -94,25 +95,27 @@ class Case:
         return products + [op.weight + 1 for op in self.ops if op.code is Code.EXPERTS]
 
     def bind(self, tables=None):
-        """The program, and a `tt_pass` of it. By its number, a weight may have chunks instead."""
+        """The program, and the passes of one run. By its number, a weight may have chunks instead."""
         tables = tables or {}
         weights = [
             (0 if number in tables else data.data_ptr(), data.nbytes, *rest)
             for number, (data, *rest) in enumerate(self.weights)
         ]
-        ops, chunks = decoder.pack_ops(self.ops), [tables.get(n, 0) for n in range(len(weights))]
+        ops, chunks = [*map(bytes, self.ops)], [tables.get(n, 0) for n in range(len(weights))]
         self.program = decoder.NativeProgram(library.load(), ops, weights, self.cols, chunks)
         nbytes = self.program.workspace_bytes(self.dtype, BATCH * self.x.shape[1])
         self.workspace = torch.full((max(nbytes, 1),), 255, dtype=torch.uint8)
-        tokens = decoder.pack_tokens(self.x, self.out, self.workspace.data_ptr(), nbytes)
-        return self.program, self.inputs.pack_pass(self.program, tokens)
+        passes = self.program.over_rectangle(self.x, self.out, self.context, self.workspace)
+        passes[0].extra = self.extra
+        return self.program, passes
 
     def script(self):
         """What driver.cpp reads: the structs, with each address replaced by the size behind it."""
-        _, one_pass = self.bind()
+        _, passes = self.bind()
         tensors = [self.x, self.out, *self.tensors, *self.states]
         sizes = {tensor.data_ptr(): tensor.nbytes for tensor in tensors}
-        fields = [sizes.get(field, field) for (field,) in struct.iter_unpack("q", one_pass)]
+        structs = b"".join(map(bytes, (passes[0], *passes.parts[1:4])))
+        fields = [sizes.get(field, field) for (field,) in struct.iter_unpack("q", structs)]
         fields = [len(self.ops), len(self.weights), *self.cols, *fields]
         fields += [field for data, *rest in self.weights for field in (data.nbytes,) * 2 + (*rest,)]
         tensors = [data for data, *_ in self.weights] + tensors
@@ -152,11 +155,12 @@ class AttentionCase(Case):
         keys, values = self.random(2, BATCH, kv_heads, length, size).unbind()
         bias = self.random(BATCH, heads, tokens, length)
         mask = {MaskKind.SEE_WHERE_TRUE: bias > 0, MaskKind.ADD_TO_SCORES: bias}.get(kind)
-        self.inputs.angles = decoder.pack_angles(cos, sin)
-        self.inputs.mask = decoder.pack_mask(kind, mask)
-        self.inputs.cache = decoder.pack_cache(
-            keys.data_ptr(), values.data_ptr(), length, past, length
+        self.context.angles = decoder.Angles.of(cos, sin)
+        window = 40 * (number % 3 == 0)
+        self.context.mask = (
+            decoder.Mask(kind, window=window) if mask is None else decoder.Mask.of(mask)
         )
+        self.context.cache = decoder.Cache(keys.data_ptr(), values.data_ptr(), length, past, length)
         self.tensors = [tensor for tensor in (cos, sin, mask, keys, values) if tensor is not None]
         numbers = {"count": kv_heads, "weight": self.floats(sinks), "scale": size**-0.5}
         self.ops.append(Op(Code.STORE, ABSENT, key_span, value_span))
@@ -170,6 +174,7 @@ class AttentionCase(Case):
         scores = (scores / cap).tanh() * cap if cap else scores
         if kind is MaskKind.SEE_EARLIER:
             mask = torch.ones(tokens, length, dtype=torch.bool).tril(past)
+            mask = mask.triu(past - window + 1) if window else mask
         if mask is not None:
             scores = scores + mask if mask is bias else scores.masked_fill(~mask, -torch.inf)
         scores = torch.cat([scores, sinks[:, None, None].expand(BATCH, -1, tokens, 1)], -1)
@@ -205,8 +210,8 @@ class DeltaCase(Case):
         span, mixed = self.product(padded, x, cols)
         gates_span, gates = self.product(padded, x, 2 * heads)
         window, memory = self.random(BATCH, cols, taps), torch.randn(BATCH, heads, depth, size)
-        self.inputs.extra = decoder.pack_extra(kept)
-        self.inputs.recurrence = decoder.pack_recurrence(window, memory)
+        self.extra = decoder.Floats.of(kept)
+        self.context.recurrence = decoder.Recurrence(window.data_ptr(), memory.data_ptr())
         self.tensors, self.states = [kept], [window, memory]
         filters, bias = self.random(cols, 1, taps) / taps**0.5, self.random(cols)
         rates, biases = self.random(2, heads)

@@ -11,14 +11,14 @@ from torch_tiers import kernels
 from torch_tiers.errors import TiersError
 from torch_tiers.kernels import library
 from torch_tiers.kernels.chunks import Chunk, Chunks, Fetch, ReaderThreads, Reading
-from torch_tiers.kernels.decoder import Buffer, Code, Inputs, Span
+from torch_tiers.kernels.decoder import Buffer, Code, Span
 
 
 def test_a_program_matches_torch(native_kernel):
     for settings in CASES:
         case = make_case(*settings)
-        program, one_pass = case.bind()
-        program.native.run([one_pass])
+        program, passes = case.bind()
+        program.native.run(passes)
         case.assert_result(case.out)
 
 
@@ -42,10 +42,10 @@ class OnDisk:
         addresses = (ctypes.c_void_p * 2)(*(slot.data_ptr() for slot in self.slots))
         self.reading = Reading(self.threads.address, addresses, 2, 1 << 15, Fetch(lambda *_: None))
         tables = {number: ctypes.addressof(header) for number, header in self.headers.items()}
-        self.program, self.one_pass = case.bind(tables)
+        self.program, self.passes = case.bind(tables)
 
     def run(self):
-        self.program.native.run([self.one_pass], self.reading)
+        self.program.native.run(self.passes, self.reading)
 
 
 @pytest.fixture
@@ -58,8 +58,8 @@ def file(tmp_path):
 def test_chunks_and_threads_change_no_bit(native_kernel, index, set_threads, file):
     case = make_case(*CASES[index])
     states = [state.clone() for state in case.states]
-    program, one_pass = case.bind()
-    program.native.run([one_pass])
+    program, passes = case.bind()
+    program.native.run(passes)
     expected = case.out.clone()
     case.out.zero_()
     for state, before in zip(case.states, states, strict=True):
@@ -89,10 +89,11 @@ def test_chunks_that_do_not_cover_their_matrix_are_refused(
 )
 def test_a_pass_that_lacks_an_input_is_refused_before_it_writes(native_kernel, index, lacking):
     case = make_case(*CASES[index])
-    setattr(case.inputs, lacking, getattr(Inputs, lacking, None))
-    program, one_pass = case.bind(dict.fromkeys(case.matrices() * (lacking == "matrices"), 0))
+    if lacking != "matrices":
+        setattr(case.context, lacking, type(getattr(case.context, lacking))())
+    program, passes = case.bind(dict.fromkeys(case.matrices() * (lacking == "matrices"), 0))
     with pytest.raises(TiersError, match="refused"):
-        program.native.run([one_pass])
+        program.native.run(passes)
     assert (case.workspace == 255).all()
 
 

@@ -180,7 +180,7 @@ def test_a_key_is_needed_once_set_and_a_stalled_body_is_given_up(model, tokenize
 def test_a_full_queue_is_refused_until_a_client_gives_up(model, tokenizer, monkeypatch):
     gate, jobs, add = threading.Event(), set(), Reply.add
     monkeypatch.setattr(
-        Reply, "add", lambda job, *rest: (gate.wait(), jobs.add(job), add(job, *rest))
+        Reply, "add", lambda job, *rest: (gate.wait(), jobs.add(job), add(job, *rest))[2]
     )
     with serving(model, tokenizer, batch=1, queue=1) as client:
         try:

@@ -220,6 +220,7 @@ class Scheduler:
         else:
             sequence.cache = None
         sequence.computed, sequence.snapshots, sequence.marks = 0, {}, []
+        sequence.reused = 0
         sequence.scope, sequence.is_torn, sequence.is_long = None, False, self._is_long(sequence)
         self._start(sequence)
 

@@ -72,7 +72,7 @@ class Sequence:
 
     def take_result(self, rows: Rows, logits: Tensor) -> None:
         self.last, self.logits, self.accepted = rows, logits, 0
-        self._row = 0 if rows.wanted else None
+        self._row = 0 if rows.wanted and not self.is_torn else None
         self.is_suspect &= not rows.wanted
 
     @property

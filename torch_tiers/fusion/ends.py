@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -40,6 +40,12 @@ class BlockInputs:
 
     rotary: Rotary | None = None
     window: int = 0
+
+    def using(self, modules: dict[nn.Module, nn.Module]) -> BlockInputs:
+        """With another rotary module in the place of its own, if `modules` has one."""
+        if self.rotary is None or self.rotary.module not in modules:
+            return self
+        return replace(self, rotary=replace(self.rotary, module=modules[self.rotary.module]))
 
 
 @dataclass(frozen=True)

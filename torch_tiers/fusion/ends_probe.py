@@ -168,7 +168,7 @@ def _inputs_of(
         # A module fails in its own way on arguments that it does not take.
         with contextlib.suppress(TypeError, IndexError, RuntimeError):
             if all(_gives_angles(rotary, run, index) for run in runs):
-                return BlockInputs(dataclasses.replace(rotary, module=real), window)
+                return BlockInputs(rotary, window).using({rotary.module: real})
     raise NotFusable("the angles do not come from a rotary module")
 
 

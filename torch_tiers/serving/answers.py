@@ -97,7 +97,7 @@ class Answer:
         }
 
     async def whole(self) -> dict[str, Any]:
-        deltas = [delta async for delta in self._deltas()]
+        deltas = [delta async for some in self._deltas() for delta in some]
         content, reasoning = (
             "".join(delta.get(key, "") for delta in deltas)
             for key in ("content", "reasoning_content")
@@ -122,8 +122,8 @@ class Answer:
         if self._is_chat:
             yield chunk({"role": "assistant", "content": ""})
         try:
-            async for delta in self._deltas():
-                yield chunk(delta)
+            async for deltas in self._deltas():
+                yield "".join(map(chunk, deltas))
         except Refusal as refusal:
             yield _event(refusal.body)
             return
@@ -140,20 +140,19 @@ class Answer:
             self._loop.call_soon_threadsafe(self._events.put_nowait, self._unsent)
             self._unsent, self._sent_s = [], time.monotonic()
 
-    async def _deltas(self) -> AsyncIterator[Delta]:
+    async def _deltas(self) -> AsyncIterator[list[Delta]]:
+        """Those that have come together."""
         event: str | End = ""
         while isinstance(event, str):
             *pieces, event = await self._events.get()
-            text = "".join(each for each in (*pieces, event) if isinstance(each, str))
-            for delta in self._parser.feed(text) if text else ():
-                yield delta
+            texts = (each for each in (*pieces, event) if isinstance(each, str))
+            yield [delta for text in texts for delta in self._parser.feed(text)]
         if isinstance(event.error, ShutDown):
             raise Refusal(503, "The server is shutting down.")
         if event.error is not None:
             _log.error("A request failed.", exc_info=event.error)
             raise Refusal(500, "The model failed on this request. The server's log has the cause.")
-        for delta in self._parser.feed(None):
-            yield delta
+        yield self._parser.feed(None)
         has_called = self._parser.has_calls and event.reason == "stop"
         self._reason = "tool_calls" if has_called else event.reason
 

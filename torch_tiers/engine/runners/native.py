@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from typing import Any
 
@@ -36,6 +37,10 @@ class NativeRunner:
         self._call: OneCall | None = None
         self._modules = [*whole.blocks, whole.head.module]
         self._binding = whole.programs.bind(self._modules)[1]
+        # A rotary module may write to itself, which must not count as a change to the model.
+        rotaries = {each.rotary.module for each in whole.inputs if each.rotary and usual_length}
+        copies = {module: copy.deepcopy(module) for module in rotaries}
+        self._inputs = [each.using(copies) for each in whole.inputs]
         self._stamped = whole.stamp.read()
         self._has_floats = bool(whole.matches[0].executor.bind(whole.blocks[:1])[1].float_dtypes)
         self._dtype, self._width = self._binding.dtype, whole.head.norm_pattern.width
@@ -122,7 +127,7 @@ class NativeRunner:
     def _open_table(self, part: Rows) -> None:
         sequence, tree_rows = part.sequence, round_up(len(part.parents or ()), 8)
         extent = sequence.computed, self._table_tokens(part), tree_rows
-        table = PageTable(self._whole, self._room, sequence, *extent)
+        table = PageTable(self._whole, self._inputs, self._room, sequence, *extent)
         table.open(range(len(self._whole.blocks)), self._dtype)
         self._tables[sequence] = table
 
@@ -167,6 +172,7 @@ class NativeRunner:
                 part.sequence.is_torn |= part.sequence.is_cancelled
             if not (runs := [run for chunk in chunks for run in _live_runs(chunk)]):
                 break
+            self._room.space.next_call()  # The pages of earlier layers spill first.
             weights = match.executor.bind([block])[0]
             loaded = None if block_room is None else weights.bind(block_room)
             for run in runs:
@@ -184,6 +190,8 @@ class NativeRunner:
                 for piece, table in passing:
                     table.commit(len(piece.tokens))
         del block_room, batch
+        for part in parts:
+            self._room.adopt(part.sequence.cache)
         _, binding, held = whole.head_program.bind([whole.head.module])
         head = HeadPass(whole, binding, x, sum(part.wanted for part in parts))
         if len(out := head.aim(head.fields, parts)):
@@ -207,7 +215,7 @@ class NativeRunner:
                     chunks, filled = [*chunks, []], 0
                 count = left if table is not None else min(left, size - filled)
                 extent = sequence.computed + done, count, 0
-                table = table or PageTable(self._whole, self._room, sequence, *extent)
+                table = table or PageTable(self._whole, self._inputs, self._room, sequence, *extent)
                 chunks[-1].append((row, Rows(sequence, part.tokens[done : done + count]), table))
                 row, done, filled = row + count, done + count, filled + count
         return chunks

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.sequence import Sequence
-from torch_tiers.fusion.ends import Rotary
+from torch_tiers.fusion.ends import BlockInputs, Rotary
 from torch_tiers.fusion.step import Step
 from torch_tiers.fusion.whole_model import WholeModel
 from torch_tiers.kernels.decoder import Angles, Context, Mask, MaskKind
@@ -29,11 +29,19 @@ class PageTable:
     """
 
     def __init__(
-        self, whole: WholeModel, room: Room, sequence: Sequence, start: int, tokens: int, rows: int
+        self,
+        whole: WholeModel,
+        inputs: list[BlockInputs],
+        room: Room,
+        sequence: Sequence,
+        start: int,
+        tokens: int,
+        rows: int,
     ) -> None:
         """`rows` is the most that a tree will have."""
         self.start, self.end, self.tree_rows = start, start + tokens, rows
         self._whole, self._room, self._sequence = whole, room, sequence
+        self._inputs = inputs
         self._contexts = (Context * len(whole.blocks))()
         self.contexts = ctypes.addressof(self._contexts), len(self._contexts)
         self._steps: dict[int, Step] = {}
@@ -46,11 +54,13 @@ class PageTable:
     def open(self, layers: Iterable[int], dtype: torch.dtype) -> None:
         for layer in layers:
             step = Step(1, self.end - self.start, dtype, self._room.make_room)
-            step.tree_rows, inputs = self.tree_rows, self._whole.inputs[layer]
+            step.tree_rows, inputs = self.tree_rows, self._inputs[layer]
             self._whole.mixers[layer].open_state(self._sequence.cache, self._shared, step)
             step.context.mask = Mask(MaskKind.SEE_EARLIER, window=inputs.window)
             if inputs.rotary is not None:
                 step.context.angles = Angles.of(*self._angles_of(inputs.rotary, dtype))
+            for page in step.pages:
+                page.tick = self._room.space.tick
             step.page_memory.clear()  # Between passes, pages are free to spill.
             self._steps[layer], self._contexts[layer] = step, step.context
         self._list_pages()
