@@ -21,6 +21,7 @@ def tokens(count, seed):
 
 def load(folder, name="llama", config=None, **options):
     if name in FAMILIES and name not in ("llama", "gemma2", "gpt2", "phi3"):
+        torch.manual_seed(0)
         floats(name, vocab_size=259, **config or {}).save_pretrained(folder := folder / name)
     else:
         folder = save_tiny(folder / name, name, **config or {})

@@ -95,7 +95,7 @@ class Case:
         return products + [op.weight + 1 for op in self.ops if op.code is Code.EXPERTS]
 
     def bind(self, tables=None):
-        """The program, and the passes of one run. By its number, a weight may have chunks instead."""
+        """The program and its passes. By its number, a weight may have chunks instead."""
         tables = tables or {}
         weights = [
             (0 if number in tables else data.data_ptr(), data.nbytes, *rest)
