@@ -13,6 +13,9 @@ constexpr int64_t kMostSlabBytes = 3 << 20;
 // A matrix of this size would not stay in the caches, and only drives everything else out.
 constexpr int64_t kUncachedBytes = 24 << 20;
 
+// What a waiting thread may fetch ahead, and its L2 cache still holds.
+constexpr int64_t kFetchedBytes = 384 << 10;
+
 // A step of shared work takes some microseconds: more than it costs to hand over.
 constexpr int64_t kStepActivations = 1 << 14;
 constexpr int64_t kStepWeights = 1 << 17;
@@ -52,6 +55,17 @@ Rounded rounded_in(const KernelSet& kernels, RoundedBlock* room, int64_t tokens,
 int64_t packed_step(const KernelSet& kernels, int64_t cols, int64_t tokens) {
     int64_t unit = tokens <= kernels.direct_tokens ? kStreams : kernels.tile_panels;
     return divide_up(panel_step(cols, tokens), unit) * unit;
+}
+
+Reads first_reads(const tt_matrix* const* matrices, int count, int64_t rank, int64_t threads) {
+    int64_t total = 0;
+    for (int i = 0; i < count; ++i) total += matrices[i]->nbytes;
+    int64_t at = total * rank / threads, i = 0;
+    for (; i < count - 1 && at >= matrices[i]->nbytes; ++i) at -= matrices[i]->nbytes;
+    // Its panels lie in turn in the first and in the second half.
+    const int64_t nbytes = matrices[i]->nbytes, own = least(least(nbytes - at, total / threads), kFetchedBytes);
+    const uintptr_t start = reinterpret_cast<uintptr_t>(matrices[i]->data) + uintptr_t(at / kStreams);
+    return {{start, start + uintptr_t(nbytes / kStreams)}, own / kStreams};
 }
 
 void multiply(const KernelSet& kernels, const Rounded& x, const Product* products, int count) {

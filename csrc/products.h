@@ -32,6 +32,9 @@ static inline void each_token(const Rounded& x, Work work) {
 // How many panels of a packed matrix make a step of shared work.
 int64_t packed_step(const KernelSet&, int64_t cols, int64_t tokens);
 
+// What thread `rank` of so many will read first in `multiply`, for few tokens.
+Reads first_reads(const tt_matrix* const* matrices, int count, int64_t rank, int64_t threads);
+
 // Multiplies packed matrices that share an input, which the same kernels have rounded.
 void multiply(const KernelSet&, const Rounded& x, const Product* products, int count);
 

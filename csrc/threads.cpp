@@ -5,6 +5,7 @@
 #include <atomic>
 #include <chrono>
 #include <new>
+#include <utility>
 
 #include "workers.h"
 
@@ -59,6 +60,21 @@ private:
 thread_local Stalls stalls;
 thread_local int64_t own_threads = 0;  // See tt_leave_pool.
 
+struct Team {
+    void (*lead)(void*);
+    void* context;
+    int64_t threads;
+    Workers workers{true};
+    int64_t done_us = 0;
+};
+thread_local Team* team = nullptr;  // The one that this thread leads.
+
+struct Later {
+    Forecast reads;
+    const void* context;
+};
+thread_local Later later = {};
+
 // Each thread walks a stretch of its own, which keeps its reads sequential. It then helps with
 // the others, so that a slow or busy core does not hold up the call.
 struct alignas(64) Stretch {
@@ -70,15 +86,17 @@ struct Job {
     int64_t count, step;
     tt_range_function work;
     void* context;
-    int64_t stretch_count;
+    int64_t threads, stretch_count;
     Stretch* stretches;
+    Later later;
+    bool is_timed;
     // How long the first thread worked, and on how many steps.
     int64_t worked_us = 0, steps_done = 0;
 };
 
 void walk(int64_t first, int64_t, void* context) {
     Job& job = *static_cast<Job*>(context);
-    int64_t start_us = first ? 0 : now_us(), done = 0;
+    int64_t start_us = first || !job.is_timed ? 0 : now_us(), done = 0;
     for (int64_t i = 0; i < job.stretch_count; ++i) {
         Stretch& stretch = job.stretches[(first + i) % job.stretch_count];
         while (stretch.next.load(std::memory_order_relaxed) < stretch.end) {
@@ -89,7 +107,8 @@ void walk(int64_t first, int64_t, void* context) {
             ++done;
         }
     }
-    if (first) return;
+    if (job.later.reads) fetch_while_waiting(job.later.reads(job.later.context, first, job.threads));
+    if (first || !job.is_timed) return;
     job.worked_us = now_us() - start_us;
     job.steps_done = done;
 }
@@ -104,23 +123,47 @@ void use_threads(tt_parallel_for run, tt_thread_count count) {
 int64_t team_size() {
     tt_thread_count ask = thread_count;
     uint32_t threads = 1;
+    if (team) return team->threads;
     if (own_threads && !lost_its_team) return own_threads;
     return !ask || lost_its_team || ask(&threads) != 0 ? 1 : most(threads, 1);
 }
 
+void forecast(Forecast reads, const void* context) { later = {team ? reads : nullptr, context}; }
+
+void with_team(void (*lead)(void*), void* context) {
+    const tt_parallel_for run = parallel_for;
+    Team own{lead, context, run ? team_size() : 1};
+    if (own.threads < 2 || team || own_threads || stalls.rule_out_borrowing(now_us())) return lead(context);
+    // A pool that runs its ranges one after another starts with the first, and finds the rest dismissed.
+    run(0, own.threads, 1, [](int64_t first, int64_t, void* shared) {
+        Team& own = *static_cast<Team*>(shared);
+        if (first) return own.workers.serve();
+        team = &own;
+        own.lead(own.context);
+        team = nullptr;
+        own.workers.dismiss();
+        own.done_us = now_us();
+    }, &own);
+    if (!own.done_us) return lead(context);  // The pool has failed.
+    const int64_t end_us = now_us();
+    stalls.add(end_us - own.done_us, end_us);
+}
+
 void share_ranges(int64_t count, int64_t step, tt_range_function work, void* context) {
+    const Later next = std::exchange(later, {});
     if (count == 0) return;
     tt_parallel_for run = parallel_for;
     int64_t threads = count <= step || !run ? 1 : team_size();
     if (threads < 2) return work(0, count, context);
     int64_t steps = divide_up(count, step);
     Stretch stretches[kMostStretches];
-    Job job{count, step, work, context, least(least(threads, steps), kMostStretches), stretches};
+    Job job{count, step, work, context, threads, least(least(threads, steps), kMostStretches), stretches, next, !team};
     int64_t each = steps / job.stretch_count, spare = steps % job.stretch_count;
     for (int64_t i = 0, begin = 0; i < job.stretch_count; ++i) {
         stretches[i].next.store(begin, std::memory_order_relaxed);
         stretches[i].end = begin += each + (i < spare);
     }
+    if (team) return team->workers.run(threads, walk, &job, run);
     int64_t start_us = now_us();
     if (own_threads || stalls.rule_out_borrowing(start_us)) {
         return workers->run(threads, walk, &job, run);

@@ -1,7 +1,7 @@
 // Shares work among the threads of a borrowed pool, or among our own while that one is held up.
 #pragma once
 
-#include "layout.h"
+#include "workers.h"
 
 namespace tt {
 
@@ -11,6 +11,14 @@ void use_threads(tt_parallel_for, tt_thread_count);
 int64_t team_size();
 
 void share_ranges(int64_t count, int64_t step, tt_range_function, void* context);
+
+// Says what each thread will read in the job after the next. `context` must outlive the next one.
+using Forecast = Reads (*)(const void* context, int64_t rank, int64_t threads);
+void forecast(Forecast, const void* context);
+
+// Runs `lead(context)` here. The borrowed threads stay for all the jobs that it shares, which
+// spares each job their start and their barrier.
+void with_team(void (*lead)(void*), void* context);
 
 // Calls `work(begin, end)` on ranges that cover 0 to `count` and start at multiples of `step`.
 // Work of a single step stays on the calling thread.

@@ -11,11 +11,44 @@ namespace {
 // Longer than the serial work between two products, and far shorter than a time slice.
 constexpr auto kSpin = std::chrono::microseconds(100);
 
+thread_local Reads soon = {};
+
+// Keeps RAM busy through the serial work between two products. False if there is nothing to fetch.
+bool fetch_a_little() {
+    constexpr int64_t kLineBytes = 64, kBytes = 4 * kLineBytes;
+    Reads& reads = soon;
+    if (reads.nbytes <= 0) return false;
+    for (uintptr_t& start : reads.starts) {
+        for (int64_t at = 0; at < kBytes; at += kLineBytes) {
+            __builtin_prefetch(reinterpret_cast<const void*>(start + uintptr_t(at)), 0, 2);
+        }
+        start += kBytes;
+    }
+    reads.nbytes -= kBytes;
+    return true;
+}
+
+// Leaves the core's other hardware thread more of it.
+void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+}
+
 }  // namespace
+
+void fetch_while_waiting(const Reads& reads) { soon = reads; }
+
+void Workers::dismiss() {
+    is_dismissed_ = true;
+    wake(job_opened_, sleeping_workers_);
+}
 
 void Workers::run(int64_t threads, tt_range_function work, void* context, tt_parallel_for lender) {
     if (owned_.exchange(true, std::memory_order_acquire)) return work(0, 1, context);
-    if (threads > started_) start(threads, lender);
+    if (threads > started_ && !are_borrowed_) start(threads, lender);
     work_ = work;
     context_ = context;
     threads_.store(threads, std::memory_order_relaxed);
@@ -49,24 +82,28 @@ void Workers::serve() {
     for (uint64_t last = 0, state;;) {
         auto is_wanted = [&] {
             state = state_;
-            return state & kOpen && state / kNextJob != last && rank < threads_;
+            return is_dismissed_ || (state & kOpen && state / kNextJob != last && rank < threads_);
         };
         wait_for(is_wanted, job_opened_, sleeping_workers_);
+        if (is_dismissed_) return;
         if (!state_.compare_exchange_strong(state, state + 1)) continue;
         last = state / kNextJob;
         work_(rank, rank + 1, context_);
         if (--state_ % kNextJob == 0) wake(job_left_, sleeping_owners_);
         // Better to lose a shared core now than later, with a piece of work in hand.
-        sched_yield();
+        if (!are_borrowed_) sched_yield();
     }
 }
 
 template <class Condition>
 void Workers::wait_for(Condition holds, std::condition_variable& signal,
                        std::atomic<int>& sleepers) {
-    bool is_worker = &signal == &job_opened_;
+    const bool yields = &signal == &job_opened_ && !are_borrowed_;
+    for (int spins = 0; are_borrowed_ && spins < 64; spins += !fetch_a_little()) {
+        if (holds()) return;
+    }
     for (auto end = std::chrono::steady_clock::now() + kSpin; !holds();) {
-        if (is_worker) sched_yield();
+        yields ? void(sched_yield()) : relax();
         if (std::chrono::steady_clock::now() < end) continue;
         std::unique_lock lock(sleep_);
         ++sleepers;

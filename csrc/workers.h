@@ -1,4 +1,4 @@
-// Threads of our own, for a machine on which other programs take cores away.
+// Threads that wait for jobs: borrowed ones during a long call, or our own on a busy machine.
 #pragma once
 
 #include <atomic>
@@ -9,19 +9,31 @@
 
 namespace tt {
 
+// Two runs of memory that a thread will soon read. It fetches them while it has to wait.
+struct Reads {
+    uintptr_t starts[2];
+    int64_t nbytes;
+};
+void fetch_while_waiting(const Reads&);
+
 // A caller does its own job, and whichever workers are running meanwhile join in. It waits only
 // for those that have joined. Workers sleep soon after the last job.
 class Workers {
 public:
+    explicit Workers(bool are_borrowed = false) : are_borrowed_(are_borrowed) {}
+
     // Runs `work(rank, rank + 1, context)` here with rank 0, and on up to `threads - 1` workers.
     // Any one of those calls must finish the job if it is left alone. `lender` starts new workers.
     void run(int64_t threads, tt_range_function work, void* context, tt_parallel_for lender);
+
+    // A borrowed thread is a worker from `serve` until `dismiss`.
+    void serve();
+    void dismiss();
 
 private:
     static constexpr uint64_t kOpen = 1 << 16, kNextJob = kOpen << 1;
 
     void start(int64_t threads, tt_parallel_for lender);
-    void serve();
     template <class Condition>
     void wait_for(Condition holds, std::condition_variable& signal, std::atomic<int>& sleepers);
     void wake(std::condition_variable& signal, std::atomic<int>& sleepers);
@@ -32,6 +44,9 @@ private:
     tt_range_function work_ = nullptr;
     void* context_ = nullptr;
     std::atomic<int64_t> threads_{0};
+
+    std::atomic<bool> is_dismissed_{false};
+    const bool are_borrowed_;
 
     alignas(64) std::atomic<bool> owned_{false};
     int64_t started_ = 1;

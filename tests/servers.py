@@ -14,7 +14,7 @@ from tiny_models import build_tiny
 
 from torch_tiers.cli import main
 from torch_tiers.engine.engine import Engine
-from torch_tiers.engine.sampler import Sampling
+from torch_tiers.engine.sampling import Sampling
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.serving.answers import Service
 from torch_tiers.serving.guard import Limits

@@ -2,6 +2,7 @@
 // the products or what experts work in.
 #include "run.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "experts.h"
@@ -29,8 +30,9 @@ int64_t row_step(int64_t cols, int64_t tokens, int64_t multiple) {
 
 class Run {
   public:
-    Run(const KernelSet& kernels, const tt_pass& pass, const std::vector<Segment>& segments, const Feed& feed)
-        : kernels(kernels), program(*pass.program), feed(feed), tokens(segments.back().end_row()),
+    Run(const KernelSet& kernels, const tt_pass& pass, const tt_program* following,
+        const std::vector<Segment>& segments, const Feed& feed)
+        : kernels(kernels), program(*pass.program), following(following), feed(feed), tokens(segments.back().end_row()),
           frame{pass, program.weights, segments.data(), segments.data() + segments.size(), {}} {
         const int64_t* cols = program.cols;
         int64_t dtype = pass.batch->dtype;
@@ -51,6 +53,7 @@ class Run {
   private:
     const KernelSet& kernels;
     const tt_program& program;
+    const tt_program* const following;  // That of the next pass, or null.
     const Feed& feed;
     const int64_t tokens;
     Frame frame;
@@ -136,12 +139,40 @@ class Run {
         });
     }
 
+    struct Sharing {
+        const tt_matrix* matrices[kMostSharing];
+        int count = 0;
+    };
+
+    // The matrices of the next products from `op` on, as far as they are packed and whole.
+    Sharing sharing_after(const tt_op* op) const {
+        Sharing found;
+        for (const tt_program* each : {&program, following}) {
+            if (!each) break;
+            const tt_op* end = each->ops + each->op_count;
+            op = std::find_if(each == &program ? op : each->ops, end, [](const tt_op& op) { return op.code == TT_PRODUCT; });
+            for (; op < end && op->code == TT_PRODUCT && found.count < kMostSharing; ++op) {
+                const tt_matrix& matrix = each->weights[op->weight];
+                if (!matrix.data || !is_packed(matrix.format)) break;
+                found.matrices[found.count++] = &matrix;
+            }
+            if (op < end || found.count) break;
+        }
+        return found;
+    }
+
     const tt_op* multiply_together(const tt_op* ops, const tt_op* end) const {
         Product products[kMostSharing];
         int count = 0;
         for (; count < least(kMostSharing, end - ops) && ops[count].code == TT_PRODUCT && can_share(ops[count]); ++count) {
             products[count] = product(ops[count]);
         }
+        const Sharing next = sharing_after(ops + count);
+        auto reads = [](const void* context, int64_t rank, int64_t threads) {
+            const Sharing& next = *static_cast<const Sharing*>(context);
+            return first_reads(next.matrices, next.count, rank, threads);
+        };
+        if (next.count && tokens <= kernels.direct_tokens) forecast(reads, &next);
         multiply_packed(products, count);
         return ops + count;
     }
@@ -262,9 +293,7 @@ int64_t workspace_bytes(const tt_program& program, int64_t dtype, int64_t tokens
     return tokens * floats + last_bytes + 2 * kLineBytes;
 }
 
-int32_t run_passes(const tt_pass* passes, int64_t count, tt_reading* reading, tt_observer observer) {
-    Feed feed{reading ? reading->reader : nullptr, observer, 0};
-    if (reading) start_reading(passes, count, *reading);
+static int32_t run_each(const tt_pass* passes, int64_t count, Feed feed) {
     int32_t status = TT_OK;
     std::vector<Segment> segments;
     for (const tt_pass* pass = passes; pass < passes + count && status == TT_OK; ++pass) {
@@ -272,10 +301,24 @@ int32_t run_passes(const tt_pass* passes, int64_t count, tt_reading* reading, tt
         for (int64_t i = 0; i < pass->batch->sequence_count; ++i) {
             segments.push_back(segment_of(*pass, pass->batch->sequences[i], i ? segments.back().end_row() : 0));
         }
-        status = Run(*find_kernels(pass->program->kernel), *pass, segments, feed).all();
+        const tt_program* following = pass + 1 < passes + count ? pass[1].program : nullptr;
+        status = Run(*find_kernels(pass->program->kernel), *pass, following, segments, feed).all();
         feed.first_weight += pass->program->weight_count;
     }
-    if (reading) feed.reader->end();
+    return status;
+}
+
+int32_t run_passes(const tt_pass* passes, int64_t count, tt_reading* reading, tt_observer observer) {
+    if (reading) start_reading(passes, count, *reading);
+    int32_t status = TT_OK;
+    auto lead = [&] { status = run_each(passes, count, {reading ? reading->reader : nullptr, observer, 0}); };
+    // An observer runs Python, which may itself need the borrowed threads.
+    if (observer) {
+        lead();
+    } else {
+        with_team([](void* context) { (*static_cast<decltype(lead)*>(context))(); }, &lead);
+    }
+    if (reading) reading->reader->end();
     return status;
 }
 

@@ -8,7 +8,7 @@ from servers import generated, save_tiny
 
 import torch_tiers as tt
 from torch_tiers.engine.engine import Engine
-from torch_tiers.engine.sampler import Sampling
+from torch_tiers.engine.sampling import Sampling
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.sequence import Sequence
 

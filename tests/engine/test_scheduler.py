@@ -14,7 +14,7 @@ import torch_tiers as tt
 from torch_tiers.engine.draft_model import DraftModel
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.runners import native
-from torch_tiers.engine.sampler import Sampling
+from torch_tiers.engine.sampling import Sampling
 from torch_tiers.kernels.decoder import Batch
 from torch_tiers.storage import Extent
 

@@ -49,6 +49,11 @@ int main(int forks, char**) {
     other.join();
     team = 2;
     run_jobs(500);
+    // A new thread has met no stall yet, so it borrows its team: once, for all of its jobs.
+    const int before_team = loans;
+    helped = 0;
+    std::thread([] { tt::with_team([](void*) { usleep(20'000), run_jobs(2000); }, nullptr); }).join();
+    CHECK(loans == before_team + 1 && helped > 0);
 
     usleep(50'000);
     std::clock_t before = std::clock();

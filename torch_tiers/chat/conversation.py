@@ -16,7 +16,7 @@ from torch_tiers.chat.replies import hidden_tokens
 from torch_tiers.chat.reply import End, Reply, stop_strings
 from torch_tiers.chat.text import AnswerText
 from torch_tiers.engine.engine import longest_context
-from torch_tiers.engine.sampler import Sampling
+from torch_tiers.engine.sampling import Sampling
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.sequence import Sequence
 from torch_tiers.errors import TiersError

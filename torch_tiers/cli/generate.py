@@ -9,18 +9,21 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 
 from torch_tiers._base.units import format_size
-from torch_tiers.chat.conversation import Answer, Conversation, PromptTooLong, check_fit
 from torch_tiers.cli import loading, options
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.parser import CHAT_CONTEXT
 from torch_tiers.cli.scores import is_classifier, print_scores
 from torch_tiers.cli.terminal import END_OF_INPUT, deferred_interrupt, typed_lines
-from torch_tiers.engine.sampler import Sampling
+from torch_tiers.engine.sampling import Sampling
 from torch_tiers.errors import TiersError
+
+if TYPE_CHECKING:  # It imports transformers, which is set up first.
+    from torch_tiers.chat.conversation import Answer, Conversation
 
 _HELP = f"""\
 /clear  Forget the earlier turns. A --system message stays.
@@ -47,6 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
     keywords = options.model_options(arguments)
     ram_bytes = loading.ram_budget_bytes(keywords)
     traits = options.traits_of(arguments)
+    from torch_tiers.chat.conversation import Conversation, PromptTooLong, check_fit
+
     talk = Conversation(tokenizer := traits.tokenizer(), arguments.system)
     context = arguments.context or CHAT_CONTEXT
     if prompt is not None:

@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     ram_bytes = loading.ram_budget_bytes(keywords)
     options.start_transformers(arguments)
     from torch_tiers.engine.engine import longest_context
-    from torch_tiers.engine.sampler import Sampling
+    from torch_tiers.engine.sampling import Sampling
     from torch_tiers.serving.answers import Service
     from torch_tiers.serving.guard import Limits
     from torch_tiers.serving.listener import is_local, serve, url_of

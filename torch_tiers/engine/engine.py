@@ -15,7 +15,8 @@ from torch_tiers._base import transformers_private
 from torch_tiers._base.notes import notes
 from torch_tiers._base.units import GiB
 from torch_tiers.engine.room import Room
-from torch_tiers.engine.sampler import Sampler, Sampling
+from torch_tiers.engine.sampler import Sampler
+from torch_tiers.engine.sampling import Sampling
 from torch_tiers.errors import TiersError
 from torch_tiers.fusion import call_checks
 from torch_tiers.fusion.not_fusable import NotFusable

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,51 +13,11 @@ from torch import Tensor
 
 from torch_tiers._base.code_reach import foreign_in
 
-# Dividing logits by less may overflow, and could not change the choice.
-_COLDEST = 1e-5
 # After a cut to the likeliest tokens, these give the same over those alone.
 _NARROW = (
     *(transformers.TemperatureLogitsWarper, transformers.TopKLogitsWarper),
     *(transformers.TopPLogitsWarper, transformers.MinPLogitsWarper),
 )
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The settings of a command or a request. None leaves one to the model's generation config."""
-
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-
-    @property
-    def is_random(self) -> bool:
-        return self.temperature >= _COLDEST
-
-    def updated(self, source: object) -> Sampling:
-        """With each setting that `source` has as an attribute, unless that is None."""
-        given = {name: getattr(source, name, None) for name in vars(self)}
-        return dataclasses.replace(self, **{k: v for k, v in given.items() if v is not None})
-
-    def generate_options(self) -> dict[str, Any]:
-        """The keywords of `generate`, which has no presence or frequency penalty."""
-        names = ["repetition_penalty"] + ["temperature", "top_p", "min_p"] * self.is_random
-        given = {name: float(value) for name in names if (value := getattr(self, name)) is not None}
-        top_k = {} if self.top_k is None or not self.is_random else {"top_k": max(self.top_k, 0)}
-        return {"do_sample": self.is_random, **given, **top_k}
-
-    def penalties(self, prompt_tokens: int) -> list[Callable[[Tensor, Tensor], Tensor]]:
-        """Those two as a logits processor, if they are set."""
-
-        def penalize(ids: Tensor, scores: Tensor) -> Tensor:
-            counts = ids[0, prompt_tokens:].bincount(minlength=scores.shape[1])
-            return scores - self.frequency_penalty * counts - self.presence_penalty * (counts > 0)
-
-        return [penalize] if self.presence_penalty or self.frequency_penalty else []
 
 
 def is_stock(step: object, *classes: type) -> bool:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter, call, getitem, is_
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from torch_tiers.kernels.decoder import NativeProgram
 from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS
 from torch_tiers.kernels.native import MatrixFields
 from torch_tiers.quant.blob import Blob, MemoryBlob
+from torch_tiers.quant.holds import Hold
 from torch_tiers.quant.tensor import WeightTensor, unpacked, whole_weight
 
 _LARGE_BYTES = MiB
@@ -28,7 +28,6 @@ _stored_form = attrgetter(
 )
 _blob = attrgetter("_weight.blob")
 _resident = attrgetter("_weight.blob.resident")
-_blobs_resident = attrgetter("resident")
 _plain_form = attrgetter("dtype", "shape", "is_cpu")
 
 
@@ -123,33 +122,21 @@ class Weights:
             self._bound = forms, binding
         return binding, blobs + held + plain
 
-    def holder(self, held: list[Any]) -> Callable[[], list[Any] | None]:
-        """A quicker way to get what `bind` has just given to hold. It gives None after a change.
+    def held(self) -> tuple[Binding, Callable[[], list[Any] | None]]:
+        """As `bind`, for many calls. The function gives what to hold, or None after a change.
 
-        It trusts that no tensor has been replaced. Stored bytes are free to go meanwhile.
+        It trusts that no tensor has been replaced. Stored bytes are free to go between the calls.
         """
-        tensors, plain = self._stored.read() + self._fetched.read(), self._plain.read()
-        blobs, addresses = [*map(_blob, tensors)], [*map(Tensor.data_ptr, plain)]
-        places = [*map(_blobs_resident, blobs)]
-        # Calling `type(None)` gives None, as calling a reference gives its object.
-        known = [type(None) if data is None else weakref.ref(data) for data in places]
-        kinds = [*map(type, places)]
-        views = zip(held[::-1], places[::-1][: len(self._fetched.numbers)], strict=False)
-        has_copies = any(data is None or data.data_ptr() != view.data_ptr() for view, data in views)
-        aliases = [tensor.detach() for tensor in plain]  # So that no address is used again.
-
-        def hold() -> list[Any] | None:
-            now = [*map(_blobs_resident, blobs)]
-            is_same = (
-                not has_copies
-                and blobs == [*map(_blob, tensors)]
-                and all(map(is_, now, map(call, known)))
-                and kinds == [*map(type, now)]
-                and addresses == [*map(Tensor.data_ptr, plain)]
-            )
-            return [*blobs, now, aliases] if is_same else None
-
-        return hold
+        hold, plain = Hold(), self._plain.read()
+        binding, held = self.bind()
+        addresses = [*map(Tensor.data_ptr, plain)]
+        views = zip(held[::-1], map(_resident, self._fetched.read()[::-1]), strict=False)
+        if any(data is None or data.data_ptr() != view.data_ptr() for view, data in views):
+            once = iter([held])  # A copy would miss a write to its weight.
+            return binding, lambda: next(once, None)
+        if (memory := hold.memory) is not None:
+            memory += [*held, *(tensor.detach() for tensor in plain)]
+        return binding, lambda: hold.memory if addresses == [*map(Tensor.data_ptr, plain)] else None
 
     def _bind_anew(self, stored: list[Any], held: list[Any], plain: list[Any]) -> Binding:
         slots, fields, tensors = self._slots, {}, {}

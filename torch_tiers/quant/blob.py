@@ -14,6 +14,7 @@ import torch
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import StorageError
 from torch_tiers.memory.pool import MemoryPool
+from torch_tiers.quant import holds
 from torch_tiers.storage import Extent
 
 _PIECE_BYTES = 2 * MiB
@@ -49,6 +50,12 @@ class Blob(ABC):
         """What an owner derived from `resident`. It is dropped with it."""
         self.owners: weakref.WeakSet[object] = weakref.WeakSet()
         """Copies share a blob until one of them writes."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_move = name == "resident" and vars(self).get(name, value) is not value
+        super().__setattr__(name, value)
+        if is_move:
+            holds.release_all()
 
     @property
     def source(self) -> Extent | None:

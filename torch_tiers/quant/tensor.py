@@ -24,6 +24,7 @@ from torch_tiers._base.torch_private import (
 from torch_tiers.errors import FormatError, StorageError, TiersError
 from torch_tiers.kernels import gpu
 from torch_tiers.memory.events import tracing
+from torch_tiers.quant import holds
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.codecs import Loss
 from torch_tiers.quant.codecs.base import FEW_TOKENS
@@ -208,6 +209,7 @@ class WeightTensor(torch.Tensor):
             torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.__dict__.update((name, value.__dict__[name]) for name in _STATE)
         self.__class__ = type(value)
+        holds.release_all()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> WeightTensor:
         if id(self._weight) not in memo:

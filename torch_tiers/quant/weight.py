@@ -14,6 +14,7 @@ import torch
 
 from torch_tiers.errors import StorageError
 from torch_tiers.kernels import gpu
+from torch_tiers.quant import holds
 from torch_tiers.quant.blob import Blob, MemoryBlob, Use
 from torch_tiers.quant.codecs import FLOAT_FORMATS, STORED_FORMATS, Loss
 from torch_tiers.quant.layout import Layout, Rows
@@ -131,6 +132,7 @@ class Weight:
         self.blob.owners.discard(self)
         blob.owners.add(self)
         self.blob = blob
+        holds.release_all()
 
     def pieces(self, start: int, stop: int, use: Use) -> Iterator[tuple[int, int, torch.Tensor]]:
         """The panels that hold rows `start:stop`, as first row, end row and bytes."""

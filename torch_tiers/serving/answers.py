@@ -19,7 +19,7 @@ from torch_tiers.chat.replies import Delta, ReplyParser, hidden_tokens, response
 from torch_tiers.chat.reply import End, Reply, stop_strings
 from torch_tiers.chat.text import AnswerText
 from torch_tiers.engine.engine import check_prompt
-from torch_tiers.engine.sampler import Sampling
+from torch_tiers.engine.sampling import Sampling
 from torch_tiers.engine.sequence import Sequence
 from torch_tiers.errors import TiersError
 from torch_tiers.serving.protocol import ChatRequest, CompletionRequest, Refusal

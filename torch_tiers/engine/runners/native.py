@@ -149,15 +149,14 @@ class NativeRunner:
         tables = [self._tables[part.sequence] for part in parts]
         memory = [table.hold() for table in tables]
         call = self._call
-        if call is None or rows > call.x.shape[0] or (held := call.hold()) is None:
+        while call is None or rows > call.x.shape[0] or (held := call.hold()) is None:
             self._call = call = None
             self._call = call = OneCall(self._whole, self._modules, rows, self._has_layer_inputs)
-            held, call.first_held = call.first_held, []
         extras = None
         if not call.embeds:
             x, extras = self._embed(parts)
             call.x[:rows] = x
-        logits = call.run(parts, tables, extras, held)
+        logits = call.run(parts, tables, extras, held[0])
         del memory
         return self._finish(logits)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -77,8 +78,9 @@ class OneCall:
     def __init__(
         self, whole: WholeModel, modules: list[nn.Module], rows: int, has_extras: bool
     ) -> None:
-        weights, self._binding, self.first_held = whole.programs.bind(modules)
-        binding, self._holders = self._binding, [weights.holder(self.first_held)]
+        binding, self._hold = whole.programs.bind(modules)[0].held()
+        self._binding = binding
+        self._hold_table: Callable[[], list[Any] | None] = list
         self.x = torch.empty(
             (rows, whole.head.norm_pattern.width), dtype=binding.dtype, device="cpu"
         )
@@ -95,10 +97,10 @@ class OneCall:
         self._headless = (Pass * len(passes)).from_buffer(self._passes)
         self._first, self._last = self._passes[0], self._passes[-1]
 
-    def hold(self) -> list[Any] | None:
+    def hold(self) -> tuple[list[Any], list[Any]] | None:
         """The weights' memory, or None if some has moved."""
-        first, *others = [hold() for hold in self._holders]
-        return None if first is None or None in others else first + others
+        first, second = self._hold(), self._hold_table()
+        return None if first is None or second is None else (first, second)
 
     def run(
         self, parts: list[Rows], tables: list[PageTable], extras: Tensor | None, held: list[Any]
@@ -122,11 +124,10 @@ class OneCall:
         if whole.embedding.table_scale is None:
             return None
         try:
-            weights, binding, held = whole.table_program.bind([whole.embedding.module])
+            binding, hold = whole.table_program.bind([whole.embedding.module])[0].held()
         except NotFusable:
             return None  # The module then unpacks its rows itself.
         if binding.streamed:
             return None
-        self._holders.append(weights.holder(held))
-        self.first_held.append(held)
+        self._hold_table = hold
         return binding
