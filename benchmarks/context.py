@@ -105,7 +105,7 @@ def prompt_speed(is_whole, is_streamed, tokens=2048, **options):
 
 def chunks(arguments):
     """A whole prompt passes the tight budget, so its weights are kept out of RAM by a policy."""
-    for name, ram, least in ("resident", "290MiB", 0.9), ("streamed", "128MiB", 0.75):
+    for name, ram, least in ("resident", "290MiB", 0.9), ("streamed", "128MiB", 0.9):
         options = {"is_streamed": name == "streamed", "dtype": arguments.dtype}
         sides = [
             (prompt_speed, options | {"is_whole": is_whole, "ram": own})

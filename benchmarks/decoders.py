@@ -1,6 +1,6 @@
-"""Decoding in each family of blocks, in small models beside llama.cpp, and with a LoRA.
+"""Decoding in each family of blocks, and in small models beside llama.cpp.
 
-    python benchmarks/decoders.py [--rows families small lora] [--rounds 5] [--json]
+    python benchmarks/decoders.py [--rows families small] [--rounds 5] [--json]
 
 The families have random weights in q4, 1,024 wide and 12 deep, and are compared in bytes of weights
 a second with a Llama of that shape. The row `small` needs what llama.py needs.
@@ -12,13 +12,13 @@ import sys
 import torch
 import transformers
 from harness import PROMPT_TOKENS, Row, decode, serve_side, show, take_turns, token_ids
-from llama import SMALL, describe_peer, fastest, load, our_decode, peer_decode
+from llama import SMALL, describe_peer, fastest, our_decode, peer_decode
 from transformers.initialization import no_init_weights
 
 import torch_tiers as tt
 from torch_tiers.quant.parameters import stored_bytes
 
-GPT2, MEDIUM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPT2 = "openai-community/gpt2"
 NEW_TOKENS, VOCAB = 64, 40_960
 SHAPE = {
     **{"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12},
@@ -60,18 +60,6 @@ def family(model_type, settings):
         yield {"rate": speed * bytes_a_token(model) / 1e9}
 
 
-def with_lora(rank):
-    import peft
-
-    model = load(MEDIUM, format="q4")
-    if rank:
-        settings = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
-        with torch.inference_mode(False):
-            model = peft.get_peft_model(model, settings).eval()
-    while True:
-        yield {"speed": decode(model, token_ids(PROMPT_TOKENS), NEW_TOKENS)}
-
-
 def families(rounds):
     kinds = {"llama": {}} | {name: settings for name, (settings, _) in FAMILIES.items()}
     sides = [(family, {"model_type": name, "settings": own}) for name, own in kinds.items()]
@@ -105,12 +93,7 @@ def small(rounds):
     return rows
 
 
-def lora(rounds):
-    ours, bare = take_turns([(with_lora, {"rank": rank}) for rank in (16, 0)], rounds)
-    return [Row("360M q4 with a rank-16 LoRA", ours["speed"], "without", bare["speed"], 0.8)]
-
-
-ROWS = {"families": families, "small": small, "lora": lora}
+ROWS = {"families": families, "small": small}
 
 
 def main():

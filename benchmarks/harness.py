@@ -128,7 +128,7 @@ class Clock:
 
 def generate(model, ids, new_tokens, **options):
     clock, mask = Clock(), torch.ones_like(ids)
-    options |= {"do_sample": False, "max_new_tokens": new_tokens, "streamer": clock}
+    options = {"do_sample": False, "max_new_tokens": new_tokens, "streamer": clock} | options
     with torch.inference_mode():
         model.generate(ids, attention_mask=mask, **options)
     return clock

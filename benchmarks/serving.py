@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import openai
 from harness import Row, show
@@ -20,6 +21,21 @@ from harness import Row, show
 import torch_tiers as tt
 
 TOPICS = "rain", "bread", "trains", "bees", "chess", "glass", "tides", "maps"
+
+
+@contextmanager
+def server(model, *flags):
+    """Gives a client, and a dictionary that gets the server's last words."""
+    command, sizes = [sys.executable, "-m", "torch_tiers", "serve", model, *flags], {}
+    command += ["--name", "model", "--port", "0", "--json"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+        try:
+            if not (line := process.stdout.readline()):
+                sys.exit(process.wait())
+            yield openai.OpenAI(base_url=json.loads(line)["url"], api_key="-", max_retries=0), sizes
+        finally:
+            process.send_signal(signal.SIGTERM)
+        sizes.update(json.loads(process.stdout.read()))
 
 
 def ask(client, messages, tokens):
@@ -68,23 +84,14 @@ def main():
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
 
-    command = [sys.executable, "-m", "torch_tiers", "serve", arguments.model, "--format", "q4"]
-    command += ["--ram", arguments.ram, "--context", str(arguments.history + 128), "--batch", "8"]
-    command += ["--name", "model", "--port", "0", "--json"]
-    command += ["--kv-format", arguments.kv_format] * (arguments.kv_format != "none")
+    flags = ["--format", "q4", "--ram", arguments.ram, "--context", str(arguments.history + 128)]
+    flags += ["--kv-format", arguments.kv_format] * (arguments.kv_format != "none")
     tokenizer = tt.load_tokenizer(arguments.model)
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-        try:
-            if not (line := server.stdout.readline()):
-                sys.exit(server.wait())
-            client = openai.OpenAI(base_url=json.loads(line)["url"], api_key="-", max_retries=0)
-            tokens_per_s(client, ["warmth"], 2)
-            alone = tokens_per_s(client, ["snow"], arguments.tokens)
-            together = tokens_per_s(client, TOPICS, arguments.tokens)
-            first_s, second_s = two_turns(client, tokenizer, arguments.history)
-        finally:
-            server.send_signal(signal.SIGTERM)
-        sizes = json.loads(server.stdout.read())
+    with server(arguments.model, *flags) as (client, sizes):
+        tokens_per_s(client, ["warmth"], 2)
+        alone = tokens_per_s(client, ["snow"], arguments.tokens)
+        together = tokens_per_s(client, TOPICS, arguments.tokens)
+        first_s, second_s = two_turns(client, tokenizer, arguments.history)
     peak_mib, budget_mib = (sizes[key] / 2**20 for key in ("peak_bytes", "ram_budget_bytes"))
     rows = [
         Row("Eight clients, tokens/s", together, "one client", alone, least=4),

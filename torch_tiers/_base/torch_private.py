@@ -50,7 +50,7 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
 
 Op = torch._ops.OpOverload
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
-dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version  # type: ignore[attr-defined]
+dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
 """A number that is another one after any change to a dictionary."""
 
 

@@ -117,7 +117,8 @@ def check_prompt(model: Any, prompt: Any) -> list[int]:
     if not ids:
         raise TiersError("The prompt is empty.")
     if not (
-        isinstance(ids, Sequence) and all(isinstance(x, Integral) and 0 <= x < count for x in ids)
+        isinstance(ids, Sequence)
+        and all(isinstance(x, Integral) and 0 <= int(x) < count for x in ids)
     ):
         raise TiersError(f"A prompt is a list of tokens, and this model's are 0 to {count - 1}.")
     return [*map(int, ids)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +31,6 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     return type(model).generate(view_with(model, _Loops), *args, **kwargs)
 
 
-@functools.cache
 def _has_own_loop(cls: type) -> bool:
     names = [name for name in vars(transformers_private.GenerationLoops) if name[1] != "_"]
     plain = transformers.GenerationMixin

@@ -28,7 +28,7 @@ class _Answer:
     output: GenerationOutput
     ends: frozenset[int]
     scored_by: Sampler | None
-    count: Callable[[int], None]
+    count: Callable[[int], object]
 
     def add(self, token: int) -> bool:
         output, now = self.output, time.perf_counter()

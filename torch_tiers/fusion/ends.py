@@ -77,7 +77,7 @@ class Head:
 
     norm: nn.Module
     norm_pattern: Pattern
-    module: nn.Module
+    module: Any
     is_native: bool
     """Otherwise the program ends with the norm, and the module is called."""
     divisor: float = 1.0

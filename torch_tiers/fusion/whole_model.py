@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from torch_tiers._base.mixins import mixins_of
-from torch_tiers._base.torch_private import child_table, forward_hook_tables
+from torch_tiers._base.torch_private import forward_hook_tables
 from torch_tiers._base.transformers_private import CAPTURING_HOOKS_MODULE
 from torch_tiers._base.units import round_up
 from torch_tiers.fusion.block import KEY, Fused, FusedStack, Match, blocks_name, last_norm
@@ -36,7 +36,7 @@ class WholeModel:
         require(len(stacks) == 1 and blocks_name(stacks[0]), "no block is fused")
         stack: Any = stacks[0]
         self.stack, self.note = stack, vars(stack)[KEY].note
-        self.blocks = list(layers := child_table(stack)[blocks_name(stack) or ""] or ())
+        self.blocks = list(layers := stack.get_submodule(blocks_name(stack)))
         norm, head = last_norm(stack), model.get_output_embeddings()
         if norm is None or head is None:
             raise NotFusable("the model has no last norm, or no head")

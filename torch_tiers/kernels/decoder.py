@@ -183,7 +183,8 @@ class NativeProgram:
     ) -> None:
         """`chunks` is empty, or for each weight the address of its `tt_chunks`, or 0."""
         self.native, count = native, len(weights)
-        tables = (_Matrix * count)(*weights), (ctypes.c_int64 * count)(*chunks)
+        matrices = (_Matrix(*weight) for weight in weights)
+        tables = (_Matrix * count)(*matrices), (ctypes.c_int64 * count)(*chunks)
         self._struct = _Program(native.number, b"".join(ops), len(ops), *tables, count, (*cols,))
         self.address = ctypes.addressof(self._struct)
 
@@ -197,6 +198,6 @@ class NativeProgram:
         memory = workspace.data_ptr(), workspace.nbytes
         batch = Batch(DTYPE_NUMBERS[out.dtype], ctypes.addressof(rows), 1, *memory)
         fields = self.address, ctypes.addressof(batch), 0, x.data_ptr(), out.data_ptr()
-        passes: Any = (Pass * 1)(fields)
+        passes: Any = (Pass * 1)(Pass(*fields))
         passes.parts = self, batch, rows, context, workspace
         return passes

@@ -165,7 +165,7 @@ def usual_length(model: nn.Module) -> int | None:
     """The length past which a sequence's angles depend on that length, if there is one."""
     lengths = []
     for part in filter(follows_length, model.modules()):
-        rope: Any = part.config.rope_parameters
+        rope = vars(part)["config"].rope_parameters
         for own in rope.values() if isinstance(part.rope_type, dict) else [rope]:
             if (kind := (own or {}).get("rope_type", "")) == "longrope":
                 lengths.append(own["original_max_position_embeddings"])

@@ -29,7 +29,7 @@ class NativeBatch:
         self._struct = Batch(DTYPE_NUMBERS[dtype], 0, 0, workspace.data_ptr(), workspace.nbytes)
         self.address = ctypes.addressof(self._struct)
 
-    def point_at(self, fields: list[tuple[int, ...]]) -> None:
+    def point_at(self, fields: list[SequenceRows]) -> None:
         self.sequences = sequences = (SequenceRows * len(fields))(*fields)
         self._struct.sequences, self._struct.sequence_count = (
             ctypes.addressof(sequences),
@@ -43,7 +43,7 @@ class NativeBatch:
         for part, table, parents in zip(parts, tables, self._parents, strict=True):
             advanced = max(part.sequence.computed - table.start, 0)
             tree = parents.buffer_info()[0] if parents else 0
-            fields.append((1, len(part.tokens), advanced, tree, 0, *table.contexts))
+            fields.append(SequenceRows(1, len(part.tokens), advanced, tree, 0, *table.contexts))
             spilled += table.spilled
         self.point_at(fields)
         return spilled
@@ -66,7 +66,7 @@ class HeadPass:
             end += len(part.tokens)
             self._picks.extend(range(end - part.wanted, end))
         fields.picks, count = self._picks.buffer_info()
-        self._batch.point_at([(1, count)])
+        self._batch.point_at([SequenceRows(1, count)])
         out = torch.empty((count, self._cols), dtype=self._dtype, device="cpu")
         fields.out = out.data_ptr()
         return out
