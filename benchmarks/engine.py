@@ -18,7 +18,7 @@ import torch
 import transformers
 from harness import Row, added_mib, decode, serve_side, show, take_turns, token_ids
 from llama import SMALL, load
-from serving import ask, server, user
+from serving import TOPICS, ask, server, user
 
 import torch_tiers as tt
 from torch_tiers import hardware
@@ -62,24 +62,7 @@ def served():
 
 def many_prompts(is_padded):
     tokenizer, choices = tt.load_tokenizer(SMALL), random.Random(0)
-    words = [
-        "the",
-        "a",
-        "of",
-        "rain",
-        "bread",
-        "train",
-        "bee",
-        "chess",
-        "glass",
-        "tide",
-        "map",
-        "runs",
-        "sees",
-        "old",
-        "new",
-        "and",
-    ]
+    words = [*TOPICS, "the", "of", "and", "old", "new"]
     lengths = [round(choices.lognormvariate(3.8, 0.8)) % 400 + 4 for _ in range(PROMPTS)]
     texts = [" ".join(choices.choices(words, k=length)) for length in lengths]
     tokenizer.padding_side, start_bytes = "left", hardware.restart_peak()
