@@ -59,6 +59,8 @@ def from_pretrained(
     batch: int = 1,
     context: int = 1024,
     kv_format: str | None = None,
+    prompt_cache: bool | PathLike | None = None,
+    prompt_cache_size: Size | None = None,
     example: Any = None,
     training: bool = False,
     model_class: type | None = None,
@@ -83,6 +85,9 @@ def from_pretrained(
     makes rounding cost less: it takes texts, token ids or inputs, or `True` to have a language
     model write its own sample. `kv_format` rounds the KV cache to `fp16`, `int8` or `q4`. A cache
     that does not fit spills to disk, with the same results.
+
+    With `prompt_cache=True`, `generate` computes no start of a prompt twice. A folder in its place
+    keeps them for later processes too, in `prompt_cache_size` at most, which is 8 GiB by default.
 
         model = tt.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB")
     """
@@ -118,6 +123,8 @@ def plan(
     batch: int = 1,
     context: int = 1024,
     kv_format: str | None = None,
+    prompt_cache: bool | PathLike | None = None,
+    prompt_cache_size: Size | None = None,
     example: Any = None,
     training: bool = False,
     model_class: type | None = None,
@@ -143,6 +150,8 @@ def plan(
         raise TiersError("bits= is for a model's name. Give a module's formats by name.")
     if kv_format is not None:
         raise TiersError("kv_format= is for a model's name.")
+    if prompt_cache or prompt_cache_size is not None:
+        raise TiersError("prompt_cache= is for a model's name.")
     if hf_options or model_class:
         raise TiersError(f"{next(iter(hf_options), 'model_class')}= is for a model's name.")
     limits = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)

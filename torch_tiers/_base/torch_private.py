@@ -43,6 +43,11 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def tensor_version(tensor: torch.Tensor) -> int:
+    """It rises with each write in place, except through `.data` or to an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The live dictionaries of the module's own parameters and of its own buffers."""
     return module._parameters, module._buffers

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_tiers import api
 from torch_tiers._base.text import decode_text, read_text
+from torch_tiers.storage.prompt_cache import PromptCache
 
 if TYPE_CHECKING:
     from torch_tiers.integrations.huggingface.traits import Traits
@@ -26,6 +27,10 @@ def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
         options["calibration"] = calibration is True or [read_text(calibration)]
     if getattr(arguments, "adapter", None) is not None:
         options["adapter"] = arguments.adapter
+    if hasattr(arguments, "prompt_cache"):  # It is checked now, before any download.
+        options["prompt_cache"] = PromptCache.of(
+            arguments.prompt_cache, arguments.prompt_cache_size
+        )
     return options | hub_options(arguments)
 
 

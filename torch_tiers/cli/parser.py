@@ -162,6 +162,8 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="a system message")
     add("--draft", metavar="MODEL", help="a small model that drafts tokens, within the same budget")
     add("--adapter", metavar="FOLDER", help="a LoRA or DoRA adapter to run with, unmerged")
+    add("--prompt-cache", metavar="FOLDER", help="keeps computed prompts there, for later runs")
+    add("--prompt-cache-size", metavar="SIZE", help="the most in that folder (default: 8GiB)")
     add("--no-optimize", action="store_true", help="run transformers' own code for every block")
 
     summary = "Settings that are left out come from the model's generation config."

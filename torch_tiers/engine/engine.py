@@ -14,6 +14,7 @@ import torch
 from torch_tiers._base import transformers_private
 from torch_tiers._base.notes import notes
 from torch_tiers._base.units import GiB
+from torch_tiers.engine.identity import Identity
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.sampler import Sampler, Sampling
 from torch_tiers.errors import TiersError
@@ -21,6 +22,8 @@ from torch_tiers.fusion import call_checks
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.whole_model import WholeModel
 from torch_tiers.kv.pool import Archive, KvPool
+from torch_tiers.kv.prefix_folder import PrefixFolder
+from torch_tiers.storage import prompt_cache
 from torch_tiers.storage.free_space import nearest_folder
 
 KEY = "_tiers_engine"
@@ -39,6 +42,8 @@ class Engine:
         self._whole: WholeModel | None = None
         self.pool: KvPool | None = None
         """Unless None, it keeps the prefixes of finished sequences."""
+        self._setting = state.get(prompt_cache.KEY) or prompt_cache.PromptCache()
+        self.identity = Identity(is_lasting=self._setting.folder is not None)
         fresh = {
             "runner": None,
             "reason": None,
@@ -47,6 +52,8 @@ class Engine:
             "reused_tokens": 0,
         }
         self.note: dict[str, Any] = notes(model).setdefault("engine", fresh)
+        if prompt_cache.KEY in state:
+            self.keep_prefixes()
 
     def __reduce__(self) -> Any:
         return dict, ()
@@ -71,9 +78,12 @@ class Engine:
     def end_tokens(self) -> frozenset[int]:
         return token_set(self.model.generation_config.eos_token_id)
 
-    def keep_prefixes(self, archive: Archive | None = None) -> None:
-        if self.pool is None or archive is not None:
-            self.pool = new_pool(Room(self.model), archive)
+    def keep_prefixes(self, room: Room | None = None) -> None:
+        """From now on. It starts afresh if the model has come under another budget."""
+        room, setting = room or Room(self.model), self._setting
+        if self.pool is None or (room.store and room.plan and self.pool.space is not room.space):
+            folder = PrefixFolder(setting, room.space, self.note) if setting.folder else None
+            self.pool = new_pool(room, folder)
 
     def whole_model(self) -> WholeModel:
         """Raises `NotFusable` unless the native runner may run the model as it is now."""

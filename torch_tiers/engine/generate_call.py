@@ -133,6 +133,7 @@ class GenerateCall:
         """`is_watched` says whether code of the user's runs between the tokens."""
         width, is_users = self._ids.shape[1], is_users_cache(self._cache)
         self._new_tokens, self._shows_each_token = most_tokens - width, is_watched and is_users
+        self._is_watched = is_watched
         failed_call.check(self._cache)
         for row, length in zip(self._ids.tolist(), self._lengths or (), strict=False):
             self._add(sequence := Sequence(row[width - length :], length + self._new_tokens))
@@ -155,6 +156,8 @@ class GenerateCall:
             self._sequences[row].append(tokens[row])
         if self._forward_steps == self._steps_to_prove and not self._sequences:
             self._add(self._going_on(self._cache, tokens[0]))
+        if self._is_watched:  # It could write through `.data` and undo that, without a trace.
+            self._scheduler.keep_prompts()
         if self._shows_each_token:
             self._scheduler.settle()
 

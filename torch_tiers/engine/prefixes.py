@@ -7,11 +7,13 @@ from collections.abc import Iterable
 from transformers import DynamicCache
 
 from torch_tiers.engine.engine import Engine, new_pool
+from torch_tiers.engine.identity import digest
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.runners.choice import Runners
 from torch_tiers.engine.sequence import Sequence
 from torch_tiers.kv import snapshot
 from torch_tiers.kv.pool import KvPool, common_length, thinned
+from torch_tiers.kv.prefix_folder import VERSION
 
 # Fewer tokens are not worth waiting for, or a snapshot of their own.
 _FEWEST_SHARED, _FEWEST_BETWEEN_MARKS = 32, 256
@@ -26,17 +28,28 @@ class Prefixes:
 
     def __init__(self, engine: Engine, room: Room, runners: Runners) -> None:
         self._engine, self._room, self._runners = engine, room, runners
+        if engine.pool is not None:
+            engine.keep_prefixes(room)
         self._pool: KvPool | None = engine.pool
 
-    def scope_of(self, sequence: Sequence) -> str | None:
-        """All that its cache depends on besides its tokens, or None if that is not known."""
+    def scope_of(self, sequence: Sequence) -> tuple[str, int] | None:
+        """A digest of all that its cache depends on besides its tokens, and the model's writes.
+
+        None if that is not known.
+        """
         if sequence.owner is None or self._runners.why_uncut():
             return None
         if sequence.is_long and "dynamic" in str(
             self._engine.model.config.get_text_config().rope_parameters
         ):
             return None
-        return repr((sequence.owner, sequence.is_long))
+        engine, plan = self._engine, self._room.plan
+        if (
+            model := ("", 0) if engine.pool is None else engine.identity.read(engine.model)
+        ) is None:
+            return None
+        form = plan and (plan.kv_format, plan.pages_cache), self._runners.native is None
+        return digest([repr((VERSION, sequence.owner, sequence.is_long, form)), model[0]]), model[1]
 
     def should_wait(self, sequence: Sequence, running: Iterable[Sequence]) -> bool:
         """Whether another is about to compute its start. One that has done so hands it over."""
@@ -48,9 +61,11 @@ class Prefixes:
         common, other = max(pairs, key=lambda pair: pair[0], default=(0, None))
         if other is None or common < _FEWEST_SHARED or not self._may_share(other):
             return False
-        if (scope := self.scope_of(sequence)) is None or scope != self.scope_of(other):
+        if sequence.is_long != other.is_long or (found := self.scope_of(sequence)) is None:
             return False
-        self._pool = self._pool or new_pool(self._room)
+        if self._engine.pool is not None and found != (other.scope, other.model_writes):
+            return False
+        scope, self._pool = found[0], self._pool or new_pool(self._room)
         if common < self._pool.find(scope, tokens)[1] + _FEWEST_SHARED:
             return False
         if other.computed < min(common, other.prompt_tokens):
@@ -60,14 +75,17 @@ class Prefixes:
 
     def resume(self, sequence: Sequence) -> None:
         """Its cache is empty, and gets as much of its tokens as has been computed before."""
-        if self._pool is None or (scope := self.scope_of(sequence)) is None:
+        if self._pool is None or not self._is_usual(sequence):
             return
-        found = self._pool.resume(sequence.cache, scope, sequence.tokens[:-1])
-        sequence.computed, sequence.snapshots = found
+        if (found := self.scope_of(sequence)) is None:
+            return
+        sequence.computed, sequence.snapshots = self._pool.resume(
+            sequence.cache, found[0], sequence.tokens[:-1], lambda n: self._room.reviewing(0, n, 1)
+        )
         sequence.reused = min(sequence.computed, sequence.prompt_tokens)
         self._engine.note["reused_tokens"] += sequence.reused
         if self._engine.pool is not None:
-            sequence.scope = scope
+            sequence.scope, sequence.model_writes = found
             if not all(snapshot.can_cut(x, sequence.most_tokens) for x in sequence.cache.layers):
                 sequence.marks = _marks(sequence, self._engine.end_tokens)
 
@@ -81,12 +99,37 @@ class Prefixes:
         sequence.marks = later or [sequence.computed + _ANSWER_STRIDE]
 
     def keep(self, sequence: Sequence) -> None:
-        if sequence.scope is not None and sequence.scope == self.scope_of(sequence):
+        if sequence.scope is not None and self._is_sound(sequence):
             self._leave(sequence, sequence.scope)
+
+    def notice_change(self, running: list[Sequence], *, is_stamped: bool) -> None:
+        """A cache that two states of the model have filled is not kept, even if the first returns.
+
+        `is_stamped` says that the native runner has seen a write, which may be a harmless one.
+        """
+        if self._engine.pool is None:  # The model's identity is not worth its cost for one call.
+            spoiled = running if is_stamped else []
+            self._pool = None if is_stamped else self._pool
+        elif is_stamped or (self._runners.native is None and self._engine.identity.is_touched()):
+            spoiled = [each for each in running if each.scope and not self._is_sound(each)]
+        else:
+            return
+        for sequence in spoiled:
+            sequence.stop_sharing()
 
     def forget(self) -> None:
         if self._pool is not None:
             self._pool.clear()
+
+    def _is_sound(self, sequence: Sequence) -> bool:
+        return (sequence.scope, sequence.model_writes) == self.scope_of(sequence)
+
+    def _is_usual(self, sequence: Sequence) -> bool:
+        """A caller's cache may have other kinds of layers than the config gives."""
+        if not sequence.is_shared:
+            return True
+        usual = DynamicCache(config=self._engine.model.config)
+        return [*map(snapshot.kind, sequence.cache.layers)] == [*map(snapshot.kind, usual.layers)]
 
     def _may_share(self, other: Sequence) -> bool:
         if self._engine.pool is not None:

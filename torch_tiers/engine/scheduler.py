@@ -166,6 +166,14 @@ class Scheduler:
             sequence.drop_logits()
             self.runners.settle(sequence)
 
+    def keep_prompts(self) -> None:
+        """Keeps what is computed so far, and no more: the user's code is to run between passes."""
+        for sequence in [each for each in self.running if each.scope is not None]:
+            self.settle()
+            with self._sparing(sequence):
+                self._prefixes.keep(sequence)
+            sequence.stop_sharing()
+
     def give_up(self, sequences: list[Sequence], error: BaseException) -> None:
         for sequence in sequences:
             sequence.error = error
@@ -173,14 +181,13 @@ class Scheduler:
 
     def _notice_change(self) -> None:
         """A change to the model holds from the next token."""
-        if self.runners.has_changed():
+        if is_stamped := self.runners.has_changed():
             for sequence in self.running:
-                sequence.scope, sequence.owner, sequence.marks = None, None, []
                 if sequence.is_guessed:
                     sequence.drop_logits()
             self.tidy()
-            self._prefixes.forget()
             self.runners.look_again()
+        self._prefixes.notice_change(self.running, is_stamped=is_stamped)
 
     def _admit(self) -> None:
         for sequence in list(self.waiting):
@@ -272,7 +279,8 @@ class Scheduler:
         if has_own_way and hasattr(model.config, "original_max_position_embeddings"):
             return self._restart(sequence)
         self.runners.settle(sequence)
-        sequence.scope, sequence.owner, sequence.marks, sequence.is_long = None, None, [], True
+        sequence.stop_sharing()
+        sequence.is_long = True
         return None
 
     def _take_snapshot(self, sequence: Sequence) -> None:

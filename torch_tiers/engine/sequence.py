@@ -43,6 +43,8 @@ class Sequence:
         """What its positions lie ahead of its count of tokens, as after a picture."""
         self.scope: str | None = None
         """Under which its prefixes are kept. None if they are not."""
+        self.model_writes = 0
+        """Those that the model had had when it got its scope."""
         self.is_long = False
         """Whether its cache was rotated as that of a long sequence."""
         self.snapshots: Snapshots = {}
@@ -66,6 +68,10 @@ class Sequence:
     def cancel(self) -> None:
         """Any thread may."""
         self.is_cancelled = True
+
+    def stop_sharing(self) -> None:
+        """From now on its cache depends on more than its scope and its tokens."""
+        self.scope, self.owner, self.marks, self.snapshots = None, None, [], {}
 
     def history(self) -> Tensor:
         return torch.frombuffer(self.tokens[:], dtype=torch.long)[None]

@@ -15,6 +15,7 @@ from torch_tiers._base import pickling
 from torch_tiers._base.notes import drop_notes
 from torch_tiers.engine.prefill.call_hints import generating
 from torch_tiers.quant import parameters
+from torch_tiers.storage import prompt_cache
 from torch_tiers.tiers.module import hooks
 
 
@@ -112,4 +113,5 @@ def release(module: nn.Module) -> None:
         _Generate.remove(model)
         _GenerateBatch.remove(model)
         vars(model).pop("_tiers_engine", None)
+        vars(model).pop(prompt_cache.KEY, None)
         drop_notes(model, "engine")

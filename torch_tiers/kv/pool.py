@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +16,8 @@ from torch_tiers.tiers.runtime.pages import PageSpace, PageStore
 
 Snapshots = dict[int, dict[int, State]]
 """By a count of tokens, and then by index, the layers that cannot go back to an earlier token."""
+Reserve = Callable[[int], AbstractContextManager[None]]
+"""Has the budget expect the pages of so many tokens, within its block."""
 
 MOST_PREFIXES = 256
 MOST_SNAPSHOTS = 16
@@ -41,9 +43,13 @@ class Prefix:
 class Archive(Protocol):
     """Where prefixes outlive the process."""
 
-    def find(self, scope: str, tokens: Sequence[int], better_than: int) -> Prefix | None: ...
+    def find(
+        self, scope: str, tokens: Sequence[int], better_than: int, reserve: Reserve
+    ) -> Prefix | None: ...
 
     def add(self, prefix: Prefix) -> None: ...
+
+    def wait(self) -> None: ...
 
 
 def common_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
@@ -74,26 +80,25 @@ class KvPool:
     """
 
     def __init__(self, space: PageSpace, most_bytes: int, archive: Archive | None = None) -> None:
-        self._space, self._most_bytes, self._archive = space, most_bytes, archive
+        self.space, self._most_bytes, self.archive = space, most_bytes, archive
         self._prefixes: list[Prefix] = []
         """Oldest first. The list is replaced and never changed, since the budget may forget one."""
-        self._lock = threading.Lock()  # Guards the archive.
         if isinstance(space, PageStore):
             space.prefixes.add(self)
 
-    def resume(self, cache: Any, scope: str, tokens: Sequence[int]) -> tuple[int, Snapshots]:
+    def resume(
+        self, cache: Any, scope: str, tokens: Sequence[int], reserve: Reserve
+    ) -> tuple[int, Snapshots]:
         """Fills an empty cache with the start of `tokens`. Gives its length and its snapshots."""
         prefix, count = self.find(scope, tokens)
-        if self._archive is not None:
-            with self._lock:
-                if (stored := self._archive.find(scope, tokens, count)) is not None:
-                    prefix, count = stored, stored.reusable(tokens)
+        if self.archive and (stored := self.archive.find(scope, tokens, count, reserve)):
+            prefix, count = stored, stored.reusable(tokens)
         if prefix is None or not count:
             return 0, {}
         self._prefixes = [*(each for each in self._prefixes if each is not prefix), prefix]
         states = prefix.snapshots.get(count, {}) | prefix.layers
         for index, state in states.items():
-            snapshot.thaw(state, layer := cache.layers[index], self._space)
+            snapshot.thaw(state, layer := cache.layers[index], self.space)
             if index in prefix.layers:
                 snapshot.cut(layer, count)
         return count, {mark: each for mark, each in prefix.snapshots.items() if mark <= count}
@@ -119,9 +124,8 @@ class KvPool:
         self._prefixes = [*others, prefix][-MOST_PREFIXES:]
         while self._is_too_large() and self.forget_oldest():
             pass
-        if self._archive is not None:
-            with self._lock:
-                self._archive.add(prefix)
+        if self.archive is not None:
+            self.archive.add(prefix)
 
     def forget_oldest(self) -> bool:
         had, self._prefixes = bool(self._prefixes), self._prefixes[1:]
@@ -131,14 +135,14 @@ class KvPool:
         self._prefixes = []
 
     def _is_too_large(self) -> bool:
-        if isinstance(self._space, PageStore) and self._space.total_bytes <= self._most_bytes:
+        if isinstance(self.space, PageStore) and self.space.total_bytes <= self._most_bytes:
             return False
         pages = set(snapshot.pages_in([(p.layers, p.snapshots) for p in self._prefixes]))
         return sum(page.counted_bytes for page in pages) > self._most_bytes
 
     def _freeze(self, cache: Any, wanted: Callable[[Any], bool]) -> dict[int, State]:
         layers = enumerate(cache.layers)
-        return {i: snapshot.freeze(layer, self._space) for i, layer in layers if wanted(layer)}
+        return {i: snapshot.freeze(layer, self.space) for i, layer in layers if wanted(layer)}
 
 
 def _covers(new: Prefix, old: Prefix) -> bool:

@@ -37,6 +37,12 @@ def has_only_tokens(layer: Any) -> bool:
     return type(layer) in _PLAIN
 
 
+def kind(layer: Any) -> tuple[Any, ...]:
+    """Equal for layers that may take each other's states."""
+    settings = getattr(layer, "sliding_window", None), getattr(layer, "record_past", False)
+    return PAGED_CLASSES.get(type(layer), type(layer)), *settings
+
+
 def is_unused(layer: Any) -> bool:
     """Whether it only keeps the place of a block that has no state."""
     return not hasattr(layer, "get_seq_length")

@@ -19,6 +19,7 @@ from torch_tiers.loading.corpus import Corpus
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.selection import Formats, Skip, check_calibratable, check_formats
+from torch_tiers.storage.prompt_cache import PromptCache
 from torch_tiers.tiers.machine import BudgetOptions
 from torch_tiers.tiers.plan.budget import Budget
 
@@ -41,6 +42,7 @@ class LoadOptions:
     batch: int = 1
     context: int = 1024
     kv_format: str | None = None
+    prompt_cache: PromptCache | None = None
     example: Any = None
     training: bool = False
     optimize: bool = True
@@ -62,6 +64,8 @@ class LoadOptions:
             names -= {"limits", "hf_options", "allows"}
             return {name: keywords.pop(name) for name in names & keywords.keys()}
 
+        size = keywords.pop("prompt_cache_size", None)
+        keywords["prompt_cache"] = PromptCache.of(keywords.get("prompt_cache"), size)
         limits, own = BudgetOptions(**take(BudgetOptions)), take(cls)
         return cls(**own, calibration=Corpus.of(calibration), limits=limits, hf_options=keywords)
 

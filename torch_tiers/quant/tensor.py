@@ -314,6 +314,11 @@ def weight_of(tensor: object) -> Weight | None:
     return tensor.__dict__.get("_weight") if isinstance(tensor, WeightTensor) else None
 
 
+def tensor_view(tensor: Any) -> tuple[Geometry, torch.dtype, bool]:
+    """All that a tensor of ours adds to its weight: which values it shows, and how."""
+    return tensor._geometry, tensor._dtype, tensor._is_data
+
+
 def is_whole(tensor: WeightTensor) -> bool:
     return tensor._geometry == Geometry.whole(tensor._layout.shape)
 

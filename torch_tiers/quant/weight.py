@@ -84,6 +84,8 @@ class Weight:
         self.fixed = fixed
         self.origin: Origin | None = None
         self.is_deep_copy = False
+        self.version = 0
+        """Rises with each write."""
         blob.owners.add(self)
         serial = next(_serials)
         _by_serial[serial] = self
@@ -245,12 +247,16 @@ class Weight:
     def become(self, other: Weight) -> None:
         """Shares the format and the bytes of a weight that has the same shape."""
         self.layout, self.record.error, self.origin = other.layout, other.record.error, other.origin
-        self.record.was_written = True
+        self._note_write()
         self.move(other.blob)
         self.blob.settle_soon()
 
-    def _own_blob(self) -> Blob:
+    def _note_write(self) -> None:
         self.record.was_written = True
+        self.version += 1
+
+    def _own_blob(self) -> Blob:
+        self._note_write()
         if len(self.blob.owners) > 1:
             self.move(self.blob.copy_to(self.blob.like(self.blob.nbytes, self.blob.granule_bytes)))
         return self.blob
@@ -263,7 +269,8 @@ class Weight:
     def _store(self, layout: Layout, pieces: Iterator[torch.Tensor]) -> None:
         """Moves to a new blob once that is full, so that a failure changes nothing."""
         blob = _filled(self.blob.like, layout, pieces)
-        self.layout, self.record.was_written = layout, True
+        self.layout = layout
+        self._note_write()
         self.move(blob)
         blob.settle_soon()
 

@@ -86,6 +86,10 @@ class Segments:
         version, passed, failed = self._verdicts
         return version if passed and not failed and passed.find(0, first, last + 1) < 0 else None
 
+    def fingerprint(self, offset: int, nbytes: int) -> str:
+        first, last = self._first_and_last(offset, nbytes)
+        return f"{(offset - self._start) % self._segment_bytes} {[*self._sums[first : last + 1]]}"
+
     def _first_and_last(self, offset: int, nbytes: int) -> tuple[int, int]:
         start = offset - self._start
         return start // self._segment_bytes, (start + nbytes - 1) // self._segment_bytes

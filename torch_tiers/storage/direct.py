@@ -64,9 +64,9 @@ class DirectFile:
             return cls(os.open(path, os.O_RDONLY | _BINARY | getattr(os, "O_NONBLOCK", 0)), path)
 
     @classmethod
-    def create(cls, path: Path, known_as: Path) -> DirectFile:
+    def create(cls, path: Path, known_as: Path, mode: int = 0o666) -> DirectFile:
         with failing_to("write", known_as):
-            return cls(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | _BINARY, 0o666), known_as)
+            return cls(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | _BINARY, mode), known_as)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"The open file {self.path} cannot be pickled or copied.")

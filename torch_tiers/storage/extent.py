@@ -109,6 +109,13 @@ class Extent:
         version = self._segments.passed_version(offset, stop - start) if self._segments else 0
         return None if version is None else (file.fileno(), offset, version)
 
+    def fingerprint(self) -> str | None:
+        """What tells these bytes from others in any process without a read, if anything does."""
+        if self._segments is not None:
+            return self._segments.fingerprint(self._offset, self.nbytes)
+        file = self._file.fingerprint() if isinstance(self._file, SourceFile) else None
+        return file and f"{file} {self._offset}"
+
     def expect_overwrites(self) -> None:
         """Says, before the first write, that some later ones will be `overwrites`."""
         self._overwrites = Overwrites()

@@ -39,6 +39,9 @@ class SourceFile:
     def direct(self) -> bool:
         return self.file().direct
 
+    def fingerprint(self) -> str | None:
+        return None if self._may_change else f"{self.path.resolve()} {self._version}"
+
     def file(self) -> DirectFile:
         """It closes when the caller lets go, if it has lost its place by then."""
         with _lock:

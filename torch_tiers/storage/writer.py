@@ -38,10 +38,16 @@ class StoredWriter:
     """
 
     def __init__(
-        self, path: PathLike, tensors: Declared, metadata_bytes: int, *, aligned: bool = True
+        self,
+        path: PathLike,
+        tensors: Declared,
+        metadata_bytes: int,
+        *,
+        aligned: bool = True,
+        mode: int = 0o666,
     ) -> None:
         self.path = as_path(path)
-        self._metadata_bytes = metadata_bytes
+        self._metadata_bytes, self._mode = metadata_bytes, mode
         self._layout = lay_out(tensors, metadata_bytes, aligned)
         # False outside the `with` block, after the commit, and after a write that failed half way.
         self._ready = False
@@ -58,7 +64,7 @@ class StoredWriter:
         self._position = 0
         with ExitStack() as stack:
             self._temporary = stack.enter_context(temporary(self.path.parent))
-            self._file = DirectFile.create(self._temporary, known_as=self.path)
+            self._file = DirectFile.create(self._temporary, self.path, self._mode)
             stack.callback(self._file.close)
             self._file.reserve(0, layout.header_bytes + layout.data_bytes)
             self._ready = True

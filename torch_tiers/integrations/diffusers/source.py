@@ -41,6 +41,7 @@ _NOT_FOR_DIFFUSERS = {
     "bits": "Name a format",
     "calibration": "Call quantize on one model, with its inputs",
     "kv_format": "Drop it",
+    "prompt_cache": "Drop it",
     "training": "Load it for inference, then call torch_tiers.checkpoint on the model that trains",
     "batch": "Pass an example",
 }

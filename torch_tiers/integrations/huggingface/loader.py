@@ -40,7 +40,7 @@ from torch_tiers.loading.loader import load
 from torch_tiers.loading.options import DTYPE_OPTIONS, LoadOptions, activation_dtype
 from torch_tiers.loading.source import LoadSource
 from torch_tiers.quant.selection import label
-from torch_tiers.storage import StoredFile
+from torch_tiers.storage import StoredFile, prompt_cache
 from torch_tiers.tiers.module.weights_file import read_note
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.forecast import Plan
@@ -82,6 +82,8 @@ class TransformersSource(LoadSource):
         if options.optimize and not options.training:
             optimize_module(model, compile=False)
         plan.install_prefill(model, store)
+        if options.prompt_cache is not None:
+            vars(model)[prompt_cache.KEY] = options.prompt_cache
         recording.mark_auto(model, options.format == "auto" and options.bits is None)
         patches.apply(model)
         distributed.adapt(model)

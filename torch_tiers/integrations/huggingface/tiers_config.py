@@ -32,6 +32,7 @@ from torch_tiers.loading.corpus import Corpus
 from torch_tiers.loading.options import LoadOptions
 from torch_tiers.quant import parameters
 from torch_tiers.quant.selection import Formats, Skip
+from torch_tiers.storage.prompt_cache import PromptCache
 from torch_tiers.tiers.machine import DeviceLike
 from torch_tiers.tiers.module.materialize import materialize_module
 from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME
@@ -43,6 +44,7 @@ _logger = get_logger()
 _KEYWORDS = (
     *("format", "skip", "calibration", "bits", "batch", "context", "training", "optimize"),
     *("gpu", "ram", "disk", "device", "offload_folder", "policy", "kv_format", "example"),
+    "prompt_cache",
 )
 
 
@@ -61,7 +63,8 @@ class TiersConfig(QuantizationConfigMixin):
 
     kv_format: str | None = None
     example: Any = None
-    """These two are also for a config that was pickled without them."""
+    prompt_cache: PromptCache | None = None
+    """These three are also for a config that was pickled without them."""
 
     def __init__(
         self,
@@ -82,6 +85,8 @@ class TiersConfig(QuantizationConfigMixin):
         optimize: bool = True,
         kv_format: str | None = None,
         example: Any = None,
+        prompt_cache: bool | PathLike | None = None,
+        prompt_cache_size: Size | None = None,
     ) -> None:
         self.quant_method = QUANT_METHOD
         self.format, self.skip, self.optimize = format, skip, optimize
@@ -90,20 +95,27 @@ class TiersConfig(QuantizationConfigMixin):
         self.batch, self.context, self.training = batch, context, training
         self.calibration, self.bits = Corpus.of(calibration), bits
         self.kv_format, self.example = kv_format, example
+        self.prompt_cache = PromptCache.of(prompt_cache, prompt_cache_size)
         self._options().limits.resolve(described=True)
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         own = {k: v for k, v in config_dict.items() if k not in ("quant_method", "version")}
+        if own.get("prompt_cache"):  # Anyone may have written the config, so it names no folder.
+            own |= {"prompt_cache": True, "prompt_cache_size": None}
         made = super().from_dict(own, return_unused_kwargs, **kwargs)
         if "version" in config_dict:
             (made[0] if return_unused_kwargs else made)._version = config_dict["version"]
         return made
 
     def to_dict(self) -> dict[str, Any]:
-        """The options as JSON can hold them. A policy, a predicate or data is left out."""
+        """The options as JSON can hold them. A policy, a predicate or data is left out.
+
+        So is the folder of the prompt cache.
+        """
         left_out = "policy", "example", "_version"
         plain = {k: v for k, v in vars(self).items() if not callable(v) and k not in left_out}
+        plain["prompt_cache"] = bool(self.prompt_cache) or None
         plain["calibration"] = (
             True if self.calibration and self.calibration.is_self_written else None
         )

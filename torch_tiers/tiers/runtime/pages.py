@@ -62,6 +62,13 @@ class Page:
             self._ledger.add({tier: nbytes})
         self.tier, self.counted_bytes = tier, nbytes
 
+    def read(self) -> Tensor:
+        """A sealed page's bytes in RAM. Any thread may ask, since it uses no lane."""
+        if (data := self.data) is not None:
+            return data.cpu()
+        assert self.disk is not None
+        return self.disk.extent.read(0, self.nbytes)
+
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():  # By then the modules' globals may be gone.
             self.count(self.tier, 0)
@@ -76,6 +83,14 @@ class PageSpace:
     def open(self, nbytes: int, device: torch.device) -> Page:
         """A page of zeros. In RAM it takes memory only as it is filled."""
         return Page(_zeros(nbytes, device), self.tick, None)
+
+    def holding(self, data: Tensor) -> Page:
+        """A sealed page that takes over these bytes."""
+        page = self.open(data.numel(), data.device)
+        page.data = data
+        page.count(page.tier, page.nbytes)
+        self.seal([page])
+        return page
 
     def make_room(self, nbytes: int) -> None:
         """So many bytes are about to be allocated."""

@@ -142,6 +142,7 @@ def put(weight: Weight, start: int, rows: torch.Tensor) -> None:
     """Stores rows such as `fetch` gives, in a weight that `make_writable` has seen."""
     offset = start * weight.layout.panel_bytes
     weight.blob.write(offset, rows.contiguous().view(-1).view(torch.uint8))
+    weight.version += 1
 
 
 def make_writable(weight: Weight, dtype: torch.dtype, *, is_new: bool = False) -> None:
