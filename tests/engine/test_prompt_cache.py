@@ -175,8 +175,6 @@ def test_a_restart_reuses_only_what_the_same_model_and_key_computed(start, tmp_p
     assert (reused(first), tt.report(first).bytes_read) == (0, 0)
     assert (reused(second), note(second)["loaded_tokens"]) == (99, 99)
     assert (reused(start(), [*PROMPT[:70], 9]), note(second)["stored_bytes"]) == (70, 0)
-    for other in {"format": "q4"}, {"kv_format": "int8"}, {"optimize": False}:
-        assert (reused(start(**other)), reused(start(**other))) == (0, 99), other
     assert answer(scheduler_of(second), PROMPT, 2, owner="sk-secret").sequence.reused == 0
     Engine.of(second).pool.archive.wait()
     assert answer(scheduler_of(start()), PROMPT, 2, owner="sk-secret").sequence.reused == 99
@@ -186,12 +184,21 @@ def test_a_restart_reuses_only_what_the_same_model_and_key_computed(start, tmp_p
         assert b"secret" not in path.name.encode() + path.read_bytes()
 
 
+@pytest.mark.slow
 def test_the_next_turn_writes_none_of_its_earlier_pages(start):
     reused(first := start(), tokens(3000, 0))
     second = start()
     assert reused(second, tokens(3040, 0)) >= 3000
     assert 0 < note(second)["stored_bytes"] < note(first)["stored_bytes"] / 6
     assert reused(start(), tokens(3040, 0)) == 3039
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "other", [{"format": "q4"}, {"format": None}, {"kv_format": "int8"}, {"optimize": False}]
+)
+def test_models_that_differ_share_a_folder_and_no_prefix(start, other):
+    assert [reused(start(**options)) for options in ({}, other, other, {})] == [0, 0, 99, 99]
 
 
 def flip_byte(path, at):
@@ -209,14 +216,17 @@ DAMAGES = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGES)
-def test_a_damaged_entry_is_computed_again_and_replaced(start, tmp_path, damage):
-    reused(model := start())
-    reused(model, tokens(100, 1))
-    DAMAGES[damage](*entries(tmp_path))
-    model = start()
-    assert (reused(model), note(model)["unusable_entries"]) == (0, 1)
-    assert reused(start()) == 99
+def test_a_damaged_entry_is_computed_again_and_replaced(start, tmp_path):
+    prompts, first = [tokens(100, seed) for seed in range(len(DAMAGES) + 1)], start()
+    for prompt in prompts:
+        reused(first, prompt)
+    *paths, other = entries(tmp_path)
+    for damage, path in zip(DAMAGES.values(), paths, strict=True):
+        damage(path, other)
+    second, third = start(), start()
+    assert [reused(second, prompt) for prompt in prompts] == [0] * len(DAMAGES) + [99]
+    assert [reused(third, prompt) for prompt in prompts] == [99] * len(prompts)
+    assert [note(each)["unusable_entries"] for each in (second, third)] == [len(DAMAGES), 0]
 
 
 @pytest.mark.slow
@@ -310,3 +320,22 @@ def test_the_command_leaves_its_prompt_for_the_next_process(source, tmp_path):
     first, second = (json.loads(subprocess.check_output(command)) for _ in range(2))
     assert (first["cached_tokens"], second["cached_tokens"]) == (0, first["prompt_tokens"] - 1)
     assert first["text"] == second["text"]
+
+
+KILLED = """
+import os, sys, torch, torch_tiers as tt
+from torch_tiers.storage import StoredWriter
+model = tt.from_pretrained(sys.argv[1], format="int8", prompt_cache=sys.argv[2])
+StoredWriter.commit = lambda *_: os.kill(os.getpid(), 9)
+model.generate(torch.arange(100)[None], max_new_tokens=1)
+"""
+
+
+@pytest.mark.slow
+def test_a_kill_during_a_write_loses_no_other_entry_and_is_swept_up(source, start, tmp_path):
+    reused(start())
+    command = [sys.executable, "-c", KILLED, source, folder := tmp_path / "prompts"]
+    assert subprocess.run(command, check=False).returncode == -9 and [*folder.glob("*.partial")]
+    model = start()
+    assert (reused(model), reused(model, [*range(100)])) == (99, 0)
+    assert sorted(folder.iterdir()) == sorted(entries(tmp_path))

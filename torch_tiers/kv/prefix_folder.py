@@ -11,7 +11,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from json import dumps
@@ -37,7 +37,7 @@ _MOST_ENTRIES, _MOST_PENDING = 1024, 64
 # A smaller gain is computed sooner than a file is read.
 _FEWEST_TOKENS = 16
 # Reading and summing both release the GIL.
-_READ_THREADS, _PAGES_AT_ONCE = 4, 16
+_READ_THREADS, _BATCH_PAGES = 4, 8
 # The last four are for a file that passes its checksums and is no entry all the same.
 _UNUSABLE = StorageError, OSError, LookupError, TypeError, ValueError, RuntimeError
 
@@ -50,6 +50,7 @@ class PrefixFolder:
         self._path, self._most_bytes = setting.folder, setting.most_bytes
         self._space, self._note = space, note
         note.update(loaded_tokens=0, stored_bytes=0, unusable_entries=0)
+        note.update(prefix_not_read=None, prefix_not_kept=None)
         self._known: dict[str, tuple[np.ndarray, list[int]]] = {}
         """The tokens and marks of the entries that have been looked at."""
         self._places: weakref.WeakKeyDictionary[Page, Place] = weakref.WeakKeyDictionary()
@@ -78,8 +79,11 @@ class PrefixFolder:
             self._note["prefix_not_kept"] = f"{_MOST_PENDING} others were waiting for the disk."
         elif len(prefix.tokens) >= _FEWEST_TOKENS:
             writer = threading.Thread(target=self._store, args=(prefix, earlier[-1:]), daemon=False)
-            writer.start()
-            self._writers.append(writer)
+            try:
+                writer.start()
+                self._writers.append(writer)
+            except RuntimeError:  # The process is ending, or may have no more threads.
+                writer.run()
 
     def wait(self) -> None:
         """Until all that has been added is written."""
@@ -141,13 +145,11 @@ class PrefixFolder:
         missing: dict[str, list[Place]] = {}
         for place in (place for place in devices if place not in pages):
             missing.setdefault(place[0], []).append(place)
-        with reserve(count), ThreadPoolExecutor(_READ_THREADS, "torch_tiers-prefix") as threads:
+        with reserve(count):
             for source, own in missing.items():
-                other = file if source == name else self._open(source)
-                for start in range(0, len(own), _PAGES_AT_ONCE):
-                    pages |= self._load(
-                        other, own[start : start + _PAGES_AT_ONCE], devices, threads
-                    )
+                for place, data in self._load(file if source == name else self._open(source), own):
+                    page = self._space.holding(data.to(devices[place]))
+                    pages[place], self._pages[place], self._places[page] = page, page, place
         for lacking, numbers, _ in decoder.lacking:
             lacking += (pages[places[number]] for number in numbers)
         tokens = _whole(file, "tokens").view(torch.int32)[:count].numpy().copy()
@@ -155,18 +157,17 @@ class PrefixFolder:
         self._note["loaded_tokens"] += count
         return Prefix(scope, tokens, layers, snapshots)
 
-    def _load(
-        self, file: StoredFile, places: list[Place], devices: Any, threads: ThreadPoolExecutor
-    ) -> dict[Place, Page]:
-        """Earlier pages spill to make room for these, as they do while a prompt is computed."""
-        names, pages = [name for _, name in places], {}
-        self._space.make_room(sum(file.tensors[name].extent.nbytes for name in names))
-        for place, data in zip(
-            places, threads.map(_whole, [file] * len(names), names), strict=True
-        ):
-            page = pages[place] = self._pages[place] = self._space.holding(data.to(devices[place]))
-            self._places[page] = place
-        return pages
+    def _load(self, file: StoredFile, places: list[Place]) -> Iterator[tuple[Place, torch.Tensor]]:
+        """It reads a batch ahead. Earlier pages spill to make room, as those of a prompt do."""
+        ready: Iterable[tuple[Place, torch.Tensor]] = ()
+        with ThreadPoolExecutor(_READ_THREADS, "torch_tiers-prefix") as threads:
+            for start in range(0, len(places), _BATCH_PAGES):
+                names = [name for _, name in places[start : start + _BATCH_PAGES]]
+                self._space.make_room(2 * sum(file.tensors[name].extent.nbytes for name in names))
+                reads = threads.map(_whole, [file] * len(names), names)
+                yield from ready
+                ready = zip(places[start:], reads, strict=False)
+            yield from ready
 
     def _store(self, prefix: Prefix, earlier: list[threading.Thread]) -> None:
         for writer in earlier:  # It may be writing pages that this one shares.
