@@ -17,7 +17,6 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from torch_tiers import __version__
 from torch_tiers._base.code_reach import foreign_in
 from torch_tiers._base.mixins import mixins_of, original_class
 from torch_tiers._base.torch_private import (
@@ -107,7 +106,7 @@ class _Settings:
         self._modules: list[nn.Module] = []
         self.rotaries: list[nn.Module] = []
         self.is_opaque = False
-        texts = []
+        texts: list[str] = []
         for name, module in (pair for root in roots for pair in root.named_modules()):
             if chunks.follows_length(module) and not is_rotary:
                 self.rotaries.append(module)
@@ -131,7 +130,8 @@ class _Settings:
 
     def _module(self, module: nn.Module) -> str:
         hooks, own = forward_hook_tables(module), vars(module)
-        for table in *hooks, child_table(module):
+        tables: list[Any] = [*hooks, child_table(module)]
+        for table in tables:
             self._watch(table, table)
         # The user's code may read anything, and dropout draws numbers.
         self.is_opaque |= any(foreign_in(hook, "") for table in hooks for hook in table.values())
@@ -201,13 +201,12 @@ def _crc(pieces: Iterable[Tensor]) -> int:
 def _surroundings() -> str:
     casts = [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")]
     precisions = (
-        torch.backends.mkldnn.matmul.fp32_precision,
+        torch.backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
         torch.backends.cuda.matmul.fp32_precision,
     )
+    release = sys.modules["torch_tiers"].__version__  # An import would reach every layer.
     kernels = library.kernel_name(), library.load() and _file_mark(library.opened()._name)
-    return str(
-        (__version__, torch.__version__, transformers.__version__, kernels, casts, precisions)
-    )
+    return str((release, torch.__version__, transformers.__version__, kernels, casts, precisions))
 
 
 @functools.cache
