@@ -110,7 +110,7 @@ class Prefixes:
         if self._engine.pool is None:  # The model's identity is not worth its cost for one call.
             spoiled = running if is_stamped else []
             self._pool = None if is_stamped else self._pool
-        elif is_stamped or (self._runners.native is None and self._engine.identity.is_touched()):
+        elif is_stamped or self._engine.identity.is_touched():
             spoiled = [each for each in running if each.scope and not self._is_sound(each)]
         else:
             return

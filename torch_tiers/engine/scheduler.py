@@ -187,7 +187,8 @@ class Scheduler:
                     sequence.drop_logits()
             self.tidy()
             self.runners.look_again()
-        self._prefixes.notice_change(self.running, is_stamped=is_stamped)
+        if is_stamped or self.runners.native is None:
+            self._prefixes.notice_change(self.running, is_stamped=is_stamped)
 
     def _admit(self) -> None:
         for sequence in list(self.waiting):
