@@ -103,6 +103,13 @@ def test_its_arguments_mean_the_same_and_a_seed_draws_the_same(settings, is_deta
     assert torch.equal(ours, expected)
 
 
+def test_an_end_token_that_no_token_has_bans_none():
+    (model, _), ids = pair(), tokens(1, 4)
+    model.lm_head.bias = nn.Parameter(100.0 * (torch.arange(VOCAB) == VOCAB - 1))
+    ours = model.generate(ids, eos_token_id=[-1, VOCAB], min_new_tokens=2, max_new_tokens=2)
+    assert ours[0, 4:].tolist() == [VOCAB - 1] * 2 and engine(model)["runner"] == "native"
+
+
 class Streamer(list):
     def put(self, value):
         self.append(value.tolist())

@@ -61,7 +61,8 @@ class Sampler:
         """
         for end, tokens in self._bans:
             if length < end:
-                logits.numpy()[:, [each for each in tokens if each < logits.shape[1]]] = -np.inf
+                known = [each for each in tokens if 0 <= each < logits.shape[1]]
+                logits.numpy()[:, known] = -np.inf
         scores: Any = logits
         if self._processors:
             ids: Any = history()
