@@ -279,3 +279,26 @@ def test_generate_batch_gives_each_prompt_its_own_answer_under_transformers_name
         assert len(result.timestamps) == len(result.generated_tokens)
     with pytest.raises(tt.TiersError, match="0 to 258"):
         model.generate_batch([[1, 999]])
+
+
+def test_a_draft_that_fails_in_a_guess_starts_again_with_its_request(monkeypatch):
+    (model, _), (small, _) = pair(), pair()
+    scheduler = scheduler_of(model, speculation=(draft := DraftModel(small, 160)))
+    first, real, steps = answer(scheduler, tokens(9, 0), 2), draft._scheduler.runners.run, []
+
+    def run(parts):
+        if parts[0].parents:
+            monkeypatch.setattr(draft._scheduler.runners, "run", real)
+            raise tt.StorageError("The read failed.")
+        return real(parts)
+
+    def count():
+        steps.append(None)
+        if len(steps) > 1000:
+            pytest.fail("The draft waits for logits that never come.")
+
+    monkeypatch.setattr(draft._scheduler.runners, "run", run)
+    monkeypatch.setattr(
+        draft._scheduler, "_compose", lambda f=draft._scheduler._compose: count() or f()
+    )
+    check(model, answer(scheduler, first.prompt, 8))

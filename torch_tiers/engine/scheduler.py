@@ -215,6 +215,8 @@ class Scheduler:
     def _restart(self, sequence: Sequence) -> None:
         """Its tokens stay, and are computed again."""
         self.runners.settle(sequence)
+        if self._speculation is not None:
+            self._speculation.forget(sequence)  # It may be the draft that has failed.
         if sequence.is_shared:
             sequence.cache.layers[:] = DynamicCache(config=self.engine.model.config).layers
         else:
