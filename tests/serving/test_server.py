@@ -13,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest import mock
 
 import openai
 import psutil
@@ -262,3 +263,13 @@ def test_500_requests_good_bad_and_dropped_leave_nothing_behind(client, model, t
     print("MiB, threads, files and jobs:", before, after)
     assert after[0] < before[0] + 8 and after[1] <= before[1] and after[2] <= before[2] + 1
     assert after[3] <= 4 and not [each for each in caplog.records if each.levelname == "ERROR"]
+
+
+@pytest.mark.parametrize(
+    ("step", "status"), [("scheduler.Scheduler._compose", 500), ("prefixes.Prefixes.keep", 200)]
+)
+def test_a_failure_between_passes_does_not_end_the_server(step, status, model, tokenizer):
+    with serving(model, tokenizer) as client:
+        with mock.patch(f"torch_tiers.engine.{step}", side_effect=MemoryError):
+            assert exchange(client, ASK)[0] == status
+        assert exchange(client, ASK)[0] == 200

@@ -316,20 +316,22 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         was_running = sequence in self.running
         (self.running if was_running else self.waiting).remove(sequence)
-        self.runners.settle(sequence)
-        if was_running and not sequence.is_torn and sequence.error is None:
-            with self._sparing(sequence):
-                self._prefixes.keep(sequence)
-        if self._speculation is not None:
-            self._speculation.forget(sequence)
-        sequence.drop_logits()
-        sequence.last, sequence.snapshots = None, {}
-        if not sequence.is_shared:
-            sequence.cache = None
+        try:
+            self.runners.settle(sequence)
+            if self._speculation is not None:
+                self._speculation.forget(sequence)
+            if was_running and not sequence.is_torn and sequence.error is None:
+                with self._sparing(sequence):
+                    self._prefixes.keep(sequence)
+        finally:  # Nothing else would end it now, and its client would wait for ever.
+            sequence.drop_logits()
+            sequence.last, sequence.snapshots = None, {}
+            if not sequence.is_shared:
+                sequence.cache = None
+            if sequence.listener is not None:
+                sequence.listener.end(sequence.error)
         if self.engine.pool is not None:
             self._mark_pages()
-        if sequence.listener is not None:
-            sequence.listener.end(sequence.error)
 
     def _mark_pages(self) -> None:
         """Those of the running sequences are in use, and all others are idle."""

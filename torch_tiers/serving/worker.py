@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import queue
 import threading
 
@@ -11,6 +12,7 @@ from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.sequence import Sequence
 from torch_tiers.errors import TiersError
 
+_log = logging.getLogger(__name__)
 _STOP_CHECK_S = 0.2
 
 
@@ -41,12 +43,14 @@ class Worker:
             while not stop.is_set():
                 try:
                     scheduler.waiting.append(self._arrivals.get(timeout=_STOP_CHECK_S))
+                    with scheduler.working():
+                        while (scheduler.running or scheduler.waiting) and not stop.is_set():
+                            self._take_arrivals()
+                            scheduler.advance()
                 except queue.Empty:
                     continue
-                with scheduler.working():
-                    while (scheduler.running or scheduler.waiting) and not stop.is_set():
-                        self._take_arrivals()
-                        scheduler.advance()
+                except Exception:
+                    _log.exception("The open requests have been ended, and the server goes on.")
         finally:
             with self._lock:
                 self._is_closed = True
