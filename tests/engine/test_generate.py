@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import signal
 import sys
 import weakref
 
@@ -15,6 +16,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import torch_tiers as tt
+from torch_tiers.engine.runners.page_table import PageTable
 
 DETAILS = {"return_dict_in_generate": True, "output_logits": True}
 MIXTURES = {
@@ -140,6 +142,21 @@ def test_a_callers_cache_is_filled_token_by_token_and_gone_on_from(family):
     assert seen == [1] * 5 and cache.get_seq_length() == second.shape[1] - 1
     assert engine(model)["runner"] == "native"
     assert torch.equal(second, model.generate(ids, max_new_tokens=70))
+
+
+def test_ctrl_c_while_tokens_are_committed_leaves_the_layers_of_a_cache_in_step(monkeypatch):
+    (model, _), real = pair(), PageTable.commit
+
+    def commit(table, count):
+        step = table._steps[1]
+        step.commit = lambda n, own=step.commit: signal.raise_signal(signal.SIGINT) or own(n)
+        real(table, count)
+
+    monkeypatch.setattr(PageTable, "commit", commit)
+    cache = transformers.DynamicCache(config=model.config)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(tokens(1, 5), cache=cache, max_new_tokens=3)
+    assert [layer.get_seq_length() for layer in cache.layers] == [7, 7]
 
 
 @pytest.mark.parametrize("draft", ["assistant_model", "prompt_lookup_num_tokens"])

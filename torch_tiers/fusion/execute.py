@@ -22,7 +22,8 @@ def execute(
 ) -> None:
     """`held` is what came with the binding, and `spilled` the pages that the passes read."""
     if events.tracing():
-        with _ctrl_c_held_back():
+        # Python would raise it on entering an observer, from where it cannot pass the library.
+        with ctrl_c_held_back():
             _run(binding, passes, held, spilled, Observer(_Trace(binding).observe))
     else:
         _run(binding, passes, held, spilled, None)
@@ -46,8 +47,8 @@ def _run(
 
 
 @contextlib.contextmanager
-def _ctrl_c_held_back() -> Iterator[None]:
-    """Python would raise it on entering an observer, from where it cannot pass the library."""
+def ctrl_c_held_back() -> Iterator[None]:
+    """It is raised at the end of the block."""
     handler = signal.getsignal(signal.SIGINT)
     caught: list[Any] = []
     if threading.current_thread() is not threading.main_thread() or not callable(handler):

@@ -15,7 +15,7 @@ from torch_tiers.engine.runners.native_call import HeadPass, NativeBatch, OneCal
 from torch_tiers.engine.runners.page_table import PageTable
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.fusion.ends import layer_inputs
-from torch_tiers.fusion.execute import execute
+from torch_tiers.fusion.execute import ctrl_c_held_back, execute
 from torch_tiers.fusion.executor import why_slower
 from torch_tiers.fusion.whole_model import WholeModel
 from torch_tiers.kernels.decoder import MOST_TREE_ROWS, Floats, Pass
@@ -107,8 +107,10 @@ class NativeRunner:
         self._call.accept()
 
     def settle(self, sequence: Sequence) -> None:
-        if (table := self._tables.pop(sequence, None)) is not None:
-            table.commit(0 if sequence.is_torn else sequence.computed - table.start)
+        if sequence in self._tables:
+            with ctrl_c_held_back():  # Or some layers would have the tokens, and some not.
+                table = self._tables.pop(sequence)
+                table.commit(0 if sequence.is_torn else sequence.computed - table.start)
 
     def settle_all(self) -> None:
         for sequence in list(self._tables):
