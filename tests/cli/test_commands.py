@@ -166,6 +166,16 @@ def test_a_draft_model_does_not_change_the_answer(command):
 
 
 @pytest.mark.slow
+def test_a_drafts_prefixes_stay_within_the_budget():
+    lines = "\n".join(f"{turn} " + "Tell me more of this. " * 50 for turn in range(16))
+    flags = ["--ram", "256MiB", "--draft", MODEL, "--context", "512", "--max-new-tokens", "3"]
+    arguments = [sys.executable, "-m", "torch_tiers", *map(str, RUN), *flags, "--json"]
+    done = subprocess.run(arguments, input=lines, capture_output=True, text=True, check=True)
+    last = json.loads(done.stdout.splitlines()[-1])
+    assert last["peak_bytes"] <= last["ram_budget_bytes"] and "warning" not in done.stderr
+
+
+@pytest.mark.slow
 def test_an_adapter_answers_as_under_peft_and_must_fit_its_model(command, tmp_path):
     peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)

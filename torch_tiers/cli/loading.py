@@ -101,8 +101,11 @@ def _load_draft(
     own = {key: value for key, value in keywords.items() if key in shared}
     own.update(format="q4", gpu=0)
     plan = api.plan(arguments.draft, **own)
-    # Drafting needs the logits of one token at a time, and the threads and code are shared.
-    taken_bytes = plan.weight_bytes + plan.kv_cache_bytes + 8 * MiB
+    held_bytes = plan.weight_bytes + plan.kv_cache_bytes
+    held_bytes += max(held_bytes // 16, 8 * MiB)  # The margin that a budget keeps free.
+    # A budget of its own bounds its chunks and prefixes. The threads and code in it are shared.
+    own["ram"] = held_bytes + plan.least_ram_bytes
+    taken_bytes = held_bytes + (plan.activation_bytes or 0)
     if taken_bytes > spare_bytes:
         raise BudgetError(
             f"The draft model needs {format_size(taken_bytes)}, and the budget has "
