@@ -6,11 +6,11 @@ from typing import Protocol
 
 from torch import Tensor
 
-from torch_tiers.engine.sequence import Rows, Sequence
+from torch_tiers.engine.sequence import Rows
 
 
 class Runner(Protocol):
-    """Between its passes, only it may touch a sequence's cache until it has settled that."""
+    """Between its passes, only it may touch a sequence's cache, until `Runners.settle`."""
 
     def prompt_rows(self, wanted: int, past: int) -> int:
         """How many tokens of prompts fit in a pass, of `wanted` that follow `past` others."""
@@ -23,6 +23,3 @@ class Runner(Protocol):
 
     def accept(self, trees: list[Rows]) -> None:
         """Of the last pass's trees, keeps the rows that their sequences have accepted."""
-
-    def settle(self, sequence: Sequence) -> None:
-        """Brings the sequence's cache up to date, and lets go of it."""

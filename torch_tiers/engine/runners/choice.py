@@ -76,5 +76,6 @@ class Runners:
         return self.module.run(parts)
 
     def settle(self, sequence: Sequence) -> None:
+        """Brings the sequence's cache up to date, and lets go of it."""
         if self.native is not None:
             self.native.settle(sequence)

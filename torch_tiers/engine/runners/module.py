@@ -58,9 +58,6 @@ class ModuleRunner:
             for layer in tree.sequence.cache.layers:
                 snapshot.cut(layer, tree.sequence.computed + tree.sequence.accepted + 1)
 
-    def settle(self, sequence: Sequence) -> None:
-        pass
-
     def _groups(self, parts: list[Rows]) -> list[list[Rows]]:
         steps = [part for part in parts if self._may_share(part)]
         if len(steps) < 2 or self.why_uncut() or chunk_probe.why_unstacked(self._stack):
