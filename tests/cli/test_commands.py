@@ -333,9 +333,13 @@ SPELLED = r"a\x1b]0;owned\x07\x9b2J\rb"
 
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_escapes_in_an_answer_reach_a_pipe_but_not_a_terminal(command, monkeypatch, is_terminal):
-    monkeypatch.setattr("transformers.TokenizersBackend._decode", lambda *_, **__: ESCAPES)
+    def decode(_, token_ids, **__):
+        return ESCAPES * len(token_ids)
+
+    monkeypatch.setattr("transformers.TokenizersBackend._decode", decode)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
-    assert command(*RUN, "-p", "Hi", "--quiet")[1].strip() == (SPELLED if is_terminal else ESCAPES)
+    shown = command(*RUN, "-p", "Hi", "--quiet", "--max-new-tokens", 2)[1].strip()
+    assert shown == 2 * (SPELLED if is_terminal else ESCAPES)
 
 
 def test_escapes_in_the_names_of_folders_and_parameters_are_spelled_out(command, tmp_path):

@@ -50,13 +50,12 @@ def fuse(module: nn.Module) -> None:
                 not _try_to_fuse(half, note) for half in matchers.halves_of(block).values()
             )
     note.update(fused_blocks=len(blocks) - reasons.total(), unfused_blocks=dict(reasons))
-    for part in module.modules():
-        # The module that was handed in keeps its class.
-        if part is not module and blocks_name(part):
-            add_mixin(part, FusedStack)
-            vars(part)[KEY] = Fusion(note)
-            if not reasons and (norm := last_norm(part)) is not None:
-                _try_to_fuse(norm, {"fused_calls": 0, "ordinary_calls": {}})
+    for stack in filter(blocks_name, module.modules()):
+        if stack is not module:  # The module that was handed in keeps its class.
+            add_mixin(stack, FusedStack)
+            vars(stack)[KEY] = Fusion(note)
+        if not reasons and (norm := last_norm(stack)) is not None:
+            _try_to_fuse(norm, {"fused_calls": 0, "ordinary_calls": {}})
 
 
 def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:

@@ -20,13 +20,16 @@ from torch_tiers.fusion.executor import why_slower
 from torch_tiers.fusion.whole_model import WholeModel
 from torch_tiers.kernels.decoder import MOST_TREE_ROWS, Floats, Pass
 from torch_tiers.storage import pages
+from torch_tiers.tiers.plan.chunking import chunk_range
 
 ONE_CALL_ROWS = 128
 """A pass of more rows goes block by block."""
 # The products gain nothing from more rows at once. A streamed pass does, by its reads.
-_CHUNK_ROWS, _MOST_CHUNK_ROWS = 576, 2048
+_CHUNK_ROWS = 576
 # A page table lasts for so many tokens. The budget is reviewed whenever one is written.
 _TOKENS_AHEAD = 64
+# Weights that gave way to a prompt come back within so many reviews.
+_SETTLING_REVIEWS = 4
 
 
 class NativeRunner:
@@ -35,6 +38,7 @@ class NativeRunner:
         self._whole, self._room, self._usual_length = whole, room, usual_length
         self._tables: dict[Sequence, PageTable] = {}
         self._call: OneCall | None = None
+        self._reviews_left = _SETTLING_REVIEWS
         self._modules = [*whole.blocks, whole.head.module]
         self._binding = whole.programs.bind(self._modules)[1]
         # A rotary module may write to itself, which must not count as a change to the model.
@@ -85,9 +89,12 @@ class NativeRunner:
         rows = sum([len(part.tokens) for part in parts])
         self._whole.note["fused_calls"] += len(self._whole.blocks)
         stale = [part for part in parts if not self._has_table(part)]
-        if rows <= ONE_CALL_ROWS and not stale:
+        is_settling = self._reviews_left > 0 and self._call is not None and self._call.is_streamed
+        if rows <= ONE_CALL_ROWS and not stale and not is_settling:
             return self._run_in_one_call(parts, rows)
-        self._call = None
+        self._reviews_left -= 1
+        if rows > ONE_CALL_ROWS:
+            self._call, self._reviews_left = None, _SETTLING_REVIEWS
         for part in stale:
             self.settle(part.sequence)
         _, chunk_rows, block_bytes = self.plan(rows) if rows > ONE_CALL_ROWS else (0, rows, 0)
@@ -136,9 +143,10 @@ class NativeRunner:
     def plan(self, wanted: int) -> tuple[int, int, int]:
         """The rows of a pass and of a chunk, and the bytes that hold one block's weights."""
         is_streamed, binding = self._room.is_streamed, self._binding
-        room_bytes = self._room.pass_bytes(min(wanted, _MOST_CHUNK_ROWS))
+        longest = chunk_range(1)[-1]
+        room_bytes = self._room.pass_bytes(min(wanted, longest))
         chunk_bytes = binding.workspace_bytes(ONE_CALL_ROWS) // ONE_CALL_ROWS
-        most = _MOST_CHUNK_ROWS if is_streamed else _CHUNK_ROWS
+        most = longest if is_streamed else min(_CHUNK_ROWS, longest)
         rows = min(max(room_bytes // (chunk_bytes + self._row_bytes), ONE_CALL_ROWS), most)
         if rows >= wanted or not is_streamed:
             return min(rows, wanted), rows, 0

@@ -79,7 +79,7 @@ class OneCall:
         self, whole: WholeModel, modules: list[nn.Module], rows: int, has_extras: bool
     ) -> None:
         binding, self._hold = whole.programs.bind(modules)[0].held()
-        self._binding = binding
+        self._binding, self.is_streamed = binding, bool(binding.streamed)
         self._hold_table: Callable[[], list[Any] | None] = list
         self.x = torch.empty(
             (rows, whole.head.norm_pattern.width), dtype=binding.dtype, device="cpu"
