@@ -11,6 +11,7 @@ from torch import nn
 from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers._base.progress import Advance
 from torch_tiers._base.torch_private import owns_its_memory
+from torch_tiers._base.units import MiB
 from torch_tiers.errors import FormatError
 from torch_tiers.memory.heap import keep_heap_tight, trim_heap
 from torch_tiers.quant import parameters
@@ -27,6 +28,8 @@ from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
+
+_TRIM_EVERY_BYTES = 8 * MiB
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,12 @@ def _replace_weights(
         if each.layout is not None and key not in makers:
             makers[key] = _prepare(store, each, each.layout, position)
     store.settle()
-    weights = {}
+    weights, untrimmed_bytes = {}, 0
     for key, (handle, make) in makers.items():
         weights[key] = make()
+        if (untrimmed_bytes := untrimmed_bytes + handle.nbytes) >= _TRIM_EVERY_BYTES:
+            untrimmed_bytes = 0
+            trim_heap()  # It seldom reuses the hole of a converted tile.
         if advance is not None:
             advance(handle.nbytes)
     values = (
