@@ -16,7 +16,7 @@ import time
 
 import torch
 import transformers
-from harness import Row, added_mib, decode, serve_side, show, take_turns, token_ids
+from harness import Row, added_mib, decode, serve_side, show, take_turns, token_ids, unbind
 from llama import SMALL, load
 from serving import TOPICS, ask, server, user
 
@@ -47,7 +47,9 @@ def llama_bench(program, path):
     options = ["-m", path, "-rtr", "1", "-thp", "1", "-t", str(torch.get_num_threads())]
     command = [program, *options, "-p", "0", "-n", str(NEW_TOKENS), "-r", "2", "-o", "json"]
     while True:
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        done = subprocess.run(
+            command, capture_output=True, text=True, check=True, preexec_fn=unbind
+        )
         (result,) = json.loads(done.stdout[done.stdout.index("[") :])
         yield {"speed": result["samples_ts"][-1]}  # The first warms it up.
 
@@ -65,6 +67,7 @@ def many_prompts(is_padded):
     words = [*TOPICS, "the", "of", "and", "old", "new"]
     lengths = [round(choices.lognormvariate(3.8, 0.8)) % 400 + 4 for _ in range(PROMPTS)]
     texts = [" ".join(choices.choices(words, k=length)) for length in lengths]
+    tt.plan(SMALL, format="q4")  # It imports the model's code, which is no part of a budget.
     tokenizer.padding_side, start_bytes = "left", hardware.restart_peak()
     model = load(SMALL, format="q4", ram="2GiB" if is_padded else f"{BATCH_RAM_MIB}MiB")
     settings = {"max_new_tokens": 32, "do_sample": False}

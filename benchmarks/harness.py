@@ -19,7 +19,10 @@ from torch_tiers import hardware
 
 PROMPT_TOKENS, PREFILL_TOKENS = 16, 256
 _ANSWER = "answer: "
-_OUTER_CORES = os.sched_getaffinity(os.getppid()) if "OMP_PROC_BIND" in os.environ else None
+# A side is told them, since its parent is bound too.
+if "OMP_PROC_BIND" in os.environ:
+    os.environ.setdefault("BENCHMARK_CORES", json.dumps([*os.sched_getaffinity(os.getppid())]))
+_OUTER_CORES = json.loads(os.environ.get("BENCHMARK_CORES", "[]"))
 
 
 @dataclass
@@ -52,7 +55,7 @@ class Side:
             print(f"{function.__name__} {options}", file=sys.stderr)
         command = [python, sys.argv[0], "--side", function.__name__, json.dumps(options)]
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, preexec_fn=_unbind
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, preexec_fn=unbind
         )
 
     def __call__(self):
@@ -67,7 +70,7 @@ class Side:
             self._process.communicate()
 
 
-def _unbind():
+def unbind():
     """OpenMP has bound this thread to one core, and a child would inherit no other."""
     if _OUTER_CORES:
         os.sched_setaffinity(0, _OUTER_CORES)

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import openai
-from harness import Row, show
+from harness import Row, show, unbind
 
 import torch_tiers as tt
 
@@ -28,7 +28,9 @@ def server(model, *flags):
     """Gives a client, and a dictionary that gets the server's last words."""
     command, sizes = [sys.executable, "-m", "torch_tiers", "serve", model, *flags], {}
     command += ["--name", "model", "--port", "0", "--json"]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, preexec_fn=unbind
+    ) as process:
         try:
             if not (line := process.stdout.readline()):
                 sys.exit(process.wait())
