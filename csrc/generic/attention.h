@@ -71,9 +71,9 @@ class Attending {
             // A sink is a key whose value is zero.
             query.total = Floats{sinks.data ? 1.0f : 0.0f};
             query.peak = sinks.data ? sinks.number(own) : -__FLT_MAX__;
-            query.token = token, query.first = cache.first, query.end = cache.length;
+            query.token = segment.known + token, query.first = cache.first, query.end = cache.length;
             if (mask.kind == TT_SEE_EARLIER) {
-                query.end = cache.past + segment.depth(token) + 1;
+                query.end = cache.past + segment.depth(query.token) + 1;
                 if (mask.window) query.first = most(query.first, query.end - mask.window);
             }
             seen_end = most(seen_end, query.end);
@@ -90,7 +90,7 @@ class Attending {
         if (begin > cache.first) resume();
         for (int64_t key = begin - begin % kTileKeys; key < end; key += kTileKeys) {
             int64_t keys = least(kTileKeys, end - key);
-            if (segment.parents && key + keys > cache.past + 1) {
+            if (segment.parents && key + keys > cache.past) {
                 visit_tree(key, keys);
                 continue;
             }

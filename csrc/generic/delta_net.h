@@ -68,8 +68,8 @@ void convolve_columns(const Frame& frame, const tt_op& op, const Segment& segmen
         const int64_t row = segment.first_row + sample * segment.tokens + token;
         if (token == 0 || segment.parents) std::memcpy(last, before, sizeof last);
         if (segment.parents) {
-            noted_input(op, segment, token).set(Place<false>{col}, row_of(frame, op.in, row)[col]);
-            shift_in_path(last, op, segment, token, col);
+            noted_input(op, segment, segment.known + token).set(Place<false>{col}, row_of(frame, op.in, row)[col]);
+            shift_in_path(last, op, segment, segment.known + token, col);
         } else {
             shift_in(last, row_of(frame, op.in, row)[col]);
         }
@@ -172,11 +172,12 @@ void delta_rule(const Frame& frame, const tt_op& op, const Segment& segment, int
         float gate = row_of(frame, op.third, row, 1).number(head) + bias;
         step.decay = __builtin_expf(-rate * (gate > 20 ? gate : __builtin_log1pf(__builtin_expf(gate))));
         if (segment.parents) {
-            if (token == 0 || segment.parents[token] != token - 1) {
+            const int64_t node = segment.known + token, parent = segment.parents[node];
+            if (token == 0 || parent != node - 1) {
                 std::memcpy(memory, stored, size_t(depth * cols * 4));
-                if (token > 0) redo_changes(op, segment, segment.parents[token], head, memory);
+                if (parent >= 0) redo_changes(op, segment, parent, head, memory);
             }
-            step.noted = noted_change(op, segment, token, head).part(0, cols);
+            step.noted = noted_change(op, segment, node, head).part(0, cols);
             std::memcpy(step.noted.data + cols * 4, step.key, size_t(depth * 4));
             store(step.noted.data + (cols + depth) * 4, step.decay);
         }

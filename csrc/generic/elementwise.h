@@ -176,7 +176,8 @@ void store_in_cache(const Segment& segment, int64_t head, int64_t token, Row key
 
 void apply_at_position(const Frame& frame, const tt_op& op, int64_t row) {
     const Segment& segment = frame.segment_at(row);
-    const int64_t sample = (row - segment.first_row) / segment.tokens, token = (row - segment.first_row) % segment.tokens;
+    const int64_t sample = (row - segment.first_row) / segment.tokens;
+    const int64_t token = segment.known + (row - segment.first_row) % segment.tokens;
     for (int64_t group = 0; op.code == TT_ROTATE && group < op.out.groups; ++group) {
         rotate(segment, op, sample, token, row_of(frame, op.out, row, group));
     }

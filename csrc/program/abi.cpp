@@ -224,14 +224,15 @@ bool serves(const Segment& segment, const tt_op& op, const tt_reading* reading) 
     const tt_cache& cache = segment.cache;
     const tt_angles& angles = segment.angles;
     const tt_recurrence& recurrence = segment.recurrence;
-    const bool can_note = recurrence.noted_inputs && recurrence.noted_changes && recurrence.noted_rows >= segment.tokens;
+    const int64_t tokens = segment.known + segment.tokens;
+    const bool can_note = recurrence.noted_inputs && recurrence.noted_changes && recurrence.noted_rows >= tokens;
     switch (op.code) {
         case TT_ROTATE:
             return angles.cos && angles.sin && is_float(angles.dtype) && product(segment.batch, angles.batch_stride) >= 0 &&
-                   angles.positions >= segment.advanced + segment.tokens;
+                   angles.positions >= segment.advanced + tokens;
         case TT_STORE:
             return (cache.pages || !segment.parents) &&
-                   has_tokens(segment, op.in.groups, op.in.cols, cache.past, cache.past + segment.tokens, nullptr);
+                   has_tokens(segment, op.in.groups, op.in.cols, cache.past, cache.past + tokens, nullptr);
         case TT_ATTEND:
             return is_position(cache.length) && has_mask(segment, op.in.groups) &&
                    has_tokens(segment, op.count, op.in.cols, cache.first, cache.length, reading) &&
@@ -248,10 +249,11 @@ bool valid_sequence(const tt_sequence& sequence, int64_t layer) {
                              !is_position(sequence.contexts[layer].cache.past))) {
         return false;
     }
-    if (!sequence.parents) return true;
-    bool good = sequence.batch == 1 && sequence.tokens <= TT_MOST_TREE_ROWS && sequence.parents[0] == -1;
-    for (int64_t i = 1; good && i < sequence.tokens; ++i) good = sequence.parents[i] >= 0 && sequence.parents[i] < i;
-    return good && sequence.accepted >= 0 && sequence.accepted < sequence.tokens;
+    if (!sequence.parents || !is_size_or_zero(sequence.known)) return !sequence.known;
+    const int64_t rows = sequence.known + sequence.tokens;
+    bool good = sequence.batch == 1 && rows <= TT_MOST_TREE_ROWS;
+    for (int64_t i = 0; good && i < rows; ++i) good = sequence.parents[i] >= -1 && sequence.parents[i] < i;
+    return good && sequence.accepted >= 0 && sequence.accepted < rows;
 }
 
 // The rows of a pass; negative if it, or a sequence, is not valid.

@@ -137,9 +137,10 @@ typedef struct {
     // for many passes, and then only counts. This needs TT_SEE_EARLIER.
     int64_t advanced;
     // Null if each row follows the one before. Otherwise the rows are a tree of guesses, and each
-    // follows this earlier row; row 0 has -1. A row's position is one after its parent's, and it
+    // follows this earlier row, or with -1 the cache. A row's position is one after its parent's, and it
     // has the bits that it would have if its ancestors were all the rows.
     const int64_t* parents;
+    int64_t known;     // How many rows of the tree earlier passes have run. The others are `tokens`.
     int64_t accepted;  // For `tt_accept`: the row that stays, with its ancestors.
     const tt_context* contexts;  // By layer.
     int64_t context_count;

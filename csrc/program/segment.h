@@ -12,15 +12,15 @@ struct Path {
 };
 
 struct Segment : tt_context {
-    int64_t dtype, first_row, batch, tokens, advanced, accepted;
+    int64_t dtype, first_row, batch, tokens, advanced, known, accepted;
     const int64_t* parents;
 
     int64_t end_row() const { return first_row + batch * tokens; }
 
-    // How many positions a token lies after the first.
+    // How many positions a token lies after the cache. Here and below, it counts the known too.
     int64_t depth(int64_t token) const {
         int64_t steps = parents ? 0 : token;
-        for (; parents && token > 0; token = parents[token]) ++steps;
+        while (parents && (token = parents[token]) >= 0) ++steps;
         return steps;
     }
 
@@ -35,9 +35,9 @@ struct Segment : tt_context {
 static inline Segment segment_of(const tt_pass& pass, const tt_sequence& sequence, int64_t first_row) {
     Segment segment{pass.layer == TT_NONE ? tt_context{} : sequence.contexts[pass.layer],
                     pass.batch->dtype, first_row, sequence.batch, sequence.tokens, sequence.advanced,
-                    sequence.accepted, sequence.parents};
+                    sequence.known, sequence.accepted, sequence.parents};
     segment.cache.past += sequence.advanced;
-    if (segment.mask.kind == TT_SEE_EARLIER) segment.cache.length = segment.cache.past + sequence.tokens;
+    if (segment.mask.kind == TT_SEE_EARLIER) segment.cache.length = segment.cache.past + sequence.known + sequence.tokens;
     return segment;
 }
 

@@ -11,7 +11,6 @@ from decoders import pair
 from tiny_models import build_tiny
 
 import torch_tiers as tt
-from torch_tiers.engine.draft_model import DraftModel
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.runners import native
 from torch_tiers.engine.sampling import Sampling

@@ -57,10 +57,10 @@ inline bool trees_are_chains(const tt_pass& pass) {
     const int64_t parents[] = {-1, 0, 0, 1, 2, 2, 5, 3};
     for (int64_t format : {pass.batch->dtype, int64_t(TT_Q4)}) {
         PagedState chain(pass, format, 62), tree(pass, format, 62), neighbour(pass, format, 3);
-        const auto expected = run_rows(pass, {{1, 5, 0, nullptr, 0, &chain.context, 1}}, {0, 2, 5, 6, 8});
-        const auto branches = run_rows(pass, {{1, 2, 0, nullptr, 0, &neighbour.context, 1}, {1, 8, 0, parents, 6, &tree.context, 1}},
+        const auto expected = run_rows(pass, {{1, 5, 0, nullptr, 0, 0, &chain.context, 1}}, {0, 2, 5, 6, 8});
+        const auto branches = run_rows(pass, {{1, 2, 0, nullptr, 0, 0, &neighbour.context, 1}, {1, 8, 0, parents, 0, 6, &tree.context, 1}},
                                        {4, 4, 0, 1, 2, 3, 4, 5, 6, 7});
-        const auto next = run_rows(pass, {{1, 1, 4, nullptr, 0, &tree.context, 1}}, {8});
+        const auto next = run_rows(pass, {{1, 1, 4, nullptr, 0, 0, &tree.context, 1}}, {8});
         const size_t size = next.size();
         if (!size || expected.empty() || branches.empty() || std::memcmp(&next[0], &expected[4 * size], size) ||
             std::memcmp(&branches[(2 + 6) * size], &expected[3 * size], size)) {

@@ -30,15 +30,14 @@ class Loaded:
 
     def scheduler(self, batch: int) -> Scheduler:
         """It keeps the prefixes of finished sequences."""
-        from torch_tiers.engine.draft_model import DraftModel
         from torch_tiers.engine.engine import Engine
         from torch_tiers.engine.scheduler import Scheduler
+        from torch_tiers.engine.speculation.speculation import Speculation
 
         for model in filter(None, (self.model, self.draft)):
             Engine.of(model).keep_prefixes()
-        vocabulary = len(self.model.get_input_embeddings().weight)
-        drafts = self.draft and DraftModel(self.draft, vocabulary)
-        return Scheduler(Engine.of(self.model), batch, drafts)
+        engine = Engine.of(self.model)
+        return Scheduler(engine, batch, Speculation.of(engine, self.draft))
 
     def peak_bytes(self) -> int:
         """What the process has added at most, since just before the load."""

@@ -18,6 +18,7 @@ from torch_tiers.engine.identity import Identity
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.sampler import Sampler
 from torch_tiers.engine.sampling import Sampling
+from torch_tiers.engine.speculation.memory import Memory
 from torch_tiers.errors import TiersError
 from torch_tiers.fusion import call_checks
 from torch_tiers.fusion.not_fusable import NotFusable
@@ -43,6 +44,7 @@ class Engine:
         self._whole: WholeModel | None = None
         self.pool: KvPool | None = None
         """Unless None, it keeps the prefixes of finished sequences."""
+        self.drafting = Memory()
         self._setting = state.get(prompt_cache.KEY) or prompt_cache.PromptCache()
         self.identity = Identity(is_lasting=self._setting.folder is not None)
         fresh = {
@@ -78,6 +80,10 @@ class Engine:
     @property
     def end_tokens(self) -> frozenset[int]:
         return token_set(self.model.generation_config.eos_token_id)
+
+    @property
+    def is_mixture(self) -> bool:
+        return any(map(transformers_private.is_experts, self.model.modules()))
 
     def keep_prefixes(self, room: Room | None = None) -> None:
         """From now on. It starts afresh if the model has come under another budget."""

@@ -18,6 +18,7 @@ from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.generate_call import GenerateCall, holds_tokens, why_plain
 from torch_tiers.engine.sampler import Sampler, is_stock
 from torch_tiers.engine.scheduler import Scheduler
+from torch_tiers.engine.speculation.speculation import Speculation
 
 # These hand their work to a function of the user's.
 _DELEGATING = (transformers.PrefixConstrainedLogitsProcessor,)
@@ -46,15 +47,20 @@ class _Loops(transformers_private.GenerationLoops):
     def run_loop(self, plain: Callable[..., Any], ids: Tensor, /, **options: Any) -> Any:
         engine, config = Engine.in_view(self), options["generation_config"]
         cache = options.get(transformers_private.cache_argument())
+        undrafted = {name: value for name, value in options.items() if name not in _DRAFTING}
+        draft = options.get("assistant_model")
+        # A draft with other tokens needs transformers, as does a model that drafts for itself.
+        is_ours = options.get("assistant_tokenizer") is None and not config.assistant_early_exit
+        reason = why_plain(engine.model, ids, undrafted if is_ours else options)
+        if not reason:
+            speculation = Speculation.of(engine, draft, is_asked="inputs_tensor" in options)
+            scheduler = Scheduler(engine, len(ids), speculation)
+            if not (reason := GenerateCall.why_not(scheduler, ids, undrafted)):
+                with scheduler.working():
+                    return _loop(GenerateCall(scheduler, ids, undrafted), ids, config, undrafted)
         if "inputs_tensor" in options and holds_tokens(cache):
             # transformers would feed the whole prompt again. A draft changes no answer.
-            options = {name: value for name, value in options.items() if name not in _DRAFTING}
-            plain = transformers_private.plain_loop(engine.model)
-        if not (reason := why_plain(engine.model, ids, options)):
-            scheduler = Scheduler(engine, most_running=len(ids))
-            if not (reason := GenerateCall.why_not(scheduler, ids, options)):
-                with scheduler.working():
-                    return _loop(GenerateCall(scheduler, ids, options), ids, config, options)
+            options, plain = undrafted, transformers_private.plain_loop(engine.model)
         engine.ran_on("module", reason)
         output = plain(engine.model, ids, **options)
         engine.note["passes"] += getattr(output, "sequences", output).shape[1] - ids.shape[1]
@@ -66,18 +72,18 @@ class _Ends:
 
     def __init__(self, criteria: Any) -> None:
         self.pads = any(hasattr(each, "eos_token_id") for each in criteria)
-        self.most_tokens, self._tokens = 1 << 60, set[int]()
+        self.most_tokens, self.tokens = 1 << 60, set[int]()
         self.others = transformers.StoppingCriteriaList()
         for each in criteria:
             if is_stock(each, transformers.MaxLengthCriteria):
                 self.most_tokens = min(self.most_tokens, each.max_length)
             elif is_stock(each, transformers.EosTokenCriteria):
-                self._tokens.update(each.eos_token_id.flatten().tolist())
+                self.tokens.update(each.eos_token_id.flatten().tolist())
             else:
                 self.others.append(each)
 
     def met(self, tokens: list[int], ids: _Ids, scores: Any) -> list[bool]:
-        met = [token in self._tokens or ids.length >= self.most_tokens for token in tokens]
+        met = [token in self.tokens or ids.length >= self.most_tokens for token in tokens]
         if not self.others:
             return met
         theirs = self.others(ids.tensor(), scores).tolist()
@@ -113,15 +119,22 @@ def _loop(call: GenerateCall, prompts: Tensor, config: Any, options: dict[str, A
     )
     callbacks = [*processors, *ends.others, *([] if streamer is None else [streamer.put])]
     is_watched = any(foreign_in(each, "") or isinstance(each, _DELEGATING) for each in callbacks)
-    call.begin(ends.most_tokens, is_watched=is_watched)
+    # Samples that no processor, criterion or random stream ties together need not go in step.
+    are_apart = len(prompts) > 1 and not (
+        config.do_sample or processors or ends.others or is_detailed or is_watched
+    )
+    call.begin(ends.most_tokens, sampler, ends.tokens if are_apart else None, is_watched=is_watched)
     pad = transformers_private.pad_token(config) if ends.pads else None
     # A finished sample is computed on only for those who could see that.
     drops_finished = pad is not None and not (is_detailed or is_watched)
     is_finished = [False] * len(prompts)
     while not all(is_finished):
-        logits = call.logits(ids.tensor)
-        logits = logits.clone() if is_detailed else logits  # It may be a view of many more.
-        tokens = sampler.choose(logits, ids.length, ids.tensor)
+        if are_apart:
+            tokens = call.next_column()
+        else:
+            logits = call.logits(ids.tensor)
+            logits = logits.clone() if is_detailed else logits  # It may be a view of many more.
+            tokens = sampler.choose(logits, ids.length, ids.tensor)
         if raw_logits is not None:
             raw_logits += (logits,)
         if scores is not None:
@@ -131,7 +144,8 @@ def _loop(call: GenerateCall, prompts: Tensor, config: Any, options: dict[str, A
                 pad if done else token for token, done in zip(tokens, is_finished, strict=True)
             ]
         ids.add(tokens)
-        call.append(tokens)
+        if not are_apart:
+            call.append(tokens)
         is_finished = [
             a or b for a, b in zip(is_finished, ends.met(tokens, ids, scores), strict=True)
         ]

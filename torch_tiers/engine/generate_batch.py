@@ -17,6 +17,7 @@ from torch_tiers.engine.engine import Engine, check_prompt, longest_context, tok
 from torch_tiers.engine.sampler import Sampler
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.sequence import Sequence
+from torch_tiers.engine.speculation.speculation import Speculation
 from torch_tiers.errors import TiersError, TiersWarning
 
 # The products gain little from more rows.
@@ -84,7 +85,7 @@ def generate_batch(
         for index, prompt in enumerate(prompts)
         for suffix in suffixes
     ]
-    scheduler, left = Scheduler(engine, _MOST_RUNNING), outputs[::-1]
+    scheduler, left = Scheduler(engine, _MOST_RUNNING, Speculation.of(engine)), outputs[::-1]
     scheduler.counts_memory = True
     with scheduler.working(), show_progress("Generating", len(outputs), progress_bar) as count:
         while left or scheduler.waiting or scheduler.running:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,8 +13,10 @@ from torch import Tensor
 from torch_tiers._base import transformers_private
 from torch_tiers._base.code_reach import foreign_in
 from torch_tiers._base.transformers_private import cache_argument, is_users_cache
+from torch_tiers.engine.sampler import Sampler
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.sequence import Sequence
+from torch_tiers.engine.speculation.speculation import Speculation
 from torch_tiers.kv import failed_call, paged_cache, stacking
 
 _OF_THE_LOOP = (
@@ -90,6 +93,21 @@ def _lengths(model: Any, ids: Tensor, options: Mapping[str, Any]) -> list[int] |
     return lengths if 0 <= ids.min() <= ids.max() < rows else None
 
 
+class _Queue(deque[int]):
+    """The tokens that a sample has made ahead of the others."""
+
+    def __init__(self, ends: set[int]) -> None:
+        super().__init__()
+        self._ends = ends
+
+    def add(self, token: int) -> bool:
+        self.append(token)
+        return token in self._ends
+
+    def end(self, error: BaseException | None) -> None:
+        """The sequence has the error too."""
+
+
 class GenerateCall:
     """A new text goes to the engine as it is, without its padding.
 
@@ -101,12 +119,17 @@ class GenerateCall:
     def why_not(scheduler: Scheduler, ids: Tensor, options: Mapping[str, Any]) -> str:
         engine, runners, cache = scheduler.engine, scheduler.runners, options[cache_argument()]
         lengths, mask = _lengths(engine.model, ids, options), options.get("attention_mask")
-        if runners.native is None and (engine.pool is None or lengths is None):
+        has_draft = (
+            isinstance(scheduler.speculation, Speculation) and scheduler.speculation.is_named
+        )
+        if runners.native is None and (lengths is None or not (engine.pool or has_draft)):
             return runners.reason
         if (reason := runners.why_unfit(cache)) or lengths == [ids.shape[1]]:
             return reason
         if lengths is None:
-            is_simple = len(ids) == 1 and (mask is None or mask.all()) and not runners.usual_length
+            is_simple = (
+                len(ids) == 1 and (mask is None or mask.all()) and not runners.rotation.usual_length
+            )
             return "" if is_simple else "a batch or padding comes with a cache or other inputs"
         plan, is_shown = scheduler.room.plan, options["generation_config"].return_dict_in_generate
         can_join = stacking.can_stack(cache) and not (plan and plan.kv_format)
@@ -124,13 +147,24 @@ class GenerateCall:
         self._forward_steps = 0
         self._sequences: list[Sequence] = []
         self._live: list[int] = []
+        self._queues: list[_Queue] = []
 
     @property
     def _cache(self) -> Any:
         return self._kwargs[cache_argument()]
 
-    def begin(self, most_tokens: int, *, is_watched: bool) -> None:
-        """`is_watched` says whether code of the user's runs between the tokens."""
+    def begin(
+        self, most_tokens: int, sampler: Sampler, ends: set[int] | None, *, is_watched: bool
+    ) -> None:
+        """With `ends`, each sample runs by itself until one of those, for `next_column`.
+
+        `is_watched` says whether code of the user's runs between the tokens.
+        """
+        self._sampler, self._ends = sampler, ends
+        if len(self._ids) > 1 and ends is None:
+            self._scheduler.speculation = None
+        elif isinstance(self._scheduler.speculation, Speculation):
+            self._scheduler.speculation.is_watched = is_watched
         width, is_users = self._ids.shape[1], is_users_cache(self._cache)
         self._new_tokens, self._shows_each_token = most_tokens - width, is_watched and is_users
         self._is_watched = is_watched
@@ -151,6 +185,13 @@ class GenerateCall:
         logits[self._live] = found
         return logits
 
+    def next_column(self) -> list[int]:
+        while not all(self._queues[row] for row in self._live):
+            self._scheduler.advance()
+            if error := next((each.error for each in self._sequences if each.error), None):
+                raise error
+        return [queue.popleft() if queue else 0 for queue in self._queues]
+
     def append(self, tokens: list[int]) -> None:
         for row in self._live:
             self._sequences[row].append(tokens[row])
@@ -163,7 +204,7 @@ class GenerateCall:
 
     def drop(self, is_finished: list[bool]) -> None:
         for row in self._live:
-            self._sequences[row].is_done = is_finished[row]
+            self._sequences[row].is_done |= is_finished[row]
         self._live = [row for row in self._live if not is_finished[row]]
 
     def finish(self, length: int) -> Any:
@@ -179,6 +220,10 @@ class GenerateCall:
         return self._cache
 
     def _add(self, sequence: Sequence) -> None:
+        sequence.sampler = self._sampler
+        if self._ends is not None:
+            sequence.listener = queue = _Queue(self._ends)
+            self._queues.append(queue)
         self._live.append(len(self._sequences))
         self._sequences.append(sequence)
         self._scheduler.waiting.append(sequence)

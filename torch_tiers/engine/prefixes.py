@@ -39,9 +39,7 @@ class Prefixes:
         """
         if sequence.owner is None or self._runners.why_uncut():
             return None
-        if sequence.is_long and "dynamic" in str(
-            self._engine.model.config.get_text_config().rope_parameters
-        ):
+        if sequence.is_long and self._runners.rotation.is_dynamic:
             return None
         engine, plan = self._engine, self._room.plan
         if (

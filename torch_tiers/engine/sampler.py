@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,7 +75,12 @@ class Sampler:
         is_usual = scores.dtype is torch.float32 and not scores.requires_grad
         if not self._is_random:
             return (scores.numpy() if is_usual else scores).argmax(1).tolist()
-        if self._count and is_usual and (drawn := self._draw_narrowly(scores)):
+        if (
+            self._count
+            and is_usual
+            and _draws_as_torch()
+            and (drawn := self._draw_narrowly(scores))
+        ):
             return drawn
         for warper in self._warpers:
             scores = warper(None, scores)
@@ -95,9 +102,43 @@ class Sampler:
             if own[is_kept].min() in own[~is_kept]:
                 return None  # Which of two equal tokens a cut keeps, only the whole sort can tell.
             chances.append((tokens, narrow.softmax(-1).numpy()[0]))
-        times = torch.empty_like(scores).exponential_(1, generator=self._generator).numpy()
-        pairs = zip(chances, times, strict=True)
-        return [int(tokens[(own / time[tokens]).argmax()]) for (tokens, own), time in pairs]
+        draws = _draws(scores.shape, self._generator)
+        pairs = zip(chances, draws, strict=True)
+        return [int(tokens[(own / _times(row[tokens])).argmax()]) for (tokens, own), row in pairs]
+
+    @property
+    def temperature(self) -> float:
+        """0 if it takes the likeliest token."""
+        steps = *self._processors, *self._warpers
+        own = (step for step in steps if type(step) is transformers.TemperatureLogitsWarper)
+        return math.prod(step.temperature for step in own) if self._is_random else 0.0
+
+    def coming_times(self, vocabulary: int) -> Iterator[Callable[[list[int]], np.ndarray]]:
+        """For each token to come, the times of any tokens in its race. Its stream stays as it is."""
+        copy = torch.Generator().set_state((self._generator or torch.default_generator).get_state())
+        while _draws_as_torch():
+            (row,) = _draws((1, vocabulary), copy)
+            yield lambda tokens, row=row: _times(row[tokens])  # type: ignore[misc]
+
+
+def _draws(shape: Sequence[int], generator: torch.Generator | None) -> np.ndarray:
+    return (
+        torch.empty(shape, dtype=torch.float64, device="cpu").uniform_(generator=generator).numpy()
+    )
+
+
+def _times(draws: np.ndarray) -> np.ndarray:
+    return -np.log1p(-draws).astype(np.float32)
+
+
+@functools.cache
+def _draws_as_torch() -> bool:
+    """Whether torch's times are these, which spare the logarithms of tokens that cannot win."""
+    ours, theirs = (torch.Generator().manual_seed(0) for _ in range(2))
+    expected = torch.empty(100, dtype=torch.float32, device="cpu").exponential_(generator=theirs)
+    return np.allclose(_times(_draws([100], ours)), expected) and ours.get_state().equal(
+        theirs.get_state()
+    )
 
 
 def _takes_two(step: Any) -> bool:

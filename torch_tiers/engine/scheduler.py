@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterator
 from typing import Protocol
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache
 
 from torch_tiers._base import transformers_private
 from torch_tiers.engine.engine import Engine
@@ -26,12 +27,15 @@ _log = logging.getLogger(__name__)
 _SHARED_PROMPT_ROWS = 512
 
 
-class Speculation(Protocol):
+class Guessing(Protocol):
     def grow(self, parts: list[Rows], runners: Runners) -> None:
         """May turn parts that are one next token into trees of guesses."""
 
-    def learn(self, part: Rows) -> None:
-        """The sequence has taken its tokens from the logits of this part."""
+    def learn(self, parts: list[Rows], logits: Tensor, seconds: float) -> None:
+        """Their sequences have taken tokens from these logits, which took so long."""
+
+    def is_stale(self, runners: Runners) -> bool:
+        """Whether the logits of the last pass's guesses may no longer be the model's."""
 
     def forget(self, sequence: Sequence) -> None: ...
 
@@ -40,9 +44,9 @@ class Scheduler:
     """It serves one thread. Up to `most_running` sequences share its passes, and others wait."""
 
     def __init__(
-        self, engine: Engine, most_running: int, speculation: Speculation | None = None
+        self, engine: Engine, most_running: int, speculation: Guessing | None = None
     ) -> None:
-        self.engine, self.most_running, self._speculation = engine, most_running, speculation
+        self.engine, self.most_running, self.speculation = engine, most_running, speculation
         self.room = Room(engine.model)
         self.runners = Runners(engine, self.room)
         self._prefixes = Prefixes(engine, self.room, self.runners)
@@ -52,6 +56,8 @@ class Scheduler:
         """Whether a sequence also waits while its cache would crowd out the weights."""
         self._parts: list[Rows] = []
         """Those of the last pass, until their tokens are counted."""
+        self._result: tuple[Tensor, float] | None = None
+        """Its logits and its seconds."""
         self._threads, self._has_worked = TorchThreads(), False
 
     @contextlib.contextmanager
@@ -89,13 +95,14 @@ class Scheduler:
             self.tidy()
 
     def logits(self, sequences: list[Sequence]) -> Tensor:
-        """[sequences, vocabulary] for the next token of each, which the caller then appends."""
+        """[sequences, vocabulary] for the next token of each, which the caller then appends.
+
+        They go in step, so guesses serve only one that is alone.
+        """
         self._notice_change()
-        while lacking := [each for each in sequences if each.next_logits is None]:
-            if len(lacking) < len(sequences) and any(part.parents for part in self._parts):
-                for sequence in sequences:  # Guesses that only some have met would hold these up.
-                    if sequence.is_guessed:
-                        sequence.drop_logits()
+        if self.speculation and sequences[0].is_guessed and self.speculation.is_stale(self.runners):
+            sequences[0].drop_logits()
+        while [each for each in sequences if each.next_logits is None]:
             self.step(is_checked=True)
             for sequence in sequences:
                 if sequence.error is not None:
@@ -126,13 +133,14 @@ class Scheduler:
             return
         self._threads.adapt()
         try:
-            if self._speculation is not None:
-                self._speculation.grow(parts, self.runners)
+            if self.speculation is not None:
+                self.speculation.grow(parts, self.runners)
             self.run_pass(parts)
         except Exception as error:
             self._recover([part.sequence for part in parts], error)
 
     def run_pass(self, parts: list[Rows]) -> None:
+        start_s = time.perf_counter()
         try:
             logits, row, note = self.runners.run(parts), 0, self.engine.note
         except BaseException:
@@ -144,7 +152,7 @@ class Scheduler:
             own = logits if len(parts) == 1 else logits[row : (row := row + part.wanted)]
             part.sequence.take_result(part, own)
             note["computed_tokens"] += len(part.tokens)
-        self._parts = parts
+        self._parts, self._result = parts, (logits, time.perf_counter() - start_s)
 
     def tidy(self) -> None:
         """Counts the last pass's tokens, and lets go of the sequences that have ended."""
@@ -154,8 +162,9 @@ class Scheduler:
         for part in parts:
             sequence = part.sequence
             sequence.computed += len(part.path(sequence.accepted) if part.parents else part.tokens)
-            if self._speculation is not None and part.wanted:
-                self._speculation.learn(part)
+        result, self._result = self._result, None
+        if self.speculation is not None and parts and result is not None:
+            self.speculation.learn(parts, *result)
         for sequence in [each for each in self.running + self.waiting if each.is_over]:
             self._release(sequence)
 
@@ -194,7 +203,7 @@ class Scheduler:
         for sequence in list(self.waiting):
             if len(self.running) >= self.most_running or not self._has_room(sequence):
                 return
-            sequence.is_long = self._is_long(sequence)
+            sequence.is_long = self.runners.rotation.is_long(sequence)
             try:
                 if not self._prefixes.should_wait(sequence, self.running):
                     self.waiting.remove(sequence)
@@ -223,26 +232,31 @@ class Scheduler:
     def _restart(self, sequence: Sequence) -> None:
         """Its tokens stay, and are computed again."""
         self.runners.settle(sequence)
-        if self._speculation is not None:
-            self._speculation.forget(sequence)  # It may be the draft that has failed.
+        if self.speculation is not None:
+            self.speculation.forget(sequence)  # It may be the draft that has failed.
         if sequence.is_shared:
             sequence.cache.layers[:] = DynamicCache(config=self.engine.model.config).layers
         else:
             sequence.cache = None
         sequence.computed, sequence.snapshots, sequence.marks = 0, {}, []
         sequence.reused = 0
-        sequence.scope, sequence.is_torn, sequence.is_long = None, False, self._is_long(sequence)
+        sequence.scope, sequence.is_torn, sequence.is_long = (
+            None,
+            False,
+            self.runners.rotation.is_long(sequence),
+        )
         self._start(sequence)
-
-    def _is_long(self, sequence: Sequence) -> bool:
-        return len(sequence.tokens) > (self.runners.usual_length or torch.inf)
 
     def _compose(self) -> list[Rows]:
         parts, prompts = [], []
         for sequence in [each for each in self.running if each.is_suspect][:1] or self.running:
             if sequence.computed == len(sequence.tokens):
                 continue
-            if self.runners.usual_length and not sequence.is_long and self._is_long(sequence):
+            if (
+                self.runners.rotation.usual_length
+                and not sequence.is_long
+                and self.runners.rotation.is_long(sequence)
+            ):
                 self._grow_long(sequence)
             if sequence.marks and sequence.computed >= sequence.marks[0]:
                 self._take_snapshot(sequence)
@@ -265,21 +279,14 @@ class Scheduler:
                 stop = min(end, sequence.computed + left)
                 tokens = sequence.tokens[sequence.computed : stop].tolist()
                 parts.append(Rows(sequence, tokens, wanted=stop == len(sequence.tokens)))
-                if (size := min(len(tokens), self.runners.chunk_rows(left))) < len(
-                    sequence.tokens
-                ) - sequence.computed:
+                size = min(len(tokens), self.runners.chunk_rows(left))
+                if sequence.computed + size < len(sequence.tokens):
                     self.room.note_chunks(size, is_first=sequence.computed == sequence.reused)
                 left -= len(tokens)
         return parts
 
     def _grow_long(self, sequence: Sequence) -> None:
-        """Its angles change. Phi's own code then computes it again, and other models' does not."""
-        model = self.engine.model
-        has_own_way = (
-            type(model).prepare_inputs_for_generation
-            is not GenerationMixin.prepare_inputs_for_generation
-        )
-        if has_own_way and hasattr(model.config, "original_max_position_embeddings"):
+        if self.runners.rotation.recomputes:
             return self._restart(sequence)
         self.runners.settle(sequence)
         sequence.stop_sharing()
@@ -327,8 +334,8 @@ class Scheduler:
         (self.running if was_running else self.waiting).remove(sequence)
         try:
             self.runners.settle(sequence)
-            if self._speculation is not None:
-                self._speculation.forget(sequence)
+            if self.speculation is not None:
+                self.speculation.forget(sequence)
             if was_running and not sequence.is_torn and sequence.error is None:
                 with self._sparing(sequence):
                     self._prefixes.keep(sequence)

@@ -37,6 +37,8 @@ class Sequence:
         self.tokens, self.most_tokens = array("q", tokens), most_tokens
         self.prompt_tokens = len(self.tokens)
         self.sampler, self.listener, self.owner = sampler, listener, owner
+        self.teacher = owner or ""
+        """Whose drafters it teaches and is guessed by, also once it shares no prefix."""
         self.cache: Any = None
         self.computed = self.reused = 0
         self.position_offset = 0
@@ -78,7 +80,9 @@ class Sequence:
 
     def take_result(self, rows: Rows, logits: Tensor) -> None:
         self.last, self.logits, self.accepted = rows, logits, 0
-        self._row = 0 if rows.wanted and not self.is_torn else None
+        self._row = (
+            (0 if rows.parents else rows.wanted - 1) if rows.wanted and not self.is_torn else None
+        )
         self.is_suspect &= not rows.wanted
 
     @property
@@ -88,7 +92,7 @@ class Sequence:
     @property
     def is_guessed(self) -> bool:
         """Whether it has the next logits thanks to a guess."""
-        return bool(self._row)
+        return bool(self._row and self.last and self.last.parents)
 
     @property
     def next_logits(self) -> Tensor | None:
@@ -116,7 +120,16 @@ class Rows:
     wanted: int = 1
     """For how many of the last rows logits are wanted."""
     parents: list[int] | None = None
-    """For guesses: the row that each follows. The first is the sequence's last token, with -1."""
+    """For guesses: the row that each follows, or -1 for one that follows the cache."""
+    known: int = 0
+    """How many rows of the tree earlier passes have run. `parents` covers those too."""
+    tree_rows: int = 0
+    """How large later passes may make the tree."""
+
+    @property
+    def room(self) -> int:
+        """The places that it needs in the cache."""
+        return max(self.known + len(self.tokens), self.tree_rows)
 
     def child(self, row: int, token: int) -> int | None:
         pairs = enumerate(zip(self.parents or (), self.tokens, strict=False))

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from torch_tiers._base.code_reach import Reach
 from torch_tiers._base.torch_private import child_table, dict_version, tensor_tables
 from torch_tiers.fusion import linear
+from torch_tiers.storage.buffers import bytes_of
 
 _code_of = attrgetter("__code__")
 
@@ -47,3 +49,21 @@ class Stamp:
         versions = [*map(dict_version, self._tables)]
         # Any new hook takes the next number.
         return RemovableHandle.next_id, versions, [*map(id, map(_code_of, self._functions))]
+
+
+class Values:
+    """The bytes of some small tensors. A write through `.data` leaves no other trace."""
+
+    MOST_BYTES = 4 << 20
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        flat = [each.detach().contiguous().view(-1) for each in tensors]
+        self.are_too_many = sum(each.nbytes for each in flat) > self.MOST_BYTES
+        self._views = [bytes_of(each.view(torch.uint8)) for each in flat if not self.are_too_many]
+        self.renew()
+
+    def renew(self) -> None:
+        self._bytes = b"".join(self._views)
+
+    def are_unchanged(self) -> bool:
+        return b"".join(self._views) == self._bytes

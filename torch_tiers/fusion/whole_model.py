@@ -7,6 +7,8 @@ import functools
 import re
 from typing import Any
 
+from torch import Tensor, nn
+
 from torch_tiers._base.mixins import mixins_of
 from torch_tiers._base.torch_private import forward_hook_tables
 from torch_tiers._base.transformers_private import CAPTURING_HOOKS_MODULE
@@ -20,6 +22,7 @@ from torch_tiers.fusion.pattern import require
 from torch_tiers.fusion.stamp import Stamp
 from torch_tiers.fusion.watch import Watch
 from torch_tiers.quant.parameters import stored_bytes
+from torch_tiers.quant.tensor import weight_of
 
 _IDLE_HOOKS = CAPTURING_HOOKS_MODULE, "torch_tiers."
 _PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
@@ -67,6 +70,17 @@ class WholeModel:
         inside = (part for each in self._fused for part in each.modules())
         reaches = (watch.reach for watch in (self._watch, *watches))
         self.stamp = Stamp([model, *self._others, *inside], reaches)
+
+    def plain_weights(self) -> list[Tensor]:
+        parts = *self._fused, self.embedding.module, self.head.module
+        return [w for part in parts for w in part.parameters() if weight_of(w) is None]
+
+    @functools.cached_property
+    def is_native_throughout(self) -> bool:
+        """Whether torch multiplies nothing. Its sums may depend on how many rows there are."""
+        projections = (part for part in self.stack.children() if isinstance(part, nn.Linear))
+        weights = (weight_of(part.weight) for part in projections)
+        return self.head.is_native and all(w and w.layout.format.can_fuse for w in weights)
 
     def still_fits(self, model: Any) -> bool:
         """Looks at everything. Raises `NotFusable` for what may pass, such as a hook."""

@@ -155,7 +155,7 @@ class Context(ctypes.Structure):
 
 
 class SequenceRows(ctypes.Structure):
-    _fields_ = _fields("batch tokens advanced parents accepted contexts context_count")
+    _fields_ = _fields("batch tokens advanced parents known accepted contexts context_count")
 
 
 class Batch(ctypes.Structure):

@@ -256,6 +256,7 @@ class Weight:
     def _note_write(self) -> None:
         self.record.was_written = True
         self.version += 1
+        holds.release_all()
 
     def _own_blob(self) -> Blob:
         self._note_write()

@@ -7,13 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from torch_tiers.engine.engine import Engine
-from torch_tiers.engine.prefill import chunks
 from torch_tiers.engine.room import Room
+from torch_tiers.engine.rotation import Rotation
 from torch_tiers.engine.runners import Runner
 from torch_tiers.engine.runners.module import ModuleRunner
 from torch_tiers.engine.runners.native import NativeRunner
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.fusion.not_fusable import NotFusable
+from torch_tiers.kv.snapshot import can_cut
 
 
 class Runners:
@@ -21,9 +22,8 @@ class Runners:
 
     def __init__(self, engine: Engine, room: Room) -> None:
         self._engine, self._room = engine, room
-        self.usual_length = chunks.usual_length(engine.model)
-        """Past it, a sequence's angles depend on its length."""
-        self.module = ModuleRunner(engine.model, room, self.usual_length)
+        self.rotation = Rotation.of(engine.model)
+        self.module = ModuleRunner(engine.model, room, self.rotation.usual_length)
         self.native: NativeRunner | None = None
         self.last: Runner = self.module
         self.reason = ""
@@ -38,13 +38,20 @@ class Runners:
         if self.native is not None:
             self.native.settle_all()
         try:
-            self.native = NativeRunner(self._engine.whole_model(), self._room, self.usual_length)
+            self.native = NativeRunner(self._engine.whole_model(), self._room, self.rotation)
         except NotFusable as reason:
             self.native, self.reason = None, str(reason)
 
     def why_uncut(self) -> str | None:
         """None if a sequence may go on from any part of itself."""
         return None if self.native else self.module.why_uncut()
+
+    def takes_chains(self, sequence: Sequence) -> bool:
+        """Whether the module runner can take back a guess."""
+        layers = [None] if self.why_uncut() else sequence.cache.layers
+        return all(
+            layer is not None and can_cut(layer, sequence.most_tokens + 1) for layer in layers
+        )
 
     def why_unfit(self, cache: Any) -> str:
         """Why the native runner cannot take a caller's cache, if it cannot."""

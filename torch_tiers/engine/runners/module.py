@@ -76,6 +76,7 @@ class ModuleRunner:
         sequence = part.sequence
         return (
             len(part.tokens) == part.wanted == 1 <= sequence.computed
+            and not part.known
             and len(sequence.tokens) <= (self._usual_length or torch.inf)
             and {"position_ids", "attention_mask"} <= self._takes.keys()
             and stacking.can_stack(sequence.cache)
@@ -83,7 +84,7 @@ class ModuleRunner:
 
     def _run_alone(self, part: Rows) -> Tensor:
         sequence, model = part.sequence, self._model
-        tokens = [*sequence.tokens[: sequence.computed], *part.tokens]
+        tokens = [*sequence.tokens[: sequence.computed], *[0] * part.known, *part.tokens]
         ids = torch.tensor([tokens], device=model.device)
         positions = torch.arange(len(tokens), device=ids.device)[None] + sequence.position_offset
         options = self._options(sequence.cache, torch.ones_like(ids), positions, part.wanted or 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 from typing import Any
 
@@ -11,12 +12,14 @@ from torch import Tensor
 
 from torch_tiers._base.units import round_up
 from torch_tiers.engine.room import Room
+from torch_tiers.engine.rotation import Rotation
 from torch_tiers.engine.runners.native_call import HeadPass, NativeBatch, OneCall
 from torch_tiers.engine.runners.page_table import PageTable
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.fusion.ends import layer_inputs
 from torch_tiers.fusion.execute import ctrl_c_held_back, execute
 from torch_tiers.fusion.executor import why_slower
+from torch_tiers.fusion.stamp import Values
 from torch_tiers.fusion.whole_model import WholeModel
 from torch_tiers.kernels.decoder import MOST_TREE_ROWS, Floats, Pass
 from torch_tiers.storage import pages
@@ -33,18 +36,21 @@ _SETTLING_REVIEWS = 4
 
 
 class NativeRunner:
-    def __init__(self, whole: WholeModel, room: Room, usual_length: int | None) -> None:
-        """Past `usual_length`, angles depend on a sequence's length."""
-        self._whole, self._room, self._usual_length = whole, room, usual_length
+    def __init__(self, whole: WholeModel, room: Room, rotation: Rotation) -> None:
+        self._whole, self._room, self._length_limit = whole, room, rotation.limit
         self._tables: dict[Sequence, PageTable] = {}
         self._call: OneCall | None = None
         self._reviews_left = _SETTLING_REVIEWS
         self._modules = [*whole.blocks, whole.head.module]
         self._binding = whole.programs.bind(self._modules)[1]
         # A rotary module may write to itself, which must not count as a change to the model.
-        rotaries = {each.rotary.module for each in whole.inputs if each.rotary and usual_length}
+        rotaries = {
+            each.rotary.module for each in whole.inputs if each.rotary and rotation.usual_length
+        }
         copies = {module: copy.deepcopy(module) for module in rotaries}
         self._inputs = [each.using(copies) for each in whole.inputs]
+        modules = {each.rotary.module for each in whole.inputs if each.rotary}
+        self._rotaries = Values(buffer for module in modules for buffer in module.buffers())
         self._stamped = whole.stamp.read()
         self._has_floats = bool(whole.matches[0].executor.bind(whole.blocks[:1])[1].float_dtypes)
         self._dtype, self._width = self._binding.dtype, whole.head.norm_pattern.width
@@ -55,7 +61,26 @@ class NativeRunner:
         self._row_bytes = (2 * self._width + 4 * sum(widths)) * self._dtype.itemsize
 
     def is_current(self) -> bool:
-        return self._whole.stamp.read() == self._stamped
+        return self._whole.stamp.read() == self._stamped and self._rotaries.are_unchanged()
+
+    def has_held_weights(self) -> bool:
+        """Whether no weight has moved or been written since the last pass."""
+        return self._call is not None and self._call.hold() is not None
+
+    def plain_values(self) -> Values:
+        """Those of the weights that are ordinary tensors, as they are now."""
+        return Values(self._whole.plain_weights())
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a row's bits are the same among any others."""
+        return self._whole.is_native_throughout
+
+    @functools.cached_property
+    def most_scored_rows(self) -> int:
+        """How many rows may have logits at once."""
+        row_bytes = self._logit_bytes + self._binding.workspace_bytes(8) // 8
+        return min(self._room.pass_bytes() // 2 // row_bytes, MOST_TREE_ROWS)
 
     def why_unfit(self, cache: Any) -> str:
         windows = {
@@ -124,17 +149,18 @@ class NativeRunner:
             self.settle(sequence)
 
     def _has_table(self, part: Rows) -> bool:
-        table, count = self._tables.get(part.sequence), len(part.tokens)
+        table, count = self._tables.get(part.sequence), part.room
         fits = table is not None and part.sequence.computed + count <= table.end
         return fits and table is not None and (not part.parents or count <= table.tree_rows)
 
     def _table_tokens(self, part: Rows) -> int:
-        sequence, count = part.sequence, len(part.tokens)
+        sequence, count = part.sequence, part.room
         end = min(sequence.computed + count + _TOKENS_AHEAD, sequence.most_tokens)
-        return max(min(end, self._usual_length or end) - sequence.computed, count)
+        end = min(end, self._length_limit(sequence) or end)
+        return max(end - sequence.computed, count)
 
     def _open_table(self, part: Rows) -> None:
-        sequence, tree_rows = part.sequence, round_up(len(part.parents or ()), 8)
+        sequence, tree_rows = part.sequence, round_up(part.room, 8) if part.parents else 0
         extent = sequence.computed, self._table_tokens(part), tree_rows
         table = PageTable(self._whole, self._inputs, self._room, sequence, *extent)
         table.open(range(len(self._whole.blocks)), self._dtype)
@@ -257,4 +283,4 @@ def _live_runs(chunk: list[_Piece]) -> list[list[_Piece]]:
 
 def _positions(part: Rows) -> list[int]:
     start, rows = part.sequence.computed + part.sequence.position_offset, range(len(part.tokens))
-    return [start + (len(part.path(row)) - 1 if part.parents else row) for row in rows]
+    return [start + (len(part.path(part.known + row)) - 1 if part.parents else row) for row in rows]

@@ -43,7 +43,9 @@ class NativeBatch:
         for part, table, parents in zip(parts, tables, self._parents, strict=True):
             advanced = max(part.sequence.computed - table.start, 0)
             tree = parents.buffer_info()[0] if parents else 0
-            fields.append(SequenceRows(1, len(part.tokens), advanced, tree, 0, *table.contexts))
+            fields.append(
+                SequenceRows(1, len(part.tokens), advanced, tree, part.known, 0, *table.contexts)
+            )
             spilled += table.spilled
         self.point_at(fields)
         return spilled
@@ -116,8 +118,7 @@ class OneCall:
 
     def accept(self) -> None:
         for part, fields in zip(self._parts, self._batch.sequences, strict=True):
-            fields.accepted = max(part.sequence.accepted, 0) if part.parents else 0
-            fields.parents *= part.sequence.accepted >= 0  # Then no row stays.
+            fields.accepted = part.sequence.accepted if part.parents else 0
         self._binding.programs[0].native.accept(self._headless)
 
     def _bind_table(self, whole: WholeModel) -> Binding | None:

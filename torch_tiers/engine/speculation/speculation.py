@@ -1,0 +1,209 @@
+"""Guesses for the passes of one scheduler, and learns from what comes of them."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from typing import Any
+
+from torch import Tensor
+
+from torch_tiers.engine.drafters import Drafter, Node, likeliest, temperature_of
+from torch_tiers.engine.drafters.draft_model import DraftModel
+from torch_tiers.engine.drafters.matches import Matches
+from torch_tiers.engine.drafters.runners_up import RunnersUp
+from torch_tiers.engine.engine import Engine, longest_context
+from torch_tiers.engine.room import Room
+from torch_tiers.engine.runners.choice import Runners
+from torch_tiers.engine.sequence import Rows, Sequence
+from torch_tiers.engine.speculation import trees
+from torch_tiers.engine.speculation.costs import WIDTHS, Costs
+from torch_tiers.engine.speculation.memory import KEY, Drafting, Learnt
+from torch_tiers.engine.speculation.trees import Tree
+from torch_tiers.fusion.stamp import Values
+
+# Before any is measured: the rows of a pass that are free, and what each further one adds to it.
+_FIRST_COSTS = {
+    **{("resident", "dense"): (2, 0.12), ("resident", "mixture"): (1, 0.5)},
+    **{("streamed", "dense"): (12, 0.025), ("streamed", "mixture"): (1, 0.7)},
+}
+# So many rows of a streamed prompt also go through the head, for their runners-up.
+_TEACHING_ROWS = 64
+# A look at a sampler's coming draws takes a fifth of a millisecond for each token.
+_SLOW_PASS_S = 0.02
+_LONGEST_REST, _BEARABLE_SHARE = 32, 0.01
+
+
+class Speculation:
+    @classmethod
+    def of(cls, engine: Engine, draft: Any = None, *, is_asked: bool = False) -> Speculation | None:
+        """With the model's own draft unless one is given. None if it is off, and not asked for."""
+        setting = vars(engine.model).get(KEY) or Drafting()
+        if not (setting.is_on or is_asked or draft is not None):
+            return None
+        return cls(engine, setting.draft if draft is None else draft)
+
+    def __init__(self, engine: Engine, draft: Any) -> None:
+        model, self._engine, self._room = engine.model, engine, Room(engine.model)
+        self._vocabulary = len(model.get_input_embeddings().weight)
+        self._longest = longest_context(model) or 1 << 60
+        self.models: list[Drafter] = [] if draft is None else [DraftModel(draft, self._vocabulary)]
+        """The drafters that need passes of their own."""
+        self.is_named = draft is not None
+        self.is_watched = False
+        """Whether code of the user's runs between two tokens of one pass."""
+        self._values: tuple[object, Values] | None = None
+        self._own: dict[Sequence, tuple[Learnt, list[Drafter]]] = {}
+        self._trees: dict[Sequence, Tree] = {}
+        self._costs: Costs | None = None
+        self._rest = self._resting = 0
+        self._spent_s = 0.0
+
+    def grow(self, parts: list[Rows], runners: Runners) -> None:
+        self._trees, start_s = {}, time.perf_counter()
+        self._costs = costs = self._costs_of(runners)
+        if costs is None:
+            return
+        if any(len(part.tokens) > 1 or not part.wanted for part in parts):
+            return self._teach(parts, runners)
+        if self._resting or len(parts) > WIDTHS[-2] or not costs.seconds:
+            self._resting = max(self._resting - 1, 0)
+            return
+        self._trees = {part.sequence: self._plant(part.sequence, runners, costs) for part in parts}
+        planted = [*self._trees.values()]
+        for drafter in {id(each): each for tree in planted for each in tree.drafters}.values():
+            drafter.begin([tree.root for tree in planted if drafter in tree.drafters])
+        trees.grow(planted, costs.relative(), costs.seconds, self._most_rows(runners))
+        for part, tree in zip(parts, planted, strict=True):
+            if len(tree.nodes) > 1:
+                rows = {node: row for row, node in enumerate(tree.nodes)}
+                part.tokens, part.wanted = [node.token for node in tree.nodes], len(rows)
+                part.parents = [-1 if node.parent is None else rows[node.parent] for node in rows]
+        self._spent_s = time.perf_counter() - start_s
+
+    def is_stale(self, runners: Runners) -> bool:
+        if not self.is_watched or runners.native is None:
+            return self.is_watched and self._engine.identity.is_touched()
+        is_same = self._values is not None and self._values[1].are_unchanged()
+        return not (is_same and runners.native.has_held_weights())
+
+    def learn(self, parts: list[Rows], logits: Tensor, seconds: float) -> None:
+        if (costs := self._costs) is None:
+            return
+        rows, start_s, row = sum(len(part.tokens) for part in parts), time.perf_counter(), 0
+        is_prompt = any(len(part.tokens) > 1 and not part.parents for part in parts)
+        if is_prompt or rows > WIDTHS[-1]:
+            costs.interrupt()
+        else:
+            costs.add(rows, seconds)
+        for part in parts if is_prompt or self._trees else ():
+            self._learn_from(part, logits.numpy()[row : (row := row + part.wanted)])
+        if self._trees:
+            spent_s = self._spent_s + time.perf_counter() - start_s
+            is_wasted = rows == len(parts) and spent_s > _BEARABLE_SHARE * seconds
+            self._rest = min(2 * self._rest + 1, _LONGEST_REST) if is_wasted else 0
+            # It rests only as long as it takes to make the waste bearable.
+            self._resting = min(self._rest // 4, int(spent_s / (_BEARABLE_SHARE * seconds)))
+
+    def forget(self, sequence: Sequence) -> None:
+        for drafter in self._own.pop(sequence, (None, self.models))[1]:
+            drafter.forget(sequence)
+
+    def _costs_of(self, runners: Runners) -> Costs | None:
+        """None where guesses could change a result, unless the user has named a draft."""
+        native, note = runners.native, self._engine.note
+        reason = None
+        if not self.is_named and (native is None or not native.is_exact):
+            reason = "results would agree only to rounding"
+        elif self.is_watched and native is not None:
+            if (
+                self._values is None
+                or self._values[0] is not native
+                or not native.has_held_weights()
+            ):
+                self._values = native, native.plain_values()
+            self._values[1].renew()
+            reason = (
+                "your code could write to large weights" if self._values[1].are_too_many else None
+            )
+        if reason is not None:
+            note["not_drafting"] = reason
+            return None
+        if self._costs is not None:
+            return self._costs
+        note.pop("not_drafting", None)
+        kind = (
+            ("resident", "streamed")[self._room.is_streamed],
+            ("dense", "mixture")[self._engine.is_mixture],
+        )
+        return self._engine.drafting.costs.setdefault(kind, Costs(*_FIRST_COSTS[kind]))
+
+    def _most_rows(self, runners: Runners) -> int:
+        return WIDTHS[-1] if runners.native is None else runners.native.most_scored_rows
+
+    def _teach(self, parts: list[Rows], runners: Runners) -> None:
+        if (
+            runners.native is not None
+            and self._room.is_streamed
+            and len(parts) == 1 == parts[0].wanted
+        ):
+            parts[0].wanted = min(len(parts[0].tokens), _TEACHING_ROWS, self._most_rows(runners))
+
+    def _drafters_of(self, sequence: Sequence) -> tuple[Learnt, list[Drafter]]:
+        if sequence not in self._own:
+            learnt = self._engine.drafting.of(sequence.teacher)
+            # As for prefixes, one call's text serves the next only if the user has asked for that.
+            matches = Matches(learnt.texts if self._engine.pool is not None else None)
+            self._own[sequence] = learnt, [matches, RunnersUp(learnt.table), *self.models]
+        return self._own[sequence]
+
+    def _plant(self, sequence: Sequence, runners: Runners, costs: Costs) -> Tree:
+        learnt, drafters = self._drafters_of(sequence)
+        end = min(
+            sequence.most_tokens - 1, self._longest, runners.rotation.limit(sequence) or 1 << 60
+        )
+        is_chain, is_random = runners.native is None, temperature_of(sequence) > 0
+        depth = 0 if is_chain and not runners.takes_chains(sequence) else end - len(sequence.tokens)
+        root = Node(sequence, sequence.tokens[-1])
+        tree = Tree(root, drafters, learnt.acceptance[is_random], depth, is_chain)
+        if is_random and sequence.sampler is not None and costs.seconds > _SLOW_PASS_S:
+            tree.coming_times = sequence.sampler.coming_times(self._vocabulary)
+        return tree
+
+    def _learn_from(self, part: Rows, logits: Any) -> None:
+        sequence, temperature = part.sequence, temperature_of(part.sequence)
+        if sequence.is_torn or sequence.error is not None:
+            return
+        if (tree := self._trees.get(sequence)) is None:
+            tokens = [
+                0,
+                *sequence.tokens[max(sequence.computed - part.wanted - 1, 0) : sequence.computed],
+            ]
+            rows = [(pair, True) for pair in itertools.pairwise(tokens[-part.wanted - 1 :])]
+        else:
+            path = [
+                tree.nodes[row] for row in (part.path(sequence.accepted) if part.parents else [0])
+            ]
+            self._score(tree, path)
+            before = sequence.tokens[max(sequence.computed - len(path) - 1, 0)]
+            pairs = ((before if n.parent is None else n.parent.token, n.token) for n in tree.nodes)
+            rows = [(pair, node in path) for pair, node in zip(pairs, tree.nodes, strict=True)]
+        for (pair, is_real), row in zip(rows, logits, strict=True):
+            seen = likeliest(row[: self._vocabulary], temperature)
+            for drafter in self._drafters_of(sequence)[1]:
+                drafter.learn(sequence, pair, seen, is_real)
+
+    def _score(self, tree: Tree, path: list[Node]) -> None:
+        sequence, note = tree.root.sequence, self._engine.note
+        for node, taken in zip(
+            path, sequence.tokens[sequence.computed - len(path) + 1 :], strict=False
+        ):
+            tree.acceptance.add(node.guesses, taken)
+        for node in tree.nodes[1:]:
+            assert node.parent is not None
+            claims = {name: own.get(node.token, 0) for name, own in node.parent.guesses.items()}
+            counts = note.setdefault("drafters", {}).setdefault(
+                max(claims, key=claims.__getitem__), {"drafted": 0, "accepted": 0}
+            )
+            counts["drafted"] += 1
+            counts["accepted"] += node in path

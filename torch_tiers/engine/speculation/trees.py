@@ -1,0 +1,121 @@
+"""Grows the trees of one pass, likeliest node first, to the width that pays best."""
+
+from __future__ import annotations
+
+import bisect
+import heapq
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from torch_tiers.engine.drafters import Drafter, Guesses, Node
+from torch_tiers.engine.speculation.acceptance import Acceptance
+from torch_tiers.engine.speculation.costs import WIDTHS
+
+# A small model takes so many rows in about the time of one.
+_NODES_AT_ONCE = 4
+# What looking past a node adds, of the chance that its other guesses leave open.
+_GAIN_OF_LOOKING = 0.7
+
+_Times = Callable[[list[int]], np.ndarray]
+
+
+@dataclass
+class Tree:
+    root: Node
+    drafters: list[Drafter]
+    acceptance: Acceptance
+    most_depth: int
+    is_chain: bool
+    coming_times: Iterator[_Times] | None = None
+    """Those of a sampler's races, which make its next tokens almost as sure as greedy ones."""
+    nodes: list[Node] = field(default_factory=list)
+    """Those that are checked, each after its parent."""
+    _times: list[_Times] = field(default_factory=list)
+
+    def ask(self, node: Node) -> None:
+        for drafter in self.drafters:
+            if not drafter.seconds and drafter.name not in node.guesses:
+                node.guesses[drafter.name] = drafter.guess(node)
+
+    def ranked(self, node: Node) -> list[tuple[float, int]]:
+        if node.ranked is None:
+            self.ask(node)
+            chances = self._raced(self.acceptance.chances(node.guesses), node.depth)
+            node.ranked = sorted(
+                ((chance, token) for token, chance in chances.items()), reverse=True
+            )
+        return node.ranked[:1] if self.is_chain else node.ranked
+
+    def _raced(self, chances: Guesses, depth: int) -> Guesses:
+        """The winner has the greatest chance for its time. All other tokens run as one."""
+        if self.coming_times is None or not chances:
+            return chances
+        self._times += itertools.islice(self.coming_times, max(depth + 1 - len(self._times), 0))
+        if depth >= len(self._times):
+            return chances
+        own = np.array([*chances.values()]) + 1e-9
+        speeds = own / (self._times[depth]([*chances]) + 1e-9)
+        raced = speeds**2 / (speeds**2).sum() * np.exp(-(1 - own.sum()) / speeds)
+        return dict(zip(chances, raced.tolist(), strict=True))
+
+
+def grow(trees: list[Tree], times: list[float], seconds: float, most_rows: int) -> None:
+    """`times` are those of a pass of each width, in units of `seconds`."""
+    slow = {id(each): each for tree in trees for each in tree.drafters if each.seconds}
+    rate = _choose(trees, times, most_rows)
+    for drafter in slow.values():
+        while nodes := _worth_looking_past(trees, drafter, rate * drafter.seconds / seconds):
+            drafter.look_past(nodes)
+            for node in nodes:
+                node.ranked = None
+            rate = _choose(trees, times, most_rows)
+
+
+def _choose(trees: list[Tree], times: list[float], most_rows: int) -> float:
+    """Sets each tree's nodes, and gives the tokens that they are expected to make in unit time."""
+    count, order = len(trees), itertools.count()
+    widths = [(rows, time) for rows, time in zip(WIDTHS, times, strict=True) if rows <= most_rows]
+    best_rows, best_rate = count, count / times[bisect.bisect_left(WIDTHS, count)]
+    waiting = [(-1.0, next(order), tree, tree.root) for tree in trees]
+    taken: list[tuple[Tree, Node]] = []
+    expected = 0.0
+    while waiting:
+        minus_chance, _, tree, node = heapq.heappop(waiting)
+        chance, rows = -minus_chance, len(taken)
+        # No later node is likelier than this one.
+        hopes = (
+            (expected + chance * (width - rows)) / time for width, time in widths if width > rows
+        )
+        if rows >= count and max(hopes, default=0) <= best_rate:
+            break
+        node.chance, expected = chance, expected + chance
+        taken.append((tree, node))
+        if (rate := expected / times[bisect.bisect_left(WIDTHS, rows + 1)]) > best_rate:
+            best_rows, best_rate = rows + 1, rate
+        for own, token in tree.ranked(node) if node.depth < tree.most_depth else ():
+            if token not in node.children:
+                node.children[token] = Node(node.sequence, token, node, node.depth + 1)
+            heapq.heappush(waiting, (-chance * own, next(order), tree, node.children[token]))
+    for tree in trees:
+        tree.nodes = [node for owner, node in taken[:best_rows] if owner is tree]
+    return best_rate
+
+
+def _worth_looking_past(trees: list[Tree], drafter: Drafter, least_tokens: float) -> list[Node]:
+    gains = [
+        (node.chance * (1 - max(tree.ranked(node), default=(0.0,))[0]) * _GAIN_OF_LOOKING, node)
+        for tree in trees
+        for node in tree.nodes
+        if drafter in tree.drafters
+        and drafter.name not in node.guesses
+        and node.depth < tree.most_depth
+        if node.parent is None or drafter.name in node.parent.guesses
+        if drafter.can_look_past(node)
+    ]
+    best = heapq.nlargest(_NODES_AT_ONCE, gains, key=lambda pair: pair[0])
+    # A node that the others have guessed well still stands before all that follow it.
+    gain = sum(max(own, node.chance * 0.1) for own, node in best)
+    return [node for _, node in best] if gain > least_tokens else []
