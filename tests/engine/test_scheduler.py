@@ -14,6 +14,7 @@ import torch_tiers as tt
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.runners import native
 from torch_tiers.engine.sampling import Sampling
+from torch_tiers.engine.speculation.speculation import Speculation
 from torch_tiers.kernels.decoder import Batch
 from torch_tiers.storage import Extent
 
@@ -191,7 +192,7 @@ def test_a_long_rotation_changes_neither_a_short_neighbour_nor_a_short_prefix(
 def test_a_draft_changes_no_answer_over_any_cache(name, format, tmp_path):
     model, draft = load(tmp_path, name, format=format), load(tmp_path, name, format="q4")
     draft.resize_token_embeddings(300)
-    scheduler = scheduler_of(model, speculation=DraftModel(draft, model.config.vocab_size))
+    scheduler = scheduler_of(model, speculation=Speculation.of(Engine.of(model), draft))
     first = answer(scheduler, tokens(20, 0), 24)
     second = answer(scheduler, first.prompt + first.tokens + [7, 8], 24, temperature=0.3)
     assert second.sequence.reused == 43
@@ -282,7 +283,8 @@ def test_generate_batch_gives_each_prompt_its_own_answer_under_transformers_name
 
 def test_a_draft_that_fails_in_a_guess_starts_again_with_its_request(monkeypatch):
     (model, _), (small, _) = pair(), pair()
-    scheduler = scheduler_of(model, speculation=(draft := DraftModel(small, 160)))
+    scheduler = scheduler_of(model, speculation=Speculation.of(Engine.of(model), small))
+    (draft,) = scheduler.speculation.models
     first, real, steps = answer(scheduler, tokens(9, 0), 2), draft._scheduler.runners.run, []
 
     def run(parts):

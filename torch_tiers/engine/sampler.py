@@ -114,7 +114,7 @@ class Sampler:
         return math.prod(step.temperature for step in own) if self._is_random else 0.0
 
     def coming_times(self, vocabulary: int) -> Iterator[Callable[[list[int]], np.ndarray]]:
-        """For each token to come, the times of any tokens in its race. Its stream stays as it is."""
+        """For each token to come, the times of any tokens in its race. It uses up no draw."""
         copy = torch.Generator().set_state((self._generator or torch.default_generator).get_state())
         while _draws_as_torch():
             (row,) = _draws((1, vocabulary), copy)

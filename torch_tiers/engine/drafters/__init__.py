@@ -66,14 +66,14 @@ class Drafter:
     def learn(
         self, sequence: Sequence, pair: tuple[int, int], seen: Guesses, is_real: bool
     ) -> None:
-        """What the model expects after two tokens. Unless they are real, they were a wrong guess."""
+        """What the model expects after two tokens, which are real or a wrong guess."""
 
     def forget(self, sequence: Sequence) -> None:
         """It has ended."""
 
 
 def likeliest(logits: np.ndarray, temperature: float) -> Guesses:
-    """The best tokens of one row, with the chances that a sampler of this temperature gives them."""
+    """The best tokens of one row, with their chances at this temperature."""
     top = logits.max()
     if not np.isfinite(top):
         return {}

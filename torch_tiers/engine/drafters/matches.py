@@ -17,7 +17,7 @@ _Match = tuple[int, int]
 
 
 class Matches(Drafter):
-    """It looks in the sequence itself, and in those of the same owner that it is told to remember."""
+    """It looks in the sequence itself, and in the remembered texts of the same owner."""
 
     name = "matches"
 
