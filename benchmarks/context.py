@@ -34,7 +34,8 @@ GGML_TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8}
 
 
 def load(name, **options):
-    return tt.from_pretrained(name, **{"format": "q4", "gpu": 0, "progress": False} | options)
+    options = {"format": "q4", "gpu": 0} | options
+    return tt.from_pretrained(name, progress=False, speculate=False, **options)
 
 
 def answer(name, tokens, new_tokens, **options):

@@ -3,8 +3,8 @@
     python benchmarks/engine.py [--llama-bench PATH] [--rows peer features batch] [--rounds 9]
 
 PATH is ik_llama.cpp's `llama-bench`, built natively. Both engines get the same Q4_0 file, which
-llama.cpp's quantizer makes once, and decode 128 tokens from an empty cache. The sides take turns.
-Each figure is the median of its rounds, in tokens a second.
+llama.cpp's quantizer makes once, and decode 128 tokens from an empty cache, without drafts.
+The sides take turns. Each figure is the median of its rounds, in tokens a second.
 """
 
 import argparse
@@ -55,7 +55,7 @@ def llama_bench(program, path):
 
 
 def served():
-    with server(SMALL, "--format", "q4") as (client, _):
+    with server(SMALL, "--format", "q4", "--no-speculate") as (client, _):
         while True:
             start = time.perf_counter()
             _, usage, first_s = ask(client, [user("Write a long essay on rain.")], NEW_TOKENS + 1)

@@ -82,7 +82,7 @@ def main():
     parser.add_argument("--prose", type=Path, required=True)
     parser.add_argument("--tokens", type=int, default=512)
     arguments = parser.parse_args()
-    model = tt.from_pretrained(MODEL, format="q4", progress=False)
+    model = tt.from_pretrained(MODEL, format="q4", progress=False, speculate=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     chat = tokenizer.apply_chat_template(
         [{"role": "user", "content": QUESTION}], add_generation_prompt=True, return_tensors="pt"

@@ -64,7 +64,7 @@ def answers(name, ram_mib, tokens):
     options = {"format": "q4", "ram": ram_mib and ram_mib * MiB, "context": CONTEXT}
     planned, inputs = tt.plan(name, **options).tokens_per_s, prompts(name)
     start_bytes = hardware.restart_peak()
-    model = tt.from_pretrained(name, progress=False, **options)
+    model = tt.from_pretrained(name, progress=False, speculate=False, **options)
     # A random model would repeat one token, and so pick the same experts for ever.
     varied = {} if name in (MODEL, LARGE) else {"repetition_penalty": 100.0}
     for ids in inputs:

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
+from types import SimpleNamespace
 
 import torch
 from rich.console import Console
@@ -137,9 +138,17 @@ def generate(model, ids, new_tokens, **options):
     return clock
 
 
+def undrafted(model):
+    """As with `speculate=False`. Rounds repeat one text, which drafts would soon know by heart."""
+    for module in model.modules():
+        if "generate" in vars(module):
+            vars(module)["_tiers_drafting"] = SimpleNamespace(is_on=False, draft=None)
+    return model
+
+
 def decode(model, ids, new_tokens=32, **options):
-    """Tokens a second in a real `generate` call, from its first token to its last."""
-    clock = generate(model, ids, new_tokens + 1, eos_token_id=None, **options)
+    """Tokens a second without drafts, from a real `generate` call's first token to its last."""
+    clock = generate(undrafted(model), ids, new_tokens + 1, eos_token_id=None, **options)
     return clock.tokens / clock.seconds
 
 

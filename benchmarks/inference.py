@@ -49,7 +49,7 @@ def ours(name, ram_mib, context, folder):
     rates = hardware.measure(folder)
     plan = tt.plan(name, **options)  # This also imports the model's code.
     start_bytes, start = hardware.restart_peak(), time.perf_counter()
-    model = tt.from_pretrained(name, progress=False, **options)
+    model = tt.from_pretrained(name, progress=False, speculate=False, **options)
     found = {"load_s": time.perf_counter() - start, "estimate": plan.tokens_per_s}
 
     # Experts are picked by the text, so their reads are counted on a real answer.

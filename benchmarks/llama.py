@@ -10,7 +10,6 @@ Needs `gguf`, and a native build: pip install --no-binary llama-cpp-python llama
 """
 
 import argparse
-import itertools
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -42,15 +41,8 @@ NEW_TOKENS, STREAMED_TOKENS, LONG_CONTEXT = 32, 12, 2048
 BUDGET_BYTES, READ_BYTES = 512 * MiB, 4 * MiB
 # Where llama.cpp itself reads at this share of the RAM's bandwidth, that is the only yardstick.
 SATURATED = 0.85
-CHATS = (
-    "Why is the sky blue?",
-    "Write a Python function that checks whether a number is prime.",
-    "Give me three tips for a job interview.",
-    "Write a short story about a lighthouse keeper.",
-    "Explain the difference between a virus and a bacterium.",
-)
 
-load = partial(tt.from_pretrained, progress=False)
+load = partial(tt.from_pretrained, progress=False, speculate=False)
 
 
 def our_decode(name, format, past):
@@ -149,23 +141,6 @@ def our_stream(context, batch, prompt_tokens):
         yield {"speed": speed, "bytes": tt.report(model).disk_bytes}
 
 
-def our_chats(with_draft):
-    """A draft takes its share of the budget as under `torch-tiers run --draft`."""
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(LARGE)
-    options, ram_bytes, draft = {"format": "q4", "context": 128}, BUDGET_BYTES, None
-    if with_draft:
-        plan, draft = tt.plan(SMALL, **options), load(SMALL, **options)
-        ram_bytes -= plan.weight_bytes + plan.kv_cache_bytes + 8 * MiB
-    model = load(LARGE, ram=ram_bytes, **options)
-    for chat in itertools.cycle(CHATS):
-        turns = [{"role": "user", "content": chat}]
-        ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-        clock = generate(model, ids.input_ids, 48, assistant_model=draft)
-        yield {"tokens": clock.tokens, "seconds": clock.seconds, "passes": len(clock.marks) - 2}
-
-
 def peer_file(name, format):
     from llama_peer import gguf_file
 
@@ -223,14 +198,6 @@ def batched(rounds):
     return [Row("The same, batch of 8", eight["speed"], "a batch of 1", one["speed"], 5)]
 
 
-def drafted(_rounds):
-    sides = [(our_chats, {"with_draft": with_draft}) for with_draft in (True, False)]
-    ours, alone = take_turns(sides, len(CHATS), sum)
-    label = f"The same, 135M draft ({ours['tokens'] / ours['passes']:.1f} tokens a pass)"
-    speed, speed_alone = (side["tokens"] / side["seconds"] for side in (ours, alone))
-    return [Row(label, speed, "no draft", speed_alone, 1.5)]
-
-
 ROWS = {
     "q4": partial(resident, LARGE, "q4", PROMPT_TOKENS, "1.7B q4 decode", 1.05),
     "int8": partial(resident, LARGE, "int8", PROMPT_TOKENS, "1.7B int8 decode", 1.05),
@@ -238,9 +205,8 @@ ROWS = {
     "long": partial(resident, LARGE, "q4", LONG_CONTEXT, "1.7B q4 decode after 2,048", 0.9),
     "streamed": streamed,
     "batch": batched,
-    "draft": drafted,
 }
-WITHOUT_PEER = {"streamed", "batch", "draft"}
+WITHOUT_PEER = {"streamed", "batch"}
 
 
 def describe_peer():

@@ -14,3 +14,16 @@ def own_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("TORCH_TIERS_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def steady_drafts(monkeypatch):
+    """What is drafted follows from the tokens alone, and not from how busy the machine is."""
+    from torch_tiers.engine.speculation import speculation
+
+    class Unmeasured(speculation.Costs):
+        def add(self, rows, seconds):
+            self.seconds = 1000.0
+
+    monkeypatch.setattr(speculation, "Costs", Unmeasured)
+    monkeypatch.setattr(speculation, "_LONGEST_REST", 0)

@@ -11,6 +11,7 @@ from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.sampling import Sampling
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.sequence import Sequence
+from torch_tiers.engine.speculation.memory import KEY, Drafting
 
 END = 2
 
@@ -52,6 +53,11 @@ class Answer:
         torch.manual_seed(self.seed)
         options = self.sampling | {"do_sample": "temperature" in self.sampling}
         return generated(model, self.prompt, self.count, eos_token_id=None, **options)
+
+
+def undrafted(model):
+    vars(model)[KEY] = Drafting(is_on=False)
+    return model
 
 
 def scheduler_of(model, batch=4, speculation=None):

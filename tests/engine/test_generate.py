@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
+from answers import undrafted
 from decoders import FAMILIES, VOCAB, error, floats, in_steps, pair, tokens
 from servers import byte_tokenizer
 from torch import nn
@@ -42,7 +43,7 @@ def padded(*lengths):
 def test_every_fused_family_runs_natively_with_the_bits_of_its_forward(family):
     model, _ = pair(family, "q4", torch.bfloat16, **MIXTURES.get(family, {}))
     ids = tokens(1, 5)
-    ours = model.generate(ids, max_new_tokens=12, **DETAILS)
+    ours = undrafted(model).generate(ids, max_new_tokens=12, **DETAILS)
     assert engine(model) | {"computed_tokens": 0} == {
         **{"runner": "native", "reason": None, "passes": 12},
         **{"computed_tokens": 0, "reused_tokens": 0},
@@ -318,7 +319,7 @@ def test_samples_of_one_prompt_compute_it_once():
 
 
 def test_a_token_enters_few_files():
-    (model, _), files = pair(), []
+    model, files = undrafted(pair()[0]), []
 
     class Tracer(Streamer):
         def put(self, _):

@@ -1,4 +1,4 @@
-"""Whatever joins, leaves, is evicted or restarts, a request gets the tokens that it gets alone."""
+"""Whatever joins, leaves, is guessed, evicted or restarts, a request's tokens stay the same."""
 
 import contextlib
 import itertools
@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 import torch_tiers as tt
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.scheduler import Scheduler
+from torch_tiers.engine.speculation.speculation import Speculation
 from torch_tiers.tiers.plan.placement import Tier
 
 WIDE = {"hidden_size": 256, "head_dim": 128, "num_key_value_heads": 4}
@@ -34,7 +35,8 @@ class Requests(RuleBasedStateMachine):
         self.begin()
 
     def begin(self):
-        self.scheduler = scheduler_of(model := self.start(), batch=3)
+        model = self.start()
+        self.scheduler = scheduler_of(model, 3, Speculation.of(Engine.of(model)))
         self.model, self.pool = model, self.scheduler.engine.pool
         self.job.enter_context(self.scheduler.working())
 

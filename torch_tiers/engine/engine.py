@@ -18,7 +18,6 @@ from torch_tiers.engine.identity import Identity
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.sampler import Sampler
 from torch_tiers.engine.sampling import Sampling
-from torch_tiers.engine.speculation.memory import Memory
 from torch_tiers.errors import TiersError
 from torch_tiers.fusion import call_checks
 from torch_tiers.fusion.not_fusable import NotFusable
@@ -44,7 +43,8 @@ class Engine:
         self._whole: WholeModel | None = None
         self.pool: KvPool | None = None
         """Unless None, it keeps the prefixes of finished sequences."""
-        self.drafting = Memory()
+        self.drafting: Any = None
+        """What speculation has learnt of the model."""
         self._setting = state.get(prompt_cache.KEY) or prompt_cache.PromptCache()
         self.identity = Identity(is_lasting=self._setting.folder is not None)
         fresh = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
 from typing import Any
 
@@ -55,6 +54,7 @@ class NativeRunner:
         self._has_floats = bool(whole.matches[0].executor.bind(whole.blocks[:1])[1].float_dtypes)
         self._dtype, self._width = self._binding.dtype, whole.head.norm_pattern.width
         self._logit_bytes = len(whole.head.module.weight) * (self._dtype.itemsize + 4)
+        self._scored_row_bytes = self._logit_bytes + self._binding.workspace_bytes(8) // 8
         widths = [getattr(each.pattern.layer_input, "cols", 0) for each in whole.matches[:-1]]  # type: ignore[attr-defined]
         self._has_layer_inputs = any(widths)
         # Embedding a row makes a copy or two on the way.
@@ -76,11 +76,10 @@ class NativeRunner:
         """Whether a row's bits are the same among any others."""
         return self._whole.is_native_throughout
 
-    @functools.cached_property
+    @property
     def most_scored_rows(self) -> int:
         """How many rows may have logits at once."""
-        row_bytes = self._logit_bytes + self._binding.workspace_bytes(8) // 8
-        return min(self._room.pass_bytes() // 2 // row_bytes, MOST_TREE_ROWS)
+        return max(min(self._room.pass_bytes() // 2 // self._scored_row_bytes, MOST_TREE_ROWS), 1)
 
     def why_unfit(self, cache: Any) -> str:
         windows = {

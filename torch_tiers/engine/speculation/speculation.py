@@ -18,7 +18,7 @@ from torch_tiers.engine.runners.choice import Runners
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.engine.speculation import trees
 from torch_tiers.engine.speculation.costs import WIDTHS, Costs
-from torch_tiers.engine.speculation.memory import KEY, Drafting, Learnt
+from torch_tiers.engine.speculation.memory import KEY, Drafting, Learnt, Memory
 from torch_tiers.engine.speculation.trees import Tree
 from torch_tiers.fusion.stamp import Values
 
@@ -45,6 +45,8 @@ class Speculation:
 
     def __init__(self, engine: Engine, draft: Any) -> None:
         model, self._engine, self._room = engine.model, engine, Room(engine.model)
+        engine.drafting = engine.drafting or Memory()
+        self._memory: Memory = engine.drafting
         self._vocabulary = len(model.get_input_embeddings().weight)
         self._longest = longest_context(model) or 1 << 60
         self.models: list[Drafter] = [] if draft is None else [DraftModel(draft, self._vocabulary)]
@@ -69,11 +71,15 @@ class Speculation:
         if self._resting or len(parts) > WIDTHS[-2] or not costs.seconds:
             self._resting = max(self._resting - 1, 0)
             return
+        if (most_rows := self._most_rows(runners)) <= len(parts):
+            self._engine.note["not_drafting"] = "the budget has no room for more rows"
+            return
+        self._engine.note.pop("not_drafting", None)
         self._trees = {part.sequence: self._plant(part.sequence, runners, costs) for part in parts}
         planted = [*self._trees.values()]
         for drafter in {id(each): each for tree in planted for each in tree.drafters}.values():
             drafter.begin([tree.root for tree in planted if drafter in tree.drafters])
-        trees.grow(planted, costs.relative(), costs.seconds, self._most_rows(runners))
+        trees.grow(planted, costs.relative(), costs.seconds, most_rows)
         for part, tree in zip(parts, planted, strict=True):
             if len(tree.nodes) > 1:
                 rows = {node: row for row, node in enumerate(tree.nodes)}
@@ -136,7 +142,7 @@ class Speculation:
             ("resident", "streamed")[self._room.is_streamed],
             ("dense", "mixture")[self._engine.is_mixture],
         )
-        return self._engine.drafting.costs.setdefault(kind, Costs(*_FIRST_COSTS[kind]))
+        return self._memory.costs.setdefault(kind, Costs(*_FIRST_COSTS[kind]))
 
     def _most_rows(self, runners: Runners) -> int:
         return WIDTHS[-1] if runners.native is None else runners.native.most_scored_rows
@@ -151,7 +157,7 @@ class Speculation:
 
     def _drafters_of(self, sequence: Sequence) -> tuple[Learnt, list[Drafter]]:
         if sequence not in self._own:
-            learnt = self._engine.drafting.of(sequence.teacher)
+            learnt = self._memory.of(sequence.teacher)
             # As for prefixes, one call's text serves the next only if the user has asked for that.
             matches = Matches(learnt.texts if self._engine.pool is not None else None)
             self._own[sequence] = learnt, [matches, RunnersUp(learnt.table), *self.models]
