@@ -76,17 +76,18 @@ def test_the_samples_of_a_greedy_batch_are_guessed_and_end_each_by_itself(family
 @pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3.5"])
 def test_streamed_requests_are_guessed_together_over_reused_caches(name, kv_format, tmp_path):
     options = {"kv_format": kv_format, "context": 256, "offload_folder": tmp_path}
-    config = {"hidden_size": 256, "intermediate_size": 4096}
+    config = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 8}
+    config |= {"layer_types": ["linear_attention", "full_attention"] * 4} if "3.5" in name else {}
     folder = (plain := load(tmp_path, name, config, **options)).name_or_path
     plan = tt.plan(folder, format="int8", **options)
-    ram = plan.least_ram_bytes + plan.weight_bytes // 2
+    ram = plan.least_ram_bytes + plan.weight_bytes // 3
     scheduler = drafting(model := load(tmp_path, name, config, ram=ram, **options))
     alone, prompts = Scheduler(Engine.of(plain), 1), [tokens(n, n) for n in (5, 50, 61)]
     for _ in range(2):
         asked = [Answer(scheduler, prompt, 20) for prompt in prompts]
         finish(scheduler)
         assert [each.tokens for each in asked] == [answer(alone, x, 20).tokens for x in prompts]
-        prompts = [each.prompt + each.tokens + each.prompt[-3:] for each in asked]
+        prompts = [each.prompt + each.tokens[:5] for each in asked]
     assert count(model, "accepted") > 0 < engine(model)["reused_tokens"]
     assert tt.report(model).disk_bytes > 0
 
