@@ -61,6 +61,8 @@ def from_pretrained(
     kv_format: str | None = None,
     prompt_cache: bool | PathLike | None = None,
     prompt_cache_size: Size | None = None,
+    speculate: bool = True,
+    draft: PathLike | None = None,
     example: Any = None,
     training: bool = False,
     model_class: type | None = None,
@@ -88,6 +90,9 @@ def from_pretrained(
 
     With `prompt_cache=True`, `generate` computes no start of a prompt twice. A folder in its place
     keeps them for later processes too, in `prompt_cache_size` at most, which is 8 GiB by default.
+
+    `generate` checks guesses at later tokens in the pass of the next, unless `speculate=False`.
+    `draft` names a small model of the same family that guesses too, within the same budget.
 
         model = tt.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB")
     """
@@ -125,6 +130,8 @@ def plan(
     kv_format: str | None = None,
     prompt_cache: bool | PathLike | None = None,
     prompt_cache_size: Size | None = None,
+    speculate: bool = True,
+    draft: PathLike | None = None,
     example: Any = None,
     training: bool = False,
     model_class: type | None = None,
@@ -152,6 +159,8 @@ def plan(
         raise TiersError("kv_format= is for a model's name.")
     if prompt_cache or prompt_cache_size is not None:
         raise TiersError("prompt_cache= is for a model's name.")
+    if draft is not None:
+        raise TiersError("draft= is for a model's name.")
     if hf_options or model_class:
         raise TiersError(f"{next(iter(hf_options), 'model_class')}= is for a model's name.")
     limits = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)

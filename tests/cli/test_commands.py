@@ -43,7 +43,8 @@ def test_the_main_job_streams_an_answer_within_its_budget(own_cache):
     arguments = [sys.executable, "-m", "torch_tiers", *RUN, "--ram", "112MiB", "--prompt", QUESTION]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "Paris" in done.stdout
-    summary = r"[\d.]+ tokens/s; peak memory ([\d.]+) MiB of 112 MiB; ([\d.]+) MiB read a token"
+    summary = r"[\d.]+ tokens/s, [\d.]+ a pass; "
+    summary += r"peak memory ([\d.]+) MiB of 112 MiB; ([\d.]+) MiB read a token"
     peak, read = map(float, re.search(summary, done.stdout).groups())
     assert 30 < peak <= 112 and read > 20
     assert done.stderr.startswith(f"Wrote {own_cache}") and done.stderr.count("\n") == 1

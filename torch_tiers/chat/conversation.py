@@ -38,6 +38,8 @@ class Answer:
     """How many earlier turns were forgotten to make room for this one."""
     cached_tokens: int
     """Those of the prompt that an earlier turn had computed."""
+    tokens_per_pass: float
+    """Over the passes that gave a token, so without a long prompt's earlier chunks."""
 
 
 class PromptTooLong(TiersError):
@@ -113,8 +115,11 @@ class Conversation:
                 _answer_by_generate(model, sequence, writer, sampling)
             else:
                 scheduler.waiting.append(sequence)
+            passes = len(writer.tokens)  # An encoder-decoder has taken one for each.
             while not ends:
+                before = len(writer.tokens)
                 scheduler.advance()
+                passes += len(writer.tokens) > before
         if (end := ends[0]).error is not None:
             raise end.error
         marks.append(_Mark.now(model, len(writer.tokens)))
@@ -129,9 +134,9 @@ class Conversation:
         # An answer of one pass has no decoding to time apart from its prompt.
         first = marks[-2] if marks[-2].tokens < marks[-1].tokens else marks[0]
         rates = marks[-1].rates_since(first)
-        return Answer(
-            reply, len(writer.tokens), *rates, stops[end.reason], dropped_turns, sequence.reused
-        )
+        count, stop = len(writer.tokens), stops[end.reason]
+        per_pass = count / max(passes, 1)
+        return Answer(reply, count, *rates, stop, dropped_turns, sequence.reused, per_pass)
 
 
 def _answer_by_generate(model: Any, sequence: Sequence, writer: Reply, sampling: Sampling) -> None:

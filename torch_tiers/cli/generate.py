@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
         tokens = len(talk.encode(prompt))
         context = arguments.context or tokens + arguments.max_new_tokens
         check_fit(tokens, context)
-    loaded = loading.load(arguments, traits, keywords | {"context": context}, ram_bytes)
+    loaded = loading.load(arguments, traits, keywords | {"context": context})
 
     torch.manual_seed(arguments.seed)
     scheduler = None
@@ -130,7 +130,8 @@ def _summarise(
     elif not arguments.quiet:
         print(
             f"\n{answer.tokens} {'token' if answer.tokens == 1 else 'tokens'}"
-            f"{_CUTS[answer.stopped_by]}, {answer.tokens_per_s:.1f} tokens/s; peak memory "
+            f"{_CUTS[answer.stopped_by]}, {answer.tokens_per_s:.1f} tokens/s, "
+            f"{answer.tokens_per_pass:.1f} a pass; peak memory "
             f"{format_size(peak_bytes)} of {format_size(budget_bytes)}; "
             f"{format_size(answer.bytes_read_per_token)} read a token",
             flush=True,

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch_tiers import api, hardware
-from torch_tiers._base.units import MiB, format_size
 from torch_tiers.cli import options
 from torch_tiers.cli.scores import is_classifier
-from torch_tiers.errors import BudgetError, TiersError, printable
+from torch_tiers.engine import drafting
+from torch_tiers.errors import TiersError, printable
 from torch_tiers.tiers.machine import BudgetOptions
 from torch_tiers.tiers.module.report import report
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Loaded:
     model: Any
-    draft: Any
     before_bytes: int
 
     def scheduler(self, batch: int) -> Scheduler:
@@ -34,10 +33,11 @@ class Loaded:
         from torch_tiers.engine.scheduler import Scheduler
         from torch_tiers.engine.speculation.speculation import Speculation
 
-        for model in filter(None, (self.model, self.draft)):
+        setting = vars(self.model).get(drafting.KEY) or drafting.Drafting()
+        for model in filter(None, (self.model, setting.draft)):
             Engine.of(model).keep_prefixes()
         engine = Engine.of(self.model)
-        return Scheduler(engine, batch, Speculation.of(engine, self.draft))
+        return Scheduler(engine, batch, Speculation.of(engine))
 
     def peak_bytes(self) -> int:
         """What the process has added at most, since just before the load."""
@@ -49,35 +49,22 @@ def ram_budget_bytes(keywords: dict[str, Any]) -> int:
     return BudgetOptions(*map(keywords.get, names)).resolve().ram_bytes
 
 
-def load(
-    arguments: argparse.Namespace, traits: Traits, keywords: dict[str, Any], ram_bytes: int
-) -> Loaded:
+def load(arguments: argparse.Namespace, traits: Traits, keywords: dict[str, Any]) -> Loaded:
     """`keywords` are those of `from_pretrained`."""
     keywords = keywords | {"optimize": not arguments.no_optimize}
     ends = list(traits.end_tokens)
     # Planning also imports the model's code, which is no part of the budget. Nor is peft's.
-    plan = api.plan(arguments.model, **keywords)
+    api.plan(arguments.model, **keywords)
     if traits.adapter is not None and importlib.util.find_spec("peft") is not None:
         importlib.import_module("peft")
     before_bytes = hardware.restart_peak()
-    model, draft = _load_models(arguments, traits, keywords, ram_bytes, plan.least_ram_bytes)
+    model = _load_model(arguments, keywords)
     if model.can_generate():
         model.generation_config.eos_token_id = ends or None
-    return Loaded(model, draft, before_bytes)
+    return Loaded(model, before_bytes)
 
 
-def _load_models(
-    arguments: argparse.Namespace,
-    traits: Traits,
-    keywords: dict[str, Any],
-    ram_bytes: int,
-    least_bytes: int,
-) -> tuple[Any, Any]:
-    """The model and its draft, if it has one."""
-    draft = None
-    if arguments.draft is not None:
-        draft, taken_bytes = _load_draft(arguments, traits, keywords, ram_bytes - least_bytes)
-        keywords = keywords | {"ram": ram_bytes - taken_bytes}
+def _load_model(arguments: argparse.Namespace, keywords: dict[str, Any]) -> Any:
     model = api.from_pretrained(
         arguments.model, progress=options.progress_of(arguments), **keywords
     )
@@ -89,32 +76,4 @@ def _load_models(
         if arguments.offload_folder:
             clear += f" --offload-folder {shlex.quote(arguments.offload_folder)}"
         print(printable(f"Wrote {cache['path']}. Remove it with: {clear}"), file=sys.stderr)
-    return model, draft
-
-
-def _load_draft(
-    arguments: argparse.Namespace, traits: Traits, keywords: dict[str, Any], spare_bytes: int
-) -> tuple[Any, int]:
-    """The draft model, wholly resident, and the RAM that it takes from the budget."""
-    shared = ["context", "optimize", "offload_folder", "dtype"]
-    own = {key: value for key, value in keywords.items() if key in shared}
-    own.update(format="q4", gpu=0)
-    plan = api.plan(arguments.draft, **own)
-    held_bytes = plan.weight_bytes + plan.kv_cache_bytes
-    held_bytes += max(held_bytes // 16, 8 * MiB)  # The margin that a budget keeps free.
-    # A budget of its own bounds its chunks and prefixes. The threads and code in it are shared.
-    own["ram"] = held_bytes + plan.least_ram_bytes
-    taken_bytes = held_bytes + (plan.activation_bytes or 0)
-    if taken_bytes > spare_bytes:
-        raise BudgetError(
-            f"The draft model needs {format_size(taken_bytes)}, and the budget has "
-            f"{format_size(max(spare_bytes, 0))} to spare. Raise --ram or lower --context."
-        )
-    # --revision is the main model's.
-    if len(api.load_tokenizer(arguments.draft)) != len(traits.tokenizer()):
-        raise TiersError(
-            f"{arguments.draft} has another vocabulary. Pick a draft of the same family."
-        )
-    return api.from_pretrained(
-        arguments.draft, progress=options.progress_of(arguments), **own
-    ), taken_bytes
+    return model

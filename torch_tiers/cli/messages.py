@@ -8,7 +8,7 @@ import sys
 # The library's messages name Python keywords, each of which is a flag here.
 _NAMES = (
     "ram|gpu|disk|device|context|batch|bits|format|dtype|tokens|original|offload_folder|kv_format"
-    "|skip|revision|prompt_cache|prompt_cache_size"
+    "|skip|revision|prompt_cache|prompt_cache_size|draft"
 )
 _KEYWORD = re.compile(rf'(?<!\S)({_NAMES})=(?:"([^"]*)"|\'([^\']*)\'|(-?\d+(?:\.\d+)?))?')
 _VERBS = "[Rr]aise|[Ll]ower|smaller|[Ss]et"

@@ -25,8 +25,11 @@ def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options["format"] = None if arguments.format.lower() == "none" else arguments.format
     if (calibration := arguments.calibration) is not None:
         options["calibration"] = calibration is True or [read_text(calibration)]
-    if getattr(arguments, "adapter", None) is not None:
-        options["adapter"] = arguments.adapter
+    for name in "adapter", "draft":
+        if (value := getattr(arguments, name, None)) is not None:
+            options[name] = value
+    if getattr(arguments, "no_speculate", False):
+        options["speculate"] = False
     if hasattr(arguments, "prompt_cache"):  # It is checked now, before any download.
         options["prompt_cache"] = PromptCache.of(
             arguments.prompt_cache, arguments.prompt_cache_size

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from torch_tiers import __version__
 from torch_tiers.errors import printable
 
+_DRAFT_HELP = "a small model that drafts tokens, within the same budget"
 CHAT_CONTEXT = 1024
 API_KEY_VARIABLE = "TORCH_TIERS_API_KEY"
 # The registries need torch. A test keeps these two in step with them.
@@ -88,6 +89,7 @@ def _add_plan(commands: Commands) -> argparse.ArgumentParser:
     )
     add("--batch", type=_positive, default=1, help="sequences at once (default: 1)")
     add("--training", action="store_true", help="plan for training")
+    add("--draft", metavar="MODEL", help=_DRAFT_HELP)
     return parser
 
 
@@ -160,7 +162,9 @@ def _add_serve(commands: Commands) -> argparse.ArgumentParser:
 def _add_generation(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message")
-    add("--draft", metavar="MODEL", help="a small model that drafts tokens, within the same budget")
+    guesses = parser.add_mutually_exclusive_group().add_argument
+    guesses("--draft", metavar="MODEL", help=_DRAFT_HELP)
+    guesses("--no-speculate", action="store_true", help="decode one token a pass, with no guesses")
     add("--adapter", metavar="FOLDER", help="a LoRA or DoRA adapter to run with, unmerged")
     add("--prompt-cache", metavar="FOLDER", help="keeps computed prompts there, for later runs")
     add("--prompt-cache-size", metavar="SIZE", help="the most in that folder (default: 8GiB)")

@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         traits = options.traits_of(arguments)
         tokenizer = traits.tokenizer()
         keywords |= {"batch": arguments.batch, "context": arguments.context}
-        loaded = loading.load(arguments, traits, keywords, ram_bytes)
+        loaded = loading.load(arguments, traits, keywords)
         if loaded.model.config.is_encoder_decoder:
             name = type(loaded.model).__name__
             raise TiersError(f"{name} is an encoder-decoder, which is not served.")

@@ -13,6 +13,7 @@ from torch import nn
 
 from torch_tiers._base import pickling
 from torch_tiers._base.notes import drop_notes
+from torch_tiers.engine import drafting
 from torch_tiers.engine.prefill.call_hints import generating
 from torch_tiers.quant import parameters
 from torch_tiers.storage import prompt_cache
@@ -114,4 +115,5 @@ def release(module: nn.Module) -> None:
         _GenerateBatch.remove(model)
         vars(model).pop("_tiers_engine", None)
         vars(model).pop(prompt_cache.KEY, None)
+        vars(model).pop(drafting.KEY, None)
         drop_notes(model, "engine")

@@ -14,6 +14,7 @@ from torch import nn
 
 from torch_tiers._base.mixins import add_mixin, mixins_of
 from torch_tiers._base.notes import read_notes
+from torch_tiers.engine import drafting
 from torch_tiers.errors import TiersError
 from torch_tiers.integrations import bitsandbytes, distributed, model_methods
 from torch_tiers.tiers.module import hooks
@@ -58,6 +59,8 @@ def split(module: nn.Module, values: _Dict) -> tuple[_Dict, _Dict]:
         options["methods"] = True
     if any(map(_is_our_loss, derived.values())):
         options["chunked_scoring"] = True
+    if drafting.KEY in derived and not derived[drafting.KEY].is_on:
+        options["speculate"] = False
     if "hf_quantizer" in derived:
         options["quantizer"] = vars(derived["hf_quantizer"])
     return values, options | _noted_options(module)
@@ -155,6 +158,10 @@ def _fused(module: nn.Module, _: bool) -> None:
     fuse(module)
 
 
+def _speculate(module: nn.Module, is_on: bool) -> None:
+    vars(module)[drafting.KEY] = drafting.Drafting(is_on)
+
+
 def _chunked_loss(module: nn.Module, chunk_bytes: int) -> None:
     from torch_tiers.integrations.huggingface import loss
 
@@ -170,6 +177,7 @@ _APPLY: _Dict = {
     "chunked_scoring": _chunked_scoring,
     "fused": _fused,
     "prefill": _prefill,
+    "speculate": _speculate,
     "checkpoint": lambda module, options: checkpoint(module, **options),
     "loss_chunk_bytes": _chunked_loss,
 }

@@ -21,7 +21,7 @@ from torch_tiers.tiers.plan.speed import TokenCost
 from torch_tiers.tiers.runtime.store import Store
 
 # Measured: code that is paged in on first use, threads' stacks, and the tiles of a conversion.
-_OVERHEAD_BYTES = 44 * MiB
+PROCESS_OVERHEAD_BYTES = 44 * MiB
 _OBJECT_BYTES_PER_PARAMETER = 12 * KiB
 
 
@@ -98,7 +98,7 @@ def loading_needs(model: Any, choice: FormatChoice, more_bytes: int = 0) -> Memo
     return dataclasses.replace(
         needs,
         workspace_bytes=max(needs.workspace_bytes, *tiles, 0),
-        overhead_bytes=_OVERHEAD_BYTES
+        overhead_bytes=PROCESS_OVERHEAD_BYTES
         + more_bytes
         + len(choice.slots) * _OBJECT_BYTES_PER_PARAMETER,
     )

@@ -31,7 +31,12 @@ def load(open_source: Opener, options: LoadOptions) -> Any:
     """The model with its weights on the tiers, loaded within the budget."""
     budget = options.limits.resolve()
     meter = Meter(budget.ram_bytes)
-    source = open_source(options, budget)
+    return load_opened(open_source(options, budget), meter)
+
+
+def load_opened(source: LoadSource, meter: Meter | None = None) -> Any:
+    """The budget holds since `meter` was made, or else from now on."""
+    meter = meter or Meter(source.budget.ram_bytes)
     if source.has_outline:
         check_budget(source)
     with meter.paused():
@@ -47,6 +52,12 @@ def fill(source: LoadSource, model: Any, meter: Meter | None) -> None:
         check_budget(source)
         plan = plan.as_promised()
     plan.split.check()
+    # The draft goes first, while the room of the model's weights is free for converting it.
+    with source.with_draft(model, meter):
+        _put_on_tiers(source, model, plan, meter)
+
+
+def _put_on_tiers(source: LoadSource, model: Any, plan: LoadPlan, meter: Meter | None) -> None:
     choice, progress = plan.choice, source.options.progress
     if choice.chosen and choice.is_auto and progress is not False:
         print(f"torch_tiers: format auto chose {choice.chosen}.", file=sys.stderr)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 
 from torch_tiers import hardware
 from torch_tiers._base.paths import PathLike
-from torch_tiers.errors import FormatError
+from torch_tiers.errors import FormatError, TiersError
 from torch_tiers.kernels.kv_layout import KV_FORMATS
 from torch_tiers.loading.corpus import Corpus
 from torch_tiers.quant.codecs import FLOAT_FORMATS
@@ -43,6 +44,8 @@ class LoadOptions:
     context: int = 1024
     kv_format: str | None = None
     prompt_cache: PromptCache | None = None
+    speculate: bool = True
+    draft: PathLike | None = None
     example: Any = None
     training: bool = False
     optimize: bool = True
@@ -83,6 +86,13 @@ class LoadOptions:
             )
         if self.kv_format and self.training:
             raise FormatError("kv_format= is for inference, as training keeps no cache. Drop it.")
+        if self.draft is not None and not isinstance(self.draft, (str, os.PathLike)):
+            raise TiersError(
+                f"draft= takes a model's name or folder, not {type(self.draft).__name__}. "
+                "Give a loaded model to generate, as assistant_model."
+            )
+        if self.draft is not None and not self.speculate:
+            raise TiersError("draft= is of no use with speculate=False. Drop one.")
         if self.calibration is not None:
             check_calibratable(self.format)
         if self.bits is None:

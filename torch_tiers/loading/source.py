@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Set
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch_tiers.loading.load_plan import LoadPlan
 from torch_tiers.loading.options import LoadOptions
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.forecast import Plan
+from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
 
 
@@ -85,6 +87,10 @@ class LoadSource(ABC):
         """What `tt.plan` shows."""
         originals = (original_values(slot.tensor) for slot in plan.choice.slots)
         return plan.forecast(sum(tensor.numel() * tensor.element_size() for tensor in originals))
+
+    def with_draft(self, model: Any, meter: Meter | None) -> AbstractContextManager[None]:
+        """Loads the model's draft, if it has one, and drops it again if the block fails."""
+        return nullcontext()
 
     def finish(self, model: Any, store: Store, plan: LoadPlan) -> None:
         """What follows once the weights are in place."""

@@ -4,25 +4,12 @@ from __future__ import annotations
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch_tiers.engine.drafters.runners_up import Table
 from torch_tiers.engine.speculation.acceptance import Acceptance
 from torch_tiers.engine.speculation.costs import Costs
 
-KEY = "_tiers_drafting"
 MOST_OWNERS = 4
-
-
-@dataclass(frozen=True)
-class Drafting:
-    """A model's setting, under `KEY`. A copy shares its draft, and a pickle has none."""
-
-    is_on: bool = True
-    draft: Any = None
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Drafting:
-        return self
 
 
 @dataclass

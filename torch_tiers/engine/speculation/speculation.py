@@ -12,13 +12,14 @@ from torch_tiers.engine.drafters import Drafter, Node, likeliest, temperature_of
 from torch_tiers.engine.drafters.draft_model import DraftModel
 from torch_tiers.engine.drafters.matches import Matches
 from torch_tiers.engine.drafters.runners_up import RunnersUp
+from torch_tiers.engine.drafting import KEY, Drafting
 from torch_tiers.engine.engine import Engine, longest_context
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.runners.choice import Runners
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.engine.speculation import trees
 from torch_tiers.engine.speculation.costs import WIDTHS, Costs
-from torch_tiers.engine.speculation.memory import KEY, Drafting, Learnt
+from torch_tiers.engine.speculation.memory import Learnt
 from torch_tiers.engine.speculation.trees import Tree
 from torch_tiers.fusion.stamp import Values
 

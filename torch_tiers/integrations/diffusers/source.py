@@ -42,6 +42,7 @@ _NOT_FOR_DIFFUSERS = {
     "calibration": "Call quantize on one model, with its inputs",
     "kv_format": "Drop it",
     "prompt_cache": "Drop it",
+    "draft": "Drop it",
     "training": "Load it for inference, then call torch_tiers.checkpoint on the model that trains",
     "batch": "Pass an example",
 }

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import importlib.util
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,17 +17,18 @@ from torch_tiers import training
 from torch_tiers._base import transformers_private
 from torch_tiers._base.notes import notes
 from torch_tiers._base.paths import PathLike
+from torch_tiers.engine import drafting
 from torch_tiers.errors import BudgetError, FormatError, TiersError
 from torch_tiers.fusion.optimize import optimize_module
 from torch_tiers.integrations import distributed
-from torch_tiers.integrations.huggingface import patches
+from torch_tiers.integrations.huggingface import draft, patches
 from torch_tiers.integrations.huggingface.calibrate.calibrator import Calibrator, targets_of
 from torch_tiers.integrations.huggingface.load.expert_tensors import note_importer
 from torch_tiers.integrations.huggingface.load.model_plan import plan_load, token_cost
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
 from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
 from torch_tiers.integrations.huggingface.source import expected, skeleton
-from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.source.model_source import OfDiffusers, Source
 from torch_tiers.integrations.huggingface.source.tokenizer import tokenizer_of
 from torch_tiers.integrations.huggingface.traits import Traits, resolve_traits
 from torch_tiers.integrations.peft import recording
@@ -36,7 +38,7 @@ from torch_tiers.loading.footprint.measure import measure_example
 from torch_tiers.loading.format_choice import FormatChoice, as_stored
 from torch_tiers.loading.load_plan import LoadPlan
 from torch_tiers.loading.loader import check_budget as check_budget
-from torch_tiers.loading.loader import load
+from torch_tiers.loading.loader import load, load_opened
 from torch_tiers.loading.options import DTYPE_OPTIONS, LoadOptions, activation_dtype
 from torch_tiers.loading.source import LoadSource
 from torch_tiers.quant.selection import label
@@ -44,6 +46,7 @@ from torch_tiers.storage import StoredFile, prompt_cache
 from torch_tiers.tiers.module.weights_file import read_note
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.forecast import Plan
+from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
 from torch_tiers.training.leftovers import refuse_training_leftovers
 from torch_tiers.training.recompute.planned import Planned
@@ -84,6 +87,8 @@ class TransformersSource(LoadSource):
         plan.install_prefill(model, store)
         if options.prompt_cache is not None:
             vars(model)[prompt_cache.KEY] = options.prompt_cache
+        if not options.speculate:
+            vars(model)[drafting.KEY] = drafting.Drafting(is_on=False)
         recording.mark_auto(model, options.format == "auto" and options.bits is None)
         patches.apply(model)
         distributed.adapt(model)
@@ -100,6 +105,8 @@ class LoadRequest(TransformersSource):
     """Whether the checkpoint is quantized already, in a way that does for the options."""
     saved_note: dict[str, Any] | None
     """What a folder of ours says of its weights, if they are used from there as they are."""
+    draft_share: draft.DraftShare | None = None
+    """Unless None, `budget` is what the draft leaves of the user's."""
     has_outline = True
 
     @classmethod
@@ -117,7 +124,7 @@ class LoadRequest(TransformersSource):
 
     @classmethod
     def open_to_run(cls, name: PathLike, options: LoadOptions, budget: Budget) -> LoadRequest:
-        return cls.open(name, options, budget).as_trained(options.asked_dtype)
+        return cls.open(name, options, budget).as_trained(options.asked_dtype).beside_draft()
 
     @classmethod
     def of(cls, source: Source, asked: Any, options: LoadOptions, budget: Budget) -> LoadRequest:
@@ -150,6 +157,30 @@ class LoadRequest(TransformersSource):
         rounding.check(self.source.importer.is_quantized)
         options = dataclasses.replace(options, format=rounding.format)
         return self.of(self.source, asked_dtype, options, self.budget)
+
+    def beside_draft(self) -> LoadRequest:
+        """This request, in what the draft leaves of the budget, if the options name one."""
+        if (name := self.options.draft) is None:
+            return self
+        own = draft.options_for_draft(self.options), draft.budget_for_draft(self.budget)
+        try:
+            request = self.open_to_run(name, *own)
+        except OfDiffusers as other:
+            raise TiersError(f"The draft {name} is of diffusers. Name a language model.") from other
+        share = draft.DraftShare.of(request, self)
+        draft.check_vocabulary(self.traits, request.traits)
+        return dataclasses.replace(self, budget=share.rest, draft_share=share)
+
+    @contextlib.contextmanager
+    def with_draft(self, model: Any, meter: Meter | None) -> Iterator[None]:
+        if (share := self.draft_share) is not None:
+            with meter.paused() if meter else contextlib.nullcontext():
+                vars(model)[drafting.KEY] = drafting.Drafting(draft=load_opened(share.source))
+        try:
+            yield
+        except BaseException:
+            vars(model).pop(drafting.KEY, None)  # The traceback keeps the model alive.
+            raise
 
     @property
     def name(self) -> str:
@@ -238,7 +269,8 @@ class LoadRequest(TransformersSource):
         """The original size is in the checkpoint's float dtype, or as a GGUF file stores it."""
         count, gguf = sum(slot.tensor.numel() for slot in plan.choice.slots), self.source.gguf
         nbytes = count * self.stored_dtype.itemsize if gguf is None else gguf.checkpoint.nbytes
-        return plan.forecast(nbytes, token_cost(model))
+        shown = plan.forecast(nbytes, token_cost(model))
+        return shown if self.draft_share is None else self.draft_share.added_to(shown)
 
     def finish(self, model: Any, store: Store, plan: LoadPlan) -> None:
         hub_options = {k: v for k, v in self.source.repository.options.items() if k != "token"}

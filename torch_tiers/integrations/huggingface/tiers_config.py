@@ -44,7 +44,7 @@ _logger = get_logger()
 _KEYWORDS = (
     *("format", "skip", "calibration", "bits", "batch", "context", "training", "optimize"),
     *("gpu", "ram", "disk", "device", "offload_folder", "policy", "kv_format", "example"),
-    "prompt_cache",
+    *("prompt_cache", "speculate", "draft"),
 )
 
 
@@ -64,7 +64,9 @@ class TiersConfig(QuantizationConfigMixin):
     kv_format: str | None = None
     example: Any = None
     prompt_cache: PromptCache | None = None
-    """These three are also for a config that was pickled without them."""
+    speculate: bool = True
+    draft: PathLike | None = None
+    """These are also for a config that was pickled without them."""
 
     def __init__(
         self,
@@ -87,6 +89,8 @@ class TiersConfig(QuantizationConfigMixin):
         example: Any = None,
         prompt_cache: bool | PathLike | None = None,
         prompt_cache_size: Size | None = None,
+        speculate: bool = True,
+        draft: PathLike | None = None,
     ) -> None:
         self.quant_method = QUANT_METHOD
         self.format, self.skip, self.optimize = format, skip, optimize
@@ -96,6 +100,7 @@ class TiersConfig(QuantizationConfigMixin):
         self.calibration, self.bits = Corpus.of(calibration), bits
         self.kv_format, self.example = kv_format, example
         self.prompt_cache = PromptCache.of(prompt_cache, prompt_cache_size)
+        self.speculate, self.draft = speculate, draft
         self._options().limits.resolve(described=True)
 
     @classmethod
@@ -103,6 +108,7 @@ class TiersConfig(QuantizationConfigMixin):
         own = {k: v for k, v in config_dict.items() if k not in ("quant_method", "version")}
         if own.get("prompt_cache"):  # Anyone may have written the config, so it names no folder.
             own |= {"prompt_cache": True, "prompt_cache_size": None}
+        own.pop("draft", None)  # Nor may it have another model downloaded.
         made = super().from_dict(own, return_unused_kwargs, **kwargs)
         if "version" in config_dict:
             (made[0] if return_unused_kwargs else made)._version = config_dict["version"]
@@ -111,9 +117,9 @@ class TiersConfig(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         """The options as JSON can hold them. A policy, a predicate or data is left out.
 
-        So is the folder of the prompt cache.
+        So are the draft and the folder of the prompt cache.
         """
-        left_out = "policy", "example", "_version"
+        left_out = "policy", "example", "draft", "_version"
         plain = {k: v for k, v in vars(self).items() if not callable(v) and k not in left_out}
         plain["prompt_cache"] = bool(self.prompt_cache) or None
         plain["calibration"] = (
@@ -214,7 +220,8 @@ def _request_for(
     source.restore_dtype()
     model_class = None if named_class(source) is type(model) else type(model)
     options = dataclasses.replace(options, model_class=model_class, adapter=_adapter(config, found))
-    return LoadRequest.of(source, found.dtype, options, budget).as_trained(found.dtype)
+    request = LoadRequest.of(source, found.dtype, options, budget)
+    return request.as_trained(found.dtype).beside_draft()
 
 
 def _adapter(config: Any, found: FoundCheckpoint) -> Path | None:
@@ -236,8 +243,9 @@ class _StateDict(TransformersSource):
 
 def _fill_from_state_dict(model: Any, options: LoadOptions) -> None:
     """Its weights pass for those of a checkpoint."""
-    if options.calibration is not None:
-        raise TiersError("calibration needs a checkpoint in files, not a state_dict.")
+    for name in "calibration", "draft":
+        if getattr(options, name) is not None:
+            raise TiersError(f"{name} needs a checkpoint in files, not a state_dict.")
     for slot in parameters.slots(model):
         lazy = torch.nn.Parameter(LazyTensor.of(slot.tensor.detach()), slot.tensor.requires_grad)
         for holder, attribute in slot.holders:

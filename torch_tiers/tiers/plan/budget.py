@@ -30,6 +30,8 @@ class Budget:
     rates: Rates = field(default_factory=Rates)
     cuda_major: int | None = None
     """A CUDA device's compute capability. Below 8, bfloat16 is only emulated."""
+    other_ram_bytes: int = 0
+    """What else the user's RAM holds: a model's draft, or a draft's model. Messages add it."""
 
     def cpu_tokens(self, item: Item) -> int:
         """For up to so many tokens, the CPU multiplies what a GPU does not hold of `item`."""

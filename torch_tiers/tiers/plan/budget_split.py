@@ -315,6 +315,9 @@ def _slot_bytes(needs: MemoryNeeds, wanted_bytes: int) -> int:
 
 
 def _too_small(budget: Budget, tier: str, needed_bytes: int, at: str, other: str) -> BudgetError:
+    if tier == "ram" and budget.other_ram_bytes:
+        needed_bytes += budget.other_ram_bytes
+        at, other = f" and its draft{at}", f"{other}, or drop the draft"
     needed_bytes = round_up(needed_bytes, MiB)
     return BudgetError(
         f"{budget.spelled[tier]} is too small for this model{at}: it needs at least "

@@ -83,6 +83,8 @@ class Plan(Tabular):
     """If the cache spills or sends weights to disk: the ways to need less."""
     assumes: str | None = None
     """For a mixture of experts, what the speeds rest on."""
+    draft_bytes: int = 0
+    """The RAM that a draft model takes. `least_ram_bytes` includes it."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
@@ -129,6 +131,7 @@ class Plan(Tabular):
             *listed("Advice", [self.advice] if self.advice else []),
             ("Activations", activations),
             ("Staging", format_size(self.staging_bytes)),
+            *[("Draft", f"{format_size(self.draft_bytes)} of RAM")] * bool(self.draft_bytes),
             ("Disk needed", format_size(self.file_bytes)),
             ("Least RAM", format_size(self.least_ram_bytes)),
             *[("Least GPU", format_size(self.least_gpu_bytes))] * bool(self.gpu_budget_bytes),

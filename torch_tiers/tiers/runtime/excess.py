@@ -53,6 +53,7 @@ class ExcessWarner:
         self._spelled = budget.spelled[self._name]
         self._place = "on disk" if tier is Tier.RAM else "elsewhere"
         self._limit_bytes = self._quiet_bytes = (budget.gpu_bytes, budget.ram_bytes)[tier]
+        self._other_bytes = budget.other_ram_bytes if tier is Tier.RAM else 0
         self._pending, self._cause = Peak(), Cause.PASS
 
     def add(self, peak: Peak, cause: Cause) -> None:
@@ -86,4 +87,5 @@ class ExcessWarner:
 
     def _raise_to(self, need_bytes: int) -> str:
         """With a seventh to spare, since staging grows with the budget, and the heap varies."""
-        return f"Raise {self._name} to {round_up(need_bytes * 8 // 7, MiB) // MiB} MiB"
+        nbytes = need_bytes * 8 // 7 + self._other_bytes
+        return f"Raise {self._name} to {round_up(nbytes, MiB) // MiB} MiB"

@@ -110,6 +110,7 @@ class Calibrator:
         }
         for tier, (has_bytes, needed_bytes) in needs.items():
             if has_bytes is not None and has_bytes < needed_bytes:
+                needed_bytes += budget.other_ram_bytes * (tier == "ram")
                 return too_small(budget.spelled[tier], tier, needed_bytes, "calibrate")
         return None
 
