@@ -7,11 +7,11 @@ from decoders import FAMILIES, floats
 from servers import generated, save_tiny
 
 import torch_tiers as tt
+from torch_tiers.engine.drafting import KEY, Drafting
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.sampling import Sampling
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.sequence import Sequence
-from torch_tiers.engine.speculation.memory import KEY, Drafting
 
 END = 2
 
