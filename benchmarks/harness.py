@@ -53,7 +53,7 @@ class Side:
 
     def __init__(self, function, *, python=sys.executable, is_quiet=False, **options):
         if not is_quiet:
-            print(f"{function.__name__} {options}", file=sys.stderr)
+            print(f"{function.__name__} {options}"[:160], file=sys.stderr)
         command = [python, sys.argv[0], "--side", function.__name__, json.dumps(options)]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, preexec_fn=unbind

@@ -22,6 +22,7 @@ from transformers.models.llama import modeling_llama as llama
 
 import torch_tiers as tt
 from torch_tiers._base import code_origin
+from torch_tiers.engine import drafting
 from torch_tiers.fusion import probe
 from torch_tiers.kv import paged_cache
 from torch_tiers.tiers.runtime.pages import PageSpace
@@ -87,6 +88,7 @@ def test_a_patch_runs_as_often_as_without_fusion(owner, name, settings, is_late)
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_a_registered_attention_function_runs_until_it_is_taken_back(implementation):
     (fused, _), calls = pair(attn_implementation=implementation), []
+    vars(fused)[drafting.KEY] = drafting.Drafting(is_on=False)  # So that a token is a pass.
     calls_made(fused, calls)
     own = sdpa_attention_forward if implementation == "sdpa" else llama.eager_attention_forward
     ALL_ATTENTION_FUNCTIONS[implementation] = counted(own, calls)
