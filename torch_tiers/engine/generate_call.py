@@ -161,12 +161,13 @@ class GenerateCall:
         `is_watched` says whether code of the user's runs between the tokens.
         """
         self._sampler, self._ends = sampler, ends
-        if len(self._ids) > 1 and ends is None:
+        width, is_users = self._ids.shape[1], is_users_cache(self._cache)
+        self._new_tokens, self._shows_each_token = most_tokens - width, is_watched and is_users
+        # A cache that is settled after each token keeps no guess.
+        if self._shows_each_token or (len(self._ids) > 1 and ends is None):
             self._scheduler.speculation = None
         elif isinstance(self._scheduler.speculation, Speculation):
             self._scheduler.speculation.is_watched = is_watched
-        width, is_users = self._ids.shape[1], is_users_cache(self._cache)
-        self._new_tokens, self._shows_each_token = most_tokens - width, is_watched and is_users
         self._is_watched = is_watched
         failed_call.check(self._cache)
         for row, length in zip(self._ids.tolist(), self._lengths or (), strict=False):

@@ -19,6 +19,7 @@ from torch_tiers.engine.room import Room
 from torch_tiers.engine.runners.choice import Runners
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.errors import BudgetError, StorageError
+from torch_tiers.fusion.execute import ctrl_c_held_back
 from torch_tiers.kernels.busy_cores import TorchThreads
 from torch_tiers.tiers.module import hooks
 
@@ -156,12 +157,15 @@ class Scheduler:
 
     def tidy(self) -> None:
         """Counts the last pass's tokens, and lets go of the sequences that have ended."""
-        parts, self._parts = self._parts, []
+        parts = self._parts
         if trees := [part for part in parts if part.parents]:
-            self.runners.last.accept(trees)
-        for part in parts:
-            sequence = part.sequence
-            sequence.computed += len(part.path(sequence.accepted) if part.parents else part.tokens)
+            with ctrl_c_held_back():  # Or a recurrent layer would take a path that is not counted.
+                self._parts = []
+                self.runners.last.accept(trees)
+                _count_tokens(parts)
+        else:
+            self._parts = []
+            _count_tokens(parts)
         result, self._result = self._result, None
         if self.speculation is not None and parts and result is not None:
             self.speculation.learn(parts, *result)
@@ -354,3 +358,9 @@ class Scheduler:
         self.room.space.next_call()
         for sequence in self.running:
             self.room.adopt(sequence.cache)
+
+
+def _count_tokens(parts: list[Rows]) -> None:
+    for part in parts:
+        sequence = part.sequence
+        sequence.computed += len(part.path(sequence.accepted) if part.parents else part.tokens)

@@ -131,6 +131,11 @@ class Rows:
         """The places that it needs in the cache."""
         return max(self.known + len(self.tokens), self.tree_rows)
 
+    def drop_guesses(self) -> None:
+        """Only the root stays, of a tree that is run in one pass."""
+        if self.parents and not self.tree_rows:
+            self.tokens, self.wanted, self.parents = self.tokens[:1], 1, None
+
     def child(self, row: int, token: int) -> int | None:
         pairs = enumerate(zip(self.parents or (), self.tokens, strict=False))
         return next((index for index, pair in pairs if pair == (row, token)), None)

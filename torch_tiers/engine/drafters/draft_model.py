@@ -43,6 +43,8 @@ class DraftModel(Drafter):
         sequence, runners = node.sequence, self._scheduler.runners
         if node.parent is None:
             return len(sequence.tokens) <= self._longest
+        if not runners.can_guess(self._known(node.token)):
+            return False
         shadow, parents = self._shadows[sequence], self._parents[sequence]
         end = min(self._longest, runners.rotation.limit(shadow) or self._longest)
         if len(parents) >= MOST_TREE_ROWS - 8 or len(shadow.tokens) + node.depth > end:

@@ -53,6 +53,10 @@ class Runners:
             layer is not None and can_cut(layer, sequence.most_tokens + 1) for layer in layers
         )
 
+    def can_guess(self, token: int) -> bool:
+        """Whether a pass with this token stays with the runner that its tree is grown for."""
+        return self.native is None or token not in self.native.placeholders
+
     def why_unfit(self, cache: Any) -> str:
         """Why the native runner cannot take a caller's cache, if it cannot."""
         return "" if self.native is None else self.native.why_unfit(cache)
@@ -78,6 +82,8 @@ class Runners:
                 self.native, reason = None, str(error)
                 self.reason = reason
             native.settle_all()
+            for part in parts:
+                part.drop_guesses()  # The module runner would take a tree for a chain.
         self.last = self.module
         self._engine.ran_on("module", reason)
         return self.module.run(parts)

@@ -37,6 +37,7 @@ _SETTLING_REVIEWS = 4
 class NativeRunner:
     def __init__(self, whole: WholeModel, room: Room, rotation: Rotation) -> None:
         self._whole, self._room, self._length_limit = whole, room, rotation.limit
+        self.placeholders = whole.placeholders
         self._tables: dict[Sequence, PageTable] = {}
         self._call: OneCall | None = None
         self._reviews_left = _SETTLING_REVIEWS
@@ -99,8 +100,8 @@ class NativeRunner:
 
     def why_not(self, parts: list[Rows]) -> str:
         """Why this pass is better left to the model's own code, if it is."""
-        for part in parts if self._has_floats or self._whole.placeholders else ():
-            if not self._whole.placeholders.isdisjoint(part.tokens):
+        for part in parts if self._has_floats or self.placeholders else ():
+            if not self.placeholders.isdisjoint(part.tokens):
                 return "a token stands for a picture or a sound"
             if not part.parents and (reason := self.why_slower(len(part.tokens))):
                 return reason
@@ -160,7 +161,12 @@ class NativeRunner:
 
     def _open_table(self, part: Rows) -> None:
         sequence, tree_rows = part.sequence, round_up(part.room, 8) if part.parents else 0
-        extent = sequence.computed, self._table_tokens(part), tree_rows
+        extent = (
+            sequence.computed,
+            self._table_tokens(part),
+            tree_rows,
+            self._length_limit(sequence),
+        )
         table = PageTable(self._whole, self._inputs, self._room, sequence, *extent)
         table.open(range(len(self._whole.blocks)), self._dtype)
         self._tables[sequence] = table

@@ -37,8 +37,10 @@ class PageTable:
         start: int,
         tokens: int,
         rows: int,
+        length_limit: int | None = None,
     ) -> None:
-        """`rows` is the most that a tree will have."""
+        """`rows` is the most that a tree will have. The angles hold up to `length_limit`."""
+        self._length_limit = length_limit
         self.start, self.end, self.tree_rows = start, start + tokens, rows
         self._whole, self._room, self._sequence = whole, room, sequence
         self._inputs = inputs
@@ -89,6 +91,9 @@ class PageTable:
     def _angles_of(self, rotary: Rotary, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if rotary not in self._angles:
             positions = torch.arange(self.start, self.end + 1, device="cpu")
-            positions[-1] = len(self._sequence.tokens) - 1
+            positions[-1] = (length := len(self._sequence.tokens)) - 1
+            if self._length_limit is not None:
+                # A wide tree takes more places than positions, and a later one changes all angles.
+                positions.clamp_(max=max(self._length_limit, length) - 1)
             self._angles[rotary] = rotary.angles(positions + self._sequence.position_offset, dtype)
         return self._angles[rotary]

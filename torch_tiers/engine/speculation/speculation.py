@@ -153,6 +153,7 @@ class Speculation:
             runners.native is not None
             and self._room.is_streamed
             and len(parts) == 1 == parts[0].wanted
+            and not runners.native.why_not(parts)
         ):
             parts[0].wanted = min(len(parts[0].tokens), _TEACHING_ROWS, self._most_rows(runners))
 
@@ -172,7 +173,9 @@ class Speculation:
         is_chain, is_random = runners.native is None, temperature_of(sequence) > 0
         depth = 0 if is_chain and not runners.takes_chains(sequence) else end - len(sequence.tokens)
         root = Node(sequence, sequence.tokens[-1])
-        tree = Tree(root, drafters, learnt.acceptance[is_random], depth, is_chain)
+        tree = Tree(
+            root, drafters, learnt.acceptance[is_random], depth, is_chain, runners.can_guess
+        )
         if is_random and sequence.sampler is not None and costs.seconds > _SLOW_PASS_S:
             tree.coming_times = sequence.sampler.coming_times(self._vocabulary)
         return tree
@@ -188,6 +191,7 @@ class Speculation:
             ]
             rows = [(pair, True) for pair in itertools.pairwise(tokens[-part.wanted - 1 :])]
         else:
+            del tree.nodes[len(part.tokens) :]  # Its runner may have dropped the guesses.
             path = [
                 tree.nodes[row] for row in (part.path(sequence.accepted) if part.parents else [0])
             ]

@@ -29,6 +29,7 @@ class Tree:
     acceptance: Acceptance
     most_depth: int
     is_chain: bool
+    can_guess: Callable[[int], bool]
     coming_times: Iterator[_Times] | None = None
     """Those of a sampler's races, which make its next tokens almost as sure as greedy ones."""
     nodes: list[Node] = field(default_factory=list)
@@ -45,7 +46,8 @@ class Tree:
             self.ask(node)
             chances = self._raced(self.acceptance.chances(node.guesses), node.depth)
             node.ranked = sorted(
-                ((chance, token) for token, chance in chances.items()), reverse=True
+                ((chance, token) for token, chance in chances.items() if self.can_guess(token)),
+                reverse=True,
             )
         return node.ranked[:1] if self.is_chain else node.ranked
 
