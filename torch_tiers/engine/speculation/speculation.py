@@ -173,9 +173,12 @@ class Speculation:
         is_chain, is_random = runners.native is None, temperature_of(sequence) > 0
         depth = 0 if is_chain and not runners.takes_chains(sequence) else end - len(sequence.tokens)
         root = Node(sequence, sequence.tokens[-1])
-        tree = Tree(
-            root, drafters, learnt.acceptance[is_random], depth, is_chain, runners.can_guess
-        )
+
+        def can_guess(token: int) -> bool:
+            # A head may be larger than the embedding, and have ended a remembered text.
+            return token < self._vocabulary and runners.can_guess(token)
+
+        tree = Tree(root, drafters, learnt.acceptance[is_random], depth, is_chain, can_guess)
         if is_random and sequence.sampler is not None and costs.seconds > _SLOW_PASS_S:
             tree.coming_times = sequence.sampler.coming_times(self._vocabulary)
         return tree
