@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
+from decoders import floats
 from tiny_models import build_tiny
 from torch import nn
 from twins import mlp, relative_error, run_python, values
@@ -128,3 +129,18 @@ def test_loading_needs_no_accelerate(tmp_path):
 def test_without_bitsandbytes_only_its_formats_are_refused():
     with pytest.raises(tt.FormatError, match="pip install bitsandbytes"):
         tt.quantize(mlp(), "nf4")
+
+
+@pytest.mark.slow
+def test_a_recurrent_model_answers_the_same_over_a_reused_prompt(tmp_path):
+    torch.manual_seed(0)
+    floats("qwen3.5").save_pretrained(tmp_path)
+    reusing, plain = (
+        tt.from_pretrained(tmp_path, format="fp32", prompt_cache=each) for each in (True, None)
+    )
+    ids, options = torch.randint(3, 100, (1, 40)), {"max_new_tokens": 8, "eos_token_id": None}
+    for _ in range(2):
+        expected = plain.generate(ids, **options)
+        assert torch.equal(reusing.generate(ids, **options), expected)
+        ids = torch.cat([expected, ids[:, :3]], 1)
+    assert tt.report(reusing).notes["engine"]["reused_tokens"] > 0

@@ -45,11 +45,12 @@ def kind(layer: Any) -> tuple[Any, ...]:
 
 def is_unused(layer: Any) -> bool:
     """Whether it only keeps the place of a block that has no state."""
-    return not hasattr(layer, "get_seq_length")
+    # In transformers 5.17 a recurrent layer does not count its tokens either.
+    return not (hasattr(layer, "get_seq_length") or hasattr(layer, "recurrent_states"))
 
 
 def cut(layer: Any, length: int) -> None:
-    if not is_unused(layer) and (extra := layer.get_seq_length() - length) > 0:
+    if hasattr(layer, "get_seq_length") and (extra := layer.get_seq_length() - length) > 0:
         layer.crop(-extra)
 
 

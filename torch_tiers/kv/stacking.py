@@ -17,7 +17,9 @@ _STATES = "conv_states", "recurrent_states"
 
 def can_stack(cache: Any) -> bool:
     return type(cache) is DynamicCache and all(
-        has_only_tokens(layer) or is_unused(layer) or type(layer) is LinearAttentionLayer
+        has_only_tokens(layer)
+        or is_unused(layer)
+        or (type(layer) is LinearAttentionLayer and hasattr(layer, "cumulative_length_linear"))
         for layer in cache.layers
     )
 
