@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import torch_tiers as tt
+from torch_tiers.engine.drafting import KEY, Drafting
 
 VOCAB = 160
 SIZES = {
@@ -70,6 +71,11 @@ def floats(family="llama", **overrides):
 def pair(family="llama", format="int8", dtype=torch.float32, **overrides):
     ordinary = tt.quantize(floats(family, **overrides).to(dtype), format)
     return tt.optimize(copy.deepcopy(ordinary)), ordinary
+
+
+def undrafted(model):
+    vars(model)[KEY] = Drafting(is_on=False)
+    return model
 
 
 def each_attention(families):

@@ -7,7 +7,6 @@ from decoders import FAMILIES, floats
 from servers import generated, save_tiny
 
 import torch_tiers as tt
-from torch_tiers.engine.drafting import KEY, Drafting
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.sampling import Sampling
 from torch_tiers.engine.scheduler import Scheduler
@@ -53,11 +52,6 @@ class Answer:
         torch.manual_seed(self.seed)
         options = self.sampling | {"do_sample": "temperature" in self.sampling}
         return generated(model, self.prompt, self.count, eos_token_id=None, **options)
-
-
-def undrafted(model):
-    vars(model)[KEY] = Drafting(is_on=False)
-    return model
 
 
 def scheduler_of(model, batch=4, speculation=None):

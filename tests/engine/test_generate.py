@@ -10,8 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from answers import undrafted
-from decoders import FAMILIES, VOCAB, error, floats, in_steps, pair, tokens
+from decoders import FAMILIES, VOCAB, error, floats, in_steps, pair, tokens, undrafted
 from servers import byte_tokenizer
 from torch import nn
 from transformers.models.llama import modeling_llama

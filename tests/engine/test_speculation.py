@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-from answers import Answer, answer, finish, load, scheduler_of, tokens, undrafted
-from decoders import FAMILIES, in_steps, pair
+from answers import Answer, answer, finish, load, scheduler_of, tokens
+from decoders import FAMILIES, in_steps, pair, undrafted
 from test_generate import DETAILS, MIXTURES, engine, padded, theirs
 
 import torch_tiers as tt

@@ -4,8 +4,7 @@ import signal
 
 import pytest
 import torch
-from answers import undrafted
-from decoders import in_steps, pair
+from decoders import in_steps, pair, undrafted
 from test_generate import DETAILS, engine, padded
 from test_speculation import PROMPT, count, wide_trees  # noqa: F401
 from transformers import DynamicCache

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from decoders import assert_as_good, floats, in_steps, note, pair, tokens
+from decoders import assert_as_good, floats, in_steps, note, pair, tokens, undrafted
 from torch import nn
 from transformers import activations, cache_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -22,7 +22,6 @@ from transformers.models.llama import modeling_llama as llama
 
 import torch_tiers as tt
 from torch_tiers._base import code_origin
-from torch_tiers.engine import drafting
 from torch_tiers.fusion import probe
 from torch_tiers.kv import paged_cache
 from torch_tiers.tiers.runtime.pages import PageSpace
@@ -88,7 +87,7 @@ def test_a_patch_runs_as_often_as_without_fusion(owner, name, settings, is_late)
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_a_registered_attention_function_runs_until_it_is_taken_back(implementation):
     (fused, _), calls = pair(attn_implementation=implementation), []
-    vars(fused)[drafting.KEY] = drafting.Drafting(is_on=False)  # So that a token is a pass.
+    undrafted(fused)  # So that a token is a pass.
     calls_made(fused, calls)
     own = sdpa_attention_forward if implementation == "sdpa" else llama.eager_attention_forward
     ALL_ATTENTION_FUNCTIONS[implementation] = counted(own, calls)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch_tiers import api, hardware
 from torch_tiers.cli import options
 from torch_tiers.cli.scores import is_classifier
-from torch_tiers.engine import drafting
+from torch_tiers.engine.drafting import Drafting
 from torch_tiers.errors import TiersError, printable
 from torch_tiers.tiers.machine import BudgetOptions
 from torch_tiers.tiers.module.report import report
@@ -33,8 +33,7 @@ class Loaded:
         from torch_tiers.engine.scheduler import Scheduler
         from torch_tiers.engine.speculation.speculation import Speculation
 
-        setting = vars(self.model).get(drafting.KEY) or drafting.Drafting()
-        for model in filter(None, (self.model, setting.draft)):
+        for model in filter(None, (self.model, Drafting.of(self.model).draft)):
             Engine.of(model).keep_prefixes()
         engine = Engine.of(self.model)
         return Scheduler(engine, batch, Speculation.of(engine))

@@ -15,5 +15,9 @@ class Drafting:
     is_on: bool = True
     draft: Any = None
 
+    @classmethod
+    def of(cls, model: Any) -> Drafting:
+        return vars(model).get(KEY) or cls()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Drafting:
         return self

@@ -12,7 +12,7 @@ from torch_tiers.engine.drafters import Drafter, Node, likeliest, temperature_of
 from torch_tiers.engine.drafters.draft_model import DraftModel
 from torch_tiers.engine.drafters.matches import Matches
 from torch_tiers.engine.drafters.runners_up import RunnersUp
-from torch_tiers.engine.drafting import KEY, Drafting
+from torch_tiers.engine.drafting import Drafting
 from torch_tiers.engine.engine import Engine, longest_context
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.runners.choice import Runners
@@ -39,7 +39,7 @@ class Speculation:
     @classmethod
     def of(cls, engine: Engine, draft: Any = None, *, is_asked: bool = False) -> Speculation | None:
         """With the model's own draft unless one is given. None if it is off, and not asked for."""
-        setting = vars(engine.model).get(KEY) or Drafting()
+        setting = Drafting.of(engine.model)
         if not (setting.is_on or is_asked or draft is not None):
             return None
         return cls(engine, setting.draft if draft is None else draft)
