@@ -69,7 +69,7 @@ def own_keys(cache: Any, index: int, heads: Heads, step: Step) -> KeyView:
         return _view_of(*_new_pair(heads, tokens), 0, step)
     if type(cache) is StaticCache:
         return _static_keys(cache, index, heads, step)
-    layer = _find_layer(cache, index, heads, step.make_room)
+    layer = paged_layer(cache, index, heads, step.make_room)
     span = layer.reserve(tokens, step.make_room)
     step.commit = layer.advance
     return _paged_view(span, step)
@@ -162,8 +162,12 @@ def _slide(layer: Any, longer: tuple[Tensor, Tensor], tokens: int) -> None:
     layer.cumulative_length_int += tokens
 
 
-def _find_layer(
-    cache: Any, index: int, heads: Heads, make_room: Callable[[int], None]
+def paged_layer(
+    cache: Any,
+    index: int,
+    heads: Heads,
+    make_room: Callable[[int], None],
+    device: torch.device | str = "cpu",
 ) -> PagedLayer:
     """A fused block's layer, with its tokens in pages."""
     if not paged_cache.is_dynamic(cache):
@@ -176,6 +180,6 @@ def _find_layer(
         raise NotFusable("the cache has another kind of layer")
     if "update" in vars(cache) or "update" in vars(layer):
         raise NotFusable("the cache's update is patched")
-    if not layer.fit(heads, make_room):
+    if not layer.fit(heads, make_room, device):
         raise NotFusable("the cache holds another shape, dtype or device")
     return layer

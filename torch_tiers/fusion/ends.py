@@ -26,7 +26,7 @@ class Rotary:
 
     def angles(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """[1, positions, count]. The last of `positions` only stands for the sequence's length."""
-        like = torch.empty(1, 0, 0, dtype=dtype, device="cpu")
+        like = torch.empty(1, 0, 0, dtype=dtype, device=positions.device)
         positions = positions.expand(*[self.axes] * bool(self.axes), 1, -1)
         if "dynamic" in str(self.module.rope_type):  # It remembers the longest of any sequence.
             self.module(like, torch.zeros_like(positions), *self.arguments)

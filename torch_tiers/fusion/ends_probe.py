@@ -64,7 +64,7 @@ class _Noting(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         x = (*args, *kwargs.values())[0]
-        out = (self.random(*x.shape[:-1], self.cols) * _LARGE_LOGITS).to(x.dtype)
+        out = (self.random(*x.shape[:-1], self.cols) * _LARGE_LOGITS).to(x.device, x.dtype)
         self.calls.append((self.real, x.clone(), out.clone(), args, kwargs))
         return out
 
@@ -120,8 +120,9 @@ def _run(
             cache.layers[index].length = past
         elif past and hasattr(layer, "update_conv_state"):
             layer.update_conv_state(torch.zeros(1, 1, past), conv_kernel_size=1)
-    ids = torch.arange(_TOKENS, device="cpu")[None] * 7 + rows // 3
-    positions = torch.arange(past, past + _TOKENS, device="cpu")[None]
+    device = stack.get_input_embeddings().weight.device
+    ids = torch.arange(_TOKENS, device=device)[None] * 7 + rows // 3
+    positions = torch.arange(past, past + _TOKENS, device=device)[None]
     options = {cache_argument(): cache, "use_cache": True, "return_dict": True}
     logits = _twin(model, swaps)(input_ids=ids, position_ids=positions, **options).logits
     reals, given, made, *_ = zip(*calls, strict=True)
@@ -159,7 +160,7 @@ def _inputs_of(
     require(isinstance(mask, Tensor) and mask.ndim == 4, "a block has an unusual mask")
     seen, positions = (mask if mask.dtype is torch.bool else mask == 0)[0], runs[-1].positions
     window = 0 if seen[0, -1, 0] else int(seen[0, -1].sum())
-    distance = positions.T - torch.arange(int(positions.max()) + 1, device="cpu")
+    distance = positions.T - torch.arange(int(positions.max()) + 1, device=positions.device)
     band = (distance >= 0) & (distance < (window or torch.inf))
     require(band.expand_as(seen).equal(seen), "attention is neither causal nor in a window")
     if mixer.turn is None:

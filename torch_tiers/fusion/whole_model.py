@@ -13,7 +13,7 @@ from torch_tiers._base.mixins import mixins_of
 from torch_tiers._base.torch_private import forward_hook_tables
 from torch_tiers._base.transformers_private import CAPTURING_HOOKS_MODULE
 from torch_tiers._base.units import round_up
-from torch_tiers.fusion.block import KEY, Fused, FusedStack, Match, blocks_name, last_norm
+from torch_tiers.fusion.block import KEY, Fused, FusedStack, Fusion, Match, blocks_name, last_norm
 from torch_tiers.fusion.ends import Head
 from torch_tiers.fusion.ends_probe import find_ends
 from torch_tiers.fusion.executor import Programs, program_of
@@ -35,11 +35,8 @@ class WholeModel:
     """
 
     def __init__(self, model: Any) -> None:
-        stacks = [part for part in model.modules() if isinstance(part, FusedStack)]
-        require(len(stacks) == 1 and blocks_name(stacks[0]), "no block is fused")
-        stack: Any = stacks[0]
-        self.stack, self.note = stack, vars(stack)[KEY].note
-        self.blocks = list(layers := stack.get_submodule(blocks_name(stack)))
+        stack, layers, self.note = self._find_stack(model)
+        self.stack, self.blocks = stack, list(layers)
         norm, head = last_norm(stack), model.get_output_embeddings()
         if norm is None or head is None:
             raise NotFusable("the model has no last norm, or no head")
@@ -86,13 +83,19 @@ class WholeModel:
         """Looks at everything. Raises `NotFusable` for what may pass, such as a hook."""
         return self._watch.is_unchanged(model) and self._judge(model)[0] == self.matches
 
+    def _find_stack(self, model: Any) -> tuple[Any, Any, dict[str, Any]]:
+        """The module around the blocks, its list of them, and the note that counts their calls."""
+        stacks: list[Any] = [part for part in model.modules() if isinstance(part, FusedStack)]
+        require(len(stacks) == 1 and blocks_name(stacks[0]), "no block is fused")
+        return stacks[0], stacks[0].get_submodule(blocks_name(stacks[0])), vars(stacks[0])[KEY].note
+
+    def _fusion_of(self, part: nn.Module) -> Fusion:
+        is_fused = mixins_of(part) == (Fused,) and KEY in vars(part)
+        require(is_fused and "forward" not in vars(part), f"a {type(part).__name__} is not fused")
+        return vars(part)[KEY]
+
     def _judge(self, model: Any) -> tuple[list[Match], list[Watch]]:
-        for part in self._fused:
-            is_fused = mixins_of(part) == (Fused,) and KEY in vars(part)
-            require(
-                is_fused and "forward" not in vars(part), f"a {type(part).__name__} is not fused"
-            )
-        found = [vars(part)[KEY].usable(part) for part in self._fused]
+        found = [self._fusion_of(part).usable(part) for part in self._fused]
         require("forward" not in vars(model), "the model's forward is patched")
         require(not self._watch.has_training_part(), "the model is in training mode")
         for part in model, *self._others, *self._fused:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import array
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -65,8 +66,14 @@ class KvLayout:
 
     def write(self, panels: Tensor, start: int, keys: Tensor, values: Tensor) -> None:
         """Stores `[..., tokens, width]` keys and values, from token `start` of the panels on."""
-        places = torch.arange(start, start + keys.shape[-2], device=panels.device)
-        where = ..., places // PANEL_TOKENS, places % PANEL_TOKENS, slice(None)
+        end = start + keys.shape[-2]
+        where: tuple[Any, ...]
+        if start % PANEL_TOKENS == end % PANEL_TOKENS == 0:  # Whole panels need no indices.
+            where = ..., slice(start // PANEL_TOKENS, end // PANEL_TOKENS), slice(None), slice(None)
+            keys, values = (each.unflatten(-2, (-1, PANEL_TOKENS)) for each in (keys, values))
+        else:
+            places = torch.arange(start, end, device=panels.device)
+            where = ..., places // PANEL_TOKENS, places % PANEL_TOKENS, slice(None)
         if self.exact:
             features = torch.tensor(self.exact, device=panels.device)
             self._exact_view(panels)[where] = keys.index_select(-1, features)

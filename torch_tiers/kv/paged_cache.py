@@ -92,12 +92,14 @@ class PagedLayer(DynamicLayer):
             start = max(start, sequence.end - self.sliding_window + 1)
         return sequence.span(start, sequence.end + tokens)
 
-    def fit(self, heads: Heads, make_room: Callable[[int], None]) -> bool:
-        """Moves its tokens into pages for such heads on the CPU. False if it holds others."""
+    def fit(
+        self, heads: Heads, make_room: Callable[[int], None], device: torch.device | str = "cpu"
+    ) -> bool:
+        """Moves its tokens into pages for such heads on `device`. False if it holds others."""
         if (sequence := self._current()) is not None and self._heads == heads:
             return True
         batch, count, width, dtype = heads
-        like = torch.empty((batch, count, 1, width), dtype=dtype, device="cpu")
+        like = torch.empty((batch, count, 1, width), dtype=dtype, device=device)
         if not (self._goes_on_with(like, like) if sequence is None else self._takes(like, like)):
             return False
         if sequence is None:
