@@ -57,7 +57,7 @@ def test_a_damaged_or_foreign_record_counts_as_not_measured(cache):
     found = measure()
     (path,) = cache.rglob("*.json")
     text = path.read_text()
-    edits = [{"version": 2}, {"key": {}}]
+    edits = [{"version": 1}, {"key": {}}]
     edits += [{"ram_bytes_per_s": bad} for bad in (None, "1", -1.0, 0.0, float("nan"), True)]
     spoiled = [json.dumps(json.loads(text) | edit).encode() for edit in edits]
     for content in [b"", b"\xff\x00", b"[]", b"[" * 100_000, text[:-9].encode(), *spoiled]:

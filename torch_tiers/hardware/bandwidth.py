@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from io import FileIO
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from torch_tiers._base.mappings import mapping
@@ -31,8 +32,8 @@ _ROW = 4096
 _FILE_BYTES = 512 * MiB
 _WRITE_SECONDS = 1.5
 _READ_SECONDS = 1.0
-_READ_BYTES = 8 * MiB
-_READS_IN_FLIGHT = 2
+_READ_BYTES = 4 * MiB
+_READS_IN_FLIGHT = 4
 
 
 def measure_ram() -> float:
@@ -56,7 +57,7 @@ def measure_ram() -> float:
 
 
 def measure_disk(path: PathLike) -> float:
-    """Bytes a second at which the file at `path` is read past the page cache.
+    """Bytes a second at which the file at `path` is read past the page cache, and used.
 
     Reads for about a second, going round a short file again. The file is not changed.
     """
@@ -158,6 +159,8 @@ def _read_for_a_while(file: FileIO) -> float:
             while True:
                 for offset in offsets[lane::lanes]:
                     total += read_at(buffer, offset)
+                    # Bytes that nobody looks at can arrive far faster, as from a virtual disk.
+                    np.frombuffer(buffer, np.uint64).sum()
                     _drop_cache(file, offset, _READ_BYTES)
                     if time.perf_counter() - start > _READ_SECONDS:
                         return total

@@ -18,7 +18,7 @@ from torch_tiers.hardware import bandwidth, cpu
 from torch_tiers.hardware.filesystem import describe_folder, nearest_existing
 from torch_tiers.hardware.sysfiles import LIVE_ROOT, read_text
 
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
