@@ -228,3 +228,18 @@ def test_experts_in_use_take_the_places_of_the_others(mixture):
     assert reads[-1] < reads[0] and reads[-1] <= mixture.model.model.embed_tokens.weight.nbytes
     assert after.ram_bytes == before.ram_bytes and 0.5 < after.hit_rate < 1
     assert mixture.is_right()
+
+
+def test_small_slots_of_a_long_call_are_one_mapping(tmp_path):
+    """Only then can they lie on huge pages."""
+    resident = tt.optimize(tt.quantize(floats(num_hidden_layers=6, intermediate_size=4096), "int8"))
+    tt.save(resident, tmp_path)
+    model = tt.from_pretrained(tmp_path, context=32, dtype=torch.float32, ram="1GiB")
+    store, ids = model.lm_head.weight._weight.blob.store, tokens(1, 5)
+    store.replan(dataclasses.replace(store.split, weight_limits=TierBytes(0, 0)))
+    with torch.no_grad():
+        assert torch.equal(model.model(ids)[0], resident.model(ids)[0])
+    assert torch.equal(*(each.generate(ids, max_new_tokens=3) for each in (model, resident)))
+    buffers = store.read_queue.native_buffers
+    assert len(buffers) > 1 and len({each.untyped_storage().data_ptr() for each in buffers}) == 1
+    assert sum(map(len, buffers)) == store.split.staging_bytes

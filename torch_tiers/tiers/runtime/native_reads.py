@@ -13,18 +13,22 @@ from typing import Any
 
 import torch
 
+from torch_tiers._base.mappings import HUGE_PAGE_BYTES
 from torch_tiers._base.units import round_up
 from torch_tiers.kernels.chunks import Chunk, Fetch, ReaderThreads, Reading
 from torch_tiers.kernels.native import Native
 from torch_tiers.memory import events
 from torch_tiers.quant.blob import Use
 from torch_tiers.storage import READ_SLACK_BYTES, Extent
+from torch_tiers.storage import pages as fresh_pages
 from torch_tiers.tiers.plan.budget_split import PAGES_IN_FLIGHT
 from torch_tiers.tiers.runtime.chunk_table import locate
 from torch_tiers.tiers.runtime.handle import Handle, HandleGroup
 from torch_tiers.tiers.runtime.read_queue import Read, ReadQueue
 
 _ALIGNMENT = 4096
+# A call with this many weights goes through several blocks, and so pays for buffers of its own.
+_MANY_WEIGHTS = 32
 # A token's weights flush the interpreter from the CPU's caches, so loops over them run in C.
 _is_lent, _largest_bytes = attrgetter("table.is_lent"), attrgetter("disk.largest_bytes")
 _owner, _page_bytes = attrgetter("owner"), attrgetter("extent.nbytes")
@@ -55,8 +59,8 @@ class NativeReads:
         self._threads: ReaderThreads | None = None
         self._checked = _CheckedReads(group.queue, group.by_serial)
         self._reading = Reading(fetch=Fetch(self._checked.fetch))
-        self._sizes = 0, 0
-        """The largest chunk and page for which `_reading` has its slots."""
+        self._sizes = 0, 0, False
+        """What `_reading` has its slots for: the largest chunk and page, and a long call."""
 
     @contextmanager
     def lend(
@@ -69,12 +73,14 @@ class NativeReads:
                 for handle in handles:
                     handle.lend()
             chunk_bytes = max(map(_largest_bytes, handles), default=0)
-            sizes = chunk_bytes, max(map(_page_bytes, pages), default=0)
+            page_bytes = max(map(_page_bytes, pages), default=0)
+            sizes = chunk_bytes, page_bytes, len(handles) >= _MANY_WEIGHTS
             # This name keeps them to the end of the call, whatever other threads do to the queue.
             buffers = group.queue.native_buffers
             if not buffers or sizes != self._sizes:
                 del buffers
-                buffers = self._take_over(native, handles, sizes)
+                buffers = self._take_over(native, handles, *sizes)
+                self._sizes = sizes
             checked.pages = dict(zip(map(_owner, pages), pages, strict=True))
             reading.is_traced, reading.bytes_read = events.tracing(), 0
             try:
@@ -92,7 +98,12 @@ class NativeReads:
                     group.queue.bytes_read += reading.bytes_read
 
     def _take_over(
-        self, native: Native, handles: Sequence[Handle], sizes: tuple[int, int]
+        self,
+        native: Native,
+        handles: Sequence[Handle],
+        chunk_bytes: int,
+        page_bytes: int,
+        is_long: bool,
     ) -> list[torch.Tensor]:
         """Stops the queue's lanes, and cuts their staging buffers into slots for the library."""
         group, reading = self._group, self._reading
@@ -103,16 +114,21 @@ class NativeReads:
             group.schedule.begin(first.serial, first.item, 0, first.nbytes, Use.COMPUTE)
         group.queue.trim()
         # Short chunks, such as experts, share a buffer, so that more can be read at once.
-        step = round_up(max(sizes) + READ_SLACK_BYTES, _ALIGNMENT)
+        step = round_up(max(chunk_bytes, page_bytes) + READ_SLACK_BYTES, _ALIGNMENT)
         lane, count, nbytes = group.weight_lane, self._slots, group.weight_lane.slot_bytes
-        if sizes[1] + READ_SLACK_BYTES > nbytes:
+        if page_bytes + READ_SLACK_BYTES > nbytes:
             lane, count, nbytes = group.page_lane, PAGES_IN_FLIGHT, step
-        buffers = [lane.buffer(nbytes) for _ in range(count)]
+        if is_long and nbytes < HUGE_PAGE_BYTES <= count * nbytes:
+            # Together they fill huge pages, into which a disk has read at twice the rate.
+            lane.pool.trim()
+            buffers = list(fresh_pages(count * nbytes).split(nbytes))
+        else:
+            buffers = [lane.buffer(nbytes) for _ in range(count)]
         starts = range(0, max(nbytes - step, 0) + 1, step)
         slots = [buffer.data_ptr() + start for buffer in buffers for start in starts]
         reading.slots = (ctypes.c_void_p * len(slots))(*slots)
         reading.slot_count, reading.slot_bytes = len(slots), min(step, nbytes)
-        self._sizes, group.queue.native_buffers = sizes, buffers
+        group.queue.native_buffers = buffers
         return buffers
 
 
