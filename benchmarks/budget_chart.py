@@ -1,133 +1,127 @@
-"""Decode speed against memory, ours at several budgets beside the peers, as an SVG chart.
+"""Decode speed against memory, by kind of task, beside ik_llama.cpp, as an SVG chart.
 
-    OMP_PROC_BIND=true python benchmarks/budget_chart.py CHART.svg [--peers llama.cpp accelerate]
+    OMP_PROC_BIND=true python benchmarks/budget_chart.py CHART.svg --llama-bench PATH
 
-A point's memory is what its process added at its peak, loading included, after its imports.
-The points take turns, so all are in memory at once.
+PATH is ik_llama.cpp's `llama-bench`, built natively. It has all of the same weights in RAM, from a
+GGUF file that we export once. A point's memory is what its process added at its peak, loading
+included, after its imports. A model's points take turns, and no second model drafts.
 """
 
 import argparse
 import math
-import tempfile
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-import inference
-import llama
-from harness import PROMPT_TOKENS, added_mib, decode, serve_side, take_turns, token_ids
+from harness import llama_bench, serve_side, take_turns
+from llama import LARGE
+from speculation import TASKS, WARMING, answers
 
 import torch_tiers as tt
-from torch_tiers import hardware
 from torch_tiers._base.paths import cache_folder
 
-BUDGETS_MIB = 256, 512, 768, 1024, 1280
-PEERS = {
-    "llama.cpp": "llama.cpp Q4_0",
-    "accelerate": "accelerate offload",
-    "nf4": "bitsandbytes NF4",
+BUDGETS_MIB = {LARGE: (256, 512, 896, 1280), "HuggingFaceTB/SmolLM3-3B": (512, 1024, 1536, 2304)}
+LINES = {
+    "edit": ("An edit", "#1a8a4a"),
+    "code": ("Code", "#8a3fc4"),
+    "chat": ("A chat", "#0b62c4"),
+    "plain": ("Without drafts", "#777"),
 }
-WIDTH, HEIGHT, LEFT, TOP, RIGHT, BOTTOM = 720, 400, 60, 40, 690, 350
+PEER_COLOUR = "#b3470c"
+PANEL, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 420, 420, 50, 395, 60, 350
+SPEEDS = 2, 5, 10, 20, 50, 100, 200
 
 
-def start_measuring():
-    tt.plan(llama.LARGE, format="q4")  # This imports the model's code.
-    return hardware.restart_peak()
+@dataclass
+class Panel:
+    name: str
+    lines: dict  # By kind of task, points of MiB and tokens a second.
+    peer_speed: float
 
 
-def rounds(model, start_bytes, new_tokens):
-    while True:
-        speed = decode(model, token_ids(PROMPT_TOKENS), new_tokens)
-        yield {"mib": added_mib(start_bytes), "speed": speed}
+def exported(name):
+    path = cache_folder() / "gguf" / f"{Path(name).name}-exported-q4.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, "-m", "torch_tiers", "convert", name, path, "--format", "q4"]
+        subprocess.run(command, check=True)
+    return str(path)
 
 
-def ours(ram_mib):
-    start_bytes = start_measuring()
-    model = llama.load(llama.LARGE, format="q4", ram=f"{ram_mib}MiB", context=64)
-    yield from rounds(model, start_bytes, 16)
+def measure(name, program, tokens):
+    tasks, sides = [task for task in LINES if task in TASKS], []
+    shared = {"name": name, "temperature": 0, "prompts": [WARMING, *(TASKS[t][0] for t in tasks)]}
+    for mib in BUDGETS_MIB[name]:
+        sides.append((answers, shared | {"ram": f"{mib}MiB", "tokens": tokens}))
+        sides.append((answers, shared | {"ram": f"{mib}MiB", "tokens": 8, "speculate": False}))
+    sides.append((llama_bench, {"program": program, "path": exported(name), "tokens": 24}))
+    *ours, peer = take_turns(sides, len(tasks), list)
+    lines = {line: [] for line in LINES}
+    for drafted, plain in zip(ours[::2], ours[1::2], strict=True):
+        mib = max(drafted["peak"])
+        for task, count, seconds in zip(tasks, drafted["tokens"], drafted["seconds"], strict=True):
+            lines[task].append((mib, count / seconds))
+        lines["plain"].append((mib, sum(plain["tokens"]) / sum(plain["seconds"])))
+    return Panel(Path(name).name, lines, statistics.median(peer["speed"]))
 
 
-def llama_cpp(path, flash):
-    start_bytes = start_measuring()
-    model = llama.open_peer(path, 64, flash)
-    model.eval(token_ids(PROMPT_TOKENS)[0].tolist())
-    while True:
-        speed = llama.peer_speed(model, PROMPT_TOKENS)
-        yield {"mib": added_mib(start_bytes), "speed": speed}
+def text(x, y, words, anchor="middle", colour="#222"):
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
 
 
-def nf4(dtype):
-    start_bytes = start_measuring()
-    yield from rounds(inference.nf4_model(llama.LARGE, dtype), start_bytes, 16)
-
-
-def accelerate(dtype):
-    start_bytes = start_measuring()
-    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
-        model = inference.accelerate_model(llama.LARGE, dtype, folder)
-        yield from rounds(model, start_bytes, 4)
-
-
-def sides_of(peer):
-    """Of several, the fastest counts."""
-    if peer != "llama.cpp":
-        function = {"accelerate": accelerate, "nf4": nf4}[peer]
-        return [(function, {"dtype": dtype}) for dtype in inference.peer_dtypes()]
-    path = llama.peer_file(llama.LARGE, "q4")
-    return [(llama_cpp, {"path": path, "flash": on}) for on in llama.ATTENTIONS.values()]
-
-
-def chart(own, peers, title):
-    points = [*own, *peers.values()]
-    least, most = 128, 2 ** math.ceil(math.log2(max(mib for mib, _ in points)))
-    top_speed = 10 * math.ceil(max(speed for _, speed in points) / 9.5)
+def drawn(panel):
+    """The speeds are on a scale of logarithms, so that equal multiples look equal."""
+    most_mib = 512 * math.ceil(max(mib for mib, _ in panel.lines["plain"]) / 512)
 
     def at(mib, speed):
-        x = LEFT + (RIGHT - LEFT) * math.log(max(mib, least) / least) / math.log(most / least)
-        return round(x), round(BOTTOM - (BOTTOM - TOP) * speed / top_speed)
+        rise = math.log(speed / SPEEDS[0]) / math.log(SPEEDS[-1] / SPEEDS[0])
+        return round(LEFT + (RIGHT - LEFT) * mib / most_mib), round(BOTTOM - (BOTTOM - TOP) * rise)
 
-    def text(x, y, words, anchor="middle", colour="#222"):
-        return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
+    yield text(PANEL // 2, TOP - 12, panel.name)
+    for speed in SPEEDS:
+        y = at(0, speed)[1]
+        yield f'<path d="M{LEFT} {y}H{RIGHT}" stroke="#ddd"/>' + text(LEFT - 8, y + 4, speed, "end")
+    for mib in range(0, most_mib + 1, 512):
+        yield text(at(mib, SPEEDS[0])[0], BOTTOM + 18, f"{mib:,}")
+    yield text(PANEL // 2, BOTTOM + 36, "Peak memory added, MiB")
+    y = at(0, panel.peer_speed)[1]
+    yield f'<path d="M{LEFT} {y}H{RIGHT}" stroke="{PEER_COLOUR}" stroke-dasharray="6 4"/>'
+    for line, points in panel.lines.items():
+        colour, places = LINES[line][1], [at(*point) for point in points]
+        path = " ".join(f"{x},{y}" for x, y in places)
+        yield f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>'
+        yield from (f'<circle cx="{x}" cy="{y}" r="3" fill="{colour}"/>' for x, y in places)
 
-    def dot(point, words, colour, rise=9):
-        x, y = at(*point)
-        circle = f'<circle cx="{x}" cy="{y}" r="4" fill="{colour}"/>'
-        return circle + text(x, y - rise, words, "end", colour)
 
-    parts = [f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>', text(WIDTH // 2, 22, title)]
-    for speed in range(0, top_speed + 1, 10):
-        y = at(least, speed)[1]
-        parts += (
-            f'<path d="M{LEFT} {y}H{RIGHT}" stroke="#ddd"/>',
-            text(LEFT - 8, y + 4, speed, "end"),
-        )
-    for power in range(least.bit_length() - 1, most.bit_length()):
-        parts.append(text(at(2**power, 0)[0], BOTTOM + 18, f"{2**power:,}"))
-    parts.append(text(WIDTH // 2, HEIGHT - 10, "Peak memory added, MiB"))
-    line = " ".join("{},{}".format(*at(*point)) for point in own)
-    parts.append(f'<polyline points="{line}" fill="none" stroke="#0b62c4" stroke-width="2"/>')
-    parts += [dot(point, f"{point[1]:.1f}", "#0b62c4") for point in own[:-1]]
-    parts.append(dot(own[-1], f"torch_tiers q4: {own[-1][1]:.1f}", "#0b62c4"))
-    parts += [dot(p, f"{name}: {p[1]:.1f}", "#b3470c", rise=-16) for name, p in peers.items()]
-    size = f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="13"'
+def chart(panels, title):
+    width = PANEL * len(panels)
+    parts = [f'<rect width="{width}" height="{HEIGHT}" fill="white"/>', text(width // 2, 22, title)]
+    for index, panel in enumerate(panels):
+        parts += [f'<g transform="translate({index * PANEL})">', *drawn(panel), "</g>"]
+    legend = [*LINES.values(), ("ik_llama.cpp, all weights in RAM", PEER_COLOUR)]
+    for index, (words, colour) in enumerate(legend):
+        parts.append(text(LEFT + 130 * index, HEIGHT - 10, f"— {words}", "start", colour))
+    size = f'viewBox="0 0 {width} {HEIGHT}" font-family="sans-serif" font-size="13"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--llama-bench", required=True, metavar="PATH")
+    parser.add_argument("--tokens", type=int, default=48, help="at most, in each answer")
     arguments = parser.parse_args()
-    sides = [(ours, {"ram_mib": ram_mib}) for ram_mib in BUDGETS_MIB]
-    others = [(PEERS[name], side) for name in arguments.peers for side in sides_of(name)]
-    figures = take_turns(sides + [side for _, side in others], 5)
-    points = [(each["mib"], each["speed"]) for each in figures]
-    own = points[: len(sides)]
-    named = zip((name for name, _ in others), points[len(sides) :], strict=True)
-    peers = dict(sorted(named, key=lambda pair: pair[1][1]))
-    for name, (mib, speed) in [*zip(BUDGETS_MIB, own, strict=True), *peers.items()]:
-        print(f"{name}: {speed:.1f} tokens/s in {mib:.0f} MiB")
+    panels = []
+    for name in BUDGETS_MIB:
+        panels.append(panel := measure(name, arguments.llama_bench, arguments.tokens))
+        print(f"{panel.name}: ik_llama.cpp {panel.peer_speed:.1f} tokens/s")
+        for line, points in panel.lines.items():
+            print(line, ", ".join(f"{speed:.1f} in {mib:.0f} MiB" for mib, speed in points))
     machine = tt.detect()
-    title = f"SmolLM2-1.7B, decoded tokens a second ({machine.cpu_name}, {machine.cores} cores)"
-    arguments.file.write_text(chart(own, peers, title))
+    title = f"Decoded tokens a second in q4 ({machine.cpu_name}, {machine.cores} cores)"
+    arguments.file.write_text(chart(panels, title), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -8,22 +8,29 @@ The sides take turns. Each figure is the median of its rounds, in tokens a secon
 """
 
 import argparse
-import json
 import random
-import subprocess
 import sys
 import time
 
 import torch
 import transformers
-from harness import Row, added_mib, decode, serve_side, show, take_turns, token_ids, unbind
+from harness import (
+    GRANITE,
+    Row,
+    added_mib,
+    decode,
+    llama_bench,
+    serve_side,
+    show,
+    take_turns,
+    token_ids,
+)
 from llama import SMALL, load
 from serving import TOPICS, ask, server, user
 
 import torch_tiers as tt
 from torch_tiers import hardware
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 NEW_TOKENS, PROMPTS, BATCH_RAM_MIB = 128, 200, 512
 WAYS = {
     "Sampling": {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9},
@@ -41,17 +48,6 @@ def ours(name, way=None, rank=0, **options):
             model = peft.get_peft_model(model, settings).eval()
     while True:
         yield {"speed": decode(model, token_ids(1), NEW_TOKENS, **WAYS.get(way, {}))}
-
-
-def llama_bench(program, path):
-    options = ["-m", path, "-rtr", "1", "-thp", "1", "-t", str(torch.get_num_threads())]
-    command = [program, *options, "-p", "0", "-n", str(NEW_TOKENS), "-r", "2", "-o", "json"]
-    while True:
-        done = subprocess.run(
-            command, capture_output=True, text=True, check=True, preexec_fn=unbind
-        )
-        (result,) = json.loads(done.stdout[done.stdout.index("[") :])
-        yield {"speed": result["samples_ts"][-1]}  # The first warms it up.
 
 
 def served():
@@ -96,7 +92,7 @@ def peer(arguments):
         path = str(gguf_file(name, "Q4_0"))
         sides = [
             (ours, {"name": path}),
-            (llama_bench, {"program": arguments.llama_bench, "path": path}),
+            (llama_bench, {"program": arguments.llama_bench, "path": path, "tokens": NEW_TOKENS}),
         ]
         own, theirs = take_turns(sides, arguments.rounds)
         yield Row(f"{label} decode", own["speed"], "ik_llama.cpp", theirs["speed"], least)

@@ -19,8 +19,8 @@ from expert_cache import MODEL, heat, reads, routing
 from harness import (
     PREFILL_TOKENS,
     PROMPT_TOKENS,
-    Clock,
     Row,
+    Watch,
     generate,
     run_side,
     serve_side,
@@ -28,7 +28,7 @@ from harness import (
     take_turns,
     token_ids,
 )
-from llama import CHATS, LARGE, disk, fastest, our_decode, peer_decode, peer_file, peer_prefill
+from llama import LARGE, disk, fastest, our_decode, peer_decode, peer_file, peer_prefill
 from safetensors.torch import save_file
 
 import torch_tiers as tt
@@ -37,19 +37,13 @@ from torch_tiers._base.paths import cache_folder
 from torch_tiers._base.units import MiB
 
 CONTEXT = 128
-
-
-class Watch(Clock):
-    """Also counts the bytes that are read from the first token on."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def put(self, tokens):
-        if len(self.marks) == 1:
-            self.before = tt.report(self.model).bytes_read
-        super().put(tokens)
+CHATS = (
+    "Why is the sky blue?",
+    "Write a Python function that checks whether a number is prime.",
+    "Give me three tips for a job interview.",
+    "Write a short story about a lighthouse keeper.",
+    "Explain the difference between a virus and a bacterium.",
+)
 
 
 def prompts(name):
@@ -151,7 +145,7 @@ def streamed(label, name, budgets, tokens, rounds):
         else:
             bound_ms = 1e3 * (resident_s + read / rate)
             rows.append(
-                Row(f"{title}, ms", 1e3 * seconds, f"resident + {reading}", bound_ms, most=1.25)
+                Row(f"{title}, ms", 1e3 * seconds, f"resident + {reading}", bound_ms, most=1.15)
             )
         rows.append(Row(f"{title}, peak", max(side["peak"]), "MiB", mib, most=1))
         if name == MODEL:

@@ -18,6 +18,7 @@ from rich.table import Table
 import torch_tiers as tt
 from torch_tiers import hardware
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT_TOKENS, PREFILL_TOKENS = 16, 256
 _ANSWER = "answer: "
 # A side is told them, since its parent is bound too.
@@ -130,6 +131,19 @@ class Clock:
         self.seconds = self.marks[-1][0] - self.marks[1][0]
 
 
+class Watch(Clock):
+    """Also counts the bytes that are read from the first token on."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def put(self, tokens):
+        if len(self.marks) == 1:
+            self.before = tt.report(self.model).bytes_read
+        super().put(tokens)
+
+
 def generate(model, ids, new_tokens, **options):
     clock, mask = Clock(), torch.ones_like(ids)
     options = {"do_sample": False, "max_new_tokens": new_tokens, "streamer": clock} | options
@@ -156,6 +170,19 @@ def prefill(model, tokens=PREFILL_TOKENS):
     start = time.perf_counter()
     model(token_ids(tokens))
     return tokens / (time.perf_counter() - start)
+
+
+def llama_bench(program, path, tokens, *, is_prompt=False):
+    """A side that runs ik_llama.cpp's `llama-bench` on a GGUF file, with its fastest settings."""
+    options = ["-m", path, "-rtr", "1", "-thp", "1", "-t", str(torch.get_num_threads())]
+    prompt, new = (tokens, 0) if is_prompt else (0, tokens)
+    command = [program, *options, "-p", str(prompt), "-n", str(new), "-r", "2", "-o", "json"]
+    while True:
+        done = subprocess.run(
+            command, capture_output=True, text=True, check=True, preexec_fn=unbind
+        )
+        (result,) = json.loads(done.stdout[done.stdout.index("[") :])
+        yield {"speed": result["samples_ts"][-1]}  # The first warms it up.
 
 
 def median(work, rounds=3):

@@ -12,7 +12,6 @@ Needs `gguf`, and a native build: pip install --no-binary llama-cpp-python llama
 import argparse
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -31,14 +30,13 @@ from harness import (
 import torch_tiers as tt
 from torch_tiers import hardware, kernels
 from torch_tiers._base.units import MiB
-from torch_tiers.storage import DiskFile, pages
 
 LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER_KINDS = {"q4": "Q4_0", "int8": "Q8_0"}
 # Which is faster in llama.cpp depends on the CPU and the context, so the better one counts.
 ATTENTIONS = {"flash": True, "plain": False}
 NEW_TOKENS, STREAMED_TOKENS, LONG_CONTEXT = 32, 12, 2048
-BUDGET_BYTES, READ_BYTES = 512 * MiB, 4 * MiB
+BUDGET_BYTES = 512 * MiB
 # Where llama.cpp itself reads at this share of the RAM's bandwidth, that is the only yardstick.
 SATURATED = 0.85
 
@@ -113,25 +111,9 @@ def ram():
         yield {"speed": hardware.measure_ram()}
 
 
-def disk_rate(path, lanes):
-    """Bytes a second of direct reads into huge pages, `lanes` at a time, and nothing else."""
-    file = DiskFile(path)
-    extent, offsets = file.extent(0, file.size), range(0, file.size - READ_BYTES, READ_BYTES)
-
-    def read(lane):
-        for offset in offsets[lane::lanes]:
-            extent.read(offset, offset + READ_BYTES, lambda _: buffers[lane])
-
-    buffers = [pages(READ_BYTES).fill_(1) for _ in range(lanes)]
-    start = time.perf_counter()
-    with ThreadPoolExecutor(lanes) as threads:
-        list(threads.map(read, range(lanes)))
-    return len(offsets) * READ_BYTES / (time.perf_counter() - start)
-
-
 def disk(path):
     while True:
-        yield {"speed": max(disk_rate(path, lanes) for lanes in (2, 4))}
+        yield {"speed": hardware.measure_disk(path)}
 
 
 def our_stream(context, batch, prompt_tokens):

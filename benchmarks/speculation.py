@@ -1,6 +1,6 @@
 """Decoding with drafts, as a multiple of the same budget with `speculate=False`.
 
-    python benchmarks/speculation.py [--rows streamed resident mixture] [--temperature 0.7]
+    python benchmarks/speculation.py [--rows streamed resident mixture clients] [--temperature 0.7]
 
 Each prompt is asked once, after one other that warms the sides up, so no side has seen its answer.
 The sides take turns, and must write the same tokens. Speeds are in tokens a second, from the first
@@ -9,16 +9,17 @@ token to the last.
 
 import argparse
 import random
+import statistics
 import sys
 
 import torch
-from harness import Clock, Row, added_mib, serve_side, show, take_turns
-from llama import LARGE, SMALL
+from harness import GRANITE, Row, Watch, added_mib, run_side, serve_side, show, take_turns
+from llama import LARGE, SMALL, disk
+from serving import TOPICS, server, tokens_per_s
 
 import torch_tiers as tt
 from torch_tiers import hardware
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BUDGET_MIB = 512
 CODE = """def load_orders(path, limit=100):
     orders = []
@@ -61,9 +62,9 @@ def answers(name, prompts, tokens, temperature, **options):
             prompt, settings = WARMING, {"do_sample": True, "temperature": 100.0, "top_k": 0}
         chat = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt"
+            chat, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
         )
-        clock, before = Clock(), tt.report(model).notes.get("engine", {}).get("passes", 0)
+        clock, before = Watch(model), tt.report(model).notes.get("engine", {}).get("passes", 0)
         torch.manual_seed(random.Random(prompt).getrandbits(32))
         ids = model.generate(
             **inputs, max_new_tokens=tokens, streamer=clock, **{"do_sample": False} | settings
@@ -74,6 +75,8 @@ def answers(name, prompts, tokens, temperature, **options):
             "seconds": clock.seconds,
             "passes": tt.report(model).notes["engine"]["passes"] - before - 1,
             "peak": added_mib(start_bytes),
+            "read": tt.report(model).bytes_read - clock.before,
+            "path": tt.report(model).notes["cache"]["path"],
         }
 
 
@@ -82,7 +85,11 @@ def measure(shared, ways, arguments):
     shared = shared | {"tokens": arguments.tokens, "temperature": arguments.temperature}
     shared["prompts"] = [WARMING, *(prompt for _, prompt in asked)]
     sides = [(answers, shared | own) for own in ({"speculate": False}, *ways.values())]
+    if is_dense_stream := shared.items() >= STREAMED.items():
+        path = run_side(answers, **shared | {"tokens": 2})["path"]
+        sides.append((disk, {"path": path}))
     plain, *others = take_turns(sides, len(asked), list)
+    bare = others.pop()["speed"] if is_dense_stream else None
 
     def total(side, key, task):
         return sum(x for x, (own, _) in zip(side[key], asked, strict=True) if own == task)
@@ -98,17 +105,39 @@ def measure(shared, ways, arguments):
             yield Row(label, ours, "speculate=False", theirs, least)
         if "ram" in shared:
             yield Row(f"{way}, peak MiB", max(side["peak"]), "the budget", BUDGET_MIB, most=1)
+    if bare and "chat" in arguments.tasks:
+        for way, side in ("Without drafts", plain), ("A chat with drafts", others[0]):
+            rate = total(side, "read", "chat") / total(side, "seconds", "chat")
+            yield Row(
+                f"{way}, GB/s", rate / 1e9, "a bare reader", statistics.median(bare) / 1e9, 0.9
+            )
+
+
+def clients(flags):
+    with server(LARGE, "--format", "q4", "--ram", STREAMED["ram"], *flags) as (client, _):
+        for ending in "for children", "in Asia", "in art", "long ago":
+            yield {"speed": tokens_per_s(client, [f"{each} {ending}" for each in TOPICS], 32)}
+
+
+def eight_clients():
+    flags = ["--context", "256"]
+    ours, theirs = take_turns(
+        [(clients, {"flags": flags + own}) for own in ([], ["--no-speculate"])], 3
+    )
+    yield Row("512 MiB, eight clients", ours["speed"], "--no-speculate", theirs["speed"], 0.97)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "clients"], default=[*ROWS, "clients"])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--tokens", type=int, default=96, help="at most, in each answer")
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    rows = [row for name in arguments.rows for row in measure(*ROWS[name], arguments)]
+    rows = []
+    for name in arguments.rows:
+        rows += measure(*ROWS[name], arguments) if name in ROWS else eight_clients()
     show(rows, arguments.json)
 
 
