@@ -269,8 +269,11 @@ class LoadRequest(TransformersSource):
         """The original size is in the checkpoint's float dtype, or as a GGUF file stores it."""
         count, gguf = sum(slot.tensor.numel() for slot in plan.choice.slots), self.source.gguf
         nbytes = count * self.stored_dtype.itemsize if gguf is None else gguf.checkpoint.nbytes
-        shown = plan.forecast(nbytes, token_cost(model))
-        return shown if self.draft_share is None else self.draft_share.added_to(shown)
+        share, options = self.draft_share, self.options
+        drafts = options.speculate and options.optimize and plan.footprint.prefill is not None
+        draft_bytes = 0 if share is None else share.ram_bytes
+        shown = plan.forecast(nbytes, token_cost(model, draft_bytes if drafts else None))
+        return shown if share is None else share.added_to(shown)
 
     def finish(self, model: Any, store: Store, plan: LoadPlan) -> None:
         hub_options = {k: v for k, v in self.source.repository.options.items() if k != "token"}

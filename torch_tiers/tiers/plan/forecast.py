@@ -13,6 +13,7 @@ from torch_tiers.hardware import Bandwidth
 from torch_tiers.quant.codecs import FORMATS
 from torch_tiers.quant.layout import Layout
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
+from torch_tiers.tiers.plan.drafted_speed import draft_advice, drafted_rates
 from torch_tiers.tiers.plan.placement import Kind, Tier, spell_tiers, tier_totals
 from torch_tiers.tiers.plan.speed import TokenBytes, TokenCost, assumption, decode_rate
 
@@ -85,6 +86,10 @@ class Plan(Tabular):
     """For a mixture of experts, what the speeds rest on."""
     draft_bytes: int = 0
     """The RAM that a draft model takes. `least_ram_bytes` includes it."""
+    drafted_tokens_per_s: dict[str, float] | None = None
+    """With drafts, on a `chat`, on `code` and on an `edit`. `tokens_per_s` is without any."""
+    draft_advice: str | None = None
+    """If a draft model would pay, or if the one that is named would not."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
@@ -110,6 +115,8 @@ class Plan(Tabular):
             speed = f"about {self.tokens_per_s:.1f} tokens/s"
         if self.end_tokens_per_s is not None and self.kv_cache_bytes:
             speed += f" at the start, and {self.end_tokens_per_s:.1f} at the end of the context"
+        by_task = (self.drafted_tokens_per_s or {}).items()
+        drafted = ", ".join(f"{rate:.1f} ({task})" for task, rate in by_task)
         more_bytes = self.end_disk_bytes - self.disk_bytes
         later = f"; {format_size(more_bytes)} more at the end of the context" * (more_bytes > 0)
         return [
@@ -142,6 +149,9 @@ class Plan(Tabular):
                 ),
             ),
             ("Decode", speed),
+            *[("With drafts", f"about {drafted} tokens/s, where its blocks are fused")]
+            * bool(drafted),
+            *listed("Drafts", [self.draft_advice] if self.draft_advice else []),
             *listed("Assumes", [self.assumes] if self.assumes else []),
         ]
 
@@ -216,6 +226,8 @@ def forecast(
         end_tokens_per_s=decode_rate(end, rates, workload, cache),
         advice=None if text else _advice(split),
         assumes=assumption(split, workload),
+        drafted_tokens_per_s=drafted_rates(split, rates, workload),
+        draft_advice=None if text else draft_advice(split, rates, workload),
     )
 
 

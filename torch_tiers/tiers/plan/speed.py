@@ -15,6 +15,8 @@ from torch_tiers.tiers.plan.placement import Kind, Tier, tier_totals
 _LOCALITY = 2.1
 # What a miss costs its stack beyond the bytes, as measured with Granite on virtual disks.
 _MISS_S = 2e-4
+# One core multiplies packed bytes by rows at 55e9 a second with AVX2, and at 100e9 with AVX-512.
+_CORE_ROW_BYTES_PER_S = 75e9
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class TokenCost:
     """The share of a stack of experts that a token reads."""
     seconds_per_token: float = 0.0
     """Python and small ops."""
+    draft_bytes: int | None = None
+    """The size of a draft model: 0 if tokens are guessed without one, and None if none are."""
 
 
 @dataclass(frozen=True)
@@ -49,24 +53,33 @@ class TokenBytes:
         return (self.on_disk[Kind.ROUTED] / max(self.total[Kind.ROUTED], 1)) ** _LOCALITY
 
 
+def pass_seconds(
+    split: BudgetSplit, rates: Bandwidth, cost: TokenCost, cache: Mapping[Tier, int], rows: int = 1
+) -> float:
+    """Every byte that a pass uses is read from RAM, and the time of the disk is added.
+
+    Dense weights are read ahead, but the disk then slows by about the time that they take in RAM.
+    More rows are free until their products take longer than both. Each picks its own experts.
+    """
+    weights, picked = TokenBytes.of(split), 1 - (1 - cost.routed_share) ** rows
+    dense_bytes, routed_bytes = weights.total[Kind.DENSE], weights.total[Kind.ROUTED]
+    ram_s = (dense_bytes + picked * routed_bytes + sum(cache.values())) / rates.ram_bytes_per_s
+    ahead_s = (weights.on_disk[Kind.DENSE] + cache[Tier.DISK]) / rates.disk_bytes_per_s
+    row_bytes = dense_bytes + cost.routed_share * routed_bytes
+    row_s = row_bytes / (max(split.budget.rates.cores, 1) * _CORE_ROW_BYTES_PER_S)
+    missed = weights.missed_share
+    misses = sum(1 - (1 - missed) ** (picked * item.slices) for item in split.needs.items)
+    misses_s = missed * picked * routed_bytes / rates.disk_bytes_per_s + misses * _MISS_S
+    return ram_s + max(ahead_s, (rows - 1) * row_s) + misses_s + cost.seconds_per_token
+
+
 def decode_rate(
     split: BudgetSplit, rates: Bandwidth | None, cost: TokenCost, cache: Mapping[Tier, int]
 ) -> float | None:
-    """Every byte that a token uses is read from RAM, and the time of the disk is added.
-
-    Dense weights are read ahead, but the disk then slows by about the time that they take in RAM.
-    """
+    """Tokens a second without drafts."""
     if rates is None or split.budget.gpu_bytes:
         return None
-    weights = TokenBytes.of(split)
-    picked_bytes = cost.routed_share * weights.total[Kind.ROUTED]
-    used_bytes = weights.total[Kind.DENSE] + picked_bytes + sum(cache.values())
-    compute_s = used_bytes / rates.ram_bytes_per_s + cost.seconds_per_token
-    missed = weights.missed_share
-    read_bytes = weights.on_disk[Kind.DENSE] + cache[Tier.DISK] + missed * picked_bytes
-    misses = sum(1 - (1 - missed) ** (cost.routed_share * i.slices) for i in split.needs.items)
-    seconds = compute_s + read_bytes / rates.disk_bytes_per_s + misses * _MISS_S
-    return 1 / seconds if seconds else None
+    return 1 / seconds if (seconds := pass_seconds(split, rates, cost, cache)) else None
 
 
 def assumption(split: BudgetSplit, cost: TokenCost) -> str | None:

@@ -75,9 +75,9 @@ def _extent(asked: Workload, example: Any) -> tuple[int, int]:
     return batch, context
 
 
-def token_cost(model: Any) -> TokenCost:
+def token_cost(model: Any, draft_bytes: int | None) -> TokenCost:
     config = model.config.get_text_config()
     experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", default=1)
     routes = setting(config, "num_experts_per_tok", "moe_topk", "top_k_experts", default=experts)
     blocks = setting(config, "num_hidden_layers", default=1)
-    return TokenCost(min(routes / experts, 1.0), blocks * _SECONDS_PER_BLOCK)
+    return TokenCost(min(routes / experts, 1.0), blocks * _SECONDS_PER_BLOCK, draft_bytes)
