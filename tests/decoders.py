@@ -56,15 +56,95 @@ FAMILIES = {
     "qwen3-next": ("qwen3_next", DELTA_NET | {"mlp_only_layers": [0, 1]}),
 }
 
+GROUPED = {
+    **{"n_routed_experts": 16, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2},
+    **{"moe_intermediate_size": 64, "routed_scaling_factor": 1.5, "n_shared_experts": 1},
+}
+LATENT = {
+    **{"num_key_value_heads": 4, "kv_lora_rank": 96, "q_lora_rank": 64, "head_dim": 16},
+    **{"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 48},
+}
+DEEPSEEK = GROUPED | LATENT | {"first_k_dense_replace": 1}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 24, "mamba_chunk_size": 16}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+KIMI = {"linear_num_heads": 2, "linear_head_dim": 64, "linear_conv_kernel_dim": 4}
+FEW_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+SCALED = {
+    **{"rope_type": "yarn", "rope_theta": 1e4, "factor": 100.0},
+    **{"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 7},
+}
+# The families of large models: other routers, latent attention, and other recurrences.
+LARGE_FAMILIES = {
+    "deepseek v3": ("deepseek_v3", DEEPSEEK),
+    "deepseek v2": (
+        "deepseek_v2",
+        DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    ),
+    "glm-4.5": ("glm4_moe", GROUPED | {"first_k_dense_replace": 1, "use_qk_norm": True}),
+    "glm-4.7 flash": ("glm4_moe_lite", GROUPED | LATENT | {"rope_interleave": False}),
+    "minimax m2": ("minimax_m2", FEW_EXPERTS),
+    "mistral 4": (
+        "mistral4",
+        DEEPSEEK
+        | {"head_dim": 48, "max_position_embeddings": 700}
+        | {"rope_parameters": SCALED | {"partial_rotary_factor": 1 / 3}},
+    ),
+    "ministral 3": ("ministral3", {"rope_parameters": SCALED, "max_position_embeddings": 700}),
+    "llama 4": (
+        "llama4_text",
+        FEW_EXPERTS
+        | {"no_rope_layers": [1, 0], "moe_layers": [1], "intermediate_size_mlp": 256}
+        | {"attention_chunk_size": 11, "floor_scale": 7, "attn_scale": 0.5},
+    ),
+    "kimi linear": (
+        "kimi_linear",
+        GROUPED | LATENT | KIMI | HYBRID | {"mlp_layer_types": ["dense", "sparse"]},
+    ),
+    "nemotron-h": (
+        "nemotron_h",
+        GROUPED
+        | {"layers_block_type": ["linear_attention", "mlp", "full_attention", "moe"]}
+        | {"mamba_num_heads": 8, "mamba_head_dim": 18, "ssm_state_size": 32, "n_groups": 2}
+        | {"moe_shared_expert_intermediate_size": 64, "moe_latent_size": 64, "chunk_size": 16}
+        | {"num_hidden_layers": 4},
+    ),
+    "granite 4": (
+        "granitemoehybrid",
+        MAMBA | HYBRID | FEW_EXPERTS | {"shared_intermediate_size": 96, "residual_multiplier": 0.3},
+    ),
+    "lfm2 moe": (
+        "lfm2_moe",
+        {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "num_experts": 8}
+        | {"num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    ),
+    "falcon-h1": (
+        "falcon_h1",
+        MAMBA
+        | {"mamba_d_ssm": 256, "mamba_n_groups": 2, "mamba_rms_norm": True}
+        | {"key_multiplier": 0.7, "attention_in_multiplier": 0.9, "attention_out_multiplier": 0.8}
+        | {"ssm_in_multiplier": 1.2, "ssm_out_multiplier": 0.6, "mlp_multipliers": [0.7, 1.3]}
+        | {"ssm_multipliers": [0.9, 0.8, 1.1, 1.2, 0.7], "lm_head_multiplier": 0.5},
+    ),
+}
+NOT_AUTOMATIC = {"mistral4": "Mistral4ForCausalLM"}
+
 
 def floats(family="llama", **overrides):
-    model_type, settings = FAMILIES.get(family, (family, {}))
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | settings | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model_type, settings = (FAMILIES | LARGE_FAMILIES).get(family, (family, {}))
+    config = transformers.AutoConfig.for_model(
+        model_type, **copy.deepcopy(SIZES | settings | overrides)
+    )
+    if model_type in NOT_AUTOMATIC:
+        model = getattr(transformers, NOT_AUTOMATIC[model_type])(config).eval()
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) / 5)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("correction_bias", "expert_bias")):
+                buffer.normal_(std=0.1)
     return model
 
 

@@ -48,25 +48,39 @@ TT_INLINE void add_products(Floats (&sums)[Q][V], const float* left, int64_t lef
     }
 }
 
+// `rows` and `cols` are whole vectors.
+[[gnu::noinline]] void copy_transposed(const float* from, int64_t stride, int64_t rows, int64_t cols, float* to, int64_t to_stride) {
+    for (int64_t row = 0; row < rows; row += kLanes) {
+        for (int64_t col = 0; col < cols; col += kLanes) {
+            Floats square[kLanes];
+            TT_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load<Floats>(from + (row + i) * stride + col);
+            transpose(square);
+            TT_UNROLL for (int i = 0; i < kLanes; ++i) store(to + (col + i) * to_stride + row, square[i]);
+        }
+    }
+}
+
 // Some queries of one key head, on their way along its keys.
 class Attending {
   public:
     Attending(const Frame& frame, const tt_op& op, const Segment& segment, int64_t head, int64_t first_query,
               int64_t count, uint8_t* spare)
         : op(op), segment(segment), cache(segment.cache), part(frame.part),
-          layout(kv_layout(cache, segment.dtype, op.in.cols)), head(head), count(count),
-          stride(divide_up(layout.width, kWidestSpan) * kWidestSpan), spare(spare) {
+          layout(kv_layout(cache, segment.dtype, op)), head(head), count(count),
+          beside_width(op.other.buffer == TT_NONE ? 0 : layout.values.width),
+          stride(divide_up(layout.keys.width, kWidestSpan) * kWidestSpan), spare(spare) {
         const int64_t sharing = op.in.groups / op.count, sample = head / op.count;
         const tt_mask& mask = segment.mask;
         const Row sinks = vector_of(frame, op.weight);
         std::memset(outputs, 0, size_t(count * stride) * sizeof(float));
-        if (stride > layout.width) std::memset(tile_values, 0, size_t(kTileKeys * stride) * sizeof(float));
+        if (stride > layout.keys.width) std::memset(tile_values, 0, size_t(kTileKeys * stride) * sizeof(float));
         for (int64_t q = 0; q < count; ++q) {
             int64_t token = (first_query + q) / sharing, place = sample * segment.tokens + token;
             const int64_t row = segment.first_row + place;
             int64_t own = head % op.count * sharing + (first_query + q) % sharing;
-            widen_row(layout, row_of(frame, op.in, row, own), queries + q * stride, cache.exact,
-                      exact_queries + q * layout.exact_count);
+            widen_row(layout, layout.keys.width, row_of(frame, op.in, row, own), queries + q * stride, cache.exact,
+                      further_queries + q * layout.exact_count);
+            if (beside_width) widen_row(layout, beside_width, row_of(frame, op.other, row, own), further_queries + q * beside_width);
             Query& query = states[q];
             // A sink is a key whose value is zero.
             query.total = Floats{sinks.data ? 1.0f : 0.0f};
@@ -75,6 +89,7 @@ class Attending {
             if (mask.kind == TT_SEE_EARLIER) {
                 query.end = cache.past + segment.depth(query.token) + 1;
                 if (mask.window) query.first = most(query.first, query.end - mask.window);
+                if (mask.chunk) query.first = most(query.first, query.end - 1 - (mask.origin + query.end - 1) % mask.chunk);
             }
             seen_end = most(seen_end, query.end);
             query.mask_at = sample * mask.batch_stride + own * mask.head_stride + token * mask.token_stride - cache.first;
@@ -121,7 +136,9 @@ class Attending {
     const tt_cache& cache;
     const decltype(Frame::part) part;
     const KvLayout layout;
-    const int64_t head, count, stride;
+    const int64_t head, count;
+    const int64_t beside_width;  // Of what a latent cache has beside the latent; otherwise 0.
+    const int64_t stride;
     uint8_t* const spare;
     const uint8_t* staged = nullptr;  // The panels of the tile that has been widened.
     int64_t seen_end = 0;
@@ -131,30 +148,31 @@ class Attending {
     alignas(64) float outputs[kQueryFloats];
     alignas(64) float tile_keys[kMostWidth * kTileKeys];    // [feature][key]
     alignas(64) float tile_values[kTileKeys * kMostWidth];  // [key][feature]
-    alignas(64) float exact_queries[kQueryFloats];
+    alignas(64) float tile_beside[TT_MOST_BESIDE_LATENT * kTileKeys];  // [feature][key]
+    alignas(64) float further_queries[kQueryFloats];                   // For those, or for the exact features.
 
     void pause() const {
         for (int64_t q = 0; q < count; ++q) {
             float* carried = states[q].carried;
-            std::memcpy(carried, outputs + q * stride, size_t(layout.width) * sizeof(float));
-            store(carried + layout.width, states[q].total);
-            store(carried + layout.width + kLanes, states[q].peak);
+            std::memcpy(carried, outputs + q * stride, size_t(layout.keys.width) * sizeof(float));
+            store(carried + layout.keys.width, states[q].total);
+            store(carried + layout.keys.width + kLanes, states[q].peak);
         }
     }
 
     void resume() {
         for (int64_t q = 0; q < count; ++q) {
             const float* carried = states[q].carried;
-            std::memcpy(outputs + q * stride, carried, size_t(layout.width) * sizeof(float));
-            states[q].total = load<Floats>(carried + layout.width);
-            states[q].peak = load<float>(carried + layout.width + kLanes);
+            std::memcpy(outputs + q * stride, carried, size_t(layout.keys.width) * sizeof(float));
+            states[q].total = load<Floats>(carried + layout.keys.width);
+            states[q].peak = load<float>(carried + layout.keys.width + kLanes);
         }
     }
 
     void finish() {
         for (int64_t q = 0; q < count; ++q) {
             float* output = outputs + q * stride;
-            if (is_packed(layout.format)) hadamard(output, layout.width);
+            if (is_packed(layout.format)) hadamard(output, layout.keys.width);
             // A query that sees nothing gives zeros, as in torch.
             float total = sum_lanes<float>(states[q].total), scale = total == 0 ? 0 : 1 / total;
             for (int64_t at = 0; at < op.in.cols; at += kLanes) {
@@ -182,7 +200,7 @@ class Attending {
     void stage(int64_t key, int64_t keys, bool has_next) {
         if (cache.pages) return stage_panels(key, keys, has_next);
         const int64_t dtype = segment.dtype;
-        if (op.in.cols != layout.width) return stage_rows<TT_FP32, false>(key, keys);
+        if (op.in.cols != layout.keys.width) return stage_rows<TT_FP32, false>(key, keys);
         if (dtype == TT_BF16) return stage_rows<TT_BF16, true>(key, keys);
         if (dtype == TT_FP16) return stage_rows<TT_FP16, true>(key, keys);
         stage_rows<TT_FP32, true>(key, keys);
@@ -201,7 +219,7 @@ class Attending {
         // The next keys come in while these are transposed, and these values before they are used.
         int64_t ahead = 0, end = (cache.length - key) * row_bytes, lead = 2 * kLanes * row_bytes;
         for (int64_t first = 0; first < kTileKeys; first += kLanes) {
-            for (int64_t at = 0; at < layout.width; at += kLanes) {
+            for (int64_t at = 0; at < layout.keys.width; at += kLanes) {
                 Floats square[kLanes] = {};
                 if (first < keys) {
                     for (int64_t i = 0; i < kLanes * kLanes * size && ahead < end; i += 64, ahead += 64) {
@@ -219,13 +237,23 @@ class Attending {
             }
         }
         for (int64_t i = 0; i < keys; ++i) {
-            for (int64_t at = 0; at < layout.width; at += kLanes) {
+            for (int64_t at = 0; at < layout.keys.width; at += kLanes) {
                 store(tile_values + i * stride + at, read(from_values, i, at));
             }
         }
     }
 
+    // A latent is stored as keys are and what lies beside it as values, so both are transposed.
+    [[gnu::noinline]] void widen_latent(int64_t panel) {
+        alignas(64) float beside[kPanel * TT_MOST_BESIDE_LATENT];
+        float* const keys = tile_keys + panel * kPanel;
+        panel_widener(layout)(layout, staged + panel * layout.panel_bytes, keys, beside, beside_width);
+        copy_transposed(keys, kTileKeys, layout.keys.width, kPanel, tile_values + panel * kPanel * stride, stride);
+        copy_transposed(beside, beside_width, kPanel, beside_width, tile_beside + panel * kPanel, kTileKeys);
+    }
+
     void widen(int64_t panel) {
+        if (beside_width) return widen_latent(panel);
         panel_widener(layout)(layout, staged + panel * layout.panel_bytes, tile_keys + panel * kPanel,
                               tile_values + panel * kPanel * stride, stride);
     }
@@ -259,10 +287,11 @@ class Attending {
     void stage_panels(int64_t key, int64_t keys, bool has_next) {
         const uint8_t* tile = staged = panel_of(cache, layout, head, key);
         const int64_t panels = divide_up(keys, kPanel), tile_bytes = kTileKeys / kPanel * layout.panel_bytes;
-        if (keys < kTileKeys) std::memset(tile_keys, 0, size_t(layout.width * kTileKeys) * sizeof(float));
+        if (keys < kTileKeys) std::memset(tile_keys, 0, size_t(layout.keys.width * kTileKeys) * sizeof(float));
+        if (keys < kTileKeys) std::memset(tile_beside, 0, size_t(beside_width * kTileKeys) * sizeof(float));
         for (int64_t i = 0; i < panels; ++i) widen(i);
         const int64_t span = span_vectors(int(least(count, kGroupQueries))) * kLanes;
-        const int64_t steps = divide_up(count, kGroupQueries) * 2 * kTileKeys * layout.width / span;
+        const int64_t steps = divide_up(count, kGroupQueries) * 2 * kTileKeys * layout.keys.width / span;
         fetch = {tile, 0, 0};
         if (has_next) fetch = {panel_of(cache, layout, head, key + kTileKeys), 0, least(divide_up(tile_bytes, steps), 64)};
     }
@@ -271,7 +300,7 @@ class Attending {
     [[gnu::noinline]] void add_exact(int64_t first, int size, int64_t keys, Floats (*scores)[kKeyVectors]) const {
         const int64_t dtype = segment.dtype, step = element_bytes(dtype), depth = layout.exact_count;
         const uint8_t* tile = staged + layout.exact_offset;
-        const float* left = exact_queries + first * depth;
+        const float* left = further_queries + first * depth;
         for (int64_t at = 0; at < keys; at += kLanes) {
             const uint8_t* from = tile + at / kPanel * layout.panel_bytes + at % kPanel * step;
             for (int64_t i = 0; i < depth; ++i, from += kPanel * step) {
@@ -330,12 +359,14 @@ class Attending {
     template <int Q>
     [[gnu::noinline]] void visit(int64_t first, int64_t key, int64_t keys) {
         constexpr int V = span_vectors(Q);
-        const int64_t stride = this->stride, width = layout.width, skipped = most(cache.first - key, 0);
+        const int64_t stride = this->stride, width = layout.keys.width, skipped = most(cache.first - key, 0);
         Fetch fetch = this->fetch;
         Floats scores[Q][kKeyVectors], shrink[Q];
         for (int at = 0; at < kKeyVectors; at += V) {
             Floats sums[Q][V] = {};
             add_products(sums, queries + first * stride, stride, tile_keys + at * kLanes, kTileKeys, width, fetch);
+            add_products(sums, further_queries + first * beside_width, beside_width, tile_beside + at * kLanes, kTileKeys,
+                         beside_width, fetch);
             TT_UNROLL for (int q = 0; q < Q; ++q) {
                 TT_UNROLL for (int v = 0; v < V; ++v) scores[q][at + v] = sums[q][v];
             }

@@ -1,4 +1,5 @@
-// The two ops of a gated delta net (Yang, Kautz and Hatamizadeh, 2024).
+// The two ops of a gated delta net (Yang, Kautz and Hatamizadeh, 2024), also with Kimi's decay for
+// each feature of a key.
 //
 // Both take a prompt token by token, so its bits do not depend on how it is cut into calls.
 #pragma once
@@ -75,7 +76,7 @@ void convolve_columns(const Frame& frame, const tt_op& op, const Segment& segmen
         }
         Floats sum = bias;
         TT_UNROLL for (int i = 0; i < Taps; ++i) sum = multiply_add(weights[i], last[i], sum);
-        row_of(frame, op.out, row).set(Place<false>{col}, silu(sum));
+        row_of(frame, op.out, row).set(Place<false>{col}, op.form == TT_LINEAR ? sum : silu(sum));
     }
     if (!segment.parents) window.write(last);
 }
@@ -91,29 +92,33 @@ void convolve(const Frame& frame, const tt_op& op, const Segment& segment, int64
 // What a token asks of one head's memory.
 struct DeltaStep {
     float query[TT_MOST_HEAD_WIDTH], key[TT_MOST_HEAD_WIDTH];
-    float decay, strength;
+    float decays[TT_MOST_HEAD_WIDTH];  // Only the first, unless each feature has its own.
+    float strength;
     Row noted;  // In a tree, it gets the change that the token makes.
 };
 
 // Moves what the key recalls towards the value, and reads with the query: V vectors of columns.
-template <int V, bool IsWhole>
+template <int V, bool IsWhole, bool IsByFeature>
 TT_INLINE void update_memory(const DeltaStep& step, uint8_t* memory, int64_t depth, const Row& value,
                              const Row& out, int64_t col) {
     const int64_t cols = value.cols;
     auto line = [&](int64_t i) TT_INLINE_LAMBDA { return Row{memory + i * cols * 4, TT_FP32, cols}; };
     auto at = [&](int v) TT_INLINE_LAMBDA { return Place<IsWhole>{col + v * kLanes}; };
     Floats change[V] = {}, read[V] = {};
-    const Floats decay = splat(step.decay);
+    // One decay for all can wait until the sum has been made.
+    const Floats common = splat(IsByFeature ? 1 : step.decays[0]);
     for (int64_t i = 0; i < depth; ++i) {
+        const Floats key = splat(IsByFeature ? step.key[i] * step.decays[i] : step.key[i]);
         TT_UNROLL for (int v = 0; v < V; ++v) {
             prefetch<3>(line(i).data, (8 * cols + at(v).at) * 4);
-            change[v] = multiply_add(splat(step.key[i]), line(i)[at(v)], change[v]);
+            change[v] = multiply_add(key, line(i)[at(v)], change[v]);
         }
     }
-    TT_UNROLL for (int v = 0; v < V; ++v) change[v] = (value[at(v)] - change[v] * decay) * step.strength;
+    TT_UNROLL for (int v = 0; v < V; ++v) change[v] = (value[at(v)] - change[v] * common) * step.strength;
     for (int v = 0; step.noted.data && v < V; ++v) step.noted.set(at(v), change[v]);
     for (int64_t i = 0; i < depth; ++i) {
         const Floats key = splat(step.key[i]), query = splat(step.query[i]);
+        const Floats decay = IsByFeature ? splat(step.decays[i]) : common;
         TT_UNROLL for (int v = 0; v < V; ++v) {
             Floats kept = multiply_add(key, change[v], line(i)[at(v)] * decay);
             line(i).set(at(v), kept);
@@ -123,9 +128,21 @@ TT_INLINE void update_memory(const DeltaStep& step, uint8_t* memory, int64_t dep
     TT_UNROLL for (int v = 0; v < V; ++v) out.set(at(v), read[v]);
 }
 
-// What a row of a tree does to one head's memory: its change, its key and its decay.
+template <bool IsByFeature>
+void update_all_columns(const DeltaStep& step, uint8_t* memory, int64_t depth, const Row& value, const Row& out) {
+    constexpr int kVectors = kRegisters / 4;
+    int64_t col = 0;
+    for (; col + kVectors * kLanes <= value.cols; col += kVectors * kLanes) {
+        update_memory<kVectors, true, IsByFeature>(step, memory, depth, value, out, col);
+    }
+    for (; col + 2 * kLanes <= value.cols; col += 2 * kLanes) update_memory<2, true, IsByFeature>(step, memory, depth, value, out, col);
+    for (; col < value.cols; col += kLanes) update_memory<1, false, IsByFeature>(step, memory, depth, value, out, col);
+}
+
+// What a row of a tree does to one head's memory: its change, its key and its decays.
 TT_INLINE Row noted_change(const tt_op& op, const Segment& segment, int64_t token, int64_t head) {
-    const int64_t count = op.out.cols + op.in.cols + 1;
+    const auto [lines, cols, decays] = memory_shape(op);
+    const int64_t count = cols + lines + decays;
     return Row{segment.recurrence.noted_changes, TT_FP32, 0}.part((token * op.out.groups + head) * count, count);
 }
 
@@ -135,14 +152,15 @@ TT_INLINE uint8_t* memory_of(const tt_op& op, const Segment& segment, int64_t sa
 
 // Makes the changes of a tree's `token` and its ancestors again, to the same bits.
 void redo_changes(const tt_op& op, const Segment& segment, int64_t token, int64_t head, uint8_t* memory) {
-    const int64_t depth = op.in.cols, cols = op.out.cols;
+    const MemoryShape shape = memory_shape(op);
+    const int64_t depth = shape.lines, cols = shape.cols;
     const Path path = segment.path(token);
     for (int64_t i = 0; i < depth; ++i) {
         const Row line{memory + i * cols * 4, TT_FP32, cols};
         for (int64_t step = 0; step < path.count; ++step) {
             const Row noted = noted_change(op, segment, path.rows[step], head);
             const Floats key = splat(load<float>(noted.data + (cols + i) * 4));
-            const Floats decay = splat(load<float>(noted.data + (cols + depth) * 4));
+            const Floats decay = splat(load<float>(noted.data + (cols + depth + (shape.decays > 1 ? i : 0)) * 4));
             each_vector(cols, [&](auto at) TT_INLINE_LAMBDA {
                 line.set(at, multiply_add(key, noted[at], line[at] * decay));
             });
@@ -150,14 +168,37 @@ void redo_changes(const tt_op& op, const Segment& segment, int64_t token, int64_
     }
 }
 
+// Brings `spare` to what the memory is after the parent of a tree's `token`, if it is not there.
+void start_from_parent(const tt_op& op, const Segment& segment, int64_t token, int64_t head, uint8_t* spare) {
+    const int64_t node = segment.known + token, parent = segment.parents[node];
+    if (token > 0 && parent == node - 1) return;
+    std::memcpy(spare, memory_of(op, segment, 0, head), size_t(op.in.cols * op.out.cols * 4));
+    if (parent >= 0) redo_changes(op, segment, parent, head, spare);
+}
+
+// log(1 + exp(x)) by the series of 2 artanh, whose argument is at most a third.
+TT_INLINE Floats softplus(Floats x) {
+    const Floats small = exponential(-magnitude(x)), z = small / (small + 2.0f);
+    Floats sum = splat(1 / 13.f);
+    TT_UNROLL for (float term : {1 / 11.f, 1 / 9.f, 1 / 7.f, 1 / 5.f, 1 / 3.f, 1.f}) sum = multiply_add(sum, z * z, splat(term));
+    return (x > 0.0f ? x : Floats{}) + 2.0f * z * sum;
+}
+
+void find_decays(const tt_op& op, const Row gates, const Row biases, float rate, float* decays) {
+    for (int64_t at = 0; at < gates.cols; at += kLanes) {
+        const Floats gate = gates[at] + biases[at];
+        const Floats power = op.bound == 0 ? softplus(gate) * -rate : float(op.bound) / (1.0f + exponential(gate * -rate));
+        store(decays + at, exponential(power));
+    }
+}
+
 void delta_rule(const Frame& frame, const tt_op& op, const Segment& segment, int64_t sample, int64_t head, uint8_t* spare) {
-    constexpr int kVectors = kRegisters / 4;
+    const bool is_by_feature = op.form == TT_BY_FEATURE;
     const int64_t depth = op.in.cols, cols = op.out.cols;
     const int64_t key_heads = op.in.groups / 2, key_head = head / (op.out.groups / key_heads);
-    uint8_t* const stored = memory_of(op, segment, sample, head);
-    uint8_t* const memory = segment.parents ? spare : stored;
+    uint8_t* const memory = segment.parents ? spare : memory_of(op, segment, sample, head);
     const float rate = __builtin_expf(vector_of(frame, op.weight).number(head));
-    const float bias = vector_of(frame, op.second).number(head);
+    const Row biases = vector_of(frame, op.second);
     auto unit = [&](const Row& x, float length, float* to) {
         float scale = length / __builtin_sqrtf(sum_of_squares(x) + float(op.limit));
         each_vector(depth, [&](auto at) TT_INLINE_LAMBDA { store(to + at.at, x[at] * scale); });
@@ -169,30 +210,25 @@ void delta_rule(const Frame& frame, const tt_op& op, const Segment& segment, int
         unit(row_of(frame, op.in, row, key_head), float(op.scale), step.query);
         unit(row_of(frame, op.in, row, key_heads + key_head), 1, step.key);
         step.strength = 1 / (1 + __builtin_expf(-row_of(frame, op.third, row, 0).number(head)));
-        float gate = row_of(frame, op.third, row, 1).number(head) + bias;
-        step.decay = __builtin_expf(-rate * (gate > 20 ? gate : __builtin_log1pf(__builtin_expf(gate))));
+        if (is_by_feature) {
+            const Row gates = row_of(frame, op.third, row).part(op.out.groups + head * depth, depth);
+            find_decays(op, gates, biases.part(head * depth, depth), rate, step.decays);
+        } else {
+            step.decays[0] = __builtin_expf(-rate * softplus(row_of(frame, op.third, row, 1).number(head) + biases.number(head)));
+        }
         if (segment.parents) {
-            const int64_t node = segment.known + token, parent = segment.parents[node];
-            if (token == 0 || parent != node - 1) {
-                std::memcpy(memory, stored, size_t(depth * cols * 4));
-                if (parent >= 0) redo_changes(op, segment, parent, head, memory);
-            }
-            step.noted = noted_change(op, segment, node, head).part(0, cols);
+            start_from_parent(op, segment, token, head, memory);
+            step.noted = noted_change(op, segment, segment.known + token, head).part(0, cols);
             std::memcpy(step.noted.data + cols * 4, step.key, size_t(depth * 4));
-            store(step.noted.data + (cols + depth) * 4, step.decay);
+            std::memcpy(step.noted.data + (cols + depth) * 4, step.decays, size_t(memory_shape(op).decays * 4));
         }
         const Row value = row_of(frame, op.other, row, head), out = row_of(frame, op.out, row, head);
-        int64_t col = 0;
-        for (; col + kVectors * kLanes <= cols; col += kVectors * kLanes) {
-            update_memory<kVectors, true>(step, memory, depth, value, out, col);
-        }
-        for (; col + 2 * kLanes <= cols; col += 2 * kLanes) update_memory<2, true>(step, memory, depth, value, out, col);
-        for (; col < cols; col += kLanes) update_memory<1, false>(step, memory, depth, value, out, col);
+        (is_by_feature ? update_all_columns<true> : update_all_columns<false>)(step, memory, depth, value, out);
     }
 }
 
 void accept(const tt_op& op, const Segment& segment, int64_t head) {
-    if (op.code == TT_DELTA_RULE) return redo_changes(op, segment, segment.accepted, head, memory_of(op, segment, 0, head));
+    if (op.code != TT_CONVOLVE) return redo_changes(op, segment, segment.accepted, head, memory_of(op, segment, 0, head));
     with_count<TT_MOST_TAPS>(op.count, [&](auto taps) {
         constexpr int Taps = decltype(taps)::value;
         for (int64_t col = 0; col < op.in.cols; col += kLanes) {

@@ -31,6 +31,20 @@ TT_INLINE Floats normal_share(Floats x) {
     return x < 0.0f ? tail : 1.0f - tail;
 }
 
+TT_INLINE float softplus(float x) { return x > 20 ? x : __builtin_log1pf(__builtin_expf(x)); }
+
+// limit * tanh(x / limit). Near 0 its series keeps the digits that the difference would lose.
+TT_INLINE Floats soft_cap(Floats x, float limit) {
+    const Floats y = x / limit, square = y * y;
+    const Floats near = x + x * square * (square * (2 / 15.f - square * (17 / 315.f)) - 1 / 3.f);
+    return square < 0.02f ? near : limit - 2 * limit / (1.0f + exponential(y + y));
+}
+
+[[gnu::noinline]] Floats root_softplus(Floats x) {
+    for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(softplus(x[lane]));
+    return x;
+}
+
 TT_INLINE Floats activated(int64_t function, Floats x) {
     switch (function) {
         case TT_SILU: return silu(x);
@@ -39,6 +53,7 @@ TT_INLINE Floats activated(int64_t function, Floats x) {
         case TT_GELU_TANH: return x / (1.0f + exponential(x * (x * x * -0.0713548163f - 1.59576912f)));
         case TT_RELU: return x < 0.0f ? Floats{} : x;
         case TT_RELU2: return x < 0.0f ? Floats{} : x * x;
+        case TT_ROOT_SOFTPLUS: return root_softplus(x);
     }
     return x;
 }
@@ -145,13 +160,23 @@ void normalize(const tt_op& op, const Row x, const Row weight, const Row bias, c
     });
 }
 
+[[gnu::noinline]] void part_neighbours(const Row x) {
+    float mixed[TT_MOST_HEAD_WIDTH], parted[TT_MOST_HEAD_WIDTH + kLanes];
+    const int64_t half = x.cols / 2;
+    each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA { store(mixed + at.at, x[at]); });
+    for (int64_t i = 0; i < half; ++i) parted[i] = mixed[2 * i], parted[half + i] = mixed[2 * i + 1];
+    store(parted + x.cols, Floats{});
+    each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA { x.set(at, load<Floats>(parted + at.at)); });
+}
+
 void rotate(const Segment& segment, const tt_op& op, int64_t sample, int64_t token, const Row x) {
     const tt_angles& angles = segment.angles;
     const int64_t half = x.cols / 2, kind = op.kind;
     const int64_t offset = sample * angles.batch_stride + (segment.advanced + segment.depth(token)) * op.count;
     const Row cos = Row{const_cast<uint8_t*>(angles.cos), angles.dtype, 0}.part(offset, op.count);
     const Row sin = Row{const_cast<uint8_t*>(angles.sin), angles.dtype, 0}.part(offset, op.count);
-    if (kind == TT_HALVES || kind == TT_HALVES_ONCE) {
+    if (kind == TT_PARTED) part_neighbours(x);
+    if (kind == TT_HALVES || kind == TT_HALVES_ONCE || kind == TT_PARTED) {
         const int64_t later = kind == TT_HALVES ? half : 0;
         const Row first = x.part(0, half), second = x.part(half, half);
         const Row later_cos = cos.part(later, half), later_sin = sin.part(later, half);
@@ -172,7 +197,7 @@ void rotate(const Segment& segment, const tt_op& op, int64_t sample, int64_t tok
 }
 
 // In kv_panels.h. `head` counts through the segment's samples.
-void store_in_cache(const Segment& segment, int64_t head, int64_t token, Row key, Row value);
+void store_in_cache(const Segment& segment, const tt_op& op, int64_t head, int64_t token, Row key, Row value);
 
 void apply_at_position(const Frame& frame, const tt_op& op, int64_t row) {
     const Segment& segment = frame.segment_at(row);
@@ -182,18 +207,41 @@ void apply_at_position(const Frame& frame, const tt_op& op, int64_t row) {
         rotate(segment, op, sample, token, row_of(frame, op.out, row, group));
     }
     for (int64_t group = 0; op.code == TT_STORE && group < op.in.groups; ++group) {
-        store_in_cache(segment, sample * op.in.groups + group, token, row_of(frame, op.in, row, group),
+        store_in_cache(segment, op, sample * op.in.groups + group, token, row_of(frame, op.in, row, group),
                        row_of(frame, op.other, row, group));
+    }
+    for (int64_t group = 0; op.code == TT_SCALE_BY_POSITION && group < op.out.groups; ++group) {
+        const int64_t place = sample * segment.scales.batch_stride + segment.advanced + segment.depth(token);
+        const float scale = load<float>(segment.scales.data + place * 4);
+        const Row x = row_of(frame, op.out, row, group);
+        each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA { x.set(at, x[at] * scale); });
+    }
+}
+
+// TT_CLAMPED or TT_CAPPED. A NaN passes through.
+[[gnu::noinline]] void activate_within_limits(const tt_op& op, const Row x, const Row other, const Row out) {
+    const float limit = float(op.limit);
+    for (int64_t at = 0; at < x.cols; at += kLanes) {
+        Floats gate = x[at], up = other[at];
+        if (op.form == TT_CAPPED) {
+            up = soft_cap(gate, limit) * soft_cap(up, float(op.bound));
+        } else {
+            gate = gate > limit ? splat(limit) : gate;
+            up = up > limit ? splat(limit) : up < -limit ? splat(-limit) : up;
+        }
+        out.set(Place<false>{at}, activated(op.kind, gate) * up);
     }
 }
 
 void apply(const Frame& frame, const tt_op& op, int64_t token) {
-    if (op.code == TT_ROTATE || op.code == TT_STORE) return apply_at_position(frame, op, token);
+    if (op.code == TT_ROTATE || op.code == TT_STORE || op.code == TT_SCALE_BY_POSITION) return apply_at_position(frame, op, token);
     const int64_t groups = op.out.groups, kind = op.kind;
     for (int64_t group = 0; group < groups; ++group) {
         auto row = [&](const tt_span& span) TT_INLINE_LAMBDA { return row_of(frame, span, token, group); };
         if (op.code == TT_NORM) {
             normalize(op, row(op.in), vector_of(frame, op.weight), vector_of(frame, op.second), row(op.out));
+        } else if (op.code == TT_ACTIVATE && (op.form == TT_CLAMPED || op.form == TT_CAPPED)) {
+            activate_within_limits(op, row(op.in), row(op.other), row(op.out));
         } else if (op.code == TT_ACTIVATE) {
             const Row x = row(op.in), other = row(op.other), out = row(op.out);
             each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA {
@@ -207,9 +255,13 @@ void apply(const Frame& frame, const tt_op& op, int64_t token) {
         } else {
             const Row x = row(op.in), out = row(op.out);
             float scale = float(op.scale);
-            const Row factors[] = {vector_of(frame, op.weight), row_of(frame, op.other, token)};
+            const Row weight = vector_of(frame, op.weight);
+            const bool is_by_feature = op.form == TT_BY_FEATURE;
+            const Row factors[] = {is_by_feature ? Row{} : weight, row_of(frame, op.other, token)};
             for (const Row& factor : factors) scale *= factor.data ? factor.number(0) : 1;
-            each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA { out.set(at, x[at] * scale); });
+            each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA {
+                out.set(at, is_by_feature ? x[at] * weight[at] * scale : x[at] * scale);
+            });
         }
     }
 }

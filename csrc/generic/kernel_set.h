@@ -31,15 +31,17 @@
 #include "elementwise.h"
 #include "kv_panels.h"
 #include "attention.h"
+#include "absorb.h"
 #include "low_rank.h"
 #include "delta_net.h"
+#include "scan.h"
 #include "moments.h"
 // clang-format on
 
 namespace tt {
 namespace {
 
-constexpr OpKernels kOps = {apply, multiply_floats, add_low_rank, attend, convolve, delta_rule, accept};
+constexpr OpKernels kOps = {apply, multiply_floats, add_low_rank, attend, convolve, recur, accept, absorb};
 
 constexpr KernelSet kernel_set(const char* name) {
     return {name,        kDirectTokens,    kTileTokens, kTilePanels,     quantize_panel,

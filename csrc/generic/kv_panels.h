@@ -30,11 +30,11 @@ constexpr int kMostWidth = TT_MOST_HEAD_WIDTH, kKvBlockVectors = kKvBlock / kLan
 }
 
 // A row in the basis that the cache has. A key's or query's `features` go to `exact` instead.
-TT_INLINE void widen_row(const KvLayout& layout, const Row& row, float* out, const int64_t* features = nullptr,
-                         float* exact = nullptr) {
-    for (int64_t at = 0; at < layout.width; at += kLanes) store(out + at, row[at]);
+TT_INLINE void widen_row(const KvLayout& layout, int64_t width, const Row& row, float* out,
+                         const int64_t* features = nullptr, float* exact = nullptr) {
+    for (int64_t at = 0; at < width; at += kLanes) store(out + at, row[at]);
     for (int64_t i = 0; exact && i < layout.exact_count; ++i) exact[i] = out[features[i]], out[features[i]] = 0;
-    if (is_packed(layout.format)) hadamard(out, layout.width);
+    if (is_packed(layout.format)) hadamard(out, width);
 }
 
 // Gives the scale as it is stored.
@@ -105,16 +105,16 @@ TT_INLINE void round_kv_block(int64_t format, const float* values, uint8_t* code
 }
 
 // Writes a row's elements side by side, and its scales a panel apart.
-[[gnu::noinline]] void encode_row(const KvLayout& layout, const float* values, uint8_t* elements, uint8_t* scales) {
-    if (!is_packed(layout.format)) {
-        const float inverse = layout.scale_bytes ? 1 / store_scale(scales, fp16_scale(peak_of(values, layout.width))) : 1;
-        for (int64_t at = 0; at < layout.width; at += kLanes) {
-            store_floats(elements + at * element_bytes(layout.format), layout.format, load<Floats>(values + at) * inverse);
+[[gnu::noinline]] void encode_row(int64_t format, const KvHalf& half, const float* values, uint8_t* elements, uint8_t* scales) {
+    if (!is_packed(format)) {
+        const float inverse = half.scale_bytes ? 1 / store_scale(scales, fp16_scale(peak_of(values, half.width))) : 1;
+        for (int64_t at = 0; at < half.width; at += kLanes) {
+            store_floats(elements + at * element_bytes(format), format, load<Floats>(values + at) * inverse);
         }
         return;
     }
-    for (int64_t block = 0, blocks = layout.scale_bytes / 2; block < blocks; ++block) {
-        round_kv_block(layout.format, values + block * kKvBlock, elements + block * (layout.row_bytes / blocks),
+    for (int64_t block = 0, blocks = half.scale_bytes / 2; block < blocks; ++block) {
+        round_kv_block(format, values + block * kKvBlock, elements + block * (half.row_bytes / blocks),
                        scales + block * kPanel * 2);
     }
 }
@@ -146,24 +146,25 @@ TT_INLINE void store_in_rows(const Segment& segment, int64_t head, int64_t token
     });
 }
 
-void store_in_cache(const Segment& segment, int64_t head, int64_t token, const Row key, const Row value) {
+void store_in_cache(const Segment& segment, const tt_op& op, int64_t head, int64_t token, const Row key, const Row value) {
     if (!segment.cache.pages) return store_in_rows(segment, head, token, key, value);
     const int64_t dtype = segment.dtype, size = element_bytes(dtype);
-    const KvLayout layout = kv_layout(segment.cache, dtype, key.cols);
-    const int64_t place = (segment.cache.past + token) % kPanel, nbytes = layout.row_bytes;
+    const KvLayout layout = kv_layout(segment.cache, dtype, op);
+    const KvHalf &keys = layout.keys, &values = layout.values;
+    const int64_t place = (segment.cache.past + token) % kPanel;
     uint8_t* panel = panel_of(segment.cache, layout, head, segment.cache.past + token);
-    uint8_t* scales = panel + 2 * kPanel * nbytes;
     uint8_t elements[kMostWidth * 4];
     alignas(64) float row[kMostWidth], exact[kMostWidth];
-    widen_row(layout, key, row, segment.cache.exact, exact);
-    encode_row(layout, row, elements, scales + place * 2);
-    scatter_key(layout.format, elements, nbytes, panel, place);
+    widen_row(layout, keys.width, key, row, segment.cache.exact, exact);
+    encode_row(layout.format, keys, row, elements, panel + keys.scales_offset + place * 2);
+    scatter_key(layout.format, elements, keys.row_bytes, panel, place);
     for (int64_t at = 0; at < layout.exact_count; at += kLanes) {
         store_floats(elements + at * size, dtype, load_part(reinterpret_cast<uint8_t*>(exact), TT_FP32, 1, at, layout.exact_count));
     }
     scatter_key(dtype, elements, layout.exact_count * size, panel + layout.exact_offset, place);
-    widen_row(layout, value, row);
-    encode_row(layout, row, panel + (kPanel + place) * nbytes, scales + kPanel * layout.scale_bytes + place * 2);
+    widen_row(layout, values.width, value, row);
+    encode_row(layout.format, values, row, panel + values.offset + place * values.row_bytes,
+               panel + values.scales_offset + place * 2);
 }
 
 // The levels of the low and of the high codes in kLanes bytes.
@@ -178,9 +179,9 @@ TT_INLINE void q4_pair(const uint8_t* bytes, Floats& low, Floats& high) {
 template <int Format, bool IsScaled>
 [[gnu::noinline]] void widen_panel(const KvLayout& layout, const uint8_t* panel, float* keys, float* values,
                                    int64_t stride) {
-    const int64_t width = layout.width, row_bytes = layout.row_bytes;
-    const uint8_t* rows = panel + kPanel * row_bytes;
-    const uint8_t *scales = rows + kPanel * row_bytes, *value_scales = scales + kPanel * layout.scale_bytes;
+    const int64_t width = layout.keys.width, value_width = layout.values.width, row_bytes = layout.values.row_bytes;
+    const uint8_t* rows = panel + layout.values.offset;
+    const uint8_t *scales = panel + layout.keys.scales_offset, *value_scales = panel + layout.values.scales_offset;
     if constexpr (Format != TT_INT8 && Format != TT_Q4) {
         constexpr int size = Format == TT_FP32 ? 4 : 2;
         auto widen = [](const uint8_t* from, Floats scale) TT_INLINE_LAMBDA {
@@ -199,7 +200,7 @@ template <int Format, bool IsScaled>
         }
         for (int token = 0; token < kPanel; ++token, rows += row_bytes, values += stride) {
             const Floats scale = splat(factors[token]);
-            for (int64_t run = 0; run < width; run += kPanel) {
+            for (int64_t run = 0; run < value_width; run += kPanel) {
                 TT_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
                     store(values + run + at, widen(rows + (run + at) * size, scale));
                 }
@@ -216,7 +217,6 @@ template <int Format, bool IsScaled>
             store(out + gap, high * scale);
         };
         for (int64_t block = 0; block < width / kKvBlock; ++block) {
-            float factors[kPanel];
             TT_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
                 const Floats scale = load_floats(scales + (block * kPanel + at) * 2, TT_BF16);
                 const uint8_t* codes = panel + block * block_bytes * kPanel + at;
@@ -224,6 +224,11 @@ template <int Format, bool IsScaled>
                 TT_UNROLL for (int i = 0; i < block_bytes; ++i) {
                     widen(codes + i * kPanel, scale, out + i * kTileKeys, block_bytes * kTileKeys);
                 }
+            }
+        }
+        for (int64_t block = 0; block < value_width / kKvBlock; ++block) {
+            float factors[kPanel];
+            TT_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
                 store(factors + at, load_floats(value_scales + (block * kPanel + at) * 2, TT_BF16));
             }
             const uint8_t* codes = rows + block * block_bytes;
@@ -239,7 +244,7 @@ template <int Format, bool IsScaled>
 TT_INLINE auto panel_widener(const KvLayout& layout) {
     switch (layout.format) {
         case TT_FP32: return &widen_panel<TT_FP32, false>;
-        case TT_FP16: return layout.scale_bytes ? &widen_panel<TT_FP16, true> : &widen_panel<TT_FP16, false>;
+        case TT_FP16: return layout.keys.scale_bytes ? &widen_panel<TT_FP16, true> : &widen_panel<TT_FP16, false>;
         case TT_BF16: return &widen_panel<TT_BF16, false>;
         case TT_INT8: return &widen_panel<TT_INT8, true>;
     }

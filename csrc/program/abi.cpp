@@ -4,6 +4,7 @@
 
 #include "../checks.h"
 #include "kv_layout.h"
+#include "op_kernels.h"
 #include "pieces.h"
 #include "run.h"
 
@@ -24,6 +25,7 @@ class OpCheck {
     OpCheck(const tt_program& program, const tt_op& op) : program(program), op(op) {}
 
     bool passes() const {
+        if (op.form != TT_USUAL && !has_form()) return false;
         switch (op.code) {
             case TT_NORM:
                 return maps() && may_be_vector(op.weight, op.in.cols) && may_be_vector(op.second, op.in.cols);
@@ -31,9 +33,11 @@ class OpCheck {
                 return maps() && is_kind(TT_FUNCTIONS) && (is_absent(op.other) || pairs());
             case TT_ADD: return maps() && pairs();
             case TT_SCALE:
-                return maps() && may_be_vector(op.weight, 1) && (is_absent(op.other) || fits(op.other));
+                return maps() && may_be_vector(op.weight, op.form == TT_BY_FEATURE ? op.in.cols : 1) &&
+                       (is_absent(op.other) || fits(op.other));
+            case TT_SCALE_BY_POSITION: return is_output();
             case TT_ROTATE: return rotates();
-            case TT_STORE: return fits(op.in) && pairs();
+            case TT_STORE: return fits(op.in) && fits(op.other) && op.in.groups == op.other.groups;
             case TT_ROUND: return fits(op.in) && op.in.groups == 1;
             case TT_PRODUCT:
                 return is_flat() && is_matrix(op.weight, op.out.cols, op.in.cols) &&
@@ -44,11 +48,19 @@ class OpCheck {
                        is_floats(op.second, op.out.cols, op.other.cols);
             case TT_ATTEND:
                 return maps() && op.in.cols <= TT_MOST_HEAD_WIDTH && is_size(op.count) &&
-                       op.in.groups % op.count == 0 && may_be_vector(op.weight, op.in.groups);
+                       op.in.groups % op.count == 0 && may_be_vector(op.weight, op.in.groups) &&
+                       (is_absent(op.other) || (fits(op.other) && op.other.groups == op.in.groups &&
+                                                op.other.cols <= TT_MOST_BESIDE_LATENT));
+            case TT_ABSORB: return has_head_rows(op.in, op.out) && op.out.buffer == TT_WIDE;
+            case TT_EXPAND: return has_head_rows(op.out, op.in);
             case TT_CONVOLVE:
                 return maps() && is_flat() && op.count > 0 && op.count <= TT_MOST_TAPS &&
                        is_floats(op.weight, 1, op.in.cols * op.count) && may_be_vector(op.second, op.in.cols);
-            case TT_DELTA_RULE: return recurs();
+            case TT_DELTA_RULE: return recurs() && has_delta_gates();
+            case TT_SCAN:
+                return recurs() && op.third.groups == 1 && op.third.cols == op.out.groups &&
+                       is_floats(op.second, 1, op.out.groups) && is_floats(op.second + 1, 1, op.out.groups);
+            case TT_PICK: return picks();
             case TT_ROUTE:
                 return is_flat() && op.in.buffer == TT_WIDE && is_route(op.out, op.in.cols) &&
                        is_kind(TT_SOFTMAXES) && may_be_vector(op.weight, op.in.cols);
@@ -76,6 +88,19 @@ class OpCheck {
     bool is_flat() const { return is_output() && fits(op.in) && op.in.groups == 1 && op.out.groups == 1; }
     bool is_kind(int64_t kinds) const { return op.kind >= 0 && op.kind < kinds; }
 
+    bool has_form() const {
+        const bool is_bounded = op.limit > 0 && (op.form == TT_CLAMPED || (op.form == TT_CAPPED && op.bound > 0));
+        switch (op.code) {
+            case TT_ACTIVATE: return is_bounded && !is_absent(op.other);
+            case TT_EXPERTS: return is_bounded || op.form == TT_UNGATED || (op.form == TT_SCALES_INPUT && op.second == TT_NONE);
+            case TT_SCALE: return op.form == TT_BY_FEATURE && op.weight != TT_NONE;
+            case TT_DELTA_RULE: return op.form == TT_BY_FEATURE;
+            case TT_CONVOLVE: return op.form == TT_LINEAR;
+            case TT_PICK: return op.form == TT_SOFTMAX;
+        }
+        return false;
+    }
+
     bool is_weight(int64_t number) const { return number >= 0 && number < program.weight_count; }
     bool is_matrix(int64_t number, int64_t rows, int64_t cols) const {
         return is_weight(number) && program.weights[number].rows == rows && program.weights[number].cols == cols;
@@ -92,12 +117,28 @@ class OpCheck {
         return before->code == TT_ROUND && before->in.cols == op.in.cols;
     }
     bool rotates() const {
-        bool is_once = op.kind == TT_HALVES_ONCE || op.kind == TT_NEIGHBOURS_ONCE;
+        bool is_once = op.kind == TT_HALVES_ONCE || op.kind == TT_NEIGHBOURS_ONCE || op.kind == TT_PARTED;
+        if (op.kind == TT_PARTED && op.out.cols > TT_MOST_HEAD_WIDTH) return false;
         return is_output() && is_kind(TT_ROTATIONS) && op.out.cols % 2 == 0 && is_size(op.count) &&
                op.count >= op.out.cols / (is_once ? 2 : 1);
     }
     bool is_route(const tt_span& span, int64_t experts) const {
         return fits(span) && span.buffer == TT_WIDE && span.cols % 2 == 0 && span.cols / 2 <= experts;
+    }
+    bool picks() const {
+        if (!fits(op.in) || !fits(op.other) || op.in.buffer != TT_WIDE || op.other.buffer != TT_WIDE) return false;
+        const int64_t experts = op.in.groups * op.in.cols;
+        return op.in.groups <= TT_MOST_GROUPS && op.in.stride == op.in.cols && op.other.cols == experts && op.count > 0 &&
+               op.count <= op.in.groups && (op.kind == 1 || op.kind == 2) && op.kind <= op.in.cols &&
+               is_route(op.out, op.count * op.in.cols) && may_be_vector(op.weight, experts);
+    }
+    // A head takes as many rows of the weight as it has `features`.
+    bool has_head_rows(const tt_span& features, const tt_span& latent) const {
+        if (!is_output() || !fits(op.in) || op.in.groups != op.out.groups || !is_size(op.count) || op.second != TT_NONE) return false;
+        if (!is_matrix(op.weight, op.in.groups * op.count, latent.cols)) return false;
+        const int64_t granule = granule_rows(program.weights[op.weight]);
+        return latent.cols <= TT_MOST_HEAD_WIDTH && features.cols <= op.count && op.count % granule == 0 &&
+               features.cols % granule == 0;
     }
     bool is_stack(int64_t which, int64_t rows, int64_t cols) const {
         return is_matrix(op.weight + which, op.count * rows, cols) &&
@@ -108,14 +149,19 @@ class OpCheck {
         if (!is_size(op.count) || !is_weight(op.weight) || !is_weight(op.weight + 1)) return false;
         int64_t inner = program.weights[op.weight + 1].cols;
         return maps() && is_flat() && op.out.buffer == TT_WIDE && is_route(op.other, op.count) &&
-               is_kind(TT_FUNCTIONS) && is_stack(0, 2 * inner, op.in.cols) && is_stack(1, op.in.cols, inner);
+               is_kind(TT_FUNCTIONS) && is_stack(0, op.form == TT_UNGATED ? inner : 2 * inner, op.in.cols) &&
+               is_stack(1, op.in.cols, inner);
     }
     bool recurs() const {
         int64_t heads = op.out.groups;
         return is_output() && fits(op.in) && fits(op.other) && fits(op.third) && alike(op.other, op.out) &&
                op.in.groups % 2 == 0 && heads % (op.in.groups / 2) == 0 && op.in.cols <= TT_MOST_HEAD_WIDTH &&
-               op.third.groups == 2 && op.third.cols == heads && is_floats(op.weight, 1, heads) &&
-               is_floats(op.second, 1, heads);
+               is_floats(op.weight, 1, heads);
+    }
+    bool has_delta_gates() const {
+        const int64_t heads = op.out.groups, decays = heads * memory_shape(op).decays;
+        const bool is_flat = op.form == TT_BY_FEATURE;
+        return op.third.groups == (is_flat ? 1 : 2) && op.third.cols == heads + is_flat * decays && is_floats(op.second, 1, decays);
     }
 };
 
@@ -146,9 +192,11 @@ bool has_layout(const tt_cache& cache, int64_t dtype, int64_t width) {
 }
 
 // Whether the cache has the tokens from `begin` to `end`, in memory or within reach of `reading`.
-bool has_tokens(const Segment& segment, int64_t heads, int64_t width, int64_t begin, int64_t end,
-                const tt_reading* reading) {
+bool has_tokens(const Segment& segment, const tt_op& op, int64_t begin, int64_t end, const tt_reading* reading) {
     const tt_cache& cache = segment.cache;
+    const int64_t heads = op.code == TT_STORE ? op.in.groups : op.count, width = op.in.cols;
+    const bool is_latent = op.code == TT_STORE ? op.other.cols != width : !is_absent(op.other);
+    if (is_latent && (!cache.pages || cache.exact_count || op.other.cols > TT_MOST_HEAD_WIDTH)) return false;
     const int64_t rows = product(segment.batch, heads);
     if (begin < 0 || begin >= end || product(product(rows, width + kKvBlock), cache.capacity) <= 0) return false;
     if (!cache.pages) return cache.keys && cache.values && end <= cache.capacity && !cache.first && !cache.spilled;
@@ -156,7 +204,7 @@ bool has_tokens(const Segment& segment, int64_t heads, int64_t width, int64_t be
         (end - 1) / cache.capacity >= cache.page_count) {
         return false;
     }
-    const int64_t nbytes = product(rows * (cache.capacity / kPanel), kv_layout(cache, segment.dtype, width).panel_bytes);
+    const int64_t nbytes = product(rows * (cache.capacity / kPanel), kv_layout(cache, segment.dtype, op).panel_bytes);
     const tt_chunk* chunk = cache.spilled;
     for (int64_t page = begin / cache.capacity; page <= (end - 1) / cache.capacity; ++page) {
         if (cache.pages[page]) continue;
@@ -170,7 +218,7 @@ bool has_tokens(const Segment& segment, int64_t heads, int64_t width, int64_t be
 
 bool has_mask(const Segment& segment, int64_t heads) {
     const tt_mask& mask = segment.mask;
-    if (mask.kind == TT_SEE_EARLIER) return is_position(mask.window);
+    if (mask.kind == TT_SEE_EARLIER) return is_position(mask.window) && is_position(mask.chunk) && is_position(mask.origin);
     if (segment.parents || segment.advanced) return false;
     if (mask.kind == TT_SEE_ALL) return true;
     return (mask.kind == TT_SEE_WHERE_TRUE || mask.kind == TT_ADD_TO_SCORES) && mask.data &&
@@ -206,6 +254,8 @@ bool serves(const tt_pass& pass, const tt_op& op, int64_t tokens, const tt_readi
         if (span->buffer == TT_EXTRA && !pass.extra.data && !is_optional) return false;
     }
     switch (op.code) {
+        case TT_ABSORB:
+        case TT_EXPAND:
         case TT_PRODUCT: return has_matrix(*pass.program, op.weight, 1, reading);
         case TT_EXPERTS:
             return has_matrix(*pass.program, op.weight, op.count, reading) &&
@@ -225,20 +275,24 @@ bool serves(const Segment& segment, const tt_op& op, const tt_reading* reading) 
     const tt_angles& angles = segment.angles;
     const tt_recurrence& recurrence = segment.recurrence;
     const int64_t tokens = segment.known + segment.tokens;
-    const bool can_note = recurrence.noted_inputs && recurrence.noted_changes && recurrence.noted_rows >= tokens;
+    const bool can_note = recurrence.noted_rows >= tokens;
     switch (op.code) {
         case TT_ROTATE:
             return angles.cos && angles.sin && is_float(angles.dtype) && product(segment.batch, angles.batch_stride) >= 0 &&
                    angles.positions >= segment.advanced + tokens;
+        case TT_SCALE_BY_POSITION:
+            return segment.scales.data && product(segment.batch, segment.scales.batch_stride) >= 0 &&
+                   segment.scales.positions >= segment.advanced + tokens;
         case TT_STORE:
             return (cache.pages || !segment.parents) &&
-                   has_tokens(segment, op.in.groups, op.in.cols, cache.past, cache.past + tokens, nullptr);
+                   has_tokens(segment, op, cache.past, cache.past + tokens, nullptr);
         case TT_ATTEND:
             return is_position(cache.length) && has_mask(segment, op.in.groups) &&
-                   has_tokens(segment, op.count, op.in.cols, cache.first, cache.length, reading) &&
-                   (!segment.parents || (cache.pages && has_tokens(segment, op.count, op.in.cols, cache.past, cache.length, nullptr)));
-        case TT_CONVOLVE: return recurrence.window && (can_note || !segment.parents);
-        case TT_DELTA_RULE: return recurrence.memory && (can_note || !segment.parents);
+                   has_tokens(segment, op, cache.first, cache.length, reading) &&
+                   (!segment.parents || (cache.pages && has_tokens(segment, op, cache.past, cache.length, nullptr)));
+        case TT_CONVOLVE: return recurrence.window && (!segment.parents || (can_note && recurrence.noted_inputs));
+        case TT_SCAN:
+        case TT_DELTA_RULE: return recurrence.memory && (!segment.parents || (can_note && recurrence.noted_changes));
     }
     return true;
 }

@@ -20,18 +20,28 @@ enum {
     // out = normalized(in) * (weight + scale) + bias, group by group. `kind` 1 subtracts the mean.
     TT_NORM,
     // out = function(in) * other, where `kind` is the function and `other` is optional.
+    // TT_CLAMPED first keeps `in` below `limit`, and `other` within it on both sides. TT_CAPPED also
+    // multiplies by `in` capped softly at `limit`, and caps `other` at `bound`.
     TT_ACTIVATE,
     // out = in + other * scale.
     TT_ADD,
     // out = in * scale * weight * other, where the last two are single numbers and optional.
+    // Under TT_BY_FEATURE `weight` has a number for each column.
     TT_SCALE,
+    // Multiplies `out` in place by the scale of its position.
+    TT_SCALE_BY_POSITION,
     // Turns `out` in place by the angles of its position, of which a token has `count`.
     TT_ROTATE,
-    // Writes the keys `in` and the values `other` to the cache.
+    // Writes the keys `in` and the values `other` to the cache. Only pages take two widths.
     TT_STORE,
     // Picks the largest of the scores `in`. `out` gets their numbers and then their softmax, over
     // the scores that `kind` says, times each one's entry in `weight` if any. Both lie in TT_WIDE.
     TT_ROUTE,
+    // Picks as TT_ROUTE does, by the scores `in` plus the optional biases `weight`, which it sums in
+    // `other`. Only the `count` best groups of `in` take part, each ranked by the sum of its `kind`
+    // best. A pick's share is its score times `scale`, and unless `limit` is 0, over the sum of
+    // `limit` and the picked scores. TT_SOFTMAX first replaces the scores by their softmax.
+    TT_PICK,
     // Rounds `in` for the products that follow it.
     TT_ROUND,
     // out = weight @ in + bias.
@@ -40,17 +50,31 @@ enum {
     TT_LOW_RANK,
     // The queries `in` attend to `count` heads of the cache. Scores are multiplied by `scale`, and
     // capped softly at `limit` unless it is 0. `weight` optionally holds a sink for each head.
+    // With `other`, the cache is latent and in pages: its keys serve as the values too, and what it
+    // holds in their place are further features of the keys, which the queries' `other` meet.
     TT_ATTEND,
+    // Each group of `in` has `count` rows of `weight`. out = in @ the first of them, in TT_WIDE.
+    TT_ABSORB,
+    // The same rows, of which this takes the last: out = those @ in.
+    TT_EXPAND,
     // out = silu(the last `count` values of each column of `in`, weighted), plus the bias within.
+    // TT_LINEAR leaves the silu out.
     TT_CONVOLVE,
     // The gated delta rule. `in` is the queries and then the keys, `other` the values, and `third`
     // the write gates and then the decay gates. `weight` is the log rates and `second` their biases.
+    // Under TT_BY_FEATURE `third` is one group, with a decay gate and a bias for each feature of each
+    // key, and unless `bound` is 0 the log of a decay is bound * sigmoid(rate * gate).
     TT_DELTA_RULE,
+    // Mamba-2's scan. `in` is each group's B and then each one's C, `other` the heads' inputs, and
+    // `third` their time steps. `weight` is the log rates, `second` the steps' biases, and the next D.
+    TT_SCAN,
     // out = the weighted sum of what the experts make of `in` that the route `other` names. Both
     // `out` and `other` lie in TT_WIDE. The stacks of `count` experts are `weight` (the gates, then
     // the ups) and the next, and their optional biases are `second` and the next. `kind` is the
     // function. With a `limit`, gates and ups alternate and are clamped to it, and an expert's
-    // hidden value is function(gate * scale) / scale * (up + 1).
+    // hidden value is function(gate * scale) / scale * (up + 1). That is TT_USUAL. TT_CLAMPED and
+    // TT_CAPPED are as for TT_ACTIVATE, TT_UNGATED has no ups, and under TT_SCALES_INPUT a pick's
+    // share multiplies what goes into its expert, and not what comes out.
     TT_EXPERTS,
     // out = the row of `weight`, which is in one piece, that the pass picks for each token.
     // Without a weight it is that row of `in`, which lies in TT_X.
@@ -58,17 +82,24 @@ enum {
     TT_OPS
 };
 enum { TT_OVER_PICKED, TT_OVER_ALL, TT_SOFTMAXES };
-enum { TT_IDENTITY, TT_SILU, TT_SIGMOID, TT_GELU, TT_GELU_TANH, TT_RELU, TT_RELU2, TT_FUNCTIONS };
+enum { TT_IDENTITY, TT_SILU, TT_SIGMOID, TT_GELU, TT_GELU_TANH, TT_RELU, TT_RELU2, TT_ROOT_SOFTPLUS, TT_FUNCTIONS };
+// Variants of ops. Each op names those that it has.
+enum { TT_USUAL, TT_CLAMPED, TT_CAPPED, TT_UNGATED, TT_SCALES_INPUT, TT_BY_FEATURE, TT_LINEAR, TT_SOFTMAX };
 // Which features turn together, and whether the angles are given for each or once for both.
-enum { TT_HALVES, TT_HALVES_ONCE, TT_NEIGHBOURS, TT_NEIGHBOURS_ONCE, TT_ROTATIONS };
+// TT_PARTED moves the even features to the first half, and then turns as TT_HALVES_ONCE.
+enum { TT_HALVES, TT_HALVES_ONCE, TT_NEIGHBOURS, TT_NEIGHBOURS_ONCE, TT_PARTED, TT_ROTATIONS };
 enum { TT_SEE_ALL, TT_SEE_EARLIER, TT_SEE_WHERE_TRUE, TT_ADD_TO_SCORES };
 enum { TT_MOST_HEAD_WIDTH = 512, TT_MOST_TAPS = 4, TT_TILE_KEYS = 64, TT_MOST_TREE_ROWS = 64 };
+// The groups of TT_PICK, and the features that a latent cache has beside the latent.
+enum { TT_MOST_GROUPS = 64, TT_MOST_BESIDE_LATENT = 128 };
 
 typedef struct {
     int64_t code, kind, count;
     tt_span out, in, other, third;
     int64_t weight, second;  // Numbers of weights, or TT_NONE. `second` is mostly the bias.
     double scale, limit;     // A norm's epsilon is its `limit`.
+    int64_t form;
+    double bound;
 } tt_op;
 
 typedef struct {
@@ -89,12 +120,19 @@ typedef struct {
     int64_t dtype, batch_stride, positions;
 } tt_angles;
 
+// [batch, positions] in fp32, from the same position on.
+typedef struct {
+    const uint8_t* data;
+    int64_t batch_stride, positions;
+} tt_scales;
+
 // [batch, heads, tokens, length], of bytes or floats. Under TT_SEE_EARLIER a token sees `window`
-// positions, its own included, or all if that is 0.
+// positions, its own included, or all if that is 0. If positions come in runs of `chunk`, it sees
+// none before its own run; the cache's token 0 then has position `origin`.
 typedef struct {
     int64_t kind;
     const uint8_t* data;
-    int64_t batch_stride, head_stride, token_stride, window;
+    int64_t batch_stride, head_stride, token_stride, window, chunk, origin;
 } tt_mask;
 
 // New tokens are stored after `past`. Those from `first` to `length` are attended to, and are the
@@ -116,9 +154,9 @@ typedef struct {
 // `tt_accept` needs to update them.
 typedef struct {
     uint8_t* window;  // [batch, cols, taps]: the last inputs of the convolution.
-    uint8_t* memory;  // [batch, heads, key width, value width] in fp32.
+    uint8_t* memory;  // [batch, heads, key width, value width] in fp32. A scan's keys are its inputs.
     uint8_t* noted_inputs;   // [noted_rows, cols]
-    uint8_t* noted_changes;  // [noted_rows, heads, key width + value width + 1]
+    uint8_t* noted_changes;  // [noted_rows, heads, key width + value width + decays]: one, or one a feature.
     int64_t noted_rows;
 } tt_recurrence;
 
@@ -128,6 +166,7 @@ typedef struct {
     tt_mask mask;
     tt_cache cache;
     tt_recurrence recurrence;
+    tt_scales scales;
 } tt_context;
 
 // Some rows of one sequence. Or of `batch` sequences, one after another, that share their pages.

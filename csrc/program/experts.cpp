@@ -3,12 +3,13 @@
 // the results are then summed in the experts' order: so no bit depends on what was in memory.
 #include "experts.h"
 
-#include <cmath>
+#include <algorithm>
 #include <utility>
 
 #include "../products.h"
 #include "expert_cache.h"
 #include "pieces.h"
+#include "routers.h"
 
 namespace tt {
 namespace {
@@ -16,22 +17,7 @@ namespace {
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kFewestWavePairs = 256;
 
-float* wide_row(const Frame& frame, const tt_span& span, int64_t token) {
-    return reinterpret_cast<float*>(element(rows_of(frame, span), token, 0));
-}
-
-// out = function(in) * other, for one row. `other` is optional, and it and `out` are fp32.
-void map_row(const KernelSet& kernels, Frame frame, int64_t function, const tt_floats& in,
-             void* other, void* out, int64_t cols) {
-    frame.buffers[TT_X] = in;
-    frame.buffers[TT_ROW] = {static_cast<uint8_t*>(other), TT_FP32, 0, 1};
-    frame.buffers[TT_OUT] = {static_cast<uint8_t*>(out), TT_FP32, 0, 1};
-    tt_op op{};
-    op.code = TT_ACTIVATE, op.kind = function;
-    op.in = {TT_X, 0, 1, cols, 0}, op.out = {TT_OUT, 0, 1, cols, 0};
-    op.other = {other ? TT_ROW : TT_NONE, 0, 1, cols, 0};
-    kernels.ops->apply(frame, op, 0);
-}
+bool alternates(const tt_op& op) { return op.form == TT_USUAL && op.limit > 0; }
 
 // The sizes of an op's workspace. A pair is a token and one expert that it has picked.
 struct Sizes {
@@ -39,7 +25,7 @@ struct Sizes {
 
     Sizes(const tt_program& program, const tt_op& op, int64_t tokens)
         : width(op.in.cols), inner(program.weights[op.weight + 1].cols),
-          projected_cols(inner * (op.limit > 0 ? 3 : 2)), picks(op.other.cols / 2),
+          projected_cols(inner * (alternates(op) ? 3 : op.form == TT_UNGATED ? 1 : 2)), picks(op.other.cols / 2),
           wave_pairs(least(tokens * picks, most(tokens, kFewestWavePairs))),
           rounded_blocks(divide_up(most(width, inner), kInputBlock)) {}
 
@@ -123,21 +109,28 @@ class Experts {
         return {number, matrix, bias, {matrix, chunks_of(*frame.pass.program, number), op.count}, floats, out};
     }
 
-    // False if an expert does not exist, or has more pairs than there are tokens.
+    // False if an expert does not exist. A token that picks one twice makes one pair of that.
     bool sort_pairs() {
         starts.assign(size_t(op.count + 2), 0);
         pairs.resize(size_t(tokens * sizes.picks));
+        auto is_repeated = [](const float* picks, int64_t i) { return std::find(picks, picks + i, picks[i]) < picks + i; };
         for (int64_t token = 0; token < tokens; ++token) {
             const float* picks = wide_row(frame, op.other, token);
-            for (const float* pick = picks; pick < picks + sizes.picks; ++pick) {
-                if (!(*pick >= 0 && *pick < float(op.count)) || ++starts[size_t(*pick) + 2] > tokens) return false;
+            for (int64_t i = 0; i < sizes.picks; ++i) {
+                if (!(picks[i] >= 0 && picks[i] < float(op.count) && picks[i] == float(int64_t(picks[i])))) return false;
+                starts[size_t(picks[i]) + 2] += !is_repeated(picks, i);
             }
         }
         for (size_t i = 1; i < starts.size(); ++i) starts[i] += starts[i - 1];
         for (int64_t token = 0; token < tokens; ++token) {
             const float* picks = wide_row(frame, op.other, token);
             for (int64_t i = 0; i < sizes.picks; ++i) {
-                pairs[size_t(starts[size_t(picks[i]) + 1]++)] = {token, picks[sizes.picks + i]};
+                int64_t& end = starts[size_t(picks[i]) + 1];
+                if (is_repeated(picks, i)) {
+                    pairs[size_t(end - 1)].weight += picks[sizes.picks + i];
+                } else {
+                    pairs[size_t(end++)] = {token, picks[sizes.picks + i]};
+                }
             }
         }
         return true;
@@ -234,7 +227,7 @@ class Experts {
         if (is_packed(up.matrix.format)) {
             kernels.round_token(x, sizes.width, i, rounded(group, sizes.width));
         } else {
-            map_row(kernels, frame, TT_IDENTITY, x, nullptr, element(up.floats, group.first + i, 0), sizes.width);
+            map_row(kernels, frame, kCopy, x, nullptr, element(up.floats, group.first + i, 0), sizes.width);
         }
     }
 
@@ -243,8 +236,12 @@ class Experts {
             tt_floats row{element(projected, group.first + i, 0), TT_FP32, 0, 1};
             float* gates = reinterpret_cast<float*>(row.data);
             float* ups = gates + sizes.projected_cols - sizes.inner;
-            if (op.limit > 0) clamp_and_part(gates, ups);
-            map_row(kernels, frame, op.kind, row, ups, gates, sizes.inner);
+            if (alternates(op)) clamp_and_part(gates, ups);
+            if (op.form == TT_SCALES_INPUT) {
+                const float weight = wave_pairs[group.first + i].weight;
+                for (int64_t col = 0; col < sizes.projected_cols; ++col) gates[col] *= weight;
+            }
+            map_row(kernels, frame, op, row, op.form == TT_UNGATED ? nullptr : ups, gates, sizes.inner);
             if (is_packed(down.matrix.format)) kernels.round_token(row, sizes.inner, i, rounded(group, sizes.inner));
         });
     }
@@ -322,7 +319,8 @@ class Experts {
     void add_results(int64_t count) const {
         share(sizes.width, divide_up(token_step(count), 4 * kPanel) * 4 * kPanel, [&](int64_t begin, int64_t end) {
             for (int64_t i = 0; i < count; ++i) {
-                const auto [token, weight] = wave_pairs[i];
+                const int64_t token = wave_pairs[i].token;
+                const float weight = op.form == TT_SCALES_INPUT ? 1 : wave_pairs[i].weight;
                 float* __restrict sum = wide_row(frame, op.out, token);
                 const float* __restrict result = reinterpret_cast<float*>(element(results, i, 0));
                 for (int64_t col = begin; col < end; ++col) sum[col] += weight * result[col];
@@ -332,33 +330,6 @@ class Experts {
 };
 
 }  // namespace
-
-void route(const KernelSet& kernels, const Frame& frame, const tt_op& op, int64_t token) {
-    const int64_t picks = op.out.cols / 2;
-    const float* scores = wide_row(frame, op.in, token);
-    float *experts = wide_row(frame, op.out, token), *weights = experts + picks;
-    // The best so far stay in order, and of two that tie the first. NaN wins, and so spreads.
-    for (int64_t expert = 0; expert < op.in.cols; ++expert) {
-        int64_t place = least(expert, picks);
-        for (; place > 0 && (scores[expert] > weights[place - 1] || std::isnan(scores[expert])); --place) {
-            if (place < picks) experts[place] = experts[place - 1], weights[place] = weights[place - 1];
-        }
-        if (place < picks) experts[place] = float(expert), weights[place] = scores[expert];
-    }
-    const float top = weights[0];
-    const bool is_over_all = op.kind == TT_OVER_ALL;
-    float total = 0;
-    for (int64_t i = 0; i < (is_over_all ? op.in.cols : picks); ++i) {
-        total += std::exp((is_over_all ? scores : weights)[i] - top);
-    }
-    for (int64_t i = 0; i < picks; ++i) {
-        weights[i] = std::exp(weights[i] - top) / total;
-        if (op.weight == TT_NONE) continue;
-        const tt_matrix& scales = frame.weights[op.weight];
-        tt_floats scale{scales.data + int64_t(experts[i]) * element_bytes(scales.format), scales.format, 0, 1};
-        map_row(kernels, frame, TT_IDENTITY, scale, weights + i, weights + i, 1);
-    }
-}
 
 int64_t experts_workspace_bytes(const tt_program& program, const tt_op& op, int64_t tokens) {
     Sizes sizes(program, op, tokens);

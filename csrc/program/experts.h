@@ -1,12 +1,10 @@
-// The two ops of a mixture: picking experts, and summing what the picked ones give.
+// Summing what the picked experts of a mixture give.
 #pragma once
 
 #include "feed.h"
 #include "op_kernels.h"
 
 namespace tt {
-
-void route(const KernelSet&, const Frame&, const tt_op&, int64_t token);
 
 int64_t experts_workspace_bytes(const tt_program&, const tt_op&, int64_t tokens);
 

@@ -17,21 +17,34 @@ namespace tt {
 constexpr int kKvBlock = 32;  // Features that share a scale.
 constexpr int kTileKeys = TT_TILE_KEYS;
 
-struct KvLayout {
-    int64_t format, width;  // The width is padded with zeros.
+// The keys or the values of a panel.
+struct KvHalf {
+    int64_t width;  // Padded with zeros.
     int64_t row_bytes, scale_bytes;
+    int64_t offset, scales_offset;
+};
+
+struct KvLayout {
+    int64_t format;
+    KvHalf keys, values;
     int64_t exact_count, exact_offset, panel_bytes;
 };
 
-// For keys and values of `dtype`. A cache without pages has them as they are.
-static inline KvLayout kv_layout(const tt_cache& cache, int64_t dtype, int64_t width) {
+// For the keys and values of TT_STORE or TT_ATTEND. A cache without pages has them as they are.
+static inline KvLayout kv_layout(const tt_cache& cache, int64_t dtype, const tt_op& op) {
     const int64_t format = cache.pages ? cache.format : dtype, exact_count = cache.pages ? cache.exact_count : 0;
-    const int64_t step = is_packed(format) ? kKvBlock : kPanel;
-    width = divide_up(width, step) * step;
-    const int64_t row_bytes = format == TT_Q4 ? width / 2 : format == TT_INT8 ? width : width * element_bytes(format);
-    const int64_t scale_bytes = is_packed(format) ? width / kKvBlock * 2 : format == dtype ? 0 : 2;
-    const int64_t offset = 2 * kPanel * (row_bytes + scale_bytes);
-    return {format, width, row_bytes, scale_bytes, exact_count, offset, offset + kPanel * exact_count * element_bytes(dtype)};
+    auto half = [&](int64_t width) {
+        const int64_t step = is_packed(format) ? kKvBlock : kPanel;
+        width = divide_up(width, step) * step;
+        const int64_t row_bytes = format == TT_Q4 ? width / 2 : format == TT_INT8 ? width : width * element_bytes(format);
+        return KvHalf{width, row_bytes, is_packed(format) ? width / kKvBlock * 2 : format == dtype ? 0 : 2, 0, 0};
+    };
+    KvHalf keys = half(op.in.cols), values = op.other.buffer == TT_NONE ? keys : half(op.other.cols);
+    values.offset = kPanel * keys.row_bytes;
+    keys.scales_offset = values.offset + kPanel * values.row_bytes;
+    values.scales_offset = keys.scales_offset + kPanel * keys.scale_bytes;
+    const int64_t offset = values.scales_offset + kPanel * values.scale_bytes;
+    return {format, keys, values, exact_count, offset, offset + kPanel * exact_count * element_bytes(dtype)};
 }
 
 // The panel that holds `token`, which must be in a page that is there.
@@ -48,10 +61,10 @@ static inline void copy_token(const KvLayout& layout, int64_t dtype, const uint8
             for (int64_t i = 0; i < size; ++i) to[at + target * size + i] = from[at + source * size + i];
         }
     };
-    const int64_t row_bytes = layout.row_bytes, values = kPanel * row_bytes;
-    by_token(0, row_bytes, is_packed(layout.format) ? 1 : element_bytes(layout.format));
+    const int64_t row_bytes = layout.values.row_bytes, values = layout.values.offset;
+    by_token(0, layout.keys.row_bytes, is_packed(layout.format) ? 1 : element_bytes(layout.format));
     std::memmove(to + values + target * row_bytes, from + values + source * row_bytes, size_t(row_bytes));
-    by_token(2 * values, 2 * layout.scale_bytes, 2);
+    by_token(layout.keys.scales_offset, layout.keys.scale_bytes + layout.values.scale_bytes, 2);
     by_token(layout.exact_offset, layout.exact_count * element_bytes(dtype), element_bytes(dtype));
 }
 

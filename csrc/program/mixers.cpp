@@ -49,7 +49,7 @@ int32_t attend(const KernelSet& kernels, const Frame& frame, const tt_op& op, co
         all.push_back({segment, count, parts, each, jobs += own_heads * parts});
         elements = most(elements, least(each * segment->cache.length, kStepElements) * op.in.cols);
         if (!segment->parents) continue;
-        spare_bytes = most(spare_bytes, kTileKeys / kPanel * kv_layout(segment->cache, segment->dtype, op.in.cols).panel_bytes);
+        spare_bytes = most(spare_bytes, kTileKeys / kPanel * kv_layout(segment->cache, segment->dtype, op).panel_bytes);
     }
     return share_with_spare(jobs, divide_up(kStepElements, most(elements, 1)), spare_bytes, [&](int64_t job, uint8_t* spare) {
         auto own = std::partition_point(all.begin(), all.end(), [&](const Queries& each) { return each.end_job <= job; });
@@ -101,7 +101,7 @@ void convolve(const KernelSet& kernels, const Frame& frame, const tt_op& op) {
     });
 }
 
-int32_t delta_rule(const KernelSet& kernels, const Frame& frame, const tt_op& op) {
+int32_t recur(const KernelSet& kernels, const Frame& frame, const tt_op& op) {
     const int64_t heads = op.out.groups;
     std::vector<std::pair<const Segment*, int64_t>> samples;
     int64_t spare_bytes = 0;
@@ -111,14 +111,14 @@ int32_t delta_rule(const KernelSet& kernels, const Frame& frame, const tt_op& op
     }
     return share_with_spare(int64_t(samples.size()) * heads, 1, spare_bytes, [&](int64_t i, uint8_t* spare) {
         const auto [segment, sample] = samples[size_t(i / heads)];
-        kernels.ops->delta_rule(frame, op, *segment, sample, i % heads, spare);
+        kernels.ops->recur(frame, op, *segment, sample, i % heads, spare);
     });
 }
 
 // No row lies before its position, so none is overwritten before it has moved.
 void move_to_positions(const tt_op& op, const Segment& segment) {
     const tt_cache& cache = segment.cache;
-    const KvLayout layout = kv_layout(cache, segment.dtype, op.in.cols);
+    const KvLayout layout = kv_layout(cache, segment.dtype, op);
     const Path path = segment.path(segment.accepted);
     for (int64_t i = 0; i < path.count; ++i) {
         const int64_t from = cache.past + path.rows[i], to = cache.past + i;
@@ -133,7 +133,7 @@ void move_to_positions(const tt_op& op, const Segment& segment) {
 
 int32_t run_mixer(const KernelSet& kernels, Frame& frame, const tt_op& op, const Feed& feed) {
     if (op.code == TT_ATTEND) return attend_all(kernels, frame, op, feed);
-    if (op.code == TT_DELTA_RULE) return delta_rule(kernels, frame, op);
+    if (op.code != TT_CONVOLVE) return recur(kernels, frame, op);
     return convolve(kernels, frame, op), TT_OK;
 }
 
@@ -149,7 +149,7 @@ void ask_for_pages(const Segment& segment, tt_reader& reader) {
 void accept_rows(const KernelSet& kernels, const tt_op& op, const Segment& segment) {
     if (op.code == TT_STORE) move_to_positions(op, segment);
     if (op.code == TT_CONVOLVE) kernels.ops->accept(op, segment, 0);
-    if (op.code != TT_DELTA_RULE) return;
+    if (op.code != TT_DELTA_RULE && op.code != TT_SCAN) return;
     share(op.out.groups, 1, [&](int64_t head, int64_t end) {
         for (; head < end; ++head) kernels.ops->accept(op, segment, head);
     });

@@ -6,7 +6,7 @@
 
 namespace tt {
 
-// TT_ATTEND, TT_CONVOLVE or TT_DELTA_RULE. Gives a status.
+// TT_ATTEND, TT_CONVOLVE, TT_DELTA_RULE or TT_SCAN. Gives a status.
 int32_t run_mixer(const KernelSet&, Frame&, const tt_op&, const Feed&);
 
 // Asks for the pages on disk that attention will take, in their order.

@@ -37,6 +37,16 @@ static inline tt_floats rows_of(const Frame& frame, const tt_span& span, int64_t
 // The queries that share a key head count token by token, and within a token head by head.
 static inline int64_t most_queries(int64_t width) { return width > 256 ? 48 : 96; }
 
+// One head's memory under TT_DELTA_RULE or TT_SCAN: lines of fp32, and how many decays a token has.
+struct MemoryShape {
+    int64_t lines, cols, decays;
+};
+
+static inline MemoryShape memory_shape(const tt_op& op) {
+    if (op.code == TT_SCAN) return {op.out.cols, op.in.cols, 1};
+    return {op.in.cols, op.out.cols, op.form == TT_BY_FEATURE ? op.in.cols : 1};
+}
+
 struct OpKernels {
     // Any op before TT_ROUND, for one token.
     void (*apply)(const Frame&, const tt_op&, int64_t token);
@@ -50,10 +60,12 @@ struct OpKernels {
                    int64_t queries, uint8_t* spare);
     // Columns from a multiple of kPanel on.
     void (*convolve)(const Frame&, const tt_op&, const Segment&, int64_t sample, int64_t begin, int64_t end);
-    // A tree needs `spare` for one head's memory.
-    void (*delta_rule)(const Frame&, const tt_op&, const Segment&, int64_t sample, int64_t head, uint8_t* spare);
-    // Updates the window of TT_CONVOLVE, or one head's memory of TT_DELTA_RULE, by accepted rows.
+    // TT_DELTA_RULE or TT_SCAN. A tree needs `spare` for one head's memory.
+    void (*recur)(const Frame&, const tt_op&, const Segment&, int64_t sample, int64_t head, uint8_t* spare);
+    // Updates the window of TT_CONVOLVE, or one head's memory, by accepted rows.
     void (*accept)(const tt_op&, const Segment&, int64_t head);
+    // out += x @ rows, in fp32 and row after row. With `is_first`, `out` starts from zero.
+    void (*absorb)(const tt_matrix& rows, const tt_floats& x, int64_t tokens, const tt_floats& out, bool is_first);
 };
 
 }  // namespace tt

@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "experts.h"
+#include "latent.h"
 #include "mixers.h"
 #include "pieces.h"
+#include "routers.h"
 
 namespace tt {
 namespace {
@@ -22,6 +24,8 @@ int64_t rounded_bytes(int64_t cols) {
 }
 
 bool same(const tt_span& a, const tt_span& b) { return a.buffer == b.buffer && a.col == b.col; }
+
+bool reads_whole_matrix(const tt_op& op) { return op.code == TT_PRODUCT || op.code == TT_ABSORB || op.code == TT_EXPAND; }
 
 // Rows of a float matrix that make a step of shared work.
 int64_t row_step(int64_t cols, int64_t tokens, int64_t multiple) {
@@ -69,10 +73,13 @@ class Run {
     const tt_op* next(const tt_op* op, const tt_op* end) {
         switch (op->code) {
             case TT_PRODUCT: return can_share(*op) ? multiply_together(op, end) : multiply_alone(op);
+            case TT_ABSORB:
+            case TT_EXPAND: return multiply_alone(op);
             case TT_EXPERTS: status = run_experts(kernels, frame, *op, line_after(TT_WIDE), feed); break;
             case TT_LOW_RANK: return add_low_ranks(op, end);
             case TT_ATTEND:
             case TT_CONVOLVE:
+            case TT_SCAN:
             case TT_DELTA_RULE: status = run_mixer(kernels, frame, *op, feed); break;
             case TT_GATHER: gather(*op); break;
             default: return token_by_token(op, end);
@@ -101,7 +108,7 @@ class Run {
         for (; last < end && last->code < TT_ROUND; ++last) cols += last->out.groups * last->out.cols;
         auto apply = [&](int64_t token) {
             for (const tt_op* op = first; op < last; ++op) {
-                if (op->code == TT_ROUTE) {
+                if (op->code == TT_ROUTE || op->code == TT_PICK) {
                     route(kernels, frame, *op, token);
                 } else {
                     kernels.ops->apply(frame, *op, token);
@@ -179,18 +186,21 @@ class Run {
 
     const tt_op* multiply_alone(const tt_op* op) {
         const Product whole = product(*op);
-        if (whole.matrix.data) return multiply_piece(*op, whole), op + 1;
+        if (whole.matrix.data) return multiply_piece(*op, whole, 0), op + 1;
         for (const tt_chunk& chunk : ChunkRange(*chunks_of(program, op->weight))) {
             uint8_t* data = chunk.data ? chunk.data : feed.take(tt_reader::kKnown, op->weight);
             if (!data) return status = TT_BAD_READ, op;
-            multiply_piece(*op, piece_of(whole, chunk.start, chunk.nbytes, data));
+            const int64_t first_row = chunk.start / granule_bytes(whole.matrix) * granule_rows(whole.matrix);
+            multiply_piece(*op, piece_of(whole, chunk.start, chunk.nbytes, data), first_row);
         }
         return op + 1;
     }
 
-    void multiply_piece(const tt_op& op, Product piece) {
+    void multiply_piece(const tt_op& op, Product piece, int64_t first_row) {
         feed.tell(TT_COMPUTES, op.weight);
-        if (is_packed(piece.matrix.format)) {
+        if (op.code != TT_PRODUCT) {
+            multiply_by_head(kernels, frame, op, piece.matrix, first_row);
+        } else if (is_packed(piece.matrix.format)) {
             multiply_packed(&piece, 1);
         } else if (!multiply_floats(kernels, piece, rows_of(frame, op.in), tokens)) {
             status = TT_NO_MEMORY;
@@ -247,7 +257,7 @@ class Run {
                 row.buffers[TT_X].data = element(row.buffers[TT_X], pick, 0);
                 row.buffers[TT_OUT] = {element(out, token, 0), out.dtype, 0, 1};
                 const tt_span from{TT_X, 0, 1, op.out.cols, 0}, to{TT_OUT, 0, 1, op.out.cols, 0}, none{TT_NONE, 0, 1, 0, 0};
-                kernels.ops->apply(row, {TT_ACTIVATE, TT_IDENTITY, 0, to, from, none, none, TT_NONE, TT_NONE, 1, 0}, 0);
+                kernels.ops->apply(row, {TT_ACTIVATE, TT_IDENTITY, 0, to, from, none, none, TT_NONE, TT_NONE, 1, 0, TT_USUAL, 0}, 0);
             }
         });
     }
@@ -263,7 +273,7 @@ void start_reading(const tt_pass* passes, int64_t count, tt_reading& reading) {
             for (int64_t i = 0; op->code == TT_ATTEND && i < pass->batch->sequence_count; ++i) {
                 ask_for_pages(segment_of(*pass, pass->batch->sequences[i], 0), *reading.reader);
             }
-            if (op->code != TT_PRODUCT || program.weights[op->weight].data) continue;
+            if (!reads_whole_matrix(*op) || program.weights[op->weight].data) continue;
             for (tt_chunk& chunk : ChunkRange(*chunks_of(program, op->weight))) {
                 if (!chunk.data) reading.reader->ask(tt_reader::kKnown, &chunk);
             }

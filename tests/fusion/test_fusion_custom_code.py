@@ -265,7 +265,7 @@ def test_a_setting_inside_a_dictionary_may_change():
     ids, (fused, ordinary) = tokens(), pair("ministral3", rope_parameters=rope)
     fused(ids)
     assert note(fused)["fused_calls"] == 2
-    assert torch.equal(run(fused), run(ordinary))
+    assert_as_good(fused, ordinary, run)
 
 
 def test_a_property_added_to_a_class_later_runs(monkeypatch):

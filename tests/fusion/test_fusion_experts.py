@@ -55,17 +55,26 @@ def test_float_experts_are_fused_for_a_token():
     assert errors[0] <= 1.25 * errors[1]
 
 
-def test_a_router_with_another_rule_leaves_only_its_half_unfused(monkeypatch):
-    model = tt.quantize(floats("mixtral", **MIXTURES["mixtral"]), "int8")
+def test_a_router_with_another_rule_gives_its_picks_to_the_native_experts(monkeypatch, tmp_path):
+    model = tt.quantize(
+        floats("mixtral", **MIXTURES["mixtral"] | {"num_experts_per_tok": 3}), "int8"
+    )
     router = type(model.model.layers[0].mlp.gate)
     forward = router.forward
 
     def doubled(self, x):
         logits, weights, picks = forward(self, x)
+        picks[::2, 2] = picks[::2, 0]  # A table of picks may name an expert twice.
         return logits, 2 * weights, picks
 
     monkeypatch.setattr(router, "forward", doubled)
-    assert (note(tt.optimize(model))["fused_blocks"], note(model)["fused_halves"]) == (0, 2)
+    fused, ids = tt.optimize(copy.deepcopy(model)), tokens(4, 16)
+    assert (note(fused)["fused_blocks"], note(fused)["fused_halves"]) == (0, 4)
+    exact, logits = tt.materialize(copy.deepcopy(model))(ids).logits, fused(ids).logits
+    assert median_error(logits, exact) <= 1.25 * median_error(model(ids).logits, exact)
+    tt.offload(fused, ram="64MiB", policy=tt.OffloadToDisk(0.002), offload_folder=tmp_path)
+    assert torch.equal(fused(ids).logits, logits)
+    assert (note(fused)["fused_calls"], note(fused)["ordinary_calls"]) == (8, {})
 
 
 def test_a_later_change_to_the_number_of_picks_in_the_config_takes_effect():

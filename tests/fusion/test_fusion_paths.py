@@ -172,7 +172,6 @@ def test_later_changes_to_weights_and_settings_take_effect():
     ("family", "settings", "reason"),
     [
         ("llama", {"hidden_act": "mish"}, "activation"),
-        ("ministral3", {}, "something else"),
         ("olmo", {"clip_qkv": 8.0}, "something else"),
         ("bitnet", {}, "other parts"),
     ],

@@ -14,12 +14,12 @@ public:
 
     PagedState(const tt_pass& pass, int64_t format, int64_t past) : context(pass.batch->sequences->contexts[0]) {
         const int64_t dtype = pass.batch->dtype, size = tt::element_bytes(dtype), rows = TT_MOST_TREE_ROWS;
-        context.mask = {TT_SEE_EARLIER, nullptr, 0, 0, 0, context.mask.window};
+        context.mask = {TT_SEE_EARLIER, nullptr, 0, 0, 0, context.mask.window, 0, 0};
         context.cache = {nullptr, nullptr, TT_TILE_KEYS, past, 0, pages, 3, format, 0, nullptr, &exact, format != dtype};
         tt_recurrence& recurrence = context.recurrence = {nullptr, nullptr, nullptr, nullptr, rows};
         for (const tt_op* op = pass.program->ops; op < pass.program->ops + pass.program->op_count; ++op) {
             if (op->code == TT_STORE) {
-                const int64_t panel_bytes = tt::kv_layout(context.cache, dtype, op->in.cols).panel_bytes;
+                const int64_t panel_bytes = tt::kv_layout(context.cache, dtype, *op).panel_bytes;
                 for (uint8_t*& page : pages) page = zeros(op->in.groups * TT_TILE_KEYS / tt::kPanel * panel_bytes);
             } else if (op->code == TT_CONVOLVE) {
                 recurrence.window = zeros(op->in.cols * op->count * size);

@@ -8,11 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicCache,
+    StaticCache,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+)
 
 from torch_tiers.fusion.not_fusable import NotFusable
+from torch_tiers.fusion.positions import QueryScale, Turn, cos_and_sin
 from torch_tiers.fusion.step import Step, is_plain
-from torch_tiers.kernels.decoder import Angles, Cache, Mask, MaskKind
+from torch_tiers.kernels.decoder import Angles, Cache, Mask, MaskKind, Scales
 from torch_tiers.kv import paged_cache
 from torch_tiers.kv.lazy_states import span_of, states_of
 from torch_tiers.kv.page_span import PageSpan
@@ -28,7 +34,10 @@ class KeyView(NamedTuple):
     tensors: Callable[[], tuple[Tensor, Tensor]]
 
 
-def angles(given: Any, count: int, step: Step) -> Angles:
+def angles(given: Any, turn: Turn, step: Step) -> Angles:
+    if turn.is_complex != isinstance(given, Tensor):
+        raise NotFusable("the rotary embedding has an unusual shape or dtype")
+    given, count = cos_and_sin(given), turn.angles
     if not (
         isinstance(given, (tuple, list))
         and len(given) == 2
@@ -40,6 +49,17 @@ def angles(given: Any, count: int, step: Step) -> Angles:
         raise NotFusable("the rotary embedding has an unusual shape or dtype")
     step.held.append(pair := (cos.contiguous(), sin.contiguous()))
     return Angles.of(*pair)
+
+
+def scales(scale: QueryScale, positions: Any, cache: Any, index: int, step: Step) -> Scales:
+    if scale.counts_tokens:
+        past = 0 if cache is None else int(cache.get_seq_length(index))
+        positions = torch.arange(past, past + step.tokens, device="cpu")[None]
+    shapes = (step.batch, step.tokens), (1, step.tokens)
+    if not (is_plain(positions, torch.long) and positions.shape in shapes):
+        raise NotFusable("the positions have an unusual shape or dtype")
+    step.held.append(factors := scale.factors(positions).contiguous())
+    return Scales.of(factors)
 
 
 def mask(given: Any, heads: int, keys: KeyView, is_eager: bool, step: Step) -> Mask:
@@ -71,6 +91,18 @@ def own_keys(cache: Any, index: int, heads: Heads, step: Step) -> KeyView:
         return _static_keys(cache, index, heads, step)
     layer = paged_layer(cache, index, heads, step.make_room)
     span = layer.reserve(tokens, step.make_room)
+    step.commit = layer.advance
+    return _paged_view(span, step)
+
+
+def own_latent(cache: Any, index: int, rank: int, beside: int, step: Step) -> KeyView:
+    """As `own_keys`, for the two widths of latent attention, which reads only pages."""
+    step.cache, heads = cache, (step.batch, 1, rank, step.dtype)
+    if type(cache) is StaticCache:
+        raise NotFusable("a latent is in a StaticCache")
+    cache, index = (DynamicCache(), 0) if cache is None else (cache, index)
+    layer = paged_layer(cache, index, heads, step.make_room, value_width=beside)
+    span = layer.reserve(step.tokens, step.make_room)
     step.commit = layer.advance
     return _paged_view(span, step)
 
@@ -168,6 +200,7 @@ def paged_layer(
     heads: Heads,
     make_room: Callable[[int], None],
     device: torch.device | str = "cpu",
+    value_width: int = 0,
 ) -> PagedLayer:
     """A fused block's layer, with its tokens in pages."""
     if not paged_cache.is_dynamic(cache):
@@ -180,6 +213,6 @@ def paged_layer(
         raise NotFusable("the cache has another kind of layer")
     if "update" in vars(cache) or "update" in vars(layer):
         raise NotFusable("the cache's update is patched")
-    if not layer.fit(heads, make_room, device):
+    if not layer.fit(heads, make_room, device, value_width):
         raise NotFusable("the cache holds another shape, dtype or device")
     return layer

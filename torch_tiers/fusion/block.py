@@ -21,7 +21,10 @@ from torch_tiers.tiers.module.materialize import RemovableMixin
 
 KEY = "_tiers_fusion"
 _thread = threading.local()
-_LAST_NORMS = "norm", "ln_f", "final_layernorm", "final_layer_norm", "final_norm", "embedding_norm"
+_LAST_NORMS = (
+    *("norm", "norm_f", "ln_f", "embedding_norm"),
+    *("final_layernorm", "final_layer_norm", "final_norm"),
+)
 
 
 class Match:
@@ -33,6 +36,12 @@ class Match:
         # transformers collects hidden states by hooks on the blocks themselves.
         self._harmless = probe.understood(module, pattern) | {"output_hidden_states"}
         self._read: set[str] = set()
+        self._variants: dict[Pattern, Executor] = {}
+
+    def executor_for(self, options: Options) -> Executor:
+        if (pattern := self.pattern.as_called(options)) is self.pattern:
+            return self.executor
+        return self._variants.get(pattern) or self._variants.setdefault(pattern, Executor(pattern))
 
     def check_arguments(self, module: nn.Module, options: Options) -> None:
         """Any other argument is probed when it is first given."""
@@ -110,8 +119,7 @@ class Fusion:
         match.check_arguments(module, options)
         if collects_inner_outputs():  # A config can ask for them, with no argument.
             raise NotFusable("outputs from inside the block are wanted")
-        out = match.executor.run(module, x, options)
-        return (out, None) if match.pattern.returns_pair else out
+        return match.pattern.returned(match.executor_for(options).run(module, x, options))
 
 
 class Fused(RemovableMixin, nn.Module):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torch_tiers.fusion import linear
 from torch_tiers.fusion.pattern import Pattern
+from torch_tiers.fusion.positions import QueryScale, cos_and_sin
 from torch_tiers.fusion.program import Program
 from torch_tiers.kernels.decoder import ABSENT, Code
 
@@ -30,7 +31,7 @@ class Rotary:
         positions = positions.expand(*[self.axes] * bool(self.axes), 1, -1)
         if "dynamic" in str(self.module.rope_type):  # It remembers the longest of any sequence.
             self.module(like, torch.zeros_like(positions), *self.arguments)
-        cos, sin = self.module(like, positions, *self.arguments)
+        cos, sin = cos_and_sin(self.module(like, positions, *self.arguments))
         return cos[:, :-1].contiguous(), sin[:, :-1].contiguous()
 
 
@@ -40,6 +41,9 @@ class BlockInputs:
 
     rotary: Rotary | None = None
     window: int = 0
+    chunk: int = 0
+    """Unless 0, positions come in runs of so many, and a token sees only its own run."""
+    query_scale: QueryScale | None = None
 
     def using(self, modules: dict[nn.Module, nn.Module]) -> BlockInputs:
         """With another rotary module in the place of its own, if `modules` has one."""

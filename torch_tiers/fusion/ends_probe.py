@@ -10,7 +10,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,10 +24,12 @@ from torch_tiers._base.transformers_private import cache_argument
 from torch_tiers.fusion import linear, probe
 from torch_tiers.fusion.block import Match
 from torch_tiers.fusion.ends import BlockInputs, Embedding, Head, Rotary, layer_inputs
-from torch_tiers.fusion.matchers.attention import Attention
+from torch_tiers.fusion.matchers.attending import ANGLES, Attending
 from torch_tiers.fusion.matchers.block import LAYER_INPUT
+from torch_tiers.fusion.matchers.block_mixer import RECURRENT_MASK, Hybrid
 from torch_tiers.fusion.not_fusable import NotFusable
-from torch_tiers.fusion.pattern import Options, Pattern, require
+from torch_tiers.fusion.pattern import Inputs, Options, require
+from torch_tiers.fusion.positions import cos_and_sin
 from torch_tiers.fusion.twin import Random, bare_copy
 
 _TOKENS = 3
@@ -55,18 +57,25 @@ class _Run:
 class _Noting(nn.Module):
     """Stands for a block or the head."""
 
-    def __init__(self, real: nn.Module, cols: int, calls: list[Any], random: Random) -> None:
+    def __init__(
+        self,
+        real: nn.Module,
+        cols: int,
+        calls: list[Any],
+        random: Random,
+        returned: Callable[[Tensor], Any] = lambda out: out,
+    ) -> None:
         super().__init__()
-        vars(self).update(real=real, cols=cols, calls=calls, random=random)
+        vars(self).update(real=real, cols=cols, calls=calls, random=random, returned=returned)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["real"], name)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = (*args, *kwargs.values())[0]
         out = (self.random(*x.shape[:-1], self.cols) * _LARGE_LOGITS).to(x.device, x.dtype)
         self.calls.append((self.real, x.clone(), out.clone(), args, kwargs))
-        return out
+        return self.returned(out)
 
 
 class _LongLayer(DynamicLayer):
@@ -86,13 +95,15 @@ def find_ends(
         layers = DynamicCache(config=model.config).layers
         windows = [getattr(layer, "sliding_window", 0) for layer in layers]
         settings = ("sliding_window", "attention_chunk_size")
-        far = _TOKENS + max(*windows, *(getattr(stack.config, k, 0) or 0 for k in settings))
+        window, chunk = (getattr(stack.config, name, 0) or 0 for name in settings)
+        far = _TOKENS + max(*windows, window, chunk)
         runs = [_run(model, stack, blocks, matches, head, dict(rotaries), at) for at in (0, far)]
         inputs = []
         for index, match in enumerate(matches):
             mixer: Any = getattr(match.pattern, "mixer", None)
-            inputs.append(_inputs_of(mixer, index, runs, rotaries))
-            kept = windows[mixer.layer_index] if mixer.layer_index < len(windows) else 0
+            require(mixer, "a layer is no block")
+            inputs.append(_inputs_of(mixer, index, runs, rotaries, chunk))
+            kept = windows[mixer.layer_index] if 0 <= mixer.layer_index < len(windows) else 0
             require(kept in (0, inputs[-1].window), "the cache has another window than the mask")
         for run in runs if any(call.get(LAYER_INPUT) is not None for call in runs[0].calls) else ():
             given = torch.stack([call[LAYER_INPUT] for call in run.calls], 2)
@@ -111,7 +122,8 @@ def _run(
 ) -> _Run:
     calls: list[Any] = []
     random, rows = Random(), len(stack.get_input_embeddings().weight)
-    swaps |= {block: _Noting(block, head.norm_pattern.width, calls, random) for block in blocks}
+    for block, match in zip(blocks, matches, strict=True):
+        swaps[block] = _Noting(block, match.pattern.width, calls, random, match.pattern.returned)
     swaps[head.module] = _Noting(head.module, len(head.module.weight), calls, random)
     cache: Any = DynamicCache(config=model.config)
     for index, layer in enumerate(cache.layers):
@@ -150,27 +162,43 @@ def _twin(module: nn.Module, swaps: dict[nn.Module, nn.Module]) -> Any:
 
 
 def _inputs_of(
-    mixer: Pattern | None, index: int, runs: list[_Run], rotaries: dict[nn.Module, nn.Module]
+    mixer: Inputs, index: int, runs: list[_Run], rotaries: dict[nn.Module, nn.Module], chunk: int
 ) -> BlockInputs:
-    require(mixer, "a block has no mixer")
-    mask: Any = runs[-1].calls[index].get("attention_mask")
-    if not isinstance(mixer, Attention):
-        require(mask is None, "a block has an unusual mask")
+    given = runs[-1].calls[index]
+    if isinstance(mixer, Hybrid):
+        require(given.get(RECURRENT_MASK) is None, "a block has an unusual mask")
+        mixer = mixer.attention
+    if not isinstance(mixer, Attending):
+        require(given.get("attention_mask") is None, "a block has an unusual mask")
         return BlockInputs()
-    require(isinstance(mask, Tensor) and mask.ndim == 4, "a block has an unusual mask")
-    seen, positions = (mask if mask.dtype is torch.bool else mask == 0)[0], runs[-1].positions
-    window = 0 if seen[0, -1, 0] else int(seen[0, -1].sum())
-    distance = positions.T - torch.arange(int(positions.max()) + 1, device=positions.device)
-    band = (distance >= 0) & (distance < (window or torch.inf))
-    require(band.expand_as(seen).equal(seen), "attention is neither causal nor in a window")
+    mixer.check_angles(given)
+    if (scale := mixer.query_scale) is not None and not scale.counts_tokens:
+        are_own = (run.positions.equal(run.calls[index]["position_ids"]) for run in runs)
+        require(all(are_own), "a block is given other positions")
+    window, chunk = _reach_of(given.get("attention_mask"), runs[-1].positions, chunk)
     if mixer.turn is None:
-        return BlockInputs(window=window)
+        return BlockInputs(None, window, chunk, scale)
     for real, rotary in _ways_to_rotate(rotaries):
         # A module fails in its own way on arguments that it does not take.
         with contextlib.suppress(TypeError, IndexError, RuntimeError):
             if all(_gives_angles(rotary, run, index) for run in runs):
-                return BlockInputs(rotary, window).using({rotary.module: real})
+                return BlockInputs(rotary, window, chunk, scale).using({rotary.module: real})
     raise NotFusable("the angles do not come from a rotary module")
+
+
+def _reach_of(mask: Any, positions: Tensor, chunk: int) -> tuple[int, int]:
+    """The window and the chunk that a mask shows, if it has them."""
+    require(isinstance(mask, Tensor) and mask.ndim == 4, "a block has an unusual mask")
+    seen = (mask if mask.dtype is torch.bool else mask == 0)[0]
+    distance = positions.T - torch.arange(int(positions.max()) + 1, device=positions.device)
+    window = 0 if seen[0, -1, 0] else int(seen[0, -1].sum())
+    if ((distance >= 0) & (distance < (window or torch.inf))).expand_as(seen).equal(seen):
+        return window, 0
+    is_chunked = chunk and ((distance >= 0) & (distance <= positions.T % chunk)).expand_as(
+        seen
+    ).equal(seen)
+    require(is_chunked, "attention is neither causal, in a window nor in chunks")
+    return chunk, chunk
 
 
 def _ways_to_rotate(rotaries: dict[nn.Module, nn.Module]) -> Iterator[tuple[nn.Module, Rotary]]:
@@ -182,7 +210,7 @@ def _ways_to_rotate(rotaries: dict[nn.Module, nn.Module]) -> Iterator[tuple[nn.M
 
 def _gives_angles(rotary: Rotary, run: _Run, index: int) -> bool:
     positions = torch.cat([run.positions[0], run.positions[0, -1:]])
-    given = run.calls[index]["position_embeddings"]
+    given = cos_and_sin(run.calls[index][ANGLES])
     return all(map(torch.equal, rotary.angles(positions, run.x.dtype), given))
 
 
@@ -211,7 +239,7 @@ def _embedding(stack: Any, runs: list[_Run]) -> Embedding:
 def _adjusted(head: Head, holders: tuple[object, ...], runs: list[_Run]) -> Head:
     for divisor, factor, cap in itertools.product(
         _numbers(holders, "logits_scaling", 1.0),
-        _numbers(holders, "logit_scale", 1.0),
+        [*_numbers(holders, "logit_scale", 1.0), *_numbers(holders, "lm_head_multiplier", 1.0)],
         _numbers(holders, "final_logit_softcapping", 0.0),
     ):
         found = dataclasses.replace(head, divisor=divisor, factor=factor, cap=cap)

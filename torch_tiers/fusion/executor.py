@@ -77,8 +77,10 @@ class Executor(Programs):
         weights, binding, held = self.bind([module])
         if not is_plain(x, binding.dtype):
             raise NotFusable("the input is no plain CPU tensor of the weights' dtype")
-        if x.ndim != 3 or x.shape[2] != self._pattern.width:
+        if x.ndim not in self._pattern.ndims or x.shape[-1] != self._pattern.width:
             raise NotFusable("the input has an unusual shape")
+        is_flat = x.ndim == 2
+        x = x[None] if is_flat else x
 
         def make_room(nbytes: int) -> None:
             held.clear()  # Or the weights that give way would stay in memory.
@@ -108,4 +110,4 @@ class Executor(Programs):
             if step.changes_cache and step.cache is not None:
                 failed_call.mark(step.cache)
             raise
-        return out
+        return out[0] if is_flat else out

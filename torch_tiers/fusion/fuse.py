@@ -46,9 +46,7 @@ def fuse(module: nn.Module) -> None:
     for block in blocks:
         if reason := _try_to_fuse(block, note):
             reasons[reason] += 1
-            note["fused_halves"] += sum(
-                not _try_to_fuse(half, note) for half in matchers.halves_of(block).values()
-            )
+            note["fused_halves"] += _fuse_parts(block, note)
     note.update(fused_blocks=len(blocks) - reasons.total(), unfused_blocks=dict(reasons))
     for stack in filter(blocks_name, module.modules()):
         if stack is not module:  # The module that was handed in keeps its class.
@@ -64,6 +62,17 @@ def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in module.children():
             yield from _blocks_in(child)
+
+
+def _fuse_parts(module: nn.Module, note: dict[str, Any]) -> int:
+    """Of a block or a mixture that is not fused as a whole. Gives how many."""
+    count = 0
+    for part in matchers.fusable_parts(module):
+        if not _try_to_fuse(part, note):
+            count += 1
+        elif matchers.is_mixture(part):
+            count += _fuse_parts(part, note)
+    return count
 
 
 def _try_to_fuse(module: nn.Module, note: dict[str, Any]) -> str:

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.program import Program
 from torch_tiers.fusion.step import Step
@@ -16,21 +18,8 @@ Options = Mapping[str, Any]
 """The arguments of a module's forward by name, but for the hidden states."""
 
 
-class Pattern(ABC):
-    """A frozen description that names a module's parts. It holds neither module nor tensor."""
-
-    width: int
-    """Of the hidden states that go in and come out."""
-    returns_pair: ClassVar[bool] = False
-    """Whether the module returns a second value, as attention does its weights."""
-
-    @abstractmethod
-    def emit(self, module: Any, program: Program, x: Span, out: Span) -> None:
-        """Adds the ops that compute `out` from `x`. The two may be the same span."""
-
-    @abstractmethod
-    def fill(self, twin: Any, random: Random) -> Pattern:
-        """Gives a bare copy of the module small weights, and returns the pattern of that."""
+class Inputs:
+    """What a module takes besides the hidden states, and what it keeps in the cache: nothing."""
 
     def samples(self, tokens: int, past: int, random: Random) -> dict[str, Any]:
         """Arguments for the probe. Their names are the ones that `prepare` understands."""
@@ -40,14 +29,51 @@ class Pattern(ABC):
         """An empty cache for the probe, if the module takes one."""
         return None
 
-    def prepare(self, options: Options, step: Step) -> None:  # noqa: B027
+    def prepare(self, options: Options, step: Step) -> None:
         """Checks a call of the module. What the caller can see changes only at the commit."""
 
-    def open_state(self, cache: Any, shared: Any, step: Step) -> Any:  # noqa: B027
+    def open_state(self, cache: Any, shared: Any, step: Step) -> Any:
         """A mixer finds its state in the cache, with room for the step's tokens.
 
         `shared` holds the keys that earlier blocks have left for later ones.
         """
+
+
+class Pattern(Inputs, ABC):
+    """A frozen description that names a module's parts. It holds neither module nor tensor."""
+
+    width: int
+    """Of the hidden states that go in and come out."""
+    returns_pair: ClassVar[bool] = False
+    """Whether the module returns a second value, as attention does its weights."""
+    ndims: ClassVar[tuple[int, ...]] = (3,)
+    """The axes that hidden states may have: 2 are [tokens, width]. The probe gives the first."""
+
+    @abstractmethod
+    def emit(self, module: Any, program: Program, x: Span, out: Span) -> None:
+        """Adds the ops that compute `out` from `x`. The two may be the same span."""
+
+    @abstractmethod
+    def fill(self, twin: Any, random: Random) -> Pattern:
+        """Gives a bare copy of the module small weights, and returns the pattern of that."""
+
+    @property
+    def probe_tokens(self) -> int:
+        """How long a prompt must be to bring out a wrong detail."""
+        return 5
+
+    @property
+    def positional(self) -> tuple[str, ...]:
+        """The arguments that callers give in their order, and not by name."""
+        return ()
+
+    def as_called(self, options: Options) -> Pattern:
+        """The same with the sizes that only a call tells."""
+        return self
+
+    def returned(self, out: Tensor) -> Any:
+        """What the module's forward makes of its result."""
+        return (out, None) if self.returns_pair else out
 
 
 def require(condition: object, reason: str = "the block's sizes do not fit the pattern") -> None:

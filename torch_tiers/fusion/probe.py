@@ -28,7 +28,7 @@ from torch_tiers.fusion.twin import WIDTH, Random, bare_copy
 
 P = TypeVar("P", bound=Pattern)
 
-BATCH, PROMPT_TOKENS = 2, 5
+BATCH = 2
 DIFFERS = "the block computes something else than the pattern"
 _TOLERANCE = 1e-4
 # One sample is so faint that a norm's epsilon counts.
@@ -93,22 +93,30 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
         pattern = pattern.fill(twin, random)
         executor, past = Executor(pattern), 0
         caches = pattern.new_cache(), pattern.new_cache()
-        for tokens in PROMPT_TOKENS, 1:
+        for tokens in pattern.probe_tokens, 1:
             x = random(BATCH, tokens, WIDTH).clone()
             x[1] *= _FAINT
+            x = x.flatten(0, 1) if pattern.ndims[0] == 2 else x
             samples = pattern.samples(tokens, past, random)
             theirs, ours = (arguments(twin, samples, cache) for cache in caches)
-            with _seeming_long(caches[0]):
+            with _seeming_long(caches[0]), _seeming_long(caches[1]):
                 unreadable = {unread: _Unreadable()} if unread else {}
-                expected = call(twin, x.clone(), theirs | unreadable)
-            actual = executor.run(twin, x, ours)
-            if pattern.returns_pair and type(expected) is tuple and len(expected) == 2:
-                expected = expected[0]
-            elif pattern.returns_pair or not isinstance(expected, Tensor):
-                raise NotFusable(DIFFERS)
+                expected = call(twin, x.clone(), theirs | unreadable, pattern.positional)
+                actual = pattern.returned(executor.run(twin, x, ours))
+            actual, expected = _by_sample(actual, expected)
             if not all(map(_is_alike, actual, expected)) or not _is_alike(ours, theirs):
                 raise NotFusable(DIFFERS)
             past += tokens
+
+
+def _by_sample(actual: Any, expected: Any) -> tuple[Tensor, Tensor]:
+    """The hidden states in two results of one form."""
+    if type(actual) is type(expected) is tuple and len(actual) == len(expected):
+        actual, expected = actual[0], expected[0]
+    are_tensors = isinstance(actual, Tensor) and isinstance(expected, Tensor)
+    if not are_tensors or actual.shape != expected.shape:
+        raise NotFusable(DIFFERS)
+    return actual.reshape(BATCH, -1), expected.reshape(BATCH, -1)
 
 
 @contextlib.contextmanager
@@ -145,12 +153,13 @@ def arguments(module: nn.Module, samples: Mapping[str, Any], cache: Any) -> dict
     return dict.fromkeys(signature.required) | taken
 
 
-def call(twin: nn.Module, x: Tensor, options: Mapping[str, Any]) -> Any:
+def call(
+    twin: nn.Module, x: Tensor, options: Mapping[str, Any], positional: Sequence[str] = ()
+) -> Any:
     """Runs the twin's own code."""
     name = call_checks.signature(twin).cache_name
-    return twin(
-        x, **{name if key == cache_argument() else key: value for key, value in options.items()}
-    )
+    named = {name if k == cache_argument() else k: v for k, v in options.items()}
+    return twin(x, *[named.pop(key) for key in positional], **named)
 
 
 def understood(module: nn.Module, pattern: Pattern) -> frozenset[str]:

@@ -26,6 +26,8 @@ class Slot(NamedTuple):
     is_transposed: bool = False
     slices: int = 0
     """How many experts share the rows, if it is a stack."""
+    has_own_dtype: bool = False
+    """Whether a matrix may differ in dtype from the hidden states, as a router's does."""
 
 
 class Program:

@@ -44,6 +44,8 @@ class Step:
         self.page_memory: list[object] = []
         self.spilled: list[PageCopy] = []
         """The cache's pages; the memory of some; and the others, which the call reads from disk."""
+        self.recurrent: Step | None = None
+        """That of a recurrence beside attention. It outlasts this one, when pages move."""
         self.cache: Any = None
         self.changes_cache = False
         """Whether a failure from here on would leave the cache half changed."""

@@ -16,6 +16,7 @@ from torch_tiers.fusion import linear
 WIDTH = 32
 """Of a twin's hidden states."""
 _RANK = 4
+_WIDTH_SETTINGS = "hidden_dim", "hidden_size", "input_size"
 _POOL = 8191  # A prime, so that no two rows of a matrix are alike.
 _MODULE_STATE = frozenset(vars(nn.Module()))
 
@@ -50,6 +51,11 @@ def bare_copy(module: nn.Module, *, deep: bool = True) -> Any:
     children = child_table(module).items() if deep else ()
     child_table(twin).update((k, None if v is None else bare_copy(v)) for k, v in children)
     return twin
+
+
+def narrow(twin: nn.Module) -> None:
+    """Sets whatever it calls the width of the hidden states."""
+    vars(twin).update(dict.fromkeys(vars(twin).keys() & _WIDTH_SETTINGS, WIDTH))
 
 
 def give(twin: nn.Module, **tensors: Tensor | None) -> None:

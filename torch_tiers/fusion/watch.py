@@ -23,7 +23,7 @@ _INHERITED_STATE = frozenset(vars(nn.Module()))
 _CACHES = (
     *(cache_utils.DynamicCache, cache_utils.DynamicSlidingWindowLayer),
     *(cache_utils.StaticCache, cache_utils.StaticSlidingWindowLayer),
-    cache_utils.LinearAttentionLayer,
+    *(cache_utils.LinearAttentionLayer, cache_utils.LinearAttentionAndFullAttentionLayer),
 )
 _is_training = itemgetter("training")
 

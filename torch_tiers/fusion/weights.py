@@ -146,7 +146,7 @@ class Weights:
         for number, tensor in zip(numbers, plain, strict=True):
             fields[number], tensors[number] = _plain_fields(slots[number], tensor), tensor
         matrices = [number for number, slot in enumerate(slots) if slot.is_matrix] or [0]
-        dtype, *others = {tensors[number].dtype for number in matrices}
+        dtype, *others = {tensors[n].dtype for n in matrices if not slots[n].has_own_dtype}
         if others or dtype not in DTYPE_NUMBERS:
             raise NotFusable("the weights' dtypes disagree, or are float64")
         least_bytes = max(_LARGE_BYTES, max(fields[n][1] for n in matrices) // 16)

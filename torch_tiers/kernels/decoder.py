@@ -20,17 +20,24 @@ from torch_tiers.kernels.native import MatrixFields, Native
 MOST_HEAD_WIDTH = 512
 MOST_TAPS = 4
 MOST_TREE_ROWS = 64
+MOST_GROUPS = 64
+MOST_BESIDE_LATENT = 128
 NONE = -1
 
 Buffer = enum.IntEnum("Buffer", "X OUT EXTRA ROW WIDE", start=0)
 Code = enum.IntEnum(
     "Code",
-    "NORM ACTIVATE ADD SCALE ROTATE STORE ROUTE "
-    "ROUND PRODUCT LOW_RANK ATTEND CONVOLVE DELTA_RULE EXPERTS GATHER",
+    "NORM ACTIVATE ADD SCALE SCALE_BY_POSITION ROTATE STORE ROUTE PICK "
+    "ROUND PRODUCT LOW_RANK ATTEND ABSORB EXPAND CONVOLVE DELTA_RULE SCAN EXPERTS GATHER",
     start=0,
 )
-Function = enum.IntEnum("Function", "IDENTITY SILU SIGMOID GELU GELU_TANH RELU RELU2", start=0)
-Rotation = enum.IntEnum("Rotation", "HALVES HALVES_ONCE NEIGHBOURS NEIGHBOURS_ONCE", start=0)
+Function = enum.IntEnum(
+    "Function", "IDENTITY SILU SIGMOID GELU GELU_TANH RELU RELU2 ROOT_SOFTPLUS", start=0
+)
+Form = enum.IntEnum(
+    "Form", "USUAL CLAMPED CAPPED UNGATED SCALES_INPUT BY_FEATURE LINEAR SOFTMAX", start=0
+)
+Rotation = enum.IntEnum("Rotation", "HALVES HALVES_ONCE NEIGHBOURS NEIGHBOURS_ONCE PARTED", start=0)
 Softmax = enum.IntEnum("Softmax", "OVER_PICKED OVER_ALL", start=0)
 Observer = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 MaskKind = enum.IntEnum("MaskKind", "SEE_ALL SEE_EARLIER SEE_WHERE_TRUE ADD_TO_SCORES", start=0)
@@ -72,6 +79,8 @@ class Op:
     second: int = NONE
     scale: float = 1.0
     limit: float = 0.0
+    form: int = Form.USUAL
+    bound: float = 0.0
 
     def __bytes__(self) -> bytes:
         return bytes(_Op(**vars(self) | {name: (*getattr(self, name),) for name in _SPANS}))
@@ -92,6 +101,8 @@ class _Op(ctypes.Structure):
         *_fields(" ".join(_SPANS), _Span),
         *_fields("weight second"),
         *_fields("scale limit", ctypes.c_double),
+        *_fields("form"),
+        *_fields("bound", ctypes.c_double),
     )
 
 
@@ -130,8 +141,18 @@ class Angles(ctypes.Structure):
         return cls(cos.data_ptr(), sin.data_ptr(), DTYPE_NUMBERS[cos.dtype], stride, positions)
 
 
+class Scales(ctypes.Structure):
+    _fields_ = _fields("data batch_stride positions")
+
+    @classmethod
+    def of(cls, scales: Tensor) -> Scales:
+        """They are contiguous, in fp32, and [batch or 1, positions]."""
+        batch, positions = scales.shape
+        return cls(scales.data_ptr(), positions * (batch > 1), positions)
+
+
 class Mask(ctypes.Structure):
-    _fields_ = _fields("kind data batch_stride head_stride token_stride window")
+    _fields_ = _fields("kind data batch_stride head_stride token_stride window chunk origin")
 
     @classmethod
     def of(cls, mask: Tensor) -> Mask:
@@ -151,7 +172,10 @@ class Recurrence(ctypes.Structure):
 
 
 class Context(ctypes.Structure):
-    _fields_ = ("angles", Angles), ("mask", Mask), ("cache", Cache), ("recurrence", Recurrence)
+    _fields_ = (
+        *(("angles", Angles), ("mask", Mask), ("cache", Cache)),
+        *(("recurrence", Recurrence), ("scales", Scales)),
+    )
 
 
 class SequenceRows(ctypes.Structure):

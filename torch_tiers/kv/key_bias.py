@@ -46,7 +46,8 @@ def key_biases(stack: nn.Module) -> dict[int, KeyBias]:
     """By the index of their layer in the cache."""
     found: dict[int, KeyBias] = {}
     for part in stack.modules():
-        if type(index := vars(part).get("layer_idx")) is int:
+        # A latent is normed, so that no bias reaches the cache.
+        if type(index := vars(part).get("layer_idx")) is int and not hasattr(part, "kv_b_proj"):
             children = (child for name, child in part.named_children() if name.startswith(_SCORING))
             biases = (getattr(child, "bias", None) for child in children)
             if own := tuple(bias for bias in biases if isinstance(bias, Tensor)):

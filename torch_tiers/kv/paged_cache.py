@@ -9,11 +9,17 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionLayer,
+)
 
 from torch_tiers._base.code_reach import foreign_in
 from torch_tiers._base.torch_private import is_transformed
@@ -58,8 +64,9 @@ class PagedLayer(DynamicLayer):
     keys, values = _half(0), _half(1)
     _copies: Copies | None = None
     """What has been read since tokens were last added or reordered."""
-    _heads: Heads | None = None
-    """What the fused path last found the pages to hold."""
+    _heads: tuple[Heads, int] | None = None
+    """What the fused path last found the pages to hold, and the width of the values."""
+    _plain_class: ClassVar[type] = DynamicLayer
 
     @property
     def window(self) -> int | None:
@@ -93,18 +100,28 @@ class PagedLayer(DynamicLayer):
         return sequence.span(start, sequence.end + tokens)
 
     def fit(
-        self, heads: Heads, make_room: Callable[[int], None], device: torch.device | str = "cpu"
+        self,
+        heads: Heads,
+        make_room: Callable[[int], None],
+        device: torch.device | str = "cpu",
+        value_width: int = 0,
     ) -> bool:
-        """Moves its tokens into pages for such heads on `device`. False if it holds others."""
-        if (sequence := self._current()) is not None and self._heads == heads:
+        """Moves its tokens into pages for such heads on `device`. False if it holds others.
+
+        Values are as wide as keys, unless they have a `value_width`.
+        """
+        if (sequence := self._current()) is not None and self._heads == (heads, value_width):
             return True
         batch, count, width, dtype = heads
-        like = torch.empty((batch, count, 1, width), dtype=dtype, device=device)
-        if not (self._goes_on_with(like, like) if sequence is None else self._takes(like, like)):
+        like = [
+            torch.empty((batch, count, 1, cols), dtype=dtype, device=device)
+            for cols in (width, value_width or width)
+        ]
+        if not (self._goes_on_with(*like) if sequence is None else self._takes(*like)):
             return False
         if sequence is None:
-            self._enter_pages(like, like, make_room)
-        self._heads = heads
+            self._enter_pages(like[0], like[1], make_room)
+        self._heads = heads, value_width
         return True
 
     def advance(self, tokens: int) -> None:
@@ -133,7 +150,7 @@ class PagedLayer(DynamicLayer):
         # transformers' own rules, on tensors without data, say which tokens stay.
         rows = torch.empty(1, 1, len(sequence), 1, device="meta")
         plain = self._plain(rows, rows)
-        plain.crop(*args, **kwargs)
+        plain.crop(*args, **kwargs)  # A hybrid's recurrent states are shared, and cropped too.
         start = sequence.start + plain.keys.storage_offset()
         sequence.keep(start, start + plain.keys.shape[2])
         if self.is_sliding:
@@ -175,7 +192,7 @@ class PagedLayer(DynamicLayer):
         return type(plain), (self.sliding_window,) if self.is_sliding else (), vars(plain)
 
     def _plain(self, keys: Any, values: Any) -> Any:
-        plain = object.__new__(DynamicSlidingWindowLayer if self.is_sliding else DynamicLayer)
+        plain = object.__new__(self._plain_class)
         vars(plain).update({k: v for k, v in vars(self).items() if k not in _OWN_STATE})
         plain.keys, plain.values = keys, values
         return plain
@@ -192,7 +209,7 @@ class PagedLayer(DynamicLayer):
 
     def _is_patched(self) -> bool:
         """Whether transformers' `update` is, which then has to run on tensors."""
-        plain = DynamicSlidingWindowLayer if self.is_sliding else DynamicLayer
+        plain: Any = self._plain_class
         if (patch := _foreign_update(plain.update)) and self.kv_format:
             raise TiersError(
                 f"kv_format={self.kv_format!r} stores tokens in place of {plain.__name__}, but "
@@ -268,12 +285,24 @@ class PagedLayer(DynamicLayer):
 
 
 class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
-    pass
+    _plain_class = DynamicSlidingWindowLayer
+
+
+class PagedHybridLayer(PagedLayer, LinearAttentionAndFullAttentionLayer):
+    """Of a block that has a recurrence beside its attention. Those states stay tensors."""
+
+    _plain_class = LinearAttentionAndFullAttentionLayer
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self._current() is not None and beam_idx.ndim == 1 and len(beam_idx):
+            LinearAttentionLayer.reorder_cache(self, beam_idx)  # Else the plain class sees to it.
+        super().reorder_cache(beam_idx)
 
 
 PAGED_CLASSES: dict[type, type[PagedLayer]] = {
     DynamicLayer: PagedLayer,
     DynamicSlidingWindowLayer: PagedSlidingLayer,
+    LinearAttentionAndFullAttentionLayer: PagedHybridLayer,
 }
 
 

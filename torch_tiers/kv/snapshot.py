@@ -13,7 +13,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from torch_tiers._base.units import KiB
 from torch_tiers.kv.layer_pages import LayerPages
-from torch_tiers.kv.paged_cache import PAGED_CLASSES, PagedLayer
+from torch_tiers.kv.paged_cache import PAGED_CLASSES, PagedLayer, PagedSlidingLayer
 from torch_tiers.tiers.runtime.pages import Page, PageSpace
 
 State = dict[str, Any]
@@ -21,7 +21,7 @@ State = dict[str, Any]
 
 _PAGED_BYTES = 4 * KiB
 _PIECE_BYTES = 512 * KiB
-_PLAIN = DynamicLayer, DynamicSlidingWindowLayer, *PAGED_CLASSES.values()
+_PLAIN = DynamicLayer, DynamicSlidingWindowLayer, PagedLayer, PagedSlidingLayer
 
 
 @dataclass(frozen=True)

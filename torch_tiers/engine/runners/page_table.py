@@ -13,9 +13,10 @@ from torch import Tensor
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.sequence import Sequence
 from torch_tiers.fusion.ends import BlockInputs, Rotary
+from torch_tiers.fusion.positions import QueryScale
 from torch_tiers.fusion.step import Step
 from torch_tiers.fusion.whole_model import WholeModel
-from torch_tiers.kernels.decoder import Angles, Context, Mask, MaskKind
+from torch_tiers.kernels.decoder import Angles, Context, Mask, MaskKind, Scales
 from torch_tiers.tiers.runtime.native_reads import PageCopy
 from torch_tiers.tiers.runtime.pages import Page
 
@@ -49,6 +50,7 @@ class PageTable:
         self._steps: dict[int, Step] = {}
         self._shared: dict[str, Any] = {}
         self._angles: dict[Rotary, tuple[Tensor, Tensor]] = {}
+        self._scales: dict[QueryScale, Tensor] = {}
         self._pages: list[Page] = []
         self.spilled: list[PageCopy] = []
         self._moves = room.space.moves
@@ -57,8 +59,14 @@ class PageTable:
         for layer in layers:
             step = Step(1, self.end - self.start, dtype, self._room.make_room)
             step.tree_rows, inputs = self.tree_rows, self._inputs[layer]
+            step.recurrent = self._steps[layer].recurrent if layer in self._steps else None
             self._whole.mixers[layer].open_state(self._sequence.cache, self._shared, step)
             step.context.mask = Mask(MaskKind.SEE_EARLIER, window=inputs.window)
+            if inputs.chunk:
+                step.context.mask.chunk = inputs.chunk
+                step.context.mask.origin = self.start - step.context.cache.past
+            if inputs.query_scale is not None:
+                step.context.scales = Scales.of(self._scales_of(inputs.query_scale))
             if inputs.rotary is not None:
                 step.context.angles = Angles.of(*self._angles_of(inputs.rotary, dtype))
             for page in step.pages:
@@ -87,6 +95,13 @@ class PageTable:
     def _list_pages(self) -> None:
         self._pages = [page for step in self._steps.values() for page in step.pages]
         self.spilled = [copy for step in self._steps.values() for copy in step.spilled]
+
+    def _scales_of(self, scale: QueryScale) -> Tensor:
+        if scale not in self._scales:
+            offset = 0 if scale.counts_tokens else self._sequence.position_offset
+            positions = torch.arange(self.start, self.end, device="cpu")[None] + offset
+            self._scales[scale] = scale.factors(positions)
+        return self._scales[scale]
 
     def _angles_of(self, rotary: Rotary, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if rotary not in self._angles:

@@ -10,17 +10,35 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from torch_tiers._base.torch_private import child_table
 from torch_tiers._base.transformers_private import is_model
 from torch_tiers.fusion import call_checks, linear, probe
-from torch_tiers.fusion.matchers import attention, block, delta_net, experts, feed_forward, norm
+from torch_tiers.fusion.matchers import (
+    attention,
+    block,
+    delta_attention,
+    delta_net,
+    experts,
+    feed_forward,
+    latent,
+    mamba,
+    mixture,
+    norm,
+    short_conv,
+)
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.pattern import Pattern
 
 _HALVES: tuple[Callable[[nn.Module], Sequence[Pattern]], ...] = (
+    latent.guesses,
+    delta_attention.guesses,
     attention.guesses,
     delta_net.guesses,
+    mamba.guesses,
+    short_conv.guesses,
+    mixture.guesses,
     experts.guesses,
     feed_forward.guesses,
     norm.guesses,
@@ -29,9 +47,14 @@ _CACHE_NAMES = frozenset({"cache", "past_key_values", "past_key_value"})
 
 
 def is_block(module: nn.Module) -> bool:
-    """Whether it takes a cache, in which one of its parts has a layer."""
+    """Whether it takes a cache, in which one of its parts has a layer.
+
+    A layer of transformers that is only a feed-forward part has that number itself.
+    """
+    halves = list(halves_of(module).values())
+    is_lone_half = len(halves) == 1 and isinstance(module, GradientCheckpointingLayer)
     return (
-        any("layer_idx" in vars(child) for child in halves_of(module).values())
+        any("layer_idx" in vars(each) for each in (*halves, *[module] * is_lone_half))
         and not isinstance(module, nn.ModuleList)
         and not is_model(module)
         and not _CACHE_NAMES.isdisjoint(call_checks.signature(module).names)
@@ -40,10 +63,20 @@ def is_block(module: nn.Module) -> bool:
 
 def halves_of(module: nn.Module) -> dict[str, nn.Module]:
     """The children that have parts of their own, but for the parts of a mixture."""
-    name = experts.experts_in(module)
-    mixture = (name, experts.router_in(module)) if name else ()
-    children = ((k, v) for k, v in module.named_children() if k not in mixture)
+    name = mixture.experts_in(module)
+    own = (name, mixture.router_in(module)) if name else ()
+    children = ((k, v) for k, v in module.named_children() if k not in own)
     return {k: v for k, v in children if child_table(v) and not linear.has_adapter(v)}
+
+
+def is_mixture(module: nn.Module) -> bool:
+    return mixture.experts_in(module) is not None
+
+
+def fusable_parts(module: nn.Module) -> list[nn.Module]:
+    """Its halves, and its experts if it has any."""
+    name = mixture.experts_in(module)
+    return [*halves_of(module).values(), *([module.get_submodule(name)] if name else ())]
 
 
 def match(module: nn.Module) -> Pattern:

@@ -22,7 +22,13 @@ _FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     Function.RELU: F.relu,
     Function.RELU2: lambda x: F.relu(x).square(),
     Function.SIGMOID: F.sigmoid,
+    Function.ROOT_SOFTPLUS: lambda x: F.softplus(x).sqrt(),
 }
+
+
+def limit_of(module: nn.Module) -> float:
+    """What a gated product's two factors may be clamped to, or 0."""
+    return float(getattr(module, "limit", None) or getattr(module, "swiglu_limit", None) or 0)
 
 
 def measure(module: nn.Module) -> Function:

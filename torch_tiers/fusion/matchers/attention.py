@@ -10,18 +10,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.cache_utils import DynamicCache
 
-from torch_tiers._base.transformers_private import (
-    ATTENTION_KEY,
-    OUTPUT_ATTENTIONS_KEY,
-    cache_argument,
-)
 from torch_tiers.fusion import attention_inputs, linear
+from torch_tiers.fusion.matchers.attending import SHARED, Attending, common_fields
 from torch_tiers.fusion.matchers.norm import Norm
 from torch_tiers.fusion.matchers.parts import expect, find, parts_of, tensors_of
-from torch_tiers.fusion.pattern import Options, Pattern, require
-from torch_tiers.fusion.probe import BATCH, position_samples
+from torch_tiers.fusion.pattern import Pattern, require
+from torch_tiers.fusion.positions import QueryScale, Turn
+from torch_tiers.fusion.probe import BATCH
 from torch_tiers.fusion.program import Program
 from torch_tiers.fusion.step import Step
 from torch_tiers.fusion.twin import WIDTH, Random, fill_linear, give
@@ -40,7 +36,7 @@ _JOINED = "qkv_proj", "c_attn", "query_key_value"
 _OUTPUTS = "o_proj", "out_proj", "c_proj", "dense"
 # Large queries and values bring out clipping. Their products with the others are of a usual size.
 _QUERY_GAIN, _KEY_GAIN, _VALUE_GAIN = 100.0, 0.02, 100.0
-_SHARED = "shared_kv_states"
+_NORM_OF_BOTH = "qk_norm"
 
 
 class Order(enum.Enum):
@@ -54,16 +50,7 @@ class Order(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Turn:
-    """Rotates the first `cols` features of each head, by `angles` given angles."""
-
-    kind: Rotation
-    cols: int
-    angles: int
-
-
-@dataclass(frozen=True)
-class Attention(Pattern):
+class Attention(Attending):
     width: int
     heads: int
     kv_heads: int
@@ -80,25 +67,35 @@ class Attention(Pattern):
     """The name under which its keys and values are left for later blocks, or found."""
     is_eager: bool
     settings: dict[str, Any] = field(compare=False)
-    """The config's `__dict__`, as its attributes take microseconds each."""
     turn: Turn | None = None
     cap: float = 0.0
+    query_scale: QueryScale | None = None
+    key_scale: float = 1.0
+    turns_first: bool = False
+    """Whether the rotation comes before the norms."""
+    turns_if_given: bool = False
 
-    returns_pair = True
+    @property
+    def turnable_cols(self) -> int:
+        return self.head_width
 
     def emit(self, module: Any, program: Program, x: Span, out: Span) -> None:
         start = program.project(x, *map(module.get_submodule, self.inputs))[0]
         spans = self._split(start, program)
         query = spans[0]
+        if self.key_scale != 1:
+            program.add(Code.SCALE, spans[1], spans[1], scale=self.key_scale)
+        if self.turns_first:
+            self._emit_turns(program, spans)
         for norm, span in zip(self.norms, spans, strict=False):
             if norm is not None:
                 if norm.size not in (None, self.head_width):  # It takes all heads at once.
                     span = Span(span.buffer, span.col, 1, span.groups * span.cols)
                 norm.emit(module, program, span, span)
-        if turn := self.turn:
-            for span in spans[:2]:
-                turned = span.part(0, turn.cols)
-                program.add(Code.ROTATE, turned, ABSENT, kind=turn.kind, count=turn.angles)
+        if not self.turns_first:
+            self._emit_turns(program, spans)
+        if self.query_scale is not None:
+            program.add(Code.SCALE_BY_POSITION, query, ABSENT)
         if spans[1:]:
             program.add(Code.STORE, ABSENT, spans[1], other=spans[2])
         cols = self.heads * self.head_width
@@ -112,6 +109,11 @@ class Attention(Pattern):
             gate = query.part(self.head_width, self.head_width)
             program.add(Code.ACTIVATE, mixed, gate, other=mixed, kind=Function.SIGMOID)
         program.project(flat, module.get_submodule(self.output), out=out)
+
+    def _emit_turns(self, program: Program, spans: list[Span]) -> None:
+        if self.turn is not None:
+            for span in spans[:2]:
+                self.turn.emit(program, span)
 
     def _split(self, start: Span, program: Program) -> list[Span]:
         """The heads of the queries, and of the keys and values if it has its own."""
@@ -130,16 +132,6 @@ class Attention(Pattern):
         if order is Order.KEYS_ARE_VALUES:
             program.copy(value := program.span(cols), key)
         return [query, key.split(self.kv_heads), value.split(self.kv_heads)]
-
-    def prepare(self, options: Options, step: Step) -> None:
-        wants_weights = options.get("output_attentions", self.settings.get(OUTPUT_ATTENTIONS_KEY))
-        require(not wants_weights, "attentions are wanted as outputs")
-        if self.turn is not None:
-            given = options.get("position_embeddings")
-            step.context.angles = attention_inputs.angles(given, self.turn.angles, step)
-        view = self.open_state(options.get(cache_argument()), options.get(_SHARED), step)
-        mask = options.get("attention_mask")
-        step.context.mask = attention_inputs.mask(mask, self.heads, view, self.is_eager, step)
 
     def open_state(self, cache: Any, shared: Any, step: Step) -> attention_inputs.KeyView:
         heads = step.batch, self.kv_heads, self.head_width, step.dtype
@@ -187,29 +179,15 @@ class Attention(Pattern):
             norm.fill(twin, norm.size or size, random)
         if self.has_sinks:
             give(twin, sinks=random(self.heads))
-        return dataclasses.replace(self, width=WIDTH, settings={})
+        query_scale = self.query_scale and self.query_scale.fill(twin)
+        return dataclasses.replace(self, width=WIDTH, settings={}, query_scale=query_scale)
 
     def samples(self, tokens: int, past: int, random: Random) -> dict[str, Any]:
-        length, mask = past + tokens, None
-        if past:
-            mask = random(BATCH, 1, tokens, length)
-            mask = mask if self.is_eager else mask > mask.amin(-1, keepdim=True)
-        # A cosine and a sine of their own for each feature leave no doubt about which is used.
-        angles = random(2, BATCH, tokens, self.turn.angles if self.turn else self.head_width)
-        samples = position_samples(tokens, past)
-        samples |= {
-            "attention_mask": mask,
-            "position_embeddings": (angles[0].cos(), angles[1].sin()),
-        }
+        samples, shared = super().samples(tokens, past, random), {}
         if self.order is Order.QUERIES_ONLY:
-            earlier = random(2, BATCH, self.kv_heads, length, self.head_width)
-            samples[_SHARED] = {self.shared_as: tuple(earlier)}
-        else:
-            samples[_SHARED] = {}
-        return samples
-
-    def new_cache(self) -> Any:
-        return DynamicCache()
+            earlier = random(2, BATCH, self.kv_heads, past + tokens, self.head_width)
+            shared[self.shared_as] = tuple(earlier)
+        return samples | {SHARED: shared}
 
 
 def guesses(module: Any) -> list[Attention]:
@@ -222,12 +200,10 @@ def guesses(module: Any) -> list[Attention]:
         (joined,) if joined else tuple(filter(parts.__contains__, ("q_proj", "k_proj", "v_proj")))
     )
     norm_names = [find(parts, f"{letter}_norm", f"{letter}_layernorm") for letter in "qkv"]
+    if _NORM_OF_BOTH in parts:
+        norm_names[:2] = _NORM_OF_BOTH, _NORM_OF_BOTH
     expect(module, (*inputs, output, *norm_names), ("sinks",))
-    settings = vars(module.config)
-    implementation = settings.get(ATTENTION_KEY)
-    require(
-        implementation in ("sdpa", "eager"), f"the attention implementation is {implementation}"
-    )
+    common = common_fields(module)
     size = int(getattr(module, "head_dim", None) or module.head_size)
     require(size <= MOST_HEAD_WIDTH, f"heads are wider than {MOST_HEAD_WIDTH}")
     width, cols = linear.shape_of(parts[output])
@@ -263,15 +239,17 @@ def guesses(module: Any) -> list[Attention]:
         *(width, heads, kv_heads, size, inputs, output, orders[0], norms),
         scale=float(getattr(module, "scaling", size**-0.5)),
         has_sinks="sinks" in tensors_of(module),
-        layer_index=int(module.layer_idx),
         shared_as=module.layer_type if shares else None,
-        is_eager=implementation == "eager",
-        settings=settings,
+        key_scale=float(getattr(module, "key_multiplier", 1.0)),
+        turns_first=_NORM_OF_BOTH in parts,
+        turns_if_given=common["settings"].get("position_embedding_type", "") in (None, "nope"),
+        **common,
     )
     caps = dict.fromkeys([float(getattr(module, "attn_logit_softcapping", None) or 0), 0.0])
+    turns = [None] if plain.turns_if_given else _turns(module, size)
     return [
         dataclasses.replace(plain, order=order, turn=turn, cap=cap)
-        for order, cap, turn in itertools.product(orders, caps, _turns(module, size))
+        for order, cap, turn in itertools.product(orders, caps, turns)
     ]
 
 
@@ -290,4 +268,5 @@ def _turns(module: nn.Module, size: int) -> list[Turn | None]:
             (Rotation.NEIGHBOURS_ONCE, 2),
         )
     ]
+    turns.append(Turn(Rotation.NEIGHBOURS_ONCE, size, size // 2, is_complex=True))
     return [*turns, None] if rope else [None, *turns]

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from torch_tiers.fusion import linear, probe
 from torch_tiers.fusion.matchers import activation
-from torch_tiers.fusion.matchers.experts import ExpertsBeside, experts_in, router_in
+from torch_tiers.fusion.matchers.block_mixer import mixer_of
+from torch_tiers.fusion.matchers.mixture import ExpertsBeside, experts_in, router_in
 from torch_tiers.fusion.matchers.norm import Norm
 from torch_tiers.fusion.matchers.parts import expect, parts_of, tensors_of
-from torch_tiers.fusion.pattern import Options, Pattern, require
+from torch_tiers.fusion.pattern import Inputs, Options, Pattern, require
 from torch_tiers.fusion.program import Program
 from torch_tiers.fusion.step import Step, is_plain
 from torch_tiers.fusion.twin import WIDTH, Random, bare_copy, fill_linear, give
@@ -27,6 +28,9 @@ _GAIN = "layer_scalar"
 LAYER_INPUT = "per_layer_input"
 _LAYER_INPUT_PARTS = "per_layer_input_gate", "act_fn", "per_layer_projection"
 _LAYER_INPUT_NORM = "post_per_layer_input_norm"
+# By a half's name, the block's settings that may scale what it is given, and what it gives.
+_INPUT_SCALES = {"self_attn": "attention_in_multiplier"}
+_OUTPUT_SCALES = {"self_attn": "attn_out_multiplier", "mamba": "ssm_out_multiplier"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class Half:
     pattern: Pattern
     before: Norm | None = None
     after: Norm | None = None
+    input_scale: float = 1.0
+    output_scale: float = 1.0
+    waits: bool = False
+    """Whether its result is added only with the next half's, so that both take the same input."""
 
 
 @dataclass(frozen=True)
@@ -63,26 +71,36 @@ class Block(Pattern):
     has_gain: bool
     layer_input: LayerInput | None
     beside: ExpertsBeside | None
-    is_parallel: bool = False
-    """Whether both halves take the block's input."""
+    returns_tuple: bool = False
+
+    @property
+    def probe_tokens(self) -> int:
+        return max(half.pattern.probe_tokens for half in self.halves)
+
+    def returned(self, out: Tensor) -> Any:
+        return (out,) if self.returns_tuple else out
 
     def emit(self, module: Any, program: Program, x: Span, out: Span) -> None:
-        waiting: list[Span] = []
+        waiting: list[tuple[Span, float]] = []
         change = program.span(self.width)
         for half in self.halves:
             change = program.span(self.width) if waiting else change
+            given = x if half.before is None else change
             if half.before is not None:
                 half.before.emit(module, program, x, change)
+            if half.input_scale != 1:
+                program.add(Code.SCALE, change, given, scale=half.input_scale)
+                given = change
             with program.scope():
-                part = module.get_submodule(half.name)
-                half.pattern.emit(part, program, change if half.before else x, change)
+                half.pattern.emit(module.get_submodule(half.name), program, given, change)
             if half.after is not None:
                 half.after.emit(module, program, change, change)
             if self.beside is not None and half is self.halves[-1]:
                 self.beside.emit(module, program, x, change)
-            waiting.append(change)
-            while waiting and (not self.is_parallel or half is self.halves[-1]):
-                program.add(Code.ADD, out, x, other=waiting.pop(0), scale=self.residual_scale)
+            waiting.append((change, self.residual_scale * half.output_scale))
+            while waiting and not half.waits:
+                result, scale = waiting.pop(0)
+                program.add(Code.ADD, out, x, other=result, scale=scale)
                 x = out
         if self.layer_input is not None:
             self.layer_input.emit(module, program, out, change)
@@ -90,8 +108,7 @@ class Block(Pattern):
             program.add(Code.SCALE, out, out, weight=program.weight(module, _GAIN, 1))
 
     def prepare(self, options: Options, step: Step) -> None:
-        for half in self.halves:
-            half.pattern.prepare(options, step)
+        self.mixer.prepare(options, step)
         if self.layer_input is not None:
             given: Any = options.get(LAYER_INPUT)
             shape = step.batch, step.tokens, self.layer_input.cols
@@ -118,30 +135,25 @@ class Block(Pattern):
         return dataclasses.replace(self, width=WIDTH, halves=halves, beside=beside)
 
     def samples(self, tokens: int, past: int, random: Random) -> dict[str, Any]:
-        samples: dict[str, Any] = {}
-        for half in self.halves:
-            samples |= half.pattern.samples(tokens, past, random)
+        samples = self.mixer.samples(tokens, past, random)
         if self.layer_input is not None:
             samples[LAYER_INPUT] = random(probe.BATCH, tokens, self.layer_input.cols)
         return samples
 
     def new_cache(self) -> Any:
-        return None if self.mixer is None else self.mixer.new_cache()
+        return self.mixer.new_cache()
 
     @functools.cached_property
-    def mixer(self) -> Pattern | None:
-        """The half that has a state."""
-        return next((h.pattern for h in self.halves if h.pattern.new_cache() is not None), None)
+    def mixer(self) -> Inputs:
+        """What has the block's state."""
+        return mixer_of([half.pattern for half in self.halves])
 
 
 def guesses(block: Any, halves: dict[str, Pattern]) -> list[Block]:
     parts = parts_of(block)
     expect(block, parts, (_GAIN,))
     width, *others = {half.width for half in halves.values()}
-    with_cache = sum(half.new_cache() is not None for half in halves.values())
-    require(
-        not others and with_cache <= 1, f"{type(block).__name__} has other parts than the pattern"
-    )
+    require(not others, f"{type(block).__name__} has other parts than the pattern")
     has_layer_input = _LAYER_INPUT_NORM in parts
     mixture = (experts_in(block), router_in(block)) if experts_in(block) else ()
     known = {*halves, *_LAYER_INPUT_PARTS * has_layer_input, *mixture}
@@ -153,19 +165,34 @@ def guesses(block: Any, halves: dict[str, Pattern]) -> list[Block]:
         layer_input = LayerInput(cols, activation.measure(block.act_fn), norms[_LAYER_INPUT_NORM])
     unwired = Block(
         width,
-        tuple(Half(name, pattern) for name, pattern in halves.items()),
+        tuple(_half(block, name, pattern) for name, pattern in halves.items()),
         tuple(norms.values()),
         residual_scale=float(getattr(block, "residual_multiplier", 1.0)),
         has_gain=_GAIN in tensors_of(block),
         layer_input=layer_input,
         beside=ExpertsBeside.measure(block, norms) if mixture else None,
     )
-    wired = dataclasses.replace(unwired, halves=_wire(block, unwired))
-    return [wired, dataclasses.replace(wired, is_parallel=True)]
+    wired = _wire(block, unwired)
+    *earlier, last = wired.halves
+    # Halves that share a norm are side by side. Or all are, whatever their norms.
+    pairs = zip(earlier, wired.halves[1:], strict=True)
+    shares = [half.before is not None and half.before == after.before for half, after in pairs]
+    ways = (
+        (*(dataclasses.replace(h, waits=w) for h, w in zip(earlier, flags, strict=True)), last)
+        for flags in (shares, [True] * len(earlier))
+    )
+    return [dataclasses.replace(wired, halves=each) for each in ways]
 
 
-def _wire(block: nn.Module, pattern: Block) -> tuple[Half, ...]:
-    """The halves in the order in which they run, each with the norms that touch it."""
+def _half(block: nn.Module, name: str, pattern: Pattern) -> Half:
+    first, second = (
+        float(getattr(block, names.get(name, ""), 1.0)) for names in (_INPUT_SCALES, _OUTPUT_SCALES)
+    )
+    return Half(name, pattern, input_scale=first, output_scale=second)
+
+
+def _wire(block: nn.Module, pattern: Block) -> Block:
+    """With the halves in the order in which they run, each with the norms that touch it."""
     seen: dict[str, tuple[Tensor, Tensor]] = {}
 
     def stand_in(name: str, returns_pair: bool) -> Any:
@@ -184,14 +211,15 @@ def _wire(block: nn.Module, pattern: Block) -> tuple[Half, ...]:
         for norm in pattern.norms:
             getattr(twin, norm.name).forward = stand_in(norm.name, False)
         options = probe.arguments(twin, pattern.samples(1, 0, random), None)
-        probe.call(twin, random(probe.BATCH, 1, WIDTH).clone(), options)
+        out = probe.call(twin, random(probe.BATCH, 1, WIDTH).clone(), options)
     order, norms = list(seen), [norm for norm in pattern.norms if norm.name in seen]
     require(all(half.name in seen for half in pattern.halves), probe.DIFFERS)
-    return tuple(
-        dataclasses.replace(
-            half,
-            before=next((n for n in norms if seen[n.name][1] is seen[half.name][0]), None),
-            after=next((n for n in norms if seen[n.name][0] is seen[half.name][1]), None),
-        )
-        for half in sorted(pattern.halves, key=lambda half: order.index(half.name))
-    )
+    halves: list[Half] = []
+    for half in sorted(pattern.halves, key=lambda half: order.index(half.name)):
+        given, made = seen[half.name]
+        before = next((n for n in norms if seen[n.name][1] is given), None)
+        if before is None and halves and hasattr(block, _INPUT_SCALES.get(half.name, "")):
+            before = halves[-1].before  # The scale has made another tensor of it.
+        after = next((n for n in norms if seen[n.name][0] is made), None)
+        halves.append(dataclasses.replace(half, before=before, after=after))
+    return dataclasses.replace(pattern, halves=tuple(halves), returns_tuple=type(out) is tuple)

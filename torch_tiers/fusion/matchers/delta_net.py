@@ -6,34 +6,24 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from transformers.cache_utils import DynamicCache, LinearAttentionLayer
-
-from torch_tiers._base.transformers_private import cache_argument
-from torch_tiers.fusion import linear, recurrent_inputs
+from torch_tiers.fusion import linear
 from torch_tiers.fusion.matchers.norm import Norm
 from torch_tiers.fusion.matchers.parts import expect, parts_of
-from torch_tiers.fusion.pattern import Options, Pattern, require
-from torch_tiers.fusion.probe import BATCH, position_samples
+from torch_tiers.fusion.matchers.recurrent import Recurrent, taps_of
+from torch_tiers.fusion.pattern import Pattern, require
 from torch_tiers.fusion.program import Program
-from torch_tiers.fusion.step import Step, is_plain
+from torch_tiers.fusion.recurrent_inputs import StateShapes
 from torch_tiers.fusion.twin import WIDTH, Random, fill_linear, give
-from torch_tiers.kernels.decoder import (
-    MOST_HEAD_WIDTH,
-    MOST_TAPS,
-    Buffer,
-    Code,
-    Floats,
-    Function,
-    Span,
-)
+from torch_tiers.kernels.decoder import MOST_HEAD_WIDTH, Code, Function, Span
 
 _APART = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"
 _BY_KEY_HEAD = "in_proj_qkvz", "in_proj_ba"
-_UNIT_EPSILON = 1e-6
+UNIT_EPSILON = 1e-6
+"""Of making queries and keys unit vectors."""
 
 
 @dataclass(frozen=True)
-class DeltaNet(Pattern):
+class DeltaNet(Recurrent):
     width: int
     key_heads: int
     heads: int
@@ -43,6 +33,12 @@ class DeltaNet(Pattern):
     inputs: tuple[str, ...]
     norm: Norm
     layer_index: int
+    gate: Function = Function.SILU
+
+    @property
+    def shapes(self) -> StateShapes:
+        memory = self.heads, self.key_width, self.value_width
+        return StateShapes((self.mixed_cols, self.taps), memory)
 
     @property
     def key_cols(self) -> int:
@@ -64,12 +60,10 @@ class DeltaNet(Pattern):
 
     def emit(self, module: Any, program: Program, x: Span, out: Span) -> None:
         heads, keys = self.heads, 2 * self.key_cols
-        program.add(Code.SCALE, out, x, other=program.span(1, Buffer.EXTRA))  # Padding.
+        self.emit_padding(program, x, out)
         results = program.project(out, *map(module.get_submodule, self.inputs))
         mixed, gate, writes = results[:3] if self.inputs == _APART else self._sort(program, results)
-        taps = program.weight(module.conv1d, "weight", mixed.cols * self.taps)
-        bias = program.weight(module.conv1d, "bias", mixed.cols)
-        program.add(Code.CONVOLVE, mixed, mixed, count=self.taps, weight=taps, second=bias)
+        self.emit_convolution(module.conv1d, program, mixed)
         flat = mixed.part(keys, self.value_cols)
         values = flat.split(heads)
         program.add(
@@ -79,10 +73,10 @@ class DeltaNet(Pattern):
             weight=program.weight(module, "A_log", heads),
             second=program.weight(module, "dt_bias", heads),
             scale=self.key_width**-0.5,
-            limit=_UNIT_EPSILON,
+            limit=UNIT_EPSILON,
         )
         self.norm.emit(module, program, values, values)
-        program.add(Code.ACTIVATE, flat, gate, other=flat, kind=Function.SILU)
+        program.add(Code.ACTIVATE, flat, gate, other=flat, kind=self.gate)
         program.project(flat, module.out_proj, out=out)
 
     def _sort(self, program: Program, results: list[Span]) -> list[Span]:
@@ -98,23 +92,6 @@ class DeltaNet(Pattern):
                 start += own.cols
         return [spans[0].part(0, self.mixed_cols), spans[3], spans[4]]
 
-    def prepare(self, options: Options, step: Step) -> None:
-        if (mask := options.get("attention_mask")) is not None:
-            require(
-                is_plain(mask, getattr(mask, "dtype", step.dtype))
-                and mask.shape == (step.batch, step.tokens),
-                "the mask has an unusual shape or dtype",
-            )
-            step.held.append(rows := mask.float().reshape(-1, 1))
-            step.extra = Floats.of(rows)
-        self.open_state(options.get(cache_argument()), None, step)
-
-    def open_state(self, cache: Any, shared: Any, step: Step) -> None:
-        window = step.batch, self.mixed_cols, self.taps
-        memory = step.batch, self.heads, self.key_width, self.value_width
-        states = recurrent_inputs.states(cache, self.layer_index, window, memory, step)
-        step.context.recurrence = states
-
     def fill(self, twin: Any, random: Random) -> Pattern:
         key_heads = min(self.key_heads, 2)
         heads = self.heads // self.key_heads * key_heads
@@ -126,26 +103,10 @@ class DeltaNet(Pattern):
         for name, rows in zip(self.inputs, small.input_rows, strict=True):
             fill_linear(twin.get_submodule(name), rows, WIDTH, 2.0, random)
         fill_linear(twin.out_proj, WIDTH, small.value_cols, 1.0, random)
-        give(
-            twin.conv1d,
-            weight=random(small.mixed_cols, 1, self.taps),
-            bias=random(small.mixed_cols),
-        )
+        small.fill_convolution(twin.conv1d, random)
         give(twin, A_log=random(heads) - 1, dt_bias=random(heads))
         self.norm.fill(twin, self.value_width, random)
         return small
-
-    def samples(self, tokens: int, past: int, random: Random) -> dict[str, Any]:
-        mask = None if past else (random(BATCH, tokens) > -1).long()
-        if mask is not None:
-            mask[0, 0] = 0
-        unread = {"position_embeddings": (random(1), random(1))}
-        return position_samples(tokens, past) | unread | {"attention_mask": mask}
-
-    def new_cache(self) -> Any:
-        cache = DynamicCache()
-        cache.layers += [LinearAttentionLayer() for _ in range(self.layer_index + 1)]
-        return cache
 
 
 def guesses(module: Any) -> list[DeltaNet]:
@@ -157,7 +118,7 @@ def guesses(module: Any) -> list[DeltaNet]:
     width, value_cols = linear.shape_of(module.out_proj)
     net = DeltaNet(
         *(width, module.num_k_heads, module.num_v_heads, module.head_k_dim, module.head_v_dim),
-        taps=module.conv1d.kernel_size[0],
+        taps=taps_of(module.conv1d),
         inputs=inputs,
         norm=Norm.assume(module, "norm"),
         layer_index=int(module.layer_idx),
@@ -165,5 +126,4 @@ def guesses(module: Any) -> list[DeltaNet]:
     shapes = [linear.shape_of(parts[name]) for name in inputs]
     require(shapes == [(rows, width) for rows in net.input_rows] and value_cols == net.value_cols)
     require(net.heads % net.key_heads == 0 and net.key_width <= MOST_HEAD_WIDTH)
-    require(net.taps <= MOST_TAPS)
-    return [net]
+    return [net, dataclasses.replace(net, gate=Function.SIGMOID)]
