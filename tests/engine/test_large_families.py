@@ -6,6 +6,7 @@ import pickle
 import peft
 import pytest
 import torch
+import transformers
 from answers import Answer, answer, finish, scheduler_of
 from answers import tokens as token_list
 from decoders import HYBRID, LARGE_FAMILIES, MAMBA, floats, in_steps, note, pair, tokens
@@ -115,6 +116,31 @@ def test_the_ordinary_path_goes_on_from_a_fused_cache_and_back(family):
     exact = tt.materialize(copy.deepcopy(ordinary))(ids).logits[:, 75:]
     errors = [median_error(run(each, ordinary), exact) for each in (fused, ordinary)]
     assert errors[0] <= 1.25 * errors[1]
+
+
+@pytest.mark.parametrize("padding", [0, 600])
+def test_the_ordinary_path_expands_a_long_latent_a_run_at_a_time(padding, tmp_path):
+    exact, ids = floats("deepseek v3", first_k_dense_replace=2), tokens(1, 700)
+    exact.save_pretrained(tmp_path)
+    model, lengths = tt.from_pretrained(tmp_path, format=None, progress=False), []
+    up = model.model.layers[0].self_attn.kv_b_proj
+    up.register_forward_hook(lambda _, args, __: lengths.append(args[0].shape[2]))
+    mask = (torch.arange(700) >= padding).long()[None]
+    logits = in_steps(model, ids, [690, 9, 1], mask)[:, padding:]
+    expected = exact(ids, attention_mask=mask).logits[:, padding:]
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
+    assert max(lengths) == 512
+
+
+@pytest.mark.slow
+def test_a_plan_for_deepseek_v3_holds_only_the_latent(tmp_path):
+    settings = {"architectures": ["DeepseekV3ForCausalLM"], "dtype": "bfloat16"}
+    transformers.DeepseekV3Config(max_position_embeddings=163840, **settings).save_pretrained(
+        tmp_path
+    )
+    plan = tt.plan(tmp_path, format="q4", ram="16GiB", context=32768)
+    assert plan.kv_cache_bytes == 61 * 32768 * (512 + 64) * 2
+    assert plan.activation_bytes < 1 << 30
 
 
 def test_beams_reorder_both_states_of_a_hybrid_layer():

@@ -39,7 +39,7 @@ class PagedStates(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _GETTERS or func in _METADATA:
+        if is_metadata(func):
             with without_subclass_functions():
                 return func(*args, **kwargs)
         with without_subclass_functions():
@@ -69,9 +69,17 @@ def span_of(keys: Any, values: Any) -> PageSpan | None:
     return None
 
 
-def _states(span: PageSpan, half: int, size: tuple[int, ...], copies: Copies | None) -> Tensor:
+def is_metadata(func: Any) -> bool:
+    return func in _GETTERS or func in _METADATA
+
+
+def without_memory(cls: type[Tensor], size: tuple[int, ...], span: PageSpan) -> Any:
     stride = tuple(math.prod(size[dim + 1 :]) for dim in range(len(size)))
-    states: Any = wrapper_tensor(PagedStates, size, stride, 0, span.shape.layout.dtype, span.device)
+    return wrapper_tensor(cls, size, stride, 0, span.shape.layout.dtype, span.device)
+
+
+def _states(span: PageSpan, half: int, size: tuple[int, ...], copies: Copies | None) -> Tensor:
+    states = without_memory(PagedStates, size, span)
     states.span, states.which, states.dense, states.copies = span, half, None, copies
     return states
 

@@ -30,7 +30,7 @@ from torch_tiers.engine.prefill.call_hints import (
 )
 from torch_tiers.errors import TiersError
 from torch_tiers.kernels.kv_layout import PANEL_TOKENS
-from torch_tiers.kv import failed_call, paged_cache
+from torch_tiers.kv import failed_call, latent_states, paged_cache
 from torch_tiers.tiers.module import hooks
 from torch_tiers.tiers.module.materialize import RemovableMixin
 from torch_tiers.tiers.plan.chunking import ChunkCosts, chunk_range
@@ -221,6 +221,7 @@ def install(model: Any, store: Store | None, plan: PrefillPlan) -> None:
         add_mixin(stack, PlannedStack)
     hooks.run_before(model, prefill.expect_logits)
     chunks.rotate_by_whole_length(model)
+    latent_states.expand_in_runs(model)
     inside = set(stacks[-1].modules())
     for part in model.modules():
         if not isinstance(part, PreTrainedModel) or part in (model, *stacks) or part in inside:

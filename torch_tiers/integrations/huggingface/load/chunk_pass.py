@@ -21,7 +21,7 @@ from torch_tiers.engine.prefill.chunks import CACHE_NAMES
 from torch_tiers.engine.prefill.planned_stack import PrefillPlan, stacks_of
 from torch_tiers.integrations.huggingface.load.sample_inputs import allowed_tokens, sample_inputs
 from torch_tiers.kernels.paged_attention import carried_floats
-from torch_tiers.kv import paged_cache
+from torch_tiers.kv import latent_states, paged_cache
 from torch_tiers.kv.lazy_states import states_of
 from torch_tiers.kv.page_shape import PageShape
 from torch_tiers.kv.page_span import PageSpan
@@ -85,6 +85,7 @@ def measure_chunks(
     reason = why_unproved(stacks[0], {}) if context > small else None
     if reason and (len(stacks) == 1 or why_unproved(stacks[1], {})):
         return reason
+    latent_states.expand_in_runs(twin)
     takes = inspect.signature(twin.forward).parameters
     given: dict[str, Any] = {}
     noting = stacks[1 if reason else 0].register_forward_pre_hook(
