@@ -8,13 +8,13 @@ namespace tt {
 namespace {
 
 template <int T>
-void absorb_panel(const float* lines, int64_t depth, int64_t cols, const tt_floats& x, const tt_floats& out, bool is_first) {
+void absorb_panel(const float* lines, int64_t depth, int64_t cols, const tt_floats& x, const tt_floats& out, bool is_first,
+                  Fetch fetch) {
     constexpr int V = span_vectors(T);
     float factors[T][kPanel];
     for (int t = 0; t < T; ++t) {
         for (int at = 0; at < kPanel; at += kLanes) store(factors[t] + at, Row{element(x, t, 0), x.dtype, depth}[at]);
     }
-    Fetch nothing = {reinterpret_cast<const uint8_t*>(lines), 0, 0};
     for (int64_t col = 0; col < cols; col += V * kLanes) {
         Floats sums[T][V];
         auto each_sum = [&](auto visit) TT_INLINE_LAMBDA {
@@ -23,7 +23,7 @@ void absorb_panel(const float* lines, int64_t depth, int64_t cols, const tt_floa
             }
         };
         each_sum([&](Row row, int64_t at, Floats& sum) TT_INLINE_LAMBDA { sum = is_first ? Floats{} : row[at]; });
-        add_products(sums, factors[0], kPanel, lines + col, kMostWidth, depth, nothing);
+        add_products(sums, factors[0], kPanel, lines + col, kMostWidth, depth, fetch);
         each_sum([&](Row row, int64_t at, Floats& sum) TT_INLINE_LAMBDA { row.set(Place<false>{at}, sum); });
     }
 }
@@ -42,11 +42,13 @@ void absorb(const tt_matrix& rows, const tt_floats& x, int64_t tokens, const tt_
                 each_vector(rows.cols, [&](auto at) TT_INLINE_LAMBDA { store(lines + i * kMostWidth + at.at, row[at]); });
             }
         }
+        const int64_t nbytes = rows.nbytes / rows.rows * kPanel, steps = divide_up(rows.cols, kWidestSpan) * kPanel;
+        const Fetch next = {rows.data, first / kPanel * nbytes + nbytes, least(divide_up(nbytes, steps), 64)};
         for (int64_t token = 0; token < tokens; token += kGroupQueries) {
             tt_floats own_x = x, own_out = out;
             own_x.data = element(x, token, first), own_out.data = element(out, token, 0);
             with_count<kGroupQueries>(tokens - token, [&](auto count) {
-                absorb_panel<decltype(count)::value>(lines, depth, rows.cols, own_x, own_out, is_first && first == 0);
+                absorb_panel<decltype(count)::value>(lines, depth, rows.cols, own_x, own_out, is_first && first == 0, next);
             });
         }
     }

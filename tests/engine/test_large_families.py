@@ -13,6 +13,7 @@ from decoders import HYBRID, LARGE_FAMILIES, MAMBA, floats, in_steps, note, pair
 from test_trees import check_trees
 
 import torch_tiers as tt
+from torch_tiers import kernels
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.speculation.speculation import Speculation
@@ -141,6 +142,18 @@ def test_a_plan_for_deepseek_v3_holds_only_the_latent(tmp_path):
     plan = tt.plan(tmp_path, format="q4", ram="16GiB", context=32768)
     assert plan.kv_cache_bytes == 61 * 32768 * (512 + 64) * 2
     assert plan.activation_bytes < 1 << 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", kernels.available_kernels()[1:])
+@pytest.mark.parametrize("family", WITH_NEW_STATES)
+def test_every_instruction_set_passes_the_probe_at_ragged_sizes(family, kernel, monkeypatch):
+    monkeypatch.setenv("TORCH_TIERS_KERNEL", kernel)
+    latent = {"kv_lora_rank": 75, "qk_rope_head_dim": 10, "head_dim": 10}
+    sizes = {"deepseek v3": latent, "kimi linear": latent | {"linear_head_dim": 21}}
+    (fused, ordinary), ids = pair(family, **sizes.get(family, {})), tokens(2, 80)
+    assert_as_good(fused, ordinary, lambda model: in_steps(model, ids, [70, 1, 9]))
+    check_trees(fused, (58,))
 
 
 def test_beams_reorder_both_states_of_a_hybrid_layer():

@@ -12,6 +12,7 @@ from torch_tiers.kernels.decoder import (
     ABSENT,
     Buffer,
     Code,
+    Form,
     Function,
     MaskKind,
     Op,
@@ -91,7 +92,8 @@ class Case:
 
     def matrices(self):
         """The numbers of the weights that may come in chunks."""
-        products = [op.weight for op in self.ops if op.code in (Code.PRODUCT, Code.EXPERTS)]
+        codes = Code.PRODUCT, Code.ABSORB, Code.EXPERTS
+        products = [op.weight for op in self.ops if op.code in codes]
         return products + [op.weight + 1 for op in self.ops if op.code is Code.EXPERTS]
 
     def bind(self, tables=None):
@@ -238,6 +240,107 @@ class DeltaCase(Case):
         self.finish(flat, torch.stack(read, 1))
 
 
+class ScanCase(Case):
+    def __init__(self, sizes, tokens, dtype):
+        groups, heads, lines, size = sizes
+        super().__init__(tokens, dtype, ["int8", torch.float32])
+        cols, pair_cols = heads * lines, 2 * groups * size
+        span, mixed = self.product(self.x_span, self.x.float(), cols + pair_cols + heads)
+        gains, (rates, biases, skips) = 1 + self.random(span.cols) / 4, self.random(3, heads)
+        self.ops.append(Op(Code.SCALE, span, span, weight=self.floats(gains), form=Form.BY_FEATURE))
+        memory = torch.randn(BATCH, heads, lines, size)
+        self.context.recurrence, self.states = decoder.Recurrence(0, memory.data_ptr()), [memory]
+        flat, pairs = span.part(0, cols), span.part(cols, pair_cols).split(2 * groups)
+        spans = flat.split(heads), pairs, flat.split(heads), span.part(cols + pair_cols, heads)
+        first, second, _ = map(self.floats, (rates, biases, skips))
+        self.ops.append(Op(Code.SCAN, *spans, weight=first, second=second))
+
+        x, pairs, steps = (mixed * gains).split([cols, pair_cols, heads], -1)
+        pairs = pairs.unflatten(-1, (2, groups, 1, size)).repeat_interleave(heads // groups, 3)
+        x, steps = x.unflatten(-1, (heads, lines, 1)), F.softplus(steps + biases)[..., None, None]
+        read = []
+        for t in range(tokens):
+            decay = (-rates.float().exp()[:, None, None] * steps[:, t]).exp()
+            memory = memory * decay + steps[:, t] * x[:, t] @ pairs[:, t, 0]
+            read.append((memory @ pairs[:, t, 1].mT + x[:, t] * skips[:, None, None]).flatten(1))
+        self.finish(flat, torch.stack(read, 1))
+
+
+class ByHeadCase(Case):
+    """Into a latent's space and out again, with nothing between."""
+
+    def __init__(self, sizes, tokens, format, dtype):
+        heads, own, values, rank = sizes
+        super().__init__(tokens, dtype, ["int8"])
+        span, x = self.product(self.x_span, self.x.float(), heads * own)
+        latent, out = self.span(heads * rank, Buffer.WIDE).split(heads), self.span(heads * values)
+        numbers = {"weight": len(self.weights), "count": own + values}
+        weight = self.matrix(heads * (own + values), rank, format).view(heads, -1, rank)
+        self.ops.append(Op(Code.ABSORB, latent, span.split(heads), **numbers))
+        self.ops.append(Op(Code.EXPAND, out.split(heads), latent, **numbers))
+        parts = x.unflatten(-1, (heads, own)), *weight.split([own, values], 1)
+        self.finish(out, torch.einsum("btho,hor,hvr->bthv", *parts).flatten(2))
+
+
+class PickCase(Case):
+    """Two of four groups of five experts, and each form of what experts do."""
+
+    def __init__(self, form, tokens, dtype):
+        super().__init__(tokens, dtype, ["int8"])
+        count, picks, width, inner, is_softmax = 20, 3, 32, 16, form is Form.CAPPED
+        logits, ranks, route = (self.span(n, Buffer.WIDE) for n in (count, count, 2 * picks))
+        scores, biases = (
+            self.x.float() @ self.matrix(count, WIDTH, torch.float32).T,
+            self.random(count) / 8,
+        )
+        rule = {
+            "count": 2,
+            "kind": 2 - is_softmax,
+            "form": Form.SOFTMAX * is_softmax,
+            "limit": 1e-20,
+        }
+        function = Function.IDENTITY if is_softmax else Function.ROOT_SOFTPLUS
+        self.ops += [
+            Op(Code.ROUND, x=self.x_span),
+            Op(Code.PRODUCT, logits, self.x_span, weight=0),
+            Op(Code.ACTIVATE, logits, logits, kind=function),
+            Op(
+                Code.PICK,
+                route,
+                logits.split(4),
+                ranks,
+                weight=self.floats(biases),
+                scale=2.5,
+                **rule,
+            ),
+        ]
+        scores = scores.softmax(-1) if is_softmax else F.softplus(scores).sqrt()
+        groups = (scores + biases).unflatten(-1, (4, 5))
+        dropped = groups.topk(rule["kind"]).values.sum(-1).topk(2, largest=False).indices
+        groups = groups.scatter(2, dropped[..., None].expand(-1, -1, -1, 5), -torch.inf)
+        shares = scores * torch.zeros_like(scores).scatter(-1, groups.flatten(2).topk(picks)[1], 1)
+        shares = (2.5 * shares / shares.sum(-1, keepdim=True))[..., None]
+
+        span, x = self.product(self.x_span, self.x.float(), width)
+        stack, out = len(self.weights), self.span(width, Buffer.WIDE)
+        rows = inner * (1 if form is Form.UNGATED else 2)
+        up = self.matrix(count * rows, width, "q4").view(count, -1, width)
+        down = self.matrix(count * width, inner, "q4").view(count, -1, inner)
+        gate = {"kind": Function.SILU, "form": form, "limit": 0.8, "bound": 1.5}
+        self.ops.append(Op(Code.EXPERTS, out, span, route, weight=stack, count=count, **gate))
+        hidden = torch.einsum("btw,erw->bter", x, up)
+        if form is Form.SCALES_INPUT:
+            hidden, shares = hidden * shares, 1
+        gates, ups = hidden[..., :inner], 1 if form is Form.UNGATED else hidden[..., inner:]
+        if form is Form.CLAMPED:
+            gates, ups = gates.clamp(max=0.8), ups.clamp(-0.8, 0.8)
+        if form is Form.CAPPED:
+            ups = 0.8 * (gates / 0.8).tanh() * 1.5 * (ups / 1.5).tanh()
+        self.finish(
+            out, (torch.einsum("btei,ewi->btew", F.silu(gates) * ups, down) * shares).sum(2)
+        )
+
+
 class ExpertsCase(Case):
     def __init__(self, sizes, tokens, format, dtype):
         count, picks, width, inner, limit = sizes
@@ -294,6 +397,24 @@ CASES += [
         ((6, 1, 21, 19, 1.0), torch.bfloat16),
     )
     for tokens in (1, 160)
+]
+CASES += [
+    (ScanCase, sizes, tokens, next(_DTYPES))
+    for sizes in ((2, 4, 64, 128), (1, 3, 7, 21))
+    for tokens in (1, 37)
+]
+CASES += [
+    (ByHeadCase, sizes, tokens, format, next(_DTYPES))
+    for sizes, format in (
+        ((2, 32, 48, 512), "q4"),
+        ((3, 16, 16, 72), "q6_k"),
+        ((3, 5, 7, 21), torch.bfloat16),
+    )
+    for tokens in (1, 37)
+]
+CASES += [
+    (PickCase, form, 20, next(_DTYPES))
+    for form in (Form.CLAMPED, Form.CAPPED, Form.UNGATED, Form.SCALES_INPUT)
 ]
 
 

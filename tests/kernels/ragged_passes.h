@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "program/kv_layout.h"
+#include "program/op_kernels.h"
 
 // An empty state for a program's mixer. Each part ends where its allocation does.
 class PagedState {
@@ -24,9 +25,9 @@ public:
             } else if (op->code == TT_CONVOLVE) {
                 recurrence.window = zeros(op->in.cols * op->count * size);
                 recurrence.noted_inputs = zeros(rows * op->in.cols * 4);
-            } else if (op->code == TT_DELTA_RULE) {
+            } else if (op->code == TT_DELTA_RULE || op->code == TT_SCAN) {
                 recurrence.memory = zeros(op->out.groups * op->in.cols * op->out.cols * 4);
-                recurrence.noted_changes = zeros(rows * op->out.groups * (op->in.cols + op->out.cols + 1) * 4);
+                recurrence.noted_changes = zeros(rows * op->out.groups * (op->in.cols + op->out.cols + tt::memory_shape(*op).decays) * 4);
             }
         }
     }

@@ -177,7 +177,8 @@ def _multiplies_from_the_right(slot: Slot, probed: dict[object, bool]) -> bool:
     """Whether a leaf module computes `x @ weight`, as GPT-2's layers do, and not `x @ weight.T`."""
     (holder, attribute), shape = slot.holders[0], slot.tensor.shape
     if _is_stack(slot):
-        return getattr(holder, "is_transposed", False) is True  # As transformers' experts say.
+        # transformers' experts say so. Llama 4's do not, but their two stacks' shapes tell.
+        return getattr(holder, "is_transposed", _has_inputs_first(holder)) is True
     if len(shape) != 2 or len(slot.holders) > 1 or next(holder.children(), None) is not None:
         return False
     if isinstance(holder, (nn.Linear, nn.RNNBase, *_TABLES)):
@@ -186,6 +187,15 @@ def _multiplies_from_the_right(slot: Slot, probed: dict[object, bool]) -> bool:
     if key not in probed:
         probed[key] = _probe(holder, attribute)
     return probed[key]
+
+
+def _has_inputs_first(holder: nn.Module) -> bool:
+    """Whether its stacks are [experts, width, gates and ups] and [experts, hidden, width]."""
+    up, down = (tensor_tables(holder)[0].get(name) for name in ("gate_up_proj", "down_proj"))
+    if up is None or down is None or down.ndim != 3:
+        return False
+    count, hidden, width = down.shape
+    return up.shape == (count, width, 2 * hidden)
 
 
 class _Seen(Exception):

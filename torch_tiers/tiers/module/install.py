@@ -22,9 +22,9 @@ from torch_tiers.quant.tensor import weight_of, whole_weight, wrap
 from torch_tiers.quant.weight import Record, Weight
 from torch_tiers.storage import check_folder
 from torch_tiers.tiers.module import hooks
-from torch_tiers.tiers.module.needs import item_of
+from torch_tiers.tiers.module.needs import item_of, repeated_parts
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
-from torch_tiers.tiers.plan.placement import Tier
+from torch_tiers.tiers.plan.placement import Item, Tier
 from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
@@ -55,13 +55,16 @@ def install(
 
     If `incoming` is an iterator, the old values are let go one by one as RAM is pinned for them.
     """
-    store = _replace_weights(list(incoming), split, advance)
+    store = _replace_weights(list(incoming), split, advance, repeated_parts(module))
     attach_store(module, store, meter)
     return store
 
 
 def _replace_weights(
-    incoming: Sequence[SlotValues], split: BudgetSplit, advance: Advance | None
+    incoming: Sequence[SlotValues],
+    split: BudgetSplit,
+    advance: Advance | None,
+    repeated: dict[nn.Module, int],
 ) -> Store:
     split.check()
     if split.filled.totals[Tier.DISK] and any(_needs_scratch(each) for each in incoming):
@@ -71,7 +74,8 @@ def _replace_weights(
     keys = [parameters.values_key(each.values) for each in incoming]
     for position, (each, key) in enumerate(zip(incoming, keys, strict=True)):
         if each.layout is not None and key not in makers:
-            makers[key] = _prepare(store, each, each.layout, position)
+            item = item_of(each.slot, each.layout, repeated)
+            makers[key] = _prepare(store, each, each.layout, item, position)
     store.settle()
     weights, untrimmed_bytes = {}, 0
     for key, (handle, make) in makers.items():
@@ -134,13 +138,13 @@ def _needs_scratch(incoming: SlotValues) -> bool:
 
 
 def _prepare(
-    store: Store, incoming: SlotValues, layout: Layout, position: int
+    store: Store, incoming: SlotValues, layout: Layout, item: Item, position: int
 ) -> tuple[Handle, Callable[[], Weight]]:
     """A handle, and a function that gives its weight once the store has placed it."""
     name, values, weight = incoming.slot.name, incoming.values, whole_weight(incoming.values)
     if values.is_meta:
         raise FormatError(f"{name} is on meta and has no values. Load them first, as with tt.load.")
-    item, places = item_of(incoming.slot, layout), (torch.device("cpu"), store.device)
+    places = torch.device("cpu"), store.device
     if weight is not None and weight.layout == layout:
         blob = weight.blob
         handle = store.add(name, item, position, blob.source)

@@ -19,6 +19,8 @@ from torch_tiers.tiers.module.weights_file import is_worth_moving
 from torch_tiers.tiers.plan.budget_split import MemoryNeeds
 from torch_tiers.tiers.plan.placement import Item, Kind
 
+_LOOP_SETTINGS = "loop_layer_index_start", "loop_layer_index_end", "loop_num_passes"
+
 
 def layouts_in_place(slots: list[Slot]) -> dict[str, Layout]:
     """By name, the layouts of the parameters that can move as they are."""
@@ -35,7 +37,19 @@ def _layout_in_place(tensor: torch.Tensor) -> Layout | None:
     return Layout.of(tensor.shape, FLOAT_FORMATS[tensor.dtype])
 
 
-def item_of(slot: Slot, layout: Layout) -> Item:
+def repeated_parts(module: nn.Module) -> dict[nn.Module, int]:
+    """The modules in the blocks that a config says are looped over, and how often each runs."""
+    found: dict[nn.Module, int] = {}
+    for stack in module.modules():
+        config, layers = vars(stack).get("config"), getattr(stack, "layers", None)
+        start, end, count = (getattr(config, name, None) for name in _LOOP_SETTINGS)
+        if count and isinstance(layers, nn.ModuleList):
+            found |= {part: count for block in list(layers)[start:end] for part in block.modules()}
+    return found
+
+
+def item_of(slot: Slot, layout: Layout, repeated: Mapping[nn.Module, int]) -> Item:
+    uses = max(repeated.get(holder, 1) for holder, _ in slot.holders)
     nbytes, granule_bytes, shape = layout.nbytes, layout.panel_bytes, layout.shape
     if is_lookup_table(slot):
         return Item(nbytes, granule_bytes, Kind.TABLE)
@@ -47,20 +61,22 @@ def item_of(slot: Slot, layout: Layout) -> Item:
             Kind.ROUTED,
             nbytes // shape[0] * is_even,
             layout.format.has_product,
+            uses=uses,
         )
-    return Item(nbytes, granule_bytes)
+    return Item(nbytes, granule_bytes, uses=uses)
 
 
 def needs_of(module: nn.Module, slots: list[Slot], layouts: Mapping[str, Layout]) -> MemoryNeeds:
     """`layouts` are those of the slots that move, by name. Activations are left unknown."""
     moving = [(slot, layouts[slot.name]) for slot in slots if slot.name in layouts]
+    repeated = repeated_parts(module)
     on_gpu = (
         gpu.workspace_bytes(layout.rows * layout.cols, is_ours=layout.format.has_product)
         for slot, layout in moving
         if layout.format.dtype != slot.tensor.dtype
     )
     return MemoryNeeds(
-        items=tuple(item_of(slot, layout) for slot, layout in moving),
+        items=tuple(item_of(slot, layout, repeated) for slot, layout in moving),
         small_bytes=sum(parameters.stored_bytes(s.tensor) for s in slots if s.name not in layouts),
         buffer_bytes=sum(map(parameters.stored_bytes, module.buffers())),
         workspace_bytes=max((_unpacked_bytes(*pair) for pair in moving), default=0),

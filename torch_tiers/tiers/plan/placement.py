@@ -46,6 +46,8 @@ class Item:
     """Whether its format is multiplied as it is stored."""
     unpacked_granule_bytes: int = 0
     """If its chunks are unpacked whole, what a granule then takes. They are cut to suit that."""
+    uses: int = 1
+    """How often a pass comes to it, which is more than once in a block that is looped over."""
 
     @property
     def slices(self) -> int:

@@ -87,12 +87,16 @@ class Smart(Policy):
     _follows_use: ClassVar[bool] = True
 
     def _units(self, index: int, item: Item, cuts: list[int], heat: Heat) -> Iterator[Unit]:
+        def worth(warmth: float) -> float:
+            """In a looped block, a resident chunk saves a read each time round."""
+            return warmth * item.uses + (item.uses - 1)
+
         count = len(cuts) - 1
         if count <= _WHOLE_CHUNKS and item.kind is not Kind.ROUTED:
-            yield Unit(index, range(count), item.nbytes, item.kind)
+            yield Unit(index, range(count), item.nbytes, item.kind, worth(0.0))
             return
         for i, warmth in enumerate(heat.get(index) or [0.0] * count):
-            yield Unit(index, range(i, i + 1), cuts[i + 1] - cuts[i], item.kind, warmth)
+            yield Unit(index, range(i, i + 1), cuts[i + 1] - cuts[i], item.kind, worth(warmth))
 
     def _ranked(self, units: list[Unit]) -> list[Unit]:
         # Any first part of this order is evenly spread, so a lower limit only takes units away.

@@ -43,8 +43,9 @@ class TokenBytes:
         found = cls(Counter(), Counter())
         for item, tiers in zip(split.needs.items, split.tiers, strict=True):
             if item.kind in (Kind.DENSE, Kind.ROUTED):
-                found.total[item.kind] += item.nbytes
-                found.on_disk[item.kind] += tier_totals([split.cuts(item)], [tiers])[Tier.DISK]
+                found.total[item.kind] += item.nbytes * item.uses
+                disk_bytes = tier_totals([split.cuts(item)], [tiers])[Tier.DISK]
+                found.on_disk[item.kind] += disk_bytes * item.uses
         return found
 
     @property
