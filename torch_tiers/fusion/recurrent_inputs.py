@@ -37,7 +37,7 @@ class StateShapes(NamedTuple):
 def states(cache: Any, index: int, shapes: StateShapes, step: Step) -> Recurrence:
     """The call updates them in place."""
     layer = None if cache is None else _find_layer(cache, index)
-    forms = [((step.batch, *shapes.window), step.dtype)]
+    forms: list[tuple[tuple[int, ...], torch.dtype]] = [((step.batch, *shapes.window), step.dtype)]
     if shapes.memory is not None:
         forms.append(((step.batch, *shapes.memory), torch.float32))
     step.cache = cache

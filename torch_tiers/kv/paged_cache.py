@@ -192,7 +192,7 @@ class PagedLayer(DynamicLayer):
         return type(plain), (self.sliding_window,) if self.is_sliding else (), vars(plain)
 
     def _plain(self, keys: Any, values: Any) -> Any:
-        plain = object.__new__(self._plain_class)
+        plain: Any = object.__new__(self._plain_class)
         vars(plain).update({k: v for k, v in vars(self).items() if k not in _OWN_STATE})
         plain.keys, plain.values = keys, values
         return plain

@@ -151,14 +151,13 @@ class RoutedExperts(Pattern):
         program.copy(out, self.experts.emit(module, program, x, route))
 
     def prepare(self, options: Options, step: Step) -> None:
-        picked, shares = given = [options.get(name) for name in self.arguments]
-        for each in given:
-            is_usual = isinstance(each, Tensor) and is_plain(each, each.dtype)
-            require(
-                is_usual and each.shape == (step.tokens, self.picks),
-                "the picks have an unusual shape",
-            )  # type: ignore[union-attr]
-        assert picked is not None and shares is not None
+        given: list[Any] = [options.get(name) for name in self.arguments]
+        require(
+            all(isinstance(each, Tensor) and is_plain(each, each.dtype) for each in given)
+            and all(each.shape == (step.tokens, self.picks) for each in given),
+            "the picks have an unusual shape",
+        )
+        picked, shares = given
         least, most = picked.aminmax()
         require(int(least) >= 0 and int(most) < self.experts.count, "a pick names no expert")
         step.held.append(route := torch.cat((picked.float(), shares.float()), 1))

@@ -74,7 +74,10 @@ def guesses(module: nn.Module) -> list[FeedForward]:
         given = [shapes[name] for name in first]
         is_gated = given in ([(inner, width)] * 2, [(2 * inner, width)])
         if is_gated or given == [(inner, width)]:
-            settings = function, activation.limit_of(module) * is_gated, *scales
-            found.append(FeedForward(width, inner, tuple(first), last, is_gated, *settings))
+            limit = activation.limit_of(module) * is_gated
+            sizes = width, inner
+            found.append(
+                FeedForward(*sizes, tuple(first), last, is_gated, function, limit, *scales)
+            )
     require(found)
     return found

@@ -148,7 +148,8 @@ def guesses(module: Any) -> list[LatentAttention]:
     has_two, size = "q_a_proj" in parts, int(module.qk_rope_head_dim)
     found = LatentAttention(
         *(linear.shape_of(module.o_proj)[0], module.num_heads, module.kv_lora_rank),
-        *(module.qk_nope_head_dim, size, module.v_head_dim, Norm.measure(module, "kv_a_layernorm")),
+        *(module.qk_nope_head_dim, size, module.v_head_dim),
+        norm=Norm.measure(module, "kv_a_layernorm"),
         query_rank=linear.shape_of(module.q_a_proj)[0] if has_two else 0,
         query_norm=Norm.measure(module, "q_a_layernorm") if has_two else None,
         scale=float(module.scaling),

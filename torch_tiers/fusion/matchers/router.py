@@ -122,7 +122,8 @@ class Router:
             require(not norm.tensors and not linear.has_adapter(module.proj))
         else:
             expect(module, ["score_fn"], ["weight", "bias", *RANK_BIASES])
-            picks, norm = (module if hasattr(module, "top_k") else parent).top_k, None
+            holder: Any = module if hasattr(module, "top_k") else parent
+            picks, norm = holder.top_k, None
             rankings = Ranking.guesses(parent, name, count, picks)
             is_plain = (rankings[0].bias, rankings[0].groups, rankings[0].scale) == (None, 1, 1)
             rules = [*rules * is_plain, *rankings]
