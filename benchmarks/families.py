@@ -4,8 +4,8 @@
 
 The families have random weights in q4, 1,024 wide and 12 deep, and are compared with a Llama of
 that shape in bytes of active weights a second: a stack counts by the share that a token picks.
-`large` writes 8.5 GB of GLM-4.5's blocks to the cache folder, or less with fewer `--layers`. Run
-`torch-tiers detect --measure` before it.
+`large` writes 8.5 GB of GLM-4.5's blocks to the cache folder twice, or less with fewer `--layers`.
+Run `torch-tiers detect --measure` before it.
 """
 
 import argparse

@@ -56,7 +56,9 @@ def test_looped_blocks_get_the_memory_first(tmp_path):
 def test_an_ngram_table_is_read_by_rows(tmp_path):
     settings = {"ple_layer_ids": [1], "ple_embed_dim": 1024, "ngram_vocab_size_base": 4000}
     model, ids = (
-        tt.quantize(build("qwen4_exp_text", eos_token_id=2, **settings), "int8"),
+        tt.quantize(
+            build("qwen4_exp_text", eos_token_id=2, number_of_conv_states=3, **settings), "int8"
+        ),
         tokens(1, 4),
     )
     expected = model(ids).logits
