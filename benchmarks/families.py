@@ -153,6 +153,9 @@ def lora_step(name, ram_mib, tokens=64):
 
     with torch.inference_mode(False), torch.enable_grad():
         lora = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])
+        # peft imports other libraries at its first use, which is no part of the model's memory.
+        peft.get_peft_model(torch.nn.ModuleDict({"q_proj": torch.nn.Linear(8, 8)}), lora)
+        tt.plan(name)
         start_bytes, ids = hardware.restart_peak(), token_ids(tokens)
         options = {"ram": ram_mib * MiB, "context": tokens, "training": True, "progress": False}
         model = peft.get_peft_model(tt.from_pretrained(name, **options), lora).train()
