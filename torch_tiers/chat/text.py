@@ -10,7 +10,7 @@ class AnswerText:
     """Gives out only text that no later token can change, and none from a stop string on.
 
     `after` is the text's start where it goes on from a prompt, since a tokenizer may drop the space
-    before a first word. Tokens in `hidden` give no text.
+    before a first word. Tokens in `hidden` give no text, but may be part of a stop string.
     """
 
     def __init__(
@@ -23,24 +23,39 @@ class AnswerText:
         self._tokenizer, self._hidden, self._stops = tokenizer, hidden, stops
         self._done, self._pending = list(after), list[int]()
         self._held = ""
-        self.has_stopped = False
+        self._unshown: set[str] = set()
+        """The texts of hidden tokens that have been compared with the stop strings."""
+        self.stop: str | None = None
+        """The stop string that has been met."""
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.stop is not None
 
     def add(self, token: int) -> str:
         if token in self._hidden:
-            return ""
+            word = self._tokenizer.decode([token]) if self._stops else ""
+            if not any(word in stop for stop in self._stops):
+                return ""
+            self._unshown.add(word)
         self._pending.append(token)
         text = self._pending_text()
         # A character may take several tokens.
         if not text or text.endswith("\ufffd"):
             return ""
         self._done, self._pending = self._pending, []
-        return self._release(text)
+        return self._shown(self._release(text))
 
     def finish(self) -> str:
         """What was still held back."""
         if self.has_stopped:
             return ""
-        return self._release(self._pending_text()) + self._held
+        return self._shown(self._release(self._pending_text()) + self._held)
+
+    def _shown(self, text: str) -> str:
+        for word in self._unshown:
+            text = text.replace(word, "")
+        return text
 
     def _pending_text(self) -> str:
         before, after = (
@@ -51,9 +66,9 @@ class AnswerText:
 
     def _release(self, text: str) -> str:
         text = self._held + text
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.has_stopped, self._held = True, ""
-            return text[: min(found)]
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            (end, self.stop), self._held = min(found), ""
+            return text[:end]
         starts = range(max(len(text) - max(map(len, self._stops), default=0), 0), len(text))
         open_ends = (i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops))
         end = next(open_ends, len(text))
