@@ -20,6 +20,7 @@ FORMATS = (
     *("q5", "q5_min", "iq4_nl", "mxfp4", "q6_k", "nf4"),
 )
 KV_FORMATS = "fp16", "int8", "q4"
+REASONING_EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 _EXAMPLES = """examples:
   torch-tiers plan HuggingFaceTB/SmolLM2-1.7B-Instruct --format q4 --ram 512MiB --context 512
   torch-tiers run HuggingFaceTB/SmolLM2-1.7B-Instruct --format q4 --ram 512MiB --prompt "Hello"
@@ -112,6 +113,14 @@ def _add_generate(commands: Commands) -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a picture for the first message; may be given more than once",
+    )
+    add("--json-schema", metavar="FILE", help="answer only with JSON that this schema admits")
+    add(
         "--max-new-tokens",
         type=_positive,
         default=256,
@@ -140,6 +149,15 @@ def _add_serve(commands: Commands) -> argparse.ArgumentParser:
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=_port, default=8000, help="0 takes any that is free (default: 8000)")
     add("--api-key", metavar="KEY", help=f"what clients must send (default: ${API_KEY_VARIABLE})")
+    add(
+        "--cors",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="let web pages from there call, such as https://chat.example.org; may be repeated",
+    )
+    add("--embedding", metavar="MODEL", help="a model for /v1/embeddings, within the same budget")
+    add("--reranker", metavar="MODEL", help="a model for /v1/rerank, within the same budget")
     add("--name", help="what clients call the model (default: MODEL)")
     add("--batch", type=_positive, default=8, help="requests in one pass (default: 8)")
     add("--queue", type=_count, default=64, help="further requests that may wait (default: 64)")
@@ -162,6 +180,11 @@ def _add_serve(commands: Commands) -> argparse.ArgumentParser:
 def _add_generation(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message")
+    add(
+        "--reasoning-effort",
+        choices=REASONING_EFFORTS,
+        help="how long a model that thinks does so (default: as its chat template has it)",
+    )
     guesses = parser.add_mutually_exclusive_group().add_argument
     guesses("--draft", metavar="MODEL", help=_DRAFT_HELP)
     guesses("--no-speculate", action="store_true", help="decode one token a pass, with no guesses")
