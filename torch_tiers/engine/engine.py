@@ -5,9 +5,9 @@ from __future__ import annotations
 import shutil
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,7 +16,7 @@ from torch_tiers._base.notes import notes
 from torch_tiers._base.units import GiB
 from torch_tiers.engine.identity import Identity
 from torch_tiers.engine.room import Room
-from torch_tiers.engine.sampler import Sampler
+from torch_tiers.engine.sampler import Sampler, biasing
 from torch_tiers.engine.sampling import Sampling
 from torch_tiers.errors import TiersError
 from torch_tiers.fusion import call_checks
@@ -26,6 +26,9 @@ from torch_tiers.kv.pool import Archive, KvPool
 from torch_tiers.kv.prefix_folder import PrefixFolder
 from torch_tiers.storage import prompt_cache
 from torch_tiers.storage.free_space import nearest_folder
+
+if TYPE_CHECKING:
+    from torch_tiers.engine.grammar.matcher import Grammar
 
 KEY = "_tiers_engine"
 _MOST_PREFIX_BYTES, _UNBUDGETED_PREFIX_BYTES = 16 * GiB, GiB
@@ -82,6 +85,10 @@ class Engine:
         return token_set(self.model.generation_config.eos_token_id)
 
     @property
+    def logit_count(self) -> int:
+        return self.model.config.get_text_config().vocab_size
+
+    @property
     def is_mixture(self) -> bool:
         return any(map(transformers_private.is_experts, self.model.modules()))
 
@@ -105,11 +112,22 @@ class Engine:
     def ran_on(self, runner: str, reason: NotFusable | str | None = None) -> None:
         self.note.update(runner=runner, reason=reason and str(reason))
 
-    def sampler(self, prompt: Sequence[int], sampling: Sampling, generator: Any = None) -> Sampler:
+    def sampler(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        generator: Any = None,
+        *,
+        grammar: Grammar | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+    ) -> Sampler:
         """With the processors that `generate` would take from these settings and the model's."""
         options = _ONE_ANSWER | sampling.generate_options()
         config = transformers_private.generation_config(self.model, None, options)
-        return self.sampler_by(config, prompt, sampling.penalties(len(prompt)), generator)
+        own = sampling.penalties(len(prompt)) + ([biasing(logit_bias)] if logit_bias else [])
+        sampler = self.sampler_by(config, prompt, own, generator)
+        sampler.grammar = None if grammar is None else grammar.state()
+        return sampler
 
     def sampler_by(
         self, config: Any, prompt: Sequence[int], own: Sequence[Any], generator: Any, **more: bool

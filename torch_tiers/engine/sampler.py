@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ import transformers
 from torch import Tensor
 
 from torch_tiers._base.code_reach import foreign_in
+
+if TYPE_CHECKING:
+    from torch_tiers.engine.grammar.matcher import GrammarState
 
 # After a cut to the likeliest tokens, these give the same over those alone.
 _NARROW = (
@@ -39,6 +42,8 @@ class Sampler:
         shows_scores: bool = False,
     ) -> None:
         self._is_random, self._generator = is_random, generator
+        self.grammar: GrammarState | None = None
+        """Unless None, it serves one sequence, and chooses only what this allows."""
         self.scores: Tensor | None = None
         """With `shows_scores`, what the processors made of the last logits."""
         steps, self._shows_scores = list(processors), shows_scores
@@ -61,6 +66,14 @@ class Sampler:
 
         `history` gives the `length` tokens of each sample so far.
         """
+        if self.grammar is None:
+            return self._choose(logits, length, history)
+        self.grammar.mask(logits.numpy()[0])
+        (token,) = self._choose(logits, length, history)
+        self.grammar.add(token)
+        return [token]
+
+    def _choose(self, logits: Tensor, length: int, history: Callable[[], Tensor]) -> list[int]:
         for end, tokens in self._bans:
             if length < end:
                 known = [each for each in tokens if 0 <= each < logits.shape[1]]
@@ -94,7 +107,8 @@ class Sampler:
             best = np.partition(row, place)[place:]
             if not np.isfinite(best.max()):
                 return None  # torch has the error for it.
-            tokens = np.flatnonzero(row >= best[0])
+            # A grammar may leave fewer tokens than the cut would keep.
+            tokens = np.flatnonzero(row >= max(best[0], np.finfo(np.float32).min))
             narrow = torch.from_numpy(row[tokens][None])
             for warper in self._warpers:
                 narrow = warper(None, narrow)
@@ -119,6 +133,12 @@ class Sampler:
         while _draws_as_torch():
             (row,) = _draws((1, vocabulary), copy)
             yield lambda tokens, row=row: _times(row[tokens])  # type: ignore[misc]
+
+
+def biasing(biases: Mapping[int, float]) -> Callable[[Tensor, Tensor], Tensor]:
+    """A logits processor that adds to the logits of these tokens."""
+    tokens, values = torch.tensor([*biases]), torch.tensor([*biases.values()], dtype=torch.float32)
+    return lambda _, scores: scores.index_add(1, tokens, values[None])
 
 
 def _draws(shape: Sequence[int], generator: torch.Generator | None) -> np.ndarray:

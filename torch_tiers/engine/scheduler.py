@@ -81,12 +81,11 @@ class Scheduler:
         """One pass, and then the tokens that it has settled, for sequences with listeners."""
         self.step()
         for sequence in list(self.running):
-            sampler, listener = sequence.sampler, sequence.listener
-            assert sampler is not None and listener is not None
+            listener = sequence.listener
+            assert listener is not None
             try:
                 while (logits := sequence.next_logits) is not None:
-                    (token,) = sampler.choose(logits, len(sequence.tokens), sequence.history)
-                    sequence.append(token)
+                    token = sequence.choose(logits)
                     if listener.add(token) or len(sequence.tokens) >= sequence.most_tokens:
                         sequence.is_done = True
                         sequence.drop_logits()
@@ -123,6 +122,12 @@ class Scheduler:
         sequence.drop_logits()
         assert logits is not None
         return logits
+
+    @property
+    def most_scored_rows(self) -> int:
+        """How many tokens of prompts may get logprobs in a pass. Each has three rows of floats."""
+        fitting = self.room.pass_bytes() // 2 // (12 * self.engine.logit_count)
+        return min(max(fitting, 2), _SHARED_PROMPT_ROWS)
 
     def step(self, *, is_checked: bool = False) -> None:
         if not is_checked:
@@ -220,8 +225,7 @@ class Scheduler:
         if not (self.counts_memory and self.running):
             return True
         tokens = sum(min(x.most_tokens, len(x.tokens) + 256) for x in (*self.running, sequence))
-        vocabulary = self.engine.model.config.get_text_config().vocab_size
-        return self.room.fits(len(self.running) + 1, tokens, 10 * vocabulary)
+        return self.room.fits(len(self.running) + 1, tokens, 10 * self.engine.logit_count)
 
     def _start(self, sequence: Sequence) -> None:
         model = self.engine.model
@@ -274,15 +278,18 @@ class Scheduler:
         ends = [min([len(each.tokens), *each.marks[:1]]) for each in prompts]
         wanted = sum(end - each.computed for each, end in zip(prompts, ends, strict=True))
         if self.runners.why_uncut():
-            return [Rows(prompts[0], prompts[0].tokens[prompts[0].computed :].tolist())]
+            return [_prompt_rows(prompts[0], len(prompts[0].tokens))]
         wanted = min(wanted, _SHARED_PROMPT_ROWS) if others else wanted
         left = max(self.runners.prompt_rows(wanted + others, prompts[0].computed) - others, 1)
+        if any(each.scores_prompt for each in prompts):
+            left = min(left, self.most_scored_rows)
         parts = []
         for sequence, end in zip(prompts, ends, strict=True):
             if left > 0:
-                stop = min(end, sequence.computed + left)
-                tokens = sequence.tokens[sequence.computed : stop].tolist()
-                parts.append(Rows(sequence, tokens, wanted=stop == len(sequence.tokens)))
+                # One row with its logits would be taken for a next token, and get guesses.
+                count = max(left, 2) if sequence.scores_prompt else left
+                parts.append(_prompt_rows(sequence, min(end, sequence.computed + count)))
+                tokens = parts[-1].tokens
                 size = min(len(tokens), self.runners.chunk_rows(left))
                 if sequence.computed + size < len(sequence.tokens):
                     self.room.note_chunks(size, is_first=sequence.computed == sequence.reused)
@@ -358,6 +365,13 @@ class Scheduler:
         self.room.space.next_call()
         for sequence in self.running:
             self.room.adopt(sequence.cache)
+
+
+def _prompt_rows(sequence: Sequence, stop: int) -> Rows:
+    tokens = sequence.tokens[sequence.computed : stop].tolist()
+    if sequence.scores_prompt:
+        return Rows(sequence, tokens, wanted=len(tokens), is_scored=True)
+    return Rows(sequence, tokens, wanted=stop == len(sequence.tokens))
 
 
 def _count_tokens(parts: list[Rows]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from torch_tiers.engine.logprobs import Logprobs
 from torch_tiers.engine.sampler import Sampler
 from torch_tiers.kv.pool import Snapshots
 
@@ -39,6 +40,7 @@ class Sequence:
         self.sampler, self.listener, self.owner = sampler, listener, owner
         self.teacher = owner or ""
         """Whose drafters it teaches and is guessed by, also once it shares no prefix."""
+        self.logprobs: Logprobs | None = None
         self.cache: Any = None
         self.computed = self.reused = 0
         self.position_offset = 0
@@ -75,6 +77,28 @@ class Sequence:
         """From now on its cache depends on more than its scope and its tokens."""
         self.scope, self.owner, self.marks, self.snapshots = None, None, [], {}
 
+    def keep_logprobs(self, alternatives: int, *, has_prompt: bool = False) -> Logprobs:
+        """Those of a prompt take a pass over all of it, so it shares no prefix."""
+        if has_prompt:
+            self.stop_sharing()
+        self.logprobs = Logprobs(alternatives, has_prompt)
+        return self.logprobs
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.logprobs is not None and self.logprobs.has_prompt
+
+    def choose(self, logits: Tensor) -> int:
+        """Appends the token that its sampler takes from these logits."""
+        assert self.sampler is not None
+        # The sampler writes to the logits.
+        logprobs = None if self.logprobs is None else logits.log_softmax(-1)
+        (token,) = self.sampler.choose(logits, len(self.tokens), self.history)
+        if self.logprobs is not None and logprobs is not None:
+            self.logprobs.add(len(self.tokens), [token], logprobs)
+        self.append(token)
+        return token
+
     def history(self) -> Tensor:
         return torch.frombuffer(self.tokens[:], dtype=torch.long)[None]
 
@@ -84,6 +108,11 @@ class Sequence:
             (0 if rows.parents else rows.wanted - 1) if rows.wanted and not self.is_torn else None
         )
         self.is_suspect &= not rows.wanted
+        if self.logprobs is not None and rows.is_scored and not self.is_torn:
+            following = self.tokens[self.computed + 1 : self.computed + 1 + rows.wanted]
+            self.logprobs.add(self.computed + 1, following, logits.log_softmax(-1))
+            if len(following) == rows.wanted:  # The prompt goes on, so nothing is to be chosen.
+                self.drop_logits()
 
     @property
     def is_over(self) -> bool:
@@ -125,6 +154,8 @@ class Rows:
     """How many rows of the tree earlier passes have run. `parents` covers those too."""
     tree_rows: int = 0
     """How large later passes may make the tree."""
+    is_scored: bool = False
+    """Whether it is of a prompt, and each row's logits are wanted for the token after it."""
 
     @property
     def room(self) -> int:
