@@ -234,7 +234,7 @@ class Scheduler:
         if sequence.cache is not None:
             self.room.adopt(sequence.cache)
             if not sequence.computed:
-                self._prefixes.resume(sequence)
+                (sequence.prefill or self._prefixes.resume)(sequence)
                 self.room.adopt(sequence.cache)
 
     def _restart(self, sequence: Sequence) -> None:

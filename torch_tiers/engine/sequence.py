@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -41,6 +41,8 @@ class Sequence:
         self.teacher = owner or ""
         """Whose drafters it teaches and is guessed by, also once it shares no prefix."""
         self.logprobs: Logprobs | None = None
+        self.prefill: Callable[[Sequence], None] | None = None
+        """Fills its empty cache with a prompt that is more than tokens."""
         self.cache: Any = None
         self.computed = self.reused = 0
         self.position_offset = 0

@@ -13,8 +13,8 @@ from llguidance import LLMatcher, LLParserLimits
 from torch_tiers.engine.grammar.schema import GrammarError
 from torch_tiers.engine.grammar.vocabulary import Vocabulary
 
-# A state takes up to 2 KiB, and the library's own limit would let one answer take 500 MiB.
-_LIMITS = LLParserLimits(max_lexer_states=20_000, max_grammar_size=100_000, verbose_errors=False)
+# A state takes about 1 KiB, and a string with a `maxLength` makes ten for each of its characters.
+_LIMITS = LLParserLimits(max_lexer_states=100_000, max_grammar_size=100_000, verbose_errors=False)
 
 
 class Grammar:
@@ -82,5 +82,5 @@ def _check(matcher: LLMatcher, what: str) -> None:
     if matcher.is_error():
         # The place is in a text that the user has not written, and later lines quote that text.
         why = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
-        why = "no text meets it" if why.startswith("NoExtension") else why[:300]
+        why = "no text meets it" if why.startswith("NoExtension") else why[:300].rstrip(":.")
         raise GrammarError(f"{what}: {why}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ MOST_BYTES, MOST_DEPTH, MOST_COMBINATIONS, MOST_REMAINDERS = 64 * KiB, 64, 1024,
 # Between two of JSON's tokens. Without a bound, a model that wants to stop writes blanks for ever.
 WHITESPACE = r"[ \t]|\n[ \t]{0,20}"
 _OPTIONS = "x-guidance"
+_ANNOTATIONS = {"title", "description", "default", "examples", "$defs", "definitions", "$schema"}
 
 
 class GrammarError(TiersError):
@@ -43,13 +45,11 @@ def check_schema(schema: Any) -> None:
             f"The digits of the schema's multipleOf values have a common multiple over "
             f"{MOST_REMAINDERS}, which is the limit. Check such numbers after the answer."
         )
-    for members in (each["allOf"] for each in objects if isinstance(each.get("allOf"), list)):
-        counts = (_alternatives(member, schema) for member in members)
-        if len(members) > 1 and math.prod(counts) > MOST_COMBINATIONS:
-            raise GrammarError(
-                f"An allOf of the schema combines its alternatives in over {MOST_COMBINATIONS} "
-                "ways, which is the limit. Merge its members into one."
-            )
+    if max(map(_Merges(schema).combinations, objects), default=0) > MOST_COMBINATIONS:
+        raise GrammarError(
+            f"The schema's allOf, or a $ref beside other keywords, combines alternatives in over "
+            f"{MOST_COMBINATIONS} ways, which is the limit. Write those parts as one."
+        )
 
 
 def check_size(text: str, kind: str) -> None:
@@ -84,20 +84,44 @@ def _digits(step: float) -> int:
     return int(exact.scaleb(max(-int(exact.as_tuple().exponent), 0)))
 
 
-def _alternatives(member: Any, root: Any) -> int:
-    """The most that one `anyOf` or `oneOf` has, in a member or in what that refers to."""
-    most, left, seen = 1, [member], set()
-    while left:
-        for each in _objects(left.pop()):
-            choices = (each.get(keyword) for keyword in ("anyOf", "oneOf"))
-            most = max([most, *(len(own) for own in choices if isinstance(own, list))])
-            if isinstance(pointer := each.get("$ref"), str) and pointer not in seen:
-                seen.add(pointer)
-                left.append(_referred(pointer, root))
-    return most
+class _Merges:
+    """llguidance multiplies out the alternatives of schemas that one value must all meet."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._ways: dict[tuple[int, bool], int] = {}
+
+    def combinations(self, schema: dict[str, Any]) -> int:
+        if len(_listed(schema, "allOf")) > 1:
+            return self._count(schema, True, 0)
+        has_merge = "$ref" in schema and schema.keys() - _ANNOTATIONS != {"$ref"}
+        return self._count(schema, False, 0) if has_merge else 1
+
+    def _count(self, schema: Any, with_parts: bool, depth: int) -> int:
+        """`with_parts` counts those of its properties and items too."""
+        if not isinstance(schema, dict):
+            return 1
+        if depth > MOST_DEPTH:
+            return MOST_COMBINATIONS + 1
+        if (key := (id(schema), with_parts)) not in self._ways:
+            self._ways[key] = 1  # For a schema that refers to itself.
+            count = functools.partial(self._count, with_parts=with_parts, depth=depth + 1)
+            ways = math.prod(map(count, [*_listed(schema, "allOf"), self._referred(schema)]))
+            for keyword in "anyOf", "oneOf":
+                ways *= sum(map(count, _listed(schema, keyword))) or 1
+            if with_parts and isinstance(named := schema.get("properties", {}), dict):
+                ways *= max(map(count, [schema.get("items"), *named.values()]))
+            self._ways[key] = min(ways, MOST_COMBINATIONS + 1)
+        return self._ways[key]
+
+    def _referred(self, schema: dict[str, Any]) -> Any:
+        if not isinstance(pointer := schema.get("$ref"), str):
+            return None
+        found = self._root
+        for key in pointer.split("/")[1:]:
+            found = found.get(key) if isinstance(found, dict) else None
+        return found
 
 
-def _referred(pointer: str, root: Any) -> Any:
-    for key in pointer.split("/")[1:]:
-        root = root.get(key) if isinstance(root, dict) else None
-    return root
+def _listed(schema: dict[str, Any], keyword: str) -> list[Any]:
+    return own if isinstance(own := schema.get(keyword), list) else []

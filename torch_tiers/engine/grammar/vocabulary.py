@@ -19,15 +19,14 @@ _CONTROL = b"\xff"
 class Vocabulary:
     """It encodes with the tokenizer itself. llguidance's own copy would take 100 MiB more."""
 
-    def __init__(self, tokenizer: Any, size: int, end_tokens: Collection[int]) -> None:
-        """`size` is the number of the model's logits."""
+    def __init__(self, tokenizer: Any, end_tokens: Collection[int]) -> None:
         self._backend = backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is None or (spell := _spelling(backend)) is None or not end_tokens:
             raise GrammarError(
                 "Constrained output needs an end token, and a tokenizer that is byte-level BPE or "
                 "SentencePiece. This model has not both. Ask for the form in the prompt."
             )
-        self.size, self.end_tokens = size, sorted(end_tokens)
+        self.end_tokens = sorted(end_tokens)
         self._spell, self._added = spell, backend.get_added_tokens_decoder()
         self.controls = {
             each.content: token
@@ -36,7 +35,8 @@ class Vocabulary:
         }
         """By its text, each token that marks something. A grammar gives it only by name."""
         self._marked = {*self.controls.values(), *end_tokens}
-        spelled = [self._for_parser(token) for token in range(max(size, len(tokenizer)))]
+        count = max(len(tokenizer), max(self._marked) + 1)
+        spelled = [self._for_parser(token) for token in range(count)]
         self._singles = {own[0]: token for token, own in enumerate(spelled) if len(own) == 1}
         source = _Source(spelled, self.end_tokens[0], self._encode)
         self.parser_tokenizer = llguidance.LLTokenizer(
