@@ -1,9 +1,14 @@
 """Tiny models with a tokenizer, and servers for them on loopback."""
 
+import dataclasses
+import http.client
+import json
 import random
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from unittest import mock
 
 import openai
@@ -12,13 +17,14 @@ import torch
 import transformers
 from tiny_models import build_tiny
 
+from torch_tiers.chat.template import ChatTemplate
 from torch_tiers.cli import main
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.sampling import Sampling
 from torch_tiers.engine.scheduler import Scheduler
-from torch_tiers.serving.answers import Service
-from torch_tiers.serving.guard import Limits
+from torch_tiers.serving.guard import Access, Limits
 from torch_tiers.serving.listener import listen, serve, url_of
+from torch_tiers.serving.service import Service, vocabulary_of
 from torch_tiers.serving.worker import Worker
 
 TEMPLATE = (
@@ -62,17 +68,20 @@ def generated(model, ids, count, **options):
 
 
 @contextmanager
-def serving(model, tokenizer, *, context=256, batch=4, queue=8, api_key=None, body_s=60):
+def serving(model, tokenizer, *, context=256, batch=4, queue=8, keys=(), body_s=60, **more):
     """Gives OpenAI's own client."""
     engine, stop = Engine.of(model), threading.Event()
     engine.keep_prefixes()
     worker = Worker(Scheduler(engine, batch), context)
-    service = Service("tiny", worker, tokenizer, Sampling(), random.Random(0))
+    reading = ChatTemplate(tokenizer), vocabulary_of(tokenizer, engine.end_tokens)
+    service = Service("tiny", worker, *reading, Sampling(temperature=0), random.Random(0), **more)
     limits = Limits.of(context=context, batch=batch, queue=queue)
-    limits = Limits(limits.body_bytes, limits.open_requests, body_s)
+    limits = dataclasses.replace(limits, body_s=body_s)
     with listen("127.0.0.1", 0) as listener:
-        client = openai.OpenAI(base_url=url_of(listener), api_key=api_key or "-", max_retries=0)
-        thread = threading.Thread(target=serve, args=(service, listener, limits, api_key, stop))
+        client = openai.OpenAI(base_url=url_of(listener), api_key=(*keys, "-")[0], max_retries=0)
+        thread = threading.Thread(
+            target=serve, args=(service, listener, limits, Access(keys), stop)
+        )
         thread.start()
         try:
             with client:
@@ -82,21 +91,64 @@ def serving(model, tokenizer, *, context=256, batch=4, queue=8, api_key=None, bo
             thread.join()
 
 
-def reply_of_command(model, chat, *flags):
-    """Runs `torch-tiers serve` in this process, for one request."""
+def with_command(model, ask, *flags):
+    """Runs `torch-tiers serve` in this process, until `ask` has done with OpenAI's client."""
 
-    def ask(url, stop):
+    def run(url, stop):
         try:
             with openai.OpenAI(base_url=url, api_key="-", max_retries=0) as client:
-                return client.chat.completions.create(model=str(model), messages=chat)
+                return ask(client)
         finally:
             stop.set()
 
-    def serve_one(service, listener, limits, key, stop):
-        asked.append(pool.submit(ask, url_of(listener), stop))
-        serve(service, listener, limits, key, stop)
+    def serve_one(service, listener, limits, access, stop):
+        asked.append(pool.submit(run, url_of(listener), stop))
+        serve(service, listener, limits, access, stop)
 
     asked = []
     with ThreadPoolExecutor(1) as pool, mock.patch("torch_tiers.serving.listener.serve", serve_one):
         assert main(list(map(str, ["serve", model, "--port", 0, "--context", 64, *flags]))) == 0
     return asked[0].result()
+
+
+def reply_of_command(model, chat, *flags):
+    def ask(client):
+        return client.chat.completions.create(model=str(model), messages=chat)
+
+    return with_command(model, ask, *flags)
+
+
+@contextmanager
+def server_process(model, *flags, **options):
+    """Gives a client, the process, and a dictionary that gets the server's last words."""
+    command = [sys.executable, "-m", "torch_tiers", "serve", model, "--port", 0, "--json", *flags]
+    with subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE, **options) as process:
+        try:
+            url, summary = json.loads(process.stdout.readline())["url"], {}
+            with openai.OpenAI(base_url=url, api_key="-", max_retries=0, timeout=3600) as client:
+                yield client, process, summary
+        finally:
+            process.terminate()
+        summary |= json.loads(process.stdout.read())
+    assert process.returncode == 0
+
+
+def send(client, body, path="/v1/chat/completions", method="POST", **headers):
+    """An open connection whose request has been sent."""
+    connection = http.client.HTTPConnection("127.0.0.1", client.base_url.port, timeout=600)
+    connection.request(method, path, body if isinstance(body, bytes) else json.dumps(body), headers)
+    return closing(connection)
+
+
+def exchange(*arguments, **options):
+    with send(*arguments, **options) as connection:
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
+
+
+def anthropic_client(client, **options):
+    """For the same server as one of OpenAI's."""
+    import anthropic
+
+    url = f"http://127.0.0.1:{client.base_url.port}"
+    return anthropic.Anthropic(base_url=url, max_retries=0, **{"api_key": "-"} | options)

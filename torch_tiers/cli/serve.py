@@ -7,53 +7,42 @@ import importlib.util
 import json
 import os
 import random
+import re
 import signal
 import socket
+from typing import TYPE_CHECKING, Any
 
-from torch_tiers._base.units import format_size
+from torch_tiers._base.units import MiB, format_size
 from torch_tiers.cli import loading, options
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.parser import API_KEY_VARIABLE
 from torch_tiers.cli.terminal import deferred_interrupt
 from torch_tiers.errors import TiersError
 
+if TYPE_CHECKING:  # They import transformers, which is set up first.
+    from torch_tiers.serving.guard import Limits
+    from torch_tiers.serving.service import Service
+
+# What a request may have besides a prompt's text. Base64 makes 11 MiB of the largest picture.
+_TEXTS_BYTES, _PICTURES_BYTES = 2 * MiB, 11 * MiB
+
 
 def run(arguments: argparse.Namespace) -> None:
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "transformers"))):
         raise TiersError('serve needs its extra. Run: pip install "torch-tiers[serve]"')
-    api_key = _api_key(arguments)
+    keys, origins = _api_keys(arguments), [*map(_origin, arguments.cors)]
     keywords = options.model_options(arguments)
     ram_bytes = loading.ram_budget_bytes(keywords)
     options.start_transformers(arguments)
-    from torch_tiers.engine.engine import longest_context
-    from torch_tiers.engine.sampling import Sampling
-    from torch_tiers.serving.answers import Service
-    from torch_tiers.serving.guard import Limits
+    from torch_tiers.serving.guard import Access
     from torch_tiers.serving.listener import is_local, serve, url_of
-    from torch_tiers.serving.worker import Worker
 
     with _listen(arguments) as listener:
-        url, name = url_of(listener), arguments.name or arguments.model
-        if api_key is None and not is_local(listener):
+        url = url_of(listener)
+        if not keys and not is_local(listener):
             complain("warning", f"Anyone who can reach {url} can use it. Set --api-key.")
-        traits = options.traits_of(arguments)
-        tokenizer = traits.tokenizer()
-        keywords |= {"batch": arguments.batch, "context": arguments.context}
-        loaded = loading.load(arguments, traits, keywords)
-        if loaded.model.config.is_encoder_decoder:
-            name = type(loaded.model).__name__
-            raise TiersError(f"{name} is an encoder-decoder, which is not served.")
-        context = min(arguments.context, longest_context(loaded.model) or arguments.context)
-        service = Service(
-            name,
-            Worker(loaded.scheduler(arguments.batch), context),
-            tokenizer,
-            Sampling().updated(arguments),
-            random.Random(arguments.seed),
-            arguments.max_new_tokens,
-            arguments.system,
-        )
-        limits = Limits.of(context=context, batch=arguments.batch, queue=arguments.queue)
+        loaded, service = _load(arguments, keywords | {"batch": arguments.batch}, ram_bytes)
+        name, context = service.name, service.worker.context
         with deferred_interrupt(signal.SIGTERM) as stop:
             _say(
                 f"Serving {name} at {url}, {arguments.batch} at a time in {context} tokens each. "
@@ -61,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
                 {"url": url, "model": name, "batch": arguments.batch, "context": context},
                 arguments,
             )
-            serve(service, listener, limits, api_key, stop)
+            serve(service, listener, _limits(arguments, service), Access(keys, origins), stop)
     peak_bytes = loaded.peak_bytes()
     _say(
         f"Stopped; peak memory {format_size(peak_bytes)} of {format_size(ram_bytes)}",
@@ -70,13 +59,70 @@ def run(arguments: argparse.Namespace) -> None:
     )
 
 
-def _api_key(arguments: argparse.Namespace) -> str | None:
-    key = os.environ.get(API_KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
+def _load(
+    arguments: argparse.Namespace, keywords: dict[str, Any], ram_bytes: int
+) -> tuple[loading.Loaded, Service]:
+    from torch_tiers.cli.encoders import plan_encoders
+    from torch_tiers.serving.service import Service, vocabulary_of
+    from torch_tiers.serving.worker import Worker
+
+    traits = options.traits_of(arguments)
+    template = loading.chat_template(traits)
+    # Like the tokenizers, this is no part of a model's budget.
+    vocabulary = vocabulary_of(template.tokenizer, traits.end_tokens)
+    encoders, keywords = plan_encoders(arguments, keywords, ram_bytes)
+    context = loading.context_of(arguments, keywords)
+    loaded = loading.load(arguments, traits, keywords | {"context": context})
+    if loaded.model.config.is_encoder_decoder:
+        name = type(loaded.model).__name__
+        raise TiersError(f"{name} is an encoder-decoder, which is not served.")
+    service = Service(
+        arguments.name or arguments.model,
+        Worker(loaded.scheduler(arguments.batch), context),
+        template,
+        vocabulary,
+        loaded.sampling(arguments),
+        random.Random(arguments.seed),
+        arguments.max_new_tokens,
+        arguments.system,
+        arguments.reasoning_effort,
+        **{role: each.load(arguments) for role, each in encoders.items()},
+    )
+    return loaded, service
+
+
+def _limits(arguments: argparse.Namespace, service: Service) -> Limits:
+    from torch_tiers.serving.guard import Limits
+
+    extra_bytes = _TEXTS_BYTES if service.embedder or service.reranker else 0
+    return Limits.of(
+        context=service.worker.context,
+        batch=arguments.batch,
+        queue=arguments.queue,
+        extra_bytes=_PICTURES_BYTES if service.template.takes_pictures else extra_bytes,
+    )
+
+
+def _api_keys(arguments: argparse.Namespace) -> list[str]:
+    keys, source = arguments.api_key, "--api-key"
+    if not keys and API_KEY_VARIABLE in os.environ:
+        keys, source = os.environ[API_KEY_VARIABLE].split() or [""], API_KEY_VARIABLE
     # An empty one is more likely an unset variable of the shell than a wish for no key.
-    if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
-        source = API_KEY_VARIABLE if arguments.api_key is None else "--api-key"
+    if not all(key and all("!" <= letter <= "~" for letter in key) for key in keys or ()):
         raise TiersError(f"{source} must be ASCII without spaces, and not empty.")
-    return key
+    return keys or []
+
+
+def _origin(given: str) -> str:
+    """As a browser sends it, since the two are compared letter by letter."""
+    found = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([^/*?#@\s]+)/?", given.lower())
+    if found is None:
+        raise TiersError(
+            f"--cors {given} is no origin. Give a scheme and one host, such as "
+            "https://chat.example.org, and repeat the flag for each."
+        )
+    usual_port = {"http": ":80", "https": ":443"}.get(found[1], "")
+    return f"{found[1]}://{found[2].removesuffix(usual_port)}"
 
 
 def _listen(arguments: argparse.Namespace) -> socket.socket:

@@ -1,1 +1,1 @@
-"""A server with OpenAI's API, for one language model. It needs the extra `serve`."""
+"""A server with the APIs of OpenAI and Anthropic. It needs the extra `serve`."""

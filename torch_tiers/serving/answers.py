@@ -1,205 +1,285 @@
-"""Turns a request into a sequence for the engine, and its text into OpenAI's answer."""
+"""Turns an `Ask` into sequences for the engine, and gives their events to the event loop."""
 
 from __future__ import annotations
 
 import asyncio
-import json
+import contextlib
+import dataclasses
+import functools
 import logging
-import random
-import secrets
 import time
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
-from jinja2 import TemplateError
 
-from torch_tiers.chat.replies import Delta, ReplyParser, hidden_tokens, response_template
-from torch_tiers.chat.reply import End, Reply, stop_strings
-from torch_tiers.chat.text import AnswerText
+from torch_tiers._base.units import KiB, MiB
+from torch_tiers.chat.constraints import grammar_for
+from torch_tiers.chat.events import Call, End, Event, Text, Thought
+from torch_tiers.chat.prompt import Prompt, text_prompt
+from torch_tiers.chat.refusals import ChatError, PromptTooLong
+from torch_tiers.chat.reply import Reply
+from torch_tiers.chat.template import Chat
 from torch_tiers.engine.engine import check_prompt
-from torch_tiers.engine.sampling import Sampling
+from torch_tiers.engine.grammar.matcher import Grammar
+from torch_tiers.engine.grammar.schema import GrammarError
+from torch_tiers.engine.logprobs import TokenLogprob
 from torch_tiers.engine.sequence import Sequence
 from torch_tiers.errors import TiersError
-from torch_tiers.serving.protocol import ChatRequest, CompletionRequest, Refusal
-from torch_tiers.serving.worker import ShutDown, Worker
+from torch_tiers.serving.fields import MOST_CHOICES
+from torch_tiers.serving.refusal import Refusal
+from torch_tiers.serving.service import Ask, Service, check_name
 
 _log = logging.getLogger(__name__)
 # Waking the HTTP thread takes a core from the model, so quick tokens are sent a few at a time.
 _SEND_EVERY_S = 0.025
+# Over all choices of a request.
+MOST_PROMPT_TOKENS, MOST_PROMPT_LOGPROBS = 2**19, 2**17
+_LOGPROB_BYTES = 200
+# What rendering and tokenizing take at a time, for a byte of the request and at most.
+_WORK_BYTES_PER_BYTE, _MOST_WORK_BYTES = 16, 32 * MiB
 
 
-@dataclass(frozen=True)
-class Service:
-    """The model, and what holds where a request says nothing."""
+class Piece(NamedTuple):
+    choice: int
+    event: Event
+    logprobs: list[TokenLogprob]
+    """Those of the tokens since the choice's last piece. The first has the prompt's, if asked."""
 
-    name: str
-    worker: Worker
-    tokenizer: Any
-    sampling: Sampling
-    seeds: random.Random
-    max_tokens: int | None = None
-    system: str | None = None
 
-    def check_name(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            message = f"This server has only the model {self.name!r}."
-            raise Refusal(404, message, param="model", code="model_not_found")
+@dataclass
+class Choice:
+    """One answer to one prompt. The event loop fills its text in, as the pieces come."""
+
+    prompt: Prompt
+    sequence: Sequence = field(init=False)
+    reply: Reply = field(init=False)
+    scored: int = 0
+    """Up to this place, logprobs have gone into pieces."""
+    thought_tokens: int = 0
+    thought: str = ""
+    text: str = ""
+    calls: list[Call] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    end: End = field(init=False)
+
+    def take(self, piece: Piece) -> None:
+        self.logprobs += piece.logprobs
+        if isinstance(event := piece.event, Thought):
+            self.thought += event.text
+        elif isinstance(event, Text):
+            self.text += event.text
+        elif isinstance(event, Call):
+            self.calls.append(event)
+        else:
+            self.end = event
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    answer: int
+    thought: int
 
 
 class Answer:
-    """It is made on the event loop, and raises `Refusal` if the request cannot be answered."""
+    """It is made and read on the event loop. Whatever cannot be answered raises `Refusal`."""
 
-    def __init__(
-        self, service: Service, request: ChatRequest | CompletionRequest, owner: str
-    ) -> None:
+    def __init__(self, service: Service, ask: Ask, owner: str) -> None:
         """Only the requests of one `owner` share prefixes."""
-        service.check_name(request.model)
-        engine, context, tokenizer = (
-            service.worker.scheduler.engine,
-            service.worker.context,
-            service.tokenizer,
-        )
-        self._request, self._is_chat = request, isinstance(request, ChatRequest)
-        tools = template = None
-        if isinstance(request, ChatRequest):
-            if request.tools and request.tool_choice != "none":
-                tools = [tool.model_dump() for tool in request.tools]
-            prompt = _chat_prompt(service, request, tools)
-            if (template := response_template(tokenizer, tools)) is None and tools:
-                message = "This model's chat template has no known form of tool calls. Drop tools."
-                raise Refusal(400, message, param="tools")
-        else:
-            given = request.prompt
-            prompt = tokenizer.encode(given, verbose=False) if isinstance(given, str) else given
-        _check_prompt(prompt, service.worker, "messages" if self._is_chat else "prompt")
-
-        self._parser = ReplyParser(tokenizer, template, prompt, tools)
-        self._events: asyncio.Queue[list[str | End]] = asyncio.Queue()
+        check_name(ask.settings.model, service.name)
+        if ask.count * (1 if isinstance(ask.given, Chat) else len(ask.given)) > MOST_CHOICES:
+            message = f"A request may have {MOST_CHOICES} choices, over all prompts. Split it."
+            raise Refusal(400, message, param="n")
+        with refusing(ask.given_field):
+            ask.constraint.check()  # Now, since the model's thread may be in a long pass.
+        self.service, self.ask, self._owner = service, ask, owner
+        self.choices: list[Choice] = []
+        self._pieces: asyncio.Queue[list[Piece]] = asyncio.Queue()
         self._loop, self._sent_s = asyncio.get_running_loop(), 0.0
-        self._unsent: list[str | End] = []
-        asked = request.max_completion_tokens or request.max_tokens or service.max_tokens
-        most = min(asked or context, context - len(prompt))
-        seed = service.seeds.getrandbits(63) if request.seed is None else request.seed
-        generator = torch.Generator().manual_seed(seed)
-        sampler = engine.sampler(prompt, service.sampling.updated(request), generator)
-        hidden, after = hidden_tokens(tokenizer, template), [] if self._is_chat else prompt
-        text = AnswerText(tokenizer, hidden, [*request.stop, *stop_strings(engine.model)], after)
-        self._reply = Reply(engine, text, most, self._send)
-        self.sequence = Sequence(prompt, len(prompt) + most, sampler, self._reply, owner)
-        self._reason = ""
-        self._head = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": "chat.completion" if self._is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": service.name,
-        }
+        self._unsent: list[Piece] = []
+        self._is_cancelled = False
 
-    async def whole(self) -> dict[str, Any]:
-        deltas = [delta async for some in self._deltas() for delta in some]
-        content, reasoning = (
-            "".join(delta.get(key, "") for delta in deltas)
-            for key in ("content", "reasoning_content")
+    async def start(self, body_bytes: int) -> None:
+        await self.service.worker.call(functools.partial(self._submit, body_bytes))
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        for choice in self.choices:
+            choice.sequence.cancel()
+
+    async def pieces(self) -> AsyncIterator[list[Piece]]:
+        """Those that have come together, until each choice has had its `End`."""
+        left = len(self.choices)
+        while left:
+            for piece in (pieces := await self._pieces.get()):
+                self.choices[piece.choice].take(piece)
+                if isinstance(piece.event, End):
+                    _check_end(piece.event)
+                    left -= 1
+            yield pieces
+
+    async def finish(self) -> None:
+        async for _ in self.pieces():
+            pass
+
+    @property
+    def usage(self) -> Usage:
+        """A prompt counts once, however many answers it has."""
+        firsts = [choice.sequence for choice in self.choices[:: self.ask.count]]
+        written = sum(len(choice.reply.tokens) for choice in self.choices)
+        return Usage(
+            sum(each.prompt_tokens for each in firsts),
+            sum(each.reused for each in firsts),
+            0 if self.ask.max_tokens == 0 else written,
+            sum(choice.thought_tokens for choice in self.choices),
         )
-        message: dict[str, Any] = {"role": "assistant", "content": content}
-        if reasoning:
-            message["reasoning_content"] = reasoning
-        if calls := [call for delta in deltas for call in delta.get("tool_calls", ())]:
-            message["tool_calls"] = [{k: v for k, v in c.items() if k != "index"} for c in calls]
-            message["content"] = content.strip() or None
-        choice = {"message": message} if self._is_chat else {"text": content}
-        return self._head | {"choices": [_choice(choice, self._reason)], "usage": self._usage()}
 
-    async def streamed(self) -> AsyncIterator[str]:
-        """Server-sent events."""
-        head = self._head | ({"object": "chat.completion.chunk"} if self._is_chat else {})
+    def _submit(self, body_bytes: int) -> None:
+        """Runs on the model's thread, as does all below."""
+        service, ask = self.service, self.ask
+        with refusing(ask.given_field):
+            prompts = prompts_of(service, ask, body_bytes)
+            self._check_sizes(prompts)
+            grammar = self._grammar(prompts[0])
+        choices = [Choice(prompt) for prompt in prompts for _ in range(ask.count)]
+        for index, choice in enumerate(choices):
+            self._give_sequence(index, choice, grammar)
+        self.choices = choices
+        if not self._is_cancelled:
+            service.worker.scheduler.waiting += [choice.sequence for choice in choices]
 
-        def chunk(delta: Delta, reason: str | None = None) -> str:
-            choice = {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}
-            return _event(head | {"choices": [_choice(choice, reason)]})
-
-        if self._is_chat:
-            yield chunk({"role": "assistant", "content": ""})
-        try:
-            async for deltas in self._deltas():
-                yield "".join(map(chunk, deltas))
-        except Refusal as refusal:
-            yield _event(refusal.body)
+    def _check_sizes(self, prompts: list[Prompt]) -> None:
+        ask, scheduler = self.ask, self.service.worker.scheduler
+        for prompt in prompts:
+            check_prompt(scheduler.engine.model, prompt.tokens)
+        count = scheduler.engine.logit_count
+        if not all(0 <= token < count for token in ask.logit_bias or ()):
+            message = f"The keys of logit_bias are tokens, and this model's are 0 to {count - 1}."
+            raise Refusal(400, message, param="logit_bias")
+        tokens = ask.count * sum(len(prompt.tokens) for prompt in prompts)
+        if tokens > max(MOST_PROMPT_TOKENS, self.service.worker.context):
+            raise TiersError(
+                f"The prompts of all choices have {tokens} tokens, and the limit is "
+                f"{MOST_PROMPT_TOKENS}. Split the request."
+            )
+        if not ask.scores_prompt:
             return
-        yield chunk({}, self._reason)
-        if (options := self._request.stream_options) and options.include_usage:
-            yield _event(head | {"choices": [], "usage": self._usage()})
-        yield "data: [DONE]\n\n"
+        if (logprobs := tokens * (1 + (ask.alternatives or 0))) > MOST_PROMPT_LOGPROBS:
+            raise TiersError(
+                f"echo would give {logprobs} logprobs, and the limit is {MOST_PROMPT_LOGPROBS}. "
+                "Lower logprobs, or split the request."
+            )
+        longest, most = max(len(each.tokens) for each in prompts), scheduler.most_scored_rows
+        if longest > most and (why := scheduler.runners.why_uncut()):
+            raise TiersError(
+                f"A prompt has {longest} tokens, and at most {most} can get logprobs, since this "
+                f"model takes a prompt in one pass: {why}. Shorten it, or drop echo."
+            )
+        scheduler.room.make_room(logprobs * _LOGPROB_BYTES)
 
-    def _send(self, event: str | End) -> None:
-        """Runs on the model's thread."""
-        self._unsent.append(event)
-        is_due = self._request.stream and time.monotonic() >= self._sent_s + _SEND_EVERY_S
+    def _grammar(self, prompt: Prompt) -> Grammar | None:
+        ask, vocabulary = self.ask, self.service.vocabulary
+        constraint = ask.constraint
+        if constraint.thought_tokens >= self._most_tokens(prompt):
+            constraint = dataclasses.replace(constraint, thought_tokens=0)
+        if not (constraint.binds_answer or constraint.thought_tokens):
+            return None
+        if isinstance(ask.given, Chat) and ask.given.continue_final_message:
+            raise GrammarError("A message that is continued cannot be constrained. Drop its start.")
+        if isinstance(vocabulary, GrammarError):
+            raise GrammarError(str(vocabulary))
+        return grammar_for(vocabulary, prompt, constraint)
+
+    def _most_tokens(self, prompt: Prompt) -> int:
+        context, asked = self.service.worker.context, self.ask.max_tokens
+        # A pass ends with a token even where none is wanted. `_send` drops it.
+        asked = self.service.max_tokens or context if asked is None else max(asked, 1)
+        return min(asked, context - len(prompt.tokens))
+
+    def _give_sequence(self, index: int, choice: Choice, grammar: Grammar | None) -> None:
+        service, ask, prompt = self.service, self.ask, choice.prompt
+        engine, most = service.worker.scheduler.engine, self._most_tokens(prompt)
+        seed = service.seeds.getrandbits(63) if ask.settings.seed is None else ask.settings.seed
+        sampler = engine.sampler(
+            prompt.tokens,
+            service.sampling.updated(ask.settings),
+            torch.Generator().manual_seed((seed + index % ask.count) % 2**64),
+            grammar=grammar,
+            logit_bias=ask.logit_bias,
+        )
+        send, most_calls = functools.partial(self._send, index), None
+        if not ask.constraint.is_parallel:
+            most_calls = 1
+        choice.reply = Reply(engine, prompt, most, send, stops=ask.stops, most_calls=most_calls)
+        choice.sequence = prompt.sequence(most, sampler, choice.reply, self._owner)
+        if ask.alternatives is not None:
+            choice.sequence.keep_logprobs(ask.alternatives, has_prompt=ask.scores_prompt)
+
+    def _send(self, index: int, event: Event) -> None:
+        choice = self.choices[index]
+        if self.ask.max_tokens == 0:
+            if not isinstance(event, End):
+                return
+            event = event if event.error else End("length")
+        if isinstance(event, Thought):
+            choice.thought_tokens = len(choice.reply.tokens)
+        self._unsent.append(Piece(index, event, self._new_logprobs(choice)))
+        is_due = self.ask.settings.stream and time.monotonic() >= self._sent_s + _SEND_EVERY_S
         if is_due or isinstance(event, End):
-            self._loop.call_soon_threadsafe(self._events.put_nowait, self._unsent)
+            self._loop.call_soon_threadsafe(self._pieces.put_nowait, self._unsent)
             self._unsent, self._sent_s = [], time.monotonic()
 
-    async def _deltas(self) -> AsyncIterator[list[Delta]]:
-        """Those that have come together."""
-        event: str | End = ""
-        while isinstance(event, str):
-            *pieces, event = await self._events.get()
-            texts = (each for each in (*pieces, event) if isinstance(each, str))
-            yield [delta for text in texts for delta in self._parser.feed(text)]
-        if isinstance(event.error, ShutDown):
-            raise Refusal(503, "The server is shutting down.")
-        if event.error is not None:
-            _log.error("A request failed.", exc_info=event.error)
-            raise Refusal(500, "The model failed on this request. The server's log has the cause.")
-        yield self._parser.feed(None)
-        has_called = self._parser.has_calls and event.reason == "stop"
-        self._reason = "tool_calls" if has_called else event.reason
-
-    def _usage(self) -> dict[str, Any]:
-        prompt, answer = self.sequence.prompt_tokens, len(self._reply.tokens)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": answer,
-            "total_tokens": prompt + answer,
-            "prompt_tokens_details": {"cached_tokens": self.sequence.reused},
-        }
+    def _new_logprobs(self, choice: Choice) -> list[TokenLogprob]:
+        if (kept := (sequence := choice.sequence).logprobs) is None:
+            return []
+        end = sequence.prompt_tokens if self.ask.max_tokens == 0 else len(sequence.tokens)
+        places, choice.scored = range(choice.scored, end), end
+        return [kept.by_place[place] for place in places if place in kept.by_place]
 
 
-def _choice(fields: dict[str, Any], reason: str | None) -> dict[str, Any]:
-    return {"index": 0, **fields, "logprobs": None, "finish_reason": reason}
+def prompts_of(service: Service, ask: Ask, body_bytes: int) -> list[Prompt]:
+    """It runs on the model's thread, where weights can give way to the work."""
+    make_room_for(service, body_bytes)
+    context, chat = service.worker.context, ask.given
+    if not isinstance(chat, Chat):
+        return [text_prompt(service.template.tokenizer, each, context) for each in chat]
+    if service.system is not None and chat.messages[0]["role"] != "system":
+        opening = {"role": "system", "content": service.system}
+        chat = dataclasses.replace(chat, messages=[opening, *chat.messages])
+    if chat.reasoning_effort is None and chat.enable_thinking is None:
+        chat = dataclasses.replace(chat, reasoning_effort=service.reasoning_effort)
+    return [service.template.prompt(chat, context)]
 
 
-def _event(body: dict[str, Any]) -> str:
-    return f"data: {json.dumps(body)}\n\n"
+def make_room_for(service: Service, body_bytes: int) -> None:
+    if body_bytes > 16 * KiB:  # A budget's margin holds the work on less.
+        nbytes = min(body_bytes * _WORK_BYTES_PER_BYTE, _MOST_WORK_BYTES)
+        service.worker.scheduler.room.make_room(nbytes)
 
 
-def _chat_prompt(service: Service, request: ChatRequest, tools: Any) -> list[int]:
-    if not service.tokenizer.chat_template:
-        message = "This model has no chat template. Use /v1/completions."
-        raise Refusal(400, message, param="messages")
-    messages = [message.model_dump(exclude_none=True) for message in request.messages]
-    if service.system is not None and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": service.system})
-    given = request.chat_template_kwargs
-    options = given.model_dump(exclude_none=True) if given else {}
-    options |= {"add_generation_prompt": True, "tokenizer_kwargs": {"verbose": False}}
+@contextlib.contextmanager
+def refusing(given_field: str) -> Iterator[None]:
+    """What the library finds wrong with a request is the client's error."""
     try:
-        encoded = service.tokenizer.apply_chat_template(messages, tools=tools, **options)
-    except (TemplateError, TypeError, ValueError, LookupError) as error:
-        message = f"The model's chat template does not take these messages: {error}"
-        raise Refusal(400, message, param="messages") from None
-    return encoded["input_ids"]
-
-
-def _check_prompt(prompt: list[int], worker: Worker, param: str) -> None:
-    if len(prompt) >= worker.context:
-        message = (
-            f"The prompt has {len(prompt)} tokens, and the context holds {worker.context} with the "
-            f"answer. Shorten {param}."
-        )
-        raise Refusal(400, message, param=param, code="context_length_exceeded")
-    try:
-        check_prompt(worker.scheduler.engine.model, prompt)
-    except TiersError as error:
+        yield
+    except PromptTooLong as error:
+        raise Refusal(400, str(error), param=given_field, code="context_length_exceeded") from None
+    except ChatError as error:
+        param = given_field if error.field == "messages" else error.field
         raise Refusal(400, str(error), param=param) from None
+    except GrammarError as error:
+        raise Refusal(400, str(error), code="invalid_schema") from None
+    except TiersError as error:
+        raise Refusal(400, str(error), param=given_field) from None
+
+
+def _check_end(end: End) -> None:
+    if isinstance(end.error, Refusal):
+        raise Refusal(end.error.status, str(end.error))
+    if isinstance(end.error, GrammarError):
+        raise Refusal(400, str(end.error), code="invalid_schema")
+    if end.error is not None:
+        _log.error("A request failed.", exc_info=end.error)
+        raise Refusal(500, "The model failed on this request. The server's log has the cause.")

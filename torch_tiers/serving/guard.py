@@ -1,22 +1,24 @@
-"""What every request passes first: the key, and the limits on its size and on how many wait."""
+"""What every request passes first: who may ask, and the limits on size and on how many wait."""
 
 from __future__ import annotations
 
 import asyncio
 import ipaddress
-import json
 import secrets
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from torch_tiers._base.units import KiB, format_size
-from torch_tiers.serving.protocol import Refusal
+from torch_tiers._base.units import KiB, MiB, format_size
+from torch_tiers.serving.refusal import Refusal
 
+HEALTH_PATH = "/health"
 _BODY_BYTES, _BODY_BYTES_PER_TOKEN = 64 * KiB, 32
+_LEAST_HELD_BYTES, _HELD_BODIES = 8 * MiB, 3
+_FEWEST_VALUES, _VALUES_PER_TOKEN = 2**17, 2
 
 
 @dataclass(frozen=True)
@@ -24,55 +26,78 @@ class Limits:
     body_bytes: int
     open_requests: int
     """Those that are being sent, wait or run."""
+    body_values: int
+    """A value of JSON takes many times its text, once it is parsed."""
     body_s: float = 60
 
     @classmethod
-    def of(cls, *, context: int, batch: int, queue: int) -> Limits:
-        """A tokenizer takes far more memory than its text, so the size follows the context."""
-        return cls(_BODY_BYTES + _BODY_BYTES_PER_TOKEN * context, batch + queue)
+    def of(cls, *, context: int, batch: int, queue: int, extra_bytes: int = 0) -> Limits:
+        """The size follows the context. `extra_bytes` are for what is no prompt's text."""
+        body_bytes = _BODY_BYTES + _BODY_BYTES_PER_TOKEN * context + extra_bytes
+        return cls(body_bytes, batch + queue, max(_FEWEST_VALUES, _VALUES_PER_TOKEN * context))
+
+    @property
+    def held_bytes(self) -> int:
+        """For the bodies of all open requests together."""
+        return max(_LEAST_HELD_BYTES, _HELD_BODIES * self.body_bytes)
 
 
-def error_response(refusal: Refusal) -> Response:
-    headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(refusal.status)
-    return Response(json.dumps(refusal.body), refusal.status, headers, "application/json")
+@dataclass(frozen=True)
+class Access:
+    keys: Sequence[str] = ()
+    origins: Sequence[str] = ()
+    """Those of the web pages that may call."""
 
 
 class Guard:
-    """Gives the app a request's `state.body`, and a `state.at_end` stack that always unwinds.
+    """Gives the app a request's `state.body` and `.owner`, and an `.at_end` stack that unwinds.
 
     When the client goes away, the app's work on its request is cancelled.
     """
 
-    def __init__(self, app: ASGIApp, limits: Limits, api_key: str | None, is_local: bool) -> None:
-        self._app, self._limits, self._api_key, self._is_local = app, limits, api_key, is_local
-        self._open_requests = 0
+    def __init__(self, app: ASGIApp, limits: Limits, access: Access, is_local: bool) -> None:
+        self._app, self._limits, self._access, self._is_local = app, limits, access, is_local
+        self._open_requests = self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as at_end:
             try:
-                self._check_sender(Headers(scope=scope))
+                owner = self._check_sender(Headers(scope=scope), scope["path"])
                 if scope["method"] != "GET":
                     self._take_place(at_end)
-                body = await self._read_body(receive) if scope["method"] != "GET" else b""
+                body = await self._read_body(receive, at_end) if scope["method"] != "GET" else b""
             except Refusal as refusal:
-                return await error_response(refusal)(scope, receive, send)
+                return await refusal.response(scope["path"])(scope, receive, send)
             if body is not None:
-                scope["state"] = {"body": body, "at_end": at_end}
+                scope["state"] = {"body": body, "owner": owner, "at_end": at_end}
                 await self._run_while_connected(scope, receive, send)
 
-    def _check_sender(self, headers: Headers) -> None:
-        if self._api_key is not None:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            is_right = secrets.compare_digest(key.encode("latin-1"), self._api_key.encode())
-            if scheme.lower() != "bearer" or not is_right:
+    def _check_sender(self, headers: Headers, path: str) -> str:
+        """Gives its key. If none is set any passes, and different ones still share nothing."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        sent = [bearer] * (scheme.lower() == "bearer") + headers.getlist("x-api-key")[:1]
+        if keys := self._access.keys:
+            sent = [
+                key
+                for key in sent
+                if sum(secrets.compare_digest(key.encode("latin-1"), x.encode()) for x in keys)
+            ]
+            if not sent and path != HEALTH_PATH:
                 message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
                 raise Refusal(401, message, code="invalid_api_key")
         elif self._is_local:
             # A web page can reach loopback too, directly or through a name that it controls.
-            origin = headers.get("origin", "localhost").rpartition("//")[2]
-            if not all(map(_names_loopback, (headers.get("host", "localhost"), origin))):
-                message = "Without --api-key, the Host and Origin of a request must be loopback."
-                raise Refusal(403, message)
+            origin = headers.get("origin", "localhost")
+            is_allowed = origin in self._access.origins or _names_loopback(
+                origin.rpartition("//")[2]
+            )
+            if not (is_allowed and _names_loopback(headers.get("host", "localhost"))):
+                raise Refusal(
+                    403,
+                    "Without --api-key, a request's Host must be loopback, and its Origin must be "
+                    "loopback or named by --cors.",
+                )
+        return sent[0] if sent else ""
 
     def _take_place(self, at_end: ExitStack) -> None:
         if self._open_requests >= (most := self._limits.open_requests):
@@ -84,17 +109,36 @@ class Guard:
     def _leave_place(self) -> None:
         self._open_requests -= 1
 
-    async def _read_body(self, receive: Receive) -> bytes | None:
+    def _hold(self, nbytes: int) -> None:
+        self._held_bytes += nbytes
+
+    def _check_size(self, body: bytearray) -> None:
+        limits = self._limits
+        if len(body) > limits.body_bytes:
+            size = format_size(limits.body_bytes)
+            raise Refusal(413, f"The request is over the limit of {size}. Shorten it.")
+        if self._held_bytes > limits.held_bytes:
+            size = format_size(limits.held_bytes)
+            message = f"The open requests have {size} in all, which is the limit. Try again soon."
+            raise Refusal(429, message, code="rate_limit_exceeded")
+
+    def _check_values(self, body: bytearray) -> None:
+        if sum(map(body.count, b",[{")) > (most := self._limits.body_values):
+            message = f"The request has over {most} commas and brackets, which is the limit."
+            raise Refusal(413, f"{message} Shorten it.")
+
+    async def _read_body(self, receive: Receive, at_end: ExitStack) -> bytes | None:
         """None if the client has gone."""
         body, limits = bytearray(), self._limits
+        at_end.callback(lambda: self._hold(-len(body)))
         try:
             async with asyncio.timeout(limits.body_s):
                 while (message := await receive())["type"] == "http.request":
-                    body += message.get("body", b"")
-                    if len(body) > limits.body_bytes:
-                        size = format_size(limits.body_bytes)
-                        raise Refusal(413, f"The request is over the limit of {size}. Shorten it.")
+                    body += (part := message.get("body", b""))
+                    self._hold(len(part))
+                    self._check_size(body)
                     if not message.get("more_body"):
+                        self._check_values(body)
                         return bytes(body)
         except TimeoutError:
             raise Refusal(408, f"The body did not arrive in {limits.body_s:g} seconds.") from None

@@ -7,10 +7,12 @@ import socket
 import threading
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
-from torch_tiers.serving.answers import Service
 from torch_tiers.serving.app import make_app
-from torch_tiers.serving.guard import Guard, Limits
+from torch_tiers.serving.guard import Access, Guard, Limits
+from torch_tiers.serving.service import Service
 
 _SHUTDOWN_S = 2
 
@@ -37,12 +39,17 @@ def serve(
     service: Service,
     listener: socket.socket,
     limits: Limits,
-    api_key: str | None,
+    access: Access,
     stop: threading.Event,
 ) -> None:
     """Until `stop` is set. The model runs on this thread, which torch's own threads are tied to."""
+    app: ASGIApp = Guard(make_app(service), limits, access, is_local(listener))
+    if access.origins:  # It is outside the guard, since a browser's first question has no key.
+        app = CORSMiddleware(
+            app, access.origins, ("GET", "POST"), ["*"], allow_private_network=True
+        )
     config = uvicorn.Config(
-        Guard(make_app(service), limits, api_key, is_local(listener)),
+        app,
         interface="asgi3",
         lifespan="off",
         ws="none",

@@ -1,39 +1,52 @@
-"""Hands the requests of the HTTP thread to the scheduler, on the thread that runs the model."""
+"""Hands the work of the HTTP thread to the thread that runs the models."""
 
 from __future__ import annotations
 
+import asyncio
+import collections
+import contextlib
 import logging
 import queue
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import torch
 
 from torch_tiers.engine.scheduler import Scheduler
-from torch_tiers.engine.sequence import Sequence
-from torch_tiers.errors import TiersError
+from torch_tiers.serving.refusal import Refusal
 
 _log = logging.getLogger(__name__)
 _STOP_CHECK_S = 0.2
+_Result = TypeVar("_Result")
+_Task = tuple[Callable[[], Any], Future[Any]]
 
 
-class ShutDown(TiersError):
-    """Ends the sequences that are left when the server stops."""
+class ShutDown(Refusal):
+    """Ends the work that is left when the server stops."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "The server is shutting down.")
 
 
 class Worker:
+    """Passes of the language model take turns with other tasks, so one peak never meets another."""
+
     def __init__(self, scheduler: Scheduler, context: int) -> None:
         self.scheduler, self.context = scheduler, context
         self._lock = threading.Lock()  # Guards `_is_closed`, and what is put while it is False.
         self._is_closed = False
-        self._arrivals: queue.SimpleQueue[Sequence] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[_Task] = queue.SimpleQueue()
+        self._tasks: collections.deque[_Task] = collections.deque()
 
-    def submit(self, sequence: Sequence) -> None:
-        """Any thread may. Its `most_tokens` must fit in the context."""
+    async def call(self, function: Callable[[], _Result]) -> _Result:
+        """Runs it between two passes, unless the caller is cancelled first. It may add sequences."""
         with self._lock:
-            if not self._is_closed:
-                return self._arrivals.put(sequence)
-        assert sequence.listener is not None
-        return sequence.listener.end(ShutDown())
+            if self._is_closed:
+                raise ShutDown
+            self._arrivals.put((function, future := Future[_Result]()))
+        return await asyncio.wrap_future(future)
 
     @torch.inference_mode()
     def run(self, stop: threading.Event) -> None:
@@ -42,21 +55,42 @@ class Worker:
         try:
             while not stop.is_set():
                 try:
-                    scheduler.waiting.append(self._arrivals.get(timeout=_STOP_CHECK_S))
-                    with scheduler.working():
-                        while (scheduler.running or scheduler.waiting) and not stop.is_set():
-                            self._take_arrivals()
-                            scheduler.advance()
-                except queue.Empty:
-                    continue
+                    self._take_arrivals(_STOP_CHECK_S)
+                    self._run_tasks()
+                    if scheduler.waiting:
+                        self._run_sequences(stop)
                 except Exception:
                     _log.exception("The open requests have been ended, and the server goes on.")
         finally:
             with self._lock:
                 self._is_closed = True
             self._take_arrivals()
+            for _, future in self._tasks:
+                if future.set_running_or_notify_cancel():
+                    future.set_exception(ShutDown())
             scheduler.give_up(scheduler.running + scheduler.waiting, ShutDown())
 
-    def _take_arrivals(self) -> None:
+    def _run_sequences(self, stop: threading.Event) -> None:
+        scheduler = self.scheduler
+        with scheduler.working():
+            while (scheduler.running or scheduler.waiting) and not stop.is_set():
+                self._take_arrivals()
+                self._run_tasks()
+                scheduler.advance()
+
+    def _run_tasks(self) -> None:
+        """A request has one at a time, so they come to an end."""
+        while self._tasks:
+            function, future = self._tasks.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except Exception as error:
+                    future.set_exception(error)
+
+    def _take_arrivals(self, wait_s: float = 0) -> None:
+        if wait_s:
+            with contextlib.suppress(queue.Empty):
+                self._tasks.append(self._arrivals.get(timeout=wait_s))
         while not self._arrivals.empty():
-            self.scheduler.waiting.append(self._arrivals.get())
+            self._tasks.append(self._arrivals.get())

@@ -16,7 +16,7 @@ MOST_BYTES, MOST_DEPTH, MOST_COMBINATIONS, MOST_REMAINDERS = 64 * KiB, 64, 1024,
 # Between two of JSON's tokens. Without a bound, a model that wants to stop writes blanks for ever.
 WHITESPACE = r"[ \t]|\n[ \t]{0,20}"
 _OPTIONS = "x-guidance"
-_ANNOTATIONS = {"title", "description", "default", "examples", "$defs", "definitions", "$schema"}
+ANNOTATIONS = {"title", "description", "default", "examples", "$defs", "definitions", "$schema"}
 
 
 class GrammarError(TiersError):
@@ -94,7 +94,7 @@ class _Merges:
     def combinations(self, schema: dict[str, Any]) -> int:
         if len(_listed(schema, "allOf")) > 1:
             return self._count(schema, True, 0)
-        has_merge = "$ref" in schema and schema.keys() - _ANNOTATIONS != {"$ref"}
+        has_merge = "$ref" in schema and schema.keys() - ANNOTATIONS != {"$ref"}
         return self._count(schema, False, 0) if has_merge else 1
 
     def _count(self, schema: Any, with_parts: bool, depth: int) -> int:
@@ -106,7 +106,7 @@ class _Merges:
         if (key := (id(schema), with_parts)) not in self._ways:
             self._ways[key] = 1  # For a schema that refers to itself.
             count = functools.partial(self._count, with_parts=with_parts, depth=depth + 1)
-            ways = math.prod(map(count, [*_listed(schema, "allOf"), self._referred(schema)]))
+            ways = math.prod(map(count, [*_listed(schema, "allOf"), referred(schema, self._root)]))
             for keyword in "anyOf", "oneOf":
                 ways *= sum(map(count, _listed(schema, keyword))) or 1
             if with_parts and isinstance(named := schema.get("properties", {}), dict):
@@ -114,13 +114,14 @@ class _Merges:
             self._ways[key] = min(ways, MOST_COMBINATIONS + 1)
         return self._ways[key]
 
-    def _referred(self, schema: dict[str, Any]) -> Any:
-        if not isinstance(pointer := schema.get("$ref"), str):
-            return None
-        found = self._root
-        for key in pointer.split("/")[1:]:
-            found = found.get(key) if isinstance(found, dict) else None
-        return found
+
+def referred(schema: dict[str, Any], root: Any) -> Any:
+    """What its `$ref` points to, or None."""
+    if not isinstance(pointer := schema.get("$ref"), str):
+        return None
+    for key in pointer.split("/")[1:]:
+        root = root.get(key) if isinstance(root, dict) else None
+    return root
 
 
 def _listed(schema: dict[str, Any], keyword: str) -> list[Any]:
