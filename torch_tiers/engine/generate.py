@@ -16,7 +16,8 @@ from torch_tiers._base.code_reach import foreign_in
 from torch_tiers._base.mixins import view_with
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.generate_call import GenerateCall, holds_tokens, why_plain
-from torch_tiers.engine.sampler import Sampler, is_stock
+from torch_tiers.engine.gpu_sampler import sampler_on
+from torch_tiers.engine.sampler import is_stock
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.speculation.speculation import Speculation
 
@@ -103,7 +104,7 @@ class _Ids:
 
     def tensor(self) -> Tensor:
         if self._columns:
-            new = torch.from_numpy(np.array(self._columns).T)
+            new = torch.from_numpy(np.array(self._columns).T).to(self._tensor.device)
             self._tensor, self._columns = torch.cat([self._tensor, new], 1), []
         return self._tensor
 
@@ -114,9 +115,8 @@ def _loop(call: GenerateCall, prompts: Tensor, config: Any, options: dict[str, A
     is_detailed = config.return_dict_in_generate
     scores: Any = () if is_detailed and config.output_scores else None
     raw_logits: Any = () if is_detailed and config.output_logits else None
-    sampler = Sampler(
-        processors, config.do_sample, shows_scores=(scores, raw_logits) != (None, None)
-    )
+    shows_scores = (scores, raw_logits) != (None, None)
+    sampler = sampler_on(prompts.device, processors, config.do_sample, shows_scores=shows_scores)
     callbacks = [*processors, *ends.others, *([] if streamer is None else [streamer.put])]
     is_watched = any(foreign_in(each, "") or isinstance(each, _DELEGATING) for each in callbacks)
     # Samples that no processor, criterion or random stream ties together need not go in step.
@@ -133,7 +133,8 @@ def _loop(call: GenerateCall, prompts: Tensor, config: Any, options: dict[str, A
             tokens = call.next_column()
         else:
             logits = call.logits(ids.tensor)
-            logits = logits.clone() if is_detailed else logits  # It may be a view of many more.
+            if is_detailed:  # It may be a view of many more.
+                logits = logits.to(prompts.device, copy=True)
             tokens = sampler.choose(logits, ids.length, ids.tensor)
         if raw_logits is not None:
             raw_logits += (logits,)
