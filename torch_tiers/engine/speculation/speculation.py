@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_tiers.engine.drafters import Drafter, Node, likeliest, temperature_of
 from torch_tiers.engine.drafters.draft_model import DraftModel
+from torch_tiers.engine.drafters.forced import Forced
 from torch_tiers.engine.drafters.matches import Matches
 from torch_tiers.engine.drafters.runners_up import RunnersUp
 from torch_tiers.engine.drafting import Drafting
@@ -162,7 +163,8 @@ class Speculation:
             learnt = self._memory.of(sequence.teacher)
             # As for prefixes, one call's text serves the next only if the user has asked for that.
             matches = Matches(learnt.texts if self._engine.pool is not None else None)
-            self._own[sequence] = learnt, [matches, RunnersUp(learnt.table), *self.models]
+            forced = [Forced()] if sequence.sampler and sequence.sampler.grammar else []
+            self._own[sequence] = learnt, [matches, RunnersUp(learnt.table), *forced, *self.models]
         return self._own[sequence]
 
     def _plant(self, sequence: Sequence, runners: Runners, costs: Costs) -> Tree:
