@@ -1,5 +1,6 @@
 """Sequences for a scheduler, and what transformers writes for each alone."""
 
+import gc
 import random
 
 import torch
@@ -57,6 +58,10 @@ class Answer:
 def scheduler_of(model, batch=4, speculation=None):
     Engine.of(model).keep_prefixes()
     return Scheduler(Engine.of(model), batch, speculation)
+
+
+def living_sequences():
+    return sum(type(each) is Sequence for each in gc.get_objects())
 
 
 def finish(scheduler):

@@ -1,10 +1,12 @@
 """Guesses save passes, and change no token, no logit and no cache."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import torch
-from answers import Answer, answer, finish, load, scheduler_of, tokens
+from answers import Answer, answer, finish, living_sequences, load, scheduler_of, tokens
 from decoders import FAMILIES, in_steps, pair, undrafted
 from test_generate import DETAILS, MIXTURES, engine, padded, theirs
 
@@ -147,6 +149,25 @@ def test_transformers_ways_of_drafting_run_on_the_engine(option):
     assert torch.equal(undrafted(model).generate(ids, **options, **{option: given}), expected)
     assert engine(model)["runner"] == "native" and count(model, "drafted") > 0
     assert option != "assistant_model" or engine(model)["passes"] < 15
+
+
+@pytest.mark.parametrize("has_draft", [False, True])
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_a_guessed_answer_and_its_cache_die_without_the_collector(has_draft, do_sample):
+    model, draft = pair()
+    options = {"max_new_tokens": 24, "eos_token_id": None, "return_dict_in_generate": True}
+    options |= {"assistant_model": tt.optimize(draft)} if has_draft else {}
+    options |= {"do_sample": True, "temperature": 0.02} if do_sample else {}
+    model.generate(PROMPT, **options)
+    gc.collect()
+    gc.disable()
+    try:
+        before = living_sequences()
+        cache = weakref.ref(model.generate(PROMPT, **options).cache)
+        assert cache() is None and living_sequences() == before
+    finally:
+        gc.enable()
+    assert count(model, "accepted") > 0
 
 
 @pytest.mark.parametrize(("free_rows", "slope"), [(1, 0.8), (16, 0.01)])

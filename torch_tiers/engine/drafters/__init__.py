@@ -21,7 +21,10 @@ _GREEDY_TEMPERATURE = 0.6
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A token that may come. A root is its sequence's last token."""
+    """A token that may come. A root is its sequence's last token.
+
+    It does not know its children: a cycle would keep the sequence's cache alive after its end.
+    """
 
     sequence: Sequence
     token: int
@@ -33,9 +36,13 @@ class Node:
     """By drafter, for the token after it."""
     marks: dict[str, Any] = field(default_factory=dict)
     """What a drafter wants to remember of it."""
-    children: dict[int, Node] = field(default_factory=dict)
     ranked: list[tuple[float, int]] | None = None
     """The chances of its children, from all guesses. None until they are weighed."""
+
+    @property
+    def is_best_child(self) -> bool:
+        ranked = self.parent.ranked if self.parent else None
+        return bool(ranked and ranked[0][1] == self.token)
 
     @property
     def token_before(self) -> int:

@@ -49,9 +49,7 @@ class DraftModel(Drafter):
         end = min(self._longest, runners.rotation.limit(shadow) or self._longest)
         if len(parents) >= MOST_TREE_ROWS - 8 or len(shadow.tokens) + node.depth > end:
             return False
-        is_chain = node.parent.marks[self.name] == len(parents) - 1 and node is _best_child(
-            node.parent
-        )
+        is_chain = node.parent.marks[self.name] == len(parents) - 1 and node.is_best_child
         return runners.native is not None or (is_chain and runners.takes_chains(shadow))
 
     def look_past(self, nodes: list[Node]) -> None:
@@ -105,7 +103,3 @@ class DraftModel(Drafter):
 
     def _known(self, token: int) -> int:
         return min(token, self._vocabulary - 1)
-
-
-def _best_child(node: Node) -> Node | None:
-    return node.children.get(node.ranked[0][1]) if node.ranked else None

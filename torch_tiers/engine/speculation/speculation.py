@@ -114,6 +114,7 @@ class Speculation:
             self._resting = min(self._rest // 4, int(spent_s / (_BEARABLE_SHARE * seconds)))
 
     def forget(self, sequence: Sequence) -> None:
+        self._trees.pop(sequence, None)
         for drafter in self._own.pop(sequence, (None, self.models))[1]:
             drafter.forget(sequence)
 
@@ -175,10 +176,11 @@ class Speculation:
         is_chain, is_random = runners.native is None, temperature_of(sequence) > 0
         depth = 0 if is_chain and not runners.takes_chains(sequence) else end - len(sequence.tokens)
         root = Node(sequence, sequence.tokens[-1])
+        vocabulary = self._vocabulary  # A closure over `self` would make a cycle.
 
         def can_guess(token: int) -> bool:
             # A head may be larger than the embedding, and have ended a remembered text.
-            return token < self._vocabulary and runners.can_guess(token)
+            return token < vocabulary and runners.can_guess(token)
 
         tree = Tree(root, drafters, learnt.acceptance[is_random], depth, is_chain, can_guess)
         if is_random and sequence.sampler is not None and costs.seconds > _SLOW_PASS_S:

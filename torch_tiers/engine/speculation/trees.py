@@ -35,6 +35,12 @@ class Tree:
     nodes: list[Node] = field(default_factory=list)
     """Those that are checked, each after its parent."""
     _times: list[_Times] = field(default_factory=list)
+    _children: dict[tuple[Node, int], Node] = field(default_factory=dict)
+
+    def child(self, node: Node, token: int) -> Node:
+        if (found := self._children.get((node, token))) is None:
+            found = self._children[node, token] = Node(node.sequence, token, node, node.depth + 1)
+        return found
 
     def ask(self, node: Node) -> None:
         for drafter in self.drafters:
@@ -98,9 +104,7 @@ def _choose(trees: list[Tree], times: list[float], most_rows: int) -> float:
         if (rate := expected / times[bisect.bisect_left(WIDTHS, rows + 1)]) > best_rate:
             best_rows, best_rate = rows + 1, rate
         for own, token in tree.ranked(node) if node.depth < tree.most_depth else ():
-            if token not in node.children:
-                node.children[token] = Node(node.sequence, token, node, node.depth + 1)
-            heapq.heappush(waiting, (-chance * own, next(order), tree, node.children[token]))
+            heapq.heappush(waiting, (-chance * own, next(order), tree, tree.child(node, token)))
     for tree in trees:
         tree.nodes = [node for owner, node in taken[:best_rows] if owner is tree]
     return best_rate
