@@ -26,12 +26,21 @@ _OBJECT_BYTES_PER_PARAMETER = 12 * KiB
 
 
 @dataclass(frozen=True)
+class HeadPlan:
+    """A head for multi-token prediction. It is no part of the model, but shares its store."""
+
+    module: Any
+    choice: FormatChoice
+
+
+@dataclass(frozen=True)
 class LoadPlan:
     """How each weight is stored, what the model needs beside them, and what goes on each tier."""
 
     choice: FormatChoice
     footprint: Footprint
     split: BudgetSplit
+    head: HeadPlan | None = None
 
     @classmethod
     def of(cls, choice: FormatChoice, needs: MemoryNeeds, use: Footprint, budget: Budget) -> Self:
@@ -48,6 +57,30 @@ class LoadPlan:
         return self.with_needs(
             activation_bytes=(needs.activation_bytes or 0) + activation_bytes,
             overhead_bytes=needs.overhead_bytes + ram_bytes,
+        )
+
+    def with_head(self, head: HeadPlan, source_name: str, ram_bytes: int) -> LoadPlan:
+        """The same with its weights, and with `ram_bytes` for its work."""
+        needs, choice = self.split.needs, head.choice
+        own = needs_of(head.module, choice.slots, choice.layouts)
+        ram_bytes += len(choice.slots) * _OBJECT_BYTES_PER_PARAMETER
+        file_bytes = choice.file_contents(source_name).file_bytes() if needs.stored_bytes else 0
+        return dataclasses.replace(self, head=head).with_needs(
+            items=needs.items + own.items,
+            small_bytes=needs.small_bytes + own.small_bytes,
+            buffer_bytes=needs.buffer_bytes + own.buffer_bytes,
+            overhead_bytes=needs.overhead_bytes + ram_bytes,
+            stored_bytes=needs.stored_bytes + file_bytes,
+        )
+
+    @property
+    def all_weights(self) -> FormatChoice:
+        """The model's and the head's."""
+        if self.head is None:
+            return self.choice
+        choice, own = self.choice.with_converted(self.head.choice.converted), self.head.choice
+        return dataclasses.replace(
+            choice, slots=choice.slots + own.slots, layouts=choice.layouts | own.layouts
         )
 
     def as_promised(self) -> LoadPlan:
@@ -86,7 +119,7 @@ class LoadPlan:
         planned_stack.install(model, store, dataclasses.replace(plan, pages_cache=not is_plain))
 
     def forecast(self, original_bytes: int, cost: TokenCost | None = None) -> Plan:
-        choice, machine = self.choice, read_machine(self.split.budget)
+        choice, machine = self.all_weights, read_machine(self.split.budget)
         plan = forecast(self.split, machine, choice.format, choice.layouts, original_bytes, cost)
         return dataclasses.replace(plan, chosen=choice.chosen)
 

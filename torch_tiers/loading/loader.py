@@ -52,6 +52,7 @@ def fill(source: LoadSource, model: Any, meter: Meter | None) -> None:
         check_budget(source)
         plan = plan.as_promised()
     plan.split.check()
+    plan = source.add_head(model, plan, is_outline=False)
     # The draft goes first, while the room of the model's weights is free for converting it.
     with source.with_draft(model, meter):
         _put_on_tiers(source, model, plan, meter)
@@ -63,6 +64,10 @@ def _put_on_tiers(source: LoadSource, model: Any, plan: LoadPlan, meter: Meter |
         print(f"torch_tiers: format auto chose {choice.chosen}.", file=sys.stderr)
     if cached := _convert(source, choice) if plan.split.needs.stored_bytes else None:
         plan = dataclasses.replace(plan, choice=choice.with_converted(cached.tensors))
+    if cached and (head := plan.head) is not None:
+        # In an entry of its own, so that the model's serves a load without drafts too.
+        own = head.choice.with_converted(_convert(source, head.choice).tensors)
+        plan = dataclasses.replace(plan, head=dataclasses.replace(head, choice=own))
     is_converted = cached is not None or plan.split.needs.is_saved
     store = place(model, plan, meter, False if is_converted else progress, "Converting")
     if cached is not None:
@@ -73,7 +78,7 @@ def _put_on_tiers(source: LoadSource, model: Any, plan: LoadPlan, meter: Meter |
 def preview(source: LoadSource) -> Plan:
     """What a load would do, without a download of weights."""
     plan, problem = source.foresee(model := source.outline())
-    shown = source.forecast(model, plan)
+    shown = source.forecast(model, source.add_head(model, plan, is_outline=True))
     return dataclasses.replace(shown, fits=False, problem=str(problem)) if problem else shown
 
 

@@ -29,8 +29,10 @@ def place(
     model: Any, plan: LoadPlan, meter: Meter | None, progress: bool | None, title: str
 ) -> Store:
     """Weights that are not converted yet are converted on the way."""
-    choice = plan.choice
+    choice = plan.all_weights
     map_buffers(model, _read)
+    if plan.head is not None:
+        map_buffers(plan.head.module, _read)
     incoming = (_values(slot, choice) for slot in choice.slots)
     total = sum(layout.nbytes for layout in choice.layouts.values())
     with progress_bar(title, total, progress) as advance:

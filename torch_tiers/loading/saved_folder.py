@@ -30,7 +30,13 @@ from torch_tiers.tiers.module.install import move_buffers, set_tensor
 from torch_tiers.tiers.module.materialize import unpacked_in_ram
 from torch_tiers.tiers.module.needs import layouts_in_place, needs_of
 from torch_tiers.tiers.module.save import with_extra_state
-from torch_tiers.tiers.module.weights_file import STORED_NOTES, WEIGHTS_NAME, read_file, read_note
+from torch_tiers.tiers.module.weights_file import (
+    OPTIONAL,
+    STORED_NOTES,
+    WEIGHTS_NAME,
+    read_file,
+    read_note,
+)
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.runtime.store import Store
 
@@ -66,7 +72,9 @@ class SavedFolder(LoadSource):
         buffers = _buffers(module, stored, path)
         states = [(part, _state(stored, name, path)) for name, part in stateful.items()]
         known = {*_tensor_names(module), *stateful}
-        if unknown := [name for name in stored if name not in known]:
+        listed = file.metadata.get(OPTIONAL)
+        optional = tuple(map(str, listed)) if isinstance(listed, list) else ()
+        if unknown := [x for x in stored if x not in known and not x.startswith(optional)]:
             raise _mismatch(path, module, f"it has {unknown[0]}, which the module lacks")
         values = {name: stored[name] for slot in slots for name in slot.names}
         layouts = layouts_in_place(_as_stored(slots, values))

@@ -83,6 +83,10 @@ class LoadSource(ABC):
         is_allowed = self.budget.disk_bytes is None or self.budget.disk_bytes >= file_bytes
         return plan.with_needs(stored_bytes=file_bytes) if is_allowed else plan
 
+    def add_head(self, model: Any, plan: LoadPlan, *, is_outline: bool) -> LoadPlan:
+        """The plan with a head for multi-token prediction, if there is one and it fits."""
+        return plan
+
     def forecast(self, model: Any, plan: LoadPlan) -> Plan:
         """What `tt.plan` shows."""
         originals = (original_values(slot.tensor) for slot in plan.choice.slots)

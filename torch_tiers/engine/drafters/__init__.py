@@ -55,8 +55,15 @@ class Drafter:
     """One that answers at once overrides `guess`. One that needs a pass of its own, `look_past`."""
 
     name: str
-    seconds = 0.0
-    """What a call of `look_past` takes, or 0 without one."""
+
+    @property
+    def seconds(self) -> float:
+        """What a call of `look_past` takes, or 0 without one."""
+        return 0.0
+
+    def seconds_behind(self, sequence: Sequence) -> float:
+        """What looking past its root would take besides, for tokens that were not followed."""
+        return 0.0
 
     def guess(self, node: Node) -> Guesses:
         return {}

@@ -40,6 +40,9 @@ class NativeRunner:
         self.placeholders = whole.placeholders
         self._tables: dict[Sequence, PageTable] = {}
         self._call: OneCall | None = None
+        self.kept_states = 0
+        self.states: dict[Sequence, Tensor] = {}
+        """What the last pass gave the output layer, for the last `kept_states` rows of each part."""
         self._reviews_left = _SETTLING_REVIEWS
         self._modules = [*whole.blocks, whole.head.module]
         self._binding = whole.programs.bind(self._modules)[1]
@@ -110,13 +113,15 @@ class NativeRunner:
     def prompt_rows(self, wanted: int, past: int) -> int:
         return wanted if wanted <= ONE_CALL_ROWS else self.plan(wanted)[0]
 
-    def run(self, parts: list[Rows]) -> Tensor:
+    def run(self, parts: list[Rows], inputs: Tensor | None = None) -> Tensor:
+        """`inputs` take the place of the tokens' embeddings, in a pass of one call."""
         rows = sum([len(part.tokens) for part in parts])
+        assert inputs is None or rows <= ONE_CALL_ROWS
         self._whole.note["fused_calls"] += len(self._whole.blocks)
         stale = [part for part in parts if not self._has_table(part)]
         is_settling = self._reviews_left > 0 and self._call is not None and self._call.is_streamed
         if rows <= ONE_CALL_ROWS and not stale and not is_settling:
-            return self._run_in_one_call(parts, rows)
+            return self._run_in_one_call(parts, rows, inputs)
         self._reviews_left -= 1
         if rows > ONE_CALL_ROWS:
             self._call, self._reviews_left = None, _SETTLING_REVIEWS
@@ -131,7 +136,7 @@ class NativeRunner:
                     self._open_table(part)
             self._room.make_room(nbytes)
             if rows <= ONE_CALL_ROWS:
-                return self._run_in_one_call(parts, rows)
+                return self._run_in_one_call(parts, rows, inputs)
             return self._run_by_blocks(parts, chunk_rows, block_bytes)
 
     def accept(self, trees: list[Rows]) -> None:
@@ -186,19 +191,24 @@ class NativeRunner:
         held = (room_bytes - block_bytes - chunk * chunk_bytes) // self._row_bytes
         return (min(held, wanted), chunk, block_bytes) if held > rows else (rows, rows, 0)
 
-    def _run_in_one_call(self, parts: list[Rows], rows: int) -> Tensor:
+    def _run_in_one_call(self, parts: list[Rows], rows: int, inputs: Tensor | None) -> Tensor:
         tables = [self._tables[part.sequence] for part in parts]
         memory = [table.hold() for table in tables]
         call = self._call
         while call is None or rows > call.x.shape[0] or (held := call.hold()) is None:
             self._call = call = None
-            self._call = call = OneCall(self._whole, self._modules, rows, self._has_layer_inputs)
+            may_embed = inputs is None and not self._has_layer_inputs
+            self._call = call = OneCall(self._whole, self._modules, rows, may_embed)
         extras = None
-        if not call.embeds:
+        if inputs is not None:
+            assert not call.embeds
+            call.x[:rows] = inputs
+        elif not call.embeds:
             x, extras = self._embed(parts)
             call.x[:rows] = x
         logits = call.run(parts, tables, extras, held[0])
         del memory
+        self._keep_states(parts, call.x)
         return self._finish(logits)
 
     def _run_by_blocks(self, parts: list[Rows], chunk_rows: int, block_bytes: int) -> Tensor:
@@ -236,7 +246,15 @@ class NativeRunner:
         head = HeadPass(whole, binding, x, sum(part.wanted for part in parts))
         if len(out := head.aim(head.fields, parts)):
             execute(binding, (Pass * 1)(head.fields), held, ())
+        self._keep_states(parts, x)
         return self._finish(out)
+
+    def _keep_states(self, parts: list[Rows], x: Tensor) -> None:
+        self.states, end = {}, 0
+        for part in parts if self.kept_states else ():
+            end += len(part.tokens)
+            start = end - min(len(part.tokens), self.kept_states)
+            self.states[part.sequence] = self._whole.head.norm(x[None, start:end])[0]
 
     def _is_own(self, piece: Rows, table: PageTable) -> bool:
         """Whether the table is for this pass alone, and so is written a layer at a time."""

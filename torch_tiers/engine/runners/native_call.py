@@ -78,7 +78,7 @@ class OneCall:
     """The embedding, every block and the head, for up to `rows`, while no weight moves."""
 
     def __init__(
-        self, whole: WholeModel, modules: list[nn.Module], rows: int, has_extras: bool
+        self, whole: WholeModel, modules: list[nn.Module], rows: int, may_embed: bool
     ) -> None:
         binding, self._hold = whole.programs.bind(modules)[0].held()
         self._binding, self.is_streamed = binding, bool(binding.streamed)
@@ -91,7 +91,7 @@ class OneCall:
         programs = enumerate(binding.programs[:-1])
         passes = [Pass(each.address, self._batch.address, layer, x, x) for layer, each in programs]
         # A table that is not in memory is read by rows, which only Python does.
-        self._table = None if has_extras else self._bind_table(whole)
+        self._table = self._bind_table(whole) if may_embed else None
         self.embeds = self._table is not None
         if self._table is not None:
             passes.insert(0, Pass(self._table.programs[0].address, self._batch.address, NONE, x, x))

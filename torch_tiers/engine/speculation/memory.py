@@ -6,6 +6,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from torch_tiers.engine.drafters.runners_up import Table
+from torch_tiers.engine.drafters.small_model import Pace
 from torch_tiers.engine.speculation.acceptance import Acceptance
 from torch_tiers.engine.speculation.costs import Costs
 
@@ -27,6 +28,8 @@ class Learnt:
 @dataclass
 class Memory:
     costs: dict[object, Costs] = field(default_factory=dict)
+    paces: dict[str, Pace] = field(default_factory=dict)
+    """Of the model's own draft and head."""
     _owners: dict[str, Learnt] = field(default_factory=dict)
 
     def of(self, owner: str) -> Learnt:

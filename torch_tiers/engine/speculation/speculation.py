@@ -8,20 +8,25 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_tiers._base.notes import notes
 from torch_tiers.engine.drafters import Drafter, Node, likeliest, temperature_of
 from torch_tiers.engine.drafters.draft_model import DraftModel
 from torch_tiers.engine.drafters.forced import Forced
 from torch_tiers.engine.drafters.matches import Matches
+from torch_tiers.engine.drafters.mtp import KEPT_STATES, MtpHead
 from torch_tiers.engine.drafters.runners_up import RunnersUp
-from torch_tiers.engine.drafting import Drafting
+from torch_tiers.engine.drafters.small_model import Pace
+from torch_tiers.engine.drafting import HEAD_NOTE, Drafting
 from torch_tiers.engine.engine import Engine, longest_context
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.runners.choice import Runners
+from torch_tiers.engine.runners.native import NativeRunner
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.engine.speculation import trees
 from torch_tiers.engine.speculation.costs import WIDTHS, Costs
 from torch_tiers.engine.speculation.memory import Learnt, Memory
 from torch_tiers.engine.speculation.trees import Tree
+from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.stamp import Values
 
 # Before any is measured: the rows of a pass that are free, and what each further one adds to it.
@@ -51,8 +56,15 @@ class Speculation:
         self._memory: Memory = engine.drafting
         self._vocabulary = len(model.get_input_embeddings().weight)
         self._longest = longest_context(model) or 1 << 60
-        self.models: list[Drafter] = [] if draft is None else [DraftModel(draft, self._vocabulary)]
-        """The drafters that need passes of their own."""
+        self.models: list[Drafter] = []
+        """The drafters that need passes of their own, but for the head."""
+        if draft is not None:
+            is_own = draft is Drafting.of(model).draft
+            pace = self._memory.paces.setdefault(DraftModel.name, Pace()) if is_own else Pace()
+            self.models.append(DraftModel(draft, self._vocabulary, pace))
+        self._head: MtpHead | None = None
+        self._native: NativeRunner | None = None
+        """The runner whose hidden states the head is given."""
         self.is_named = draft is not None
         self.is_watched = False
         """Whether code of the user's runs between two tokens of one pass."""
@@ -68,6 +80,7 @@ class Speculation:
         self._costs = costs = self._costs_of(runners)
         if costs is None:
             return
+        self._prepare_head(runners.native if isinstance(runners.native, NativeRunner) else None)
         if any(len(part.tokens) > 1 or not part.wanted for part in parts):
             return self._teach(parts, runners)
         if self._resting or len(parts) > WIDTHS[-2] or not costs.seconds:
@@ -104,6 +117,7 @@ class Speculation:
             costs.interrupt()
         else:
             costs.add(rows, seconds)
+        self._feed_head(parts)
         for part in parts if is_prompt or self._trees else ():
             self._learn_from(part, logits.numpy()[row : (row := row + part.wanted)])
         if self._trees:
@@ -117,6 +131,33 @@ class Speculation:
         self._trees.pop(sequence, None)
         for drafter in self._own.pop(sequence, (None, self.models))[1]:
             drafter.forget(sequence)
+        if self._head is not None:
+            self._head.forget(sequence)
+
+    def _prepare_head(self, native: NativeRunner | None) -> None:
+        """A change to the model gives it a new runner, and may concern the head too."""
+        if native is self._native and (self._head is None or self._head.is_current()):
+            return
+        self._native, self._head, model = native, None, self._engine.model
+        if native is None or (head := Drafting.of(model).head) is None:
+            return
+        pace = self._memory.paces.setdefault(MtpHead.name, Pace())
+        try:
+            self._head = MtpHead(head.model, model, self._vocabulary, pace)
+        except NotFusable as reason:
+            notes(model)[HEAD_NOTE] = f"not used: {reason}"
+        else:
+            notes(model)[HEAD_NOTE], native.kept_states = "in use", KEPT_STATES
+
+    def _feed_head(self, parts: list[Rows]) -> None:
+        if self._head is None or self._native is None:
+            return
+        for part in parts:
+            # There are none if the model's own code has run this pass.
+            states, count = self._native.states.pop(part.sequence, None), len(part.tokens)
+            if part.parents and states is not None:
+                count = len(states := states[part.path(part.sequence.accepted)])
+            self._head.follow(part.sequence, states, count)
 
     def _costs_of(self, runners: Runners) -> Costs | None:
         """None where guesses could change a result, unless the user has named a draft."""
@@ -170,6 +211,7 @@ class Speculation:
 
     def _plant(self, sequence: Sequence, runners: Runners, costs: Costs) -> Tree:
         learnt, drafters = self._drafters_of(sequence)
+        drafters = drafters if self._head is None else [*drafters, self._head]
         end = min(
             sequence.most_tokens - 1, self._longest, runners.rotation.limit(sequence) or 1 << 60
         )

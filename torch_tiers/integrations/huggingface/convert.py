@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch_tiers._base.paths import PathLike, names_gguf
 from torch_tiers.checkpoints.lazy_tensor import values_for
+from torch_tiers.errors import FormatError, TiersWarning
+from torch_tiers.integrations.huggingface import mtp
 from torch_tiers.integrations.huggingface.export import as_floats, write_folder
 from torch_tiers.integrations.huggingface.loader import LoadRequest
 from torch_tiers.integrations.peft.adapter import Adapter
@@ -115,6 +118,11 @@ def _convert(
             tensors[name] = TensorToWrite(values, layout)
         else:
             aliases[name] = first[id(tensor)]
+    try:
+        tensors |= mtp.converted_tensors(request.source, model, choice, request.keeps_quantized)
+    except FormatError as reason:
+        message = f"The head for multi-token prediction is left out, since {reason}."
+        warnings.warn(message, TiersWarning, stacklevel=4)
     contents = FileContents(tensors, aliases, {**origin, **note})
     if file is not None:
         return file.write(model, contents, options.progress)

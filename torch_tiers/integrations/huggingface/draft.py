@@ -93,6 +93,7 @@ def options_for_draft(main: LoadOptions) -> LoadOptions:
         context=main.context,
         prompt_cache=main.prompt_cache and PromptCache(),
         optimize=main.optimize,
+        speculate=False,
         progress=main.progress,
         hf_options=hf_options | {"dtype": main.asked_dtype},
     )

@@ -22,10 +22,11 @@ from torch_tiers._base.progress import progress_bar
 from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
 from torch_tiers.integrations import model_methods, trainer_tokenizer
-from torch_tiers.integrations.huggingface import side_files
+from torch_tiers.integrations.huggingface import mtp, side_files
 from torch_tiers.integrations.huggingface.source import file_names
 from torch_tiers.integrations.huggingface.source.file_names import CONFIG, FLOAT_WEIGHTS, SHARDS
 from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.source.mtp_names import MtpNames
 from torch_tiers.integrations.huggingface.traits import Traits, resolve_traits
 from torch_tiers.integrations.peft import recording
 from torch_tiers.quant import parameters
@@ -34,7 +35,12 @@ from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import WeightTensor, weight_of
 from torch_tiers.storage import staged_folder, sweep
 from torch_tiers.tiers.module.save import contents_of, named_tensors
-from torch_tiers.tiers.module.weights_file import WEIGHTS_NAME, FileContents, TensorToWrite
+from torch_tiers.tiers.module.weights_file import (
+    OPTIONAL,
+    WEIGHTS_NAME,
+    FileContents,
+    TensorToWrite,
+)
 
 _INDEX = "model.safetensors.index.json"
 _TRAINER_STATE = "trainer_state.json"
@@ -60,14 +66,18 @@ def save_model(
     _check_adapters(model, as_path(folder))
     source_name = model.config.name_or_path or None
     if packed:
-        contents = contents_of(named_tensors(model), model, source_name)
+        contents = contents_of(named_tensors(model) | mtp.loaded_tensors(model), model, source_name)
     else:
-        contents = as_floats(model, contents_of(model.state_dict(keep_vars=True), model), {})
+        contents = as_floats(model, contents_of(_state_and_head(model), model), {})
     trained = _trained(model, as_path(folder)) if packed and for_trainer else None
     if tokenizer is None and not side_files.has_users_tokenizer(as_path(folder)):
         tokenizer = trainer_tokenizer.of(model)
     traits = _traits_of(model, tokenizer)
     write_folder(model, contents, folder, traits, model.dtype, packed, False, trained)
+
+
+def _state_and_head(model: Any) -> dict[str, torch.Tensor]:
+    return {**model.state_dict(keep_vars=True), **mtp.loaded_tensors(model)}
 
 
 def _check_adapters(model: Any, folder: Path) -> None:
@@ -127,7 +137,7 @@ def save_gguf(model: Any, path: PathLike, tokenizer: Any = None) -> None:
     weight = next(filter(None, map(weight_of, model.parameters())), None)
     if weight is not None and model.device.type == "cpu":
         weight.blob.make_room(file.vocabulary_bytes)
-    file.write(model, contents_of(model.state_dict(keep_vars=True), model), False)
+    file.write(model, contents_of(_state_and_head(model), model), False)
 
 
 def as_floats(
@@ -144,7 +154,9 @@ def as_floats(
     tensors = {}
     for name, entry in {**contents.tensors, **twins}.items():
         tensor = entry.tensor
-        if name in is_parameter and tensor.dtype in FLOAT_FORMATS and tensor.numel():
+        # A head's weights are no parameters of the model.
+        is_weight = name in is_parameter or entry.layout or weight_of(tensor)
+        if is_weight and tensor.dtype in FLOAT_FORMATS and tensor.numel():
             layout = Layout.of(tensor.shape, FLOAT_FORMATS[dtypes.get(name) or _own_dtype(entry)])
             entry = dataclasses.replace(entry, layout=layout)
         tensors[name] = entry
@@ -188,6 +200,11 @@ def write_folder(
     is_in_place = traits.source is not None and Path(traits.source.name) == folder
     with_tokenizer = replaces_model or is_in_place or not _has_outgrown_tokenizer(model, traits)
     config = _config_of(model, traits, dtype, contents.version if packed else None)
+    if (head := MtpNames.of(config)).is_among(contents.tensors):
+        setattr(config.get_text_config(), head.setting, 1)
+        contents = dataclasses.replace(
+            contents, metadata={**contents.metadata, OPTIONAL: [*head.starts.values()]}
+        )
     with staged_folder(folder, last, [*map(glob.escape, stale)]) as staging:
         copied = side_files.write_side_files(traits, staging, kept, with_tokenizer)
         # Not `save_pretrained`, which may leave out the name of the weights.

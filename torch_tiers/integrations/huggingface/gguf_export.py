@@ -20,6 +20,7 @@ from torch_tiers.integrations.huggingface.gguf.config import architecture_of, wr
 from torch_tiers.integrations.huggingface.gguf.config_check import check_config
 from torch_tiers.integrations.huggingface.gguf.generation import sampling_keys, with_ends
 from torch_tiers.integrations.huggingface.gguf.links import Link
+from torch_tiers.integrations.huggingface.gguf.mtp import head_links, with_head
 from torch_tiers.integrations.huggingface.gguf.tensor_names import HEAD, Links
 from torch_tiers.integrations.huggingface.gguf.tensors_out import Outgoing, can_hold, type_keys
 from torch_tiers.integrations.huggingface.gguf.vocabulary_keys import (
@@ -29,6 +30,7 @@ from torch_tiers.integrations.huggingface.gguf.vocabulary_keys import (
     tokenizer_keys,
 )
 from torch_tiers.integrations.huggingface.source import file_names
+from torch_tiers.integrations.huggingface.source.mtp_names import MtpNames
 from torch_tiers.integrations.huggingface.source.tokenizer import NoTokenizer
 from torch_tiers.integrations.huggingface.traits import Traits
 from torch_tiers.memory.heap import trim_heap
@@ -79,7 +81,12 @@ class GgufExport:
     def write(self, model: Any, contents: FileContents, progress: bool | None) -> FileContents:
         """Returns the weights as the file has them."""
         keys, settings = self._settings(model)
-        weights = self._outgoing(contents, settings)
+        links = self.links
+        if (names := MtpNames.of(model.config)).is_among(contents.tensors):
+            of_head = head_links(self.architecture, model.config.get_text_config())
+            links = links | {names.stored(name): link for name, link in of_head.items()}
+            keys = with_head(keys, self.architecture)
+        weights = self._outgoing(contents, links, settings)
         total_bytes = sum(weight.nbytes for weight in weights)
         keys |= {"general.type": "model", **type_keys(weights)}
         keys |= self._vocabulary(model.config.get_text_config().vocab_size)
@@ -147,7 +154,7 @@ class GgufExport:
             return None
 
     def _outgoing(
-        self, contents: FileContents, settings: Mapping[str, torch.Tensor]
+        self, contents: FileContents, links: Links, settings: Mapping[str, torch.Tensor]
     ) -> list[Outgoing]:
         """`settings` are the tensors that stand for parts of the config."""
         entries = dict(contents.tensors)
@@ -156,7 +163,7 @@ class GgufExport:
             if not (is_head and self.architecture.can_tie):
                 entries[alias] = entries[name]
         vectors = (Link((name,), is_matrix=False, is_packable=False) for name in settings)
-        links = {**{link.names[0]: link for link in vectors}, **self.links}
+        links = {**{link.names[0]: link for link in vectors}, **links}
         entries |= {name: TensorToWrite(tensor) for name, tensor in settings.items()}
         return [
             Outgoing.of(name, link, entries[name].tensor, entries[name].layout)

@@ -21,7 +21,7 @@ from torch_tiers.engine import drafting
 from torch_tiers.errors import BudgetError, FormatError, TiersError
 from torch_tiers.fusion.optimize import optimize_module
 from torch_tiers.integrations import distributed
-from torch_tiers.integrations.huggingface import draft, patches
+from torch_tiers.integrations.huggingface import draft, mtp, patches
 from torch_tiers.integrations.huggingface.calibrate.calibrator import Calibrator, targets_of
 from torch_tiers.integrations.huggingface.load.expert_tensors import note_importer
 from torch_tiers.integrations.huggingface.load.model_plan import plan_load, token_cost
@@ -262,6 +262,9 @@ class LoadRequest(TransformersSource):
         files = folder.glob("adapter_model.*")
         return plan.with_reserve(ram_bytes=sum(file.stat().st_size for file in files))
 
+    def add_head(self, model: Any, plan: LoadPlan, *, is_outline: bool) -> LoadPlan:
+        return mtp.planned(self.source, self.options, model, plan, is_outline=is_outline)
+
     def uncached(self, choice: FormatChoice) -> Set[str]:
         return frozenset() if self.saved_note is None else choice.layouts.keys()
 
@@ -276,6 +279,7 @@ class LoadRequest(TransformersSource):
         hub_options = {k: v for k, v in self.source.repository.options.items() if k != "token"}
         notes(model)["source"] = {"name": self.name, **hub_options}
         super().finish(model, store, plan)
+        mtp.attach(model, plan)
 
     def result(self, model: Any) -> Any:
         self._add_adapter(model)

@@ -10,7 +10,7 @@ import transformers
 from torch_tiers.checkpoints.packed import QUANT_METHOD
 from torch_tiers.integrations import model_methods
 from torch_tiers.integrations.bitsandbytes import was_taken_over
-from torch_tiers.integrations.huggingface import experts, on_gpu, scoring
+from torch_tiers.integrations.huggingface import experts, mtp, on_gpu, scoring
 from torch_tiers.integrations.huggingface.export import SavePretrained
 from torch_tiers.integrations.peft import recording
 
@@ -22,6 +22,7 @@ def apply(module: torch.nn.Module) -> None:
             recording.adapt(model, module)
             SavePretrained.install(model)
             on_gpu.adapt(model)
+            mtp.drop_if_left_behind(model)
     experts.adopt(module)
     model_methods.adapt(module)
 

@@ -24,6 +24,8 @@ from torch_tiers.storage import Entry, Extent, StoredFile, StoredWriter, stored_
 WEIGHTS_NAME = "tiers.safetensors"
 STORED_NOTES = {"chosen": str, "calibration": dict}
 """The notes on a conversion that a file keeps if there are any, and the type of each."""
+OPTIONAL = "optional"
+"""In the metadata, the starts of the names of tensors that a module need have no place for."""
 
 _PIECE_BYTES = 2 * MiB
 _DESCRIPTION_BYTES = 256

@@ -26,6 +26,7 @@ from torch_tiers.checkpoints.lazy_tensor import LazyTensor, dropping_writes
 from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
 from torch_tiers.integrations.huggingface.source.model_class import choose_class, named_class
 from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.source.mtp_names import MtpNames
 from torch_tiers.integrations.huggingface.source.repository import one_line
 from torch_tiers.loading.config_sizes import check_sizes, check_weight_count
 from torch_tiers.tiers.module.install import set_tensor
@@ -104,6 +105,10 @@ def fill(
     if tensors is None and (source.packed or source.gguf):
         tensors = source.tensors()
     stored = source.tensors() if tensors is None else tensors
+    if (names := MtpNames.of(model.config)).is_declared(model.config):
+        rest, head = names.split(stored)
+        # A model with code of its own may hold its head itself.
+        stored = rest if head and not names.is_among(model.state_dict()) else stored
     with building():
         ties = _tied_groups(model)
         if tensors is None and source.importer.inputs_last:
@@ -150,6 +155,15 @@ def building() -> Iterator[None]:
             logging.set_tqdm_hook(previous)
 
 
+@contextlib.contextmanager
+def constructing(model_class: Any, dtype: torch.dtype, config: Any) -> Iterator[None]:
+    """Modules that are made in this block are on `meta`."""
+    with contextlib.ExitStack() as stack:
+        for context in transformers_private.construction_contexts(model_class, dtype, config):
+            stack.enter_context(context)
+        yield
+
+
 def _construct(source: Source, dtype: torch.dtype, model_class: Any) -> Any:
     """The model on `meta`, its declared ties not yet made."""
     if dtype not in _MODEL_DTYPES:
@@ -160,9 +174,7 @@ def _construct(source: Source, dtype: torch.dtype, model_class: Any) -> Any:
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype
-    with contextlib.ExitStack() as stack:
-        for context in transformers_private.construction_contexts(chosen, dtype, config):
-            stack.enter_context(context)
+    with constructing(chosen, dtype, config):
         try:
             model = chosen(config, **source.model_arguments)
         # Each constructor objects in its own way to a config that it cannot use.
