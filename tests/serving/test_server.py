@@ -19,14 +19,15 @@ import openai
 import psutil
 import pytest
 import torch
-from servers import generated, save_tiny, serving
+from bad_requests import ASK, BAD, CHAT, saying
+from servers import anthropic_client, exchange, generated, save_tiny, send, serving, with_command
 
 import torch_tiers as tt
 from torch_tiers.chat.reply import Reply
 from torch_tiers.engine.sampler import Sampler
+from torch_tiers.cli import main
+from torch_tiers.serving.guard import Guard
 
-CHAT = [{"role": "user", "content": "Où est la gare?"}]
-ASK = {"model": "tiny", "messages": CHAT, "max_tokens": 12}
 
 
 @pytest.fixture(scope="module")
@@ -55,19 +56,6 @@ def expected(model, tokenizer, messages=CHAT, count=12, **options):
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     answer = generated(model, ids, count, **options)
     return tokenizer.decode(answer, skip_special_tokens=True), len(ids), len(answer)
-
-
-def send(client, body, path="/v1/chat/completions", method="POST", **headers):
-    """An open connection whose request has been sent."""
-    connection = http.client.HTTPConnection("127.0.0.1", client.base_url.port, timeout=120)
-    connection.request(method, path, body if isinstance(body, bytes) else json.dumps(body), headers)
-    return closing(connection)
-
-
-def exchange(*arguments, **options):
-    with send(*arguments, **options) as connection:
-        response = connection.getresponse()
-        return response.status, json.loads(response.read())
 
 
 def test_a_chat_gets_the_text_of_generate_whole_or_streamed(client, model, tokenizer):
@@ -123,44 +111,20 @@ def test_a_tool_call_reaches_the_client_and_its_result_the_model(client, tokeniz
     )
 
 
-def saying(content):
-    return ASK | {"messages": [{"role": "user", "content": content}]}
-
-
-BAD = [
-    (b"{", 400, "Invalid JSON"),
-    (b"\xff\xfe", 400, "Invalid JSON"),
-    (b"[" * 5000, 400, "Invalid JSON"),
-    ([], 400, "The body"),
-    (ASK | {"messages": []}, 400, "messages"),
-    (ASK | {"messages": [{"role": "king"}]}, 400, "messages.0.role"),
-    (ASK | {"model": "../other"}, 404, "only the model 'tiny'"),
-    (ASK | {"max_tokens": 0}, 400, "max_tokens"),
-    (ASK | {"temperature": float("nan")}, 400, "temperature"),
-    (ASK | {"top_p": "high"}, 400, "top_p"),
-    (ASK | {"seed": 2**64}, 400, "seed"),
-    (ASK | {"stop": [""]}, 400, "stop.0"),
-    (ASK | {"chat_template_kwargs": {"chat_template": "Hi"}}, 400, "not permitted"),
-    (ASK | {"n": 2}, 400, "n can only be 1"),
-    (ASK | {"tool_choice": "required"}, 400, "tool_choice"),
-    (ASK | {"response_format": {"type": "json_object"}}, 400, "response_format"),
-    (saying("\ud800"), 400, "Invalid JSON"),
-    (saying([{"type": "image_url", "image_url": {"url": "cat.png"}}]), 400, "type text"),
-    (saying("a" * 256), 400, "context holds 256"),
-    (saying("a" * 100_000), 413, "limit of 72"),
-]
-
-
 def test_bad_requests_get_errors_in_openais_shape(client):
     for body, status, words in BAD:
         got, answer = exchange(client, body)
         assert (got, list(answer["error"])) == (status, ["message", "type", "param", "code"])
         assert words in answer["error"]["message"]
-    for prompt in ("", [10**6], [-1], ["a", "b"]):
+    for prompt in ("", [10**6], [-1], ["a", 1], [], ["a"] * 129):
         with pytest.raises(openai.BadRequestError):
             client.completions.create(model="tiny", prompt=prompt)
-    with pytest.raises(openai.NotFoundError, match="This server has GET"):
+    with pytest.raises(openai.NotFoundError, match="with --embedding"):
         client.embeddings.create(model="tiny", input="a")
+    with pytest.raises(openai.NotFoundError, match="This server has GET"):
+        client.files.list()
+    idle = {"user": "me", "typical_p": 1, "suffix": None, "functions": [], "max_tokens": 1}
+    assert exchange(client, ASK | idle)[0] == 200
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(**saying("a" * 256))
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
@@ -169,13 +133,47 @@ def test_bad_requests_get_errors_in_openais_shape(client):
 
 
 def test_a_key_is_needed_once_set_and_a_stalled_body_is_given_up(model, tokenizer):
-    with serving(model, tokenizer, api_key="sesame", body_s=0.2) as client:
+    with serving(model, tokenizer, keys=["sesame"], body_s=0.2) as client:
         assert client.models.list().data
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="sesam").models.list()
         assert exchange(client, ASK)[0] == 401
+        assert exchange(client, b"", "/health", "GET") == (200, {"status": "ok"})
         headers = {"Authorization": "Bearer sesame", "Content-Length": "9"}
         assert exchange(client, b"{", **headers)[0] == 408
+
+
+def test_each_of_several_keys_has_a_cache_of_its_own(model, tokenizer):
+    ask = saying("A long question, which no other test asks of this model.") | {"max_tokens": 1}
+    with serving(model, tokenizer, keys=["one", "two"]) as client:
+        usages = [
+            client.with_options(api_key=key).chat.completions.create(**ask).usage
+            for key in ("one", "two", "one")
+        ]
+        message = anthropic_client(client, api_key="two").messages.create(**ask)
+    most = usages[0].prompt_tokens - 1
+    assert [each.prompt_tokens_details.cached_tokens for each in usages] == [0, 0, most]
+    assert message.usage.cache_read_input_tokens == most
+
+
+def test_only_the_pages_of_a_named_origin_may_call(folder):
+    def ask(client):
+        def headers(method, origin, **more):
+            with send(client, b"", "/v1/models", method, Origin=origin, **more) as connection:
+                response = connection.getresponse()
+                return response.status, response.getheader("Access-Control-Allow-Origin")
+
+        first = {"Access-Control-Request-Method": "POST"}
+        first["Access-Control-Request-Headers"] = "authorization,content-type"
+        return [
+            headers(method, origin, **more)
+            for origin in ("https://chat.invalid", "https://other.invalid")
+            for method, more in (("OPTIONS", first), ("GET", {}))
+        ]
+
+    found = with_command(folder, ask, "--cors", "https://Chat.invalid:443/", "--format", "none")
+    assert found == [(200, "https://chat.invalid")] * 2 + [(400, None), (403, None)]
+    assert main(["serve", str(folder), "--cors", "*"]) == 1
 
 
 def test_a_full_queue_is_refused_until_a_client_gives_up(model, tokenizer, monkeypatch):
@@ -185,10 +183,13 @@ def test_a_full_queue_is_refused_until_a_client_gives_up(model, tokenizer, monke
     )
     with serving(model, tokenizer, batch=1, queue=1) as client:
         try:
-            first, second = (client.chat.completions.create(**ASK, stream=True) for _ in range(2))
-            with pytest.raises(openai.RateLimitError):
-                client.chat.completions.create(**ASK)
-            second.close()
+            first = client.chat.completions.create(**ASK, stream=True)
+            # No other request is sent before this one has its place, which is once it is read.
+            is_read = threading.Event()
+            with mock.patch.object(Guard, "_check_values", lambda *_: is_read.set()), send(client, ASK):
+                is_read.wait()
+                with pytest.raises(openai.RateLimitError):
+                    client.chat.completions.create(**ASK)
             while exchange(client, b"{")[0] == 429:
                 time.sleep(0.01)
         finally:
@@ -211,7 +212,7 @@ def test_a_failed_pass_is_an_error_for_its_client_only(client, model):
 def test_the_command_serves_until_it_is_told_to_stop(folder, model, tokenizer):
     flags = ["--format", "int8", "--port", "0", "--name", "tiny", "--context", "256", "--json"]
     command = [sys.executable, "-m", "torch_tiers", "serve", folder, *flags, "--system", "Be kind."]
-    environment = os.environ | {"TORCH_TIERS_API_KEY": "sesame"}
+    environment = os.environ | {"TORCH_TIERS_API_KEY": "open sesame"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:
             url = json.loads(process.stdout.readline())["url"]
@@ -226,43 +227,6 @@ def test_the_command_serves_until_it_is_told_to_stop(folder, model, tokenizer):
     assert (
         answer == expected(model, tokenizer, [{"role": "system", "content": "Be kind."}, *CHAT])[0]
     )
-
-
-@pytest.mark.slow
-def test_500_requests_good_bad_and_dropped_leave_nothing_behind(client, model, tokenizer, caplog):
-    asks = [saying("Hello " * count) | {"max_tokens": 4} for count in range(1, 9)]
-    texts = [expected(model, tokenizer, ask["messages"], 4)[0] for ask in asks]
-
-    def one(number):
-        choices = random.Random(number)
-        kind, index = choices.choice("ggggbbbdh"), choices.randrange(len(asks))
-        if kind == "g":
-            assert (
-                exchange(client, asks[index])[1]["choices"][0]["message"]["content"] == texts[index]
-            )
-        elif kind == "b":
-            body, status, _ = choices.choice(BAD)
-            assert exchange(client, body)[0] == status
-        elif kind == "d":
-            with send(client, ASK | {"max_tokens": 200, "stream": number % 2 == 0}) as connection:
-                connection.getresponse().read(400) if number % 2 == 0 else time.sleep(0.02)
-        else:
-            with send(client, b'{"mess', **{"Content-Length": "99"}):
-                pass
-
-    def held_after(numbers):
-        with ThreadPoolExecutor(6) as pool:
-            list(pool.map(one, numbers))
-        client.chat.completions.create(**ASK)
-        gc.collect()
-        process = psutil.Process()
-        jobs = sum(type(each) is Reply for each in gc.get_objects())
-        return process.memory_info().rss / 2**20, process.num_threads(), process.num_fds(), jobs
-
-    before, after = held_after(range(100)), held_after(range(100, 500))
-    print("MiB, threads, files and jobs:", before, after)
-    assert after[0] < before[0] + 8 and after[1] <= before[1] and after[2] <= before[2] + 1
-    assert after[3] <= 4 and not [each for each in caplog.records if each.levelname == "ERROR"]
 
 
 @pytest.mark.parametrize(

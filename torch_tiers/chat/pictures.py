@@ -119,9 +119,7 @@ def opened(data: bytes) -> Any:
             picture = Image.alpha_composite(white, picture.convert("RGBA"))
         return picture if picture.mode == "RGB" else picture.convert("RGB")
     except Image.DecompressionBombError as error:
-        raise ChatError(
-            f"A picture has more than {MOST_PIXELS:,} pixels. Scale it down."
-        ) from error
+        raise ChatError(f"A picture has more than {MOST_PIXELS:,} pixels. Scale it down.") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         kinds = f"{', '.join(_KINDS[:-1])} or {_KINDS[-1]}"
         raise ChatError(f"A picture is damaged, or is no {kinds} file.") from error

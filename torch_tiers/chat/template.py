@@ -224,9 +224,7 @@ class ChatTemplate:
         self, form: Form, derived: Derived, tools: Tools, tokens: list[int], start: Start
     ) -> tuple[Callable[[], Parser], list[str]]:
         """What makes the answer's parser, and the markers that it looks for."""
-        if (own := self._response_template) is not None and not (
-            derived.is_proved and form.thought
-        ):
+        if (own := self._response_template) is not None and not (derived.is_proved and form.thought):
             words = json.dumps(own, ensure_ascii=False).replace("\\", "")
             return functools.partial(TemplateParser, self.tokenizer, tokens, tools), [words]
         if not any(words := form.markers()):

@@ -41,7 +41,7 @@ class Worker:
         self._tasks: collections.deque[_Task] = collections.deque()
 
     async def call(self, function: Callable[[], _Result]) -> _Result:
-        """Runs it between two passes, unless the caller is cancelled first. It may add sequences."""
+        """Runs it between two passes, unless cancelled before. It may add sequences."""
         with self._lock:
             if self._is_closed:
                 raise ShutDown
