@@ -40,7 +40,10 @@ def template_of(source):
     special = sorted(set(re.findall(r"<[|｜][^<>\s]+[|｜]>|\[[A-Z_]{4,}\]", source)))
     ends = [end for end in ENDS if end in source] + ["</s>"]
     tokenizer = byte_tokenizer(source, [x for x in {*special, *ends, "<s>"} if x not in BUILT_IN])
-    tokenizer.bos_token, tokenizer.eos_token = "<s>", ends[0] if "eos_token" not in source else "</s>"
+    tokenizer.bos_token, tokenizer.eos_token = (
+        "<s>",
+        ends[0] if "eos_token" not in source else "</s>",
+    )
     return ChatTemplate(tokenizer, tokenizer.convert_tokens_to_ids(ends)), ends
 
 

@@ -113,7 +113,9 @@ class CallReader:
             is_bare = call.keys() <= {envelope.name_key, "type", "id"}
             return name, {} if is_bare else None
         given = call[key]
-        return name, whole_value(given) if isinstance(given, str) else {} if given is None else given
+        return name, whole_value(given) if isinstance(
+            given, str
+        ) else {} if given is None else given
 
     def _keyword(self) -> Reading[tuple[str, Any]]:
         key = yield from self._cursor.expect(r"(?P<key>[\w.-]++)\s*+=")

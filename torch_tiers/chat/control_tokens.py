@@ -86,7 +86,9 @@ class ControlTokens:
         for piece in others:
             # After a line end, SentencePiece adds no space as it does at the start of a text.
             found = self._encode("\n" + piece)
-            ids += found[len(newline) :] if found[: len(newline)] == newline else self._encode(piece)
+            ids += (
+                found[len(newline) :] if found[: len(newline)] == newline else self._encode(piece)
+            )
         control = set(self._ids.values()) - {self._tokenizer.unk_token_id}
         own = sum(len(self._pattern.findall(piece)) for piece in (first, *others))
         if sum(token in control for token in ids) > own:

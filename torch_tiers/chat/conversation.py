@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import re
+import dataclasses
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from jinja2 import TemplateError
 
-from torch_tiers.chat.replies import hidden_tokens
-from torch_tiers.chat.reply import End, Reply, stop_strings
-from torch_tiers.chat.text import AnswerText
-from torch_tiers.engine.engine import longest_context
+from torch_tiers.chat.events import End, Event, Part, Text, Thought
+from torch_tiers.chat.history import Message
+from torch_tiers.chat.prompt import Prompt, text_prompt
+from torch_tiers.chat.refusals import PromptTooLong, TemplateRefusal
+from torch_tiers.chat.reply import Reply
+from torch_tiers.chat.template import Chat, ChatTemplate
 from torch_tiers.engine.sampling import Sampling
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.sequence import Sequence
@@ -30,6 +31,7 @@ class Answer:
     """The rates are those of decoding, after the pass over the prompt."""
 
     text: str
+    reasoning_content: str
     tokens: int
     tokens_per_s: float
     bytes_read_per_token: int
@@ -42,37 +44,41 @@ class Answer:
     """Over the passes that gave a token, so without a long prompt's earlier chunks."""
 
 
-class PromptTooLong(TiersError):
-    """A message leaves no room for an answer, even with no turn before it."""
-
-
 class Conversation:
-    """Keeps the earlier turns, where the tokenizer has a chat template, for as long as they fit."""
+    """Keeps the earlier turns, where the model has a chat template, for as long as they fit.
 
-    def __init__(self, tokenizer: Any, system: str | None) -> None:
-        self._tokenizer = tokenizer
+    `pictures` go with its first message. `grammar_of` gives what constrains a prompt's answer.
+    """
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        system: str | None,
+        *,
+        reasoning_effort: str | None = None,
+        pictures: tuple[bytes, ...] = (),
+        grammar_of: Callable[[Prompt], Any] = lambda _: None,
+    ) -> None:
+        self._template, self._pictures, self.grammar_of = template, pictures, grammar_of
         self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[dict[str, str]] = []
+        self._settings = Chat([], reasoning_effort=reasoning_effort)
+        self._turns: list[Message] = []
 
     def clear(self) -> None:
         self._turns.clear()
 
-    def encode(self, text: str, turns: Iterable[dict[str, str]] = ()) -> list[int]:
-        messages = [*self._opening, *turns, {"role": "user", "content": text}]
-        # Python keeps the bytes of an argument that it cannot decode as surrogates.
-        if any(re.search(r"[\ud800-\udfff]", m["content"]) for m in messages):
-            raise TiersError("The text has bytes that are not UTF-8. Set the terminal to UTF-8.")
-        if not self._tokenizer.chat_template:
-            whole = "\n".join(m["content"] for m in messages)
-            return self._tokenizer(whole, verbose=False)["input_ids"]
-        options = {"add_generation_prompt": True, "tokenizer_kwargs": {"verbose": False}}
+    def prompt(self, text: str, context: int, turns: list[Message] | None = None) -> Prompt:
+        messages = [*self._opening, *(turns or ()), self._question(text)]
+        chat = dataclasses.replace(self._settings, messages=messages)
+        if not (self._template.exists or chat.pictures or chat.thinks):
+            whole = "\n".join(message["content"] for message in messages)
+            return text_prompt(self._template.tokenizer, whole, context)
         try:
-            return self._tokenizer.apply_chat_template(messages, **options)["input_ids"]
-        except TemplateError as error:
-            remedy = " Try it without --system." if self._opening else ""
-            raise TiersError(
-                f"The model's chat template does not take this message ({error}).{remedy}"
-            ) from error
+            return self._template.prompt(chat, context)
+        except TemplateRefusal as error:
+            if not self._opening:
+                raise
+            raise TiersError(f"{error} Try it without --system.") from error
 
     def answer(
         self,
@@ -80,63 +86,76 @@ class Conversation:
         text: str,
         *,
         context: int,
-        max_new_tokens: int,
+        max_new_tokens: int | None,
         sampling: Sampling,
-        show: Callable[[str], Any],
+        show: Callable[[Part], Any],
         interrupts: Callable[[Callable[[], None]], AbstractContextManager[object]],
     ) -> Answer:
         """`interrupts` is given what stops the answer. A refused text changes nothing."""
-        limit = longest_context(model := scheduler.engine.model)
-        context = min(context, limit or context)
-        check_fit(len(self.encode(text)), context, can_grow=context != limit)
-        room, dropped_turns = min(max_new_tokens, context // 2), 0
-        while len(ids := self.encode(text, self._turns)) + room > context and self._turns:
-            del self._turns[:2]
-            dropped_turns += 1
-        most = min(max_new_tokens, context - len(ids))
-        engine = scheduler.engine
-        text_of = AnswerText(
-            self._tokenizer, hidden_tokens(self._tokenizer, None), stop_strings(model)
-        )
-        pieces, ends, marks = list[str](), list[End](), [_Mark.now(model, 0)]
+        engine, model = scheduler.engine, scheduler.engine.model
+        room = min(max_new_tokens or context // 4, context // 2)
+        prompt, dropped_turns = self._fitting_prompt(text, context, room)
+        most = min(max_new_tokens or context, context - len(prompt.tokens))
+        parts, ends, marks = list[Part](), list[End](), [_Mark.now(model, 0)]
 
-        def take(event: str | End) -> None:
+        def take(event: Event) -> None:
             if isinstance(event, End):
                 return ends.append(event)
-            if len(marks) == 1:
-                marks.append(_Mark.now(model, len(writer.tokens)))
-            pieces.append(event)
+            parts.append(event)
             return show(event)
 
-        writer = Reply(engine, text_of, most, take)
-        sequence = Sequence(ids, len(ids) + most, engine.sampler(ids, sampling), writer)
+        writer = Reply(engine, prompt, most, take)
+        grammar = self.grammar_of(prompt)
+        sequence = prompt.sequence(
+            most, engine.sampler(prompt.tokens, sampling, grammar=grammar), writer
+        )
         with torch.inference_mode(), scheduler.working(), interrupts(sequence.cancel):
-            if model.config.is_encoder_decoder:
+            if not model.config.is_encoder_decoder:
+                scheduler.waiting.append(sequence)
+            elif grammar is None and prompt.prefill is None:
                 _answer_by_generate(model, sequence, writer, sampling)
             else:
-                scheduler.waiting.append(sequence)
+                raise TiersError("An encoder-decoder takes neither --json-schema nor --image.")
             passes = len(writer.tokens)  # An encoder-decoder has taken one for each.
             while not ends:
                 before = len(writer.tokens)
                 scheduler.advance()
                 passes += len(writer.tokens) > before
+                if writer.tokens and not before:
+                    marks.append(_Mark.now(model, len(writer.tokens)))
         if (end := ends[0]).error is not None:
             raise end.error
         marks.append(_Mark.now(model, len(writer.tokens)))
         cut: Stop = "max_new_tokens" if most == max_new_tokens else "context"
-        stops: dict[str, Stop] = {"stop": "model", "length": cut, "cancelled": "interrupt"}
-        reply = "".join(pieces)
-        if self._tokenizer.chat_template:
-            self._turns += [
-                {"role": "user", "content": text},
-                {"role": "assistant", "content": reply},
-            ]
+        stops: dict[str, Stop] = {"length": cut, "cancelled": "interrupt"}
+        reply, thought = (
+            "".join(part.text for part in parts if isinstance(part, kind))
+            for kind in (Text, Thought)
+        )
+        if self._template.exists:
+            answer = {"role": "assistant", "content": reply, "reasoning_content": thought}
+            self._turns += [self._question(text), answer]
+            self._pictures = ()
         # An answer of one pass has no decoding to time apart from its prompt.
         first = marks[-2] if marks[-2].tokens < marks[-1].tokens else marks[0]
         rates = marks[-1].rates_since(first)
-        count, stop = len(writer.tokens), stops[end.reason]
+        count, stop = len(writer.tokens), stops.get(end.reason, "model")
         per_pass = count / max(passes, 1)
-        return Answer(reply, count, *rates, stop, dropped_turns, sequence.reused, per_pass)
+        return Answer(reply, thought, count, *rates, stop, dropped_turns, sequence.reused, per_pass)
+
+    def _question(self, text: str) -> Message:
+        return {"role": "user", "content": [*self._pictures, text] if self._pictures else text}
+
+    def _fitting_prompt(self, text: str, context: int, room: int) -> tuple[Prompt, int]:
+        """With the latest turns that leave `room` for the answer, and how many were dropped."""
+        alone, dropped = self.prompt(text, context), 0
+        while self._turns:
+            try:
+                return self.prompt(text, context - room + 1, self._turns), dropped
+            except PromptTooLong:
+                del self._turns[:2]
+                dropped += 1
+        return alone, dropped
 
 
 def _answer_by_generate(model: Any, sequence: Sequence, writer: Reply, sampling: Sampling) -> None:
@@ -150,18 +169,6 @@ def _answer_by_generate(model: Any, sequence: Sequence, writer: Reply, sampling:
     settings |= sampling.generate_options()
     model.generate(sequence.history().to(model.device), stopping_criteria=[is_last], **settings)
     writer.end(None)
-
-
-def check_fit(tokens: int, context: int, *, can_grow: bool = True) -> None:
-    if tokens >= context:
-        raise PromptTooLong(
-            f"The prompt has {tokens} tokens, and the context holds {context}. "
-            + (
-                "Raise --context, or shorten the prompt."
-                if can_grow
-                else "The model takes no more, so shorten the prompt."
-            )
-        )
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,8 @@ class _Probe:
         if _TEXT not in plain:
             plain = prompts[-1] + _TEXT
         before, _, after = plain.partition(_TEXT)
-        self._header = common_start(before, *prompts)
+        # A switch may also add to the question, as GLM's `/nothink` does.
+        self._header = common_start(before, *(x for x in prompts if common_start(x, before)))
         thought = self._shown_thought(before, prompts[0], on) or self._mentioned_thought()
         if thought is not None and (at := self._header.find(thought.open.strip())) >= 0:
             self._header = self._header[:at]
@@ -150,7 +151,8 @@ class _Probe:
         if not opening.strip():  # The prompt always holds it.
             own = prompt.removeprefix(common_start(prompt, before))
             last = atoms(before.rstrip())[-1:]
-            opening = own if own.strip() else "".join(last) + before[len(before.rstrip()) :]
+            is_own = own.strip() and own.strip() not in close
+            opening = own if is_own else "".join(last) + before[len(before.rstrip()) :]
         if not (opening.strip() and close.strip()):
             return None
         # Text may have a marker of its own, which a call after a thought lacks.
@@ -178,7 +180,10 @@ class _Probe:
         return text
 
     def _before_end(self, text: str) -> str:
-        return regex.split(markers.either(map(regex.escape, self._ends)), text)[0]
+        return self._split_at_ends(text)[0]
+
+    def _split_at_ends(self, text: str) -> list[str]:
+        return regex.split(markers.either(map(regex.escape, self._ends)), text)
 
     def _renders_calls(self) -> bool:
         """Some templates join the arguments to their text, and so need them as JSON."""
@@ -208,13 +213,15 @@ class _Probe:
     def _written(self, *arguments: Mapping[str, Any], text: str = "", thought: str = "") -> str:
         """The calls alone, as the model would write them. Empty if the template has none."""
         whole = self._after_thought(self._answer(text, *arguments, thought=thought) or "")
-        if _NAMES[len(arguments) - 1] not in whole or (text and text not in whole):
-            return ""
         whole = whole.partition(text)[2] if text else whole.removeprefix(self._form.text_start)
-        start = whole.rindex(_NAMES[len(arguments) - 1])
+        if (start := whole.rfind(_NAMES[len(arguments) - 1])) < 0:
+            return ""
         calls, tail = whole[:start], whole[start:]
         if (cut := self._before_end(tail)) == tail:
-            cut = tail.removesuffix(common_end(tail, self._text_end))
+            return calls + tail.removesuffix(common_end(tail, self._text_end))
+        # A template may add a turn of its own to every conversation.
+        for added in self._split_at_ends(self._text_end)[1:]:
+            cut = cut.removesuffix(added)
         return calls + cut
 
     def _calls(self) -> CallForm:
@@ -228,7 +235,11 @@ class _Probe:
             _with_slots(self._written(_TWO_STRINGS, **given)).partition(body)
             for given in ({"text": _TEXT}, {"thought": _THOUGHT})
         )
-        heads = {x[0].strip() for x in others if x[1] and _THOUGHT not in x[0]} - {head.strip()}
+        heads = {x[0].strip() for x in others if x[1] and _THOUGHT not in x[0]}
+        if (thought := self._form.thought) and head.startswith(thought.close):
+            # That has ended an empty text, which a model does not write.
+            heads, head = heads | {head}, head.removeprefix(thought.close)
+        heads -= {head.strip()}
         envelope = form.envelope
         numbers = [x for x in atoms(head + (envelope.start if envelope else "")) if x.isdecimal()]
         return replace(

@@ -96,7 +96,10 @@ def _response_template(form: Form, tools: Tools, special: Collection[str]) -> di
     at_start, frames = r"\A\s*+", list(form.frames)
     if (thought := form.thought) is not None:
         # Text may well speak of `<think>`, but it holds no special token.
-        anchor, close = "" if has_special(thought.open) else at_start, markers.pattern(thought.close)
+        anchor, close = (
+            "" if has_special(thought.open) else at_start,
+            markers.pattern(thought.close),
+        )
         opening = anchor + markers.pattern(thought.open)
         fields["thought"] = {"open_pattern": opening, "close_pattern": close}
         at_start = rf"(?:\A|(?<={close}))\s*+"

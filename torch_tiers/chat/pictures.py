@@ -6,6 +6,7 @@ import copy
 import functools
 import io
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch_tiers.chat.refusals import ChatError
 from torch_tiers.engine import sequence
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.room import Room
-from torch_tiers.errors import TiersError
+from torch_tiers.errors import StorageError, TiersError
 
 MOST_PICTURES, MOST_BYTES, MOST_PIXELS = 8, 8 * MiB, 4096 * 4096
 # A processor scales a picture's short side up, and its long side with it.
@@ -25,6 +26,7 @@ _MOST_ASPECT = 50
 _KINDS = "PNG", "JPEG", "WEBP", "GIF"
 # Of a token's logits, as for `generate`.
 _TOLERANCE = 1e-2
+_OF_THE_LOOP = "logits_processor", "stopping_criteria", "synced_gpus", "streamer"
 
 
 class Pictures:
@@ -80,9 +82,6 @@ class Pictures:
         Room(model).adopt(own.cache)
 
 
-_OF_THE_LOOP = "logits_processor", "stopping_criteria", "synced_gpus", "streamer"
-
-
 def _prove(model: Any, ids: torch.Tensor, config: Any, step: dict[str, Any], position: int) -> None:
     """The engine goes on from the cache alone, so the next token must need no other input."""
     name = transformers_private.cache_argument()
@@ -98,13 +97,24 @@ def _prove(model: Any, ids: torch.Tensor, config: Any, step: dict[str, Any], pos
         )
 
 
+def read_picture(path: str) -> bytes:
+    """The bytes of a file, which is known to hold a picture within the limits."""
+    try:
+        with Path(path).open("rb") as file:
+            opened(data := file.read(MOST_BYTES + 1))
+    except OSError as error:
+        raise StorageError(f"{path} cannot be read: {error.strerror}.") from error
+    except ChatError as error:
+        raise ChatError(f"{path}: {error}") from error
+    return data
+
+
 def opened(data: bytes) -> Any:
     """The picture of a file, in RGB and upright. Its size is checked before it is decoded."""
     from PIL import Image, ImageOps
 
     if len(data) > MOST_BYTES:
-        sizes = format_size(len(data)), format_size(MOST_BYTES)
-        raise ChatError(f"A picture takes {sizes[0]}, and {sizes[1]} is the most. Scale it down.")
+        raise ChatError(f"A picture takes more than {format_size(MOST_BYTES)}. Scale it down.")
     try:
         picture = Image.open(io.BytesIO(data), formats=_KINDS)
         width, height = picture.size
@@ -119,7 +129,9 @@ def opened(data: bytes) -> Any:
             picture = Image.alpha_composite(white, picture.convert("RGBA"))
         return picture if picture.mode == "RGB" else picture.convert("RGB")
     except Image.DecompressionBombError as error:
-        raise ChatError(f"A picture has more than {MOST_PIXELS:,} pixels. Scale it down.") from error
+        raise ChatError(
+            f"A picture has more than {MOST_PIXELS:,} pixels. Scale it down."
+        ) from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         kinds = f"{', '.join(_KINDS[:-1])} or {_KINDS[-1]}"
         raise ChatError(f"A picture is damaged, or is no {kinds} file.") from error

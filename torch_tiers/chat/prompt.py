@@ -74,7 +74,7 @@ def check_text(tokenizer: Any, text: str, context: int | None) -> None:
     """Refuses in little memory what is far too long, or what no tokenizer takes."""
     # Python keeps bytes that it cannot decode as surrogates, and JSON may spell them.
     if re.search(r"[\ud800-\udfff]", text):
-        raise ChatError("The text has bytes that are not UTF-8. Send it as UTF-8.")
+        raise ChatError("The text has bytes that are not UTF-8. Give it as UTF-8.")
     if context is None or len(text) <= max(context, 4 * _SLICE_CHARACTERS):
         return
     count = 0

@@ -24,5 +24,10 @@ class PromptTooLong(ChatError):
         self, tokens: int, context: int, *, is_whole: bool = True, remedy: str = "Shorten it."
     ) -> None:
         count = tokens if is_whole else f"more than {tokens}"
-        super().__init__(f"The prompt has {count} tokens, and the context holds {context}. {remedy}")
-        self.tokens, self.context, self.is_whole = tokens, context, is_whole
+        super().__init__(
+            f"The prompt has {count} tokens, and the context holds {context}. {remedy}"
+        )
+        self.tokens, self.context, self._is_whole = tokens, context, is_whole
+
+    def with_remedy(self, remedy: str) -> PromptTooLong:
+        return PromptTooLong(self.tokens, self.context, is_whole=self._is_whole, remedy=remedy)

@@ -13,6 +13,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from torch_tiers._base.efforts import EFFORTS
 from torch_tiers.chat import markers
 from torch_tiers.chat.calls import Tools
 from torch_tiers.chat.control_tokens import ControlTokens, with_strings
@@ -24,7 +25,6 @@ from torch_tiers.chat.pictures import Pictures
 from torch_tiers.chat.prompt import Prompt, check_fit, check_text, hidden_tokens
 from torch_tiers.chat.refusals import ChatError, TemplateRefusal
 
-EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 # It has no width. A processor tokenizes by itself, so this is what parts a control token there.
 _WORD_JOINER = "\u2060"
 
@@ -224,7 +224,9 @@ class ChatTemplate:
         self, form: Form, derived: Derived, tools: Tools, tokens: list[int], start: Start
     ) -> tuple[Callable[[], Parser], list[str]]:
         """What makes the answer's parser, and the markers that it looks for."""
-        if (own := self._response_template) is not None and not (derived.is_proved and form.thought):
+        if (own := self._response_template) is not None and not (
+            derived.is_proved and form.thought
+        ):
             words = json.dumps(own, ensure_ascii=False).replace("\\", "")
             return functools.partial(TemplateParser, self.tokenizer, tokens, tools), [words]
         if not any(words := form.markers()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
 import shlex
 import sys
@@ -11,15 +12,21 @@ from typing import TYPE_CHECKING, Any
 
 from torch_tiers import api, hardware
 from torch_tiers.cli import options
+from torch_tiers.cli.messages import complain
+from torch_tiers.cli.parser import MOST_DEFAULT_CONTEXT
 from torch_tiers.cli.scores import is_classifier
 from torch_tiers.engine.drafting import Drafting
+from torch_tiers.engine.sampling import Sampling
 from torch_tiers.errors import TiersError, printable
 from torch_tiers.tiers.machine import BudgetOptions
 from torch_tiers.tiers.module.report import report
 
 if TYPE_CHECKING:
+    from torch_tiers.chat.template import ChatTemplate
     from torch_tiers.engine.scheduler import Scheduler
     from torch_tiers.integrations.huggingface.traits import Traits
+
+_LEAST_DEFAULT_CONTEXT, _SMALL_CONTEXT = 256, 1024
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,12 @@ class Loaded:
         engine = Engine.of(self.model)
         return Scheduler(engine, batch, Speculation.of(engine))
 
+    def sampling(self, arguments: argparse.Namespace) -> Sampling:
+        """The flags, over the model's own settings."""
+        config = self.model.generation_config
+        own = 1.0 if config.temperature is None else config.temperature
+        return Sampling(own if config.do_sample else 0.0).updated(arguments)
+
     def peak_bytes(self) -> int:
         """What the process has added at most, since just before the load."""
         return hardware.peak_resident_bytes() - self.before_bytes
@@ -46,6 +59,65 @@ class Loaded:
 def ram_budget_bytes(keywords: dict[str, Any]) -> int:
     names = "gpu", "ram", "disk", "device"
     return BudgetOptions(*map(keywords.get, names)).resolve().ram_bytes
+
+
+def chat_template(traits: Traits, *, needs_pictures: bool = False) -> ChatTemplate:
+    """A model whose processor does not load still takes text, unless it `needs_pictures`."""
+    from torch_tiers.chat.template import ChatTemplate
+
+    tokenizer, processor = traits.tokenizer(), None
+    try:
+        processor = traits.processor()
+    except TiersError as error:
+        if needs_pictures:
+            raise
+        complain("warning", f"{error} Until then it takes no pictures.")
+    return ChatTemplate(tokenizer, traits.end_tokens, processor)
+
+
+def context_of(
+    arguments: argparse.Namespace, keywords: dict[str, Any], least: int = _LEAST_DEFAULT_CONTEXT
+) -> int:
+    """`--context`, or else the model's limit, halved until the budget holds it or it is `least`.
+
+    `keywords` are those of `from_pretrained`.
+    """
+    limit = context_limit(arguments)
+    if arguments.context is not None:
+        return min(arguments.context, limit or arguments.context)
+    least = min(least, limit or least)
+
+    def plan(context: int) -> Any:
+        given = {"context": context, "optimize": not arguments.no_optimize}
+        return api.plan(arguments.model, **keywords | given)
+
+    # A cache in pages takes its room as it grows. Other memory would be idle from the start.
+    small = functools.cache(lambda: plan(_SMALL_CONTEXT))
+
+    def is_held(context: int) -> bool:
+        if not (found := plan(context)).fits or context <= _SMALL_CONTEXT:
+            return found.fits
+        more_bytes = (found.activation_bytes or 0) - (small().activation_bytes or 0)
+        idle_bytes = max(more_bytes, _streamed_bytes(found) - _streamed_bytes(small()))
+        is_easy = found.format in ("int8", keywords.get("format")) and not _streamed_bytes(found)
+        return is_easy or idle_bytes <= found.weight_bytes // 32
+
+    context = max(min(limit or MOST_DEFAULT_CONTEXT, MOST_DEFAULT_CONTEXT), least)
+    while context > least and not is_held(context):
+        context = max(context // 2, least)
+    return context
+
+
+def _streamed_bytes(plan: Any) -> int:
+    return plan.disk_bytes + plan.ram_bytes * bool(plan.gpu_budget_bytes)
+
+
+def context_limit(arguments: argparse.Namespace) -> int | None:
+    """The model's own."""
+    from torch_tiers.integrations.huggingface.source.model_source import Source
+
+    config = Source.open(arguments.model, **options.hub_options(arguments)).config
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def load(arguments: argparse.Namespace, traits: Traits, keywords: dict[str, Any]) -> Loaded:

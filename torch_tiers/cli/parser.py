@@ -9,10 +9,15 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch_tiers import __version__
+from torch_tiers._base.efforts import EFFORTS
 from torch_tiers.errors import printable
 
 _DRAFT_HELP = "a small model that drafts tokens, within the same budget"
-CHAT_CONTEXT = 1024
+MOST_DEFAULT_CONTEXT = 32_768
+_CONTEXT_HELP = (
+    "tokens of a prompt and its answer together "
+    f"(default: the model's limit up to {MOST_DEFAULT_CONTEXT}, or what the budget holds)"
+)
 API_KEY_VARIABLE = "TORCH_TIERS_API_KEY"
 # The registries need torch. A test keeps these two in step with them.
 FORMATS = (
@@ -20,7 +25,6 @@ FORMATS = (
     *("q5", "q5_min", "iq4_nl", "mxfp4", "q6_k", "nf4"),
 )
 KV_FORMATS = "fp16", "int8", "q4"
-REASONING_EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 _EXAMPLES = """examples:
   torch-tiers plan HuggingFaceTB/SmolLM2-1.7B-Instruct --format q4 --ram 512MiB --context 512
   torch-tiers run HuggingFaceTB/SmolLM2-1.7B-Instruct --format q4 --ram 512MiB --prompt "Hello"
@@ -123,15 +127,10 @@ def _add_generate(commands: Commands) -> argparse.ArgumentParser:
     add(
         "--max-new-tokens",
         type=_positive,
-        default=256,
         metavar="N",
-        help="the most in an answer (default: 256)",
+        help="the most in an answer (default: until the model ends it)",
     )
-    add(
-        "--context",
-        type=_positive,
-        help=f"tokens (default: the prompt and its answer, or {CHAT_CONTEXT} in a chat)",
-    )
+    add("--context", type=_positive, help=_CONTEXT_HELP)
     _add_generation(parser)
     return parser
 
@@ -148,7 +147,12 @@ def _add_serve(commands: Commands) -> argparse.ArgumentParser:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=_port, default=8000, help="0 takes any that is free (default: 8000)")
-    add("--api-key", metavar="KEY", help=f"what clients must send (default: ${API_KEY_VARIABLE})")
+    add(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help=f"what clients must send; may be repeated (default: ${API_KEY_VARIABLE})",
+    )
     add(
         "--cors",
         action="append",
@@ -161,12 +165,7 @@ def _add_serve(commands: Commands) -> argparse.ArgumentParser:
     add("--name", help="what clients call the model (default: MODEL)")
     add("--batch", type=_positive, default=8, help="requests in one pass (default: 8)")
     add("--queue", type=_count, default=64, help="further requests that may wait (default: 64)")
-    add(
-        "--context",
-        type=_positive,
-        default=2048,
-        help="tokens of a prompt and its answer together (default: 2048)",
-    )
+    add("--context", type=_positive, help=_CONTEXT_HELP)
     add(
         "--max-new-tokens",
         type=_positive,
@@ -182,7 +181,7 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="a system message")
     add(
         "--reasoning-effort",
-        choices=REASONING_EFFORTS,
+        choices=EFFORTS,
         help="how long a model that thinks does so (default: as its chat template has it)",
     )
     guesses = parser.add_mutually_exclusive_group().add_argument
@@ -199,8 +198,7 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
     add(
         "--temperature",
         type=_number(0, math.inf),
-        default=0.0,
-        help="0, the default, takes the likeliest token",
+        help="0 takes the likeliest token, as does a model whose config has no do_sample",
     )
     add("--top-k", type=_count, metavar="N", help="sample from the N likeliest tokens; 0 is all")
     add("--top-p", type=share, metavar="P", help="from the likeliest whose chances add up to P")

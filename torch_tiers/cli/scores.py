@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from torch_tiers.chat.conversation import check_fit, longest_context
-
 
 def is_classifier(model: Any) -> bool:
     return type(model).__name__.endswith("ForSequenceClassification")
@@ -16,10 +14,10 @@ def is_classifier(model: Any) -> bool:
 
 def print_scores(model: Any, tokenizer: Any, text: str, context: int, *, as_json: bool) -> None:
     """The logit of each label. The text goes in as it is: it may hold both sides of a chat."""
+    from torch_tiers.chat.prompt import text_prompt  # It imports transformers.
+
+    text_prompt(tokenizer, text, context)  # It refuses one that is too long.
     inputs = tokenizer(text, return_tensors="pt", verbose=False).to(model.device)
-    limit = longest_context(model)
-    context = min(context, limit or context)
-    check_fit(inputs["input_ids"].shape[1], context, can_grow=context != limit)
     with torch.inference_mode():
         logits = model(**inputs).logits[0].tolist()
     scores = {model.config.id2label[index]: logit for index, logit in enumerate(logits)}

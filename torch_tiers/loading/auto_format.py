@@ -21,7 +21,7 @@ from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS
 from torch_tiers.quant.layout import Layout
 from torch_tiers.tiers.module.needs import needs_of
 from torch_tiers.tiers.plan.budget import Budget
-from torch_tiers.tiers.plan.budget_split import split_budget
+from torch_tiers.tiers.plan.budget_split import MemoryNeeds, split_budget
 from torch_tiers.tiers.plan.placement import Tier
 
 History = Callable[[], Iterable[Mapping[str, Any]]]
@@ -35,6 +35,8 @@ _LEAST_WORTH_MIXING_BYTES = 4 * MiB
 # Of free memory: what a first choice may use, and below what an earlier one is given up.
 _FIRST_SHARE = 0.9
 _OUTGROWN_SHARE = 0.7
+# Of all sequences together. Weights give way to a cache that grows larger.
+_ORDINARY_CACHE_TOKENS = 2048
 
 
 def choose_formats(
@@ -62,7 +64,7 @@ def choose_formats(
         """Whether all weights stay on the device that computes, given that share of the RAM."""
         split = plan(choice).split
         less = dataclasses.replace(budget, ram_bytes=int(budget.ram_bytes * share))
-        split = split_budget(split.needs, less).filled
+        split = split_budget(_with_ordinary_cache(split.needs, options), less).filled
         near = Tier.GPU if budget.gpu_bytes else Tier.RAM
         # Placing every chunk is most of a plan's time, and here its outcome is plain.
         if sum(item.nbytes for item in split.needs.items) > split.weight_limits[near]:
@@ -81,6 +83,17 @@ def choose_formats(
         advice = _advice(mixes(), fits, _FIRST_SHARE if budget.ram_is_free else 1)
         return dataclasses.replace(choice, chosen=f"{choice.chosen}; {advice}")
     return choice
+
+
+def _with_ordinary_cache(needs: MemoryNeeds, options: LoadOptions) -> MemoryNeeds:
+    """Every token would pay for the bits that are given up, and few caches are ever full."""
+    tokens, cache = options.batch * options.context, needs.cache
+    paged_bytes = cache.paged_bytes * min(tokens, _ORDINARY_CACHE_TOKENS) // tokens
+    return dataclasses.replace(
+        needs,
+        kv_bytes=needs.kv_bytes - cache.paged_bytes + paged_bytes,
+        cache=dataclasses.replace(cache, paged_bytes=paged_bytes),
+    )
 
 
 def _candidates(name: str, layout: Layout, options: LoadOptions) -> list[Layout]:

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from torch_tiers._base.paths import PathLike, as_path
-from torch_tiers.errors import StorageError
+from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface.source import file_names
 from torch_tiers.integrations.huggingface.source.model_source import (
     Source,
     read_generation_config,
 )
-from torch_tiers.integrations.huggingface.source.repository import Repository
+from torch_tiers.integrations.huggingface.source.repository import Repository, one_line
 from torch_tiers.integrations.huggingface.source.tokenizer import (
     NoTokenizer,
     special_token_id,
@@ -69,6 +69,31 @@ class Traits:
         if self.chat_template is not None:
             tokenizer.chat_template = self.chat_template
         return tokenizer
+
+    def processor(self) -> Any:
+        """Loads what prepares its pictures. None for a model that takes none."""
+        source = self.source
+        if source is None or source.gguf is not None:
+            return None
+        if getattr(source.config, "vision_config", None) is None:
+            return None
+        beside = [] if self.adapter is None else file_names.names_in(self.adapter)
+        name, options = source.name, source.repository.options
+        if any(file_names.matches(each, file_names.PROCESSOR) for each in beside):
+            name, options = str(self.adapter), {}
+        trust = bool(source.load_options.get("trust_remote_code"))
+        try:
+            processor = transformers.AutoProcessor.from_pretrained(
+                name, **options | {"trust_remote_code": trust}
+            )
+        # Each kind fails in its own way without its files or its packages.
+        except Exception as error:
+            raise TiersError(
+                f"The processor of {name} does not load ({one_line(error)}). Add what it lacks."
+            ) from error
+        if self.chat_template is not None:
+            processor.chat_template = self.chat_template
+        return processor if hasattr(processor, "image_processor") else None
 
     @functools.cached_property
     def end_tokens(self) -> tuple[int, ...]:
