@@ -87,7 +87,7 @@ def main():
     arguments = parser.parse_args()
 
     flags = ["--format", "q4", "--ram", arguments.ram, "--context", str(arguments.history + 128)]
-    flags += ["--no-speculate"]
+    flags += ["--no-speculate", "--temperature", "0"]
     flags += ["--kv-format", arguments.kv_format] * (arguments.kv_format != "none")
     tokenizer = tt.load_tokenizer(arguments.model)
     with server(arguments.model, *flags) as (client, sizes):

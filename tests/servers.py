@@ -53,7 +53,7 @@ def byte_tokenizer(template=TEMPLATE, special=()):
 def save_tiny(folder, name="llama", **config):
     """Its weights are large enough that each token depends on all before it."""
     tokenizer = byte_tokenizer()
-    model, _ = build_tiny(name, vocab_size=len(tokenizer), initializer_range=0.2, **config)
+    model, _ = build_tiny(name, **{"vocab_size": len(tokenizer), "initializer_range": 0.2} | config)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -51,5 +51,3 @@ BAD = [
     (saying("a" * 256), 400, "context holds 256"),
     (saying("a" * 100_000), 413, "limit of 72"),
 ]
-
-

@@ -36,7 +36,7 @@ class Light(pydantic.BaseModel, extra="forbid"):
 def model(tmp_path_factory):
     folder = save_tiny(tmp_path_factory.mktemp("tiny"), eos_token_id=2)
     options = {"offload_folder": folder / "cache", "dtype": torch.float32}
-    return tt.from_pretrained(folder, format="int8", batch=4, context=768, **options)
+    return tt.from_pretrained(folder, format="int8", batch=4, context=1024, **options)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def client(model, tokenizer):
-    with serving(model, tokenizer, context=768) as client:
+    with serving(model, tokenizer, context=1024) as client:
         yield client
 
 
@@ -189,14 +189,23 @@ def test_a_message_streams_its_blocks_and_takes_them_back(client, script):
     count = messages.count_tokens(**ask, messages=CHAT).input_tokens
     for message in whole, streamed:
         thought, text, call = message.content
-        assert (thought.thinking, text.text, call.name, call.input) == ("Hm.", "Wait.", "f", {"a": 1})
+        assert (thought.thinking, text.text, call.name, call.input) == (
+            "Hm.",
+            "Wait.",
+            "f",
+            {"a": 1},
+        )
         assert message.stop_reason == "tool_use"
         assert message.usage.input_tokens + message.usage.cache_read_input_tokens == count
     type(whole).model_validate(whole.to_dict())
     result = {"type": "tool_result", "tool_use_id": whole.content[2].id, "content": "42"}
     turns = [{"role": "assistant", "content": whole.content}, {"role": "user", "content": [result]}]
     cut = messages.create(**ask, messages=CHAT + turns, max_tokens=200, stop_sequences=["it"])
-    assert (cut.stop_reason, cut.stop_sequence, cut.content[1].text) == ("stop_sequence", "it", "Wa")
+    assert (cut.stop_reason, cut.stop_sequence, cut.content[1].text) == (
+        "stop_sequence",
+        "it",
+        "Wa",
+    )
     assert f"<think>Hm.</think>Wait.{CALL}<|im_end|>\n<|im_start|>tool\n42" in prompts[-1]
     with pytest.raises(anthropic.BadRequestError) as caught:
         messages.create(**ask, messages=[], max_tokens=1)

@@ -33,7 +33,9 @@ def save_encoder(folder, kind, modules=(), pooling=None):
 def save_encoders(folder):
     pooling = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}
     return (
-        save_encoder(folder / "embedder", transformers.BertModel, ["Pooling", "Normalize"], pooling),
+        save_encoder(
+            folder / "embedder", transformers.BertModel, ["Pooling", "Normalize"], pooling
+        ),
         save_encoder(folder / "reranker", transformers.BertForSequenceClassification),
     )
 
@@ -93,7 +95,10 @@ def test_a_model_that_would_give_other_values_is_refused(tmp_path, capsys):
 def test_real_models_give_the_values_of_sentence_transformers_within_one_budget():
     from sentence_transformers import CrossEncoder, SentenceTransformer
 
-    embedder, reranker = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+    embedder, reranker = (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+    )
     texts = [*TEXTS, "", "Honey is sweet. " * 50]
     documents = [*texts, "Bees dance to tell of flowers. " * 200]
     flags = ["--embedding", embedder, "--reranker", reranker, "--format", "q4", "--ram", "256MiB"]

@@ -1,22 +1,16 @@
 """OpenAI's own client, against a tiny streamed model on loopback."""
 
-import gc
-import http.client
 import itertools
 import json
 import os
-import random
 import signal
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from unittest import mock
 
 import openai
-import psutil
 import pytest
 import torch
 from bad_requests import ASK, BAD, CHAT, saying
@@ -24,10 +18,9 @@ from servers import anthropic_client, exchange, generated, save_tiny, send, serv
 
 import torch_tiers as tt
 from torch_tiers.chat.reply import Reply
-from torch_tiers.engine.sampler import Sampler
 from torch_tiers.cli import main
+from torch_tiers.engine.sampler import Sampler
 from torch_tiers.serving.guard import Guard
-
 
 
 @pytest.fixture(scope="module")
@@ -186,7 +179,10 @@ def test_a_full_queue_is_refused_until_a_client_gives_up(model, tokenizer, monke
             first = client.chat.completions.create(**ASK, stream=True)
             # No other request is sent before this one has its place, which is once it is read.
             is_read = threading.Event()
-            with mock.patch.object(Guard, "_check_values", lambda *_: is_read.set()), send(client, ASK):
+            with (
+                mock.patch.object(Guard, "_check_values", lambda *_: is_read.set()),
+                send(client, ASK),
+            ):
                 is_read.wait()
                 with pytest.raises(openai.RateLimitError):
                     client.chat.completions.create(**ASK)
