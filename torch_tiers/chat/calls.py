@@ -59,7 +59,8 @@ class CallReader:
         # What is garbled stays in the rest, and so comes out as text.
         with suppress(Garbled):
             while head := (yield from cursor.take(pattern)):
-                self._found.append((yield from self._call(head.groupdict().get("name"))))
+                call = yield from self._call(head.groupdict().get("name"))
+                self._found.append(call)
                 self.count, end, pattern = self.count + 1, cursor.at, self._between()
         cursor.at = end
         if self.count:
@@ -152,7 +153,7 @@ def _trimmed(text: str, tags: Tags) -> str:
 
 
 def _typed(text: str, kinds: set[str], *, is_no_string: bool) -> Any:
-    """An unquoted value is a string, unless it reads as one of the other `kinds`, or any if none."""
+    """An unquoted value is a string, unless `kinds` allow what else it reads as."""
     if kinds == {"string"}:
         return text
     try:

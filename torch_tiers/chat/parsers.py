@@ -1,4 +1,4 @@
-"""Splits the text of an answer into thoughts, text and calls, with transformers' response parser."""
+"""Splits an answer into thoughts, text and calls, with transformers' response parser."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class PlainParser:
 
 
 class FormParser:
-    """transformers' parser finds where thoughts and calls begin, and a `CallReader` where calls end.
+    """transformers' parser finds thoughts and where calls begin, and a `CallReader` their end.
 
     Their closing marker does not tell that: it may be missing, or stand in an argument.
     """
