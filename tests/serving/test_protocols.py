@@ -21,7 +21,8 @@ from torch_tiers.engine.scheduler import Scheduler
 CHAT = [{"role": "user", "content": "Hi"}]
 THINKING = TEMPLATE.replace(
     "{{ m.content }}",
-    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}",
 )
 CALL = '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}}}
@@ -34,7 +35,7 @@ class Light(pydantic.BaseModel, extra="forbid"):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = save_tiny(tmp_path_factory.mktemp("tiny"), eos_token_id=2)
+    folder = save_tiny(tmp_path_factory.mktemp("tiny"), eos_token_id=2, max_position_embeddings=1024)
     options = {"offload_folder": folder / "cache", "dtype": torch.float32}
     return tt.from_pretrained(folder, format="int8", batch=4, context=1024, **options)
 
