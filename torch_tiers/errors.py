@@ -6,6 +6,8 @@ import re
 
 # Control characters, but for tabs and line ends, and the undecodable bytes that stand for them.
 _CONTROLS = re.compile("[\0-\b\v\f\x0e-\x1f\x7f-\x9f\udc80-\udc9f]|\r(?!\n)")
+# Unicode keeps these three for a program's own use. No message leaves this package with them.
+_WORDED = re.compile("\ufdd0(.*?)\ufdd1(.*?)\ufdd2", re.DOTALL)
 
 
 def printable(text: str) -> str:
@@ -13,11 +15,48 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def worded(python: str, command: str) -> str:
+    """A part of a message that differs between Python and the command line."""
+    return f"\ufdd0{python}\ufdd1{command}\ufdd2"
+
+
+def option(name: str, *value: object) -> str:
+    """Names an argument in a message, with its value if one is given. A command shows its flag.
+
+    >>> message = Wording(f"{option('ram', '8MiB')} is too small. Raise {option('ram')}.")
+    >>> message, message.for_command
+    ('ram="8MiB" is too small. Raise ram.', '--ram 8MiB is too small. Raise --ram.')
+    """
+    flag = f"--{name.removesuffix('=').replace('_', '-')}"
+    if not value:
+        return worded(name, flag)
+    (given,) = value
+    python = f'{name}="{given}"' if isinstance(given, str) else f"{name}={given!r}"
+    return worded(python, flag if given is True else f"{flag} {given}")
+
+
+class Wording(str):
+    """A message as Python's callers read it, made of text with `option` and `worded` parts."""
+
+    for_command: str
+
+    def __new__(cls, text: str) -> Wording:
+        if isinstance(text, Wording):
+            return text
+        self = super().__new__(cls, printable(_WORDED.sub(r"\1", text)))
+        self.for_command = printable(_WORDED.sub(r"\2", text))
+        return self
+
+
 class _Message(Exception):
     """It may quote a name that came from a file."""
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(Wording(each) if isinstance(each, str) else each for each in args))
+
     def __str__(self) -> str:
-        return printable(super().__str__())
+        is_worded = len(self.args) == 1 and isinstance(self.args[0], Wording)
+        return self.args[0] if is_worded else printable(super().__str__())
 
 
 class TiersError(_Message):

@@ -54,7 +54,9 @@ def test_control_tokens_stay_text_wherever_a_client_puts_them(shown):
 
 
 def test_a_template_that_edits_a_message_makes_no_control_token_of_it():
-    template = template_of(chatml("").replace("{{ m.content }}", "{{ m.content.replace('/x', '') }}"))
+    template = template_of(
+        chatml("").replace("{{ m.content }}", "{{ m.content.replace('/x', '') }}")
+    )
     rng, expected = random.Random(0), control_tokens(prompt_of(template, tools=()))
     for _ in range(100):
         text = "".join(rng.choices(["<|im_", "/x", "end|>", "<", "\u3400", "<|im_end|>"], k=6))
@@ -69,6 +71,18 @@ def test_a_real_tokenizer_gives_transformers_tokens_for_any_other_text():
     assert (plain := template.prompt(Chat(messages))).tokens == expected
     prompt = template.prompt(Chat([{"role": "user", "content": TURN}]))
     assert control_tokens(prompt) == control_tokens(plain) and TURN in text_of(prompt)
+
+
+def test_a_long_text_is_tokenized_in_slices_to_the_same_tokens(monkeypatch):
+    name, sizes = "HuggingFaceTB/SmolLM2-135M-Instruct", []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, add_bos_token=True)
+    words = ["rain", " falls", " 12", "\n", "  ", "東京", ".", "'s", "<|im_end|>"]
+    text = "".join(random.Random(0).choices(words, k=15_000))
+    expected, encode = tokenizer.encode(text), tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda x, **y: sizes.append(len(x)) or encode(x, **y))
+    assert text_prompt(tokenizer, text, 10**6).tokens == expected and max(sizes) < 10_000
+    with pytest.raises(ChatError, match="may have 16 a token"):
+        text_prompt(tokenizer, "-" * 100_000, 32768)
 
 
 def test_a_huge_text_is_refused_without_being_tokenized_whole(monkeypatch):

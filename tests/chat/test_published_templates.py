@@ -50,7 +50,11 @@ def sources(tmp_path_factory):
 
 def template_of(source):
     ends = [end for end in ENDS if end in source] + ["</s>"]
-    special = {*re.findall(rf"<[|{BAR}][^<>\s{{]+[|{BAR}]>|\[[A-Z_]{{4,}}\]", source), *ends, "<s>"}
+    special = {
+        *re.findall(rf"<[|{BAR}][^<>\s{{]+[|{BAR}]>|<\|\w+>|<\w+\|>|\[[A-Z_]{{4,}}\]", source),
+        *ends,
+        "<s>",
+    }
     tokenizer = byte_tokenizer(source, sorted(special - {"<|im_start|>", "<|im_end|>"}))
     tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
     ends = tokenizer.convert_tokens_to_ids(ends)
@@ -60,12 +64,21 @@ def template_of(source):
 def rendered(tokenizer, message, **options):
     """By transformers alone. Some templates want the arguments as JSON, and some a thought."""
     calls = message.get("tool_calls", ())
-    as_json = [x | {"function": x["function"] | {"arguments": json.dumps(x["function"]["arguments"])}} for x in calls]
+    as_json = [
+        x | {"function": x["function"] | {"arguments": json.dumps(x["function"]["arguments"])}}
+        for x in calls
+    ]
     thought = message.get("reasoning_content", "")
     keys = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), thought)
-    for each in message | (keys if thought else {}), message | keys, message | {"tool_calls": as_json}:
+    for each in (
+        message | (keys if thought else {}),
+        message | keys,
+        message | {"tool_calls": as_json},
+    ):
         try:
-            return tokenizer.apply_chat_template([QUESTION, each], tools=TOOLS, tokenize=False, **options)
+            return tokenizer.apply_chat_template(
+                [QUESTION, each], tools=TOOLS, tokenize=False, **options
+            )
         except (TemplateError, TypeError):
             continue
     return ""
@@ -75,10 +88,16 @@ def written(template, message):
     """A prompt, and what the model would add to it to give this message."""
     thinks = "reasoning_content" in message
     options = {"enable_thinking": True, "thinking": True} if thinks else {}
-    prompt = prompt_of(template, enable_thinking=thinks or None)
+    if thinks and "reasoning_effort" in template.tokenizer.chat_template:
+        options["reasoning_effort"] = "high"
+    effort = options.get("reasoning_effort")
+    prompt = prompt_of(template, enable_thinking=thinks or None, reasoning_effort=effort)
     start, whole = (
         text.rpartition(QUESTION["content"])[2]
-        for text in (template.tokenizer.decode(prompt.tokens), rendered(template.tokenizer, message, **options))
+        for text in (
+            template.tokenizer.decode(prompt.tokens),
+            rendered(template.tokenizer, message, **options),
+        )
     )
     shared = os.path.commonprefix([start, whole])
     if shared != start:  # The prompt has opened or closed a thought, and the history has not.
@@ -88,7 +107,7 @@ def written(template, message):
         rest = thought.close + rest
     elif thought and prompt.thinking != "open" and THOUGHT not in rest:
         rest = re.sub(rf"\A\s*{re.escape(thought.close.strip())}", "", rest)
-    return prompt, rest
+    return prompt, re.split("|".join(map(re.escape, ENDS)), rest)[0]
 
 
 def test_calls_are_read_back_from_at_least_60_templates_and_none_is_misread(sources):
@@ -132,7 +151,10 @@ def test_no_template_lets_a_message_add_a_control_token(sources):
         attack = " ".join(template.tokenizer.convert_ids_to_tokens(sorted(special)))
 
         def control_tokens(text, template=template, special=special):
-            messages = assistant([("get_weather", {"city": text})]), {"role": "tool", "content": text, "tool_call_id": "call00000"}
+            messages = (
+                assistant([("get_weather", {"city": text})]),
+                {"role": "tool", "content": text, "tool_call_id": "call00000"},
+            )
             prompt = prompt_of(template, *messages)
             return [token for token in prompt.tokens if token in special]
 

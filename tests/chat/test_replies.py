@@ -16,7 +16,9 @@ THINK = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% 
 EACH = THINK + "{{ m.content }}{% for c in m.tool_calls %}{% set f = c.function %}@{% endfor %}"
 PAIRS = "{% for k, v in f.arguments.items() %}@{% endfor %}"
 RAW = "{{ v if v is string else v | tojson }}"
-SPECIAL = "<|call|> <|channel|> <|message|> <|end|> <|start|> <|q|> [TOOL_CALLS] [ARGS] <|tool_call|>"
+SPECIAL = (
+    "<|call|> <|channel|> <|message|> <|end|> <|start|> <|q|> [TOOL_CALLS] [ARGS] <|tool_call|>"
+)
 CALLS = {
     "envelope": "<tool_call>{{ f | tojson }}</tool_call>",
     "named": "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
@@ -30,7 +32,10 @@ CALLS = {
     + PAIRS.replace("@", "{{ k }}={{ v | tojson }}{{ ', ' if not loop.last }}")
     + ")</run>",
     "bare": "<do>{{ f.name }}{{ '{' }}"
-    + PAIRS.replace("@", "{{ k }}:{{ '<|q|>' + v + '<|q|>' if v is string else v | tojson }}{{ ',' if not loop.last }}")
+    + PAIRS.replace(
+        "@",
+        "{{ k }}:{{ '<|q|>' + v + '<|q|>' if v is string else v | tojson }}{{ ',' if not loop.last }}",
+    )
     + "}</do>",
 }
 CHANNELS = (
@@ -110,7 +115,10 @@ def test_calls_are_found_in_the_form_that_a_template_mentions(words, written, te
         (f"{TAGGED}\nI removed 3 of 12 files", ("", "I removed 3 of 12 files", [FOUND])),
         (f"<tool_call>{CALL}</tool_", ("", "", [FOUND])),
         (f'{TAGGED}<tool_call>{{"name": "ge', ("", '<tool_call>{"name": "ge', [FOUND])),
-        (f"<tool_call>{{oops}}</tool_call>{TAGGED}", ("", "<tool_call>{oops}</tool_call>", [FOUND])),
+        (
+            f"<tool_call>{{oops}}</tool_call>{TAGGED}",
+            ("", "<tool_call>{oops}</tool_call>", [FOUND]),
+        ),
     ],
 )
 def test_only_the_calls_that_were_made_are_calls(written, expected):
@@ -151,7 +159,12 @@ def test_channels_are_read_with_the_tools_name_on_either_side():
     # It shows one call a turn, and must not lose a second.
     results = [{"role": "tool", "content": f"R{x}", "tool_call_id": f"call0000{x}"} for x in (1, 0)]
     shown = text_of(prompt_of(template, assistant([FOUND, ("get-time", {})]), *results))
-    assert shown.rindex("get_weather") < shown.index("R0") < shown.rindex("get-time") < shown.index("R1")
+    assert (
+        shown.rindex("get_weather")
+        < shown.index("R0")
+        < shown.rindex("get-time")
+        < shown.index("R1")
+    )
 
 
 def test_a_form_that_is_not_understood_is_refused_even_if_it_has_a_known_marker():

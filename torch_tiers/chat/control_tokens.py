@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import Any
 
 from torch_tiers.chat.refusals import ChatError
+from torch_tiers.chat.tokenizing import encode
 
 # Rare ideographs. They have no case, and `repr` leaves them as they are.
 _STAND_INS = range(0x3400, 0x4DB0)
@@ -101,7 +102,7 @@ class ControlTokens:
         return [self._ids[x] if at % 2 else x for at, x in enumerate(found) if x]
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return encode(self._tokenizer, text)
 
 
 def _unused(*texts: str) -> Iterator[str]:

@@ -139,7 +139,10 @@ class _Probe:
             self._header = self._header[:at]
         self._form, self._text_end = Form(thought), after
         start, end = self._after_thought(before), self._before_end(after).strip()
-        frames = (end,) if any(token in end for token in self._special) else ()
+        # Text that comes with calls may have another marker than an answer.
+        aside, found, _ = self._after_thought(self._answer(_TEXT, {}) or "").partition(_TEXT)
+        others = [aside] if found and _NAMES[0] not in aside and aside != start else []
+        frames = tuple(x for x in (end, *others) if any(token in x for token in self._special))
         self._form = Form(thought, None, start if start.strip() else "", frames)
 
     def _shown_thought(self, plain: str, prompt: str, on: dict[str, bool]) -> ThoughtForm | None:

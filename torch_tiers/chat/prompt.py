@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch_tiers.chat.forms import Form
 from torch_tiers.chat.parsers import Parser, PlainParser
-from torch_tiers.chat.refusals import ChatError, PromptTooLong
+from torch_tiers.chat.refusals import PromptTooLong
+from torch_tiers.chat.tokenizing import check_text, encode
 from torch_tiers.engine import sequence
 from torch_tiers.engine.sampler import Sampler
-
-# A tokenizer takes 250 bytes for each character, so a long text is first counted in slices.
-_SLICE_CHARACTERS = 8192
-# What a cut between two slices may add.
-_TOKENS_A_CUT = 32
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,7 @@ def text_prompt(tokenizer: Any, text: str | Sequence[int], context: int | None =
     """One that the model goes on from. It has no template, so control tokens are the caller's."""
     if isinstance(text, str):
         check_text(tokenizer, text, context)
-        text = tokenizer.encode(text, verbose=False)
+        text = encode(tokenizer, text, add_special_tokens=True)
     check_fit(len(text), context)
     return Prompt(list(text), tokenizer, hidden_tokens(tokenizer), is_continued=True)
 
@@ -68,18 +63,3 @@ def hidden_tokens(tokenizer: Any, markers: Iterable[str] = ()) -> frozenset[int]
 def check_fit(tokens: int, context: int | None) -> None:
     if context is not None and tokens >= context:
         raise PromptTooLong(tokens, context)
-
-
-def check_text(tokenizer: Any, text: str, context: int | None) -> None:
-    """Refuses in little memory what is far too long, or what no tokenizer takes."""
-    # Python keeps bytes that it cannot decode as surrogates, and JSON may spell them.
-    if re.search(r"[\ud800-\udfff]", text):
-        raise ChatError("The text has bytes that are not UTF-8. Give it as UTF-8.")
-    if context is None or len(text) <= max(context, 4 * _SLICE_CHARACTERS):
-        return
-    count = 0
-    for start in range(0, len(text), _SLICE_CHARACTERS):
-        piece = text[start : start + _SLICE_CHARACTERS]
-        count += len(tokenizer.encode(piece, add_special_tokens=False, verbose=False))
-        if (count := count - _TOKENS_A_CUT) >= context:
-            raise PromptTooLong(count, context, is_whole=False)

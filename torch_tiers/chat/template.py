@@ -22,8 +22,9 @@ from torch_tiers.chat.forms import Form, ThoughtForm
 from torch_tiers.chat.history import Message, arranged, with_tools
 from torch_tiers.chat.parsers import FormParser, Parser, PlainParser, Start, TemplateParser
 from torch_tiers.chat.pictures import Pictures
-from torch_tiers.chat.prompt import Prompt, check_fit, check_text, hidden_tokens
+from torch_tiers.chat.prompt import Prompt, check_fit, hidden_tokens
 from torch_tiers.chat.refusals import ChatError, TemplateRefusal
+from torch_tiers.chat.tokenizing import check_text
 
 # It has no width. A processor tokenizes by itself, so this is what parts a control token there.
 _WORD_JOINER = "\u2060"
@@ -77,6 +78,10 @@ class ChatTemplate:
     @property
     def exists(self) -> bool:
         return bool(self.tokenizer.chat_template or (self._pictures and self._pictures.template))
+
+    @property
+    def takes_pictures(self) -> bool:
+        return self._pictures is not None
 
     @property
     def form(self) -> Form:
