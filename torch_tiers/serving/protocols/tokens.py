@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import AliasChoices, ConfigDict, Field
 from starlette.responses import Response
 
-from torch_tiers.chat.prompt import check_text
+from torch_tiers.chat.tokenizing import check_text, encode
 from torch_tiers.engine.engine import check_prompt
 from torch_tiers.serving.answers import make_room_for, prompts_of, refusing
 from torch_tiers.serving.exchange import Exchange, json_response
@@ -59,13 +59,13 @@ async def _text_tokens(exchange: Exchange, request: _Text) -> list[int]:
     adds = request.add_special_tokens
     adds = request.prompt is not None if adds is None else adds
 
-    def encode() -> list[int]:
+    def tokenized() -> list[int]:
         make_room_for(service, len(exchange.body))
         check_text(service.template.tokenizer, text, service.worker.context)
-        return service.template.tokenizer.encode(text, add_special_tokens=adds, verbose=False)
+        return encode(service.template.tokenizer, text, add_special_tokens=adds)
 
     with refusing("prompt"):
-        return await service.worker.call(encode)
+        return await service.worker.call(tokenized)
 
 
 async def detokenize(exchange: Exchange) -> Response:
