@@ -43,9 +43,14 @@ class DraftShare:
                 f"draft= takes a model that continues a text, not {type(outline).__name__}."
             )
         split = draft.foresee(outline)[0].split
-        held_bytes = sum(split.totals.values()) + split.needs.kv_bytes
+        needs = split.needs
+        held_bytes = sum(split.totals.values()) + needs.kv_bytes
         held_bytes += max(held_bytes // 16, 8 * MiB)  # The margin that a budget keeps free.
-        own_bytes = held_bytes + split.least_ram_bytes
+        # The least budget has part of the cache already. Its room for a prompt is for the module's
+        # own forward: the native runner needs less, and weights give way to any other.
+        spared_bytes = needs.cache.least_bytes + needs.lent_activation_bytes * 2 // 3
+        spared_bytes *= whole.disk_bytes is None  # They would have nowhere to go.
+        own_bytes = split.least_ram_bytes + max(held_bytes - spared_bytes, min(held_bytes, 8 * MiB))
         # Threads and code are in both budgets, and in the process once.
         ram_bytes = own_bytes - PROCESS_OVERHEAD_BYTES
         file_bytes, disk_bytes = split.needs.stored_bytes, None
