@@ -1,9 +1,11 @@
 """Guesses save passes, and change no token, no logit and no cache."""
 
 import gc
+import itertools
 import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from answers import Answer, answer, finish, living_sequences, load, scheduler_of, tokens
@@ -11,9 +13,11 @@ from decoders import FAMILIES, in_steps, pair, undrafted
 from test_generate import DETAILS, MIXTURES, engine, padded, theirs
 
 import torch_tiers as tt
+from torch_tiers.engine.drafters import Drafter, Node
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.scheduler import Scheduler
-from torch_tiers.engine.speculation import speculation
+from torch_tiers.engine.sequence import Sequence
+from torch_tiers.engine.speculation import speculation, trees
 from torch_tiers.engine.speculation.acceptance import Acceptance
 from torch_tiers.engine.speculation.costs import WIDTHS, Costs
 from torch_tiers.engine.speculation.speculation import Speculation
@@ -178,6 +182,68 @@ def test_the_cost_of_rows_is_learnt_though_the_machines_speed_drifts(free_rows, 
         costs.add(rows, (1 + slope * max(rows - free_rows, 0)) / speed)
     expected = [1 + slope * max(rows - free_rows, 0) for rows in WIDTHS[:8]]
     assert costs.relative()[:8] == pytest.approx(expected, rel=0.25)
+
+
+class Guesser(Drafter):
+    """A small model, whose look takes a tenth of a pass, and who always says token 1."""
+
+    name, seconds = "guesser", 0.1
+
+    def __init__(self, behind_s=0.0):
+        self.behind_s, self.looks = behind_s, 0
+
+    def seconds_behind(self, sequence):
+        return self.behind_s
+
+    def can_look_past(self, node):
+        return True
+
+    def look_past(self, nodes):
+        self.looks += 1
+        for node in nodes:
+            node.guesses[self.name] = {1: 0.8}
+
+
+def grown(drafters, acceptance, tokens_left=100, times=None):
+    root = Node(Sequence([5, 6], 2 + tokens_left), 6)
+    tree = trees.Tree(root, drafters, acceptance, tokens_left, False, lambda _: True, times)
+    trees.grow([tree], [1 + 0.01 * rows for rows in WIDTHS], 1.0, 64)
+    return tree
+
+
+def test_a_small_model_that_is_never_right_is_seldom_asked_until_it_is_right_again():
+    drafter, acceptance = Guesser(), Acceptance()
+
+    def looks(passes, token):
+        before = drafter.looks
+        for _ in range(passes):
+            acceptance.add(grown([drafter], acceptance).root.guesses, token)
+        return drafter.looks - before
+
+    looks(30, 2)
+    assert 0 < looks(200, 2) * drafter.seconds < 0.01 * 200
+    assert looks(40, 1) > 20
+
+
+@pytest.mark.parametrize(("tokens_left", "is_asked"), [(10, False), (100, True)])
+def test_a_small_model_catches_up_only_if_enough_tokens_are_to_come(tokens_left, is_asked):
+    grown([drafter := Guesser(behind_s=20.0)], Acceptance(), tokens_left)
+    assert bool(drafter.looks) == is_asked
+
+
+def test_coming_draws_weigh_a_small_models_guesses_and_not_a_tables():
+    class Table(Drafter):
+        name = "table"
+
+        def guess(self, node):
+            return {2: 0.1, 3: 0.05}
+
+    def slow_but_for_3(tokens):
+        return np.array([0.01 if token == 3 else 9.0 for token in tokens])
+
+    root = grown([Table(), Guesser()], Acceptance(), times=itertools.repeat(slow_but_for_3)).root
+    assert root.guesses["guesser"][1] < 0.2
+    assert [token for _, token in root.ranked if token != 1] == [2, 3]
 
 
 def test_a_drafter_is_believed_as_far_as_it_has_been_right():

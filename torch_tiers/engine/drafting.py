@@ -22,7 +22,7 @@ class Head:
 
 @dataclass(frozen=True)
 class Drafting:
-    """A model's setting, under `KEY`. A copy shares its draft and head, and a pickle has neither."""
+    """A model's setting, under `KEY`. A copy shares its draft and head. A pickle has neither."""
 
     is_on: bool = True
     draft: Any = None

@@ -69,7 +69,7 @@ class Drafter:
         return {}
 
     def look_past(self, nodes: list[Node]) -> None:
-        """Gives each its `guesses`. It has been asked for their parents since `begin`."""
+        """Gives each its `guesses`. They are all roots, or it has looked past their parents."""
 
     def can_look_past(self, node: Node) -> bool:
         return False

@@ -93,8 +93,7 @@ class MtpHead(SmallModel):
         if (
             states is None
             or len(states) < count
-            or (trail
-            and trail.end + count != sequence.computed)
+            or (trail and trail.end + count != sequence.computed)
         ):
             self.forget(sequence)
             trail = None
@@ -158,7 +157,7 @@ class MtpHead(SmallModel):
         return logits
 
     def _ready(self, sequence: Sequence) -> _Trail:
-        """Gives it a shadow that can take its unseen states. Angles count from the shadow's start."""
+        """Gives it a shadow with room for its unseen states. A shadow's positions start at 0."""
         trail, shadow = self._trails[sequence], self._shadows.get(sequence)
         if (
             shadow is None

@@ -13,6 +13,7 @@ from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.kernels.decoder import MOST_TREE_ROWS
 
 _TRUST = 0.9
+_FADING, _LEAST_S = 0.995, 1e-5
 # So many tokens of a prompt take about as long as a pass over a few nodes.
 _PROMPT_ROWS_A_LOOK = 8
 
@@ -22,13 +23,13 @@ class Pace:
     """What a pass of the small model over a few nodes takes. It lasts from call to call."""
 
     seconds: float = 1e-3
-    is_measured: bool = False
 
     def add(self, seconds: float) -> None:
-        if self.is_measured:
-            self.seconds += (min(seconds, 2 * self.seconds) - self.seconds) / 4
-        else:
-            self.seconds, self.is_measured = seconds, True
+        self.seconds += (min(seconds, 2 * self.seconds) - self.seconds) / 4
+
+    def fade(self) -> None:
+        """A model that was slow on a busy machine is tried again in time."""
+        self.seconds = max(self.seconds * _FADING, _LEAST_S)
 
 
 class SmallModel(Drafter, ABC):
@@ -49,6 +50,7 @@ class SmallModel(Drafter, ABC):
 
     def begin(self, roots: list[Node]) -> None:
         self._parents = {}
+        self._pace.fade()
 
     def look_past(self, nodes: list[Node]) -> None:
         start_s, roots = time.perf_counter(), [node for node in nodes if node.parent is None]

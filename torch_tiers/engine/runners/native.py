@@ -32,6 +32,8 @@ _CHUNK_ROWS = 576
 _TOKENS_AHEAD = 64
 # Weights that gave way to a prompt come back within so many reviews.
 _SETTLING_REVIEWS = 4
+# A norm makes copies in float32, so it is given so many rows at a time.
+_NORMED_ROWS = 32
 
 
 class NativeRunner:
@@ -42,7 +44,7 @@ class NativeRunner:
         self._call: OneCall | None = None
         self.kept_states = 0
         self.states: dict[Sequence, Tensor] = {}
-        """What the last pass gave the output layer, for the last `kept_states` rows of each part."""
+        """What the output layer would take, for the last `kept_states` rows of the last parts."""
         self._reviews_left = _SETTLING_REVIEWS
         self._modules = [*whole.blocks, whole.head.module]
         self._binding = whole.programs.bind(self._modules)[1]
@@ -254,7 +256,8 @@ class NativeRunner:
         for part in parts if self.kept_states else ():
             end += len(part.tokens)
             start = end - min(len(part.tokens), self.kept_states)
-            self.states[part.sequence] = self._whole.head.norm(x[None, start:end])[0]
+            pieces = x[None, start:end].split(_NORMED_ROWS, dim=1)
+            self.states[part.sequence] = torch.cat([*map(self._whole.head.norm, pieces)], dim=1)[0]
 
     def _is_own(self, piece: Rows, table: PageTable) -> bool:
         """Whether the table is for this pass alone, and so is written a layer at a time."""

@@ -9,6 +9,9 @@ _LEVELS, _FADING, _SUREST = 5, 0.995, 0.98
 # A kind of guess that has not been seen counts as this much of a hit, where as much was expected.
 _PRIOR = 1.0
 _FAINTEST = 0.004
+# A drafter's record at first and at best, and how far each answer of its own moves that. While it
+# is not asked, its record creeps back, which is how it comes to be asked again.
+_BEST_RECORD, _RECORD_STEP, _IDLE_STEP = 0.7, 0.2, 0.002
 
 
 class Acceptance:
@@ -18,6 +21,11 @@ class Acceptance:
         self._counts: dict[_Kind, tuple[float, float]] = {}
         """The hits, and the hits that the drafters expected."""
         self._overall = _PRIOR, _PRIOR
+        self._records: dict[str, float] = {}
+
+    def record(self, name: str) -> float:
+        """The chance that the token is among this drafter's guesses, lately."""
+        return min(self._records.get(name, _BEST_RECORD), _BEST_RECORD)
 
     def chances(self, guesses: dict[str, Guesses]) -> Guesses:
         chances, overall = {}, min(self._overall[0] / self._overall[1], 1.0)
@@ -28,6 +36,10 @@ class Acceptance:
         return {token: chance / total for token, chance in chances.items()}
 
     def add(self, guesses: dict[str, Guesses], taken: int) -> None:
+        for name in self._records.keys() | guesses.keys():
+            record, own = self._records.get(name, _BEST_RECORD), guesses.get(name)
+            aim, step = (_BEST_RECORD, _IDLE_STEP) if own is None else (taken in own, _RECORD_STEP)
+            self._records[name] = record + (aim - record) * step
         for token, kind, claimed in _claims(guesses):
             fading, is_hit = _FADING ** (20 * claimed), token == taken
             hits, expected = self._counts.get(kind, (0.0, 0.0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import time
 from typing import Any
@@ -36,8 +37,6 @@ _FIRST_COSTS = {
 }
 # So many rows of a streamed prompt also go through the head, for their runners-up.
 _TEACHING_ROWS = 64
-# A look at a sampler's coming draws takes a fifth of a millisecond for each token.
-_SLOW_PASS_S = 0.02
 _LONGEST_REST, _BEARABLE_SHARE = 32, 0.01
 
 
@@ -73,7 +72,8 @@ class Speculation:
         self._trees: dict[Sequence, Tree] = {}
         self._costs: Costs | None = None
         self._rest = self._resting = 0
-        self._spent_s = 0.0
+        self._spent_s = self._gain = 0.0
+        """What growing the last trees took, and the share of speed that they were to add."""
 
     def grow(self, parts: list[Rows], runners: Runners) -> None:
         self._trees, start_s = {}, time.perf_counter()
@@ -90,11 +90,13 @@ class Speculation:
             self._engine.note["not_drafting"] = "the budget has no room for more rows"
             return
         self._engine.note.pop("not_drafting", None)
-        self._trees = {part.sequence: self._plant(part.sequence, runners, costs) for part in parts}
+        self._trees = {part.sequence: self._plant(part.sequence, runners) for part in parts}
         planted = [*self._trees.values()]
         for drafter in {id(each): each for tree in planted for each in tree.drafters}.values():
             drafter.begin([tree.root for tree in planted if drafter in tree.drafters])
-        trees.grow(planted, costs.relative(), costs.seconds, most_rows)
+        times = costs.relative()
+        rate = trees.grow(planted, times, costs.seconds, most_rows)
+        self._gain = rate * times[bisect.bisect_left(WIDTHS, len(parts))] / len(parts) - 1
         for part, tree in zip(parts, planted, strict=True):
             if len(tree.nodes) > 1:
                 rows = {node: row for row, node in enumerate(tree.nodes)}
@@ -113,16 +115,17 @@ class Speculation:
             return
         rows, start_s, row = sum(len(part.tokens) for part in parts), time.perf_counter(), 0
         is_prompt = any(len(part.tokens) > 1 and not part.parents for part in parts)
-        if is_prompt or rows > WIDTHS[-1]:
-            costs.interrupt()
-        else:
-            costs.add(rows, seconds)
         self._feed_head(parts)
         for part in parts if is_prompt or self._trees else ():
             self._learn_from(part, logits.numpy()[row : (row := row + part.wanted)])
+        learning_s = time.perf_counter() - start_s
+        if is_prompt or rows > WIDTHS[-1]:
+            costs.interrupt()
+        else:
+            costs.add(rows, seconds + learning_s)  # That too grows with the rows.
         if self._trees:
-            spent_s = self._spent_s + time.perf_counter() - start_s
-            is_wasted = rows == len(parts) and spent_s > _BEARABLE_SHARE * seconds
+            spent_s = self._spent_s + learning_s
+            is_wasted = spent_s > (self._gain + _BEARABLE_SHARE) * seconds
             self._rest = min(2 * self._rest + 1, _LONGEST_REST) if is_wasted else 0
             # It rests only as long as it takes to make the waste bearable.
             self._resting = min(self._rest // 4, int(spent_s / (_BEARABLE_SHARE * seconds)))
@@ -209,7 +212,7 @@ class Speculation:
             self._own[sequence] = learnt, [matches, RunnersUp(learnt.table), *forced, *self.models]
         return self._own[sequence]
 
-    def _plant(self, sequence: Sequence, runners: Runners, costs: Costs) -> Tree:
+    def _plant(self, sequence: Sequence, runners: Runners) -> Tree:
         learnt, drafters = self._drafters_of(sequence)
         drafters = drafters if self._head is None else [*drafters, self._head]
         end = min(
@@ -225,7 +228,7 @@ class Speculation:
             return token < vocabulary and runners.can_guess(token)
 
         tree = Tree(root, drafters, learnt.acceptance[is_random], depth, is_chain, can_guess)
-        if is_random and sequence.sampler is not None and costs.seconds > _SLOW_PASS_S:
+        if is_random and sequence.sampler is not None:
             tree.coming_times = sequence.sampler.coming_times(self._vocabulary)
         return tree
 

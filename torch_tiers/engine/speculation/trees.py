@@ -16,8 +16,10 @@ from torch_tiers.engine.speculation.costs import WIDTHS
 
 # A small model takes so many rows in about the time of one.
 _NODES_AT_ONCE = 4
-# What looking past a node adds, of the chance that its other guesses leave open.
-_GAIN_OF_LOOKING = 0.7
+# A node that the others have guessed well still stands before all that follow it.
+_LEAST_OPEN_CHANCE = 0.15
+# An answer is expected to go on for as long as it has, and for so many tokens more.
+_TOKENS_TO_COME = 128
 
 _Times = Callable[[list[int]], np.ndarray]
 
@@ -31,7 +33,7 @@ class Tree:
     is_chain: bool
     can_guess: Callable[[int], bool]
     coming_times: Iterator[_Times] | None = None
-    """Those of a sampler's races, which make its next tokens almost as sure as greedy ones."""
+    """Those of a sampler's races, which make a small model's guesses about as sure as greedy."""
     nodes: list[Node] = field(default_factory=list)
     """Those that are checked, each after its parent."""
     _times: list[_Times] = field(default_factory=list)
@@ -50,15 +52,19 @@ class Tree:
     def ranked(self, node: Node) -> list[tuple[float, int]]:
         if node.ranked is None:
             self.ask(node)
-            chances = self._raced(self.acceptance.chances(node.guesses), node.depth)
+            chances = self.acceptance.chances(node.guesses)
             node.ranked = sorted(
                 ((chance, token) for token, chance in chances.items() if self.can_guess(token)),
                 reverse=True,
             )
         return node.ranked[:1] if self.is_chain else node.ranked
 
-    def _raced(self, chances: Guesses, depth: int) -> Guesses:
-        """The winner has the greatest chance for its time. All other tokens run as one."""
+    def raced(self, chances: Guesses, depth: int) -> Guesses:
+        """The winner has the greatest chance for its time. All other tokens run as one.
+
+        That needs chances near the model's own. A table's are means over many texts, and guess
+        worse with the times than without.
+        """
         if self.coming_times is None or not chances:
             return chances
         self._times += itertools.islice(self.coming_times, max(depth + 1 - len(self._times), 0))
@@ -70,16 +76,21 @@ class Tree:
         return dict(zip(chances, raced.tolist(), strict=True))
 
 
-def grow(trees: list[Tree], times: list[float], seconds: float, most_rows: int) -> None:
-    """`times` are those of a pass of each width, in units of `seconds`."""
+def grow(trees: list[Tree], times: list[float], seconds: float, most_rows: int) -> float:
+    """`times` are those of a pass of each width, in units of `seconds`.
+
+    Gives the tokens that are expected in that unit.
+    """
     slow = {id(each): each for tree in trees for each in tree.drafters if each.seconds}
     rate = _choose(trees, times, most_rows)
     for drafter in slow.values():
-        while nodes := _worth_looking_past(trees, drafter, rate * drafter.seconds / seconds):
-            drafter.look_past(nodes)
-            for node in nodes:
+        while nodes := _worth_looking_past(trees, drafter, rate / seconds):
+            drafter.look_past([*nodes])
+            for node, tree in nodes.items():
+                node.guesses[drafter.name] = tree.raced(node.guesses[drafter.name], node.depth)
                 node.ranked = None
             rate = _choose(trees, times, most_rows)
+    return rate
 
 
 def _choose(trees: list[Tree], times: list[float], most_rows: int) -> float:
@@ -110,9 +121,11 @@ def _choose(trees: list[Tree], times: list[float], most_rows: int) -> float:
     return best_rate
 
 
-def _worth_looking_past(trees: list[Tree], drafter: Drafter, least_tokens: float) -> list[Node]:
+def _worth_looking_past(
+    trees: list[Tree], drafter: Drafter, tokens_per_s: float
+) -> dict[Node, Tree]:
     gains = [
-        (node.chance * (1 - max(tree.ranked(node), default=(0.0,))[0]) * _GAIN_OF_LOOKING, node)
+        (gain, node, tree)
         for tree in trees
         for node in tree.nodes
         if drafter in tree.drafters
@@ -120,8 +133,20 @@ def _worth_looking_past(trees: list[Tree], drafter: Drafter, least_tokens: float
         and node.depth < tree.most_depth
         if node.parent is None or drafter.name in node.parent.guesses
         if drafter.can_look_past(node)
+        if (gain := _gain_of_looking(tree, node, drafter, tokens_per_s)) > 0
     ]
-    best = heapq.nlargest(_NODES_AT_ONCE, gains, key=lambda pair: pair[0])
-    # A node that the others have guessed well still stands before all that follow it.
-    gain = sum(max(own, node.chance * 0.1) for own, node in best)
-    return [node for _, node in best] if gain > least_tokens else []
+    best = heapq.nlargest(_NODES_AT_ONCE, gains, key=lambda each: each[0])
+    best = [each for each in best if each[1].parent is None] or best
+    pays = sum(gain for gain, _, _ in best) > tokens_per_s * drafter.seconds
+    return {node: tree for _, node, tree in best} if pays else {}
+
+
+def _gain_of_looking(tree: Tree, node: Node, drafter: Drafter, tokens_per_s: float) -> float:
+    """In tokens. Catching up on a prompt is paid for by all the tokens that are still to come."""
+    left_open = max(1 - max(tree.ranked(node), default=(0.0,))[0], _LEAST_OPEN_CHANCE)
+    gain = node.chance * left_open * tree.acceptance.record(drafter.name)
+    if node.parent is not None:
+        return gain
+    written = len(node.sequence.tokens) - node.sequence.prompt_tokens
+    to_come = min(tree.most_depth, written + _TOKENS_TO_COME)
+    return gain - tokens_per_s * drafter.seconds_behind(node.sequence) / to_come

@@ -7,7 +7,7 @@ model that transformers has. It is planned after the model, and so changes none 
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -126,8 +126,11 @@ def _like_last_block(head: Any, main: FormatChoice) -> Mapping[str, str]:
     formats = {
         s.name: main.layouts[s.name].format.name for s in main.slots if s.name in main.layouts
     }
-    found = {}
-    for name, _ in head.named_parameters():
-        ending = f".{name.removeprefix(BLOCK)}"
-        found |= {name: format for other, format in formats.items() if other.endswith(ending)}
-    return found | {"*": format for format, _ in Counter(formats.values()).most_common(1)}
+    endings = {f".{name.removeprefix(BLOCK)}": name for name, _ in head.named_parameters()}
+    found = {
+        name: format
+        for other, format in formats.items()
+        for ending, name in endings.items()
+        if other.endswith(ending)
+    }
+    return found | {"*": statistics.mode(formats.values())} if formats else {}

@@ -22,7 +22,7 @@ class MtpNames:
     @classmethod
     def of(cls, config: Any) -> MtpNames:
         """Qwen has a prefix for the head. DeepSeek and GLM store it as a block after the last."""
-        config = config.get_text_config()
+        config = _of_text(config)
         if config.model_type.startswith("qwen"):
             setting, prefix, block = "mtp_num_hidden_layers", "mtp.", "mtp.layers.0."
             parts = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"
@@ -36,7 +36,7 @@ class MtpNames:
 
     def is_declared(self, config: Any) -> bool:
         """Whether the config speaks of a head. Many that do have lost its weights in tuning."""
-        return bool(getattr(config.get_text_config(), self.setting, 0))
+        return bool(getattr(_of_text(config), self.setting, 0))
 
     def is_among(self, names: Iterable[str]) -> bool:
         return self.stored(JOINING) in names
@@ -57,3 +57,8 @@ class MtpNames:
             else:
                 head[own] = tensor
         return rest, head
+
+
+def _of_text(config: Any) -> Any:
+    """`get_text_config` refuses a model with several parts for text, and none such has a head."""
+    return getattr(config, "text_config", None) or config
