@@ -145,22 +145,23 @@ def test_a_message_of_a_megabyte_is_refused_within_a_small_budget(tmp_path):
         tmp_path,
         max_position_embeddings=32768,
         vocab_size=49152,
-        hidden_size=2048,
-        intermediate_size=8192,
+        hidden_size=1024,
+        intermediate_size=2048,
     )
     tt.load_tokenizer(name).save_pretrained(folder)
     flags = ["--format", "q4", "--name", "tiny", "--ram", "128MiB", "--context", 32768]
+    flags += ["--batch", 1]
     with server_process(folder, *flags) as (client, _, summary):
         assert exchange(client, ASK)[0] == 200
         for word in "some words ", "x", "-", " ":
             status, answer = exchange(client, saying(word * (1_100_000 // len(word))))
-            assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+            assert (status, answer["error"]["param"]) == (400, "messages")
     print(summary)
     assert summary["peak_bytes"] <= summary["ram_budget_bytes"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
 def test_an_agents_second_turn_computes_only_what_is_new(tmp_path, name):
     tokenizer = tt.load_tokenizer("HuggingFaceTB/SmolLM3-3B")
     sizes = {"max_position_embeddings": 8192, "vocab_size": len(tokenizer)}

@@ -35,7 +35,9 @@ class Light(pydantic.BaseModel, extra="forbid"):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = save_tiny(tmp_path_factory.mktemp("tiny"), eos_token_id=2, max_position_embeddings=1024)
+    folder = save_tiny(
+        tmp_path_factory.mktemp("tiny"), eos_token_id=2, max_position_embeddings=1024
+    )
     options = {"offload_folder": folder / "cache", "dtype": torch.float32}
     return tt.from_pretrained(folder, format="int8", batch=4, context=1024, **options)
 

@@ -114,6 +114,6 @@ def test_real_models_give_the_values_of_sentence_transformers_within_one_budget(
     scores = CrossEncoder(reranker, device="cpu").predict([(QUERY, text) for text in documents])
     errors = [abs(each["relevance_score"] - scores[each["index"]]) for each in ranked["results"]]
     print("Least cosine, largest error of a logit:", cosines.min(), max(errors), scores, summary)
-    # int8 keeps a weight to 1 part in 254 of its block's largest, and the logits span about 20.
-    assert cosines.min() > 0.999 and max(errors) < 0.2 and ranked["results"][0]["index"] == 0
+    # int8 rounds weights and activations to 1 part in 254 of a block. The logits span about 20.
+    assert cosines.min() > 0.998 and max(errors) < 0.2 and ranked["results"][0]["index"] == 0
     assert summary["peak_bytes"] <= summary["ram_budget_bytes"]

@@ -195,6 +195,13 @@ def test_a_full_queue_is_refused_until_a_client_gives_up(model, tokenizer, monke
     assert len(jobs) == 2
 
 
+def test_a_fault_of_the_servers_own_is_logged(model, tokenizer, caplog):
+    failing = mock.patch("torch_tiers.serving.exchange.Answer", side_effect=KeyError("odd"))
+    with failing, serving(model, tokenizer) as client:
+        assert exchange(client, ASK)[0] == 500
+    assert "KeyError: 'odd'" in caplog.text
+
+
 def test_a_failed_pass_is_an_error_for_its_client_only(client, model):
     with model.register_forward_pre_hook(lambda *_: 1 / 0):
         with pytest.raises(openai.InternalServerError):

@@ -268,11 +268,11 @@ class _Writer:
         self._output[-1] = item = self._output[-1] | content | {"status": status}
         return self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
-    def _of_item(self, name: str, **own: Any) -> Json:
+    def _of_item(self, name: str, /, **own: Any) -> Json:
         place = {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1}
         return self._event(name, **place, **own)
 
-    def _event(self, name: str, **own: Any) -> Json:
+    def _event(self, name: str, /, **own: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **own}
 
 
