@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 
 import openai
 import pydantic
@@ -27,10 +28,12 @@ class Report(pydantic.BaseModel):
 
 
 @pytest.fixture(scope="module", params=[SMOL, GRANITE], ids=["smol", "granite"])
-def client(request):
+def client(request, tmp_path_factory):
     flags = ["--format", "q4", "--name", "m", "--context", 8192, "--batch", 2, "--temperature", 0]
     flags += ["--reasoning-effort", "none", "--max-new-tokens", 160]
-    with server_process(request.param, *flags) as (client, _, _):
+    # A conversion takes minutes, so one in a cache that the caller names is used.
+    environment = {"TORCH_TIERS_CACHE": str(tmp_path_factory.mktemp("cache"))} | dict(os.environ)
+    with server_process(request.param, *flags, env=environment) as (client, _, _):
         yield client
 
 

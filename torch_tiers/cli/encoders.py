@@ -92,4 +92,6 @@ def plan_encoders(
             f"{format_size(taken_bytes)} of the {format_size(ram_bytes)} of RAM, and "
             f"{arguments.model} needs {format_size(least_bytes)}. Raise --ram."
         )
+    if "ram" not in keywords:  # `auto` keeps to an earlier choice only while the RAM is not named.
+        del rest["ram"]
     return planned, rest

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import os
@@ -12,6 +13,7 @@ import signal
 import socket
 from typing import TYPE_CHECKING, Any
 
+from torch_tiers import hardware
 from torch_tiers._base.units import MiB, format_size
 from torch_tiers.cli import loading, options
 from torch_tiers.cli.messages import complain
@@ -70,9 +72,14 @@ def _load(
     template = loading.chat_template(traits)
     # Like the tokenizers, this is no part of a model's budget.
     vocabulary = vocabulary_of(template.tokenizer, traits.end_tokens)
-    encoders, keywords = plan_encoders(arguments, keywords, ram_bytes)
+    planned, keywords = plan_encoders(arguments, keywords, ram_bytes)
     context = loading.context_of(arguments, keywords)
+    # They go first, so that a budget of "what is free" is what they leave.
+    before_bytes = hardware.restart_peak()
+    encoders = {role: each.load(arguments) for role, each in planned.items()}
+    taken_bytes = hardware.restart_peak() - before_bytes
     loaded = loading.load(arguments, traits, keywords | {"context": context})
+    loaded = dataclasses.replace(loaded, before_bytes=loaded.before_bytes - taken_bytes)
     if loaded.model.config.is_encoder_decoder:
         name = type(loaded.model).__name__
         raise TiersError(f"{name} is an encoder-decoder, which is not served.")
@@ -86,7 +93,7 @@ def _load(
         arguments.max_new_tokens,
         arguments.system,
         arguments.reasoning_effort,
-        **{role: each.load(arguments) for role, each in encoders.items()},
+        **encoders,
     )
     return loaded, service
 

@@ -56,14 +56,16 @@ class _Message(Part):
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: Many[_Call] | None = None
+    # Other providers' ways to give a call and to have a message continued.
     function_call: None = None
+    prefix: Literal[False] | None = None
 
     def plain(self) -> Json:
         parts = [
             each.text if isinstance(each, _Text) else each.image_url.url for each in self.content
         ]
         role = "system" if self.role == "developer" else self.role
-        rest = self.model_dump(exclude_none=True, exclude={"content"})
+        rest = self.model_dump(exclude_none=True, exclude={"content", "prefix"})
         return rest | {"role": role, "content": fields.joined(parts)}
 
 
