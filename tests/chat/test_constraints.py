@@ -8,6 +8,7 @@ import numpy as np
 import pydantic
 import pytest
 from servers import byte_tokenizer
+from test_published_templates import sources, template_of  # noqa: F401
 
 from torch_tiers.chat.call_rules import Function
 from torch_tiers.chat.constraints import Constraint, grammar_for
@@ -16,6 +17,8 @@ from torch_tiers.chat.forms import CallForm, Envelope, Form, Tags, ThoughtForm
 from torch_tiers.chat.markers import INDEX, NAME
 from torch_tiers.chat.parsers import FormParser
 from torch_tiers.chat.prompt import Prompt
+from torch_tiers.chat.refusals import ChatError
+from torch_tiers.chat.template import Chat
 from torch_tiers.engine.grammar.schema import GrammarError
 from torch_tiers.engine.grammar.vocabulary import Vocabulary
 
@@ -56,7 +59,14 @@ class Trip(pydantic.BaseModel, extra="forbid", strict=True):
 
 
 TOOLS = [
-    {"function": {"name": name, "parameters": kind.model_json_schema(), "strict": True}}
+    {
+        "function": {
+            "name": name,
+            "description": "Goes.",
+            "parameters": kind.model_json_schema(),
+            "strict": True,
+        }
+    }
     for name, kind in (("go", Trip), ("go_to", Place))
 ]
 FUNCTIONS = [Function.of(tool["function"]) for tool in TOOLS]
@@ -71,7 +81,7 @@ def grammar_of(form=None, thinking=None, **constraint):
 
 
 def allowed(state):
-    state.mask(logits := np.zeros(len(TOKENIZER), np.float32))
+    state.mask(logits := np.zeros(512, np.float32))
     return set(np.flatnonzero(logits == 0).tolist())
 
 
@@ -84,23 +94,30 @@ def admits(grammar, text):
     return True
 
 
-def walk(grammar, form, seed, tokenizer=TOKENIZER):
+def walk(grammar, form, seed, tokenizer=TOKENIZER, ends=(END,), hidden=()):
     """Random tokens, and now and then as much of a marker as the grammar lets through."""
-    words = [*form.markers(), '"', "]", "}", ")", "<|im_end|>"]
-    words = [tokenizer.encode(word) for word in words if word]
+    words = [*form.markers(), '"', "]", "}", ")", tokenizer.decode(min(ends))]
+    words = [tokenizer.encode(word, add_special_tokens=False) for word in words if word]
     state, choices, tokens, wish = grammar.state(), random.Random(seed), [], []
-    while tokens[-1:] != [END]:
+    while not tokens or tokens[-1] not in ends:
         wish = wish or (list(choices.choice(words)) if choices.random() < 0.6 else [])
         options = allowed(state)
         if not wish or wish[0] not in options:
             wish = [choices.choice(sorted(options))]
         state.add(wish[0])
         tokens.append(wish.pop(0))
-    return tokenizer.decode(tokens[:-1])
+    return tokenizer.decode([token for token in tokens[:-1] if token not in hidden])
 
 
 def parts_of(form, text, start="answer"):
     return FormParser(form, TOOLS if form.calls else (), SPECIAL, start).feed(text, is_over=True)
+
+
+def check_calls(parts, written):
+    calls = [part for part in parts if not isinstance(part, Thought)]
+    assert calls and all(isinstance(each, Call) for each in calls), written
+    for call in calls:
+        {"go": Trip, "go_to": Place}[call.name].model_validate_json(call.arguments)
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -109,10 +126,29 @@ def test_a_demanded_call_is_parsed_and_meets_its_schema(name):
     grammar = grammar_of(form, "optional", functions=FUNCTIONS, must_call=True)
     for seed in range(8):
         parts = parts_of(form, text := walk(grammar, form, seed))
-        calls = [part for part in parts if not isinstance(part, Thought)]
-        assert calls and all(isinstance(each, Call) for each in calls), text
-        for call in calls:
-            {"go": Trip, "go_to": Place}[call.name].model_validate_json(call.arguments)
+        check_calls(parts, text)
+
+
+@pytest.mark.slow
+def test_published_templates_can_be_held_to_calls_and_to_a_schema(sources):  # noqa: F811
+    tools, count = [tool | {"type": "function"} for tool in TOOLS], 0
+    for name, source in sources.items():
+        template, ends = template_of(source)
+        try:
+            prompt = template.prompt(Chat([{"role": "user", "content": "Hi"}], tools))
+        except ChatError:
+            continue
+        vocabulary, count = Vocabulary(template.tokenizer, ends), count + 1
+        reading = template.tokenizer, {*ends, *prompt.end_tokens}, prompt.hidden
+        calling = grammar_for(vocabulary, prompt, Constraint(functions=FUNCTIONS, must_call=True))
+        typed = grammar_for(vocabulary, prompt, Constraint(schema=Trip.model_json_schema()))
+        for seed in range(3):
+            text = walk(calling, prompt.form, seed, *reading)
+            check_calls(prompt.parser().feed(text, is_over=True), (name, text))
+            parts = prompt.parser().feed(walk(typed, prompt.form, seed, *reading), is_over=True)
+            Trip.model_validate_json("".join(x.text for x in parts if isinstance(x, Text)))
+    print(count, "templates")
+    assert count >= 60
 
 
 @pytest.mark.parametrize("name", FORMS)

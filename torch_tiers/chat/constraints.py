@@ -84,7 +84,8 @@ def _answers(rules: Rules, form: Form, constraint: Constraint, is_exact: bool) -
             "Leave the choice of tools to the model, and make none strict."
         )
     calls = CallRules(rules, form.calls, constraint.functions, constraint.is_parallel, is_exact)
-    heads = form.calls.head, *form.calls.other_heads
+    # A template may show calls in a turn of their own, but the answer would end before that.
+    heads = [form.calls.head, *(x for x in form.calls.other_heads if not rules.ends_within(x))]
     at_once = [calls.whole(head) for head in heads]
     if constraint.must_call:
         return at_once

@@ -39,7 +39,7 @@ class PlannedEncoder:
 
         head = kind.of(source := Source.open(name))
         encoding = Encoding.of(source, resolve_traits(source, None).tokenizer())
-        keywords = {
+        keywords: dict[str, Any] = {
             # Fewer bits would move near neighbours past each other.
             "format": None if main["format"] is None or source.importer.is_quantized else "int8",
             "model_class": transformers.AutoModel if kind is Pooling else None,
@@ -83,9 +83,8 @@ def plan_encoders(
     if "disk" in keywords:
         disk_bytes = BudgetOptions(disk=keywords["disk"]).resolve().disk_bytes or 0
         rest["disk"] = max(disk_bytes - sum(each.file_bytes for each in planned.values()), 0)
-    least_bytes = api.plan(
-        arguments.model, **{"context": arguments.context or 1} | rest
-    ).least_ram_bytes
+    shortest: dict[str, Any] = {"context": arguments.context or 1}
+    least_bytes = api.plan(arguments.model, **shortest, **rest).least_ram_bytes
     if least_bytes + taken_bytes > ram_bytes:
         raise TiersError(
             f"{' and '.join(each.name for each in planned.values())} would take "

@@ -1,4 +1,4 @@
-"""Writes a grammar in llguidance's Lark syntax. Each method gives an expression for a rule."""
+"""Writes a grammar in llguidance's Lark syntax. Its methods give expressions for rules."""
 
 from __future__ import annotations
 
@@ -86,6 +86,10 @@ class Rules:
         text = self.text((each for each in without if each not in first), not_starting)
         head = self.named(f"{text} {self.literal(first)}", "[lazy]")
         return f"{head} {self.literal(''.join(rest))}"
+
+    def ends_within(self, text: str) -> bool:
+        tokens = map(self._vocabulary.controls.get, self._parts(text))
+        return any(token in self._vocabulary.end_tokens for token in tokens)
 
     def any_tokens(self) -> str:
         return f"{self.other_token()}*"

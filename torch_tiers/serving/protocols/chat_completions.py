@@ -88,7 +88,7 @@ class Request(choices.ChoicesRequest):
     tools: Many[_Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
-    documents: Many[dict[str, str | int]] = Field(default_factory=list)
+    documents: Many[dict[str, Any]] = Field(default_factory=list)
     logprobs: bool = False
     top_logprobs: fields.Alternatives = 0
     reasoning_effort: str | None = None
@@ -102,7 +102,7 @@ class Request(choices.ChoicesRequest):
             raise Refusal(400, message, param="add_generation_prompt")
         choice, name = self.tool_choice, None
         if isinstance(choice, _Tool):
-            choice, name = "required", choice.function.name
+            name, choice = choice.function.name, "required"
         tools = [each.model_dump(exclude_none=True) for each in self.tools if choice != "none"]
         chat = Chat(
             [each.plain() for each in self.messages],

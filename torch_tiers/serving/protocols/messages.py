@@ -106,7 +106,7 @@ class _ToolChoice(Part):
 
 class _Thinking(Part):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int = Field(0, ge=1)
+    budget_tokens: int = Field(default=0, ge=1)
 
 
 class _Output(Settings):

@@ -109,7 +109,7 @@ class Request(fields.Sampled):
     def ask(self) -> Ask:
         choice, name = self.tool_choice, None
         if isinstance(choice, _Tool):
-            choice, name = "required", choice.name
+            name, choice = choice.name, "required"
         tools = [
             {"type": "function", "function": each.model_dump(exclude_none=True, exclude={"type"})}
             for each in self.tools
