@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from torch_tiers._base.units import KiB, MiB, round_up
-from torch_tiers.errors import BudgetError
+from torch_tiers.errors import BudgetError, option
 from torch_tiers.memory.pool import size_class
 from torch_tiers.storage import READ_SLACK_BYTES
 from torch_tiers.tiers.plan.budget import Budget
@@ -247,7 +247,7 @@ class BudgetSplit:
         if budget.ram_bytes < self.least_ram_bytes:
             return _too_small(budget, "ram", self.least_ram_bytes, at, lower)
         if budget.disk_bytes is not None and budget.disk_bytes < self.file_bytes:
-            return _too_small(budget, "disk", self.file_bytes, "", f" or ram{less}")
+            return _too_small(budget, "disk", self.file_bytes, "", f" or {option('ram')}{less}")
         return None
 
     def check(self) -> None:
@@ -321,6 +321,6 @@ def _too_small(budget: Budget, tier: str, needed_bytes: int, at: str, other: str
     needed_bytes = round_up(needed_bytes, MiB)
     return BudgetError(
         f"{budget.spelled[tier]} is too small for this model{at}: it needs at least "
-        f"{needed_bytes // MiB} MiB. Raise {tier}{other}.",
+        f"{needed_bytes // MiB} MiB. Raise {option(tier)}{other}.",
         needed_bytes,
     )

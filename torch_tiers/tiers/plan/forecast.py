@@ -9,6 +9,7 @@ from typing import Any
 
 from torch_tiers._base.display import Rows, Tabular, listed
 from torch_tiers._base.units import format_size
+from torch_tiers.errors import Wording, option
 from torch_tiers.hardware import Bandwidth
 from torch_tiers.quant.codecs import FORMATS
 from torch_tiers.quant.layout import Layout
@@ -184,14 +185,15 @@ def forecast(
     free_bytes, rates = machine.free_disk_bytes, machine.bandwidth
     text = None if problem is None else str(problem)
     if text is None and free_bytes is not None and free_bytes < split.file_bytes:
-        text = f"{budget.folder} has only {format_size(free_bytes)} free. Set offload_folder"
+        text = f"{budget.folder} has only {format_size(free_bytes)} free. "
+        text += f"Set {option('offload_folder')}"
         text += f", or {needs.remedy}." if needs.cache.paged_bytes else "."
     cache, end = split.cache_totals(), split.filled
     workload = workload or TokenCost()
     is_streamed = end.totals[Tier.DISK] or (budget.gpu_bytes and end.totals[Tier.RAM])
     return Plan(
         fits=text is None,
-        problem=text,
+        problem=text and Wording(text),
         format=format,
         formats={name: layout.format.name for name, layout in layouts.items()},
         original_bytes=original_bytes,
@@ -241,4 +243,5 @@ def _advice(split: BudgetSplit) -> str | None:
         what = "The cache sends weights to disk"
     else:
         return None
-    return f"{what}, which slows the end of the context. Raise ram, or {split.needs.remedy}."
+    remedy = f"Raise {option('ram')}, or {split.needs.remedy}"
+    return Wording(f"{what}, which slows the end of the context. {remedy}.")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_tiers._base.torch_private import tensors_in
-from torch_tiers.errors import TiersError
+from torch_tiers.errors import TiersError, option
 from torch_tiers.integrations.huggingface.load.expert_tensors import listing_bytes
 from torch_tiers.integrations.huggingface.load.workload import Workload, footprint
 from torch_tiers.loading.config_sizes import setting
@@ -40,10 +40,10 @@ def plan_load(
     if options.kv_format and takes_chunks and not use.cache.paged_bytes:
         reason = use.why_whole or "it is no decoder with plain layers of keys and values"
         raise TiersError(
-            f"kv_format={options.kv_format!r} cannot apply to {type(model).__name__}, since "
-            f"{reason}. Drop it."
+            f"{option('kv_format', options.kv_format)} cannot apply to {type(model).__name__}, "
+            f"since {reason}. Drop it."
         )
-    occasion = f"batch={batch}, context={context}" if batch > 1 else f"context={context}"
+    occasion = f"{option('batch', batch)}, " * (batch > 1) + option("context", context)
     use = dataclasses.replace(use, occasion=occasion, remedy=_remedy(model, options, use, batch))
     needs = loading_needs(model, choice, listing_bytes(model, choice.slots))
     return LoadPlan.of(choice, needs, use, budget)
@@ -51,12 +51,12 @@ def plan_load(
 
 def _remedy(model: Any, options: LoadOptions, use: Footprint, batch: int) -> str:
     """Every way to need less."""
-    ways = ["lower batch or context" if batch > 1 else "lower context"]
+    ways = ["lower " + f"{option('batch')} or " * (batch > 1) + option("context")]
     if use.cache.paged_bytes:
         smaller = {"q4": "", "int8": "q4"}.get(str(options.kv_format), "int8 or q4")
-        ways += [f"set kv_format to {smaller}"] * bool(smaller)
-        ways += ["set dtype to bfloat16"] * (model.dtype.itemsize > 2)
-        ways += ["lower bits"]
+        ways += [f"set {option('kv_format')} to {smaller}"] * bool(smaller)
+        ways += [f"set {option('dtype')} to bfloat16"] * (model.dtype.itemsize > 2)
+        ways += [f"lower {option('bits')}"]
     ways += ["pass an example with the pictures to expect"] * bool(use.pictures)
     return ", or ".join(ways)
 
