@@ -78,7 +78,7 @@ def test_a_long_text_is_tokenized_in_slices_to_the_same_tokens(monkeypatch):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, add_bos_token=True)
     words = ["rain", " falls", " 12", "\n", "  ", "東京", ".", "'s", "<|im_end|>"]
     text = "".join(random.Random(0).choices(words, k=15_000))
-    expected, encode = tokenizer.encode(text), tokenizer.encode
+    expected, encode = tokenizer.encode(text, verbose=False), tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda x, **y: sizes.append(len(x)) or encode(x, **y))
     assert text_prompt(tokenizer, text, 10**6).tokens == expected and max(sizes) < 10_000
     with pytest.raises(ChatError, match="may have 16 a token"):

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tarfile
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -99,7 +100,8 @@ def written(template, message):
             rendered(template.tokenizer, message, **options),
         )
     )
-    shared = os.path.commonprefix([start, whole])
+    pairs = zip(start, whole, strict=False)
+    shared = "".join(a for a, _ in takewhile(lambda x: x[0] == x[1], pairs))
     if shared != start:  # The prompt has opened or closed a thought, and the history has not.
         shared = re.sub(r"<[^<>]*\Z", "", shared)
     rest, thought = whole[len(shared) :], prompt.form.thought
@@ -147,7 +149,7 @@ def test_calls_are_read_back_from_at_least_60_templates_and_none_is_misread(sour
 def test_no_template_lets_a_message_add_a_control_token(sources):
     for name, source in sources.items():
         template, _ = template_of(source)
-        special = {key for key in template.tokenizer.added_tokens_decoder}
+        special = set(template.tokenizer.added_tokens_decoder)
         attack = " ".join(template.tokenizer.convert_ids_to_tokens(sorted(special)))
 
         def control_tokens(text, template=template, special=special):

@@ -4,7 +4,17 @@ import json
 import random
 
 import pytest
-from answers_read import assistant, chatml, events_of, joined, prompt_of, read, template_of, text_of
+from answers_read import (
+    TOOLS,
+    assistant,
+    chatml,
+    events_of,
+    joined,
+    prompt_of,
+    read,
+    template_of,
+    text_of,
+)
 from servers import byte_tokenizer
 
 from torch_tiers.chat.events import Call, End, Text, Thought
@@ -34,7 +44,8 @@ CALLS = {
     "bare": "<do>{{ f.name }}{{ '{' }}"
     + PAIRS.replace(
         "@",
-        "{{ k }}:{{ '<|q|>' + v + '<|q|>' if v is string else v | tojson }}{{ ',' if not loop.last }}",
+        "{{ k }}:{{ '<|q|>' + v + '<|q|>' if v is string else v | tojson }}"
+        "{{ ',' if not loop.last }}",
     )
     + "}</do>",
 }
@@ -44,12 +55,13 @@ CHANNELS = (
     "{% endif %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %} to=functions."
     "{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>{% else %}"
     "<|channel|>final<|message|>{{ m.content }}<|im_end|>{% endif %}{% else %}<|message|>"
-    "{{ m.content }}<|end|>{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+    "{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{{ '<|start|>assistant' if add_generation_prompt }}"
 )
 CALL = '{"name": "get_weather", "arguments": {"days": 1}}'
 TAGGED = f"<tool_call>{CALL}</tool_call>"
 FOUND = "get_weather", {"days": 1}
-XML = "<tool_call>\n<function=get_weather>\n<parameter=days>\n1\n</parameter>\n</function>\n</tool_call>"
+XML = "<tool_call><function=get_weather>\n<parameter=days>\n1\n</parameter></function></tool_call>"
 
 
 def showing(kind):
@@ -131,6 +143,14 @@ def test_only_the_calls_that_were_made_are_calls(written, expected):
 def test_a_garbled_call_is_not_lost(call):
     written = f"So <tool_call>{call}"
     assert read(prompt_of(showing("envelope")), written) == ("", written, [])
+
+
+def test_a_call_without_a_name_goes_only_to_the_one_tool_that_takes_its_arguments():
+    template, written = mentioning("<|tool_call|>"), '<tool_call>[{"arguments": {"days": 1}}]'
+    other = {"type": "function", "function": {"name": "ring", "parameters": {"properties": {}}}}
+    assert read(prompt_of(template, tools=[other, TOOLS[0]]), written) == ("", "", [FOUND])
+    for tools in TOOLS, [other]:
+        assert read(prompt_of(template, tools=tools), written) == ("", written, [])
 
 
 def test_each_part_is_sent_as_soon_as_it_is_certain():

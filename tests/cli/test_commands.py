@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import pickle
 import re
 import shlex
 import shutil
@@ -21,6 +22,7 @@ import torch_tiers as tt
 from torch_tiers._base.text import read_text
 from torch_tiers.cli import main
 from torch_tiers.cli.messages import in_flags
+from torch_tiers.errors import option
 
 QUESTION = "What is the capital of France?"
 RUN = ["run", MODEL, "--format", "q4", "--max-new-tokens", "12"]
@@ -126,26 +128,13 @@ def test_output_survives_an_encoding_that_lacks_a_character(monkeypatch, tmp_pat
     assert output.getvalue().rstrip().endswith(b"??")
 
 
-@pytest.mark.parametrize(
-    ("message", "expected"),
-    [
-        ('ram="1,5GB" is not a size.', "--ram 1,5GB is not a size."),
-        ("At context=64. Raise disk or ram.", "At --context 64. Raise --disk or --ram."),
-        ("Raise ram or lower batch or context.", "Raise --ram or lower --batch or --context."),
-        ("Set offload_folder or TORCH_TIERS_CACHE.", "Set --offload-folder or TORCH_TIERS_CACHE."),
-        ("Pass original=.", "Pass --original."),
-        ("Then pass trust_remote_code=True.", "Then pass --trust-remote-code."),
-        ("Cannot read /runs/batch=4/a.txt.", "Cannot read /runs/batch=4/a.txt."),
-        ("Too high: use a smaller context.", "Too high: use a smaller --context."),
-        ("bits=-1.0 is out of reach.", "--bits -1.0 is out of reach."),
-        ("kv_format='q4' needs it.", "--kv-format q4 needs it."),
-        ("Run `hf auth login` or pass token=.", "Run `hf auth login` or set HF_TOKEN."),
-        ("Save one in its folder, or pass token ids.", "Save one in its folder."),
-        ("A lower ram budget pins less.", "A lower --ram budget pins less."),
-    ],
-)
-def test_messages_name_flags_in_place_of_keywords(message, expected):
-    assert in_flags(message) == in_flags(expected) == expected
+def test_an_error_names_flags_in_place_of_its_options_and_changes_nothing_else(command):
+    status, _, err = command(*RUN, "--prompt-file", "my format=2/x.txt")
+    assert status == 1 and "my format=2/x.txt" in err
+    error = tt.BudgetError(f"{option('kv_format', 'q4')} in a ram=1/b. Raise {option('ram')}.")
+    for each in error, pickle.loads(pickle.dumps(error)):
+        assert str(each) == each.args[0] == 'kv_format="q4" in a ram=1/b. Raise ram.'
+        assert in_flags(each) == "--kv-format q4 in a ram=1/b. Raise --ram."
 
 
 def test_convert_replaces_a_model_only_when_told_to(command, tmp_path):

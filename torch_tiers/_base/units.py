@@ -6,7 +6,7 @@ import numbers
 import re
 from fractions import Fraction
 
-from torch_tiers.errors import BudgetError
+from torch_tiers.errors import BudgetError, option
 
 KiB = 1 << 10
 MiB = 1 << 20
@@ -35,7 +35,7 @@ def parse_size(size: Size, name: str = "size", *, limit_bytes: int | None = None
     """
     whole = isinstance(size, numbers.Real) and size % 1 == 0
     text = str(int(size)) if whole and not isinstance(size, bool) else size
-    typed = spell(name, size)
+    typed = option(name, size)
     match = _SIZE.fullmatch(" ".join(text.lower().split())) if isinstance(text, str) else None
     if match is None or (match[2] != "%" and match[2] not in _UNITS):
         raise BudgetError(f"{typed} is not a size. {_FORMS}")
@@ -49,11 +49,6 @@ def parse_size(size: Size, name: str = "size", *, limit_bytes: int | None = None
     if unit == "" and 0 < number < MiB:
         raise BudgetError(f"{typed} has no unit, and is too small to mean bytes. {_FORMS}")
     return int(number * _UNITS[unit])
-
-
-def spell(name: str, size: object) -> str:
-    """An argument as its caller wrote it: `ram="512MiB"`."""
-    return f'{name}="{size}"' if isinstance(size, str) else f"{name}={size!r}"
 
 
 def format_size(nbytes: float) -> str:

@@ -113,10 +113,12 @@ class CallReader:
             # Other keys may be the arguments, which a call without any would lose.
             is_bare = call.keys() <= {envelope.name_key, "type", "id"}
             return name, {} if is_bare else None
-        given = call[key]
-        return name, whole_value(given) if isinstance(
-            given, str
-        ) else {} if given is None else given
+        given = whole_value(call[key]) if isinstance(call[key], str) else call[key]
+        if call.keys() == {key} and isinstance(given, dict):
+            # Small models leave the name out. The arguments tell it, if only one tool takes them.
+            fitting = [name for name, schema in self._schemas.items() if _takes(schema, given)]
+            name = fitting[0] if len(fitting) == 1 else None
+        return name, {} if given is None else given
 
     def _keyword(self) -> Reading[tuple[str, Any]]:
         key = yield from self._cursor.expect(r"(?P<key>[\w.-]++)\s*+=")
@@ -165,6 +167,12 @@ def _typed(text: str, kinds: set[str], *, is_no_string: bool) -> Any:
     kind = json_type(value)
     fits = kind in kinds or (kind == "integer" and "number" in kinds)
     return value if "string" not in kinds or (fits and kind != "string") else text
+
+
+def _takes(schema: Any, arguments: dict[str, Any]) -> bool:
+    required = _listed(schema.get("required")) if isinstance(schema, dict) else []
+    are_known = all(_property(schema, key) is not None for key in arguments)
+    return are_known and all(key in list(arguments) for key in required)
 
 
 def _property(schema: Any, key: str) -> Any:

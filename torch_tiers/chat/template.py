@@ -71,7 +71,8 @@ class ChatTemplate:
         added = tokenizer.added_tokens_decoder
         self._special = {token.content: key for key, token in added.items() if token.special}
         known = (x for x in {*end_tokens, tokenizer.eos_token_id} - {None} if x < len(tokenizer))
-        self._ends = [x for x in (tokenizer.decode([token]) for token in known) if x.strip()]
+        ends = (tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in known)
+        self._ends = [end for end in ends if end.strip()]
         self._derived = functools.cache(self._derive)
         self._control = functools.cache(self._control_tokens)
 

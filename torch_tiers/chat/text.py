@@ -34,7 +34,7 @@ class AnswerText:
 
     def add(self, token: int) -> str:
         if token in self._hidden:
-            word = self._tokenizer.decode([token]) if self._stops else ""
+            word = self._decode([token]) if self._stops else ""
             if not any(word in stop for stop in self._stops):
                 return ""
             self._unshown.add(word)
@@ -58,11 +58,10 @@ class AnswerText:
         return text
 
     def _pending_text(self) -> str:
-        before, after = (
-            self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-            for ids in (self._done, self._done + self._pending)
-        )
-        return after[len(before) :]
+        return self._decode(self._done + self._pending)[len(self._decode(self._done)) :]
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def _release(self, text: str) -> str:
         text = self._held + text

@@ -14,7 +14,7 @@ import torch
 
 from torch_tiers import hardware
 from torch_tiers._base.paths import PathLike
-from torch_tiers.errors import FormatError, TiersError
+from torch_tiers.errors import FormatError, TiersError, option
 from torch_tiers.kernels.kv_layout import KV_FORMATS
 from torch_tiers.loading.corpus import Corpus
 from torch_tiers.quant.codecs import FLOAT_FORMATS
@@ -85,7 +85,9 @@ class LoadOptions:
                 "or None for the activations' dtype."
             )
         if self.kv_format and self.training:
-            raise FormatError("kv_format= is for inference, as training keeps no cache. Drop it.")
+            raise FormatError(
+                f"{option('kv_format=')} is for inference, as training keeps no cache. Drop it."
+            )
         if self.draft is not None and not isinstance(self.draft, (str, os.PathLike)):
             raise TiersError(
                 f"draft= takes a model's name or folder, not {type(self.draft).__name__}. "
@@ -98,11 +100,14 @@ class LoadOptions:
         if self.bits is None:
             return
         if self.format != "auto":
-            raise FormatError(f'bits= is for format="auto", not for {self.format!r}. Drop one.')
+            raise FormatError(
+                f"{option('bits=')} is for {option('format', 'auto')}, not for {self.format!r}. "
+                "Drop one."
+            )
         if not isinstance(self.bits, numbers.Real) or not LEAST_BITS <= self.bits < math.inf:
             raise FormatError(
-                f"bits={self.bits!r} is out of reach. With their scales, q2_k takes 2.6 bits a "
-                "weight and int8 takes 8.5: ask for something in between."
+                f"{option('bits', self.bits)} is out of reach. With their scales, q2_k takes 2.6 "
+                "bits a weight and int8 takes 8.5: ask for something in between."
             )
 
 

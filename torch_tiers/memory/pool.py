@@ -17,8 +17,8 @@ import torch
 
 from torch_tiers import hardware
 from torch_tiers._base.mappings import mapping
-from torch_tiers._base.units import MiB, Size, format_size, parse_size, round_up, spell
-from torch_tiers.errors import BudgetError
+from torch_tiers._base.units import MiB, Size, format_size, parse_size, round_up
+from torch_tiers.errors import BudgetError, option
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import (
     Counted,
@@ -181,7 +181,7 @@ class MemoryPool(Counted):
                 self._evict(bound - needed_bytes)
         if self._limit_bytes is not None and needed_bytes > self._limit_bytes:
             raise BudgetError(
-                f"{spell('limit', self._limit)} is too small for this pool: "
+                f"{option('limit', self._limit)} is too small for this pool: "
                 f"{format_size(self._live_bytes)} is in use and the new tensor reserves "
                 f"{format_size(nbytes)}. Raise limit to {format_size(needed_bytes)} or more, "
                 "or let go of some tensors.",

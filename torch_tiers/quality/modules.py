@@ -14,7 +14,7 @@ from torch_tiers import hardware
 from torch_tiers._base.notes import notes
 from torch_tiers._base.paths import cache_folder
 from torch_tiers._base.units import MiB, round_up
-from torch_tiers.errors import BudgetError, FormatError, TiersError
+from torch_tiers.errors import BudgetError, FormatError, TiersError, option
 from torch_tiers.hardware.nested import move
 from torch_tiers.quality.calibration import calibrate, rounding_bytes, worth_calibrating
 from torch_tiers.quality.spool import Spool
@@ -84,7 +84,7 @@ def too_small(spelled: str, tier: str, needed_bytes: int, work: str) -> BudgetEr
     needed_bytes = round_up(needed_bytes, MiB)
     return BudgetError(
         f"{spelled} is too small to {work} this model: it needs at least "
-        f"{needed_bytes // MiB} MiB. Raise {tier}.",
+        f"{needed_bytes // MiB} MiB. Raise {option(tier)}.",
         needed_bytes,
     )
 

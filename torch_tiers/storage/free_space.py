@@ -10,7 +10,7 @@ from pathlib import Path
 from torch_tiers import hardware
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers._base.units import format_size
-from torch_tiers.errors import StorageError, TiersWarning
+from torch_tiers.errors import StorageError, TiersWarning, option
 from torch_tiers.storage.failures import FREE_SPACE, failing_to
 from torch_tiers.storage.temporary import sweep
 
@@ -27,7 +27,8 @@ def check_folder(folder: PathLike, needed_bytes: int = 0) -> Path:
     if (described := hardware.describe_folder(path)).in_ram:
         warnings.warn(
             f"{path} is on {described.file_system}, which is RAM: what is offloaded there still "
-            "takes memory. Set offload_folder or TORCH_TIERS_CACHE to a folder on a disk.",
+            f"takes memory. Set {option('offload_folder')} or TORCH_TIERS_CACHE to a folder on a "
+            "disk.",
             TiersWarning,
             stacklevel=2,
         )

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from torch_tiers._base.paths import as_path
-from torch_tiers._base.units import GiB, MiB, Size, parse_size, spell
-from torch_tiers.errors import StorageError, TiersError
+from torch_tiers._base.units import GiB, MiB, Size, parse_size
+from torch_tiers.errors import StorageError, TiersError, option
 from torch_tiers.storage.failures import failing_to
 from torch_tiers.storage.free_space import nearest_folder
 
@@ -33,14 +33,17 @@ class PromptCache:
             most_bytes = cls.most_bytes if size is None else parse_size(size, "prompt_cache_size")
             if most_bytes < MiB:
                 raise TiersError(
-                    f"{spell('prompt_cache_size', size)} is too small. Give 1MiB or more."
+                    f"{option('prompt_cache_size', size)} is too small. Give 1MiB or more."
                 )
             check_private(folder := as_path(value))
             return cls(folder, most_bytes)
         if not isinstance(value, (cls, bool, type(None))):
             raise TiersError(f"prompt_cache={value!r} names no folder. Name one, or leave it out.")
         if size is not None:
-            raise TiersError("prompt_cache_size= caps a folder. Name one with prompt_cache= too.")
+            raise TiersError(
+                f"{option('prompt_cache_size=')} caps a folder. Name one with "
+                f"{option('prompt_cache=')} too."
+            )
         return cls() if value is True else value or None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PromptCache:

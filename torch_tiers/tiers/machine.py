@@ -12,8 +12,8 @@ import torch
 
 from torch_tiers import hardware, kernels
 from torch_tiers._base.paths import PathLike, as_path, cache_folder
-from torch_tiers._base.units import GiB, Size, format_size, parse_size, spell
-from torch_tiers.errors import BudgetError
+from torch_tiers._base.units import GiB, Size, format_size, parse_size
+from torch_tiers.errors import BudgetError, option
 from torch_tiers.hardware.accelerators import find_gpus
 from torch_tiers.memory.device import open_device
 from torch_tiers.tiers.plan.budget import Budget
@@ -71,7 +71,7 @@ class BudgetOptions:
         spelled = {
             "ram": _spelled("ram", self.ram, ram_bytes),
             "gpu": _spelled("gpu", self.gpu, gpu_bytes),
-            "disk": spell("disk", self.disk),
+            "disk": option("disk", self.disk),
         }
         policy = check_policy(self.policy, has_gpu=gpu_bytes > 0)
         is_free = self.ram is None
@@ -88,11 +88,15 @@ class BudgetOptions:
         asked, cpu = _as_device(self.device), torch.device("cpu")
         if self.gpu is not None and parse_size(self.gpu, "gpu", limit_bytes=GiB) == 0:
             if asked not in (None, cpu):
-                raise BudgetError(f"gpu=0 keeps off the GPU, but device is {asked}. Drop one.")
+                raise BudgetError(
+                    f"{option('gpu', 0)} keeps off the GPU, but device is {asked}. Drop one."
+                )
             return cpu, 0
         if asked == cpu:
             if self.gpu is not None:
-                raise BudgetError(f'{spell("gpu", self.gpu)} is of no use on device="cpu".')
+                raise BudgetError(
+                    f"{option('gpu', self.gpu)} is of no use on {option('device', 'cpu')}."
+                )
             return cpu, 0
         found = [
             gpu
@@ -108,7 +112,7 @@ class BudgetOptions:
                 return cpu, 0
             if described and self.gpu is not None:
                 return asked or torch.device("cuda", 0), parse_size(self.gpu, "gpu")
-            wish = spell("gpu", self.gpu) if asked is None else f'device="{asked}"'
+            wish = option("gpu", self.gpu) if asked is None else option("device", str(asked))
             raise BudgetError(f"{wish} asks for a GPU that torch does not find. Leave it out.")
         gpu = found[_launcher_count("LOCAL_RANK") % len(found)]
         device = torch.device(gpu.device.type, gpu.device.index or 0)
@@ -121,8 +125,8 @@ class BudgetOptions:
         free_bytes = open_device(device).free_bytes() + held_bytes
         if gpu_bytes > gpu.memory_bytes:
             raise BudgetError(
-                f"{spell('gpu', self.gpu)} is more than the {format_size(gpu.memory_bytes)} that "
-                f"{gpu.name} has. Lower gpu, or leave it out to take what is free."
+                f"{option('gpu', self.gpu)} is more than the {format_size(gpu.memory_bytes)} that "
+                f"{gpu.name} has. Lower {option('gpu')}, or leave it out to take what is free."
             )
         return device, max(min(gpu_bytes, free_bytes), 1)
 
@@ -162,7 +166,9 @@ def _as_device(device: DeviceLike | None) -> torch.device | None:
     try:
         found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError) as error:
-        raise BudgetError(f'device={device!r} is not a device, such as "cuda:0".') from error
+        raise BudgetError(
+            f'{option("device", device)} is not a device, such as "cuda:0".'
+        ) from error
     return torch.device("cpu") if found.type == "cpu" else found
 
 
@@ -176,5 +182,5 @@ def _spelled(name: str, size: Size | None, nbytes: int) -> str:
     if size is None:
         return f"The {format_size(nbytes)} of free {'RAM' if name == 'ram' else 'GPU memory'}"
     if name == "gpu" and "%" not in str(size) and nbytes < parse_size(size, name):
-        return f"{spell(name, size)}, of which {format_size(nbytes)} is free,"
-    return spell(name, size)
+        return f"{option(name, size)}, of which {format_size(nbytes)} is free,"
+    return option(name, size)

@@ -14,7 +14,7 @@ from torch_tiers._base.units import MiB
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.sequence import Sequence
-from torch_tiers.errors import StorageError, TiersError
+from torch_tiers.errors import StorageError, TiersError, option, worded
 from torch_tiers.integrations.huggingface import loader
 from torch_tiers.integrations.huggingface.load.model_plan import plan_load
 from torch_tiers.integrations.huggingface.loader import LoadRequest
@@ -48,13 +48,18 @@ def evaluate_model(
 ) -> Quality:
     """The original's logits wait on disk for those of the model that `options` describe."""
     if tokens is not None and (type(tokens) is not int or tokens < 2):
-        raise TiersError(f"tokens={tokens!r} is not a whole number of 2 or more, or None for all.")
+        raise TiersError(
+            f"{option('tokens', tokens)} is not a whole number of 2 or more, or "
+            f"{worded('None for all', 'all')}."
+        )
     budget, progress = options.limits.resolve(), options.progress
     request = LoadRequest.open_to_run(source, options, budget)
     original = _open_original(request, source, original_name)
     outline = original.outline()
     if original.source.packed:
-        raise TiersError(f"{original.source.name} is packed. Pass the float model as original=.")
+        raise TiersError(
+            f"{original.source.name} is packed. Pass the float model as {option('original=')}."
+        )
     if not corpus.is_causal(outline):
         raise TiersError(
             f"evaluate takes a model that continues a text, not {type(outline).__name__}."
@@ -132,7 +137,9 @@ def _open_original(request: LoadRequest, given: PathLike, name: PathLike | None)
         metadata = StoredFile(source.weight_files()[0]).metadata
         name, adapter = metadata.get("source"), adapter or metadata.get("adapter")
         if not isinstance(name, str):
-            raise StorageError(f"{source.name} does not name its source. Pass original=.")
+            raise StorageError(
+                f"{source.name} does not name its source. Pass {option('original=')}."
+            )
     if name is not None:
         hf_options = {key: hf_options[key] for key in _SHARED_OPTIONS if key in hf_options}
     hf_options["dtype"] = torch.float32
@@ -142,7 +149,7 @@ def _open_original(request: LoadRequest, given: PathLike, name: PathLike | None)
         return LoadRequest.open(name or given, options, request.budget)
     except StorageError as error:
         raise StorageError(
-            f"The original cannot be opened; name it with original=. {error}"
+            f"The original cannot be opened; name it with {option('original=')}. {error}"
         ) from error
 
 

@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass
 
 from torch_tiers._base.units import MiB, format_size, round_up
-from torch_tiers.errors import TiersWarning
+from torch_tiers.errors import TiersWarning, option
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.placement import Tier
 
@@ -28,6 +28,9 @@ class Peak:
         return Peak(max(self.used_bytes, used_bytes), max(self.need_bytes, need_bytes))
 
 
+_SMALLER = f"use a smaller {option('batch')} or {option('context')}"
+
+
 class Cause(enum.Enum):
     """What the work was, or what stood in its way. The value is for the warning."""
 
@@ -36,12 +39,12 @@ class Cause(enum.Enum):
         "gradients are on, so the pass kept its activations for backward. Call the model under "
         "torch.no_grad(), or to train it, load it with training=True or use torch_tiers.checkpoint"
     )
-    PASS = "use a smaller batch or context"
+    PASS = _SMALLER
     TRAINING = (
-        "use a smaller batch or context. Your own tensors in a step count too, such as the "
+        f"{_SMALLER}. Your own tensors in a step count too, such as the "
         "logits of a loss that is taken outside the model"
     )
-    DISK_CAP = "raise disk, which has no space for the weights that would give way"
+    DISK_CAP = f"raise {option('disk')}, which has no space for the weights that would give way"
     FORK = "offload the model in this process, since a forked child cannot write weights to disk"
 
 
@@ -69,7 +72,7 @@ class ExcessWarner:
         self._quiet_bytes = peak.used_bytes + max(peak.used_bytes // 10, _TOLERATED_BYTES)
         excess = format_size(peak.used_bytes - self._limit_bytes)
         message = f"{self._spelled} is passed by {excess}: {self._advice(peak, cause)}."
-        warnings.warn(message, TiersWarning, stacklevel=2)
+        warnings.warn(TiersWarning(message), stacklevel=2)
 
     def _advice(self, peak: Peak, cause: Cause) -> str:
         if cause is Cause.LOADING:
@@ -88,4 +91,4 @@ class ExcessWarner:
     def _raise_to(self, need_bytes: int) -> str:
         """With a seventh to spare, since staging grows with the budget, and the heap varies."""
         nbytes = need_bytes * 8 // 7 + self._other_bytes
-        return f"Raise {self._name} to {round_up(nbytes, MiB) // MiB} MiB"
+        return f"Raise {option(self._name)} to {round_up(nbytes, MiB) // MiB} MiB"

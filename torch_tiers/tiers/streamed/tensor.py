@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from torch_tiers._base.paths import PathLike, as_path, cache_folder
-from torch_tiers._base.units import MiB, Size, format_size, spell
-from torch_tiers.errors import BudgetError, FormatError
+from torch_tiers._base.units import MiB, Size, format_size
+from torch_tiers.errors import BudgetError, FormatError, option
 from torch_tiers.memory.pool import parse_limit
 from torch_tiers.storage import Extent, Scratch
 from torch_tiers.tiers.runtime.read_queue import Lane, Read, ReadQueue
@@ -263,7 +263,7 @@ class StreamedTensor:
     def _check_room(self, nbytes: int, what: str) -> None:
         if self._limit_bytes is not None and nbytes > self._limit_bytes:
             raise BudgetError(
-                f"{spell('limit', self._limit)} is too small for {what}: that takes "
+                f"{option('limit', self._limit)} is too small for {what}: that takes "
                 f"{format_size(nbytes)}. Raise limit, lower chunk_rows, or unload a chunk.",
                 nbytes,
             )

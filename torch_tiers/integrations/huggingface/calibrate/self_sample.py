@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from torch_tiers._base.progress import Advance, progress_bar
-from torch_tiers.errors import TiersError
+from torch_tiers.errors import TiersError, worded
 from torch_tiers.loading import corpus
 from torch_tiers.loading.corpus import Example
 from torch_tiers.memory.heap import trim_heap
@@ -29,8 +29,9 @@ def shape(model: Any, tokens: int) -> tuple[int, int]:
 def check_can_write(model: Any) -> None:
     if not corpus.is_causal(model):
         raise TiersError(
-            f"calibration=True needs a model that continues a text, and {type(model).__name__} "
-            "does not. Pass texts or example inputs instead."
+            f"{worded('calibration=True', '--calibration without a file')} needs a model that "
+            f"continues a text, and {type(model).__name__} does not. "
+            + worded("Pass texts or example inputs instead.", "Give it a text file.")
         )
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import transformers
 
-from torch_tiers.errors import TiersError
+from torch_tiers.errors import TiersError, worded
 from torch_tiers.integrations.huggingface.source import file_names
 from torch_tiers.integrations.huggingface.source.gguf_file import open_named
 from torch_tiers.integrations.huggingface.source.model_source import Source, read_json
 from torch_tiers.integrations.huggingface.source.repository import one_line
 
-_REMEDY = "Save one in its folder, or pass token ids"
+_REMEDY = "Save one in its folder" + worded(", or pass token ids", "")
 _ADDED_TOKENS = '"added_tokens":'
 _HEAD_CHARACTERS = 1 << 21
 
@@ -75,7 +75,9 @@ def load_tokenizer(name: str, hub_options: Any) -> Any:
 
 def _from_gguf(name: str, tokenizer: Any) -> Any:
     if tokenizer is None:
-        raise NoTokenizer(f"{name} has no tokenizer. Pass token ids.")
+        raise NoTokenizer(
+            f"{name} has no tokenizer. {worded('Pass token ids', 'Use a file that has one')}."
+        )
     tokenizer.name_or_path = name
     return tokenizer
 
