@@ -55,7 +55,7 @@ def with_head(family="qwen3.5", **overrides):
 def save(folder, model, head):
     """Experts are stored one by one."""
     model.save_pretrained(folder)
-    block = f"model.layers.{model.config.num_hidden_layers}"
+    block = f"model.layers.{model.config.get_text_config().num_hidden_layers}"
     starts = {name: f"{block}.{name}" for name in _OF_QWEN}
     starts |= {"post_norm": f"{block}.shared_head.norm", "mtp_block": block}
     tensors = load_file(file := folder / "model.safetensors")

@@ -92,7 +92,7 @@ def head_note(model):
 
 
 def drafting(model):
-    return scheduler_of(model, 4, Speculation.of(Engine.of(model)))
+    return scheduler_of(model, 6, Speculation.of(Engine.of(model)))
 
 
 @pytest.mark.parametrize("family", [name for name in HEADED if "qwen" in name])
@@ -111,7 +111,7 @@ def test_the_head_follows_each_request_of_a_batch_and_starts_after_a_reused_pref
     scheduler = drafting(ours := tt.from_pretrained(folder, **EXACT))
     plain = tt.from_pretrained(folder, speculate=False, **EXACT)
     alone = Scheduler(Engine.of(plain), 1)
-    prompts = [tokens(n, n) for n in (5, 150, 30)]
+    prompts = [tokens(n, n) for n in (5, 150, 30, 6, 7, 8)]
     for _ in range(2):
         looks.clear()
         asked = [Answer(scheduler, prompt, 8) for prompt in prompts]
@@ -136,6 +136,23 @@ def test_the_head_starts_again_from_the_last_states_when_its_context_is_full(
             start = len(real) - 1 - 6
         assert error(row, expected_logits(model, head, real, [], start)) < 0.03
     assert start > 12
+
+
+def test_a_model_that_also_sees_has_its_head_under_transformers_own_loader(qwen, tmp_path, looks):
+    _, model, head = qwen
+    eyes = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=model.config.to_dict(), vision_config=eyes | {"out_hidden_size": 128}
+    )
+    whole = transformers.Qwen3_5ForConditionalGeneration(config)
+    whole.model.language_model, whole.lm_head = model.model, model.lm_head
+    ours = type(whole).from_pretrained(
+        save(tmp_path, whole, head),
+        dtype=torch.float16,
+        quantization_config=tt.TiersConfig(format="fp16", context=64),
+    )
+    written(ours, 4)
+    assert_as_transformers(looks, model, head)
 
 
 def test_the_heads_cache_dies_with_its_sequence(qwen):
