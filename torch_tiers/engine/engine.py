@@ -20,6 +20,7 @@ from torch_tiers.engine.sampler import Sampler, biasing
 from torch_tiers.engine.sampling import Sampling
 from torch_tiers.errors import TiersError
 from torch_tiers.fusion import call_checks
+from torch_tiers.fusion.gpu_model import whole_model_of
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.whole_model import WholeModel
 from torch_tiers.kv.pool import Archive, KvPool
@@ -106,7 +107,7 @@ class Engine:
         with self._lock:
             if self._whole is None or not self._whole.still_fits(self.model):
                 self._whole = None
-                self._whole = WholeModel(self.model)
+                self._whole = whole_model_of(self.model)
             return self._whole
 
     def ran_on(self, runner: str, reason: NotFusable | str | None = None) -> None:

@@ -48,7 +48,7 @@ def why_plain(model: Any, ids: Tensor, options: Mapping[str, Any]) -> str:
         "transformers drafts, or other ranks keep in step": "inputs_tensor" in options
         or config.is_assistant
         or options.get("synced_gpus"),
-        "the tokens are not on the CPU": not ids.is_cpu,
+        "the tokens are not on the model's device": not ids.is_cpu and ids.device != model.device,
     }
     steps = (foreign_in(getattr(model, name), name) or _is_borrowed(model, name) for name in _STEPS)
     return next((reason for reason, holds in reasons.items() if holds), "") or next(
@@ -83,7 +83,7 @@ def _lengths(model: Any, ids: Tensor, options: Mapping[str, Any]) -> list[int] |
     if _other_inputs(options) or holds_tokens(options[cache_argument()]) or mask.shape != ids.shape:
         return None
     lengths, rows = mask.sum(1).long().tolist(), len(model.get_input_embeddings().weight)
-    if min(lengths) == 0 or not stacking.mask(lengths, ids.shape[1]).equal(mask.long()):
+    if min(lengths) == 0 or not stacking.mask(lengths, ids.shape[1]).equal(mask.long().cpu()):
         return None
     if positions is not None and (
         positions.shape[-1] != ids.shape[1]
@@ -122,7 +122,8 @@ class GenerateCall:
         has_draft = (
             isinstance(scheduler.speculation, Speculation) and scheduler.speculation.is_named
         )
-        if runners.native is None and (lengths is None or not (engine.pool or has_draft)):
+        is_worth_it = ids.is_cpu and (engine.pool or has_draft)
+        if runners.native is None and (lengths is None or not is_worth_it):
             return runners.reason
         if (reason := runners.why_unfit(cache)) or lengths == [ids.shape[1]]:
             return reason

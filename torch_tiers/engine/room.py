@@ -31,9 +31,15 @@ class Room:
     def is_streamed(self) -> bool:
         return self.store is not None and self.store.split.is_streamed
 
-    def adopt(self, cache: Any) -> None:
-        """Has a cache go into pages under the budget, and marks those that it has as in use."""
-        if self.plan and self.plan.pages_cache and paged_cache.is_dynamic(cache):
+    def adopt(self, cache: Any, *, in_any_case: bool = False) -> None:
+        """Has a cache go into pages under the budget, and marks those that it has as in use.
+
+        One that all fits on a GPU stays in plain tensors, until a runner needs pages `in_any_case`.
+        """
+        if not (self.plan and paged_cache.is_dynamic(cache)):
+            return
+        is_paged = any(isinstance(layer, paged_cache.PagedLayer) for layer in cache.layers)
+        if self.plan.pages_cache or is_paged or in_any_case:
             paged_cache.extend(cache, self.plan.layers)
             paged_cache.adopt(cache, self.plan.kv_format, self.space, self._stack)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import GenerationMixin
 
 from torch_tiers.engine.prefill import chunks
@@ -38,3 +40,13 @@ class Rotation:
     def limit(self, sequence: Sequence) -> int | None:
         """Up to which length its present angles hold."""
         return None if self.is_long(sequence) and not self.is_dynamic else self.usual_length
+
+
+def angle_positions(sequence: Sequence, start: int, end: int, length_limit: int | None) -> Tensor:
+    """For `Rotary.angles` of these places in its cache, which hold up to `length_limit`."""
+    positions = torch.arange(start, end + 1, device="cpu")
+    positions[-1] = (length := len(sequence.tokens)) - 1
+    if length_limit is not None:
+        # A wide tree takes more places than positions, and a later one changes all angles.
+        positions.clamp_(max=max(length_limit, length) - 1)
+    return positions + sequence.position_offset

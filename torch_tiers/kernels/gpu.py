@@ -159,6 +159,13 @@ def _fill_columns(out: Tensor, start: int, x: Tensor, tile: Tensor, bias: Tensor
         torch.addmm(bias[part].to(x.dtype), x, tile.t(), out=out[:, part])
 
 
+def program_kernels(device: torch.device) -> ModuleType | None:
+    """`triton_program`, where Triton runs."""
+    if _triton(device) is None:
+        return None
+    return importlib.import_module("torch_tiers.kernels.triton_program")
+
+
 def prepare(device: torch.device) -> None:
     """Loads Triton's compiler now. If that fails, the first packed product will say so."""
     _tried(device, os.environ.get(_VARIABLE, ""))

@@ -25,7 +25,7 @@ _GROUPED_TOKENS = _GROUPED_ROWS = 32
 # Up to so many tokens for each matrix of a stack, each token is multiplied by itself.
 _TOKENS_APART = 2
 # Each term holds 8 more bits of an activation.
-_TERMS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 3}
+TERMS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 3}
 
 
 class Tiling(NamedTuple):
@@ -45,7 +45,7 @@ def tiling_for(tokens: int, terms: int, is_bare: bool) -> Tiling:
     return Tiling(16 if tokens <= 16 or terms > 1 else 32, 1, 128)
 
 
-class _Launcher:
+class Launcher:
     """One kernel with its constants, for arguments of one set of types on one device.
 
     Triton's own call works out the types and looks for their build every time, which takes longer
@@ -59,19 +59,20 @@ class _Launcher:
         self._options = options
         self._build: Any = None
 
-    def launch(self, programs: int, *arguments: object) -> None:
+    def launch(self, programs: int, *arguments: object, depth: int = 1) -> None:
+        """`depth` is the second axis of the programs."""
         index = self._index
         if index >= 0 and torch.cuda.current_device() != index:
             with torch.cuda.device(index):  # Triton launches there, wherever its arguments are.
-                self.launch(programs, *arguments)
+                self.launch(programs, *arguments, depth=depth)
         elif self._build is None:  # Triton's interpreter never gives one.
-            launch = self._kernel[programs, 1, 1]
+            launch = self._kernel[programs, depth, 1]
             # Only what the source fuses is fused, so that all kernels round alike.
             options = self._options | {"enable_fp_fusion": False}
             self._build = launch(*arguments, *self._constants, **options)
         else:
             stream = driver.active.get_current_stream(index)
-            self._build[programs, 1, 1](*arguments, *self._constants, stream=stream)
+            self._build[programs, depth, 1](*arguments, *self._constants, stream=stream)
 
 
 class Kernels:
@@ -81,8 +82,11 @@ class Kernels:
         self._cols, self._tiles, self._index = cols, -(-cols // TILE), index
         self._grid = triton_tiles.constants_of(grid := GRIDS[format])
         self._is_bare = grid.bits == 4 and not (grid.has_minimum or grid.sub_bits or grid.table)
-        self._is_turing = index >= 0 and driver.active.get_device_capability(index) < (8, 0)
-        self._launchers: dict[object, _Launcher] = {}
+        self._is_turing = is_turing(index)
+        self._launchers: dict[object, Launcher] = {}
+
+    def tiling(self, tokens: int, dtype: torch.dtype) -> Tiling:
+        return tiling_for(tokens, TERMS[dtype], self._is_bare)
 
     def unpack(self, data: Tensor, rows: int, indices: Tensor | None, out: Tensor) -> None:
         """Fills a contiguous `out` with the first rows, or with those at int64 `indices`."""
@@ -104,7 +108,7 @@ class Kernels:
         out_stride: int,
     ) -> None:
         """`out = x @ W.T + bias`, in two launches. Only the rows of `out` may lie apart."""
-        tiling = tiling_for(tokens, _TERMS[x.dtype], self._is_bare)
+        tiling = self.tiling(tokens, x.dtype)
         records = self._rounded(x, tokens, tiling.tokens)
         key = tiling, x.dtype, None if bias is None else bias.dtype
         launcher = self._launchers.get(key) or self._add_product(key, tiling, x.dtype, 1)
@@ -120,7 +124,7 @@ class Kernels:
         if tokens <= _TOKENS_APART * count:
             key = "apart", x.dtype, count
             launcher = self._launchers.get(key) or self._add_product(
-                key, tiling_for(1, _TERMS[x.dtype], self._is_bare), x.dtype, count
+                key, self.tiling(1, x.dtype), x.dtype, count
             )
             panels = -(-rows // PANEL) + (rows % PANEL > 0)
             records = self._rounded(x, tokens, 1)
@@ -136,7 +140,7 @@ class Kernels:
         launcher.launch(count * -(-rows // _GROUPED_ROWS), data, x, ends, out.zero_(), rows, tokens)
 
     def _rounded(self, x: Tensor, tokens: int, group: int) -> Tensor:
-        key, terms, padded = ("round", x.dtype, group), _TERMS[x.dtype], tokens + -tokens % group
+        key, terms, padded = ("round", x.dtype, group), TERMS[x.dtype], tokens + -tokens % group
         launcher = self._launchers.get(key) or self._add(
             key, triton_rounding.round_kernel, terms, group, _ROUND_TILES
         )
@@ -145,10 +149,8 @@ class Kernels:
         launcher.launch(padded * -(-self._tiles // _ROUND_TILES), x, records, tokens)
         return records
 
-    def _add_product(
-        self, key: object, tiling: Tiling, dtype: torch.dtype, count: int
-    ) -> _Launcher:
-        chains, shared = triton_products.CHAINS.value, (self._grid, _TERMS[dtype], tiling.unroll)
+    def _add_product(self, key: object, tiling: Tiling, dtype: torch.dtype, count: int) -> Launcher:
+        chains, shared = triton_products.CHAINS.value, (self._grid, TERMS[dtype], tiling.unroll)
         if tiling.tokens == 1:
             most_count = 1 << (count - 1).bit_length()
             kernel, warps, sizes = triton_products.token_kernel, chains // 4, [most_count]
@@ -158,17 +160,21 @@ class Kernels:
         options = {"num_warps": warps, "maxnreg": tiling.registers}
         return self._add(key, kernel, *shared, *sizes, self._is_turing, **options)
 
-    def _add(self, key: object, kernel: Any, *constants: object, **options: int) -> _Launcher:
-        launcher = _Launcher(kernel, self._index, self._cols, *constants, **options)
+    def _add(self, key: object, kernel: Any, *constants: object, **options: int) -> Launcher:
+        launcher = Launcher(kernel, self._index, self._cols, *constants, **options)
         return self._launchers.setdefault(key, launcher)
 
 
 @functools.cache
 def kernels_for(format: str, cols: int, device: torch.device) -> Kernels:
-    return Kernels(format, cols, _index_of(device))
+    return Kernels(format, cols, index_of(device))
 
 
-def _index_of(device: torch.device) -> int:
+def is_turing(index: int) -> bool:
+    return index >= 0 and driver.active.get_device_capability(index) < (8, 0)
+
+
+def index_of(device: torch.device) -> int:
     """-1 for the interpreter, which runs on the CPU."""
     return device.index if device.type == "cuda" else -1
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import triton
 import triton.language as tl
 
 from torch_tiers.kernels.triton_tiles import kernel
@@ -23,19 +24,31 @@ def round_kernel(
     TOKENS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """Fills records [groups of tokens, tiles, TERMS, TOKENS]. Tokens past the last are zeros.
-
-    Each term after the first rounds what the earlier ones have left.
-    """
+    """Fills records [groups of tokens, tiles, TERMS, TOKENS]. Tokens past the last are zeros."""
     COUNT: tl.constexpr = (COLS + 31) // 32
     RUNS: tl.constexpr = (COUNT + TILES - 1) // TILES
     token = tl.program_id(0) // RUNS
     tile = (tl.program_id(0) % RUNS * TILES + tl.arange(0, TILES))[:, None]
-    at = tl.arange(0, 32)[None, :]
-    col, inside = tile * 32 + at, tile < COUNT
+    col = tile * 32 + tl.arange(0, 32)[None, :]
     left = tl.load(x + token * COLS + col, mask=col < tl.where(token < tokens, COLS, 0), other=0)
-    left = left.to(tl.float32)
     first = (token // TOKENS * COUNT + tile) * (TERMS * TOKENS) + token % TOKENS
+    store_rounded(left.to(tl.float32), records, first, TOKENS, tile < COUNT, TERMS)
+
+
+@triton.jit
+def store_rounded(
+    left: tl.tensor,
+    records: tl.tensor,
+    first: tl.tensor,
+    step: tl.tensor,
+    inside: tl.tensor,
+    TERMS: tl.constexpr,
+) -> None:
+    """Rounds [tiles, 32] into the records at `first`, with a tile's terms `step` apart.
+
+    Each term after the first rounds what the earlier ones have left.
+    """
+    at = tl.arange(0, 32)[None, :]
     for term in tl.static_range(TERMS):
         # As integers, infinities and NaNs are greater than every finite magnitude.
         peak = tl.max(left.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
@@ -45,7 +58,7 @@ def round_kernel(
         codes = tl.where(is_usable, left * (127 / tl.where(is_usable, peak, 1.0)), 0.0)
         codes = (codes + ORIGIN) - ORIGIN
         left -= codes * scale
-        record = records + (first + term * TOKENS) * RECORD_BYTES
+        record = records + (first + term * step) * RECORD_BYTES
         place = at % 16 // 4 * 8 + at // 16 * 4 + at % 4  # A thread's two words lie together.
         tl.store(record.to(tl.pointer_type(tl.int8)) + place, codes.to(tl.int8), mask=inside)
         numbers = (record + 32).to(tl.pointer_type(tl.float32))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import torch
 
 
@@ -74,6 +76,10 @@ class Device:
     def is_capturing(self) -> bool:
         """Whether this thread's work is being recorded for replay, as in a CUDA graph."""
         return False
+
+    def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None] | None:
+        """What queues them all at once, if the device can. They may neither allocate nor wait."""
+        return None
 
     def lacking_workspace_bytes(self) -> int | None:
         """What this thread's first product in its queue will keep, or None if that is past."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+import threading
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +29,7 @@ class CudaDevice(Device):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._copies = self._backend.Stream(device)
+        self._captures, self._capture_lock = self._backend.Stream(device), threading.Lock()
         self._has_warned = False
         # The context, cuBLAS and Triton's compiler take RAM on first use, under no budget.
         self._workspaces = BlasWorkspaces(device, self.used_bytes)
@@ -81,6 +85,25 @@ class CudaDevice(Device):
 
     def is_capturing(self) -> bool:
         return bool(self._backend.is_current_stream_capturing())
+
+    def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        # `torch.cuda.graph` would wait for the device, collect garbage and empty the allocator.
+        # A graph's first capture makes tensors for the generator, which later ones write to.
+        with self._capture_lock, torch.inference_mode(False), self._backend.device(self.device):
+            graph, collects = self._backend.CUDAGraph(), gc.isenabled()
+            gc.disable()  # Freeing another graph, or pinned RAM, could break the capture.
+            try:
+                with self._backend.stream(self._captures):
+                    graph.capture_begin(capture_error_mode="thread_local")
+                    try:
+                        for launch in launches:
+                            launch()
+                    finally:
+                        graph.capture_end()
+            finally:
+                if collects:
+                    gc.enable()
+        return graph.replay
 
     def lacking_workspace_bytes(self) -> int | None:
         return self._workspaces.lacking_bytes()

@@ -49,6 +49,6 @@ def install(folder):
 
     from torch_tiers.kernels import gpu, triton_launch
 
-    triton_launch._index_of = lambda device: 0
+    triton_launch.index_of = lambda device: 0
     gpu._tried = lambda device, setting: triton_launch
     return driver

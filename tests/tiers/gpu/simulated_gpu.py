@@ -48,6 +48,7 @@ class Machine:
         self.waits = 0
         """How often the host has had to wait for the queue of computation."""
         self.is_capturing = False
+        self.graph_launches = 0
         self.last_error = self.copy_error = None
         for stream in self.streams:
             stream.free_at = 0.0
@@ -72,6 +73,8 @@ class Block:
 
     def __init__(self, nbytes):
         with lock:
+            if gpu.is_capturing:
+                gpu.faults.append("memory was allocated during a capture")
             is_failing = gpu.fails_at == 0
             gpu.fails_at = gpu.fails_at - 1 if gpu.fails_at else None
             if is_failing or gpu.used_bytes + nbytes > gpu.capacity_bytes:
@@ -195,6 +198,23 @@ class Stream(torch.Stream):
         gpu.advance(self.free_at)
 
 
+class Graph:
+    """It keeps addresses and no tensor, so a replay after its memory was freed is a fault."""
+
+    def capture_begin(self, capture_error_mode):
+        assert current_stream() is not gpu.default_stream and not gpu.is_capturing
+        self.kernels, gpu.is_capturing = [], self
+
+    def capture_end(self):
+        gpu.is_capturing = False
+
+    def replay(self):
+        launches = gpu.launches
+        for kernel in self.kernels:
+            kernel()
+        gpu.launches, gpu.graph_launches = launches, gpu.graph_launches + 1
+
+
 class _Current(threading.local):
     stream = handle = None
 
@@ -298,5 +318,5 @@ CUDA_FUNCTIONS = {
     "get_rng_state": lambda device="cuda": torch.get_rng_state(),
     "set_rng_state": lambda new_state, device="cuda": None,
 }
-vars(backend).update(CUDA_FUNCTIONS, Stream=Stream, _is_in_bad_fork=lambda: False)
+vars(backend).update(CUDA_FUNCTIONS, Stream=Stream, CUDAGraph=Graph, _is_in_bad_fork=lambda: False)
 backend.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]

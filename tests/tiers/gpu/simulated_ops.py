@@ -29,7 +29,7 @@ def _is_ours(value):
     return isinstance(value, torch.Tensor) and value.device.type == NAME
 
 
-def _over(storage, dtype, offset, size, stride):
+def over(storage, dtype, offset, size, stride):
     tensor = torch._C._acc.create_empty_tensor((0,), dtype)
     return aten.set_.source_Storage_storage_offset.redispatch(
         _ON_CPU, tensor, storage, offset, size, stride
@@ -45,7 +45,7 @@ def _empty_strided(size, stride, *, dtype=None, **options):
     )
     storage.block = block
     weakref.finalize(storage, block.free).atexit = False
-    return _over(storage, dtype, 0, size, stride)
+    return over(storage, dtype, 0, size, stride)
 
 
 def _empty(size, *, dtype=None, memory_format=None, **options):
@@ -221,7 +221,7 @@ def _clone_storage(storage, clone=torch.UntypedStorage.clone):
     """For `deepcopy`. torch's own way needs an allocator in C++."""
     if storage.device.type != NAME:
         return clone(storage)
-    return _over(storage, torch.uint8, 0, (storage.nbytes(),), (1,)).clone().untyped_storage()
+    return over(storage, torch.uint8, 0, (storage.nbytes(),), (1,)).clone().untyped_storage()
 
 
 _libraries = []

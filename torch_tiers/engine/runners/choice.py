@@ -10,9 +10,12 @@ from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.rotation import Rotation
 from torch_tiers.engine.runners import Runner
+from torch_tiers.engine.runners.gpu.runner import GpuRunner
+from torch_tiers.engine.runners.gpu.trial import tried_runner
 from torch_tiers.engine.runners.module import ModuleRunner
 from torch_tiers.engine.runners.native import NativeRunner
 from torch_tiers.engine.sequence import Rows, Sequence
+from torch_tiers.fusion.gpu_model import GpuModel
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.kv.snapshot import can_cut
 
@@ -24,7 +27,8 @@ class Runners:
         self._engine, self._room = engine, room
         self.rotation = Rotation.of(engine.model)
         self.module = ModuleRunner(engine.model, room, self.rotation.usual_length)
-        self.native: NativeRunner | None = None
+        self.native: NativeRunner | GpuRunner | None = None
+        """It runs the model's programs, on the device that the model computes on."""
         self.last: Runner = self.module
         self.reason = ""
         """Why there is no native runner."""
@@ -38,9 +42,17 @@ class Runners:
         if self.native is not None:
             self.native.settle_all()
         try:
-            self.native = NativeRunner(self._engine.whole_model(), self._room, self.rotation)
+            self.native = self._new_native()
         except NotFusable as reason:
             self.native, self.reason = None, str(reason)
+
+    def _new_native(self) -> NativeRunner | GpuRunner:
+        engine, whole = self._engine, self._engine.whole_model()
+        if not isinstance(whole, GpuModel):
+            return NativeRunner(whole, self._room, self.rotation)
+        runner = tried_runner(engine.model, whole, self._room, self.rotation, self.module)
+        engine.note["no_graphs"] = whole.why_no_graphs or None
+        return runner
 
     def why_uncut(self) -> str | None:
         """None if a sequence may go on from any part of itself."""
@@ -76,9 +88,10 @@ class Runners:
             try:
                 if not (reason := native.why_not(parts)):
                     self.last, logits = native, native.run(parts)
-                    self._engine.note.update(runner="native", reason=None)
+                    name = "triton" if type(native) is GpuRunner else "native"
+                    self._engine.note.update(runner=name, reason=None)
                     return logits
-            except NotFusable as error:  # It comes before any row has been computed.
+            except NotFusable as error:  # The cache has counted no row of this pass.
                 self.native, reason = None, str(error)
                 self.reason = reason
             native.settle_all()

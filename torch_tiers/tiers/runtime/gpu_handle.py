@@ -93,6 +93,12 @@ class GpuHandle(Handle):
             self._copy_queue.trim()
         return super().pieces(start, stop, Use.COMPUTE)
 
+    def picked(self, indices: list[int]) -> list[torch.Tensor]:
+        """The chunks that a router has picked, each on the GPU or in RAM."""
+        spans, held = [self._all_spans[index] for index in indices], self._held
+        self._note_use(spans, Use.COMPUTE)
+        return [self._fetch_now(s) if (found := held.get(s[0])) is None else found for s in spans]
+
     def spans(self, start: int, stop: int) -> list[Span]:
         return self._all_spans if stop - start == self.nbytes else super().spans(start, stop)
 

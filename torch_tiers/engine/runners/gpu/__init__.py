@@ -1,0 +1,1 @@
+"""Runs the programs of a whole model on a GPU, through Triton and CUDA graphs."""

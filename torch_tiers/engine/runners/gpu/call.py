@@ -1,0 +1,145 @@
+"""A model's stages as launches over fixed buffers, and those as graphs, while no weight moves."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_tiers.engine.runners.gpu import stages
+from torch_tiers.engine.runners.gpu.buffers import Buffers
+from torch_tiers.engine.runners.gpu.lowering import Lowering
+from torch_tiers.fusion.gpu_model import GpuModel
+from torch_tiers.kernels.gpu_ops import Area, Pages
+from torch_tiers.kv.page_shape import PageShape
+from torch_tiers.memory.device_base import Device
+from torch_tiers.quant.blob import Use
+
+Step = Callable[[], None]
+
+_MOST_GRAPHS = 256
+
+
+class _OnHost(functools.partial[None]):
+    """A step that no graph can hold, as it waits, or as its addresses differ from pass to pass."""
+
+
+class GpuCall:
+    """A pass of so many rows is launched step by step at first, which compiles its kernels.
+
+    From the second on, each run of launches between the host's steps is one graph.
+    """
+
+    def __init__(
+        self,
+        whole: GpuModel,
+        lowering: Lowering,
+        buffers: Buffers,
+        shapes: tuple[PageShape, ...],
+        kernels: ModuleType,
+        gpu: Device,
+    ) -> None:
+        self.buffers, self.shapes = buffers, shapes
+        self._whole, self._lowering, self._kernels, self._gpu = whole, lowering, kernels, gpu
+        self._caches = [self._cache_of(layer, shape) for layer, shape in enumerate(shapes)]
+        self._first: dict[int, list[Step]] = {}
+        self._ready: dict[int, list[Step]] = {}
+        """Both are by the count of rows, for passes that want the logits of all."""
+        self.embeds = lowering.table is not None
+        """Otherwise the caller fills `Area.HIDDEN`."""
+        self.graphs = 0
+
+    def run(self, rows: int, wanted: int) -> None:
+        if rows != wanted:  # The end of a prompt, which seldom comes again.
+            steps = self._steps(rows, wanted)
+        elif rows in self._ready:
+            steps = self._ready[rows]
+        elif rows in self._first:
+            steps = self._ready[rows] = self._captured(self._first.pop(rows))
+        else:
+            steps = self._first[rows] = self._steps(rows, wanted)
+        for step in steps:
+            step()
+
+    def _cache_of(self, layer: int, shape: PageShape) -> Any:
+        layout, exact = shape.layout, None
+        if layout.exact:
+            places = np.full(layout.key_width, -1)
+            places[[*layout.exact]] = range(len(layout.exact))
+            features = [*places.tolist(), *layout.exact]
+            exact = torch.tensor(features, dtype=torch.int32, device=self._gpu.device)
+        pages = Pages.of(layout, shape.heads, shape.tokens)
+        return self._kernels.Cache(layer, pages, layout.panel_bytes, exact)
+
+    def _launches(self, rows: int) -> Any:
+        own = self.buffers
+        return self._kernels.Launches(own.areas, own.partials, own.records, own.inputs, rows)
+
+    def _steps(self, rows: int, wanted: int) -> list[Step]:
+        lowering, body, head = self._lowering, self._launches(rows), self._launches(wanted)
+        table = lowering.table
+        steps = [] if table is None else [body.embed(table.data, table.format, table.rows)]
+        steps += (self._step(stage, body) for stage in lowering.body)
+        return steps + [self._step(stage, head) for stage in lowering.head if wanted]
+
+    def _step(self, stage: stages.Stage, launches: Any) -> Step:
+        kernels, own = self._kernels, self.buffers
+        if isinstance(stage, stages.RowOps):
+            cache = None if stage.layer is None else self._caches[stage.layer]
+            return launches.row_ops(stage.ops, stage.vectors, cache)
+        if isinstance(stage, stages.Attend):
+            return launches.attend(stage.queries, self._caches[stage.layer])
+        if isinstance(stage, stages.PickedExperts):
+            stack = stage.stack
+            data = stack.data if stage.is_whole else own.addresses[0 if stage.is_first else 1]
+            sizes = stack.rows // stage.count, stage.out_col, stage.route_col
+            factor = kernels.Factor(data, stage.bias, *sizes)
+            return launches.experts(stack.format, stack.cols, factor, stage.picks, stage.is_first)
+        if isinstance(stage, stages.Products):
+            first = stage.members[0]
+            if first.matrix.data is None:
+                return _OnHost(_multiply_as_it_arrives, first, launches, kernels)
+            factors = [
+                kernels.Factor(each.matrix.data, each.bias, each.out.cols, each.out.col, each.x.col)
+                for each in stage.members
+            ]
+            return _product(first, factors, launches)
+        exchange = own.areas[Area.EXCHANGE][: launches.rows]
+        if isinstance(stage, stages.FindExperts):
+            return _OnHost(stage.misses.find, exchange, own.addresses)
+        return _OnHost(stage.misses.compute, exchange)
+
+    def _captured(self, steps: list[Step]) -> list[Step]:
+        found: list[Step] = []
+        for is_on_host, group in itertools.groupby(steps, lambda step: isinstance(step, _OnHost)):
+            run, graph = [*group], None
+            is_worth_it = not is_on_host and len(run) > 1 and self.graphs < _MOST_GRAPHS
+            if is_worth_it and not self._whole.why_no_graphs:
+                graph = self._gpu.capture(run)
+            self.graphs += graph is not None
+            found += run if graph is None else [graph]
+        return found
+
+
+def _product(like: stages.Product, factors: list[Any], launches: Any) -> Step:
+    matrix = like.matrix
+    if isinstance(matrix.format, str):
+        return launches.packed(matrix.format, matrix.cols, factors, like.out.buffer)
+    return launches.floats(matrix.cols, factors, like.out.buffer, like.x.buffer, like.scale)
+
+
+def _multiply_as_it_arrives(product: stages.Product, launches: Any, kernels: ModuleType) -> None:
+    """The pieces cross the bus on the copies' stream, ahead of their use."""
+    matrix, bias = product.matrix, product.bias
+    assert matrix.weight is not None
+    layout = matrix.weight.layout
+    for offset, data in matrix.weight.blob.pieces(0, layout.nbytes, Use.COMPUTE):
+        row, end = layout.row_range(offset, data.numel())
+        own = matrix.typed(data), None if bias is None else bias[row:end]
+        factor = kernels.Factor(*own, end - row, product.out.col + row, product.x.col)
+        _product(product, [factor], launches)()

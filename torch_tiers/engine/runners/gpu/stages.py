@@ -1,0 +1,68 @@
+"""The stages that a model's programs are lowered to. Each is one launch, or work for the host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torch_tiers.engine.runners.gpu.misses import Misses
+from torch_tiers.engine.runners.gpu.weights import Matrix
+from torch_tiers.kernels.decoder import Span
+from torch_tiers.kernels.gpu_ops import Queries, RowOp
+
+
+class RowOps(NamedTuple):
+    ops: tuple[RowOp, ...]
+    vectors: list[Tensor]
+    layer: int | None
+    """The block whose pages the ops need."""
+
+
+class Attend(NamedTuple):
+    queries: Queries
+    layer: int
+
+
+class Product(NamedTuple):
+    """The buffers of its spans are areas."""
+
+    matrix: Matrix
+    bias: Tensor | None
+    x: Span
+    out: Span
+    scale: float | None = None
+    """Unless None, so many times the result is added to `out`."""
+
+
+@dataclass
+class Products:
+    """Alike but for their rows, and independent. One that comes in pieces is alone."""
+
+    members: list[Product] = field(default_factory=list)
+
+
+class PickedExperts(NamedTuple):
+    """One stack's products with the experts that each token's route names."""
+
+    stack: Matrix
+    bias: Tensor | None
+    count: int
+    picks: int
+    route_col: int
+    out_col: int
+    is_first: bool
+    is_whole: bool
+    """Whether both stacks are. Otherwise the host looks the experts up."""
+
+
+class FindExperts(NamedTuple):
+    misses: Misses
+
+
+class ComputeMisses(NamedTuple):
+    misses: Misses
+
+
+Stage = RowOps | Attend | Products | PickedExperts | FindExperts | ComputeMisses
