@@ -71,7 +71,12 @@ def _model_kwargs(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _other_inputs(options: Mapping[str, Any]) -> list[str]:
     known = *_OF_THE_LOOP, *_OF_TEXT, cache_argument()
-    return [name for name, value in options.items() if name not in known and value is not None]
+    return [name for name, value in options.items() if name not in known and _is_given(value)]
+
+
+def _is_given(value: Any) -> bool:
+    """A model that also sees is given an empty table of its encoders' outputs with any text."""
+    return any(map(_is_given, value.values())) if type(value) is dict else value is not None
 
 
 def _lengths(model: Any, ids: Tensor, options: Mapping[str, Any]) -> list[int] | None:
