@@ -1,6 +1,6 @@
 """Checks this checkout on a GPU, offline, with the packages that are there.
 
-    python3 benchmarks/gpu_check.py [suites] [kernels] [decode] [--folder FOLDER]
+    python3 benchmarks/gpu_check.py [suites] [kernels] [decode] [runner] [--folder FOLDER]
 
 It needs CMake, a C++ compiler and pytest. Each step ends within seven minutes and can run alone.
 The folder gets report.md and a log for each step, which are written as the steps go.
@@ -68,7 +68,15 @@ def decode():
     return sys.executable, "benchmarks/gpu.py"
 
 
-STEPS = {"suites": suites, "kernels": kernels, "decode": decode}
+def runner():
+    if IS_SIMULATED:
+        shape = "--layers", "1", "--width", "256", "--vocabulary", "256"
+        lengths = "--context", "70", "--tokens", "3", "--seconds", str(MOST_SECONDS)
+        return sys.executable, f"{SUITES}/simulated_benchmark.py", "runner", *shape, *lengths
+    return sys.executable, "benchmarks/gpu_runner.py", "--tests"
+
+
+STEPS = {"suites": suites, "kernels": kernels, "decode": decode, "runner": runner}
 
 
 class Report:

@@ -45,7 +45,7 @@ class Area(enum.IntEnum):
 
     HIDDEN = 0
     ROW = enum.auto()
-    WIDE = enum.auto()  # In float32, as is the next.
+    WIDE = enum.auto()  # In float32, as are the next two.
     EXCHANGE = enum.auto()  # What goes to the CPU, and what comes back.
     LOGITS = enum.auto()
 

@@ -71,6 +71,21 @@ def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not item.path.is_relative_to(here) or belongs(item)]
 
 
+def pytest_runtest_logreport(report):
+    """For a run that may be cut off before its summary."""
+    is_main = "PYTEST_XDIST_WORKER" not in os.environ
+    if (
+        is_main
+        and os.environ.get("SHOW_FAILURES_AT_ONCE")
+        and (report.failed or report.when == "call")
+    ):
+        details = f"\n{report.longreprtext}\n{report.caplog}" * report.failed
+        print(
+            f"\n{report.outcome} in {report.duration:.0f} s: {report.head_line}{details}",
+            flush=True,
+        )
+
+
 def pytest_collection_finish():
     if IS_SIMULATED:
         gc.freeze()  # Each test collects twice, and need not walk what the imports made.

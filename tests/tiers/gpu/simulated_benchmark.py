@@ -1,4 +1,7 @@
-"""benchmarks/gpu.py on the simulated GPU. accelerate knows no such device, and runs on the CPU."""
+"""benchmarks/gpu.py on the simulated GPU, or gpu_runner.py if the first argument is "runner".
+
+accelerate knows no such device, and runs on the CPU.
+"""
 
 import importlib
 import sys
@@ -19,4 +22,5 @@ if __name__ == "__main__":
     found = Gpu(device, "The simulated GPU", simulated_gpu.gpu.capacity_bytes, None, True)
     machine.find_gpus = lambda: (found,)
     sys.path.insert(0, str(Path(__file__).parents[3] / "benchmarks"))
-    importlib.import_module("gpu").main()
+    name = f"gpu_{sys.argv.pop(1)}" if sys.argv[1:2] == ["runner"] else "gpu"
+    importlib.import_module(name).main()

@@ -36,15 +36,11 @@ def test_the_cpu_takes_the_misses_and_no_expert_crosses(half_in_ram):
 
 def test_a_layer_with_misses_takes_one_wait(half_in_ram, machine):
     passes = Passes(half_in_ram[0])
-    passes.feed(sequence := passes.sequence(), TOKENS[:3])
+    passes.feed(passes.sequence(), TOKENS[:2])  # So that its experts are known.
+    passes.feed(sequence := passes.sequence(), TOKENS[:1])
     waits = machine.waits
-    calls = python_calls(lambda: passes.feed(sequence, TOKENS[3:4]))
-    print(
-        calls.most_common(60),
-        [
-            (h.name, "".join(str(int(t)) for t in h.tiers))
-            for h in passes.scheduler.room.store._group.in_order()
-        ],
-    )
+    calls = python_calls(lambda: passes.feed(sequence, TOKENS[1:2]))
     assert machine.waits - waits == 2 + 2  # And one each for the embedding and the logits.
-    assert calls["misses.py"] + calls["gpu_handle.py"] + calls["handle.py"] <= 2 * 20
+    by_layer = "misses.py", "gpu_handle.py", "handle.py", "native.py", "decoder.py", "call.py"
+    once = 10  # For the inputs, the embedding in RAM, and the call itself.
+    assert sum(map(calls.__getitem__, by_layer)) <= 2 * 20 + once, calls

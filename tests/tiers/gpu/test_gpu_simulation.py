@@ -57,8 +57,8 @@ def test_the_whole_check_of_a_gpu_is_rehearsed(tmp_path):
     ]
     code = subprocess.run(command, env=os.environ | {"SIMULATED_GPU": "1"}).returncode
     report = (tmp_path / "report.md").read_text()
-    assert code == 0 and report.count("| passed |") == 4 and "| accelerate |" in report, report
-    assert len(list(tmp_path.iterdir())) == 6
+    assert code == 0 and report.count("| passed |") == 5 and "| accelerate |" in report, report
+    assert len(list(tmp_path.iterdir())) == 7
 
 
 CUDA, LINK = "memory/device_cuda.py", "memory/device_link.py"

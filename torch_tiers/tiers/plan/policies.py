@@ -98,7 +98,9 @@ class Smart(Policy):
         # Any first part of this order is evenly spread, so a lower limit only takes units away.
         def rank(i: int) -> tuple[Kind, float, bool, float]:
             unit = units[i]
-            return unit.kind, -unit.heat, unit.nbytes > _SMALL_BYTES, i * _GOLDEN % 1
+            # An expert's matrices in two stacks stay together, since one device multiplies both.
+            turn = unit.chunks.start if unit.kind is Kind.ROUTED else i
+            return unit.kind, -unit.heat, unit.nbytes > _SMALL_BYTES, turn * _GOLDEN % 1
 
         return [units[i] for i in sorted(range(len(units)), key=rank)]
 

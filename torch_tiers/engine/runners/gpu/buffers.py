@@ -24,7 +24,7 @@ def capacity_for(rows: int) -> int:
 def _forms(
     lowering: Lowering, rows: int, kernels: ModuleType
 ) -> list[tuple[int, int, torch.dtype]]:
-    is_wide = Area.WIDE, Area.EXCHANGE
+    is_wide = Area.WIDE, Area.EXCHANGE, Area.LOGITS
     areas = [
         (rows, max(cols, 1), torch.float32 if area in is_wide else lowering.dtype)
         for area, cols in zip(Area, lowering.cols, strict=True)

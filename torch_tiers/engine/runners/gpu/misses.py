@@ -35,7 +35,8 @@ class Misses:
             require(handle.cpu_tokens or handle.resident is not None, "experts cross the bus")
         self._width, self._picks, self._count = op.x.cols, op.other.cols // 2, op.count
         self._shapes = [(GRIDS[str(s.format)].number, s.rows // op.count, s.cols) for s in stacks]
-        self._program = _one_expert(op)
+        program = _one_expert(op)
+        self._ops, self._cols = [*map(bytes, program.ops)], program.cols
         self._programs: dict[tuple[int, int], NativeProgram] = {}
         """By the addresses of an expert's two matrices."""
         self._batch: NativeBatch | None = None
@@ -85,8 +86,7 @@ class Misses:
     def _add_program(self, first: Tensor, second: Tensor) -> NativeProgram:
         pairs = zip((first, second), self._shapes, strict=True)
         fields = [(data.data_ptr(), data.nbytes, *shape) for data, shape in pairs]
-        ops = [*map(bytes, self._program.ops)]
-        program = NativeProgram(self._native, ops, fields, self._program.cols)
+        program = NativeProgram(self._native, self._ops, fields, self._cols)
         if self._batch is None:
             workspace = pages(program.workspace_bytes(torch.float32, 1))
             self._batch = NativeBatch(torch.float32, workspace)

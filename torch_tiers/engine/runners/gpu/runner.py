@@ -64,6 +64,7 @@ class GpuRunner(TabledRunner[GpuTable]):
         self._has_large_floats = lowering.has_large_floats
         self._dtype, self._angle_layers = lowering.dtype, [*lowering.angle_cols]
         self._row_bytes = buffer_bytes(lowering, MOST_ROWS, self._kernels) // MOST_ROWS
+        self._row_bytes += 8 * lowering.cols[Area.LOGITS] * whole.head.adjusts  # Two temporaries.
         self._rotary_writes = self._count_rotary_writes()
         self._unnoted_rows = 0
 
@@ -221,7 +222,7 @@ class GpuRunner(TabledRunner[GpuTable]):
             call.run(rows, wanted)
         logits, head = call.buffers.areas[Area.LOGITS][:wanted], self._model.head
         del memory
-        return (head.adjust(logits) if head.adjusts else logits).cpu().float()
+        return (head.adjust(logits) if head.adjusts else logits).cpu()
 
     def _embed(self, parts: list[Rows], buffers: Buffers, rows: int) -> Tensor:
         embedding, weight = self._model.embedding, whole_weight(self._model.embedding.module.weight)
