@@ -15,14 +15,19 @@ from torch_tiers._base.progress import progress_bar
 from torch_tiers.checkpoints.gguf.preview import preview
 from torch_tiers.checkpoints.gguf.writer import writing
 from torch_tiers.errors import FormatError, StorageError, TiersWarning
-from torch_tiers.integrations.huggingface.gguf.architectures import Architecture
+from torch_tiers.integrations.huggingface.gguf.architecture import Architecture
 from torch_tiers.integrations.huggingface.gguf.config import architecture_of, write_keys
 from torch_tiers.integrations.huggingface.gguf.config_check import check_config
 from torch_tiers.integrations.huggingface.gguf.generation import sampling_keys, with_ends
 from torch_tiers.integrations.huggingface.gguf.links import Link
 from torch_tiers.integrations.huggingface.gguf.mtp import head_links, with_head
 from torch_tiers.integrations.huggingface.gguf.tensor_names import HEAD, Links
-from torch_tiers.integrations.huggingface.gguf.tensors_out import Outgoing, can_hold, type_keys
+from torch_tiers.integrations.huggingface.gguf.tensors_out import (
+    Outgoing,
+    can_hold,
+    fillers,
+    type_keys,
+)
 from torch_tiers.integrations.huggingface.gguf.vocabulary_keys import (
     NO_VOCABULARY,
     copied_keys,
@@ -95,6 +100,7 @@ class GgufExport:
             warnings.warn(message, TiersWarning, stacklevel=4)
         trim_heap()
         declared = {name: each for weight in weights for name, each in weight.declared.items()}
+        declared |= fillers(self.architecture.idle_tensors(model.config.get_text_config()))
         with (
             writing(self.path, keys, declared) as write,
             progress_bar("Writing", total_bytes, progress) as advance,
@@ -119,9 +125,9 @@ class GgufExport:
         keys, vectors = write_keys(config, self.architecture)
         keys |= sampling_keys(self.traits.generation_config, config.max_position_embeddings)
         shapes = {
-            stored: link.file_shape(own[name].shape)
+            stored: shape
             for name, link in self.links.items()
-            for stored in link.names
+            for stored, shape in link.file_shapes(own[name].shape).items()
         }
         check_config(config, self.architecture, preview(self.path, keys, shapes, vectors))
         return keys, vectors
@@ -166,9 +172,10 @@ class GgufExport:
         links = {**{link.names[0]: link for link in vectors}, **links}
         entries |= {name: TensorToWrite(tensor) for name, tensor in settings.items()}
         return [
-            Outgoing.of(name, link, entries[name].tensor, entries[name].layout)
+            each
             for name, link in links.items()
             if name in entries
+            for each in Outgoing.all_of(name, link, entries[name].tensor, entries[name].layout)
         ]
 
 
@@ -186,6 +193,8 @@ def _links_of(model: Any, architecture: Architecture) -> Links:
             f"{type(model).__name__} comes with its own code, and llama.cpp would run its plain "
             f"{architecture.name} instead. Drop trust_remote_code, or write a folder."
         )
+    if head in decoder.children():
+        decoder = decoder.get_submodule(architecture.base)  # Llama 4 calls all of it the decoder.
     own = {f"{architecture.base}.{name}": name for name in decoder.state_dict()}
     names = {usual: f"{modules[decoder]}.{name}" for usual, name in own.items()}
     names |= {HEAD.replace("weight", name): f"{modules[head]}.{name}" for name in head.state_dict()}

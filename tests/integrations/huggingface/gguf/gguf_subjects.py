@@ -1,11 +1,13 @@
 """A tiny model of each architecture that GGUF holds, and tokenizers of both kinds."""
 
+import contextlib
 import functools
 import json
 from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -44,6 +46,19 @@ _GEMMA_ROPE = {
     "full_attention": _rope("linear", factor=8.0)["rope_parameters"],
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
+_ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+_ROUTED |= {"routed_scaling_factor": 1.5}
+_GROUPED = _ROUTED | {"n_group": 2, "topk_group": 1}
+_LATENT = {"kv_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 64}
+_LATENT |= {"num_key_value_heads": 4, "intermediate_size": 256}
+_DAMPED = _rope("yarn", mscale=0.707, mscale_all_dim=0.707, **_STRETCH)
+_SHARING = {"num_hidden_layers": 4, "layer_types": _WINDOWS["layer_types"] * 2, "sliding_window": 8}
+_GEMMA4 = _HEADS | _SHARING | {"global_head_dim": 64, "vocab_size_per_layer_input": VOCAB}
+_GRANITE4 = _DENSE | _GRANITE | {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_d_head": "auto"}
+_GRANITE4 |= {"shared_intermediate_size": 128, "layer_types": _DELTA_NET["layer_types"]}
+_NEMOTRON = _HEADS | {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 2}
+_NEMOTRON |= {"ssm_state_size": 16, "num_hidden_layers": 3}
+_LFM2 = _DENSE | {"layer_types": ["conv", "full_attention"]}
 
 # fmt: off
 SUBJECTS = {
@@ -69,9 +84,55 @@ SUBJECTS = {
              | {"original_max_position_embeddings": 256}),
     "gpt_oss": ("gpt_oss", _HEADS | _EXPERTS | _WINDOWS | {"max_position_embeddings": 131072}),
     "gpt2": ("gpt2", {}),
+    "smollm3": ("smollm3", _DENSE | {"num_hidden_layers": 4}),
+    "llama4": ("llama4_text", _HEADS | _EXPERTS | {
+        "num_hidden_layers": 4, "interleave_moe_layer_step": 2, "intermediate_size_mlp": 128}
+        | _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_STRETCH)),
+    "qwen3_next": ("qwen3_next", _HEADS | _DELTA_NET | _SHARED),
+    "qwen2_vl": ("qwen2_vl", _DENSE),
+    "qwen2_5_vl": ("qwen2_5_vl", _DENSE),
+    "qwen3_vl": ("qwen3_vl", _HEADS),
+    "qwen3_vl_moe": ("qwen3_vl_moe", _HEADS | _FINE),
+    "gemma2": ("gemma2", _HEADS | _WINDOWS | {"query_pre_attn_scalar": 32}),
+    "gemma3n": ("gemma3n_text", _HEADS | {
+        "num_hidden_layers": 22, "num_kv_shared_layers": 2, "sliding_window": 8,
+        "vocab_size_per_layer_input": VOCAB}),
+    "gemma4": ("gemma4_text", _GEMMA4 | {
+        "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32,
+        "final_logit_softcapping": 20.0}),
+    "gemma4_moe": ("gemma4_text", _GEMMA4 | {
+        "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2,
+        "moe_intermediate_size": 256, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1, "final_logit_softcapping": 30.0}),
+    "deepseek_v2": ("deepseek_v2", _LATENT | _ROUTED | _DAMPED | {
+        "q_lora_rank": 64, "first_k_dense_replace": 1}),
+    "deepseek_v3": ("deepseek_v3", _LATENT | _GROUPED | _DAMPED | {
+        "q_lora_rank": 64, "first_k_dense_replace": 1, "scoring_func": "sigmoid"}),
+    "glm4_moe_lite": ("glm4_moe_lite", _LATENT | _ROUTED | {
+        "q_lora_rank": 64, "first_k_dense_replace": 1, "scoring_func": "sigmoid"}),
+    "glm": ("glm", _DENSE),
+    "glm4": ("glm4", _HEADS),
+    "glm4_moe": ("glm4_moe", _HEADS | _GROUPED | {"attention_bias": True, "use_qk_norm": True}),
+    "minimax_m2": ("minimax_m2", _HEADS | _EXPERTS | {"scoring_func": "sigmoid", "rotary_dim": 16}
+                   | _rope("default", partial_rotary_factor=0.5)),
+    "granite4": ("granitemoehybrid", _GRANITE4 | _EXPERTS),
+    "granite4_dense": ("granitemoehybrid", _GRANITE4 | {
+        "num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 128}),
+    "granite4_micro": ("granitemoehybrid", _GRANITE4 | {
+        "num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 128,
+        "layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"}),
+    "nemotron_h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M*-"}),
+    "nemotron_h_moe": ("nemotron_h", _NEMOTRON | _GROUPED | {
+        "hybrid_override_pattern": "M*E", "moe_shared_expert_intermediate_size": 128,
+        "moe_latent_size": 32}),
+    "lfm2": ("lfm2", _LFM2),
+    "lfm2_moe": ("lfm2_moe", _LFM2 | _FINE | {"num_dense_layers": 1}),
 }
 # fmt: on
-SENTENCEPIECE = {"mistral", "mixtral", "gemma3", "phi3"}
+SENTENCEPIECE = {"mistral", "mixtral", "phi3", *(name for name in SUBJECTS if "gemma" in name)}
+SEEING = {name for name in SUBJECTS if "_vl" in name}
+_SIGHT = {"depth": 1, "hidden_size": 16, "embed_dim": 16, "num_heads": 2, "intermediate_size": 16}
+_SIGHT |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
 
 
 def tiny_model(name, width=64, **overrides):
@@ -88,14 +149,30 @@ def tiny_model(name, width=64, **overrides):
         }
         lists = {key: values.tolist() for key, values in factors.items()}
         settings |= _rope("longrope", partial_rotary_factor=0.5, **lists)
+    auto = transformers.AutoModelForCausalLM
     settings = json.loads(json.dumps(settings | overrides))
+    if name == "glm":
+        settings["head_dim"] = width // 4
+    if name in SEEING:
+        pairs = settings.get("head_dim", width // 4) // 2
+        sections = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3]
+        # llama.cpp does not read Qwen2-VL's epsilon.
+        text = settings | _rope("default", mrope_section=sections) | {"rms_norm_eps": 1e-9}
+        settings = {"text_config": text, "vision_config": _SIGHT | {"out_hidden_size": width}}
+        auto = transformers.AutoModelForImageTextToText
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(model_type, **settings)
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        for parameter in model.parameters():
+        model = auto.from_config(config)
+        stored = model.state_dict()
+        buffers = (buffer for key, buffer in model.named_buffers() if key in stored)
+        for parameter in (*model.parameters(), *buffers):
             noise = torch.randn_like(parameter)
             parameter.add_(noise, alpha=0.2 if parameter.ndim == 1 else 0.8 * width**-0.5)
+        if name == "gemma3n":
+            # llama.cpp needs it deep, and at full strength its layers would blow rounding up.
+            for key, parameter in model.named_parameters():
+                parameter.mul_(0.1 if "post_" in key or "q_norm" in key else 1)
     return model.eval()
 
 
@@ -144,7 +221,8 @@ def saved(folder, name, width=64, **overrides):
 def exported(folder, name, format="fp32", width=64, **overrides):
     """The model, and the GGUF file that `convert` makes of it."""
     model = saved(folder / name, name, width, **overrides)
-    convert(folder / name, path := folder / f"{name}.gguf", format=format, progress=False)
+    with pytest.warns(match="only the language") if name in SEEING else contextlib.nullcontext():
+        convert(folder / name, path := folder / f"{name}.gguf", format=format, progress=False)
     return model, path
 
 

@@ -11,10 +11,10 @@ import transformers
 
 from torch_tiers.checkpoints.gguf.reader import GgufCheckpoint
 from torch_tiers.errors import FormatError
-from torch_tiers.integrations.huggingface.gguf.architectures import Architecture
+from torch_tiers.integrations.huggingface.gguf.architecture import Architecture
 from torch_tiers.integrations.huggingface.gguf.config import unsupported
 from torch_tiers.integrations.huggingface.gguf.model import GgufModel
-from torch_tiers.integrations.huggingface.gguf.rope import frequencies, rotated_width
+from torch_tiers.integrations.huggingface.gguf.rope import frequencies, of_layer, rotated_width
 from torch_tiers.integrations.huggingface.gguf.tensor_names import head_dim
 
 # Every other setting that a config's class declares must come back, also one that we have not met.
@@ -24,8 +24,9 @@ _NOT_COMPARED = {
     *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise", "pretraining_tp"),
     *("summary_activation", "summary_first_dropout", "summary_proj_to_labels", "summary_type"),
     *("summary_use_proj", "reorder_and_upcast_attn", "use_cache"),
+    *("num_mtp_layers", "num_nextn_predict_layers"),
     # The tensors and the tokenizer carry these.
-    *("tie_word_embeddings", "query_pre_attn_scalar", "intermediate_size", "n_inner"),
+    *("tie_word_embeddings", "intermediate_size", "n_inner"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
     # These count by their effect.
     *("rope_parameters", "original_max_position_embeddings", "head_dim"),
@@ -39,10 +40,14 @@ def check_config(config: Any, architecture: Architecture, checkpoint: GgufCheckp
     """Raises, naming the first setting that `checkpoint` would not give back."""
     back, _ = GgufModel.of(checkpoint).config()
     declared = _field_names(config) - _field_names(transformers.PreTrainedConfig) - _NOT_COMPARED
-    for name, usual in (dict.fromkeys(sorted(declared)) | _UNDECLARED).items():
-        own, found = (getattr(each, name, usual) for each in (config, back))
-        if not _is_same(own, found):
-            raise unsupported(architecture, name, own, [found])
+    names = dict.fromkeys(sorted(declared - set(architecture.idle_settings))) | _UNDECLARED
+    for index in range(config.num_hidden_layers if _has_own_layers(config) else 1):
+        for name, usual in names.items():
+            own, found = (getattr(of_layer(each, index), name, usual) for each in (config, back))
+            if not _is_same(own, found):
+                raise unsupported(architecture, name, own, [found])
+    if _mixers(config) != _mixers(back):
+        raise unsupported(architecture, "layer_types", config.layer_types, [_mixers(back)])
     if (own := _windows(config)) != _windows(back):
         window = next(filter(None, own), None)
         raise FormatError(
@@ -53,7 +58,19 @@ def check_config(config: Any, architecture: Architecture, checkpoint: GgufCheckp
     if architecture.rope_types:
         kinds = [kind for kind, x in config.rope_parameters.items() if isinstance(x, dict)]
         for kind in kinds or [None]:
-            _check_rope(config, back, architecture, kind)
+            if kind is None or kind in config.layer_types:
+                index = config.layer_types.index(kind) if kind else 0
+                _check_rope(of_layer(config, index), of_layer(back, index), architecture, kind)
+
+
+def _has_own_layers(config: Any) -> bool:
+    return of_layer(config, 0) is not config
+
+
+def _mixers(config: Any) -> list[str]:
+    """The kind of each layer, whatever its window."""
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    return ["full_attention" if kind == "sliding_attention" else kind for kind in kinds]
 
 
 def _field_names(config: Any) -> set[str]:
@@ -64,6 +81,8 @@ def _is_same(own: Any, found: Any) -> bool:
     """A number has been through float32."""
     if isinstance(own, float) and isinstance(found, (int, float)):
         return math.isclose(own, found, rel_tol=1e-6)
+    if isinstance(own, (list, tuple)) and isinstance(found, (list, tuple)):
+        return len(own) == len(found) and all(map(_is_same, own, found))
     return bool(own == found or not (own or found))
 
 
@@ -91,6 +110,9 @@ def _check_rope(config: Any, back: Any, architecture: Architecture, kind: str | 
     if own.get("llama_4_scaling_beta"):
         names = "llama_4_scaling_beta", "original_max_position_embeddings"
         is_same = is_same and all(_is_same(own[name], found.get(name)) for name in names)
+    if hasattr(config, "kv_lora_rank"):
+        # Latent attention also scales its scores by this.
+        is_same = is_same and _is_same(own.get("mscale_all_dim"), found.get("mscale_all_dim"))
     if not is_same:
         shown = {name: x for name, x in own.items() if not _is_same(x, found.get(name))}
         shown |= {"truncate": own["truncate"]} if "truncate" in own else {}

@@ -18,7 +18,16 @@ _OWN = "torch_tiers.generation"
 _ROLES = "eos", "eot", "eom", "fim_sep", "fim_rep", "fim_pad"
 _ENDS = frozenset(
     {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end|>", "<|return|>", "<|call|>"}
-    | {"<|endoftext|>", "<|end_of_text|>"}
+    | {
+        "<|endoftext|>",
+        "<|end_of_text|>",
+        "<|eot|>",
+        "<eos>",
+        "<turn|>",
+        "<|tool_response>",
+        "[e~[",
+    }
+    | {"<\uff5cend\u2581of\u2581sentence\uff5c>"}
 )
 _KEYS = {"top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _KEYS |= {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
@@ -121,7 +130,8 @@ def _read_ends(metadata: Metadata) -> list[int]:
     if listed := metadata.under(_OWN).whole_numbers("end_token_ids"):
         return list(dict.fromkeys(listed + roles))
     spelled = _spelled_ends(keys.texts("tokens")) if "tokens" in keys else []
-    return list(dict.fromkeys(roles + spelled))
+    # Only Ollama writes this list.
+    return list(dict.fromkeys(roles + keys.whole_numbers("eos_token_ids") + spelled))
 
 
 def _spelled_ends(tokens: Any) -> list[int]:

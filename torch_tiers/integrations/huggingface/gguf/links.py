@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +36,20 @@ class Swap:
 
 
 @dataclass(frozen=True)
+class Deal:
+    """A dimension has runs of these `sizes`. Each of the `groups` in turn gets its share of all."""
+
+    sizes: tuple[int, ...]
+    groups: int
+
+    def __call__(self, tensor: Tensor, dim: int = -1) -> Tensor:
+        runs = [
+            run.unflatten(dim, (self.groups, -1)) for run in tensor.split(list(self.sizes), dim)
+        ]
+        return torch.cat(runs, dim).flatten(dim - 1, dim)
+
+
+@dataclass(frozen=True)
 class Link:
     """One parameter. Its steps are listed from the file to the model."""
 
@@ -44,7 +57,9 @@ class Link:
     """The file's tensors, whose rows follow one another in the parameter."""
     is_interleaved: bool = False
     """Whether their rows take turns instead."""
-    rows: Swap | None = None
+    shares: tuple[int, ...] | None = None
+    """The rows of each, where they differ."""
+    rows: Swap | Deal | None = None
     cols: Swap | None = None
     transposed: bool = False
     unit_dim: int | None = None
@@ -56,9 +71,18 @@ class Link:
     """The rows of a vector, or of a stack of vectors, are its single values."""
     is_packable: bool = True
     """llama.cpp wants all others in float32."""
+    stored_shape: tuple[int, ...] | None = None
+    """That of a file's tensor which folds a vector, or which has more rows than the parameter."""
+    index: int | None = None
+    """The parameter's place in a file's stack of that shape."""
+    otherwise: Link | None = None
+    """How other files have the same parameter."""
 
     def in_block(self, index: int) -> Link:
-        return replace(self, names=tuple(f"blk.{index}.{name}" for name in self.names))
+        names = tuple(f"blk.{index}.{name}" for name in self.names)
+        return replace(
+            self, names=names, otherwise=self.otherwise and self.otherwise.in_block(index)
+        )
 
     def read(self, checkpoint: GgufCheckpoint) -> LazyTensor:
         """The parameter, not read yet. Raises `RuntimeError` or `IndexError` for wrong shapes."""
@@ -71,27 +95,48 @@ class Link:
         assert isinstance(tensor, LazyTensor)
         return tensor
 
-    def file_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """That of each of the file's tensors, for a parameter of this shape."""
+    def file_shapes(self, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
+        """Those of the file's tensors, for a parameter of this shape."""
+        if self.stored_shape is not None:
+            return dict.fromkeys(self.names, self.stored_shape)
+        return dict(zip(self.names, self._part_shapes(shape), strict=True))
+
+    def file_cols(self, shape: Sequence[int]) -> int:
+        return self._part_shapes(shape)[0][-1] if self.is_matrix else 1
+
+    def file_rows(self, shape: Sequence[int]) -> tuple[Tensor, list[int]]:
+        """Where each row of the parameter goes, counting through the file's tensors in turn, and
+        the count at which each of those starts."""
+        parts, starts = [], [0]
+        for each in self._part_shapes(shape):
+            rows = each[: -1 if self.is_matrix else None]
+            starts.append(starts[-1] + math.prod(rows))
+            parts.append(torch.arange(*starts[-2:], dtype=torch.int32, device="cpu").view(rows))
+        return self._joined(parts, -1).flatten() + (self.index or 0) * starts[-1], starts[:-1]
+
+    def pieces(self, tensor: Tensor) -> list[tuple[Link, Tensor]]:
+        """What to write in place of a parameter whose rows are not all rows of the file."""
+        return [(self, tensor)]
+
+    def _part_shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
         sizes = [size for dim, size in enumerate(shape) if dim != self.unit_dim]
         if self.transposed:
             sizes[-2:] = sizes[-1], sizes[-2]
-        sizes[-2 if self.is_matrix else -1] //= len(self.names)
-        return tuple(sizes)
-
-    def file_rows(self, shape: Sequence[int]) -> Tensor:
-        """Where each row of the parameter goes, counting through the file's tensors in turn."""
-        each = self.file_shape(shape)[: -1 if self.is_matrix else None]
-        numbers = torch.arange(len(self.names) * math.prod(each), dtype=torch.int32, device="cpu")
-        return self._joined(numbers.view(-1, *each).unbind(), -1).flatten()
+        dim, count = len(sizes) - 1 - self.is_matrix, len(self.names)
+        shares = self.shares or [sizes[dim] // count] * count
+        return [(*sizes[:dim], rows, *sizes[dim + 1 :]) for rows in shares]
 
     def _part(self, checkpoint: GgufCheckpoint, name: str) -> Tensor:
-        if self.cols is None:
-            tensor: Any = checkpoint.tensor(name)
-            # llama.cpp's converter keeps the dimension of size 1, and its quantizer drops it.
-            return tensor if self.unit_dim is None else tensor.squeeze(self.unit_dim)
-        run = self.cols.run(checkpoint.tensors[name].shape[-1])
-        return checkpoint.tensor(name, run, self.cols)
+        if self.cols is not None:
+            run = self.cols.run(checkpoint.tensors[name].shape[-1])
+            return checkpoint.tensor(name, run, self.cols)
+        tensor: Tensor = checkpoint.tensor(name)
+        if self.index is not None:
+            return tensor.view(self.stored_shape or ())[self.index]
+        if self.stored_shape is not None and not self.is_matrix:
+            return tensor.flatten()
+        # llama.cpp's converter keeps the dimension of size 1, and its quantizer drops it.
+        return tensor if self.unit_dim is None else tensor.squeeze(self.unit_dim)
 
     def _joined(self, parts: Sequence[Tensor], dim: int) -> Tensor:
         if self.is_interleaved:
@@ -99,6 +144,31 @@ class Link:
         else:
             tensor = torch.cat(list(parts), dim) if len(parts) > 1 else parts[0]
         return tensor if self.rows is None else self.rows(tensor, dim)
+
+
+@dataclass(frozen=True)
+class KeysAndValues(Link):
+    """Latent attention's matrix from the latent to each head's key and then its value.
+
+    A file has a stack for each, with `shares` rows a head. That of the keys is transposed, since
+    llama.cpp multiplies the queries by it.
+    """
+
+    def read(self, checkpoint: GgufCheckpoint) -> LazyTensor:
+        keys, values = map(checkpoint.tensor, self.names)
+        tensor = torch.cat([keys.mT, values], -2).flatten(0, -2)
+        assert isinstance(tensor, LazyTensor)
+        return tensor
+
+    def file_shapes(self, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
+        pieces = self.pieces(torch.empty(shape, device="meta"))
+        return {link.names[0]: tuple(piece.shape) for link, piece in pieces}
+
+    def pieces(self, tensor: Tensor) -> list[tuple[Link, Tensor]]:
+        shares = list(self.shares or ())
+        lazy = tensor if isinstance(tensor, LazyTensor) else LazyTensor.of(tensor)
+        keys, values = lazy.unflatten(0, (-1, sum(shares))).split(shares, 1)
+        return [(Link(self.names[:1]), keys.mT), (Link(self.names[1:]), values)]
 
 
 def _mapped(vector: Tensor, change: Callable[[Tensor], Tensor]) -> LazyTensor:

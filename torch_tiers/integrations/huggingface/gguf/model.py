@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,11 +15,11 @@ from torch_tiers.checkpoints.gguf.reader import GgufCheckpoint
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import FormatError
 from torch_tiers.integrations.huggingface.gguf import rope
-from torch_tiers.integrations.huggingface.gguf.architectures import Architecture, Fields
+from torch_tiers.integrations.huggingface.gguf.architecture import Architecture, Fields
 from torch_tiers.integrations.huggingface.gguf.config import architecture_in, read_fields
+from torch_tiers.integrations.huggingface.gguf.dialects import standardized
 from torch_tiers.integrations.huggingface.gguf.generation import read_generation_config
 from torch_tiers.integrations.huggingface.gguf.links import Link
-from torch_tiers.integrations.huggingface.gguf.tensor_names import GATE_AND_UP
 from torch_tiers.integrations.huggingface.gguf.vocabulary import read_tokenizer
 from torch_tiers.storage.failures import damaged, quoted
 
@@ -41,7 +40,8 @@ class GgufModel:
 
     @classmethod
     def of(cls, checkpoint: GgufCheckpoint) -> GgufModel:
-        architecture = architecture_in(checkpoint.metadata)
+        checkpoint = standardized(checkpoint)
+        architecture = architecture_in(checkpoint)
         return cls(checkpoint, architecture, read_fields(checkpoint, architecture))
 
     def config(self, **overrides: Any) -> tuple[Any, dict[str, Any]]:
@@ -57,21 +57,21 @@ class GgufModel:
 
     def tokenizer(self) -> Any:
         """None if the file has no vocabulary."""
-        return read_tokenizer(self.checkpoint.metadata)
+        return read_tokenizer(self.checkpoint.metadata, self.fields["vocab_size"])
 
     def tensors(self) -> dict[str, LazyTensor]:
         """By the model's own names. A tensor that has no place is refused, never left out."""
         config, _ = self.config()
         checkpoint = replace(self.checkpoint, tensors=self._separate(config))
-        left, found = set(checkpoint.tensors) - set(rope.TENSORS), {}
+        idle = {*rope.TENSORS, *self.architecture.idle_tensors(config)}
+        left, used, found = checkpoint.tensors.keys() - idle, set[str](), {}
         for name, link in self.architecture.links(config).items():
-            joined = tuple(n.replace("ffn_gate_", "ffn_gate_up_") for n in link.names[:1])
-            if link.names[0].endswith(GATE_AND_UP[0]) and joined[0] in left:
-                link = replace(link, names=joined)
+            if link.otherwise is not None and left.issuperset(link.otherwise.names):
+                link = link.otherwise
             if left.issuperset(link.names):
                 found[name] = self._read(link, checkpoint)
-                left.difference_update(link.names)
-        if left:
+                used.update(link.names)
+        if left := left - used:
             raise FormatError(
                 f"{checkpoint.paths[0]} has {quoted(min(left))}, for which a "
                 f"{self.architecture.model_type} model has no place. Load the model that it was "
@@ -90,14 +90,21 @@ class GgufModel:
     def _separate(self, config: Any) -> dict[str, StoredTensor]:
         """The tensors of the model's blocks, with those cut apart that only llama.cpp joins."""
         own = {name for link in self.architecture.block(config).values() for name in link.names}
+        tensors = self.checkpoint.tensors
         blocks = self.checkpoint.metadata.count(f"{self.architecture.name}.block_count")
         found = {}
-        for name, stored in self.checkpoint.tensors.items():
+        for name, stored in tensors.items():
             index, rest = match.groups() if (match := _BLOCK.fullmatch(name)) else ("-1", "")
             if config.num_hidden_layers <= int(index) < blocks:
                 continue
             module, _, kind = rest.partition(".")
-            shares = {} if rest in own else _shares(module, config)
+            output = tensors.get(f"blk.{index}.attn_output.weight")
+            if module == "attn_qkv" and output is not None and "attn_q.weight" in own:
+                queries = output.shape[-1] * (1 + self.architecture.gates_queries)
+                keys = (stored.shape[0] - queries) // 2
+                shares = {"attn_q": queries, "attn_k": keys, "attn_v": keys} if keys > 0 else {}
+            else:
+                shares = _delta_net_shares(module, self.fields)
             if not shares or stored.shape[0] != sum(shares.values()):
                 found[name] = stored
                 continue
@@ -108,18 +115,13 @@ class GgufModel:
         return found
 
 
-def _shares(module: str, config: Any) -> dict[str, int]:
+def _delta_net_shares(module: str, fields: Fields) -> dict[str, int]:
     """The rows of each tensor that llama.cpp's converter may have joined into this one."""
-
-    def size(*names: str) -> int:
-        return math.prod(getattr(config, name, 0) for name in names)
-
-    keys, heads = size("num_key_value_heads", "head_dim"), size("linear_num_value_heads")
-    values = heads * size("linear_value_head_dim")
-    mixed = 2 * size("linear_num_key_heads", "linear_key_head_dim") + values
-    queries = size("num_attention_heads", "head_dim")
+    if (heads := fields.get("linear_num_value_heads")) is None:
+        return {}
+    values = heads * fields["linear_value_head_dim"]
+    mixed = 2 * fields["linear_num_key_heads"] * fields["linear_key_head_dim"] + values
     return {
-        "attn_qkv": {"attn_q": queries, "attn_k": keys, "attn_v": keys},
         "attn_qkv_gate": {"attn_qkv": mixed, "attn_gate": values},
         "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
     }.get(module, {})

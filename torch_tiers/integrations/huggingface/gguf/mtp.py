@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
-from torch_tiers.integrations.huggingface.gguf.architectures import Architecture
+from torch_tiers.integrations.huggingface.gguf.architecture import Architecture
 from torch_tiers.integrations.huggingface.gguf.links import Link
 from torch_tiers.integrations.huggingface.gguf.model import GgufModel
 from torch_tiers.integrations.huggingface.gguf.tensor_names import Links
@@ -27,18 +27,19 @@ def head_tensors(model: GgufModel) -> dict[str, LazyTensor]:
         for name, stored in checkpoint.tensors.items()
         if name.startswith(start) and not name.endswith(_COPIES_OF_ENDS)
     }
-    outer = {name: link.in_block(0) for name, link in _outer_links(model.architecture).items()}
+    links = _outer_links(model.architecture, model.config()[0])
+    outer = {name: link.in_block(0) for name, link in links.items()}
     return replace(
         model,
         checkpoint=replace(checkpoint, tensors=own),
-        architecture=replace(model.architecture, outer=outer),
+        architecture=replace(model.architecture, outer=lambda _: outer),
     ).tensors()
 
 
 def head_links(architecture: Architecture, config: Any) -> Links:
     """By the head's own names, for a model of this config."""
     block = {f"layers.0.{name}": link for name, link in architecture.block(config).items()}
-    links = (_outer_links(architecture) | block).items()
+    links = (_outer_links(architecture, config) | block).items()
     return {f"model.{name}": link.in_block(config.num_hidden_layers) for name, link in links}
 
 
@@ -51,8 +52,8 @@ def with_head(keys: dict[str, Any], architecture: Architecture) -> dict[str, Any
     return keys | more | {f"{start}.nextn_predict_layers": 1}
 
 
-def _outer_links(architecture: Architecture) -> Links:
+def _outer_links(architecture: Architecture, config: Any) -> Links:
     """The head's norms are stored as the model's last one is."""
-    norm = architecture.outer["norm.weight"]
+    norm = architecture.outer(config)["norm.weight"]
     norms = {f"{x}.weight": replace(norm, names=(f"nextn.{y}.weight",)) for x, y in _NORMS.items()}
     return norms | {"eh_proj.weight": Link((_JOINING,))}

@@ -10,26 +10,27 @@ import numpy as np
 import torch
 import transformers
 
-from torch_tiers.checkpoints.gguf.metadata import Metadata
-from torch_tiers.checkpoints.gguf.reader import GgufCheckpoint
 from torch_tiers.errors import FormatError
+from torch_tiers.integrations.huggingface.gguf.keys import ModelKeys
 from torch_tiers.storage.failures import damaged
 
 _FULL = "full_attention"
-_FACTORS = "rope_freqs.weight"
+FACTORS = "rope_freqs.weight"
 _LONG_ROPE = {
     "long_factor": "rope_factors_long.weight",
     "short_factor": "rope_factors_short.weight",
 }
-TENSORS = (_FACTORS, *_LONG_ROPE.values())
+TENSORS = (FACTORS, *_LONG_ROPE.values())
 """These hold a divisor for each frequency. transformers keeps them in the config."""
 
 
-def read_rope(checkpoint: GgufCheckpoint, keys: Metadata, width: int) -> dict[str, Any]:
-    """`keys` are the architecture's own, and `width` features of each head are rotated."""
+def read_rope(keys: ModelKeys, width: int) -> dict[str, Any]:
+    """`width` features of each head are rotated."""
+    checkpoint = keys.checkpoint
     context, scaling = keys.count("context_length"), keys.under("rope.scaling")
     theta = keys.number("rope.freq_base", 0) or 10000.0
-    factor = scaling.number("factor", 0) or keys.number("rope.scale_linear", 0) or 1.0
+    older_factor = keys.number("rope.scale_linear", 0)
+    factor = scaling.number("factor", 0) or older_factor or 1.0
     kind, gain = scaling.text("type", "linear"), scaling.number("attn_factor", 1.0)
     original = scaling.count("original_context_length", context, least=0) or context
     if kind not in ("none", "linear", "yarn", "longrope"):
@@ -38,19 +39,17 @@ def read_rope(checkpoint: GgufCheckpoint, keys: Metadata, width: int) -> dict[st
     linear = 1.0 if kind == "none" else factor
     has_long = any(name in checkpoint.tensors for name in _LONG_ROPE.values())
     found: dict[str, Any] = {"rope_type": "default"}
-    if kind == "yarn" and (has_long or _FACTORS in checkpoint.tensors):
+    if kind == "yarn" and (has_long or FACTORS in checkpoint.tensors):
         raise FormatError(
             f"{keys.path} has YaRN on top of a factor for each frequency, which transformers "
             "cannot compute. Load the model that it was made from."
         )
-    if _FACTORS in checkpoint.tensors:
-        factors = _read_factors(checkpoint, _FACTORS, width) * linear
+    if FACTORS in checkpoint.tensors:
+        factors = read_factors(keys, FACTORS, width) * linear
         fixed = _long_rope(dict.fromkeys(_LONG_ROPE, factors.tolist()), context, original, gain)
         found = (gain == 1 and original == context and _as_llama3(factors, theta)) or fixed
     elif has_long:
-        both = {
-            k: _read_factors(checkpoint, name, width) * linear for k, name in _LONG_ROPE.items()
-        }
+        both = {k: read_factors(keys, name, width) * linear for k, name in _LONG_ROPE.items()}
         found = _long_rope({k: x.tolist() for k, x in both.items()}, context, original, gain)
     elif kind != "yarn" and gain != 1:
         same = dict.fromkeys(_LONG_ROPE, [linear] * (width // 2))
@@ -58,21 +57,31 @@ def read_rope(checkpoint: GgufCheckpoint, keys: Metadata, width: int) -> dict[st
     elif kind != "yarn" and linear != 1:
         found = {"rope_type": "linear", "factor": linear}
     elif kind == "yarn":
-        damping = _yarn_gain(factor, scaling.number("yarn_log_multiplier", 0.0))
+        damping = yarn_gain(factor, scaling.number("yarn_log_multiplier", 0.0))
+        # Converters put `attention_factor` here. One below 1 is a config's `attn_factor`, which
+        # neither transformers nor llama.cpp reads.
+        own_gain = scaling.number("yarn_attn_factor", 0.0)
+        gain *= own_gain if own_gain >= 1 else yarn_gain(factor) / damping
         found = {
             "rope_type": "yarn",
             "factor": factor,
             "original_max_position_embeddings": original,
-            "attention_factor": gain * _yarn_gain(factor) / damping,
+            "attention_factor": gain,
             "beta_fast": scaling.number("yarn_beta_fast", 32.0),
             "beta_slow": scaling.number("yarn_beta_slow", 1.0),
         }
+        found |= {"truncate": scaling.flag("yarn_truncate")} if "yarn_truncate" in scaling else {}
     return {"rope_theta": theta, **found}
 
 
 def rope_of(config: Any) -> Any:
     """Where layers differ, the keys describe those that see the whole text."""
     return config.rope_parameters.get(_FULL, config.rope_parameters)
+
+
+def of_layer(config: Any, index: int) -> Any:
+    """The config with the settings that this layer has for itself, such as its heads' size."""
+    return config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
 
 
 def rotated_width(rope: Mapping[str, Any], head_size: int, rotates_part: bool) -> int:
@@ -109,7 +118,7 @@ def write_rope(
     if kind == "linear":
         scaling = {"type": kind, "factor": factor}
     elif kind == "llama3" or (is_own_ramp and takes_factors):
-        tensors[_FACTORS] = (_unscaled(theta, 2 * len(scaled)) / scaled).float()
+        tensors[FACTORS] = (_unscaled(theta, 2 * len(scaled)) / scaled).float()
     elif kind == "longrope":
         scaling = {"type": kind, "original_context_length": original}
         tensors = {
@@ -118,7 +127,7 @@ def write_rope(
         }
     elif kind == "yarn":
         scaling = {"type": kind, "factor": factor, "original_context_length": original}
-        gain /= _yarn_gain(factor)
+        gain /= yarn_gain(factor)
     scaling |= {} if math.isclose(gain, 1) else {"attn_factor": gain}
     keys = {f"rope.scaling.{key}": value for key, value in scaling.items()}
     return {"rope.freq_base": theta, "rope.dimension_count": width, **keys}, tensors
@@ -128,7 +137,7 @@ def _unscaled(theta: float, width: int) -> torch.Tensor:
     return torch.from_numpy(2 * math.pi * _turns(float(theta), width // 2))
 
 
-def _yarn_gain(factor: float, weight: float = 1.0) -> float:
+def yarn_gain(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
@@ -137,7 +146,8 @@ def _long_rope(factors: dict[str, Any], context: int, original: int, gain: float
     return {"rope_type": "longrope", "attention_factor": gain, **sizes, **factors}
 
 
-def _read_factors(checkpoint: GgufCheckpoint, name: str, width: int) -> np.ndarray:
+def read_factors(keys: ModelKeys, name: str, width: int) -> np.ndarray:
+    checkpoint = keys.checkpoint
     stored = checkpoint.tensors.get(name)
     if stored is not None and stored.shape == (width // 2,):
         factors = checkpoint.tensor(name).read().double().numpy()

@@ -1,12 +1,11 @@
-"""The weights of each architecture, by their names in transformers and in llama.cpp.
+"""The parts that many architectures share, by their names in transformers and in llama.cpp.
 
-A function here gives all that one block of its family may have. The names, and the ways in which
-llama.cpp rearranges a weight, are those of its converter and its loader.
+The names, and the ways in which llama.cpp rearranges a weight, are those of its converter and its
+loader.
 """
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from torch_tiers.integrations.huggingface.gguf.links import Link, Swap
@@ -14,70 +13,93 @@ from torch_tiers.integrations.huggingface.gguf.links import Link, Swap
 Links = dict[str, Link]
 
 HEAD = "lm_head.weight"
-GATE_AND_UP = "ffn_gate_exps.weight", "ffn_up_exps.weight"
+TABLE = Link(("token_embd.weight",))
+NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+LATER_NORMS = NORMS | {"post_attention_layernorm": "post_attention_norm"}
+HEAD_NORMS = {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
+DECAY = {"to_model": lambda x: (-x).log(), "to_file": lambda x: -x.exp()}
+"""The steps of a recurrent layer's `A_log`."""
 
 
-def _vector(*names: str, **steps: Any) -> Link:
+def vector(*names: str, **steps: Any) -> Link:
     return Link(names, is_matrix=False, is_packable=False, **steps)
 
 
-def _linear(module: str, name: str, rows: Swap | None = None, **steps: Any) -> Links:
+def convolution(name: str, **steps: Any) -> Link:
+    """One with a kernel for each channel."""
+    return Link((name,), unit_dim=1, is_packable=False, **steps)
+
+
+def linear(module: str, name: str, rows: Swap | None = None, **steps: Any) -> Links:
     return {
         f"{module}.weight": Link((f"{name}.weight",), rows=rows, **steps),
-        f"{module}.bias": _vector(f"{name}.bias", rows=rows),
+        f"{module}.bias": vector(f"{name}.bias", rows=rows),
     }
 
 
-def _norms(names: dict[str, str]) -> Links:
+def linears(names: dict[str, str], **steps: Any) -> Links:
+    parts = (linear(module, name, **steps) for module, name in names.items())
+    return {name: link for part in parts for name, link in part.items()}
+
+
+def inside(module: str, links: Links) -> Links:
+    return {f"{module}.{name}": link for name, link in links.items()}
+
+
+def norms(names: dict[str, str]) -> Links:
     return {
-        f"{module}.{kind}": _vector(f"{name}.{kind}")
+        f"{module}.{kind}": vector(f"{name}.{kind}")
         for module, name in names.items()
         for kind in ("weight", "bias")
     }
 
 
-def _norms_around_zero(names: dict[str, str], scale: float = 1.0) -> Links:
+def norms_around_zero(names: dict[str, str], scale: float = 1.0) -> Links:
     """These multiply by 1 + weight, and llama.cpp's by the weight alone."""
     steps = {"to_model": lambda x: x / scale - 1, "to_file": lambda x: (x + 1) * scale}
+    return {f"{module}.weight": vector(f"{name}.weight", **steps) for module, name in names.items()}
+
+
+def attention(rotated: Swap | None = None, module: str = "self_attn", out: str = "o_proj") -> Links:
+    turning = linears({"q_proj": "attn_q", "k_proj": "attn_k"}, rows=rotated)
+    return inside(module, turning | linears({"v_proj": "attn_v", out: "attn_output"}))
+
+
+def mlp(module: str = "mlp", suffix: str = "") -> Links:
+    return linears({f"{module}.{n}_proj": f"ffn_{n}{suffix}" for n in ("gate", "up", "down")})
+
+
+def joined_mlp() -> Links:
+    return linears({"mlp.gate_up_proj": "ffn_up", "mlp.down_proj": "ffn_down"})
+
+
+def gate_and_up(kind: str = "weight", **steps: Any) -> Link:
+    """Of a stack of experts. A file has them apart or joined."""
+    joined = Link((f"ffn_gate_up_exps.{kind}",), **steps)
+    return Link((f"ffn_gate_exps.{kind}", f"ffn_up_exps.{kind}"), otherwise=joined, **steps)
+
+
+def stacks(**steps: Any) -> Links:
     return {
-        f"{module}.weight": _vector(f"{name}.weight", **steps) for module, name in names.items()
+        "experts.gate_up_proj": gate_and_up(**steps),
+        "experts.down_proj": Link(("ffn_down_exps.weight",), **steps),
     }
 
 
-def _attention(rotated: Swap | None = None) -> Links:
-    return (
-        _linear("self_attn.q_proj", "attn_q", rotated)
-        | _linear("self_attn.k_proj", "attn_k", rotated)
-        | _linear("self_attn.v_proj", "attn_v")
-        | _linear("self_attn.o_proj", "attn_output")
-    )
+def experts(module: str = "mlp", router: str = "gate", **steps: Any) -> Links:
+    return inside(module, linear(router, "ffn_gate_inp", is_packable=False) | stacks(**steps))
 
 
-def _mlp(module: str = "mlp", suffix: str = "") -> Links:
-    parts = (_linear(f"{module}.{n}_proj", f"ffn_{n}{suffix}") for n in ("gate", "up", "down"))
-    return {name: link for part in parts for name, link in part.items()}
+def router_bias(name: str = "mlp.gate.e_score_correction_bias") -> Links:
+    return {name: vector("exp_probs_b.bias")}
 
 
-def _experts(module: str = "mlp", router: str = "gate") -> Links:
-    return _linear(f"{module}.{router}", "ffn_gate_inp", is_packable=False) | {
-        f"{module}.experts.gate_up_proj": Link(GATE_AND_UP),
-        f"{module}.experts.down_proj": Link(("ffn_down_exps.weight",)),
-    }
+def outer(config: Any) -> Links:
+    return {"embed_tokens.weight": TABLE} | norms({"norm": "output_norm"})
 
 
-_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
-_LATER_NORMS = _NORMS | {"post_attention_layernorm": "post_attention_norm"}
-_HEAD_NORMS = {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
-_SHARED_EXPERT = _mlp("mlp.shared_expert", "_shexp") | {
-    "mlp.shared_expert_gate.weight": _vector("ffn_gate_inp_shexp.weight", unit_dim=0)
-}
-
-OUTER = {"embed_tokens.weight": Link(("token_embd.weight",))} | _norms({"norm": "output_norm"})
-OUTER_AROUND_ZERO = OUTER | _norms_around_zero({"norm": "output_norm"})
-GPT2_OUTER = _norms({"ln_f": "output_norm"}) | {
-    "wte.weight": Link(("token_embd.weight",)),
-    "wpe.weight": Link(("position_embd.weight",), is_packable=False),
-}
+def outer_around_zero(config: Any) -> Links:
+    return outer(config) | norms_around_zero({"norm": "output_norm"})
 
 
 def head_dim(config: Any) -> int:
@@ -86,95 +108,6 @@ def head_dim(config: Any) -> int:
     )
 
 
-def _pairs(config: Any) -> Swap:
+def pairs(config: Any) -> Swap:
     """Here llama.cpp rotates neighbouring features, and transformers the halves of a head."""
     return Swap((-1, head_dim(config) // 2, 2, 1))
-
-
-def llama(config: Any) -> Links:
-    return _norms(_NORMS) | _attention(_pairs(config)) | _mlp() | _experts()
-
-
-def granite_moe(config: Any) -> Links:
-    return _norms(_NORMS) | _attention(_pairs(config)) | _experts("block_sparse_moe", "router")
-
-
-def qwen(config: Any) -> Links:
-    return _norms(_NORMS | _HEAD_NORMS) | _attention() | _mlp() | _experts() | _SHARED_EXPERT
-
-
-def qwen35(config: Any) -> Links:
-    """llama.cpp takes one value head of each key head in turn; transformers keeps them together."""
-    keys = config.linear_num_key_heads
-    heads = Swap((1, config.linear_num_value_heads // keys, keys, -1))
-    values = Swap(heads.sizes, start=2 * keys * config.linear_key_head_dim)
-    is_swapped = 1 not in heads.sizes[1:3]
-    decay = {"to_model": lambda x: (-x).log(), "to_file": lambda x: -x.exp()}
-    delta_net = {
-        "in_proj_qkv.weight": Link(("attn_qkv.weight",), rows=values),
-        "in_proj_z.weight": Link(("attn_gate.weight",), rows=heads),
-        "in_proj_a.weight": Link(("ssm_alpha.weight",), rows=heads),
-        "in_proj_b.weight": Link(("ssm_beta.weight",), rows=heads),
-        "conv1d.weight": Link(("ssm_conv1d.weight",), rows=values, unit_dim=1, is_packable=False),
-        "dt_bias": _vector("ssm_dt.bias", rows=heads),
-        "A_log": _vector("ssm_a", rows=heads, **decay),
-        "norm.weight": _vector("ssm_norm.weight"),
-        "out_proj.weight": Link(("ssm_out.weight",), cols=heads if is_swapped else None),
-    }
-    mixers = _attention() | {f"linear_attn.{name}": link for name, link in delta_net.items()}
-    norms = _norms_around_zero(_LATER_NORMS | _HEAD_NORMS)
-    return norms | mixers | _mlp() | _experts() | _SHARED_EXPERT
-
-
-def gemma3_query_scalar(layers: int, hidden_size: int, heads: int, head_size: int) -> int:
-    """No key holds it. llama.cpp knows the one model that differs by its depth."""
-    return hidden_size // heads if layers == 62 else head_size
-
-
-def gemma3(config: Any) -> Links:
-    """Any other scale of the queries goes into their norm."""
-    sizes = config.num_hidden_layers, config.hidden_size, config.num_attention_heads
-    scale = math.sqrt(gemma3_query_scalar(*sizes, config.head_dim) / config.query_pre_attn_scalar)
-    around = {
-        "pre_feedforward_layernorm": "ffn_norm",
-        "post_feedforward_layernorm": "post_ffw_norm",
-    }
-    norms = _norms_around_zero(_LATER_NORMS | _HEAD_NORMS | around)
-    queries = _norms_around_zero({"self_attn.q_norm": "attn_q_norm"}, scale)
-    return norms | queries | _attention() | _mlp()
-
-
-def phi3(config: Any) -> Links:
-    return (
-        _norms(_NORMS)
-        | _linear("self_attn.qkv_proj", "attn_qkv")
-        | _linear("self_attn.o_proj", "attn_output")
-        | _linear("mlp.gate_up_proj", "ffn_up")
-        | _linear("mlp.down_proj", "ffn_down")
-    )
-
-
-def gpt_oss(config: Any) -> Links:
-    experts = {
-        "gate_up_proj": Link(GATE_AND_UP, is_interleaved=True, transposed=True),
-        "gate_up_proj_bias": _vector("ffn_gate_exps.bias", "ffn_up_exps.bias", is_interleaved=True),
-        "down_proj": Link(("ffn_down_exps.weight",), transposed=True),
-        "down_proj_bias": _vector("ffn_down_exps.bias"),
-    }
-    return (
-        _norms(_LATER_NORMS)
-        | _attention()
-        | {"self_attn.sinks": _vector("attn_sinks.weight")}
-        | _linear("mlp.router", "ffn_gate_inp", is_packable=False)
-        | {f"mlp.experts.{name}": link for name, link in experts.items()}
-    )
-
-
-def gpt2(config: Any) -> Links:
-    return (
-        _norms({"ln_1": "attn_norm", "ln_2": "ffn_norm"})
-        | _linear("attn.c_attn", "attn_qkv", transposed=True)
-        | _linear("attn.c_proj", "attn_output", transposed=True)
-        | _linear("mlp.c_fc", "ffn_up", transposed=True)
-        | _linear("mlp.c_proj", "ffn_down", transposed=True)
-    )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, LlamaFileType
@@ -27,7 +28,7 @@ def can_hold(link: Link, layout: Layout) -> bool:
     """Whether ggml has this packed layout's type, and every row is whole blocks of it."""
     if layout.format.ggml_type is None or not link.is_packable:
         return False
-    cols = link.file_shape(layout.shape)[-1]
+    cols = link.file_cols(layout.shape)
     run = cols if link.cols is None else link.cols.run(cols)
     block, _ = GGML_QUANT_SIZES[GGMLQuantizationType[layout.format.ggml_type]]
     return (layout.cols, layout.transposed) == (cols, link.transposed) and run % block == 0
@@ -45,10 +46,25 @@ class Outgoing:
     """Whether its packed format has no place in the file, so that it takes a wider one."""
 
     @classmethod
+    def all_of(
+        cls, name: str, link: Link, tensor: torch.Tensor, layout: Layout | None
+    ) -> list[Outgoing]:
+        """Pieces cannot keep a parameter's codes, so they take Q8_0, which adds little error."""
+        if len(pieces := link.pieces(tensor)) == 1:
+            return [cls.of(name, link, tensor, layout)]
+        own = cls.of(name, Link(link.names[:1]), tensor, layout).layout.format
+        format = FORMATS["int8"] if own.packed else own
+        whole = (
+            cls.of(f"{name}.{at}", part, x, Layout(format, tuple(x.shape), x.shape[-1], False))
+            for at, (part, x) in enumerate(pieces)
+        )
+        return [replace(each, is_widened=False) for each in whole]
+
+    @classmethod
     def of(cls, name: str, link: Link, tensor: torch.Tensor, layout: Layout | None) -> Outgoing:
         """Without a `layout`, the tensor is written as it is stored."""
         shape, weight = tuple(tensor.shape), whole_weight(tensor)
-        cols = link.file_shape(shape)[-1] if link.is_matrix else 1
+        cols = link.file_cols(shape)
         layout = layout or (weight.layout if weight else None)
 
         def stored_as(format: Codec) -> Layout:
@@ -74,16 +90,17 @@ class Outgoing:
 
     @property
     def declared(self) -> Declared:
-        return dict.fromkeys(self.link.names, (self.link.file_shape(self.layout.shape), self.type))
+        shapes = self.link.file_shapes(self.layout.shape)
+        return {name: (shape, self.type) for name, shape in shapes.items()}
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor_bytes(*each) for each in self.declared.values())
+        return tensor_bytes((self.layout.rows, self.layout.cols), self.type)
 
     def write(self, write: Write) -> Iterator[int]:
         """Yields the bytes of each tile once they are written."""
         link, layout = self.link, self.layout
-        places, each = link.file_rows(layout.shape), layout.rows // len(link.names)
+        places, firsts = link.file_rows(layout.shape)
         start = 0
         for data in self._panels():
             count = min(data.numel() // layout.panel_bytes * layout.panel_rows, len(places) - start)
@@ -91,9 +108,10 @@ class Outgoing:
             rows, order = places[start : start + count].sort()
             start += count
             blocks = blocks[order]
-            is_jump = (rows.diff() != 1) | (rows[1:] % each == 0)
+            is_jump = (rows.diff() != 1) | torch.isin(rows[1:], rows.new_tensor(firsts))
             for first, stop in itertools.pairwise([0, *(is_jump.nonzero()[:, 0] + 1), count]):
-                part, row = divmod(int(rows[first]), each)
+                part = bisect.bisect(firsts, int(rows[first])) - 1
+                row = int(rows[first]) - firsts[part]
                 write(link.names[part], row * blocks.shape[1], blocks[first:stop].flatten())
             yield blocks.numel()
 
@@ -114,6 +132,16 @@ class Outgoing:
         if isinstance(format, GridCodec):
             panels = format.to_ggml(panels, rows, self.layout.cols)
         return panels.view(rows, -1) if swap is None else swap.inverse(panels.view(rows, -1))
+
+
+def fillers(shapes: Mapping[str, tuple[int, ...] | None]) -> Declared:
+    """Tensors that llama.cpp asks for and never uses. What is not written of a file is zeros."""
+    types = GGMLQuantizationType
+    return {
+        name: (shape, types.F16 if len(shape) > 1 else types.F32)
+        for name, shape in shapes.items()
+        if shape is not None
+    }
 
 
 def type_keys(weights: list[Outgoing]) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -30,6 +31,21 @@ METASPACE = "domyn-small"
 """llama.cpp's name for BPE over characters, with spaces spelled as SentencePiece does."""
 
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DEEPSEEK_V2 = (
+    r"[\r\n]",
+    # Letters that have a case, but for Georgian's small ones and the mathematical alphabets.
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{10d0}-\x{10ff}\x{1d400}-\x{1d7ff}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+\z",
+    "[\u0800-\u9fa5\uac00-\ud7ff]+",
+    r"\p{N}+",
+)
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 _WHOLE = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED
 _LONGEST_MERGED = 256
 
@@ -40,7 +56,9 @@ class Splitting:
 
     patterns: tuple[str, ...]
     takes_whole_words: bool = False
-    """Whether a piece that is a token skips the merges. Those models also start with BOS."""
+    """Whether a piece that is a token skips the merges."""
+    starts_with_bos: bool = False
+    """Unless a key says otherwise."""
 
     def pre_tokenizer(self) -> Any:
         cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
@@ -54,34 +72,43 @@ def splittings() -> dict[str, Splitting]:
     groups = {
         "gpt-2 phi-2 olmo mpt granite-docling": Splitting((_WORDS,)),
         "smollm starcoder refact command-r": Splitting((r"\p{N}", _WORDS)),
-        "llama-bpe llama3 llama-v3 falcon3": Splitting((known["llama3"],), True),
-        "dbrx smaug-bpe": Splitting((known["llama3"],)),
-        "tekken pixtral": Splitting((known["tekken"],), True),
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2": Splitting(
+            (known["llama3"],), True, True
+        ),
+        "glm4 glm5": Splitting((known["llama3"],), True),
+        "dbrx smaug-bpe chatglm-bpe": Splitting((known["llama3"],)),
+        "tekken pixtral": Splitting((known["tekken"],), True, True),
         "qwen2 deepseek-r1-qwen stablelm2 megrez": Splitting((known["qwen2"],)),
         "qwen35": Splitting((known["qwen35"],)),
-        "gpt-4o llama4": Splitting((known["gpt-4o"],)),
+        "gpt-4o llama4 minimax-m2": Splitting((known["gpt-4o"],)),
+        "deepseek-v3": Splitting(_DEEPSEEK_V3),
+        "deepseek-llm": Splitting(_DEEPSEEK_V2),
+        "kimi-k2": Splitting((r"\p{Han}+", known["gpt-4o"].replace(r"[\r\n/]*", r"[\r\n]*"))),
         "default": Splitting((r"[\p{P}$+<=>^~|]+", _WORDS, r"\p{N}+", "[0-9]{3}")),
     }
     return {name: splitting for names, splitting in groups.items() for name in names.split()}
 
 
-def read_tokenizer(metadata: Metadata) -> Any:
-    """None without a vocabulary. Chat templates stay text, for transformers' sandbox to render."""
+def read_tokenizer(metadata: Metadata, vocab_size: int | None = None) -> Any:
+    """None without a vocabulary. Chat templates stay text, for transformers' sandbox to render.
+
+    Tokens past `vocab_size`, which the model has no row for, are left out.
+    """
     keys = metadata.under("tokenizer.ggml")
     if "tokens" not in keys:
         return None
-    if (kind := keys.text("model", "none")) not in ("gpt2", "llama"):
+    if (kind := keys.text("model", "none")) not in ("gpt2", "llama", "gemma4"):
         raise FormatError(
             f"{metadata.path} has a tokenizer of the kind {quoted(kind)}, and torch_tiers reads "
-            "only gpt2 and llama. Use the tokenizer of the model that it was made from."
+            "only gpt2, llama and gemma4. Use the tokenizer of the model that it was made from."
         )
-    tokens = list(keys.texts("tokens"))
+    tokens = list(itertools.islice(keys.texts("tokens"), vocab_size))
     types = keys.numbers("token_type", len(tokens), [TokenType.NORMAL] * len(tokens))
     vocab = {token: index for index, token in enumerate(tokens)}
     if len(vocab) < len(tokens):
         raise damaged(metadata.path, "its vocabulary has a token twice")
-    if kind == "gpt2" and keys.text("pre", "") == METASPACE:
-        backend, starts_with_bos = _metaspace(keys, vocab), False
+    if kind == "gemma4" or (kind == "gpt2" and keys.text("pre", "") in (METASPACE, "gemma4")):
+        backend, starts_with_bos = _metaspace(keys, vocab), kind == "gemma4"
     elif kind == "gpt2":
         backend, starts_with_bos = _byte_level(keys, vocab)
     else:
@@ -119,7 +146,7 @@ def _byte_level(keys: Metadata, vocab: dict[str, int]) -> tuple[Any, bool]:
     if keys.flag("normalizer.nfc", False):
         backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer, backend.decoder = splitting.pre_tokenizer(), decoders.ByteLevel()
-    return backend, splitting.takes_whole_words
+    return backend, splitting.starts_with_bos
 
 
 def _merges(keys: Metadata, vocab: dict[str, int]) -> list[tuple[str, str]]:

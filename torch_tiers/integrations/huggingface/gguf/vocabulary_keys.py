@@ -133,6 +133,7 @@ def _byte_level(tokenizer: Any, model: Any, tokens: list[str], types: list[Any])
         return [piece for piece, _ in cutter.pre_tokenize_str(PROBE)] if cutter else []
 
     own, known = pieces(backend.pre_tokenizer), splittings()
+    del known["default"]  # A reader takes that for a splitting that was not known.
     names = [name for name in known if pieces(known[name].pre_tokenizer()) == own]
     if not names:
         raise _unknown(tokenizer, "splits text in a way that has no name in GGUF")

@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 
 _USUAL_TYPE = "Q4_K_M"
 _OTHER_WEIGHTS = re.compile(r"[^/]*\.(safetensors|bin)|model_index\.json")
+# Heads that draft for a model lie beside it, under its name and type.
+_DRAFTS = "mtp|dflash|dspark|eagle3?|draft"
+_DRAFT_START = re.compile(rf"(.*/)?({_DRAFTS})[-_.]", re.IGNORECASE)
+_DRAFT_WORD = re.compile(rf"(?<![a-z0-9])({_DRAFTS})(?![a-z0-9])", re.IGNORECASE)
 _TAGGED = re.compile(r"(?:hf\.co/|huggingface\.co/)?(.{2,}):([^:]+)")
 
 
@@ -96,8 +100,9 @@ def open_named(source: PathLike, subfolder: str = "", **hub_options: Any) -> Ggu
 
 
 def _models(names: list[str]) -> list[str]:
-    """Without projectors for pictures, importance matrices and the later parts of a split file."""
-    files = (name for name in names if names_gguf(name) and not is_later_part(name))
+    """Without projectors for pictures, drafts, importance matrices and a split file's rest."""
+    firsts = (name for name in names if names_gguf(name) and not is_later_part(name))
+    files = (name for name in firsts if not _DRAFT_START.match(name))
     return [name for name in files if not re.search(r"mmproj|(^|[/.])imatrix[^/.]*\.gguf", name)]
 
 
@@ -105,7 +110,8 @@ def _tagged(repository: Repository, tag: str) -> str:
     models = _models(repository.known_names())
     pattern = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}[-./]", re.IGNORECASE)
     if matching := [name for name in models if pattern.search(name)]:
-        return min(matching, key=len)
+        # A whole model may have such a word in its name too, to say that it has that head.
+        return min(matching, key=lambda name: (len(_DRAFT_WORD.findall(name)), len(name)))
     if not models:
         raise StorageError(f"{repository.label} has no GGUF files. {repository.remedy}")
     listed = ", ".join(models[:24]) + (" and more" if models[24:] else "")
