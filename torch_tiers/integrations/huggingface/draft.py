@@ -6,7 +6,7 @@ import dataclasses
 import filecmp
 
 from torch_tiers._base.units import MiB
-from torch_tiers.errors import TiersError
+from torch_tiers.errors import TiersError, option
 from torch_tiers.integrations.huggingface.source.tokenizer import NoTokenizer
 from torch_tiers.integrations.huggingface.traits import Traits
 from torch_tiers.loading import corpus
@@ -40,7 +40,8 @@ class DraftShare:
         outline, whole = draft.outline(), main.budget
         if not corpus.is_causal(outline):
             raise TiersError(
-                f"draft= takes a model that continues a text, not {type(outline).__name__}."
+                f"{option('draft=')} takes a model that continues a text, "
+                f"not {type(outline).__name__}."
             )
         split = draft.foresee(outline)[0].split
         needs = split.needs
