@@ -231,6 +231,13 @@ def test_a_small_model_catches_up_only_if_enough_tokens_are_to_come(tokens_left,
     assert bool(drafter.looks) == is_asked
 
 
+def test_every_root_is_run_though_fewer_rows_seem_to_pay_better():
+    roots = [Node(Sequence([5, 6], 9), 6) for _ in range(2)]
+    planted = [trees.Tree(root, [], Acceptance(), 4, False, lambda _: True) for root in roots]
+    trees.grow(planted, [1.0] + [5.0] * (len(WIDTHS) - 1), 1.0, 64)
+    assert [tree.nodes for tree in planted] == [[root] for root in roots]
+
+
 def test_coming_draws_weigh_a_small_models_guesses_and_not_a_tables():
     class Table(Drafter):
         name = "table"

@@ -112,7 +112,9 @@ def _choose(trees: list[Tree], times: list[float], most_rows: int) -> float:
             break
         node.chance, expected = chance, expected + chance
         taken.append((tree, node))
-        if (rate := expected / times[bisect.bisect_left(WIDTHS, rows + 1)]) > best_rate:
+        rate = expected / times[bisect.bisect_left(WIDTHS, rows + 1)]
+        # Every root is run, even if the measured times say that fewer would pay better.
+        if rows >= count and rate > best_rate:
             best_rows, best_rate = rows + 1, rate
         for own, token in tree.ranked(node) if node.depth < tree.most_depth else ():
             heapq.heappush(waiting, (-chance * own, next(order), tree, tree.child(node, token)))
