@@ -27,6 +27,7 @@ HEADED = {
     | {"shared_expert_intermediate_size": 64},
     "glm4_moe": _ROUTING,
     "deepseek_v3": _ROUTING | _LATENT,
+    "glm4_moe_lite": _ROUTING | _LATENT,
 }
 _OF_QWEN = {
     **{"enorm": "mtp.pre_fc_norm_embedding", "hnorm": "mtp.pre_fc_norm_hidden"},
@@ -40,8 +41,9 @@ def with_head(family="qwen3.5", **overrides):
     model = floats(family, **HEADED[family] | overrides)
     described = copy.copy(model)
     described.config = config = copy.deepcopy(model.config)
-    if "qwen" in family:  # Its config does not say what transformers' module asks.
-        config.num_mtp_layers, config.mtp_layer_types = 1, ["full_attention"]
+    # Not every config says what transformers' module asks.
+    config.num_mtp_layers, config.mtp_layer_types = 1, ["full_attention"]
+    config.mtp_mlp_layer_types = ["sparse"]
     head = MtpModel(described, 1).eval()
     with torch.no_grad():
         for weight in head.layers.parameters():

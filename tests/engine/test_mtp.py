@@ -1,5 +1,6 @@
 """A checkpoint's head for multi-token prediction guesses as transformers' does, in the budget."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -22,6 +23,7 @@ from torch_tiers.fusion import executor
 from torch_tiers.integrations.huggingface.convert import convert
 
 PROMPT = torch.tensor([tokens(9, 0)])
+USUAL = "qwen3.5", "deepseek_v3"
 OPTIONS = {"format": "int8", "context": 64}
 # These round so little that logits can be compared with those of floats.
 EXACT = OPTIONS | {"format": "fp16", "dtype": torch.float16}
@@ -95,7 +97,9 @@ def drafting(model):
     return scheduler_of(model, 6, Speculation.of(Engine.of(model)))
 
 
-@pytest.mark.parametrize("family", [name for name in HEADED if "qwen" in name])
+@pytest.mark.parametrize(
+    "family", [x if x in USUAL else pytest.param(x, marks=pytest.mark.slow) for x in HEADED]
+)
 def test_a_chained_head_has_transformers_logits_and_changes_no_token(family, tmp_path, looks):
     model, head = with_head(family)
     ours = tt.from_pretrained(folder := save(tmp_path, model, head), **EXACT)
@@ -169,7 +173,7 @@ def test_the_heads_cache_dies_with_its_sequence(qwen):
 
 
 @pytest.mark.parametrize("target", ["packed", "floats", "file.gguf"])
-@pytest.mark.parametrize("way", ["convert", "save"])
+@pytest.mark.parametrize("way", [pytest.param("convert", marks=pytest.mark.slow), "save"])
 @pytest.mark.filterwarnings("ignore:.*tokenizer", "ignore:GGUF cannot hold")
 def test_the_head_survives_being_written(qwen, way, target, tmp_path, looks):
     (folder, model, head), path = qwen, tmp_path / target
@@ -188,6 +192,33 @@ def test_the_head_survives_being_written(qwen, way, target, tmp_path, looks):
         assert all(saved[name].equal(x) for name, x in original.items() if "mtp" in name)
     elif target == "packed":
         tt.load(transformers.AutoModelForCausalLM.from_config(model.config), path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["packed", "file.gguf"])
+@pytest.mark.parametrize("family", HEADED)
+@pytest.mark.filterwarnings("ignore:.*tokenizer", "ignore:GGUF cannot hold")
+def test_each_familys_head_is_converted_and_llama_cpp_takes_the_file(
+    family, target, tmp_path, looks
+):
+    model, head = with_head(family)
+    folder, path = save(tmp_path / "original", model, head), tmp_path / target
+    if target == "packed":
+        convert(folder, path, format="int8")
+        written(tt.from_pretrained(folder, **OPTIONS), 4)
+        count = len(looks)
+        written(tt.from_pretrained(path, context=64), 4)
+        assert torch.equal(looks[0][2], looks[count][2])
+        return
+    import llama_cpp
+
+    convert(folder, path, format="fp32")
+    written(tt.from_pretrained(path, **EXACT), 4)
+    assert_as_transformers(looks, model, head)
+    with contextlib.closing(llama_cpp.Llama(str(path), logits_all=True, verbose=False)) as peer:
+        peer.eval(PROMPT[0].tolist())
+        theirs = torch.tensor(peer.scores[: PROMPT.shape[1]])
+    assert error(theirs, model(PROMPT).logits[0].detach()) < 0.03
 
 
 def test_the_plan_counts_the_head_which_takes_only_room_that_is_spare(tmp_path):
@@ -210,6 +241,7 @@ def test_the_plan_counts_the_head_which_takes_only_room_that_is_spare(tmp_path):
         assert reason in head_note(tt.from_pretrained(folder, ram=ram, **OPTIONS))
 
 
+@pytest.mark.slow
 def test_a_streamed_model_streams_its_head(tmp_path, looks):
     kinds = ["linear_attention", "full_attention"] * 3
     model, head = with_head(intermediate_size=8192, num_hidden_layers=6, layer_types=kinds)
