@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 from starlette.responses import Response
