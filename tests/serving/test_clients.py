@@ -1,12 +1,15 @@
 """Agents' libraries on real models: two tool calls and a typed answer, streamed and not."""
 
 import asyncio
+import base64
+import io
 import json
 import os
 
 import openai
 import pydantic
 import pytest
+from PIL import Image
 from servers import anthropic_client, server_process
 
 pytestmark = pytest.mark.slow
@@ -53,7 +56,7 @@ def by_chat(client, tool, is_streamed):
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
         if not message.tool_calls:
             break
-    return ask(messages=[*messages, SUMMARY], tools=tools, response_format=Report).parsed
+    return ask(messages=[*messages, SUMMARY], response_format=Report).parsed
 
 
 def by_responses(client, tool, is_streamed):
@@ -74,7 +77,7 @@ def by_responses(client, tool, is_streamed):
             )
         if not calls:
             break
-    return ask(input=[*items, SUMMARY], tools=tools, text_format=Report).output_parsed
+    return ask(input=[*items, SUMMARY], text_format=Report).output_parsed
 
 
 def by_anthropic(client, tool, is_streamed):
@@ -102,7 +105,7 @@ def by_anthropic(client, tool, is_streamed):
         if not results:
             break
         messages.append({"role": "user", "content": results})
-    return ask(messages=[*messages, SUMMARY], tools=tools, output_format=Report).parsed_output
+    return ask(messages=[*messages, SUMMARY], output_format=Report).parsed_output
 
 
 def by_pydantic_ai(client, tool, is_streamed):
@@ -164,3 +167,21 @@ def test_a_schema_holds_after_a_real_thought(client):
         output_format=City,
     )
     assert message.content[0].thinking and message.parsed_output == City(city="Oslo")
+
+
+def test_a_real_model_sees_a_picture_in_a_data_url():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    Image.new("RGB", (320, 40), "red").save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    content = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": "What colour is this?"},
+    ]
+    with server_process(name, "--format", "int8", "--batch", 1, "--context", 2048) as (
+        client,
+        _,
+        _,
+    ):
+        messages = [{"role": "user", "content": content}]
+        answer = client.chat.completions.create(model=name, messages=messages, max_tokens=12)
+    assert "red" in answer.choices[0].message.content.lower()
