@@ -22,7 +22,7 @@ from torch_tiers.engine.sampling import Sampling
 from torch_tiers.engine.scheduler import Scheduler
 
 
-def answered(model, prompt, count):
+def answered(model, prompt, count, fails=False):
     """The sequence, and its new tokens."""
     engine, events = Engine.of(model), []
     engine.keep_prefixes()
@@ -32,7 +32,7 @@ def answered(model, prompt, count):
         scheduler.waiting.append(sequence)
         while scheduler.waiting or scheduler.running:
             scheduler.advance()
-    assert events[-1].error is None
+    assert (events[-1].error is not None) == fails
     return sequence, reply.tokens
 
 
@@ -68,6 +68,7 @@ def test_pictures_reach_the_model_as_in_transformers_and_share_no_cache(tmp_path
         transformers.CLIPImageProcessor(**sizes), tokenizer, 8, chat_template=source, **how
     )
     config = build_tiny("llava")[0].config
+    config.vision_config.image_size, config.vision_config.patch_size = 32, 8
     config.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
     config.text_config.vocab_size, config.text_config.initializer_range = len(tokenizer), 0.2
     torch.manual_seed(0)
@@ -93,6 +94,10 @@ def test_pictures_reach_the_model_as_in_transformers_and_share_no_cache(tmp_path
     assert len(answers) == 2
     forged = template.prompt(Chat([{"role": "user", "content": [data, "<image>"]}]))
     assert forged.tokens.count(config.image_token_id) == prompt.tokens.count(config.image_token_id)
+    processor.patch_size = 16  # The model now fails, which must not end the scheduler's work.
+    answered(
+        model, template.prompt(Chat([{"role": "user", "content": [data, "?"]}])), 1, fails=True
+    )
     with pytest.raises(ChatError, match="9 pictures"):
         template.prompt(Chat([{"role": "user", "content": [data] * 9}]))
     with pytest.raises(ChatError, match="takes no pictures"):

@@ -125,7 +125,7 @@ class CallReader:
         return key["key"], (yield from read_value(self._cursor))
 
     def _tagged(self, tags: Tags, schema: Any) -> Reading[dict[str, Any]]:
-        cursor, arguments = self._cursor, {}
+        cursor, arguments = self._cursor, dict[str, Any]()
         before = markers.pattern(tags.before)
         further = markers.pattern(tags.separator + tags.before)
         closer = markers.pattern(self._form.closer)

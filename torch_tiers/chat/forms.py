@@ -13,9 +13,14 @@ from torch_tiers.chat.events import new_call_id
 from torch_tiers.chat.markers import ID, INDEX, NAME, SLOTS, common_start
 
 Syntax = Literal["json", "tags", "python", "bare"]
-_JSON_TYPES = {
-    **{str: "string", bool: "boolean", int: "integer", float: "number"},
-    **{list: "array", dict: "object", type(None): "null"},
+_JSON_TYPES: dict[type, str] = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
 }
 
 

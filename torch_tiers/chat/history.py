@@ -33,7 +33,7 @@ def arranged(messages: Sequence[Message], habits: Habits, form: CallForm | None)
     """Whatever the template would leave out becomes text, in the model's `form`."""
     if form is not None and not form.is_parallel:
         messages = list(_one_call_a_turn(messages))
-    names, result = {}, []
+    names, result = dict[Any, str](), []
     for given in messages:
         message = {key: value for key, value in given.items() if value is not None}
         message.setdefault("content", "")

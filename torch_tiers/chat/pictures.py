@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -43,8 +42,18 @@ class Pictures:
         """The tokens of a rendered chat, and what fills a cache with all but the last of them."""
         if len(files) > MOST_PICTURES:
             raise ChatError(f"There are {len(files)} pictures, and {MOST_PICTURES} are the most.")
-        tokens = self._inputs(text, files)["input_ids"][0].tolist()
-        return tokens, functools.partial(self._prefill, text, files)
+        inputs = self._inputs(text, files)
+        nbytes = sum(each.nbytes for each in inputs.values() if isinstance(each, torch.Tensor))
+
+        def prefill(engine: Engine, own: sequence.Sequence) -> None:
+            try:
+                Room(engine.model).make_room(nbytes)
+                self._prefill(text, files, engine, own)
+            except Exception as error:
+                # It ends alone, and has no rows left for a pass with others.
+                own.error, own.is_torn, own.computed = error, True, len(own.tokens)
+
+        return inputs["input_ids"][0].tolist(), prefill
 
     def _inputs(self, text: str, files: Sequence[bytes]) -> dict[str, Any]:
         pictures = [opened(data) for data in files]
