@@ -58,7 +58,7 @@ def test_a_later_turn_computes_only_what_is_new(name, reuses, tmp_path, capsys, 
     folder = str(save_tiny(tmp_path, name))
     model, tokenizer = tt.from_pretrained(folder, format="fp32"), tt.load_tokenizer(folder)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\nWhy?\nBye")))
-    run(folder)
+    run(folder, "--context", "256")
     chat, earlier = [], []
     for text, line in zip(("Hi", "Why?", "Bye"), capsys.readouterr().out.splitlines(), strict=True):
         answer = json.loads(line)

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from torch_tiers.integrations.huggingface.traits import Traits
 
 _LEAST_DEFAULT_CONTEXT, _SMALL_CONTEXT = 256, 1024
+# For a config that names no limit. Mamba's dry run takes a step of Python for every token.
+_UNSTATED_CONTEXT = 2048
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,13 @@ def context_of(
     def is_held(context: int) -> bool:
         if not (found := plan(context)).fits or context <= _SMALL_CONTEXT:
             return found.fits
+        if found.format in ("int8", keywords.get("format")) and not _streamed_bytes(found):
+            return True
         more_bytes = (found.activation_bytes or 0) - (small().activation_bytes or 0)
         idle_bytes = max(more_bytes, _streamed_bytes(found) - _streamed_bytes(small()))
-        is_easy = found.format in ("int8", keywords.get("format")) and not _streamed_bytes(found)
-        return is_easy or idle_bytes <= found.weight_bytes // 32
+        return idle_bytes <= found.weight_bytes // 32
 
-    context = max(min(limit or MOST_DEFAULT_CONTEXT, MOST_DEFAULT_CONTEXT), least)
+    context = max(min(limit or _UNSTATED_CONTEXT, MOST_DEFAULT_CONTEXT), least)
     while context > least and not is_held(context):
         context = max(context // 2, least)
     return context
