@@ -46,8 +46,8 @@ def test_forced_tokens_save_passes_and_change_no_answer(tmp_path):
 
     (plain, passes), (drafted, fewer) = answer(None), answer(Speculation.of(engine))
     assert drafted == plain and plain[-1] == 2 and fewer < passes * 0.6
-    counts = engine.note["drafters"]["grammar"]
-    assert counts["accepted"] == counts["drafted"] > 30
+    # A forced token is lost only below another drafter's wrong guess, or at the end of a tree.
+    assert engine.note["drafters"]["grammar"]["accepted"] > 0.9 * sum(map(len, KEYS))
 
 
 def test_sentencepiece_is_forced_without_its_leading_space():
