@@ -84,11 +84,11 @@ def _linear(func: Any, input: _Tensor, weight: _Tensor, bias: _Tensor | None = N
 
 @overrides(F.embedding)
 def _embedding(func: Any, input: _Tensor, weight: _Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A lookup reads a few rows, and its backward makes a gradient as large as the table."""
+    """A lookup reads a few rows, and its backward makes a dense gradient as large as the table."""
     if not isinstance(weight, WeightTensor) or not weight.requires_grad or is_transformed():
         return NotImplemented
     rows = func(input, weight, *args, **kwargs)
-    if rows.grad_fn is not None:
+    if rows.grad_fn is not None and not kwargs.get("sparse"):
         table = weight.detach()
         rows.grad_fn.register_prehook(lambda _: make_room_for_gradient(table, table.dtype))
     return rows

@@ -116,7 +116,7 @@ def _no_match(argument: str, rule: str, slots: list[Slot]) -> FormatError:
 
 def is_lookup_table(slot: Slot) -> bool:
     """Whether only some of its rows are ever needed at a time."""
-    return all(isinstance(holder, nn.Embedding) for holder, _ in slot.holders)
+    return all(isinstance(holder, _TABLES) for holder, _ in slot.holders)
 
 
 def skipped_names(slots: list[Slot], skip: Skip) -> list[str]:
