@@ -140,7 +140,7 @@ def test_other_layers_match(treatment, name, mode):
 
 
 def test_dense_fallback_shows_in_the_report():
-    conv = tt.quantize(nn.Conv2d(16, 32, 3), "int8")
+    conv = tt.quantize(nn.Conv2d(16, 32, 3, groups=2), "int8")
     conv(torch.randn(1, 16, 8, 8))
     assert tt.report(conv).fallbacks == {"convolution": 1}
     assert "convolution" in str(tt.report(conv))
