@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from torch_tiers._base import diffusers_private, transformers_private
-from torch_tiers._base.paths import PathLike, names_gguf
+from torch_tiers._base.paths import PathLike, as_path, names_gguf
 from torch_tiers._base.units import Size
 from torch_tiers.errors import FormatError, TiersError
 from torch_tiers.fusion.optimize import deoptimize_module, optimize_module
@@ -21,8 +21,8 @@ from torch_tiers.integrations.diffusers.pipeline import Components, changing, mo
 from torch_tiers.integrations.diffusers.turns import measure_turns
 from torch_tiers.loading import loader
 from torch_tiers.loading.live_module import LiveModule, budget_for
+from torch_tiers.loading.module_file import ModuleFile
 from torch_tiers.loading.options import LoadOptions
-from torch_tiers.loading.saved_folder import SavedFolder
 from torch_tiers.loading.source import LoadSource
 from torch_tiers.quality.metrics import Quality
 from torch_tiers.quality.modules import examples_for, quantize_calibrated
@@ -43,6 +43,9 @@ from torch_tiers.tiers.runtime.meter import Meter
 M = TypeVar("M", bound=nn.Module)
 P = TypeVar("P")
 """A module, or a pipeline of diffusers."""
+
+
+_FILE_SUFFIXES = ".gguf", ".safetensors"
 
 
 def from_pretrained(
@@ -314,6 +317,8 @@ def load(
     module: M,
     folder: PathLike,
     *,
+    format: Formats | None = None,
+    skip: Skip = (),
     gpu: Size | None = None,
     ram: Size | None = None,
     disk: Size | None = None,
@@ -323,18 +328,20 @@ def load(
     max_memory: MaxMemory | None = None,
     example: Any = None,
 ) -> M:
-    """Gives the module, which may be on `meta`, the weights and dtypes that `save` stored.
+    """Gives the module, which may be on `meta`, the weights of a file or folder, within a budget.
 
-    Nothing is quantized again, and what does not fit streams from the saved file.
+    `folder` is what `save` wrote, whose dtypes the module takes, or anyone's safetensors, sharded,
+    PyTorch or GGUF checkpoint. No pickled code runs. `format` and `skip` pack weights on the way,
+    as in `quantize`. A file that does not fit the module changes nothing.
 
         with torch.device("meta"):
             net = Net()
-        tt.load(net, "packed", ram="2GiB")
+        tt.load(net, "net.safetensors", format="int8", ram="2GiB")
     """
     limits = BudgetOptions(gpu, ram, disk, device, offload_folder, policy, max_memory)
-    budget = budget_for(module, limits)
-    meter, options = Meter(budget.ram_bytes), LoadOptions(None, example=example)
-    loader.fill(SavedFolder.open(module, folder, options, budget), module, meter)
+    budget, format = budget_for(module, limits), "int8" if format == "auto" else format
+    meter, options = Meter(budget.ram_bytes), LoadOptions(format, skip, example=example)
+    loader.fill(ModuleFile.open(module, folder, options, budget), module, meter)
     return _adapted(module)
 
 
@@ -412,6 +419,13 @@ def _open(name: PathLike, options: LoadOptions, budget: Budget) -> LoadSource:
     from torch_tiers.integrations.huggingface.loader import LoadRequest
     from torch_tiers.integrations.huggingface.source.model_source import OfDiffusers
 
+    if (
+        diffusers_private.is_model_class(options.model_class)
+        and as_path(name).suffix in _FILE_SUFFIXES
+    ):
+        from torch_tiers.integrations.diffusers.source import DiffusersSource
+
+        return DiffusersSource.of_file(name, options, budget)
     try:
         return LoadRequest.open_to_run(name, options, budget)
     except OfDiffusers as other:

@@ -1,6 +1,6 @@
 """Every private name of diffusers that the package uses. Each raises when it is gone.
 
-Nothing here imports diffusers.
+Importing this does not import diffusers.
 """
 
 from __future__ import annotations
@@ -22,6 +22,22 @@ def is_model(value: object) -> bool:
     loaded = sys.modules.get("diffusers.models.modeling_utils")
     is_theirs = loaded is not None and isinstance(value, loaded.ModelMixin)
     return is_theirs and "_internal_dict" in vars(value)
+
+
+def is_model_class(kind: object) -> bool:
+    loaded = sys.modules.get("diffusers.models.modeling_utils")
+    return loaded is not None and isinstance(kind, type) and issubclass(kind, loaded.ModelMixin)
+
+
+def from_original_names(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    """The tensors of a single file as the model has them, by diffusers' own conversion."""
+    from diffusers.loaders import single_file_model as theirs
+
+    name = theirs._get_single_file_loadable_mapping_class(type(model))
+    if name is None or model.state_dict().keys() <= tensors.keys():
+        return tensors
+    convert = theirs.SINGLE_FILE_LOADABLE_CLASSES[name]["checkpoint_mapping_fn"]
+    return dict(convert(config=dict(model.config), checkpoint=tensors))
 
 
 def rename_old_keys(model: Any, tensors: dict[str, Any]) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
+from typing import Any
 
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.errors import StorageError
@@ -16,6 +18,16 @@ def read_text(path: PathLike) -> str:
     except OSError as error:
         raise StorageError(f"Cannot read {file}: {error.strerror}.") from error
     return decode_text(data, str(file))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise StorageError(f"{path} cannot be read as JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise StorageError(f"{path} should hold a JSON object, not a {type(content).__name__}.")
+    return content
 
 
 def decode_text(data: bytes, name: str) -> str:

@@ -20,12 +20,14 @@ def read_tensors(files: Iterable[Path]) -> dict[str, LazyTensor]:
 
     As in transformers, a name that is in two files is taken from the later one.
     """
-    tensors = {}
-    for path in map(Path, files):
-        _refuse_pointer(path)
-        stored = _read_safetensors(path) if path.suffix == ".safetensors" else read_pickled(path)
-        tensors.update({name: LazyTensor(expression) for name, expression in stored.items()})
-    return tensors
+    return {name: x for path in files for name, x in read_state_dicts(Path(path))[""].items()}
+
+
+def read_state_dicts(path: Path) -> dict[str, dict[str, LazyTensor]]:
+    """A file's own tensors under "", and those of each dictionary inside it under its key."""
+    _refuse_pointer(path)
+    found = {"": _read_safetensors(path)} if path.suffix == ".safetensors" else read_pickled(path)
+    return {key: {name: LazyTensor(x) for name, x in each.items()} for key, each in found.items()}
 
 
 def _refuse_pointer(path: Path) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import itertools
 import pickle
 import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -20,7 +22,7 @@ from torch_tiers.storage import DiskFile
 
 # A tensor takes about 200 bytes of pickle, so this allows some 300,000 of them.
 _MAX_PICKLE_BYTES = 64 * MiB
-_MAX_DIMS = 64
+_MAX_DIMS = _MOST_DICTIONARIES = 64
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -188,8 +190,19 @@ def _locate(name: str, tensor: _Tensor, places: _Places, disk: DiskFile) -> Stor
     return Stored(shape, tensor.dtype, disk.extent(start, nbytes), strides, offset)
 
 
-def read_pickled(path: Path) -> dict[str, Stored]:
-    """Where each tensor of a state dict lies, in the zip form or the one before torch 1.6."""
+def _dictionaries(state: dict[Any, Any]) -> Iterator[tuple[str, dict[str, _Tensor]]]:
+    """Its own tensors, and those of each dictionary in it, as a trainer's checkpoint has."""
+    # Not `state.items()`, which the pickle could have replaced.
+    inner = ((k, v) for k, v in dict.items(state) if k and type(k) is str and isinstance(v, dict))
+    for key, each in ("", state), *itertools.islice(inner, _MOST_DICTIONARIES):
+        yield key, {k: v for k, v in dict.items(each) if type(k) is str and isinstance(v, _Tensor)}
+
+
+def read_pickled(path: Path) -> dict[str, dict[str, Stored]]:
+    """Where each tensor lies, by the key of its dictionary, which for the outer one is "".
+
+    The file is in the zip form, or in the one before torch 1.6.
+    """
     try:
         with path.open("rb") as file:
             zipped = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
@@ -201,10 +214,9 @@ def read_pickled(path: Path) -> dict[str, Stored]:
             raise ValueError("it is not a state dict")
         disk = DiskFile(path)
         return {
-            name: _locate(name, tensor, places, disk)
-            # Not `state.items()`, which the pickle could have replaced.
-            for name, tensor in dict.items(state)
-            if isinstance(name, str) and isinstance(tensor, _Tensor)
+            key: {name: _locate(name, tensor, places, disk) for name, tensor in tensors.items()}
+            for key, tensors in _dictionaries(state)
+            if tensors or not key
         }
     except StorageError:
         raise

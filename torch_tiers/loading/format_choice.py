@@ -40,6 +40,11 @@ class FormatChoice:
     calibration: dict[str, Any] | None = None
     converted: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """By name, the weights that a file holds in their layouts already."""
+    incoming: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """By name, what a slot is to hold in place of its own tensor, before any conversion."""
+
+    def original(self, slot: Slot) -> torch.Tensor:
+        return self.incoming.get(slot.name, slot.tensor)
 
     def with_converted(self, more: Mapping[str, torch.Tensor]) -> FormatChoice:
         return replace(self, converted={**self.converted, **more})
@@ -54,7 +59,7 @@ class FormatChoice:
     def file_contents(self, source_name: str | None, without: Container[str] = ()) -> FileContents:
         """The file of converted weights, but for those that another file holds."""
         tensors = {
-            slot.name: TensorToWrite(values_for(slot.tensor, layout, slot.name), layout)
+            slot.name: TensorToWrite(values_for(self.original(slot), layout, slot.name), layout)
             for slot in self.slots
             if (layout := self.layouts.get(slot.name)) and slot.name not in without
         }

@@ -43,11 +43,12 @@ def place(
 
 
 def _values(slot: Slot, choice: FormatChoice) -> SlotValues:
-    own, layout = slot.tensor, choice.layouts.get(slot.name)
+    own, layout = choice.original(slot), choice.layouts.get(slot.name)
     if (values := choice.converted.get(slot.name)) is None:
         values = _read(own) if layout is None else values_for(own, layout, slot.name)
-    # A lazy weight has the dtype that it is to compute in, whatever is stored.
-    return SlotValues(slot, values, layout, own.dtype if isinstance(own, LazyTensor) else None)
+    # A weight from a file has the dtype that it is to compute in, whatever the cache has.
+    is_from_file = isinstance(own, LazyTensor) or slot.name in choice.incoming
+    return SlotValues(slot, values, layout, own.dtype if is_from_file else None)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import accelerate
@@ -14,10 +14,13 @@ from torch import nn
 
 from torch_tiers._base import diffusers_private
 from torch_tiers._base.logs import get_logger
+from torch_tiers._base.paths import PathLike, names_gguf
+from torch_tiers._base.text import read_json
 from torch_tiers.checkpoints.importers import find_importer
 from torch_tiers.errors import StorageError, TiersError
+from torch_tiers.integrations.diffusers.single_file import SingleFile
 from torch_tiers.integrations.huggingface.source import expected, skeleton
-from torch_tiers.integrations.huggingface.source.model_source import Source, read_json
+from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.huggingface.source.repository import Repository, one_line
 from torch_tiers.loading.config_sizes import check_sizes
 from torch_tiers.tiers.module.install import set_tensor
@@ -61,7 +64,7 @@ class Component:
         find_importer(quantization, repository.label)
         named = config.get(diffusers_private.CLASS_KEY)
         model_class = model_class or find_class("diffusers", named)
-        if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):
+        if not diffusers_private.is_model_class(model_class):
             raise StorageError(
                 f"{path} is of the class {named!r}, which is no model of diffusers "
                 f"{diffusers.__version__}. Upgrade diffusers, or pass its model_class."
@@ -69,21 +72,39 @@ class Component:
         source = _DiffusersFiles(repository, config, quantization, dict(load_options), {})
         return cls(source, model_class)
 
+    def from_file(self, name: PathLike) -> Component:
+        """The same model with the weights of one file."""
+        if names_gguf(name) and not self._is_of_diffusers:
+            raise TiersError(
+                f"{name} cannot stand for a {self.model_class.__name__}, since only the models of "
+                "diffusers are read from GGUF. Name its safetensors file, and set format= for it."
+            )
+        return replace(
+            self, source=SingleFile.of(self.source, name, self.source.repository.options)
+        )
+
+    @property
+    def _is_of_diffusers(self) -> bool:
+        return diffusers_private.is_model_class(self.model_class)
+
     def outline(self, dtype: torch.dtype) -> nn.Module:
         """As `build` if that downloads nothing, and else on `meta`."""
         if self.source.has_weights_at_hand():
             return self.build(dtype)
-        if isinstance(self.source, _DiffusersFiles):
+        if self._is_of_diffusers:
             return self._construct(dtype)
         return expected.outline(self.source, dtype=dtype, model_class=self.model_class)
 
     def build(self, dtype: torch.dtype) -> nn.Module:
         """The model with a `LazyTensor` for each stored tensor."""
-        if not isinstance(self.source, _DiffusersFiles):
+        if not self._is_of_diffusers:
             return skeleton.build(self.source, dtype=dtype, model_class=self.model_class)
         model, stored = self._construct(dtype), self.source.tensors()
-        diffusers_private.rename_old_keys(model, stored)
         wanted, label = model.state_dict(keep_vars=True), self.source.repository.label
+        if isinstance(self.source, SingleFile):
+            label = self.source.file_name
+            stored = _renamed(model, stored, label)
+        diffusers_private.rename_old_keys(model, stored)
         made: dict[int, torch.Tensor] = {}
         for name, own in wanted.items():
             if (tensor := stored.get(name)) is None or tensor.shape != own.shape:
@@ -121,6 +142,17 @@ class Component:
                 torch.set_default_dtype(usual)
         diffusers_private.set_origin(model, self.source.name)
         return model.eval()
+
+
+def _renamed(model: Any, stored: dict[str, Any], label: str) -> dict[str, Any]:
+    try:
+        return diffusers_private.from_original_names(model, stored)
+    # Each conversion fails in its own way on the file of another model.
+    except (LookupError, RuntimeError, ValueError) as error:
+        raise StorageError(
+            f"{label} does not hold a {type(model).__name__} ({type(error).__name__}: "
+            f"{one_line(error)}). Name the file of this very model."
+        ) from error
 
 
 def find_class(library: object, name: object) -> Any:

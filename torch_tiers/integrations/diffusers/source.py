@@ -6,7 +6,8 @@ All the models of a pipeline are planned as one module, and converted into one e
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,14 +17,20 @@ import torch
 from torch import nn
 
 from torch_tiers._base import diffusers_private
+from torch_tiers._base.paths import PathLike
+from torch_tiers._base.text import read_json
 from torch_tiers._base.units import MiB
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.diffusers.component import Component, find_class, open_components
 from torch_tiers.integrations.diffusers.pipeline import Components, module_of, share_notes
 from torch_tiers.integrations.diffusers.turns import measure_turns
-from torch_tiers.integrations.huggingface.source.model_source import PIPELINE_INDEX, read_json
-from torch_tiers.integrations.huggingface.source.repository import HUB_OPTIONS, Repository
+from torch_tiers.integrations.huggingface.source.model_source import PIPELINE_INDEX
+from torch_tiers.integrations.huggingface.source.repository import (
+    HUB_OPTIONS,
+    Repository,
+    open_repository,
+)
 from torch_tiers.loading.footprint.dry_run import meta_twin
 from torch_tiers.loading.footprint.measure import measure_example
 from torch_tiers.loading.format_choice import FormatChoice, as_stored, in_formats
@@ -48,6 +55,7 @@ _NOT_FOR_DIFFUSERS = {
 }
 # For what is imported or runs between the models' passes, which the meter leaves out.
 _PIPELINE_OVERHEAD_BYTES = 24 * MiB
+_OTHERS = "default"
 _LOAD_OPTIONS = ("variant", "use_safetensors")
 _IDLE_OPTIONS = (*HUB_OPTIONS, *DTYPE_OPTIONS, "subfolder", "low_cpu_mem_usage", "disable_mmap")
 
@@ -55,7 +63,8 @@ _IDLE_OPTIONS = (*HUB_OPTIONS, *DTYPE_OPTIONS, "subfolder", "low_cpu_mem_usage",
 @dataclass(frozen=True)
 class DiffusersSource(LoadSource):
     repository: Repository
-    dtype: torch.dtype
+    dtypes: dict[str, torch.dtype]
+    """By the name of a model, and under "default" for the others."""
     models: dict[str, Component]
     """By name in the pipeline. A model by itself has the empty name."""
     pipeline_class: Any
@@ -68,21 +77,53 @@ class DiffusersSource(LoadSource):
             if getattr(options, name) != getattr(LoadOptions, name):
                 raise TiersError(f"{name}= does not apply to a model of diffusers. {remedy}.")
         rest = {k: v for k, v in options.hf_options.items() if k not in _IDLE_OPTIONS}
-        dtype = activation_dtype(options.asked_dtype, torch.float32, options.format, budget)
+        asked = options.asked_dtype
+        asked = {_OTHERS: None} | (dict(asked) if isinstance(asked, Mapping) else {_OTHERS: asked})
+        dtypes = {
+            n: activation_dtype(x, torch.float32, options.format, budget) for n, x in asked.items()
+        }
         own = {name: rest.pop(name) for name in _LOAD_OPTIONS if name in rest}
         if (path := repository.file(PIPELINE_INDEX)) is None:
             if rest:
                 raise TiersError(f"{next(iter(rest))}= is no option for a model of diffusers.")
             model = Component.open(repository, options.model_class, own)
-            return cls(options, budget, repository, dtype, {"": model}, None, {})
+            return cls(options, budget, repository, dtypes, {"": model}, None, {})._checked()
         index = read_json(path)
         kind = options.model_class or find_class(
             "diffusers", index.get(diffusers_private.CLASS_KEY)
         )
+        files = {n: rest.pop(n) for n in index if isinstance(rest.get(n), (str, os.PathLike))}
         listed = {name: entry for name, entry in index.items() if name not in rest}
         models = open_components(repository, listed, own)
+        if strangers := files.keys() - models.keys():
+            raise TiersError(f"{min(strangers)}= takes no file, since it is no model with weights.")
+        models |= {name: models[name].from_file(file) for name, file in files.items()}
         kind = kind or diffusers.DiffusionPipeline
-        return cls(options, budget, repository, dtype, models, kind, rest)
+        return cls(options, budget, repository, dtypes, models, kind, rest)._checked()
+
+    @classmethod
+    def of_file(cls, file: PathLike, options: LoadOptions, budget: Budget) -> DiffusersSource:
+        """One model, whose config is in the repository or folder that `config=` names."""
+        rest = dict(options.hf_options)
+        if not isinstance(config := rest.pop("config", None), (str, os.PathLike)):
+            raise TiersError(
+                f"{file} has weights and no config. Name the pipeline that has one, as in "
+                'config="org/pipeline", subfolder="transformer".'
+            )
+        hub_options = {name: rest[name] for name in HUB_OPTIONS if name in rest}
+        repository = open_repository(config, str(rest.get("subfolder") or ""), **hub_options)
+        if repository.file(PIPELINE_INDEX) is not None:
+            raise TiersError(
+                f'{config} is a pipeline. Name its model, as in subfolder="transformer".'
+            )
+        source = cls.open(repository, dataclasses.replace(options, hf_options=rest), budget)
+        return dataclasses.replace(source, models={"": source.models[""].from_file(file)})
+
+    def _checked(self) -> DiffusersSource:
+        if strangers := self.dtypes.keys() - {_OTHERS, *self.models}:
+            known = ", ".join(map(repr, [*filter(None, self.models), _OTHERS]))
+            raise TiersError(f"dtype= names {min(strangers)!r}, which is not loaded. Use {known}.")
+        return self
 
     @property
     def name(self) -> str:
@@ -107,7 +148,10 @@ class DiffusersSource(LoadSource):
 
     def _assemble(self, make: Callable[[Component, torch.dtype], nn.Module]) -> Any:
         """diffusers itself opens the tokenizers and the scheduler."""
-        models = {name: make(each, self.dtype) for name, each in self.models.items()}
+        default = self.dtypes[_OTHERS]
+        models = {
+            name: make(each, self.dtypes.get(name, default)) for name, each in self.models.items()
+        }
         if self.pipeline_class is None:
             return models[""]
         hub = dict(self.repository.options)
@@ -115,7 +159,7 @@ class DiffusersSource(LoadSource):
         try:
             with _without_bars():
                 return self.pipeline_class.from_pretrained(
-                    name, dtype=self.dtype, **hub, **models, **self.pipeline_options
+                    name, dtype=default, **hub, **models, **self.pipeline_options
                 )
         except (OSError, ValueError, AttributeError) as error:
             raise StorageError(f"diffusers cannot open {name}: {error}") from error

@@ -14,8 +14,10 @@ import transformers
 
 from torch_tiers._base import diffusers_private, transformers_private
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.text import read_json
 from torch_tiers.checkpoints.importers import PACKED, Importer, Quantization, find_importer
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
+from torch_tiers.checkpoints.state_dicts import file_versions, shard_files
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface.source import file_names
 from torch_tiers.integrations.huggingface.source.gguf_file import GgufRepository, open_model
@@ -198,17 +200,8 @@ class Source:
         return config and config.parent
 
     def identity(self) -> dict[str, Any]:
-        """JSON that changes when the config or a weight file does. No weights are read.
-
-        A file's change time moves with every write, and no ordinary call can set it back.
-        """
-        weights = []
-        for path in self.weight_files():
-            try:
-                stat = path.stat()
-            except OSError as error:
-                raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
-            weights.append([path.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+        """JSON that changes when the config or a weight file does. No weights are read."""
+        weights = file_versions(self.weight_files())
         settings = [self.plain_config(), self.model_arguments, self.load_options.get("key_mapping")]
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=repr).encode())
         return {"name": self.repository.label, "config": digest.hexdigest(), "weights": weights}
@@ -227,7 +220,11 @@ class Source:
         names = self._weight_names()
         for name in names:
             if (path := self.file(name)) is not None:
-                files = self._shards(path) if name.endswith(".json") else [path]
+                files = [path]
+                if name.endswith(".json"):
+                    files = shard_files(
+                        path, self.file, self.repository.label, self.repository.remedy
+                    )
                 extras = map(self.file, getattr(type(self.config), "extra_files", ()))
                 return files + [extra for extra in extras if extra and extra not in files]
         raise StorageError(
@@ -250,23 +247,6 @@ class Source:
             for stem, suffix in kinds
             for name in (f"{stem}{tag}.{suffix}", f"{stem}.{suffix}.index{tag}.json")
         ]
-
-    def _shards(self, index: Path) -> list[Path]:
-        places = read_json(index).get("weight_map")
-        names = list(places.values()) if isinstance(places, dict) else []
-        if not names or not all(isinstance(name, str) for name in names):
-            raise StorageError(
-                f'{index} has no "weight_map" from weights to files. Fetch it again.'
-            )
-        shards = []
-        for name in sorted(set(names)):
-            if (path := self.file(name)) is None:
-                raise StorageError(
-                    f"{self.repository.label} lacks the shard {name}, which {index.name} names. "
-                    f"{self.repository.remedy}"
-                )
-            shards.append(path)
-        return shards
 
 
 def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
@@ -294,16 +274,6 @@ def _base_of(adapter: Repository, hub_options: dict[str, Any]) -> Repository:
         return open_model(name, **hub_options)
     except StorageError as error:
         raise StorageError(f"{adapter.label} is an adapter of {name}. {error} {way_out}") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise StorageError(f"{path} cannot be read as JSON: {one_line(error)}.") from error
-    if not isinstance(content, dict):
-        raise StorageError(f"{path} should hold a JSON object, not a {type(content).__name__}.")
-    return content
 
 
 def _config_holder(config: PathLike, hub_options: dict[str, Any]) -> Repository | Path:
