@@ -44,7 +44,7 @@ def planned(
     if head is None:
         return plan
     if plan.split.budget.gpu_bytes:
-        return _without(model, plan, "on a GPU results would agree only to rounding")
+        return _without(model, plan, "it runs only on the CPU")
     choice = _choose_formats(head, model, plan.choice, plan.split.needs.is_saved)
     ram_bytes = options.batch * sequence_bytes(head, options.context)
     both = plan.with_head(HeadPlan(head, choice), source.name, ram_bytes)
