@@ -6,12 +6,14 @@ import pickle
 import peft
 import pytest
 import torch
+import transformers
 from answers import Answer, answer, finish, scheduler_of
 from answers import tokens as token_list
 from decoders import HYBRID, LARGE_FAMILIES, MAMBA, floats, in_steps, note, pair, tokens
 from test_trees import check_trees
 
 import torch_tiers as tt
+from torch_tiers import kernels
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.speculation.speculation import Speculation
@@ -115,6 +117,43 @@ def test_the_ordinary_path_goes_on_from_a_fused_cache_and_back(family):
     exact = tt.materialize(copy.deepcopy(ordinary))(ids).logits[:, 75:]
     errors = [median_error(run(each, ordinary), exact) for each in (fused, ordinary)]
     assert errors[0] <= 1.25 * errors[1]
+
+
+@pytest.mark.parametrize("padding", [0, 600])
+def test_the_ordinary_path_expands_a_long_latent_a_run_at_a_time(padding, tmp_path):
+    exact, ids = floats("deepseek v3", first_k_dense_replace=2), tokens(1, 700)
+    exact.save_pretrained(tmp_path)
+    model, lengths = tt.from_pretrained(tmp_path, format=None, progress=False), []
+    up = model.model.layers[0].self_attn.kv_b_proj
+    up.register_forward_hook(lambda _, args, __: lengths.append(args[0].shape[2]))
+    mask = (torch.arange(700) >= padding).long()[None]
+    logits = in_steps(model, ids, [690, 9, 1], mask)[:, padding:]
+    expected = exact(ids, attention_mask=mask).logits[:, padding:]
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
+    assert max(lengths) == 512
+
+
+@pytest.mark.slow
+def test_a_plan_for_deepseek_v3_holds_only_the_latent(tmp_path):
+    settings = {"architectures": ["DeepseekV3ForCausalLM"], "dtype": "bfloat16"}
+    transformers.DeepseekV3Config(max_position_embeddings=163840, **settings).save_pretrained(
+        tmp_path
+    )
+    plan = tt.plan(tmp_path, format="q4", ram="16GiB", context=32768)
+    assert plan.kv_cache_bytes == 61 * 32768 * (512 + 64) * 2
+    assert plan.activation_bytes < 1 << 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", kernels.available_kernels()[1:])
+@pytest.mark.parametrize("family", WITH_NEW_STATES)
+def test_every_instruction_set_passes_the_probe_at_ragged_sizes(family, kernel, monkeypatch):
+    monkeypatch.setenv("TORCH_TIERS_KERNEL", kernel)
+    latent = {"kv_lora_rank": 75, "qk_rope_head_dim": 10, "head_dim": 10}
+    sizes = {"deepseek v3": latent, "kimi linear": latent | {"linear_head_dim": 21}}
+    (fused, ordinary), ids = pair(family, **sizes.get(family, {})), tokens(2, 80)
+    assert_as_good(fused, ordinary, lambda model: in_steps(model, ids, [70, 1, 9]))
+    check_trees(fused, (58,))
 
 
 def test_beams_reorder_both_states_of_a_hybrid_layer():
