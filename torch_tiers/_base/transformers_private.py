@@ -14,7 +14,7 @@ import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -404,6 +404,25 @@ def load_tensors(
         device_map={"": device, "no such module": "disk"},
     )
     return convert_and_load_state_dict_in_model(model, dict(stored), settings)[0]
+
+
+@_checked
+def filled_names(model: Any, stored: Iterable[str], conversions: list[Any]) -> set[str]:
+    """At least the names in the model that `load_tensors` would fill from these."""
+    from transformers import core_model_loading as loading
+
+    renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
+    targets = {key: each.target_patterns for each in converters for key in each.source_patterns}
+    own, prefix, found = model.state_dict(), model.base_model_prefix, set()
+    for name in sorted(stored, key=loading.dot_natural_key):
+        renamed, pattern = loading.rename_source_key(name, renamings, converters, prefix, own)
+        found |= {name, renamed, loading.rename_source_key(name, [], [], prefix, own)[0]}
+        if pattern is not None:
+            # One tensor may be cut into several, and then the first of those stands for all.
+            first = targets[pattern][0]
+            found |= {renamed.replace(first, other) for other in targets[pattern]}
+    return found
 
 
 @_checked

@@ -40,8 +40,12 @@ def recognises(quantization: Mapping[str, Any] | None) -> bool:
 def check(quantization: Mapping[str, Any]) -> None:
     method, layout = quantization["quant_method"], _layout(quantization)
     start = f"The checkpoint is {method.upper()}"
-    if (bits := _bits(quantization)) not in _BITS[method]:
-        raise unread(f"{start} of {bits!r} bits")
+    # GPTQModel lists the layers that have settings of their own.
+    layers = dynamic.values() if isinstance(dynamic := quantization.get("dynamic"), dict) else ()
+    own_bits = (own["bits"] for own in layers if isinstance(own, dict) and "bits" in own)
+    for bits in (_bits(quantization), *own_bits):
+        if bits not in _BITS[method]:
+            raise unread(f"{start} of {bits!r} bits")
     if layout not in _LAYOUTS[method]:
         raise unread(f"{start} in the {layout!r} layout")
     for feature in ("rotation", "adapter"):
@@ -61,11 +65,14 @@ def expect(quantization: Mapping[str, Any], module: str, ndim: int) -> Expected 
     return Expected(method.upper(), integer_holder(size, is_symmetric))
 
 
-def read(files: Sequence[Path], quantization: Mapping[str, Any]) -> dict[str, LazyTensor]:
+def read(
+    files: Sequence[Path], quantization: Mapping[str, Any], groups_may_differ: bool = False
+) -> dict[str, LazyTensor]:
     """Each layer as [outputs, inputs]. Zero points and groups are read, to find its format."""
     parts, bands = Parts(read_tensors(files)), (_Band(4 * MiB), _Band(MiB), _Band(MiB // 4))
     for module in parts.before(".qweight"):
-        parts.folded[f"{module}.weight"] = _layer(parts, module, quantization, bands).lazy()
+        layer = _layer(parts, module, quantization, bands, groups_may_differ)
+        parts.folded[f"{module}.weight"] = layer.lazy()
     return parts.finish()
 
 
@@ -80,7 +87,11 @@ def group_index(name: str, index: LazyTensor, cols: int, count: int) -> int | Ca
 
 
 def _layer(
-    parts: Parts, module: str, quantization: Mapping[str, Any], bands: Sequence[_Band]
+    parts: Parts,
+    module: str,
+    quantization: Mapping[str, Any],
+    bands: Sequence[_Band],
+    groups_may_differ: bool,
 ) -> ScaledMatrix:
     name, method = f"{module}.weight", quantization["quant_method"]
     words = parts.take(f"{module}.qweight", torch.int32)
@@ -100,6 +111,8 @@ def _layer(
         groups = group_index(name, index, cols, count)
     elif quantization.get("desc_act") and count > 1 and not quantization.get("static_groups"):
         raise StorageError(f"The checkpoint lacks {module}.g_idx, which desc_act needs.")
+    elif groups_may_differ and cols % count == 0:
+        groups = cols // count
     elif isinstance(groups, int) and -(-cols // groups) != count:
         raise misfit(name, (rows, cols), scales)
 

@@ -7,8 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch_tiers.checkpoints import bitsandbytes, compressed_tensors, fp8, gptq, mxfp4, packed
+from torch_tiers.checkpoints import (
+    auto_round,
+    bitsandbytes,
+    compressed_tensors,
+    fp8,
+    gptq,
+    mxfp4,
+    packed,
+)
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
+from torch_tiers.checkpoints.parts import Packing
 from torch_tiers.checkpoints.scaled import Expected
 from torch_tiers.errors import FormatError
 
@@ -36,16 +45,24 @@ class Importer:
     """How a module's weight of 2 or 3 dimensions is likely to be stored. None stands for floats."""
     inputs_last: bool = False
     """Whether a quantized layer is [outputs, inputs] even where the model has its transpose."""
+    packing: Packing | None = None
 
 
 FLOATS = Importer("floats", lambda quantization: quantization is None, fp8.read, is_quantized=False)
 PACKED = Importer("its own packed folders", packed.recognises, packed.read)
+_WORDS = Packing(".qweight", ".weight", (".qzeros", ".scales"))
 
 IMPORTERS = [
     FLOATS,
     PACKED,
     Importer("FP8, ModelOpt", fp8.recognises, fp8.read, check=fp8.check, expect=fp8.expect),
-    Importer("MXFP4", mxfp4.recognises, mxfp4.read, expect=mxfp4.expect),
+    Importer(
+        "MXFP4",
+        mxfp4.recognises,
+        mxfp4.read,
+        expect=mxfp4.expect,
+        packing=Packing("_blocks", "", ("_scales",)),
+    ),
     Importer(
         "GPTQ, AWQ",
         gptq.recognises,
@@ -53,6 +70,16 @@ IMPORTERS = [
         check=gptq.check,
         expect=gptq.expect,
         inputs_last=True,
+        packing=_WORDS,
+    ),
+    Importer(
+        "AutoRound",
+        auto_round.recognises,
+        auto_round.read,
+        check=auto_round.check,
+        expect=auto_round.expect,
+        inputs_last=True,
+        packing=_WORDS,
     ),
     Importer(
         "compressed-tensors",
@@ -60,6 +87,7 @@ IMPORTERS = [
         compressed_tensors.read,
         check=compressed_tensors.check,
         expect=compressed_tensors.expect,
+        packing=Packing(".weight_packed", ".weight", (".weight_scale",)),
     ),
     Importer("bitsandbytes' 4 bits", bitsandbytes.recognises, bitsandbytes.read),
 ]

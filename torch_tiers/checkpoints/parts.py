@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ REMEDY = "Load the model that it was made from."
 
 # These only say how to round activations and the KV cache. Leaving that out loses nothing.
 _FOR_ACTIVATIONS = re.compile(
-    r"(^|[._])(input|output|activation|qscale)_(scale|zero_point|global_scale|scale_ub|act)$"
-    r"|\.(q|k|v|kv|prob)_(scale|zero_point|global_scale)$|\.[kv]_proj\.[kv]_bias$"
+    r"(.*?)[._](input|output|activation|qscale)_(scale|zero_point|global_scale|scale_ub|act)"
+)
+_FOR_THE_CACHE = re.compile(
+    r"\.(q|k|v|kv|prob)_(scale|zero_point|global_scale)$|\.[kv]_proj\.[kv]_bias$"
 )
 _CHANGES_VALUES = re.compile(r"scale|zero|offset|g_idx|lora", re.IGNORECASE)
 _OF_A_WEIGHT = re.compile(r"\.(weight_(scale|zero_point|packed)\w*|scales|qzeros|pre_quant_scale)$")
@@ -45,12 +48,42 @@ class Parts:
     def finish(self) -> dict[str, LazyTensor]:
         """Every weight by name. Raises if a tensor is left that would change what one means."""
         modules = {name.rpartition(".")[0] for name in self.folded}
-        kept = {name: x for name, x in self.left.items() if not _FOR_ACTIVATIONS.search(name)}
+        weights = self.left.keys() | self.folded.keys()
+        kept = {name: x for name, x in self.left.items() if not _is_for_rounding(name, weights)}
         for name in kept:
             module, _, leaf = name.rpartition(".")
             if _OF_A_WEIGHT.search(name) or (module in modules and _CHANGES_VALUES.search(leaf)):
                 raise unread(f"The checkpoint has {name}")
         return kept | self.folded
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How the names end under which a kind of checkpoint stores a weight that it renames."""
+
+    codes: str
+    weight: str
+    needs: tuple[str, ...]
+
+
+def weight_names(stored: Iterable[str], packing: Packing | None) -> set[str]:
+    """At least those that an importer would give. Raises if the names show that it would."""
+    names = set(stored)
+    if smoothing := [name for name in names if name.endswith(".pre_quant_scale")]:
+        raise unread(f"The checkpoint has {min(smoothing)}")
+    if packing is None:
+        return names
+    starts = [name.removesuffix(packing.codes) for name in names if name.endswith(packing.codes)]
+    if missing := {start + end for start in starts for end in packing.needs} - names:
+        raise StorageError(f"The checkpoint lacks {min(missing)}. Fetch it again.")
+    return names | {start + packing.weight for start in starts}
+
+
+def _is_for_rounding(name: str, weights: Collection[str]) -> bool:
+    """An activation's scale is named after a weight. A model's own parameter may end alike."""
+    if match := _FOR_ACTIVATIONS.fullmatch(name):
+        return match[1] in weights or f"{match[1]}.weight" in weights or match[1].endswith("attn")
+    return _FOR_THE_CACHE.search(name) is not None
 
 
 def unread(what: str) -> FormatError:

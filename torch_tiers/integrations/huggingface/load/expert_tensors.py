@@ -12,6 +12,7 @@ from typing import Any
 
 from torch_tiers._base import transformers_private
 from torch_tiers.checkpoints.importers import Importer
+from torch_tiers.integrations.huggingface.source.expert_stacks import MATRICES, experts_to_stack
 from torch_tiers.quant.parameters import Slot
 
 # Measured: its line in the header, its name, its lazy tensor, and transformers' work on it.
@@ -36,6 +37,8 @@ def listing_bytes(model: Any, slots: Iterable[Slot]) -> int:
     stacks = [slot for slot in slots if slot.tensor.ndim == 3]
     if stacks and model not in _merged:
         _merged[model] = transformers_private.merged_stacks(model)
+        if vars(model).get(_KEY) and experts_to_stack(model) is not None:
+            _merged[model] = {stack: len(parts) for stack, parts in MATRICES.items()}
     merged = _merged.get(model, {})
     matrices = sum(len(s.tensor) * merged.get(s.name.rpartition(".")[2], 0) for s in stacks)
     return int(matrices * vars(model).get(_KEY, 1) * _BYTES_PER_TENSOR)

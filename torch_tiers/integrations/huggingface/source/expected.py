@@ -12,6 +12,7 @@ from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.checkpoints.scaled import DECODED_FORMAT, Expected
 from torch_tiers.errors import StorageError
 from torch_tiers.integrations.huggingface.source import skeleton
+from torch_tiers.integrations.huggingface.source.index_check import check_index
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FORMATS
@@ -30,6 +31,7 @@ def outline(source: Source, *, dtype: torch.dtype, model_class: Any = None) -> A
     if source.importer.is_quantized and (expect is None or source.has_weights_at_hand()):
         return skeleton.build(source, dtype=dtype, model_class=model_class)
     model = skeleton.outline(source, dtype=dtype, model_class=model_class)
+    check_index(source, model, may_have_new_head=model_class is not None)
     if expect is None or source.quantization is None:
         return model
     names = {module: name for name, module in model.named_modules()}

@@ -13,6 +13,7 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from torch_tiers._base.logs import get_logger
 from torch_tiers.checkpoints.containers import read_tensors
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, dropping_writes
 from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
+from torch_tiers.integrations.huggingface.source.expert_stacks import with_stacks
 from torch_tiers.integrations.huggingface.source.model_class import choose_class, named_class
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.huggingface.source.mtp_names import MtpNames
@@ -113,6 +115,7 @@ def fill(
         ties = _tied_groups(model)
         if tensors is None and source.importer.inputs_last:
             stored = _with_inputs_first(model, stored)
+        stored = with_stacks(model, stored) if tensors is None else stored
         key_mapping = source.load_options.get("key_mapping")
         conversions = (
             transformers_private.weight_conversions(model, key_mapping) if tensors is None else []
@@ -134,6 +137,21 @@ def fill(
         _start_fresh(model, ties, absent)
         _tie_equal(model, tensors)
     return info
+
+
+def check_present(source: Source, model: Any, present: set[str], new_head: bool) -> None:
+    """Raises what `fill` would, if a checkpoint gave an outline only the tensors of these names."""
+    missing = model.state_dict().keys() - present
+    for group in _tied_groups(model):
+        missing -= set(group) if present.intersection(group) else set()
+    if new_head:
+        # Only loaded weights show where a head starts, but no head has numbered blocks.
+        blocks = re.compile(rf"{model.base_model_prefix}\.(.*\.)?\d+\.")
+        missing = set(filter(blocks.match, missing))
+    missing = {name for name in missing if not _is_mask_vector(model, name)}
+    info = SimpleNamespace(missing_keys=missing, unexpected_keys=set())
+    transformers_private.drop_optional_keys(model, info)
+    _check_missing(source, model, info, new_head=False)
 
 
 @contextlib.contextmanager
