@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
@@ -36,7 +37,7 @@ _TYPES = {
     float: GGUFValueType.FLOAT32,
     str: GGUFValueType.STRING,
 }
-_ITEM_TYPES = _TYPES | {int: GGUFValueType.INT32}
+_ITEM_TYPES = _TYPES | {int: GGUFValueType.INT32, np.uint64: GGUFValueType.UINT64}
 
 
 @contextmanager

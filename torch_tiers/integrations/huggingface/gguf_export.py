@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from torch_tiers._base.paths import PathLike, as_path
@@ -40,6 +41,7 @@ from torch_tiers.integrations.huggingface.source.tokenizer import NoTokenizer
 from torch_tiers.integrations.huggingface.traits import Traits
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant.layout import Layout
+from torch_tiers.quant.tensor import plain_values
 from torch_tiers.tiers.module.weights_file import FileContents, TensorToWrite
 
 # Measured while a tokenizer is loaded, described and read back: 2,000 for SmolLM2's, 2,300 for
@@ -55,6 +57,8 @@ class GgufExport:
     architecture: Architecture
     links: Links
     """By the names that the parameters have in this model."""
+    listed: Mapping[str, str]
+    """Likewise, the key of each buffer that the file holds as a list."""
     traits: Traits
     name: str
     vocabulary_bytes: int
@@ -67,10 +71,10 @@ class GgufExport:
             raise StorageError(f"{path} is a folder. Choose another name for the file.")
         config = model.config.get_text_config()
         architecture = architecture_of(config)
-        links = _links_of(model, architecture)
+        links, listed = _links_of(model, architecture)
         name = Path(traits.source.name if traits.source else path).name.removesuffix(".gguf")
         nbytes = config.vocab_size * _BYTES_PER_TOKEN // (4 if traits.gguf else 1)
-        file = cls(path, architecture, links, traits, name, nbytes)
+        file = cls(path, architecture, links, listed, traits, name, nbytes)
         file._settings(model)
         return file
 
@@ -80,21 +84,25 @@ class GgufExport:
 
     def check_vocabulary(self, model: Any) -> None:
         """Raises what `write` would, for a caller who has long work to do before that."""
-        self._vocabulary(model.config.get_text_config().vocab_size, may_grow=True)
+        self._vocabulary(_token_count(model), may_grow=True)
         trim_heap()
 
     def write(self, model: Any, contents: FileContents, progress: bool | None) -> FileContents:
         """Returns the weights as the file has them."""
         keys, settings = self._settings(model)
         links = self.links
-        if (names := MtpNames.of(model.config)).is_among(contents.tensors):
+        names = MtpNames.of(model.config)
+        if self.architecture.has_draft_head and names.is_among(contents.tensors):
             of_head = head_links(self.architecture, model.config.get_text_config())
             links = links | {names.stored(name): link for name, link in of_head.items()}
             keys = with_head(keys, self.architecture)
         weights = self._outgoing(contents, links, settings)
         total_bytes = sum(weight.nbytes for weight in weights)
+        for name, key in self.listed.items():
+            values = plain_values(contents.tensors[name].tensor).tolist()
+            keys[f"{self.architecture.name}.{key}"] = list(map(np.uint64, values))
         keys |= {"general.type": "model", **type_keys(weights)}
-        keys |= self._vocabulary(model.config.get_text_config().vocab_size)
+        keys |= self._vocabulary(_token_count(model))
         if keys.items() >= NO_VOCABULARY.items():
             message = "This model has no tokenizer, so llama.cpp can give the GGUF file only ids."
             warnings.warn(message, TiersWarning, stacklevel=4)
@@ -179,7 +187,13 @@ class GgufExport:
         ]
 
 
-def _links_of(model: Any, architecture: Architecture) -> Links:
+def _token_count(model: Any) -> int:
+    """A model may have rows past those that it gives logits for."""
+    config = model.config.get_text_config()
+    return int(getattr(config, "unpadded_vocab_size", None) or config.vocab_size)
+
+
+def _links_of(model: Any, architecture: Architecture) -> tuple[Links, dict[str, str]]:
     """The language model may be a part of one that also sees or hears."""
     modules = {module: name for name, module in model.named_modules()}
     head, decoder = model.get_output_embeddings(), model.get_decoder()
@@ -199,7 +213,8 @@ def _links_of(model: Any, architecture: Architecture) -> Links:
     names = {usual: f"{modules[decoder]}.{name}" for usual, name in own.items()}
     names |= {HEAD.replace("weight", name): f"{modules[head]}.{name}" for name in head.state_dict()}
     known = architecture.links(model.config.get_text_config())
-    unknown = [name for usual, name in names.items() if usual not in known]
+    keys = architecture.listed_buffers(model.config.get_text_config())
+    unknown = [name for usual, name in names.items() if usual not in known and usual not in keys]
     left = sorted(model.state_dict().keys() - names.values())
     # Only what sees or hears may stay behind, since no text passes through it.
     if unknown := unknown + (left if model.config.get_text_config() is model.config else []):
@@ -210,4 +225,5 @@ def _links_of(model: Any, architecture: Architecture) -> Links:
     if left:
         message = f"The GGUF file has only the language model, and not {left[0]} or its like."
         warnings.warn(message, TiersWarning, stacklevel=5)
-    return {name: known[usual] for usual, name in names.items()}
+    links = {name: known[usual] for usual, name in names.items() if usual in known}
+    return links, {names[usual]: key for usual, key in keys.items()}

@@ -1,6 +1,7 @@
 """A tiny model of each architecture that GGUF holds, and tokenizers of both kinds."""
 
 import contextlib
+import copy
 import functools
 import json
 from pathlib import Path
@@ -58,6 +59,15 @@ _GRANITE4 = _DENSE | _GRANITE | {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba
 _GRANITE4 |= {"shared_intermediate_size": 128, "layer_types": _DELTA_NET["layer_types"]}
 _NEMOTRON = _HEADS | {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 2}
 _NEMOTRON |= {"ssm_state_size": 16, "num_hidden_layers": 3}
+_INKLING = {
+    "num_hidden_layers": 4,
+    "layer_types": ["hybrid_sliding", "hybrid"] * 2,
+    "rel_extent": 16,
+}
+_INKLING |= {"vocab_size": VOCAB + 8, "unpadded_vocab_size": VOCAB, "sliding_window_size": 8}
+_INKLING |= {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 32}
+_INKLING |= {"num_key_value_heads": 2, "head_dim": 32, "n_layers_per_attn_res_block": 2}
+_INKLING |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 _LFM2 = _DENSE | {"layer_types": ["conv", "full_attention"]}
 
 # fmt: off
@@ -127,11 +137,29 @@ SUBJECTS = {
         "moe_latent_size": 32}),
     "lfm2": ("lfm2", _LFM2),
     "lfm2_moe": ("lfm2_moe", _LFM2 | _FINE | {"num_dense_layers": 1}),
+    "qwen4_exp": ("qwen4_exp_text", _HEADS | _DELTA_NET | _SHARED | {
+        "hc_lowrank": 32, "ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 100,
+        "split_ngram_parts": 2, "indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 32,
+        "indexer_budget": 64, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"}
+        | _rope("default", partial_rotary_factor=0.5, mrope_section=[3, 3, 2])),
+    "deepseek_v4": ("deepseek_v4", _ROUTED | _rope("yarn", **_STRETCH) | {
+        "num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1,
+        "head_dim": 128, "qk_rope_head_dim": 64, "q_lora_rank": 32, "o_groups": 2,
+        "o_lora_rank": 32, "index_n_heads": 8, "index_head_dim": 64, "sliding_window": 8}),
+    "inkling2_loop": ("inkling2_loop_text", _INKLING | {
+        "loop_layer_index_start": 2, "loop_layer_index_end": 4, "loop_gate_rank": 16}),
+    "glm5_next": ("glm5_next", _LATENT | _ROUTED | {
+        "qk_rope_head_dim": 0, "q_lora_rank": 64, "layer_types": _DELTA_NET["layer_types"],
+        "mlp_layer_types": ["dense", "sparse"], "linear_head_dim": 32, "linear_num_heads": 4,
+        "index_n_heads": 8, "index_head_dim": 128, "index_topk": 64, "index_kpool": 4,
+        "rms_norm_eps": 1e-6}),
+    "inkling2": ("inkling2_text", _INKLING),
 }
 # fmt: on
 SENTENCEPIECE = {"mistral", "mixtral", "phi3", *(name for name in SUBJECTS if "gemma" in name)}
-SEEING = {name for name in SUBJECTS if "_vl" in name}
+SEEING = {name for name in SUBJECTS if "_vl" in name} | {"glm5_next"}
 _SIGHT = {"depth": 1, "hidden_size": 16, "embed_dim": 16, "num_heads": 2, "intermediate_size": 16}
+_SIGHT |= {"projection_intermediate_size": 16}
 _SIGHT |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
 
 
@@ -158,6 +186,7 @@ def tiny_model(name, width=64, **overrides):
         sections = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3]
         # llama.cpp does not read Qwen2-VL's epsilon.
         text = settings | _rope("default", mrope_section=sections) | {"rms_norm_eps": 1e-9}
+        text = settings if name == "glm5_next" else text
         settings = {"text_config": text, "vision_config": _SIGHT | {"out_hidden_size": width}}
         auto = transformers.AutoModelForImageTextToText
     with torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -167,8 +196,16 @@ def tiny_model(name, width=64, **overrides):
         stored = model.state_dict()
         buffers = (buffer for key, buffer in model.named_buffers() if key in stored)
         for parameter in (*model.parameters(), *buffers):
+            if not parameter.is_floating_point():
+                continue
             noise = torch.randn_like(parameter)
             parameter.add_(noise, alpha=0.2 if parameter.ndim == 1 else 0.8 * width**-0.5)
+        if name == "deepseek_v4":
+            model.model.layers[0].mlp.gate.tid2eid.copy_(torch.rand(VOCAB, 8).argsort()[:, :2])
+        if name.startswith("gemma4"):
+            # It does not scale its scores, which would leave each query one key.
+            for layer in model.model.layers:
+                layer.self_attn.q_norm.weight.mul_(0.2)
         if name == "gemma3n":
             # llama.cpp needs it deep, and at full strength its layers would blow rounding up.
             for key, parameter in model.named_parameters():
@@ -195,6 +232,8 @@ def tiny_tokenizer(is_sentencepiece):
         backend = tokenizers.Tokenizer(model)
         spaces = normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")
         backend.normalizer = normalizers.Sequence(list(spaces))
+        steps = decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()
+        backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
         backend.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
     else:
         steps = pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -215,6 +254,18 @@ def saved(folder, name, width=64, **overrides):
     model = tiny_model(name, width, **overrides)
     model.save_pretrained(folder)
     tiny_tokenizer(name in SENTENCEPIECE).save_pretrained(folder)
+    return model
+
+
+def saved_for_their_converter(folder, name):
+    """As `saved`, with a token for each row, and with no setting that the converter would lose."""
+    usual = {"qwen2_moe": {"tie_word_embeddings": False}}
+    usual["gemma3"] = {"query_pre_attn_scalar": 32, "num_hidden_layers": 6, "layer_types": None}
+    model = saved(folder, name, **usual.get(name, {}))
+    tokenizer = copy.deepcopy(tiny_tokenizer(name in SENTENCEPIECE))
+    tokenizer.add_tokens("<|endoftext|>", special_tokens=True)
+    tokenizer.add_tokens([f"<unused{index}>" for index in range(len(tokenizer), VOCAB)])
+    tokenizer.save_pretrained(folder)
     return model
 
 
@@ -239,8 +290,20 @@ def distance(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-def rewritten(path, target, keys=None, change=lambda name, data: data, type=None, **options):
-    """A copy by the `gguf` package, with its matrices in `type`. None drops a key or tensor."""
+def rewritten(
+    path,
+    target,
+    keys=None,
+    change=lambda name, data: data,
+    type=None,
+    names=None,
+    more=None,
+    **options,
+):
+    """A copy by the `gguf` package, with its matrices in `type`. None drops a key or tensor.
+
+    `names` replaces parts of the tensors' names, and `more` are further tensors.
+    """
     reader = gguf.GGUFReader(path)
     fields = {key: x for key, x in reader.fields.items() if not key.startswith("GGUF.")}
     given = {key: field.contents() for key, field in fields.items()} | (keys or {})
@@ -253,10 +316,17 @@ def rewritten(path, target, keys=None, change=lambda name, data: data, type=None
     for tensor in reader.tensors:
         if (data := change(tensor.name, np.array(tensor.data))) is None:
             continue
-        if type is not None and data.ndim > 1 and "_inp" not in tensor.name:
-            writer.add_tensor(tensor.name, gguf.quantize(data, type), raw_dtype=type)
+        name = tensor.name
+        for old, new in (names or {}).items():
+            name = name.replace(old, new)
+        if type is not None and data.ndim > 1 and "_inp" not in name:
+            writer.add_tensor(name, gguf.quantize(data, type), raw_dtype=type)
+        elif data.dtype == np.uint8:
+            writer.add_tensor(name, data, raw_dtype=tensor.tensor_type)
         else:
-            writer.add_tensor(tensor.name, data)
+            writer.add_tensor(name, data)
+    for name, data in (more or {}).items():
+        writer.add_tensor(name, data)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

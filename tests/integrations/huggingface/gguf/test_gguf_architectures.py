@@ -7,7 +7,7 @@ import torch_tiers as tt
 
 # These are deep, or have nothing that another one lacks.
 SLOW = {"gemma3n", "qwen2_vl", "qwen2_5_vl", "qwen3_vl_moe", "glm", "glm4_moe_lite", "nemotron_h"}
-SLOW |= {"granite4_dense", "lfm2", "deepseek_v2", "gemma4_moe"}
+SLOW |= {"granite4_dense", "lfm2", "deepseek_v2", "gemma4_moe", "inkling2"}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,9 @@ collects this file, and a slow suite without it fails.
 import contextlib
 import ctypes
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import gguf
 import pytest
@@ -19,12 +22,19 @@ from gguf_subjects import (
     distance,
     exported,
     logits,
+    rewritten,
+    saved_for_their_converter,
     token_ids,
 )
 from gguf_variants import CHATS, KEPT_CONFIGS, KEPT_TOKENIZERS, exported_with
+from tokenizers import pre_tokenizers
 
 import torch_tiers as tt
+from torch_tiers.checkpoints.gguf.header import read_header
 from torch_tiers.integrations.huggingface.convert import convert
+from torch_tiers.integrations.huggingface.gguf.tokenizer_check import PROBE
+from torch_tiers.integrations.huggingface.gguf.vocabulary import read_tokenizer
+from torch_tiers.storage import DiskFile
 
 pytestmark = pytest.mark.slow
 
@@ -37,13 +47,17 @@ PROSE = (
     "The lighthouse stood on a rock, 1,200 metres from the shore. Its keeper rowed out each "
     "Monday with oil, bread and the week's letters.\n\ndef area(r):\n    return 3.14159 * r**2\n"
 )
+SCRIPTS = (
+    "\u041f\u0440\u0438\u0432\u0435\u0442, \u4e16\u754cabc\uff01\u3053\u3093 \ud55c\uad6d1234 "
+    "\u0645\u0631\u062d\u0628\u0627 x.yZ _id a/\n/b HTTPServer's $5 \u2014 \u201cq\u201d  \n "
+)
 
 
-def peer(path):
+def peer(path, **more):
     """Its cache is float32, so that a float file leaves nothing but rounding between the two."""
     import llama_cpp
 
-    options = {"type_k": 0, "type_v": 0, "n_threads": 1, "n_threads_batch": 1}
+    options = {"type_k": 0, "type_v": 0, "n_threads": 1, "n_threads_batch": 1, **more}
     model = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False, **options)
     return contextlib.closing(model)
 
@@ -73,6 +87,69 @@ def divergence(found, expected):
     return float((expected.exp() * (expected - found)).sum(-1).mean())
 
 
+def limit_for(name):
+    """llama.cpp takes GELU from a table of halves, and rounds gpt-oss's ramp to whole features."""
+    return 3e-3 if name.startswith(("gemma", "gpt")) else 1e-4
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """By name, each subject's logits, and the folder with llama.cpp's converter's files of it."""
+    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
+        pytest.skip("LLAMA_CPP_SOURCE does not name a folder with llama.cpp's source")
+    folders = {name: tmp_path_factory.mktemp(name) for name in SUBJECTS}
+    found = {name: (logits(saved_for_their_converter(x, name)), x) for name, x in folders.items()}
+    script = Path(__file__).with_name("their_converter.py")
+    subprocess.run([sys.executable, "-B", script, source, *folders.values()], check=True)
+    return found
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_a_file_from_llama_cpps_converter_is_the_model_in_both_engines(name, converted):
+    expected, folder = converted[name]
+    assert not (failure := folder / "failure.txt").exists(), failure.read_text()
+    for path in (folder / "joined.gguf", folder / "theirs.gguf"):
+        found = logits(tt.from_pretrained(path, format=None, optimize=False))
+        assert distance(found, expected) < 1e-4
+    with peer(path) as theirs:
+        assert distance(peer_logits(theirs, token_ids()), found) < limit_for(name)
+        ours = tt.load_tokenizer(path)
+        assert [ours(text).input_ids for text in TEXTS] == [peer_ids(theirs, x) for x in TEXTS]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "glm4",
+        "chatglm-bpe",
+        "deepseek-llm",
+        "deepseek-v3",
+        "kimi-k2",
+        "minimax-m2",
+        "lfm2",
+        "llama4",
+    ],
+)
+def test_a_named_splitting_cuts_a_text_as_llama_cpp_does(name, qwen, tmp_path):
+    """Each pair of bytes is a token, so the ids show where a text was cut."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pairs = [(first, second) for first in letters for second in letters]
+    tokens = ["<unk>", "<s>", "</s>", *letters, *map("".join, pairs)]
+    keys = {
+        "pre": name,
+        "tokens": tokens,
+        "merges": list(map(" ".join, pairs)),
+        "add_bos_token": None,
+    }
+    keys["token_type"] = [gguf.TokenType.CONTROL.value] * 3 + [1] * (len(tokens) - 3)
+    keys = {f"tokenizer.ggml.{key}": x for key, x in keys.items()}
+    path = rewritten(qwen / "qwen3.gguf", tmp_path / "a.gguf", keys)
+    ours = read_tokenizer(read_header(DiskFile(path))[0])
+    with peer(path, vocab_only=True) as theirs:
+        for text in (*TEXTS, PROSE, PROBE, SCRIPTS):
+            assert ours(text).input_ids == peer_ids(theirs, text)
+
+
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_llama_cpp_runs_a_written_model_as_transformers_does(name, tmp_path):
     model, path = exported(tmp_path, name)
@@ -81,9 +158,7 @@ def test_llama_cpp_runs_a_written_model_as_transformers_does(name, tmp_path):
         tt.load_tokenizer(path),
     )
     with peer(path) as theirs:
-        # llama.cpp takes GELU from a table of halves, and rounds gpt-oss's ramp to whole features.
-        limit = 3e-3 if name in ("gemma3", "gpt2", "gpt_oss") else 1e-4
-        assert distance(peer_logits(theirs, token_ids()), logits(model)) < limit
+        assert distance(peer_logits(theirs, token_ids()), logits(model)) < limit_for(name)
         for text in TEXTS:
             assert ours(text).input_ids == peer_ids(theirs, text) == original(text).input_ids
 

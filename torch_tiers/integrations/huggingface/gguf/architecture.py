@@ -24,6 +24,20 @@ def _always(_: Any) -> bool:
 
 
 @dataclass(frozen=True)
+class Wrapper:
+    """A model that sees, where transformers has no class for its language model alone.
+
+    A file holds nothing of what sees, so that is zeros, of sizes that no picture fits.
+    """
+
+    model_type: str
+    class_name: str
+    vision_module: str
+    vision_class_name: str
+    vision_config: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class Architecture:
     """A key is given without the architecture's name, with which it starts in a file."""
 
@@ -47,6 +61,10 @@ class Architecture:
     """The settings that need not come back from a file, for the same reason."""
     idle_tensors: Callable[[Any], Mapping[str, tuple[int, ...] | None]] = _nothing
     """Those that a file may have and no model uses. One with a shape is written, as zeros."""
+    joined_tensors: Callable[[Any], Mapping[str, Mapping[str, int]]] = _nothing
+    """Those of a block that the converter may have joined, with the rows of each part."""
+    listed_buffers: Callable[[Any], Mapping[str, str]] = _nothing
+    """The key of each buffer of whole numbers that a file holds as a list."""
     reads: Callable[[ModelKeys], bool] = _always
     """A file is read by the first row of its name that says so."""
     writes: Callable[[Any], bool] = _always
@@ -60,7 +78,11 @@ class Architecture:
     gates_queries: bool = False
     """Whether the queries' weight also makes a gate, and so has twice the rows."""
     can_tie: bool = True
+    has_draft_head: bool = False
+    """Whether a block after the last is a head for multi-token prediction that we can run."""
     outer: Callable[[Any], Links] = tensor_names.outer
+    head: Callable[[Any], Link] = lambda _: Link(("output.weight",))
+    wrapper: Wrapper | None = None
     base: str = "model"
     blocks: str = "layers"
 
@@ -71,4 +93,4 @@ class Architecture:
         for index in range(config.num_hidden_layers):
             start = f"{self.base}.{self.blocks}.{index}"
             found |= {f"{start}.{name}": link.in_block(index) for name, link in block.items()}
-        return found | {HEAD: Link(("output.weight",))}
+        return found | {HEAD: self.head(config)}

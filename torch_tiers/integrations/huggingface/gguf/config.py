@@ -106,9 +106,12 @@ def read_fields(checkpoint: GgufCheckpoint, architecture: Architecture) -> Field
     for name, key in _TOKEN_IDS.items():
         index = ids.count(f"{key}_token_id", vocab_size, least=-1, most=2**32)
         fields[name] = index if 0 <= index < vocab_size else None
+    wrapper = architecture.wrapper
     fields |= {name: True for name, bias in _BIASES.items() if bias in tensors}
     fields |= {
-        "architectures": [causal_class_name(architecture.model_type)],
+        "architectures": [
+            wrapper.class_name if wrapper else causal_class_name(architecture.model_type)
+        ],
         "dtype": checkpoint.dtype,
         "vocab_size": vocab_size,
         "tie_word_embeddings": "output.weight" not in tensors,

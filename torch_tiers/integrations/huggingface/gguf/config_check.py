@@ -38,7 +38,7 @@ _UNDECLARED = {"is_causal": True, "attention_chunk_size": None, "is_heterogeneou
 
 def check_config(config: Any, architecture: Architecture, checkpoint: GgufCheckpoint) -> None:
     """Raises, naming the first setting that `checkpoint` would not give back."""
-    back, _ = GgufModel.of(checkpoint).config()
+    back = GgufModel.of(checkpoint).config()[0].get_text_config()
     declared = _field_names(config) - _field_names(transformers.PreTrainedConfig) - _NOT_COMPARED
     names = dict.fromkeys(sorted(declared - set(architecture.idle_settings))) | _UNDECLARED
     for index in range(config.num_hidden_layers if _has_own_layers(config) else 1):
@@ -58,8 +58,9 @@ def check_config(config: Any, architecture: Architecture, checkpoint: GgufCheckp
     if architecture.rope_types:
         kinds = [kind for kind, x in config.rope_parameters.items() if isinstance(x, dict)]
         for kind in kinds or [None]:
-            if kind is None or kind in config.layer_types:
-                index = config.layer_types.index(kind) if kind else 0
+            types = getattr(config, "layer_types", None) or []
+            if kind in types or kind not in ("sliding_attention", "full_attention"):
+                index = types.index(kind) if kind in types else 0
                 _check_rope(of_layer(config, index), of_layer(back, index), architecture, kind)
 
 

@@ -39,6 +39,7 @@ _NEUTRAL = {
     "expert_weights_norm": (False,),
     "expert_weights_scale": (0, 1),
     "leading_dense_block_count": (0,),
+    "rope.scaling.mscale": (1,),
     "rope.scaling.yarn_ext_factor": (-1, 1),
 }
 _ROTATED_WEIGHTS = "prism.hadamard."

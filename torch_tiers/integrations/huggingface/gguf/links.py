@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -66,7 +67,7 @@ class Link:
     """A dimension of size 1 that only the parameter has."""
     to_model: Callable[[Tensor], Tensor] | None = None
     to_file: Callable[[Tensor], Tensor] | None = None
-    """These two act on each value of a vector."""
+    """These two keep the shape. The first sees a few of the file's rows at a time."""
     is_matrix: bool = True
     """The rows of a vector, or of a stack of vectors, are its single values."""
     is_packable: bool = True
@@ -75,6 +76,9 @@ class Link:
     """That of a file's tensor which folds a vector, or which has more rows than the parameter."""
     index: int | None = None
     """The parameter's place in a file's stack of that shape."""
+    kept_rows: int | None = None
+    """How many of the file's rows the parameter has, if it does not take them all."""
+    is_integer: bool = False
     otherwise: Link | None = None
     """How other files have the same parameter."""
 
@@ -114,9 +118,10 @@ class Link:
             parts.append(torch.arange(*starts[-2:], dtype=torch.int32, device="cpu").view(rows))
         return self._joined(parts, -1).flatten() + (self.index or 0) * starts[-1], starts[:-1]
 
-    def pieces(self, tensor: Tensor) -> list[tuple[Link, Tensor]]:
-        """What to write in place of a parameter whose rows are not all rows of the file."""
-        return [(self, tensor)]
+    @property
+    def keeps_order(self) -> bool:
+        """Whether the parameter's rows are those of one tensor, from its start."""
+        return len(self.names) == 1 and self.rows is None and not self.index
 
     def _part_shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
         sizes = [size for dim, size in enumerate(shape) if dim != self.unit_dim]
@@ -131,6 +136,8 @@ class Link:
             run = self.cols.run(checkpoint.tensors[name].shape[-1])
             return checkpoint.tensor(name, run, self.cols)
         tensor: Tensor = checkpoint.tensor(name)
+        if self.kept_rows is not None:
+            return tensor[: self.kept_rows]
         if self.index is not None:
             return tensor.view(self.stored_shape or ())[self.index]
         if self.stored_shape is not None and not self.is_matrix:
@@ -147,28 +154,57 @@ class Link:
 
 
 @dataclass(frozen=True)
-class KeysAndValues(Link):
+class Assembled(Link, abc.ABC):
+    """A parameter that is written as pieces, one for each name, and not by its own rows."""
+
+    @abc.abstractmethod
+    def join(self, pieces: Sequence[Tensor]) -> Tensor: ...
+
+    @abc.abstractmethod
+    def cut(self, tensor: Tensor) -> Sequence[Tensor]: ...
+
+    def read(self, checkpoint: GgufCheckpoint) -> LazyTensor:
+        tensor = self.join([checkpoint.tensor(name) for name in self.names])
+        assert isinstance(tensor, LazyTensor)
+        return tensor
+
+    def file_shapes(self, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
+        pieces = self.cut(torch.empty(shape, device="meta"))
+        return {name: tuple(x.shape) for name, x in zip(self.names, pieces, strict=True)}
+
+
+class KeysAndValues(Assembled):
     """Latent attention's matrix from the latent to each head's key and then its value.
 
     A file has a stack for each, with `shares` rows a head. That of the keys is transposed, since
     llama.cpp multiplies the queries by it.
     """
 
-    def read(self, checkpoint: GgufCheckpoint) -> LazyTensor:
-        keys, values = map(checkpoint.tensor, self.names)
-        tensor = torch.cat([keys.mT, values], -2).flatten(0, -2)
-        assert isinstance(tensor, LazyTensor)
-        return tensor
+    def join(self, pieces: Sequence[Tensor]) -> Tensor:
+        return torch.cat([pieces[0].mT, pieces[1]], -2).flatten(0, -2)
 
-    def file_shapes(self, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
-        pieces = self.pieces(torch.empty(shape, device="meta"))
-        return {link.names[0]: tuple(piece.shape) for link, piece in pieces}
-
-    def pieces(self, tensor: Tensor) -> list[tuple[Link, Tensor]]:
+    def cut(self, tensor: Tensor) -> Sequence[Tensor]:
         shares = list(self.shares or ())
-        lazy = tensor if isinstance(tensor, LazyTensor) else LazyTensor.of(tensor)
-        keys, values = lazy.unflatten(0, (-1, sum(shares))).split(shares, 1)
-        return [(Link(self.names[:1]), keys.mT), (Link(self.names[1:]), values)]
+        keys, values = tensor.unflatten(0, (-1, sum(shares))).split(shares, 1)
+        return keys.mT, values
+
+
+class Stacked(Assembled):
+    def join(self, pieces: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(pieces))
+
+    def cut(self, tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.unbind()
+
+
+class Convolutions(Assembled):
+    """Several with a kernel for each channel, as one. A file may add a dimension of size 1."""
+
+    def join(self, pieces: Sequence[Tensor]) -> Tensor:
+        return torch.cat([piece.reshape(-1, 1, piece.shape[-1]) for piece in pieces])
+
+    def cut(self, tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.chunk(len(self.names))
 
 
 def _mapped(vector: Tensor, change: Callable[[Tensor], Tensor]) -> LazyTensor:

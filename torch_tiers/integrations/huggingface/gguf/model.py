@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 import transformers
 
 from torch_tiers.checkpoints.gguf.files import File
@@ -23,6 +24,7 @@ from torch_tiers.integrations.huggingface.gguf.links import Link
 from torch_tiers.integrations.huggingface.gguf.vocabulary import read_tokenizer
 from torch_tiers.storage.failures import damaged, quoted
 
+_OF_THE_WHOLE = "architectures", "dtype", "tie_word_embeddings"
 _BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
 
 
@@ -46,10 +48,12 @@ class GgufModel:
 
     def config(self, **overrides: Any) -> tuple[Any, dict[str, Any]]:
         """The config with its overrides applied, and the options that were not overrides."""
-        config_class = transformers.CONFIG_MAPPING[self.architecture.model_type]
-        config, unused = config_class.from_dict(
-            dict(self.fields), return_unused_kwargs=True, **overrides
-        )
+        model_type, fields = self.architecture.model_type, dict(self.fields)
+        if (wrapper := self.architecture.wrapper) is not None:
+            parts = {"text_config": fields, "vision_config": dict(wrapper.vision_config)}
+            model_type, fields = wrapper.model_type, parts | {x: fields[x] for x in _OF_THE_WHOLE}
+        config_class = transformers.CONFIG_MAPPING[model_type]
+        config, unused = config_class.from_dict(fields, return_unused_kwargs=True, **overrides)
         return config, unused
 
     def generation_config(self) -> Any:
@@ -61,7 +65,8 @@ class GgufModel:
 
     def tensors(self) -> dict[str, LazyTensor]:
         """By the model's own names. A tensor that has no place is refused, never left out."""
-        config, _ = self.config()
+        whole, _ = self.config()
+        config = whole.get_text_config()
         checkpoint = replace(self.checkpoint, tensors=self._separate(config))
         idle = {*rope.TENSORS, *self.architecture.idle_tensors(config)}
         left, used, found = checkpoint.tensors.keys() - idle, set[str](), {}
@@ -77,7 +82,27 @@ class GgufModel:
                 f"{self.architecture.model_type} model has no place. Load the model that it was "
                 "made from."
             )
+        return found | self._listed_buffers(config) | self._empty_sight(whole)
+
+    def _listed_buffers(self, config: Any) -> dict[str, LazyTensor]:
+        keys, found = self.checkpoint.metadata.under(self.architecture.name), {}
+        for name, key in self.architecture.listed_buffers(config).items():
+            if not all(0 <= x < 2**63 for x in keys.whole_numbers(key)):
+                raise keys.wrong(key, "a list of whole numbers below 2**63")
+            found[name] = LazyTensor.of(
+                torch.tensor(keys.get(key), dtype=torch.int64, device="cpu")
+            )
         return found
+
+    def _empty_sight(self, config: Any) -> dict[str, LazyTensor]:
+        if (wrapper := self.architecture.wrapper) is None:
+            return {}
+        with torch.device("meta"):
+            vision = getattr(transformers, wrapper.vision_class_name)(config.vision_config)
+        return {
+            f"{wrapper.vision_module}.{name}": LazyTensor.of(torch.zeros_like(x, device="cpu"))
+            for name, x in vision.state_dict().items()
+        }
 
     def _read(self, link: Link, checkpoint: GgufCheckpoint) -> LazyTensor:
         try:
@@ -90,7 +115,7 @@ class GgufModel:
     def _separate(self, config: Any) -> dict[str, StoredTensor]:
         """The tensors of the model's blocks, with those cut apart that only llama.cpp joins."""
         own = {name for link in self.architecture.block(config).values() for name in link.names}
-        tensors = self.checkpoint.tensors
+        tensors, joined = self.checkpoint.tensors, self.architecture.joined_tensors(config)
         blocks = self.checkpoint.metadata.count(f"{self.architecture.name}.block_count")
         found = {}
         for name, stored in tensors.items():
@@ -102,9 +127,10 @@ class GgufModel:
             if module == "attn_qkv" and output is not None and "attn_q.weight" in own:
                 queries = output.shape[-1] * (1 + self.architecture.gates_queries)
                 keys = (stored.shape[0] - queries) // 2
+                shares: Mapping[str, int]
                 shares = {"attn_q": queries, "attn_k": keys, "attn_v": keys} if keys > 0 else {}
             else:
-                shares = _delta_net_shares(module, self.fields)
+                shares = joined.get(module, {})
             if not shares or stored.shape[0] != sum(shares.values()):
                 found[name] = stored
                 continue
@@ -113,15 +139,3 @@ class GgufModel:
                 found[f"blk.{index}.{part}.{kind}"] = stored.rows(start, start + rows)
                 start += rows
         return found
-
-
-def _delta_net_shares(module: str, fields: Fields) -> dict[str, int]:
-    """The rows of each tensor that llama.cpp's converter may have joined into this one."""
-    if (heads := fields.get("linear_num_value_heads")) is None:
-        return {}
-    values = heads * fields["linear_value_head_dim"]
-    mixed = 2 * fields["linear_num_key_heads"] * fields["linear_key_head_dim"] + values
-    return {
-        "attn_qkv_gate": {"attn_qkv": mixed, "attn_gate": values},
-        "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
-    }.get(module, {})

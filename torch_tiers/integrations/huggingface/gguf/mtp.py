@@ -19,7 +19,7 @@ _COPIES_OF_ENDS = "nextn.embed_tokens.weight", "nextn.shared_head_head.weight"
 def head_tensors(model: GgufModel) -> dict[str, LazyTensor]:
     """By the head's own names. Empty if the file has no head."""
     start, checkpoint = f"blk.{model.fields['num_hidden_layers']}.", model.checkpoint
-    if start + _JOINING not in checkpoint.tensors:
+    if not model.architecture.has_draft_head or start + _JOINING not in checkpoint.tensors:
         return {}
     # As the first block of a file that has nothing else.
     own = {

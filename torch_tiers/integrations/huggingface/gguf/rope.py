@@ -31,7 +31,7 @@ def read_rope(keys: ModelKeys, width: int) -> dict[str, Any]:
     theta = keys.number("rope.freq_base", 0) or 10000.0
     older_factor = keys.number("rope.scale_linear", 0)
     factor = scaling.number("factor", 0) or older_factor or 1.0
-    kind, gain = scaling.text("type", "linear"), scaling.number("attn_factor", 1.0)
+    kind, gain = scaling.text("type", "linear") or "none", scaling.number("attn_factor", 1.0)
     original = scaling.count("original_context_length", context, least=0) or context
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise scaling.wrong("type", "none, linear, yarn or longrope")
@@ -76,7 +76,8 @@ def read_rope(keys: ModelKeys, width: int) -> dict[str, Any]:
 
 def rope_of(config: Any) -> Any:
     """Where layers differ, the keys describe those that see the whole text."""
-    return config.rope_parameters.get(_FULL, config.rope_parameters)
+    rope = config.rope_parameters
+    return rope.get(_FULL) or rope.get("compress") or rope
 
 
 def of_layer(config: Any, index: int) -> Any:

@@ -14,7 +14,8 @@ from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, Lla
 from torch_tiers.checkpoints.gguf.header import tensor_bytes
 from torch_tiers.checkpoints.gguf.reader import FLOAT_TYPES
 from torch_tiers.checkpoints.gguf.writer import Declared, Write
-from torch_tiers.integrations.huggingface.gguf.links import Link
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor
+from torch_tiers.integrations.huggingface.gguf.links import Assembled, Link
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS, Codec, Loss
 from torch_tiers.quant.codecs.grids import GridCodec
@@ -50,15 +51,18 @@ class Outgoing:
         cls, name: str, link: Link, tensor: torch.Tensor, layout: Layout | None
     ) -> list[Outgoing]:
         """Pieces cannot keep a parameter's codes, so they take Q8_0, which adds little error."""
-        if len(pieces := link.pieces(tensor)) == 1:
+        if not isinstance(link, Assembled):
             return [cls.of(name, link, tensor, layout)]
         own = cls.of(name, Link(link.names[:1]), tensor, layout).layout.format
-        format = FORMATS["int8"] if own.packed else own
-        whole = (
-            cls.of(f"{name}.{at}", part, x, Layout(format, tuple(x.shape), x.shape[-1], False))
-            for at, (part, x) in enumerate(pieces)
-        )
-        return [replace(each, is_widened=False) for each in whole]
+        format, found = FORMATS["int8"] if own.packed else own, []
+        pieces = link.cut(tensor if isinstance(tensor, LazyTensor) else LazyTensor.of(tensor))
+        for stored, piece in zip(link.names, pieces, strict=True):
+            part = Link((stored,), is_packable=link.is_packable)
+            wanted = Layout(format, tuple(piece.shape), piece.shape[-1], False)
+            found.append(
+                replace(cls.of(f"{name} as {stored}", part, piece, wanted), is_widened=False)
+            )
+        return found
 
     @classmethod
     def of(cls, name: str, link: Link, tensor: torch.Tensor, layout: Layout | None) -> Outgoing:
@@ -84,6 +88,8 @@ class Outgoing:
     @property
     def type(self) -> GGMLQuantizationType:
         format = self.layout.format
+        if self.link.is_integer:
+            return GGMLQuantizationType.I32
         if format.dtype is not None:
             return _TYPE_OF_DTYPE[format.dtype]
         return GGMLQuantizationType[str(format.ggml_type)]
@@ -99,21 +105,30 @@ class Outgoing:
 
     def write(self, write: Write) -> Iterator[int]:
         """Yields the bytes of each tile once they are written."""
-        link, layout = self.link, self.layout
-        places, firsts = link.file_rows(layout.shape)
-        start = 0
+        link, layout, start = self.link, self.layout, 0
+        # A table may have too many rows to hold a place for each.
+        places = None if link.keeps_order else link.file_rows(layout.shape)
         for data in self._panels():
-            count = min(data.numel() // layout.panel_bytes * layout.panel_rows, len(places) - start)
+            count = min(data.numel() // layout.panel_bytes * layout.panel_rows, layout.rows - start)
             blocks = self._as_blocks(data.cpu(), count)
-            rows, order = places[start : start + count].sort()
+            if places is None:
+                write(link.names[0], start * blocks.shape[1], blocks.flatten())
+            else:
+                self._scatter(write, blocks, places[0][start : start + count], places[1])
             start += count
-            blocks = blocks[order]
-            is_jump = (rows.diff() != 1) | torch.isin(rows[1:], rows.new_tensor(firsts))
-            for first, stop in itertools.pairwise([0, *(is_jump.nonzero()[:, 0] + 1), count]):
-                part = bisect.bisect(firsts, int(rows[first])) - 1
-                row = int(rows[first]) - firsts[part]
-                write(link.names[part], row * blocks.shape[1], blocks[first:stop].flatten())
             yield blocks.numel()
+
+    def _scatter(
+        self, write: Write, blocks: torch.Tensor, places: torch.Tensor, firsts: list[int]
+    ) -> None:
+        """Writes each run of rows that stay neighbours in the file."""
+        rows, order = places.sort()
+        blocks = blocks[order]
+        is_jump = (rows.diff() != 1) | torch.isin(rows[1:], rows.new_tensor(firsts))
+        for first, stop in itertools.pairwise([0, *(is_jump.nonzero()[:, 0] + 1), len(rows)]):
+            part = bisect.bisect(firsts, int(rows[first])) - 1
+            at = (int(rows[first]) - firsts[part]) * blocks.shape[1]
+            write(self.link.names[part], at, blocks[first:stop].flatten())
 
     def _panels(self) -> Iterator[torch.Tensor]:
         layout, weight, tensor = self.layout, whole_weight(self.tensor), self.tensor
@@ -131,6 +146,8 @@ class Outgoing:
         format, swap = self.layout.format, self.link.cols
         if isinstance(format, GridCodec):
             panels = format.to_ggml(panels, rows, self.layout.cols)
+        if self.link.is_integer:
+            panels = panels.view(torch.float32).int().view(torch.uint8)
         return panels.view(rows, -1) if swap is None else swap.inverse(panels.view(rows, -1))
 
 

@@ -81,6 +81,7 @@ def splittings() -> dict[str, Splitting]:
         "qwen2 deepseek-r1-qwen stablelm2 megrez": Splitting((known["qwen2"],)),
         "qwen35": Splitting((known["qwen35"],)),
         "gpt-4o llama4 minimax-m2": Splitting((known["gpt-4o"],)),
+        "inkling2": Splitting((known["gpt-4o"],), True),
         "deepseek-v3": Splitting(_DEEPSEEK_V3),
         "deepseek-llm": Splitting(_DEEPSEEK_V2),
         "kimi-k2": Splitting((r"\p{Han}+", known["gpt-4o"].replace(r"[\r\n/]*", r"[\r\n]*"))),

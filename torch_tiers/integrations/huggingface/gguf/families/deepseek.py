@@ -55,7 +55,7 @@ def _v2_block(config: Any) -> Links:
     return names.norms(names.NORMS) | names.inside("self_attn", mixer) | feed_forward()
 
 
-def _v3_block(config: Any) -> Links:
+def v3_block(config: Any) -> Links:
     return _v2_block(config) | names.router_bias()
 
 
@@ -150,12 +150,13 @@ _V2 = Architecture(
     idle_settings=("n_group", "topk_group", "norm_topk_prob"),
     reads=_is_v2,
     has_usual_heads=False,
+    has_draft_head=True,
     rope_types=("default", "yarn"),
 )
 _V3 = replace(
     _V2,
     model_type="deepseek_v3",
-    block=_v3_block,
+    block=v3_block,
     assumed=SILU | NO_BIAS | {"rope_interleave": True},
     read=lambda keys, fields: _read_latent(keys, fields) | read_router(keys),
     write=lambda config: _write_latent(config, config.first_k_dense_replace) | write_router(config),

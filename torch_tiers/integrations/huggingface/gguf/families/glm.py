@@ -73,5 +73,6 @@ ROWS = (
         write=lambda config: write_router(config) | {DENSE_LAYERS: config.first_k_dense_replace},
         # Those of a model that sees. On text, all axes of a position are the same.
         idle_keys=(SECTIONS,),
+        has_draft_head=True,
     ),
 )

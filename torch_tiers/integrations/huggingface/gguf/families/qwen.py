@@ -62,7 +62,7 @@ def _hybrid_block(inputs: Links, heads: Swap | None = None, values: Swap | None 
     return norms | names.attention() | names.inside("linear_attn", delta_net) | _feed_forward()
 
 
-def _qwen35_block(config: Any) -> Links:
+def qwen35_block(config: Any) -> Links:
     """llama.cpp takes one value head of each key head in turn; transformers keeps them together."""
     keys = config.linear_num_key_heads
     heads = Swap((1, config.linear_num_value_heads // keys, keys, -1))
@@ -89,6 +89,16 @@ def _next_block(config: Any) -> Links:
     return _hybrid_block(
         {"in_proj_qkvz.weight": mixed, "in_proj_ba.weight": Link(("ssm_ba.weight",))}
     )
+
+
+def joined_inputs(config: Any) -> dict[str, dict[str, int]]:
+    heads = config.linear_num_value_heads
+    values = heads * config.linear_value_head_dim
+    mixed = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
+    return {
+        "attn_qkv_gate": {"attn_qkv": mixed, "attn_gate": values},
+        "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
+    }
 
 
 def _read_normalized(keys: ModelKeys, fields: Fields) -> Fields:
@@ -158,13 +168,15 @@ _NEXT = Architecture(
     required=lambda config: {"linear_value_head_dim": config.linear_key_head_dim},
     rotates_part=True,
     gates_queries=True,
+    has_draft_head=True,
     outer=names.outer_around_zero,
 )
-_QWEN35_MOE = replace(
+QWEN35_MOE = replace(
     _NEXT,
     name="qwen35moe",
     model_type="qwen3_5_moe_text",
-    block=_qwen35_block,
+    block=qwen35_block,
+    joined_tensors=joined_inputs,
     assumed=SILU | NO_BIAS,
     read=_read_qwen35,
     write=lambda config: _write_delta_net(config) | _write_axes(config),
@@ -184,8 +196,8 @@ ROWS = (
     _QWEN3,
     _QWEN3_MOE,
     _NEXT,
-    replace(_QWEN35_MOE, name="qwen35", model_type="qwen3_5_text", sizes=WIDTH | _DELTA_NET),
-    _QWEN35_MOE,
+    replace(QWEN35_MOE, name="qwen35", model_type="qwen3_5_text", sizes=WIDTH | _DELTA_NET),
+    QWEN35_MOE,
     *_seeing(_QWEN2, "qwen2vl", "qwen2_vl_text", "qwen2_5_vl_text"),
     *_seeing(_QWEN3, "qwen3vl", "qwen3_vl_text"),
     *_seeing(_QWEN3_MOE, "qwen3vlmoe", "qwen3_vl_moe_text"),
