@@ -15,7 +15,7 @@ from torch_tiers.integrations.huggingface.source import skeleton
 from torch_tiers.integrations.huggingface.source.index_check import check_index
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.quant import parameters
-from torch_tiers.quant.codecs import FORMATS
+from torch_tiers.quant.codecs import STORED_FORMATS
 from torch_tiers.quant.layout import LEAST_COLS
 
 
@@ -53,7 +53,8 @@ def _stand_in(expected: Expected, shape: torch.Size, is_transposed: bool) -> tor
     stored = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
     values = LazyTensor.from_rows(stored, torch.float32, _unread)
     blocks = LazyTensor.from_rows(stored, torch.uint8, _unread) if expected.holder else None
-    tensor = values.coded(expected.kind, FORMATS[expected.holder or DECODED_FORMAT], blocks)
+    format = STORED_FORMATS[expected.holder or DECODED_FORMAT]
+    tensor = values.coded(expected.kind, format, blocks)
     return tensor.mT if is_transposed else tensor
 
 

@@ -14,7 +14,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from torch_tiers._base.paths import PathLike, as_path
-from torch_tiers.errors import StorageError
+from torch_tiers.errors import StorageError, worded
 from torch_tiers.integrations.huggingface.source.file_names import names_in
 from torch_tiers.integrations.huggingface.source.hub_file import HubFile
 from torch_tiers.storage import DiskFile, sweep
@@ -41,7 +41,7 @@ _USUAL_FILES = [
     "processor_config.json",
     "video_preprocessor_config.json",
 ]
-_SIGN_IN = "run `hf auth login` or pass token="
+_SIGN_IN = f"run `hf auth login` or {worded('pass token=', 'set HF_TOKEN')}"
 
 
 def one_line(error: BaseException) -> str:

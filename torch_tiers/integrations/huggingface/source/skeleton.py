@@ -24,7 +24,7 @@ from torch_tiers._base import transformers_private
 from torch_tiers._base.logs import get_logger
 from torch_tiers.checkpoints.containers import read_tensors
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, dropping_writes
-from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
+from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning, worded
 from torch_tiers.integrations.huggingface.source.expert_stacks import with_stacks
 from torch_tiers.integrations.huggingface.source.model_class import choose_class, named_class
 from torch_tiers.integrations.huggingface.source.model_source import Source
@@ -255,10 +255,11 @@ def _check_shapes(source: Source, info: Any) -> None:
     if info.mismatched_keys and not source.load_options.get("ignore_mismatched_sizes"):
         name, stored, wanted = min(info.mismatched_keys)
         others = len(info.mismatched_keys) - 1
+        afresh = worded(", or pass ignore_mismatched_sizes=True to start those weights fresh", "")
         raise StorageError(
             f"{name} of {source.name} has the shape {tuple(stored)}, where the config asks for "
             f"{tuple(wanted)}{f', and {others} more differ' if others else ''}. Correct the "
-            "config, or pass ignore_mismatched_sizes=True to start those weights fresh."
+            f"config{afresh}."
         )
 
 
