@@ -34,6 +34,9 @@ class Field(enum.IntEnum):
     PLACE = enum.auto()  # Its position as the model counts it.
     SLOT = enum.auto()  # Where its key is stored. In a tree, that may lie after its position.
     TREE_START = enum.auto()  # From this position on, its path gives the slots.
+    PAST = enum.auto()  # The tokens in its cache.
+    KNOWN = enum.auto()  # The rows of its tree that earlier passes have run.
+    ENDS = enum.auto()  # Whether recurrent states are to become those after it.
     PAGE_TABLE = enum.auto()  # The address of [layers, pages] addresses.
     LAYER_PAGES = enum.auto()
     ANGLES = enum.auto()  # The address of its cosines and sines, in float32.
@@ -143,6 +146,22 @@ class Queries(NamedTuple):
     window: int
     scale: float
     cap: float
+
+
+class Recurrence(NamedTuple):
+    """A gated delta net. Its queries, keys and values lie in turn in `cols` of `Area.ROW`."""
+
+    x_col: int
+    cols: int
+    gates_col: int
+    taps: int
+    key_heads: int
+    heads: int
+    key_width: int
+    value_width: int
+    scale: float
+    epsilon: float
+    row_cols: int
 
 
 def power_of_two(count: int) -> int:

@@ -21,12 +21,14 @@ from torch_tiers.kernels.gpu_ops import (
     Area,
     Pages,
     Queries,
+    Recurrence,
     RowOp,
     power_of_two,
     tile_keys,
 )
 from torch_tiers.kernels.layout import GRIDS, PANEL
 from torch_tiers.kernels.triton_attention import attend_kernel
+from torch_tiers.kernels.triton_delta import convolve_kernel, delta_kernel
 from torch_tiers.kernels.triton_launch import TERMS, Launcher
 from torch_tiers.kernels.triton_pages import move_kernel
 from torch_tiers.kernels.triton_products import CHAINS
@@ -37,6 +39,7 @@ from torch_tiers.kernels.triton_tiles import constants_of
 Launch = Callable[[], None]
 
 _FLOATS_AT_ONCE, _FLOAT_COLS_AT_ONCE = 4096, 1024
+_CONVOLVED_COLS = 128
 _launchers: dict[object, Launcher] = {}
 
 
@@ -121,6 +124,21 @@ class Launches:
             maxnreg=255,
         )
 
+    def convolve(self, net: Recurrence, vectors: Sequence[Tensor | None], layer: int) -> Launch:
+        """`vectors` are the taps, their optional bias, the log rates and the gates' bias."""
+        return _launch(
+            self._index,
+            convolve_kernel,
+            (-(-net.cols // _CONVOLVED_COLS), self.rows),
+            (self._areas[Area.ROW], self._inputs, *vectors, layer),
+            (net, _CONVOLVED_COLS),
+            num_warps=4,
+        )
+
+    def delta_rule(self, net: Recurrence, layers: Tensor, *, commits: bool) -> Launch:
+        row = self._areas[Area.ROW]
+        return delta_rule(row, self._inputs, layers, self.rows, net, commits=commits)
+
     def packed(self, format: str, cols: int, factors: Sequence[Factor], out: Area) -> Launch:
         """Of the records with packed matrices."""
         tiling = triton_launch.kernels_for(format, cols, self._device).tiling(
@@ -182,6 +200,24 @@ class Launches:
         target = self._areas[out]
         biases = (*map(self._or_unused, biases),)
         return *data, *biases, *rows, *cols, target, target.shape[1], self.rows
+
+
+def delta_rule(
+    row: Tensor, inputs: Tensor, layers: Tensor, rows: int, net: Recurrence, *, commits: bool
+) -> Launch:
+    """See `delta_kernel`. If it `commits`, only the dtype of `row` counts."""
+    lines = power_of_two(net.key_width)
+    part = min(_FLOATS_AT_ONCE // lines, power_of_two(net.value_width))
+    programs = net.heads * -(-net.value_width // part)
+    return _launch(
+        triton_launch.index_of(row.device),
+        delta_kernel,
+        (len(layers) * programs, rows),
+        (row, inputs, layers, int(commits)),
+        (net, lines, part, power_of_two(-(-net.cols // programs))),
+        num_warps=4,
+        maxnreg=255,
+    )
 
 
 def move(

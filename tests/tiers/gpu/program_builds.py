@@ -30,9 +30,11 @@ def packed_model(name, dtype, folder):
 
         random_llama.save_packed(random_llama.config_of(1, 4096, 256), "q4", folder)
         return tt.from_pretrained(folder, dtype=dtype, device="cpu")
-    from tiny_models import build_tiny
+    from runner_subjects import built
 
-    model = build_tiny(name, head_dim=128, num_hidden_layers=1)[0].to(dtype)
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    model = built(name, head_dim=128, **sizes if name == "qwen3_5" else {"num_hidden_layers": 1})
+    model = model.to(dtype)
     return tt.optimize(tt.quantize(model, "q4"))
 
 
@@ -41,12 +43,13 @@ def main(folder, architecture, dtype, name, kv_format, *counts):
     model = packed_model(name, dtype, Path(folder, "model"))
     whole, kernels = Engine.of(model).whole_model(), gpu.program_kernels(CPU)
     format, _, exact = kv_format.partition("+")
-    (mixer,) = whole.mixers
+    mixer = whole.mixers[-1]
     widths = mixer.head_width, mixer.head_width
     layout = KvLayout(None if format == "plain" else format, dtype, *widths, (1, 5) * bool(exact))
     shape, lowering = PageShape.of(layout, 1, mixer.kv_heads, None), Lowering(whole, CPU)
+    shapes = {len(whole.mixers) - 1: shape}
     whole.why_no_graphs = "no GPU"
-    call = GpuCall(whole, lowering, Buffers(lowering, 64, kernels, CPU), (shape,), kernels, NoGpu)
+    call = GpuCall(whole, lowering, Buffers(lowering, 64, kernels, CPU), shapes, kernels, NoGpu)
     for rows in map(int, counts):
         for _ in range(2):  # By Triton's call, and then by our shortcut.
             before = driver.count("launches")

@@ -7,7 +7,8 @@ from pathlib import Path
 from traceback import walk_stack
 
 import torch
-from tiny_models import build_tiny
+import transformers
+from tiny_models import HEAD, build_tiny
 from transformers import DynamicCache
 from twins import values
 
@@ -19,9 +20,25 @@ from torch_tiers.engine.sequence import Rows, Sequence
 TOKENS = torch.randint(3, 150, (400,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
+DELTA_NET = {
+    **{"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2},
+    **{"linear_num_value_heads": 4, "linear_key_head_dim": 24, "linear_value_head_dim": 32},
+}
+
+
+def built(name, **settings):
+    if name != "qwen3_5":
+        return build_tiny(name, **settings)[0]
+    torch.manual_seed(0)
+    config = transformers.Qwen3_5TextConfig(**HEAD | DELTA_NET | settings)
+    model = transformers.Qwen3_5ForCausalLM(config).eval()
+    model.model.layers[0].linear_attn.A_log.data.fill_(-2)  # So that it remembers for a while.
+    return model
+
+
 def load(name, folder, dtype=torch.float32, format="q4", settings=None, edit=id, **options):
     """A model on the GPU, and a float32 twin on the CPU that has its values."""
-    plain = build_tiny(name, **{"initializer_range": 0.15} | (settings or {}))[0]
+    plain = built(name, **{"initializer_range": 0.15} | (settings or {}))
     edit(plain)
     copy.deepcopy(plain).to(dtype).save_pretrained(folder)
     options = {"gpu": "1GiB", "context": 400, "dtype": dtype, "speculate": False} | options

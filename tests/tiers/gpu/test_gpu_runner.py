@@ -70,6 +70,24 @@ def test_packed_pages_are_those_of_plain_torch(rig, kv_format, width, tmp_path):
 
 
 @SLOW
+def test_a_delta_net_has_the_same_bits_alone_in_a_prompt_and_in_a_tree(rig, tmp_path):
+    model, plain = load("qwen3_5", tmp_path)
+    passes, prompt, path = Passes(model), TOKENS[:9], TOKENS[9:14]
+    alone = passes.feed(first := passes.sequence(prompt), path)
+    assert error(alone, plain_logits(plain, prompt + path, 5)) < 2e-4
+    sequence, other, parents = passes.sequence(prompt), passes.sequence(prompt), [-1, 0, 0, 2]
+    start = Rows(sequence, [path[0], 5], 2, parents[:2], tree_rows=4)
+    assert passes.run(Rows(other, path[:2], 2), start)[:3].equal(alone[[0, 1, 0]])
+    assert passes.run(Rows(sequence, path[1:3], 2, parents, 2, 4)).equal(alone[1:3])
+    passes.accept(Rows(sequence, [path[0], 5, *path[1:3]], 4, parents), 3)
+    assert passes.run(Rows(sequence, path[3:4]), Rows(other, path[2:3])).equal(alone[[3, 2]])
+    passes.runners.settle(first)
+    with torch.no_grad():
+        last = passes.runners.module.run([Rows(first, [7])])
+    assert error(last, plain_logits(plain, [*prompt, *path, 7], 1)) < 2e-4
+
+
+@SLOW
 def test_adapters_count_as_they_are_switched(rig, tmp_path):
     peft = pytest.importorskip("peft")
     model, plain = load("llama", tmp_path)

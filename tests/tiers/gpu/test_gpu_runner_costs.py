@@ -84,7 +84,7 @@ def test_an_op_with_a_field_or_a_kind_that_it_does_not_know_is_refused():
         Op(Code.ACTIVATE, ROW, ROW, kind=99),
         Op(Code.ACTIVATE, ROW, ROW, limit=7.0),
         Op(Code.ATTEND, ROW.part(0, 4), ROW),
-        Op(Code.DELTA_RULE, ROW, ROW),
+        Op(Code.SCAN, ROW, ROW),
     ):
         with pytest.raises(NotFusable, match="the GPU has no kernel for"):
             coverage.check_op(op)

@@ -56,7 +56,7 @@ class Runners:
 
     def why_uncut(self) -> str | None:
         """None if a sequence may go on from any part of itself."""
-        return None if self.native else self.module.why_uncut()
+        return None if isinstance(self.native, NativeRunner) else self.module.why_uncut()
 
     def takes_chains(self, sequence: Sequence) -> bool:
         """Whether the module runner can take back a guess."""

@@ -1,19 +1,14 @@
-"""The memory on the GPU that every pass works in, and the inputs that a pass writes there."""
+"""The memory on the GPU that every pass works in."""
 
 from __future__ import annotations
 
 from types import ModuleType
 
-import numpy as np
 import torch
 
 from torch_tiers.engine.runners.gpu.lowering import Lowering
-from torch_tiers.engine.runners.gpu.misses import send
-from torch_tiers.engine.runners.gpu.table import GpuTable
-from torch_tiers.engine.sequence import Rows
 from torch_tiers.kernels.gpu_ops import MOST_ROWS, Area, Field
 
-_NO_TREE = (1 << 31) - 1
 _CAPACITIES = 1, 8, 16, 32, MOST_ROWS
 
 
@@ -56,26 +51,3 @@ class Buffers:
             ]
             *self.areas, self.partials, self.records, inputs, self.addresses = made
             self.inputs = inputs.view(-1)
-
-    def fill(self, parts: list[Rows], tables: list[GpuTable]) -> None:
-        """Sends what the kernels need to know of each row."""
-        fields = np.zeros((Field.PATHS + self.rows, MOST_ROWS), np.int64)
-        row = picked = 0
-        for part, table in zip(parts, tables, strict=True):
-            count, past = len(part.tokens), part.sequence.computed
-            own, nodes = fields[:, row : row + count], np.arange(part.known, part.known + count)
-            own[Field.TOKEN] = part.tokens
-            own[Field.SLOT] = own[Field.POSITION] = past + nodes
-            own[Field.TREE_START] = past if part.parents else _NO_TREE
-            for index, node in enumerate(nodes.tolist() if part.parents else ()):
-                path = np.add(part.path(node), past)
-                fields[Field.PATHS + row + index, : len(path)] = path
-                own[Field.POSITION, index] = past + len(path) - 1
-            own[Field.PAGE_TABLE], own[Field.LAYER_PAGES] = table.address, table.layer_pages
-            own[Field.PLACE] = own[Field.POSITION] + part.sequence.position_offset
-            ahead = own[Field.POSITION] - table.start
-            own[Field.ANGLES] = table.angles_address + ahead * table.angles_stride
-            row += count
-            fields[Field.PICK, picked : picked + part.wanted] = range(row - part.wanted, row)
-            picked += part.wanted
-        send(self.inputs, fields[: Field.PATHS + row])

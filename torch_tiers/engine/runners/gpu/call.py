@@ -13,6 +13,7 @@ import torch
 
 from torch_tiers.engine.runners.gpu import stages
 from torch_tiers.engine.runners.gpu.buffers import Buffers
+from torch_tiers.engine.runners.gpu.inputs import sent
 from torch_tiers.engine.runners.gpu.lowering import Lowering
 from torch_tiers.fusion.gpu_model import GpuModel
 from torch_tiers.kernels.gpu_ops import Area, Pages
@@ -40,13 +41,15 @@ class GpuCall:
         whole: GpuModel,
         lowering: Lowering,
         buffers: Buffers,
-        shapes: tuple[PageShape, ...],
+        shapes: dict[int, PageShape],
         kernels: ModuleType,
         gpu: Device,
     ) -> None:
         self.buffers, self.shapes = buffers, shapes
         self._whole, self._lowering, self._kernels, self._gpu = whole, lowering, kernels, gpu
-        self._caches = [self._cache_of(layer, shape) for layer, shape in enumerate(shapes)]
+        self._caches = {layer: self._cache_of(layer, shape) for layer, shape in shapes.items()}
+        self._recurrent = [layer for layer in range(len(whole.blocks)) if layer not in shapes]
+        self._recurrent_layers = sent(self._recurrent, gpu.device) if self._recurrent else None
         self._first: dict[int, list[Step]] = {}
         self._ready: dict[int, list[Step]] = {}
         """Both are by the count of rows, for passes that want the logits of all."""
@@ -65,6 +68,11 @@ class GpuCall:
             steps = self._first[rows] = self._steps(rows, wanted)
         for step in steps:
             step()
+
+    def commit_states(self, rows: int) -> None:
+        """Those of the last pass's sequences that were no trees."""
+        if (net := self._lowering.net) is not None:
+            self._launches(rows).delta_rule(net, self._recurrent_layers, commits=True)()
 
     def _cache_of(self, layer: int, shape: PageShape) -> Any:
         layout, exact = shape.layout, None
@@ -94,6 +102,12 @@ class GpuCall:
             return launches.row_ops(stage.ops, stage.vectors, cache)
         if isinstance(stage, stages.Attend):
             return launches.attend(stage.queries, self._caches[stage.layer])
+        if isinstance(stage, stages.Convolve):
+            return launches.convolve(self._lowering.net, stage.vectors, stage.layer)
+        if isinstance(stage, stages.DeltaRule):
+            assert self._recurrent_layers is not None
+            layer = self._recurrent_layers.narrow(0, self._recurrent.index(stage.layer), 1)
+            return launches.delta_rule(self._lowering.net, layer, commits=False)
         if isinstance(stage, stages.PickedExperts):
             stack = stage.stack
             data = stack.data if stage.is_whole else own.addresses[0 if stage.is_first else 1]

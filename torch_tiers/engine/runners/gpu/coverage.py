@@ -7,6 +7,7 @@ from typing import Any
 
 from torch_tiers.fusion.ends import BlockInputs
 from torch_tiers.fusion.matchers.attention import Attention
+from torch_tiers.fusion.matchers.delta_net import DeltaNet
 from torch_tiers.fusion.pattern import require
 from torch_tiers.kernels.decoder import NONE, Buffer, Code, Function, Op, Rotation, Softmax, Span
 
@@ -25,6 +26,8 @@ _KNOWN: dict[Code, tuple[str, Any]] = {
     Code.PRODUCT: ("out x weight second", (0,)),
     Code.LOW_RANK: ("out x other weight second scale", (0,)),
     Code.ATTEND: ("out x count weight scale limit", (0,)),
+    Code.CONVOLVE: ("out x count weight second", (0,)),
+    Code.DELTA_RULE: ("out x other third weight second scale limit", (0,)),
     Code.EXPERTS: ("out x other count weight second scale limit", _FUNCTIONS),
     Code.GATHER: ("out x", (0,)),
 }
@@ -49,9 +52,9 @@ def check_op(op: Op) -> None:
 
 
 def check_mixer(mixer: object, inputs: BlockInputs) -> None:
-    require(type(mixer) is Attention, f"the GPU has no kernel for {type(mixer).__name__}")
-    assert isinstance(mixer, Attention)
-    require(mixer.shared_as is None, "blocks share their keys")
+    kind = type(mixer)
+    require(kind in (Attention, DeltaNet), f"the GPU has no kernel for {kind.__name__}")
+    require(getattr(mixer, "shared_as", None) is None, "blocks share their keys")
     unknown = _changed(inputs, {"rotary", "window"})
     require(not unknown, f"the GPU has no kernel for attention with this {' and '.join(unknown)}")
 

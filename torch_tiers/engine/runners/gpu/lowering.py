@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch_tiers.engine.runners.gpu.row_runs import launches_of
 from torch_tiers.engine.runners.gpu.stages import (
     Attend,
     ComputeMisses,
+    Convolve,
+    DeltaRule,
     FindExperts,
     PickedExperts,
     Product,
@@ -29,7 +32,7 @@ from torch_tiers.fusion.pattern import require
 from torch_tiers.fusion.program import Program
 from torch_tiers.kernels import gpu_ops
 from torch_tiers.kernels.decoder import ABSENT, NONE, Buffer, Code, Function, Op, Span
-from torch_tiers.kernels.gpu_ops import Area, Queries, RowCode, RowOp, power_of_two
+from torch_tiers.kernels.gpu_ops import Area, Queries, Recurrence, RowCode, RowOp, power_of_two
 from torch_tiers.kernels.layout import DTYPE_NUMBERS, TILE
 from torch_tiers.quant.tensor import whole_weight
 
@@ -45,12 +48,12 @@ class Lowering:
         require(self.dtype in DTYPE_NUMBERS, "the weights are in float64")
         require(whole.head.is_native, "the head is no plain Linear")
         pairs = zip(whole.matches, whole.blocks, strict=False)
-        programs = [program_of(match.pattern, block) for match, block in pairs]
+        programs = [_without_padding(program_of(match.pattern, block)) for match, block in pairs]
         head = whole.head.program(whole.head.module)
-        for op in itertools.chain(*(each.ops for each in (*programs, head))):
-            coverage.check_op(op)
         for mixer, inputs in zip(whole.mixers, whole.inputs, strict=True):
             coverage.check_mixer(mixer, inputs)
+        for op in itertools.chain(*(each.ops for each in (*programs, head))):
+            coverage.check_op(op)
         row, wide = (max(p.cols[b] for p in (*programs, head)) for b in (Buffer.ROW, Buffer.WIDE))
         self.cols = [head.x.cols, row, wide, 0, head.out.cols]
         """Of each area."""
@@ -58,6 +61,9 @@ class Lowering:
         """What one token needs of the other buffers."""
         self.angle_cols: dict[int, tuple[int, int]] = {}
         """By the first block that has a rotary, where its cosines begin, and how many they are."""
+        self.net: Recurrence | None = None
+        """That of every recurrent block."""
+        self._convolution = Op(Code.CONVOLVE)
         self.matrices: list[Matrix] = []
         self.plain: list[Tensor] = []
         """The ordinary parameters, which may be given other memory without anyone being told."""
@@ -124,6 +130,10 @@ class Lowering:
             )
         elif op.code == Code.ATTEND:
             self._add_attention(op, layer)
+        elif op.code == Code.CONVOLVE:
+            self._convolution = op  # A delta net's rule follows it.
+        elif op.code == Code.DELTA_RULE:
+            self._add_recurrence(self._convolution, op, layer)
         elif op.code == Code.EXPERTS:
             self._add_experts(op)
         elif op.code == Code.ROTATE:
@@ -211,6 +221,24 @@ class Lowering:
         self._add_row(RowCode.JOIN, op.out, ABSENT, weight=self._values(op.weight))
         self._paged_layer = layer
 
+    def _add_recurrence(self, convolution: Op, rule: Op, layer: int) -> None:
+        mixed, keys, values, gates = convolution.x, rule.x, rule.out, rule.third
+        sizes = keys.groups // 2, values.groups, keys.cols, values.cols
+        places = mixed.col, mixed.cols, gates.col, convolution.count
+        net = Recurrence(*places, *sizes, rule.scale, rule.limit, self.cols[Area.ROW])
+        key_cols = keys.groups * keys.cols
+        is_usual = (
+            (mixed.buffer, gates.buffer) == (Area.ROW, Area.ROW)
+            and (convolution.out, keys) == (mixed, mixed.part(0, key_cols).split(keys.groups))
+            and rule.other == values == mixed.part(key_cols, mixed.cols - key_cols).split(net.heads)
+            and gates[2:] == (2, net.heads, net.heads)
+            and self.net in (None, net)
+        )
+        require(is_usual, "the GPU has no kernel for DELTA_RULE with these sizes")
+        self.net, numbers = net, (convolution.weight, convolution.second, rule.weight, rule.second)
+        self._add_stage(Convolve([*map(self._values, numbers)], layer))
+        self._add_stage(DeltaRule(layer))
+
     def _add_experts(self, op: Op) -> None:
         stacks, picks = self._weights[op.weight : op.weight + 2], op.other.cols // 2
         require(all(isinstance(each.format, str) for each in stacks), "the experts are not packed")
@@ -247,6 +275,14 @@ class Lowering:
         self._add_row(RowCode.MIX, op.out, results, shares, number=picks, offset=width)
         if misses is not None:
             self._add_row(RowCode.ADD, op.out, op.out, exchanged)
+
+
+def _without_padding(program: Program) -> Program:
+    """A recurrent block scales its input by the padding mask, and the engine pads nothing."""
+    for index, op in enumerate(program.ops):
+        if op.code == Code.SCALE and op.other.buffer == Buffer.EXTRA:
+            program.ops[index] = dataclasses.replace(op, other=ABSENT)
+    return program
 
 
 def _with_areas(op: Op, areas: dict[int, int]) -> Op:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_tiers.engine.runners.gpu.inputs import send
 from torch_tiers.engine.runners.gpu.weights import Matrix
 from torch_tiers.engine.runners.native_call import NativeBatch
 from torch_tiers.fusion.pattern import require
@@ -105,9 +106,3 @@ def _one_expert(op: Op) -> Program:
     program.ops.append(dataclasses.replace(op, out=out, x=x, other=route, count=1, weight=0))
     program.copy(program.out, out)
     return program
-
-
-def send(target: Tensor, values: np.ndarray) -> None:
-    """Into contiguous memory, with no wait: the driver takes unpinned bytes before it returns."""
-    source = torch.from_numpy(values).view(-1).view(torch.uint8)
-    target.view(-1).view(torch.uint8)[: len(source)].copy_(source, non_blocking=True)

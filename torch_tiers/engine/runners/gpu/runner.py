@@ -17,6 +17,7 @@ from torch_tiers.engine.rotation import Rotation
 from torch_tiers.engine.runners.gpu import stages
 from torch_tiers.engine.runners.gpu.buffers import Buffers, buffer_bytes, capacity_for
 from torch_tiers.engine.runners.gpu.call import GpuCall
+from torch_tiers.engine.runners.gpu.inputs import inputs_of, send
 from torch_tiers.engine.runners.gpu.lowering import Lowering
 from torch_tiers.engine.runners.gpu.table import GpuTable
 from torch_tiers.engine.runners.module import ModuleRunner
@@ -65,6 +66,10 @@ class GpuRunner(TabledRunner[GpuTable]):
         self._dtype, self._angle_layers = lowering.dtype, [*lowering.angle_cols]
         self._row_bytes = buffer_bytes(lowering, MOST_ROWS, self._kernels) // MOST_ROWS
         self._row_bytes += 8 * lowering.cols[Area.LOGITS] * whole.head.adjusts  # Two temporaries.
+        self._net = net = lowering.net
+        if net is not None:  # Each recurrent block keeps notes of a row.
+            nets = sum(isinstance(stage, stages.DeltaRule) for stage in lowering.body)
+            self._row_bytes += 8 * nets * (net.cols + net.heads)
         self._rotary_writes = self._count_rotary_writes()
         self._unnoted_rows = 0
 
@@ -100,9 +105,11 @@ class GpuRunner(TabledRunner[GpuTable]):
     def why_not(self, parts: list[Rows]) -> str:
         if reason := self._why_not_text(parts):
             return reason
-        if len(parts) == 1 == len(parts[0].tokens) or any(part.parents for part in parts):
+        if not (own := self._own(parts)):
+            return "the model's own code takes this prompt"
+        if len(own) == 1 or any(part.parents for part in own):
             return ""
-        return self.why_slower(sum(len(part.tokens) for part in self._own(parts) or parts))
+        return self.why_slower(sum(len(part.tokens) for part in own))
 
     def prompt_rows(self, wanted: int, past: int) -> int:
         return wanted
@@ -115,7 +122,7 @@ class GpuRunner(TabledRunner[GpuTable]):
         own = self._own(parts)
         if len(own) == len(parts):
             return self._run_or_recover(parts)
-        logits = self._run_or_recover(own).split([part.wanted for part in own])
+        logits = self._run_or_recover(own).split([part.wanted for part in own]) if own else ()
         found = {part.sequence: each for part, each in zip(own, logits, strict=True)}
         for part in parts:
             if part.sequence not in found:
@@ -125,15 +132,17 @@ class GpuRunner(TabledRunner[GpuTable]):
 
     def accept(self, trees: list[Rows]) -> None:
         for tree in trees:
-            sequence = tree.sequence
-            if (path := tree.path(sequence.accepted))[-1] >= len(path):
-                self._tables[sequence].accept(path, self._kernels)
+            self._tables[tree.sequence].accept(tree, self._net, self._kernels)
 
     def _own(self, parts: list[Rows]) -> list[Rows]:
-        """Prompts that do not fit beside the next tokens are the module runner's."""
-        if len(parts) == 1 or not self.why_slower(sum([len(part.tokens) for part in parts])):
+        """The module runner starts recurrent states, and takes the prompts that do not fit."""
+        parts = [part for part in parts if part.sequence.computed] if self._net else parts
+        if not self.why_slower(sum([len(part.tokens) for part in parts])):
             return parts
         return [part for part in parts if part.parents or len(part.tokens) == 1]
+
+    def _has_table(self, part: Rows) -> bool:
+        return self._has_room(part) and part.room <= self._tables[part.sequence].rows
 
     def _count_rotary_writes(self) -> list[int]:
         return [*map(tensor_version, self._rotary_buffers)]
@@ -165,7 +174,7 @@ class GpuRunner(TabledRunner[GpuTable]):
         return call
 
     def _run_or_recover(self, parts: list[Rows]) -> Tensor:
-        """A pass only stores keys and values, so it can be made again."""
+        """Nothing that a pass changes counts before its last launch, so it can be made again."""
         try:
             return self._run_reviewed(parts)
         except torch.OutOfMemoryError as error:
@@ -179,27 +188,31 @@ class GpuRunner(TabledRunner[GpuTable]):
         require(rows <= MOST_ROWS, f"a pass of guesses has more than {MOST_ROWS} rows")
         self._model.note["fused_calls"] += len(self._model.blocks)
         self._unnoted_rows += rows
-        stale, bound = [part for part in parts if not self._has_room(part)], self._held()
+        stale, bound = [part for part in parts if not self._has_table(part)], self._held()
         has_buffers = bound and bound.call and bound.call.buffers.rows >= rows
         if bound and has_buffers and not stale and not bound.lowering.is_streamed:
             return self._run_held(parts, rows)
         del bound
         for part in stale:
             self.settle(part.sequence)
-        nbytes = capacity_for(rows) * self._row_bytes
+        nbytes = (
+            capacity_for(max(rows, *(part.room for part in parts if self._net), 1))
+            * self._row_bytes
+        )
         with self._room.reviewing(nbytes, sum(map(self._table_tokens, stale)), rows):
+            if not has_buffers or (stale and self._net):
+                self._room.make_room(nbytes)
             for part in stale:
                 self._tables[part.sequence] = self._new_table(part)
-            if not has_buffers:
-                self._room.make_room(nbytes)
             self._note_experts()
             return self._run_held(parts, rows)
 
     def _new_table(self, part: Rows) -> GpuTable:
         sequence, tokens = part.sequence, self._table_tokens(part)
-        table = GpuTable(self._model, self._room, sequence, tokens, self._dtype, self._device)
+        rows = capacity_for(part.room) if self._net else MOST_ROWS
+        table = GpuTable(self._model, self._room, sequence, tokens, rows)
         rotaries: list[Any] = [self._inputs[layer].rotary for layer in self._angle_layers]
-        table.add_angles(rotaries, self._length_limit(sequence), self._dtype)
+        table.add_angles(rotaries, self._length_limit(sequence))
         return table
 
     def _note_experts(self) -> None:
@@ -215,14 +228,16 @@ class GpuRunner(TabledRunner[GpuTable]):
         for table in tables[1:]:
             require(table.shapes == tables[0].shapes, "the caches differ in their formats")
         call, wanted = self._call_for(rows, tables[0]), sum([part.wanted for part in parts])
-        call.buffers.fill(parts, tables)
+        send(call.buffers.inputs, inputs_of(parts, tables))
         if not call.embeds:
             call.buffers.areas[Area.HIDDEN][:rows] = self._embed(parts, call.buffers, rows)
         with _refusing_failures():
             call.run(rows, wanted)
         logits, head = call.buffers.areas[Area.LOGITS][:wanted], self._model.head
+        logits = head.adjust(logits) if head.adjusts else logits
+        call.commit_states(rows)
         del memory
-        return (head.adjust(logits) if head.adjusts else logits).cpu()
+        return logits.cpu()
 
     def _embed(self, parts: list[Rows], buffers: Buffers, rows: int) -> Tensor:
         embedding, weight = self._model.embedding, whole_weight(self._model.embedding.module.weight)

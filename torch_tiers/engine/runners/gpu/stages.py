@@ -25,6 +25,15 @@ class Attend(NamedTuple):
     layer: int
 
 
+class Convolve(NamedTuple):
+    vectors: list[Tensor | None]
+    layer: int
+
+
+class DeltaRule(NamedTuple):
+    layer: int
+
+
 class Product(NamedTuple):
     """The buffers of its spans are areas."""
 
@@ -65,4 +74,6 @@ class ComputeMisses(NamedTuple):
     misses: Misses
 
 
-Stage = RowOps | Attend | Products | PickedExperts | FindExperts | ComputeMisses
+Stage = (
+    RowOps | Attend | Convolve | DeltaRule | Products | PickedExperts | FindExperts | ComputeMisses
+)

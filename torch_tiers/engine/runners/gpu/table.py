@@ -1,4 +1,4 @@
-"""Where the GPU's kernels find one sequence's pages and angles."""
+"""Where the GPU's kernels find one sequence's pages, recurrent states and angles."""
 
 from __future__ import annotations
 
@@ -9,72 +9,71 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.cache_utils import LinearAttentionLayer
 
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.rotation import angle_positions
-from torch_tiers.engine.runners.gpu.misses import send
-from torch_tiers.engine.sequence import Sequence
+from torch_tiers.engine.runners.gpu.inputs import inputs_of, send, sent
+from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.fusion.attention_inputs import paged_layer
 from torch_tiers.fusion.ends import Rotary
+from torch_tiers.fusion.matchers.delta_net import DeltaNet
 from torch_tiers.fusion.pattern import require
 from torch_tiers.fusion.whole_model import WholeModel
-from torch_tiers.kernels.gpu_ops import Pages, token_places
+from torch_tiers.kernels.gpu_ops import Field, Pages, Recurrence, token_places
+from torch_tiers.kv.page_span import PageSpan
 
 _data = attrgetter("data")
+_STATES = 3
 
 
 class GpuTable:
-    """It has room for `tokens` after those computed. The cache learns of them at the commit."""
+    """It has room for `tokens` after those computed, and for passes of up to `rows`.
+
+    The cache learns of the tokens at the commit.
+    """
 
     def __init__(
-        self,
-        whole: WholeModel,
-        room: Room,
-        sequence: Sequence,
-        tokens: int,
-        dtype: torch.dtype,
-        device: torch.device,
+        self, whole: WholeModel, room: Room, sequence: Sequence, tokens: int, rows: int
     ) -> None:
-        self.start, self.end = sequence.computed, sequence.computed + tokens
-        self._space, self._sequence, self._device = room.space, sequence, device
+        self.start, self.end, self.rows = sequence.computed, sequence.computed + tokens, rows
+        weight = whole.embedding.module.weight
+        self._dtype, self._device = weight.dtype, weight.device
+        self._room, self._sequence = room, sequence
+        self._commits: list[Any] = []
+        self._spans: dict[int, PageSpan] = {}
+        self._states: dict[int, list[Tensor]] = {}
+        """Both are by block."""
         room.adopt(sequence.cache, in_any_case=True)
-        self._layers, self._spans = [], []
-        for mixer in whole.mixers:
-            heads = 1, mixer.kv_heads, mixer.head_width, dtype
-            layer = paged_layer(sequence.cache, mixer.layer_index, heads, room.make_room, device)
-            require(layer.get_seq_length() == self.start, "the cache's layers differ in length")
-            self._layers.append(layer)
-            self._spans.append(span := layer.reserve(tokens, room.make_room))
-            for page in span.pages:
-                page.tick = room.space.tick
-        self.shapes = (*(span.shape for span in self._spans),)
-        self._pages = [page for span in self._spans for page in span.pages]
-        self.layer_pages = max(-(-self.end // shape.tokens) for shape in self.shapes)
+        for block, mixer in enumerate(whole.mixers):
+            if isinstance(mixer, DeltaNet):
+                self._states[block] = self._open_states(mixer)
+            else:
+                self._spans[block] = self._open_pages(mixer)
+        self.shapes = {block: span.shape for block, span in self._spans.items()}
+        self._pages = [page for span in self._spans.values() for page in span.pages]
+        counts = (-(-self.end // shape.tokens) for shape in self.shapes.values())
+        self.layer_pages = max([_STATES, *counts])
         with torch.inference_mode(False):  # A later pass may write to it outside that mode.
-            size = len(self.shapes), self.layer_pages
-            self._table = torch.empty(size, dtype=torch.long, device=device)
+            size = len(whole.mixers), self.layer_pages
+            self._table = torch.empty(size, dtype=torch.long, device=self._device)
         self.address, self._moves = self._table.data_ptr(), -1
         self.angles_address = self.angles_stride = 0
         self._movers: list[tuple[Tensor, Tensor, Any]] = []
 
-    def add_angles(
-        self, rotaries: list[Rotary], length_limit: int | None, dtype: torch.dtype
-    ) -> None:
+    def add_angles(self, rotaries: list[Rotary], length_limit: int | None) -> None:
         """Each position gets the cosines and the sines of each. They hold up to `length_limit`."""
         if rotaries:
-            positions = angle_positions(self._sequence, self.start, self.end, length_limit)
-            positions = positions.to(self._device)
-            halves = [half[0] for rotary in rotaries for half in rotary.angles(positions, dtype)]
-            self._angles = torch.cat([half.float() for half in halves], 1)
-            self.angles_address, self.angles_stride = (
-                self._angles.data_ptr(),
-                self._angles[0].nbytes,
-            )
+            places = angle_positions(self._sequence, self.start, self.end, length_limit)
+            places = places.to(self._device)
+            halves = [half[0] for each in rotaries for half in each.angles(places, self._dtype)]
+            self._angles = angles = torch.cat([half.float() for half in halves], 1)
+            self.angles_address, self.angles_stride = angles.data_ptr(), angles[0].nbytes
 
     def hold(self) -> list[Any]:
         """The memory of its pages, which the table points to for as long as that is held."""
         held = [*map(_data, self._pages)]
-        while self._moves != (moves := self._space.moves):
+        while self._moves != (moves := self._room.space.moves):
             held = [*map(_data, self._pages)]
             is_near = all(data is not None and data.device == self._device for data in held)
             require(is_near, "pages of the cache have left the GPU")
@@ -82,29 +81,65 @@ class GpuTable:
             self._moves = moves
         return held
 
-    def accept(self, path: list[int], kernels: ModuleType) -> None:
-        """Moves the rows of the last tree to their positions. Their pages are open, so in place."""
-        for shape in () if self._movers else dict.fromkeys(self.shapes):
-            layers = [layer for layer, own in enumerate(self.shapes) if own == shape]
-            pages = Pages.of(shape.layout, shape.heads, shape.tokens)
-            cache = kernels.Cache(0, pages, shape.layout.panel_bytes, None)
-            self._movers.append((self._sent(layers), self._sent(token_places(shape.layout)), cache))
-        rows = self._sent(path)
-        for indices, places, cache in self._movers:
-            kernels.move(self._table, indices, places, rows, self._sequence.computed, cache)
+    def accept(self, tree: Rows, net: Recurrence | None, kernels: ModuleType) -> None:
+        """Keeps the rows that its sequence has accepted. Their pages are open, and so in place."""
+        node = self._sequence.accepted
+        if node >= len(path := tree.path(node)):
+            rows = sent(path, self._device)
+            for layers, places, cache in self._movers or self._add_movers(kernels):
+                kernels.move(self._table, layers, places, rows, self._sequence.computed, cache)
+        if net is not None:
+            fields = inputs_of([Rows(self._sequence, [0], 0, tree.parents, node)], [self])
+            fields[Field.ENDS, 0] = 1
+            inputs, layers = sent(fields, self._device), sent([*self._states], self._device)
+            window = next(iter(self._states.values()))[0]
+            kernels.delta_rule(window, inputs, layers, 1, net, commits=True)()
 
     def commit(self, tokens: int) -> None:
-        for layer in self._layers:
-            layer.advance(tokens)
+        for count in self._commits:
+            count(tokens)
 
-    def _sent(self, numbers: list[int]) -> Tensor:
-        target = torch.empty(len(numbers), dtype=torch.long, device=self._device)
-        send(target, np.array(numbers, np.int64))
-        return target
+    def _open_pages(self, mixer: Any) -> PageSpan:
+        heads, room = (1, mixer.kv_heads, mixer.head_width, self._dtype), self._room
+        cache = self._sequence.cache
+        layer = paged_layer(cache, mixer.layer_index, heads, room.make_room, self._device)
+        require(layer.get_seq_length() == self.start, "the cache's layers differ in length")
+        span = layer.reserve(self.end - self.start, room.make_room)
+        for page in span.pages:
+            page.tick = room.space.tick
+        self._commits.append(layer.advance)
+        return span
+
+    def _open_states(self, net: DeltaNet) -> list[Tensor]:
+        layer = self._sequence.cache.layers[net.layer_index]
+        is_usual = type(layer) is LinearAttentionLayer and layer.has_previous_state[0]
+        require(is_usual, "the cache has another kind of layer")
+        states = [layer.conv_states[0], layer.recurrent_states[0]]
+        forms = (net.shapes.window, self._dtype), (net.shapes.memory, torch.float32)
+        for state, form in zip(states, forms, strict=True):
+            fits = (state.shape[1:], state.dtype) == form and state.device == self._device
+            require(
+                fits and state.is_contiguous(), "the cache holds another shape, dtype or device"
+            )
+        if (count := getattr(layer, "cumulative_length_linear", None)) is not None:
+            self._commits.append(count.add_)
+        size = self.rows, 2 * (net.mixed_cols + net.heads)
+        return [*states, torch.empty(size, dtype=torch.float32, device=self._device)]
+
+    def _add_movers(self, kernels: ModuleType) -> list[tuple[Tensor, Tensor, Any]]:
+        for shape in dict.fromkeys(self.shapes.values()):
+            layers = [block for block, own in self.shapes.items() if own == shape]
+            pages = Pages.of(shape.layout, shape.heads, shape.tokens)
+            cache = kernels.Cache(0, pages, shape.layout.panel_bytes, None)
+            places = sent(token_places(shape.layout), self._device)
+            self._movers.append((sent(layers, self._device), places, cache))
+        return self._movers
 
     def _write(self, addresses: list[int]) -> None:
         table, done = np.zeros(self._table.shape, np.int64), 0
-        for row, span in zip(table, self._spans, strict=True):
+        for block, span in self._spans.items():
             first, count = (self.end - span.end) // span.shape.tokens, len(span.pages)
-            row[first : first + count] = addresses[done : (done := done + count)]
+            table[block, first : first + count] = addresses[done : (done := done + count)]
+        for block, states in self._states.items():
+            table[block, :_STATES] = [*map(Tensor.data_ptr, states)]
         send(self._table, table)

@@ -20,8 +20,8 @@ from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.pattern import require
 
 _log = logging.getLogger(__name__)
-# The first is launched step by step, the second is captured, and the third is a plain replay.
-_TOKENS = 3
+# One may start a recurrent state. Then one is launched step by step, one captured, one replayed.
+_TOKENS = 4
 # Of the logits. Each side rounds activations, and a deep model makes a few percent of that.
 _TOLERANCE = 0.25
 
