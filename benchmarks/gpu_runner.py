@@ -1,15 +1,17 @@
 """The GPU runner in two minutes: its speed at 2,000 tokens of context, and its tests meanwhile.
 
-    python benchmarks/gpu_runner.py [resident] [offloaded] [mixture] [--tests]
+    python benchmarks/gpu_runner.py [resident] [offloaded] [mixture] [drafts] [--tests]
 
 The models have random weights in q4, and take 10 GB of the temporary folder.
 
 resident   The shape of Llama 3 8B all on the GPU, and then each kernel's share of a token.
 offloaded  The same with half of its weights in RAM.
 mixture    A quarter of the blocks of Qwen3-30B-A3B's shape, with half of its weights in RAM.
+drafts     The resident model with and without drafts, which must give the same tokens.
 """
 
 import argparse
+import functools
 import itertools
 import logging
 import os
@@ -25,11 +27,11 @@ from contextlib import suppress
 from pathlib import Path
 
 START = time.monotonic()
-PARTS = "resident", "offloaded", "mixture"
+PARTS = "resident", "offloaded", "mixture", "drafts"
 TESTS = Path(__file__).resolve().parents[1] / "tests" / "tiers" / "gpu"
 TEST_WORKERS = 11
 # What an interrupted pytest gets for its summary, and the last measurements for theirs.
-GRACE_SECONDS, LAST_SECONDS = 6, 20
+GRACE_SECONDS, LAST_SECONDS = 6, 40
 
 
 def say(text):
@@ -113,8 +115,11 @@ class Bench:
         if note["runner"] != "triton" or note["no_graphs"]:
             raise RuntimeError("The GPU runner, or its graphs, did not run.")
 
+    @functools.cached_property
+    def model(self):
+        return self.load("dense", is_halved=False)
+
     def resident(self):
-        self.model = self.load("dense", is_halved=False)
         self.decode("resident, compiling", self.model, 4)
         self.resident_again()
 
@@ -136,6 +141,25 @@ class Bench:
 
     def mixture_again(self):
         self.decode("mixture", self.experts, max(self.options.tokens // 3, 3))
+
+    def drafts(self):
+        """A random model soon repeats itself, so the gain says nothing of a real one."""
+        import torch
+
+        import torch_tiers as tt
+
+        folder, options = self.folder / "dense", self.options
+        models = self.model, tt.from_pretrained(folder, progress=False, context=options.context)
+        ids = torch.randint(options.vocabulary, (1, 8)).repeat(1, 9).to(self.device)
+        settings = {"do_sample": False, "eos_token_id": None, "max_new_tokens": options.tokens}
+        answers = []
+        for title, which in ("without drafts", 0), ("drafts, compiling", 1), ("drafts", 1):
+            start = time.perf_counter()
+            answers.append(models[which].generate(ids, **settings))
+            speed = options.tokens / (time.perf_counter() - start)
+            say(f"{title}: {speed:.1f} tokens/s in all; {tt.report(models[which]).notes['engine']}")
+        if not all(map(answers[0].equal, answers)):
+            raise RuntimeError("Drafts have changed the tokens.")
 
     def kernels(self):
         """Where the GPU's time goes in a `generate`, its prompt included."""
@@ -177,7 +201,8 @@ def main():
     logging.getLogger("torch_tiers.engine.runners.gpu.trial").setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(options, folder)
-        passed = {part: attempt(getattr(bench, part)) for part in options.parts}
+        first = (part for part in options.parts if part != "drafts")
+        passed = {part: attempt(getattr(bench, part)) for part in first}
         if tests is not None:
             with suppress(subprocess.TimeoutExpired):
                 tests.wait(max(options.seconds - LAST_SECONDS - (time.monotonic() - START), 0))
@@ -186,6 +211,8 @@ def main():
                 passed[part] = attempt(getattr(bench, f"{part}_again"))
         if passed.get("resident") and bench.device.type == "cuda":
             attempt(bench.kernels)
+        if "drafts" in options.parts:
+            passed["drafts"] = attempt(bench.drafts)
     sys.exit(bool(tests and tests.wait()) or not all(passed.values()))
 
 

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -62,6 +63,24 @@ def test_a_token_takes_at_most_one_and_a_half_instructions_a_weight(format, tmp_
 )
 def test_the_kernels_compile_without_spills_in_every_format(architecture, dtype, tmp_path):
     run_cases("launch", tmp_path, architecture, dtype)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "case",
+    [
+        "90 bfloat16 8b plain 1 8 16 32",
+        "86 bfloat16 gpt_oss q4+exact 1",
+        "86 bfloat16 qwen3_5 int8 1",
+        "75 float16 qwen3_moe plain 1",
+        "75 float32 gemma2 fp16 1",
+    ],
+)
+def test_a_models_programs_compile_without_spills(case, tmp_path):
+    command = [sys.executable, Path(__file__).with_name("program_builds.py"), tmp_path]
+    result = subprocess.run([*command, *case.split()], capture_output=True, text=True)
+    builds = [line for line in result.stdout.splitlines() if "_kernel REG" in line]
+    assert len(builds) > 8 and all(line.endswith(" STACK:0") for line in builds), result
 
 
 def test_a_missing_triton_warns_and_gives_way_to_plain_torch(monkeypatch):
