@@ -146,6 +146,22 @@ def test_generate_gives_the_tokens_of_transformers_loop(rig, is_sampled, tmp_pat
 
 
 @SLOW
+def test_a_padded_batch_and_its_next_turn_give_transformers_tokens(rig, tmp_path):
+    model, plain = load("llama", tmp_path, settings={"num_hidden_layers": 1}, prompt_cache=True)
+    ids = torch.tensor([TOKENS[:70], [0] * 3 + TOKENS[100:167]])
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True}
+    for _ in range(2):
+        ours = model.generate(
+            ids.to(rig.device), attention_mask=(ids > 0).to(rig.device), **options
+        )
+        ids = plain.generate(ids, attention_mask=ids > 0, **options).sequences
+        assert ours.sequences.cpu().equal(ids)
+        assert ours.past_key_values.get_seq_length() == ids.shape[1] - 1
+    note = tt.report(model).notes["engine"]
+    assert note["runner"] == "triton" and note["reused_tokens"] >= 137
+
+
+@SLOW
 def test_a_long_prompt_joins_running_sequences(rig, tmp_path):
     model, plain = load("llama", tmp_path)
     passes = Passes(model)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +12,10 @@ from torch_tiers.engine.room import Room
 from torch_tiers.engine.rotation import Rotation
 from torch_tiers.engine.runners.native_call import HeadPass, NativeBatch, OneCall
 from torch_tiers.engine.runners.page_table import PageTable
+from torch_tiers.engine.runners.tabled import TabledRunner
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.fusion.ends import layer_inputs
-from torch_tiers.fusion.execute import ctrl_c_held_back, execute
+from torch_tiers.fusion.execute import execute
 from torch_tiers.fusion.executor import why_slower
 from torch_tiers.fusion.stamp import Values
 from torch_tiers.fusion.whole_model import WholeModel
@@ -28,19 +27,15 @@ ONE_CALL_ROWS = 128
 """A pass of more rows goes block by block."""
 # The products gain nothing from more rows at once. A streamed pass does, by its reads.
 _CHUNK_ROWS = 576
-# A page table lasts for so many tokens. The budget is reviewed whenever one is written.
-_TOKENS_AHEAD = 64
 # Weights that gave way to a prompt come back within so many reviews.
 _SETTLING_REVIEWS = 4
 # A norm makes copies in float32, so it is given so many rows at a time.
 _NORMED_ROWS = 32
 
 
-class NativeRunner:
+class NativeRunner(TabledRunner[PageTable]):
     def __init__(self, whole: WholeModel, room: Room, rotation: Rotation) -> None:
-        self._whole, self._room, self._length_limit = whole, room, rotation.limit
-        self.placeholders = whole.placeholders
-        self._tables: dict[Sequence, PageTable] = {}
+        super().__init__(whole, room, rotation)
         self._call: OneCall | None = None
         self.kept_states = 0
         self.states: dict[Sequence, Tensor] = {}
@@ -48,15 +43,7 @@ class NativeRunner:
         self._reviews_left = _SETTLING_REVIEWS
         self._modules = [*whole.blocks, whole.head.module]
         self._binding = whole.programs.bind(self._modules)[1]
-        # A rotary module may write to itself, which must not count as a change to the model.
-        rotaries = {
-            each.rotary.module for each in whole.inputs if each.rotary and rotation.usual_length
-        }
-        copies = {module: copy.deepcopy(module) for module in rotaries}
-        self._inputs = [each.using(copies) for each in whole.inputs]
-        modules = {each.rotary.module for each in whole.inputs if each.rotary}
-        self._rotaries = Values(buffer for module in modules for buffer in module.buffers())
-        self._stamped = whole.stamp.read()
+        self._rotaries = Values(self._rotary_buffers)
         self._has_floats = bool(whole.matches[0].executor.bind(whole.blocks[:1])[1].float_dtypes)
         self._dtype, self._width = self._binding.dtype, whole.head.norm_pattern.width
         self._logit_bytes = len(whole.head.module.weight) * (self._dtype.itemsize + 4)
@@ -67,7 +54,7 @@ class NativeRunner:
         self._row_bytes = (2 * self._width + 4 * sum(widths)) * self._dtype.itemsize
 
     def is_current(self) -> bool:
-        return self._whole.stamp.read() == self._stamped and self._rotaries.are_unchanged()
+        return self._is_as_stamped() and self._rotaries.are_unchanged()
 
     def has_held_weights(self) -> bool:
         """Whether no weight has moved or been written since the last pass."""
@@ -87,27 +74,14 @@ class NativeRunner:
         """How many rows may have logits at once."""
         return max(min(self._room.pass_bytes() // 2 // self._scored_row_bytes, MOST_TREE_ROWS), 1)
 
-    def why_unfit(self, cache: Any) -> str:
-        windows = {
-            mixer.layer_index: each.window
-            for mixer, each in zip(self._whole.mixers, self._whole.inputs, strict=True)
-        }
-        for index, layer in enumerate(cache.layers):
-            if getattr(layer, "record_past", False) or getattr(layer, "sliding_window", 0) not in (
-                0,
-                windows.get(index),
-            ):
-                return "the cache has another kind of layer"
-        return ""
-
     def why_slower(self, rows: int) -> str:
         return why_slower(self._binding, rows) if self._has_floats else ""
 
     def why_not(self, parts: list[Rows]) -> str:
         """Why this pass is better left to the model's own code, if it is."""
-        for part in parts if self._has_floats or self.placeholders else ():
-            if not self.placeholders.isdisjoint(part.tokens):
-                return "a token stands for a picture or a sound"
+        if self.placeholders and (reason := self._why_not_text(parts)):
+            return reason
+        for part in parts if self._has_floats else ():
             if not part.parents and (reason := self.why_slower(len(part.tokens))):
                 return reason
         return ""
@@ -145,26 +119,10 @@ class NativeRunner:
         assert self._call is not None
         self._call.accept()
 
-    def settle(self, sequence: Sequence) -> None:
-        if sequence in self._tables:
-            with ctrl_c_held_back():  # Or some layers would have the tokens, and some not.
-                table = self._tables.pop(sequence)
-                table.commit(0 if sequence.is_torn else sequence.computed - table.start)
-
-    def settle_all(self) -> None:
-        for sequence in list(self._tables):
-            self.settle(sequence)
-
     def _has_table(self, part: Rows) -> bool:
-        table, count = self._tables.get(part.sequence), part.room
-        fits = table is not None and part.sequence.computed + count <= table.end
-        return fits and table is not None and (not part.parents or count <= table.tree_rows)
-
-    def _table_tokens(self, part: Rows) -> int:
-        sequence, count = part.sequence, part.room
-        end = min(sequence.computed + count + _TOKENS_AHEAD, sequence.most_tokens)
-        end = min(end, self._length_limit(sequence) or end)
-        return max(end - sequence.computed, count)
+        return self._has_room(part) and (
+            not part.parents or part.room <= self._tables[part.sequence].tree_rows
+        )
 
     def _open_table(self, part: Rows) -> None:
         sequence, tree_rows = part.sequence, round_up(part.room, 8) if part.parents else 0
