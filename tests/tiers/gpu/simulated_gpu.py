@@ -73,7 +73,7 @@ class Block:
 
     def __init__(self, nbytes):
         with lock:
-            if gpu.is_capturing:
+            if isinstance(gpu.is_capturing, Graph):
                 gpu.faults.append("memory was allocated during a capture")
             is_failing = gpu.fails_at == 0
             gpu.fails_at = gpu.fails_at - 1 if gpu.fails_at else None
