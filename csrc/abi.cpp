@@ -1,5 +1,6 @@
 // The entry points: each checks its call before any memory is touched.
 #include <cstdlib>
+#include <mutex>
 
 #include "checks.h"
 #include "products.h"
@@ -25,6 +26,8 @@ bool valid_output(const tt_floats& floats, int64_t rows, int64_t cols) {
 
 }  // namespace
 
+Codebook tt::codebooks[kCodebookFormats];
+
 int32_t tt_abi_version() { return TT_ABI_VERSION; }
 
 const char* tt_kernel_name(int64_t kernel) {
@@ -34,10 +37,29 @@ const char* tt_kernel_name(int64_t kernel) {
 
 void tt_use_threads(tt_parallel_for run, tt_thread_count count) { use_threads(run, count); }
 
+int32_t tt_set_codebook(int64_t format, const uint8_t* data, int64_t nbytes) {
+    int64_t entry_bytes = 0;
+    with_grid(format, [&](auto grid) {
+        if constexpr (grid.kCodes == Codes::kCodebook) entry_bytes = 2 * grid.kEntries;
+    });
+    if (!entry_bytes || !data || nbytes != kTableLevels + entry_bytes) return TT_BAD_CALL;
+    static std::mutex lock;
+    std::lock_guard guard(lock);
+    Codebook& book = codebook_of(format);
+    if (book.is_set) return TT_OK;  // Another thread may be reading it.
+    for (int offset = 0; offset <= 128; offset += Codebook::kOffsetStep) {
+        uint8_t* moved = book.levels[offset / Codebook::kOffsetStep];
+        for (int i = 0; i < kTableLevels; ++i) moved[i] = uint8_t(data[i] + offset);
+    }
+    std::memcpy(book.entries, data + kTableLevels, size_t(entry_bytes));
+    book.is_set = true;
+    return TT_OK;
+}
+
 int32_t tt_quantize(const tt_quantize_call* call, double* sums) {
     const KernelSet* kernels = find_kernels(call->kernel);
     const tt_matrix& matrix = call->matrix;
-    if (!kernels || !valid(matrix) || is_plain(matrix.format) ||
+    if (!kernels || !valid(matrix) || !has_quantizer(matrix.format) ||
         !valid_input(call->values, matrix.rows, matrix.cols) || call->trial_count < 0 ||
         (call->trial_count && !call->trials) || call->reach < 0 || call->reach > UINT8_MAX) {
         return TT_BAD_CALL;
@@ -74,7 +96,7 @@ int32_t tt_convert_moments(const tt_moments_call* call) {
 int32_t tt_unpack(const tt_unpack_call* call) {
     const KernelSet* kernels = find_kernels(call->kernel);
     const tt_matrix& matrix = call->matrix;
-    if (!kernels || !valid(matrix) || is_plain(matrix.format) ||
+    if (!kernels || !valid(matrix) || !has_grid(matrix.format) ||
         !valid_output(call->out, call->count, matrix.cols) ||
         (!call->indices && call->count != matrix.rows)) {
         return TT_BAD_CALL;
@@ -105,7 +127,7 @@ int32_t tt_unpack(const tt_unpack_call* call) {
 int32_t tt_add_transposed(const tt_transposed_call* call) {
     const KernelSet* kernels = find_kernels(call->kernel);
     const tt_matrix& matrix = call->matrix;
-    if (!kernels || !valid(matrix) || is_plain(matrix.format) || call->out.dtype != TT_FP32 ||
+    if (!kernels || !valid(matrix) || !has_grid(matrix.format) || call->out.dtype != TT_FP32 ||
         !valid_input(call->x, call->tokens, matrix.rows) ||
         !valid_output(call->out, call->tokens, matrix.cols)) {
         return TT_BAD_CALL;

@@ -20,6 +20,11 @@ static inline bool is_float(int64_t dtype) { return dtype == TT_FP32 || is_plain
 static inline bool valid(const tt_matrix& matrix) {
     int64_t weights = product(matrix.rows, matrix.cols), nbytes = -1;
     if (weights < 0) return false;
+    const Halves halves(matrix.format);
+    if (halves.panels > 0 && matrix.rows % (2 * kPanel * halves.panels)) return false;
+    for (int64_t format : halves.formats) {
+        if (has_codebook(format) && !codebook_of(format).is_set) return false;
+    }
     if (is_plain(matrix.format)) nbytes = product(weights, 2);
     if (is_packed(matrix.format)) {
         nbytes = product(divide_up(matrix.rows, kPanel), panel_bytes(matrix.format, matrix.cols));

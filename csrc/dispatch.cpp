@@ -9,7 +9,8 @@
 
 namespace tt {
 
-extern const KernelSet kScalar, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot;
+extern const KernelSet kScalar, kAvx2, kAvx512Vnni, kNeonDot;
+extern const DotKernels kAvxVnniDots;
 
 namespace {
 
@@ -53,13 +54,19 @@ bool runs_neon_dot() {
 struct Found {
     const KernelSet* sets[8] = {&kScalar};
     int64_t count = 1;
+    KernelSet avx_vnni = {};
 
     Found() {
 #if defined(TT_HAS_AVX2)
         if (runs_avx2()) sets[count++] = &kAvx2;
 #endif
 #if defined(TT_HAS_AVX_VNNI)
-        if (runs_avx_vnni()) sets[count++] = &kAvxVnni;
+        if (runs_avx_vnni()) {
+            avx_vnni = kAvx2;
+            avx_vnni.name = "avx_vnni";
+            static_cast<DotKernels&>(avx_vnni) = kAvxVnniDots;
+            sets[count++] = &avx_vnni;
+        }
 #endif
 #if defined(TT_HAS_AVX512_VNNI)
         if (runs_avx512_vnni()) sets[count++] = &kAvx512Vnni;

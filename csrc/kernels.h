@@ -13,7 +13,7 @@ constexpr float kFloatOriginValue = 12582912.0f;
 constexpr int kInputBlock = kTile;  // Activations that share a scale.
 
 // A block of one token's activations, rounded to int8. It serves every packed format.
-struct RoundedBlock {
+struct InputBlock {
     int8_t codes[kInputBlock];
     float scale;
     float total;  // scale * sum(codes), which a block's minimum multiplies.
@@ -22,9 +22,21 @@ struct RoundedBlock {
     int32_t half_origins_less_32[2];  // The same for each half, and levels plus 32.
 };
 
+// An activation so large that rounding it would flush its neighbours. It is multiplied as it is.
+struct Outlier {
+    int32_t col;  // Negative after a token's last.
+    float value;
+};
+
+// The room that a block of one token takes.
+struct alignas(InputBlock) RoundedBlock {
+    uint8_t room[sizeof(InputBlock) + sizeof(Outlier)];
+};
+
 // Tokens are held in groups, each as [block][token], so that a register tile reads straight on.
 struct Rounded {
-    RoundedBlock* data;
+    InputBlock* data;
+    Outlier* outliers;  // As [place][token], with `blocks` places, so that the firsts lie together.
     int64_t tokens, blocks, group;
     bool spares_caches;  // Whether weights that meet these tokens once are to bypass the caches.
 };
@@ -68,7 +80,19 @@ constexpr int kMomentBlock = 32;  // Moments that share a header.
 
 struct OpKernels;
 
-struct KernelSet {
+// The kernels that depend on how a dot product of bytes is taken.
+struct DotKernels {
+    // Ranges that together cover the matrix's panels make the product. Which panels one range
+    // stands for is the kernel's choice. It is fastest at multiples of kStreams and `tile_panels`.
+    void (*multiply_packed)(const tt_matrix&, const Rounded&, const Output&, int64_t begin,
+                            int64_t end);
+    void (*bound_token)(const tt_floats& x, int64_t cols, int64_t token, const Bounded&);
+    // Adds to the fp32 `out`, in the columns of tiles `begin` to `end`.
+    void (*multiply_transposed)(const tt_matrix&, const Bounded&, const tt_floats& out,
+                                int64_t begin, int64_t end);
+};
+
+struct KernelSet : DotKernels {
     const char* name;
     int direct_tokens;  // This many tokens or fewer make one group.
     int tile_tokens;    // The size of a group when there are more.
@@ -80,16 +104,8 @@ struct KernelSet {
                         int64_t out_row);
     void (*round_token)(const tt_floats& x, int64_t cols, int64_t token, const Rounded&);
     void (*widen_token)(const tt_floats& x, int64_t cols, int64_t token, const Widened&);
-    // Ranges that together cover the matrix's panels make the product. Which panels one range
-    // stands for is the kernel's choice. It is fastest at multiples of kStreams and `tile_panels`.
-    void (*multiply_packed)(const tt_matrix&, const Rounded&, const Output&, int64_t begin,
-                            int64_t end);
     void (*multiply_plain)(const tt_matrix&, const Widened&, const Output&, int64_t begin,
                            int64_t end);
-    void (*bound_token)(const tt_floats& x, int64_t cols, int64_t token, const Bounded&);
-    // Adds to the fp32 `out`, in the columns of tiles `begin` to `end`.
-    void (*multiply_transposed)(const tt_matrix&, const Bounded&, const tt_floats& out,
-                                int64_t begin, int64_t end);
 
     const OpKernels* ops;
     void (*convert_moments)(const tt_moments_call&, int64_t row);

@@ -49,7 +49,9 @@ int64_t slab_tokens(int64_t tokens, int64_t token_bytes, int64_t group) {
 
 Rounded rounded_in(const KernelSet& kernels, RoundedBlock* room, int64_t tokens, int64_t cols) {
     int64_t group = tokens <= kernels.direct_tokens ? tokens : kernels.tile_tokens;
-    return {room, tokens, divide_up(cols, kInputBlock), group, false};
+    const int64_t blocks = divide_up(cols, kInputBlock);
+    auto* data = reinterpret_cast<InputBlock*>(room);
+    return {data, reinterpret_cast<Outlier*>(data + tokens * blocks), tokens, blocks, group, false};
 }
 
 int64_t packed_step(const KernelSet& kernels, int64_t cols, int64_t tokens) {

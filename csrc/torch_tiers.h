@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define TT_ABI_VERSION 6
+#define TT_ABI_VERSION 7
 #define TT_EXPORT __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -13,8 +13,14 @@ extern "C" {
 
 enum {
     TT_FP32, TT_FP16, TT_BF16, TT_INT8, TT_Q4, TT_Q4_MIN, TT_Q5, TT_Q5_MIN,
-    TT_Q2_K, TT_Q3_K, TT_Q4_K, TT_Q5_K, TT_Q6_K, TT_IQ4_NL, TT_IQ4_XS, TT_MXFP4
+    TT_Q2_K, TT_Q3_K, TT_Q4_K, TT_Q5_K, TT_Q6_K, TT_IQ4_NL, TT_IQ4_XS, TT_MXFP4,
+    // These have no quantizer.
+    TT_Q1_0, TT_Q2_0, TT_TQ2_0, TT_NVFP4, TT_FP8,
+    // These also need their codebook.
+    TT_TQ1_0, TT_IQ1_S, TT_IQ1_M, TT_IQ2_XXS, TT_IQ2_XS, TT_IQ2_S, TT_IQ3_XXS, TT_IQ3_S
 };
+// A stack in two formats has the number first | second << 8 | panels << 16: see `Halves`.
+
 enum { TT_OK, TT_BAD_CALL, TT_BAD_INDEX, TT_NO_MEMORY, TT_BAD_READ };
 
 // A stored matrix. `nbytes` must be exactly what the other fields imply.
@@ -93,6 +99,10 @@ TT_EXPORT const char* tt_kernel_name(int64_t kernel);
 
 // Lends the library a thread pool, such as torch's. Until then it runs on the calling thread.
 TT_EXPORT void tt_use_threads(tt_parallel_for, tt_thread_count);
+
+// Until this is called for a format with a codebook, its matrices are refused. `data` is 16 signed
+// levels, then the entries, as `Codebook` in layout.h has them. Only the first call counts.
+TT_EXPORT int32_t tt_set_codebook(int64_t format, const uint8_t* data, int64_t nbytes);
 
 // `sums` gets the squared error and the squared norm; NaN if the format cannot hold the values.
 TT_EXPORT int32_t tt_quantize(const tt_quantize_call*, double* sums);

@@ -54,6 +54,32 @@ struct SortedTable {
 template <class G>
 constexpr SortedTable<G> kSortedTable;
 
+// `cols` values of kLanes rows, with a row in each lane. Zeros follow them.
+template <int Cols>
+[[gnu::noinline]] void read_columns(const tt_quantize_call& call, int64_t row, int64_t col, int cols,
+                                    Floats (&x)[Cols]) {
+    float rows[kLanes][Cols];
+    TT_ROLLED for (int r = 0; r < kLanes; ++r) {
+        bool real = cols && row + r < call.matrix.rows;
+        const uint8_t* from = real ? element(call.values, row + r, col) : call.values.data;
+        prefetch<1>(from, 256);
+        TT_UNROLL for (int at = 0; at < Cols; at += kLanes) {
+            store(rows[r] + at, load_part(from, call.values.dtype, call.values.col_stride, at,
+                                          real ? cols : 0));
+        }
+    }
+    TT_ROLLED for (int c = 0; c < Cols; c += 4) {
+        TT_UNROLL for (int r = 0; r < kLanes; r += 4) {
+            Quad square[4];
+            TT_UNROLL for (int i = 0; i < 4; ++i) square[i] = load<Quad>(rows[r + i] + c);
+            transpose(square);
+            TT_UNROLL for (int i = 0; i < 4; ++i) {
+                store(reinterpret_cast<uint8_t*>(x + c + i) + r * sizeof(float), square[i]);
+            }
+        }
+    }
+}
+
 // One block of kLanes rows. Only its first `cols` columns count; the rest is padding.
 template <class G>
 struct Block {
@@ -63,16 +89,16 @@ struct Block {
 
     void start(const tt_quantize_call& call, int64_t row, int64_t col) {
         cols = int(most(least(G::kBlock, call.matrix.cols - col), 0));
-        read(call, row, col);
+        read_columns(call, row, col, cols, x);
         Floats low = x[0], high = x[0];
         norm = Floats{};
-        for (int c = 0; c < cols; ++c) {
+        TT_ROLLED for (int c = 0; c < cols; ++c) {
             low = lesser(low, x[c]);
             high = greater(high, x[c]);
             norm += x[c] * x[c];
         }
         Floats stress = reciprocal(norm) * (float(call.emphasis) * float(cols));
-        for (int c = 0; c < cols; ++c) {
+        TT_ROLLED for (int c = 0; c < cols; ++c) {
             prices[c] = call.prices ? splat(load<float>(call.prices + (col + c) * 4))
                                     : 1.0f + x[c] * x[c] * stress;
         }
@@ -114,10 +140,10 @@ struct Block {
     }
 
     // The line with its priced error, when each value is at the nearest level.
-    Line measure(Floats scale, Floats minimum) const {
+    [[gnu::noinline]] Line measure(Floats scale, Floats minimum) const {
         Line line = {scale, minimum, {}};
         Floats inverse = reciprocal(scale);
-        for (int c = 0; c < cols; ++c) {
+        TT_ROLLED for (int c = 0; c < cols; ++c) {
             Floats miss = value_of(level(above(x[c], minimum) * inverse), line) - x[c];
             line.error += miss * miss * prices[c];
         }
@@ -137,7 +163,7 @@ struct Block {
         for (int64_t t = 0; t < call.trial_count; ++t) {
             auto trial = load<tt_trial>(call.trials + t * sizeof(tt_trial));
             Floats stretch = inverse * trial.steps, levels = {}, squares = {}, products = {};
-            for (int c = 0; c < cols; ++c) {
+            TT_ROLLED for (int c = 0; c < cols; ++c) {
                 Floats y = above(x[c], origin);
                 Floats q = level(above(y * stretch, splat(trial.shift))), priced = q * prices[c];
                 if (G::kHasMinimum) levels += priced;
@@ -154,30 +180,6 @@ struct Block {
             if (G::kHasMinimum) line.minimum = better ? minimum : line.minimum;
         }
         return line;
-    }
-
-private:
-    TT_INLINE void read(const tt_quantize_call& call, int64_t row, int64_t col) {
-        float rows[kLanes][G::kBlock];
-        for (int r = 0; r < kLanes; ++r) {
-            bool real = cols && row + r < call.matrix.rows;
-            const uint8_t* from = real ? element(call.values, row + r, col) : call.values.data;
-            prefetch<1>(from, 256);
-            TT_UNROLL for (int at = 0; at < G::kBlock; at += kLanes) {
-                store(rows[r] + at, load_part(from, call.values.dtype, call.values.col_stride, at,
-                                              real ? cols : 0));
-            }
-        }
-        for (int c = 0; c < G::kBlock; c += 4) {
-            TT_UNROLL for (int r = 0; r < kLanes; r += 4) {
-                Quad square[4];
-                TT_UNROLL for (int i = 0; i < 4; ++i) square[i] = load<Quad>(rows[r + i] + c);
-                transpose(square);
-                TT_UNROLL for (int i = 0; i < 4; ++i) {
-                    store(reinterpret_cast<uint8_t*>(x + c + i) + r * sizeof(float), square[i]);
-                }
-            }
-        }
     }
 };
 

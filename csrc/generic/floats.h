@@ -4,6 +4,8 @@
 namespace tt {
 namespace {
 
+constexpr int kInputVectors = kInputBlock / kLanes;
+
 template <class To, class From>
 TT_INLINE To bits(From value) {
     static_assert(sizeof(To) == sizeof(From));

@@ -6,25 +6,22 @@
 //   kLanes, kRegisters                 4, 8 or 16 lanes; how many vector registers there are
 //   Floats, Ints, Unsigneds            Vector<..., kLanes>
 //   kDirectTokens                      up to so many tokens are multiplied without staging
-//   kPassTokens                        how many of those fit in the registers at once
+//   kDirectPasses                      and up to so many groups of them, one after another
 //   kTileTokens, kTilePanels           the register tile for more tokens than that
 //   lesser, greater, multiply_add      kFusedMultiplyAdd says whether the last rounds only once
 //   load_ and store_ fp16, uint16, int8    kLanes narrow values, at any alignment
 //   look_up(sixteen, indices)          the byte at each index below 16
+//   look_up_shorts<Entries>(table, indices)    the same for entries and indices of 16 bits
 //   DotProduct<Bits>                   start(origin), add(sums, codes, inputs) for up to kMostWords
 //                                      words, then finish(sums, origin): origin plus the products
-//                                      of bytes in each lane. Inputs are signed. 7 bits stand for
-//                                      signed bytes other than -128.
+//                                      of bytes in each lane. Inputs are signed.
 //   kNarrowSums                        whether sums of fewer bits than that are 16 bits wide
 //   kUnsignedInt8                      whether DotProduct<8> wants its codes plus 128
 #pragma once
 
 // clang-format off
-#include "floats.h"
+#include "product_set.h"
 #include "activations.h"
-#include "stored_tile.h"
-#include "packed_product.h"
-#include "transposed_product.h"
 #include "plain_product.h"
 #include "unpack.h"
 #include "search.h"
@@ -42,9 +39,8 @@ namespace {
 constexpr OpKernels kOps = {apply, multiply_floats, add_low_rank, attend, convolve, delta_rule, accept};
 
 constexpr KernelSet kernel_set(const char* name) {
-    return {name,        kDirectTokens,    kTileTokens, kTilePanels,     quantize_panel,
-            unpack_rows, round_token,      widen_token, multiply_packed, multiply_plain,
-            bound_token, multiply_transposed, &kOps, convert_moments};
+    return {kDotKernels, name,        kDirectTokens, kTileTokens,    kTilePanels, quantize_panel,
+            unpack_rows, round_token, widen_token,   multiply_plain, &kOps,       convert_moments};
 }
 
 }  // namespace

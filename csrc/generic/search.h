@@ -28,11 +28,11 @@ public:
     Floats error = {}, norm = {};
 
     Span(const tt_quantize_call& call, int lane, int tiles)
-        : call(call), lane(lane), count(tiles * G::kTileBlocks) {}
+        : call(call), lane(lane), tiles(tiles) {}
 
     // False if the format cannot hold the values.
     bool read(int64_t row, int64_t col) {
-        for (int b = 0; b < count; ++b) {
+        TT_ROLLED for (int b = 0; b < count(); ++b) {
             blocks[b].start(call, row, col + b * G::kBlock);
             if (!blocks[b].fits_the_format()) return false;
             norm += blocks[b].norm;
@@ -44,10 +44,10 @@ public:
         if constexpr (G::kSubBits > 0) {
             choose_multiples();
         } else {
-            lines[0] = G::kExponentScales ? best_power(blocks[0]) : best_fp16(blocks[0]);
+            lines[0] = G::kHeader == Header::kExponent ? best_power(blocks[0]) : best_fp16(blocks[0]);
             scale = lines[0].scale, minimum = lines[0].minimum;
         }
-        for (int b = 0; b < count; ++b) round(b);
+        TT_ROLLED for (int b = 0; b < count(); ++b) round(b);
         write(to);
     }
 
@@ -57,11 +57,13 @@ private:
     using High = typename G::HighPlane;
 
     const tt_quantize_call& call;
-    const int lane, count;
+    const int lane, tiles;
     Block<G> blocks[kBlocks];
     Line lines[kBlocks];  // As decoding will see them.
     Floats scale, minimum, sub_scales[kBlocks], sub_minimums[kBlocks];
     Unsigneds words[G::kSpanTiles][G::kBits] = {};
+
+    int count() const { return kBlocks > 1 ? tiles * G::kTileBlocks : 1; }  // Of blocks.
 
     Line best_fp16(const Block<G>& block) const {
         auto measure = [&](Floats scale, Floats minimum) {
@@ -86,7 +88,7 @@ private:
     // of that around its own best line.
     void choose_multiples() {
         Floats peak = {}, lowest = {};
-        for (int b = 0; b < count; ++b) {
+        TT_ROLLED for (int b = 0; b < count(); ++b) {
             lines[b] = blocks[b].least_squares(call);
             peak = magnitude(lines[b].scale) > magnitude(peak) ? lines[b].scale : peak;
             lowest = lines[b].minimum < lowest ? lines[b].minimum : lowest;
@@ -94,7 +96,7 @@ private:
         constexpr float reach = G::kSubLowest ? G::kSubLowest : G::kSubHighest;
         scale = as_stored(nudged(peak / reach)), minimum = as_stored(nudged(lowest / reach));
         const int far = int(call.reach), wide = G::kHasMinimum ? far : 0;
-        for (int b = 0; b < count; ++b) {
+        TT_ROLLED for (int b = 0; b < count(); ++b) {
             Floats own_scale = lines[b].scale * reciprocal(scale);
             Floats own_minimum = lines[b].minimum * reciprocal(minimum);
             lines[b].error = splat(__builtin_inff());
@@ -119,7 +121,7 @@ private:
         const Block<G>& block = blocks[b];
         Floats inverse = reciprocal(lines[b].scale);
         Unsigneds* tile = words[b / G::kTileBlocks];
-        for (int c = 0; c < G::kBlock; ++c) {
+        TT_ROLLED for (int c = 0; c < G::kBlock; ++c) {
             Unsigneds code = Unsigneds(splat(int32_t(G::kCodeOffset)));
             if (c < block.cols) {
                 Floats level = block.level(block.above(block.x[c], lines[b].minimum) * inverse);
@@ -138,14 +140,14 @@ private:
     }
 
     void write(uint8_t* to) const {
-        if constexpr (G::kExponentScales) {
+        if constexpr (G::kHeader == Header::kExponent) {
             Ints exponent = (bits<Ints>(scale) >> 23) + 1;
             for (int i = 0; i < kLanes; ++i) to[lane + i] = uint8_t(exponent[i]);
         } else {
             store_fp16(to + lane * 2, scale);
             if (G::kHasMinimum) store_fp16(to + G::kMinimumsAt + lane * 2, minimum);
         }
-        for (int t = 0; t < count / G::kTileBlocks; ++t) {
+        TT_ROLLED for (int t = 0; t < count() / G::kTileBlocks; ++t) {
             int tile = G::kHeaderBytes + t * G::kTileBytes;
             for (int b = 0; G::kSubBits && b < G::kTileBlocks; ++b) {
                 int at = tile + b * G::kFieldBytes, block = t * G::kTileBlocks + b;
@@ -172,10 +174,10 @@ private:
 
 template <class G>
 SquaredSums quantize_spans(const tt_quantize_call& call, int64_t panel) {
-    int64_t tiles = divide_up(call.matrix.cols, kTile), at = panel * G::panel_bytes(tiles);
+    int64_t tiles = divide_up(call.matrix.cols, kTile), at = panel * bytes_of_tiles<G>(tiles);
     double errors[kPanel] = {}, norms[kPanel] = {};
     for (int64_t t = 0; t < tiles; t += G::kSpanTiles, at += G::kSpanBytes) {
-        for (int lane = 0; lane < kPanel; lane += kLanes) {
+        TT_ROLLED for (int lane = 0; lane < kPanel; lane += kLanes) {
             Span<G> span(call, lane, int(least(G::kSpanTiles, tiles - t)));
             if (!span.read(panel * kPanel + lane, t * kTile)) {
                 return {__builtin_nan(""), __builtin_nan("")};
@@ -188,7 +190,7 @@ SquaredSums quantize_spans(const tt_quantize_call& call, int64_t panel) {
         }
     }
     SquaredSums sums = {};
-    for (int lane = 0; lane < kPanel; ++lane) {
+    TT_ROLLED for (int lane = 0; lane < kPanel; ++lane) {
         sums.error += errors[lane];
         sums.norm += norms[lane];
     }
@@ -197,8 +199,8 @@ SquaredSums quantize_spans(const tt_quantize_call& call, int64_t panel) {
 
 SquaredSums quantize_panel(const tt_quantize_call& call, int64_t panel) {
     SquaredSums sums = {};
-    with_grid(call.matrix.format,
-              [&](auto grid) { sums = quantize_spans<decltype(grid)>(call, panel); });
+    with_quantized_grid(call.matrix.format,
+                        [&](auto grid) { sums = quantize_spans<decltype(grid)>(call, panel); });
     return sums;
 }
 

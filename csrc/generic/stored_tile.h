@@ -1,4 +1,4 @@
-// Reads the tiles of any grid. A lane is a row, and `v` counts a panel's vectors of rows.
+// Reads the tiles of a grid whose codes are in planes. A lane is a row, and `v` counts a panel's vectors of rows.
 #pragma once
 
 namespace tt {
@@ -7,6 +7,11 @@ namespace {
 constexpr int kPanelVectors = kPanel / kLanes;
 
 using Bytes = Vector<uint8_t, sizeof(Ints)>;
+
+// Shifted so that bit `from` lands on bit `to`.
+TT_INLINE Unsigneds moved(Unsigneds x, int from, int to) {
+    return from >= to ? x >> (from - to) : x << (to - from);
+}
 
 // Where each row's number lies in a field of sub-scales.
 template <int Bits>
@@ -38,25 +43,57 @@ struct MovedTable {
 template <class G, int Offset>
 constexpr MovedTable<G, Offset> kMovedTable;
 
-// The scales or the minimums of a super-block, ready to meet its fields.
+// One of a header's 16 numbers for each row.
+template <class G>
+TT_INLINE Floats load_header(const uint8_t* from, int v) {
+    from += v * kLanes * G::kScaleBytes;
+    if constexpr (G::kHeader == Header::kExponent) {
+        Ints exponents = load_int8(from) & 0xFF;
+        Ints normal = (exponents - 1) * (1 << 23), subnormal = (exponents + 1) << 21;
+        return bits<Floats>(normal > subnormal ? normal : subnormal);
+    } else {
+        return G::kHeader == Header::kFp32 ? load<Floats>(from) : load_fp16(from);
+    }
+}
+
+// The magnitude of the E4M3 float in each lane's low byte. The code of NaN gives 480.
+TT_INLINE Floats e4m3_magnitude(Ints codes) {
+    Ints size = codes & 0x7F;
+    return size < 8 ? to_floats(size) * 0x1p-9f : bits<Floats>((size << 20) + (120 << 23));
+}
+
+// Whether a sub-scale is a count in a field.
+template <class G>
+constexpr bool kHasFields = G::kSubBits && G::kHeader == Header::kFp16 && G::kCodes != Codes::kCodebook;
+
+// The scales or the minimums of a span, ready to meet any fields.
 template <class G>
 struct Factors {
     Floats steps[kPanelVectors], lowest[kPanelVectors];
 
     TT_INLINE void read(const uint8_t* from) {
         TT_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            Floats shared = load_fp16(from + v * kLanes * 2);
-            steps[v] = shared * load<Floats>(kFieldLanes<G::kSubBits>.units + v * kLanes);
-            lowest[v] = shared * float(G::kSubLowest);
+            steps[v] = load_header<G>(from, v);
+            if constexpr (kHasFields<G>) {
+                lowest[v] = steps[v] * float(G::kSubLowest);
+                steps[v] *= load<Floats>(kFieldLanes<G::kSubBits>.units + v * kLanes);
+            }
         }
     }
 
-    // Nothing here rounds. The 16 bytes from `field` on lie within its tile.
-    TT_INLINE Floats times(const uint8_t* field, int v) const {
-        constexpr const auto& lanes = kFieldLanes<G::kSubBits>;
-        Ints pairs = look_up(field, load<Ints>(lanes.bytes + v * kLanes));
-        Floats counts = to_floats(pairs & load<Ints>(lanes.masks + v * kLanes));
-        return G::kSubLowest ? multiply_add(counts, steps[v], lowest[v]) : counts * steps[v];
+    // The 16 bytes from `field` on lie within its tile.
+    TT_INLINE Floats times([[maybe_unused]] const uint8_t* field, int v) const {
+        if constexpr (kHasFields<G>) {  // Nothing here rounds.
+            constexpr const auto& lanes = kFieldLanes<G::kSubBits>;
+            Ints pairs = look_up(field, load<Ints>(lanes.bytes + v * kLanes));
+            Floats counts = to_floats(pairs & load<Ints>(lanes.masks + v * kLanes));
+            return G::kSubLowest ? multiply_add(counts, steps[v], lowest[v]) : counts * steps[v];
+        } else if constexpr (G::kSubBits > 0) {  // ggml takes NaN for zero.
+            Ints codes = load_int8(field + v * kLanes);
+            return codes == 0x7F ? Floats{} : e4m3_magnitude(codes) * steps[v];
+        } else {
+            return steps[v];
+        }
     }
 };
 
@@ -65,11 +102,9 @@ template <class G>
 struct SpanFactors {
     Factors<G> scales, minimums;
 
-    TT_INLINE void read([[maybe_unused]] const uint8_t* header) {
-        if constexpr (G::kSubBits > 0) {
-            scales.read(header);
-            if constexpr (G::kHasMinimum) minimums.read(header + G::kMinimumsAt);
-        }
+    TT_INLINE void read(const uint8_t* header) {
+        scales.read(header);
+        if constexpr (G::kHasMinimum) minimums.read(header + G::kMinimumsAt);
     }
 };
 
@@ -97,30 +132,15 @@ struct StoredTile {
     }
 
     TT_INLINE Floats scale(int v, int block) const {
-        if constexpr (G::kSubBits > 0) {
-            return span.scales.times(bytes + block * G::kFieldBytes, v);
-        } else if constexpr (G::kExponentScales) {
-            Ints exponents = load_int8(header() + v * kLanes) & 0xFF;
-            Ints normal = (exponents - 1) * (1 << 23), subnormal = (exponents + 1) << 21;
-            return bits<Floats>(normal > subnormal ? normal : subnormal);
-        } else {
-            return load_fp16(header() + v * kLanes * 2);
-        }
+        return span.scales.times(bytes + block * G::kFieldBytes, v);
     }
 
     TT_INLINE Floats minimum(int v, int block) const {
-        if constexpr (!G::kHasMinimum) {
-            return Floats{};
-        } else if constexpr (G::kSubBits > 0) {
-            return span.minimums.times(bytes + G::kSubMinimumsAt + block * G::kFieldBytes, v);
-        } else {
-            return load_fp16(header() + G::kMinimumsAt + v * kLanes * 2);
-        }
+        if constexpr (!G::kHasMinimum) return Floats{};
+        return span.minimums.times(bytes + G::kSubMinimumsAt + block * G::kFieldBytes, v);
     }
 
 private:
-    TT_INLINE const uint8_t* header() const { return bytes - G::kHeaderBytes; }
-
     // A code at each bit that is set in `Places`.
     template <uint32_t Places>
     TT_INLINE Ints joined(int v, int word) const {
@@ -137,26 +157,10 @@ private:
     TT_INLINE Ints plane(int at, int v, int word) const {
         at += P::line_of(word) * G::kLineBytes;
         auto line = load<Unsigneds>(bytes + at + v * sizeof(Ints));
-        int shift = P::shift_of(word) - To;
         constexpr uint32_t mask = (((1u << P::kBits) - 1) << To) * Places;
-        return Ints((shift >= 0 ? line >> shift : line << -shift) & mask);
+        return Ints(moved(line, P::shift_of(word), To) & mask);
     }
 };
-
-// Visits `count` tiles of a panel, from the header at `at` on.
-template <class G, class Visit>
-TT_INLINE void each_tile(const uint8_t* at, int64_t count, Visit visit) {
-    for (; count > 0; count -= G::kSpanTiles) {
-        SpanFactors<G> span;
-        span.read(at);
-        at += G::kHeaderBytes;
-        const uint8_t* end = at + least(count, G::kSpanTiles) * G::kTileBytes;
-        _Pragma("GCC unroll 1") do {
-            visit(StoredTile<G>{at, span});
-            at += G::kTileBytes;
-        } while (G::kSpanTiles > 1 && at != end);
-    }
-}
 
 }  // namespace
 }  // namespace tt

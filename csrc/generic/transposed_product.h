@@ -104,56 +104,20 @@ void bound_token(const tt_floats& x, int64_t cols, int64_t token, const Bounded&
     }
 }
 
-// One tile of a panel, each row in the order of its columns.
-struct TileRows {
-    int8_t levels[kPanel][kTile];
-    float scales[2][kPanel], minimums[2][kPanel];  // Of each half of the tile.
-};
-
-template <class G>
-void read_tile(const uint8_t* panel, int64_t index, TileRows& rows) {
-    const uint8_t* header = panel + index / G::kSpanTiles * G::kSpanBytes;
-    SpanFactors<G> span;
-    span.read(header);
-    StoredTile<G> tile{header + G::kHeaderBytes + index % G::kSpanTiles * G::kTileBytes, span};
-    TT_UNROLL for (int at = 0; at < G::kHeaderBytes + G::kTileBytes; at += 64) {
-        prefetch<2>(tile.bytes, G::kTileBytes + 63 + at);
-    }
-    TT_UNROLL for (int i = 0; i < 2 * kPanelVectors; ++i) {
-        const int v = i / 2, half = i % 2;
-        Ints words[4];
-        TT_UNROLL for (int w = 0; w < 4; ++w) {
-            words[w] = tile.template levels_plus<0>(v, 4 * half + w);
-        }
-        store(rows.scales[half] + v * kLanes, tile.scale(v, half % G::kTileBlocks));
-        store(rows.minimums[half] + v * kLanes, tile.minimum(v, half % G::kTileBlocks));
-        TT_UNROLL for (int lane = 0; lane < kLanes; lane += 4) {
-            Quad four[4];
-            TT_UNROLL for (int w = 0; w < 4; ++w) {
-                four[w] = load<Quad>(reinterpret_cast<int32_t*>(words + w) + lane);
-            }
-            transpose(four);
-            TT_UNROLL for (int r = 0; r < 4; ++r) {
-                store(rows.levels[v * kLanes + lane + r] + half * kTile / 2, four[r]);
-            }
-        }
-    }
-}
-
 constexpr int kBlockPanels = kInputBlock / kPanel;
 // A tile's columns fill this many register tiles.
 constexpr int kTileParts = kTile / (kTileVectors * kLanes);
 using BoundedTile = StagedTile<BoundedArithmetic>;
 
 // Rounds a block of rows in the vector of columns from `col` on, into vector `v` of `staged`.
-TT_INLINE void bound_columns(const TileRows (&panels)[kBlockPanels], int col, BoundedTile& staged,
-                             int v) {
+template <bool IsFp8>
+void bound_columns(const TileRows (&panels)[kBlockPanels], int col, BoundedTile& staged, int v) {
     Floats values[kInputBlock];
     Ints peaks = {};
     const int half = col / (kTile / 2);
     TT_UNROLL for (int r = 0; r < kInputBlock; ++r) {
         const TileRows& rows = panels[r / kPanel];
-        values[r] = multiply_add(to_floats(load_int8(rows.levels[r % kPanel] + col)),
+        values[r] = multiply_add(level_floats<IsFp8>(load_int8(rows.levels[r % kPanel] + col)),
                                  splat(rows.scales[half][r % kPanel]),
                                  splat(rows.minimums[half][r % kPanel]));
         Ints size = magnitude_bits(values[r]);
@@ -170,7 +134,7 @@ TT_INLINE void bound_columns(const TileRows (&panels)[kBlockPanels], int col, Bo
     Floats greatest =
         greater(greater(squares[0][0], squares[0][1]), greater(squares[1][0], squares[1][1]));
     Floats scale = peak * (1.0001f / 127) * excess(greatest * (1 / (kWeightNorm * kWeightNorm)));
-    scale = bits<Floats>(bits<Ints>(scale) & ~31);  // The 19 bits that `accumulate` allows.
+    scale = shortened(scale);
     staged.numbers[0][0][v] = scale;
     staged.numbers[0][1][v] = scale * -kFloatOriginValue;
 
@@ -186,8 +150,8 @@ TT_INLINE void bound_columns(const TileRows (&panels)[kBlockPanels], int col, Bo
 
 void multiply_transposed(const tt_matrix& matrix, const Bounded& x, const tt_floats& out,
                          int64_t begin, int64_t end) {
-    void (*read)(const uint8_t*, int64_t, TileRows&) = nullptr;
-    with_grid(matrix.format, [&](auto grid) { read = read_tile<decltype(grid)>; });
+    const ReadTile read = tile_reader(matrix.format);
+    const auto bound = matrix.format == TT_FP8 ? bound_columns<true> : bound_columns<false>;
     const int64_t size = panel_bytes(matrix.format, matrix.cols), cols = matrix.cols;
     const int64_t group_bytes = kTileTokens * x.blocks * int64_t(sizeof(BoundedBlock));
     BoundedTile staged[kTileParts][kMostBoundedBlocks];
@@ -196,13 +160,15 @@ void multiply_transposed(const tt_matrix& matrix, const Bounded& x, const tt_flo
             TileRows panels[kBlockPanels];
             for (int64_t p = 0, panel = b * kBlockPanels; p < kBlockPanels; ++p, ++panel) {
                 if (panel * kPanel < matrix.rows) {
-                    read(matrix.data + panel * size, tile, panels[p]);
+                    PlainTile plain;
+                    read(matrix.data + panel * size, tile, plain);
+                    TT_UNROLL for (int row = 0; row < kPanel; row += 4) panels[p].take_four(plain, row);
                 } else {
                     panels[p] = {};
                 }
             }
-            _Pragma("GCC unroll 1") for (int v = 0; v < kTile / kLanes; ++v) {
-                bound_columns(panels, v * kLanes, staged[v / kTileVectors][b], v % kTileVectors);
+            for (int v = 0; v < kTile / kLanes; ++v) {
+                bound(panels, v * kLanes, staged[v / kTileVectors][b], v % kTileVectors);
             }
         }
         for (int64_t token = 0; token < x.tokens; token += kTileTokens) {
@@ -226,8 +192,8 @@ void multiply_transposed(const tt_matrix& matrix, const Bounded& x, const tt_flo
                 });
                 with_count<kTileTokens>(tokens, [&](auto count) {
                     multiply_group<BoundedArithmetic, decltype(count)::value>(
-                        staged[part], x.blocks, x.data + token * x.blocks, kTileTokens,
-                        group_bytes, false, totals, Upcoming{});
+                        {staged[part], x.blocks, x.data + token * x.blocks, kTileTokens,
+                         group_bytes, false, totals, Upcoming{}});
                 });
                 each_total([&](uint8_t* row, int64_t col, Floats& total) TT_INLINE_LAMBDA {
                     store_part(row, TT_FP32, col, cols, total);

@@ -19,7 +19,7 @@ TT_INLINE Ints settle(Ints sums) {
 // Sums of 16 bits, which take two products from each word.
 template <int Bits>
 struct DotProduct {
-    static constexpr int kMostWords = Bits <= 4 ? 8 : Bits == 5 ? 4 : 2;
+    static constexpr int kMostWords = Bits <= 4 ? 8 : 1 << (7 - Bits);
     static_assert(2 * kMostWords * ((1 << Bits) - 1) * 127 < 1 << 15);
 
     static TT_INLINE Ints start(Ints) { return Ints{}; }
@@ -44,7 +44,7 @@ struct DotProduct<8> : WideSums {
 
 // Or the input's sign moves to the weight, and its magnitude serves every vector of rows.
 template <>
-struct DotProduct<7> : WideSums {
+struct DotProduct<kSymmetricBytes> : WideSums {
     static TT_INLINE Ints add(Ints sums, Ints codes, Ints inputs) {
         return DotProduct<8>::add(sums, inputs, codes);
     }

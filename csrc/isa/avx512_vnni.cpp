@@ -7,7 +7,7 @@ namespace tt {
 namespace {
 
 constexpr int kLanes = 16, kRegisters = 32;
-constexpr int kDirectTokens = 12, kPassTokens = 12, kTileTokens = 6, kTilePanels = 2;
+constexpr int kDirectTokens = 5, kDirectPasses = 1, kTileTokens = 6, kTilePanels = 2;
 constexpr bool kFusedMultiplyAdd = true, kUnsignedInt8 = true, kNarrowSums = false;
 
 using Floats = Vector<float, kLanes>;
@@ -34,6 +34,21 @@ TT_INLINE void store_int8(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m
 
 TT_INLINE Ints look_up(const void* sixteen, Ints at) {
     return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(sixteen)), __m512i(at)));
+}
+
+// One permutation picks among 64 entries, and each further bit of the index among two such picks.
+template <int Entries>
+TT_INLINE Ints look_up_shorts(const uint16_t* table, Ints at) {
+    if constexpr (Entries > 2048) {
+        return load_each(table, at);
+    } else if constexpr (Entries == 64) {
+        return Ints(_mm512_permutex2var_epi16(load<__m512i>(table), __m512i(at), load<__m512i>(table + 32)));
+    } else {
+        constexpr int half = Entries / 2;
+        __mmask32 is_upper = _mm512_test_epi16_mask(__m512i(at), _mm512_set1_epi16(half));
+        return Ints(_mm512_mask_blend_epi16(is_upper, __m512i(look_up_shorts<half>(table, at)),
+                                            __m512i(look_up_shorts<half>(table + half, at))));
+    }
 }
 
 struct ByteProducts : WideSums {

@@ -20,8 +20,9 @@ using DotProduct = ByteProducts;
 }  // namespace
 }  // namespace tt
 
-#include "../generic/kernel_set.h"
+#include "../generic/product_set.h"
 
 namespace tt {
-extern const KernelSet kAvxVnni = kernel_set("avx_vnni");
+// Its other kernels would be those of AVX2, so dispatch.cpp takes them from there.
+extern const DotKernels kAvxVnniDots = kDotKernels;
 }

@@ -7,7 +7,7 @@ namespace tt {
 namespace {
 
 constexpr int kLanes = 4, kRegisters = 32;
-constexpr int kDirectTokens = 8, kPassTokens = 4, kTileTokens = 4, kTilePanels = 1;
+constexpr int kDirectTokens = 4, kDirectPasses = 2, kTileTokens = 4, kTilePanels = 1;
 constexpr bool kFusedMultiplyAdd = true, kUnsignedInt8 = false, kNarrowSums = false;
 
 using Floats = Vector<float, kLanes>;
@@ -33,6 +33,11 @@ TT_INLINE void store_int8(void* to, Ints x) {
 
 TT_INLINE Ints look_up(const void* sixteen, Ints at) {
     return vreinterpretq_s32_u8(vqtbl1q_u8(load<uint8x16_t>(sixteen), vreinterpretq_u8_s32(at)));
+}
+
+template <int Entries>
+TT_INLINE Ints look_up_shorts(const uint16_t* table, Ints at) {
+    return load_each(table, at);
 }
 
 struct ByteProducts : WideSums {

@@ -5,7 +5,7 @@ namespace tt {
 namespace {
 
 constexpr int kLanes = 4, kRegisters = 16;
-constexpr int kDirectTokens = 2, kPassTokens = 2, kTileTokens = 2, kTilePanels = 1;
+constexpr int kDirectTokens = 0, kDirectPasses = 1, kTileTokens = 2, kTilePanels = 1;
 constexpr bool kFusedMultiplyAdd = false, kUnsignedInt8 = false, kNarrowSums = false;
 
 using Floats = Vector<float, kLanes>;
@@ -32,7 +32,7 @@ TT_INLINE void store_int8(void* to, Ints x) {
 // fp32 has 13 more bits of fraction than fp16, and its exponent's bias is greater by 112.
 constexpr int32_t kBiasGap = 112 << 23;
 
-TT_INLINE Floats load_fp16(const void* from) {
+[[gnu::noinline]] Floats load_fp16(const void* from) {
     Unsigneds half = load_uint16(from);
     Ints size = Ints(half & 0x7FFF);
     Ints normal = (size << 13) + kBiasGap;
@@ -41,7 +41,7 @@ TT_INLINE Floats load_fp16(const void* from) {
     return Floats(Unsigneds(wide) | (half & 0x8000) << 16);
 }
 
-TT_INLINE void store_fp16(void* to, Floats x) {
+[[gnu::noinline]] void store_fp16(void* to, Floats x) {
     Ints size = Ints(x) & 0x7FFFFFFF;
     Ints normal = (size - kBiasGap + 0xFFF + (size >> 13 & 1)) >> 13;
     // Floats from 0.5 to 1 are 2^-24 apart, as fp16's subnormals are, so this sum rounds.
@@ -51,11 +51,17 @@ TT_INLINE void store_fp16(void* to, Floats x) {
     store_uint16(to, Unsigneds(half) | (Unsigneds(x) >> 16 & 0x8000));
 }
 
-TT_INLINE Ints look_up(const void* sixteen, Ints at) {
+// Out of line, since its many copies would take most of the build's time.
+[[gnu::noinline]] Ints look_up(const void* sixteen, Ints at) {
     uint8_t bytes[sizeof at];
     store(bytes, at);
     for (uint8_t& byte : bytes) byte = static_cast<const uint8_t*>(sixteen)[byte];
     return load<Ints>(bytes);
+}
+
+template <int Entries>
+[[gnu::noinline]] Ints look_up_shorts(const uint16_t* table, Ints at) {
+    return load_each(table, at);
 }
 
 struct ByteProducts : WideSums {

@@ -9,7 +9,7 @@ namespace tt {
 namespace {
 
 constexpr int kLanes = 8, kRegisters = 16;
-constexpr int kDirectTokens = 8, kPassTokens = 4, kTileTokens = 4, kTilePanels = 1;
+constexpr int kDirectTokens = 4, kDirectPasses = 2, kTileTokens = 4, kTilePanels = 1;
 constexpr bool kFusedMultiplyAdd = true;
 
 using Floats = Vector<float, kLanes>;
@@ -45,6 +45,11 @@ TT_INLINE void store_int8(void* to, Ints x) {
 TT_INLINE Ints look_up(const void* sixteen, Ints at) {
     __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(sixteen));
     return Ints(_mm256_shuffle_epi8(table, __m256i(at)));
+}
+
+template <int Entries>
+TT_INLINE Ints look_up_shorts(const uint16_t* table, Ints at) {
+    return load_each(table, at);
 }
 
 }  // namespace

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torch_tiers.errors import FormatError
-from torch_tiers.kernels.layout import Grid
-from torch_tiers.kernels.tiles import Scales, exponents_of, join_bits, powers_of, split_bits
+from torch_tiers.kernels.layout import CodebookGrid, Grid
+from torch_tiers.kernels.tiles import Scales, join_bits, scale_bytes, scale_values, split_bits
 
 
 class _Field(NamedTuple):
@@ -48,34 +48,40 @@ _BLOCKS = {
     "IQ4_NL": (_SCALES, _NIBBLES),
     "IQ4_XS": (_SCALES, _Field(_SUBS, 2, 1, 4), _Field(_SUBS, 4, 1), _NIBBLES),
     "MXFP4": (_SCALES, _NIBBLES),
+    "Q1_0": (_SCALES, _Field(_CODES, 1)),
+    "Q2_0": (_SCALES, _Field(_CODES, 2)),
+    "TQ2_0": (_Field(_CODES, 2, 32), _SCALES),
+    "NVFP4": (_Field(_SUBS), _Field(_CODES, 4, 8)),
 }
+NVFP4_COLS = 64
+"""In one of its blocks, which have no scale above their sub-scales."""
+NVFP4_SCALE = 0.5
+"""Levels are twice the E2M1 numbers."""
 
 
 def read_blocks(blocks: Tensor, grid: Grid, cols: int) -> tuple[Tensor, Scales]:
     """The codes and scales of uint8 [rows, row_bytes]."""
-    fields, sizes, spans = _BLOCKS[grid.ggml_type], _field_bytes(grid), _spans(grid, cols)
-    if blocks.dtype is not torch.uint8 or blocks.shape[1:] != (spans * sum(sizes),):
-        raise FormatError(
-            f"Rows of {cols} in {grid.ggml_type} are uint8 of shape [rows, {spans * sum(sizes)}], "
-            f"not {blocks.dtype} of shape {list(blocks.shape)}."
-        )
+    fields, sizes = _BLOCKS[grid.ggml_type], _field_bytes(grid)
     found: dict[str, Tensor] = {}
-    parts = blocks.unflatten(1, (spans, sum(sizes))).split(sizes, -1)
+    parts = split_rows(blocks, grid, cols, sum(sizes)).split(sizes, -1)
     for field, part in zip(fields, parts, strict=True):
         kind, bits, run, shift = field
         values = _read_twelve(part) if field == _TWELVE_BYTES else split_bits(part, bits, run)
         values = values << shift if shift else values
         found[kind] = found[kind] | values if kind in found else values
 
-    header = found[_HEADER].clone(memory_format=torch.contiguous_format)
-    header = powers_of(header) if grid.exponent_scales else header.view(torch.float16).float()
+    if _HEADER in found:
+        header = scale_values(found[_HEADER], grid.scale_dtype)
+    else:
+        shape = len(blocks), -(-cols // grid.span), 1
+        header = blocks.new_full(shape, NVFP4_SCALE, dtype=torch.float32)
     scales = header[..., 0]
     minimums = header[..., 1] if grid.has_minimum else torch.zeros_like(scales)
     codes = found[_CODES].flatten(1)
     if not grid.sub_bits:
         return codes, Scales(scales, minimums)
     subs = found[_SUBS]
-    subs = subs.view(torch.int8).float() if grid.sub_bits == 8 else subs.float() + grid.sub_lowest
+    subs = subs.view(torch.int8).float() if _is_signed(grid) else subs.float() + grid.sub_lowest
     if not grid.has_minimum:
         return codes, Scales(scales, minimums, subs.flatten(1), torch.zeros_like(subs).flatten(1))
     # ggml subtracts the minimums of its K types.
@@ -84,16 +90,15 @@ def read_blocks(blocks: Tensor, grid: Grid, cols: int) -> tuple[Tensor, Scales]:
 
 def write_blocks(codes: Tensor, numbers: Scales, grid: Grid, cols: int) -> Tensor:
     """The inverse of `read_blocks`."""
-    spans, kinds = _spans(grid, cols), 1 + grid.has_minimum
+    spans, kinds = block_count(grid, cols), 1 + grid.has_minimum
     minimums = -numbers.minimums if grid.sub_bits else numbers.minimums
     header = torch.stack([numbers.scales, minimums][:kinds], -1)
-    header = exponents_of(header) if grid.exponent_scales else header.half().view(torch.uint8)
-    given = {_HEADER: header, _CODES: codes.unflatten(1, (spans, -1))}
+    given = {_HEADER: scale_bytes(header, grid), _CODES: codes.unflatten(1, (spans, -1))}
     if numbers.sub_scales is not None and numbers.sub_minimums is not None:
         both = numbers.sub_scales, numbers.sub_minimums
         subs = torch.cat([values.unflatten(1, (spans, -1)) for values in both[:kinds]], -1)
-        subs = subs if grid.sub_bits == 8 else subs - grid.sub_lowest
-        given[_SUBS] = subs.to(torch.int8).view(torch.uint8)
+        subs = subs if _is_signed(grid) else subs - grid.sub_lowest
+        given[_SUBS] = subs.int().to(torch.uint8)
     parts = [
         _write_twelve(given[_SUBS])
         if field == _TWELVE_BYTES
@@ -103,18 +108,44 @@ def write_blocks(codes: Tensor, numbers: Scales, grid: Grid, cols: int) -> Tenso
     return torch.cat(parts, -1).flatten(1)
 
 
-def _spans(grid: Grid, cols: int) -> int:
-    if cols <= 0 or cols % grid.span:
-        raise FormatError(f"A row of {grid.ggml_type} is a multiple of {grid.span}, not {cols}.")
-    return cols // grid.span
+def block_count(grid: Grid | CodebookGrid, cols: int) -> int:
+    """How many of ggml's blocks make a row."""
+    size = _block_cols(grid)
+    if cols <= 0 or cols % size:
+        raise FormatError(f"A row of {grid.ggml_type} is a multiple of {size}, not {cols}.")
+    return cols // size
+
+
+def block_bytes(grid: Grid) -> int:
+    return sum(_field_bytes(grid))
+
+
+def split_rows(rows: Tensor, grid: Grid | CodebookGrid, cols: int, nbytes: int) -> Tensor:
+    """From uint8 [rows, row_bytes] to [rows, blocks, nbytes]."""
+    count = block_count(grid, cols)
+    if rows.dtype is not torch.uint8 or rows.shape[1:] != (count * nbytes,):
+        raise FormatError(
+            f"Rows of {cols} in {grid.ggml_type} are uint8 of shape [rows, {count * nbytes}], "
+            f"not {rows.dtype} of shape {list(rows.shape)}."
+        )
+    return rows.unflatten(1, (count, nbytes))
+
+
+def _block_cols(grid: Grid | CodebookGrid) -> int:
+    return NVFP4_COLS if grid.ggml_type == "NVFP4" else grid.span
+
+
+def _is_signed(grid: Grid) -> bool:
+    """Whether ggml has the sub-scales in two's complement, and not counted from the lowest."""
+    return grid.sub_lowest == -128
 
 
 def _field_bytes(grid: Grid) -> list[int]:
-    kinds = 1 + grid.has_minimum
+    kinds, cols = 1 + grid.has_minimum, _block_cols(grid)
     counts = {
-        _HEADER: kinds * (1 if grid.exponent_scales else 2),
-        _CODES: grid.span,
-        _SUBS: kinds * grid.span // grid.block,
+        _HEADER: kinds * grid.scale_dtype.itemsize,
+        _CODES: cols,
+        _SUBS: kinds * cols // grid.block,
     }
     return [counts[field.kind] * field.bits // 8 for field in _BLOCKS[grid.ggml_type]]
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -42,6 +44,12 @@ class Grid:
     has_minimum: bool = False
     exponent_scales: bool = False
     """Whether a scale is the byte `e` of `2 ** (e - 128)`. Otherwise it is an fp16 number."""
+    wide_scales: bool = False
+    """Whether a span's scale is an fp32 number. Any sub-scales are then unsigned E4M3 codes."""
+    float_codes: bool = False
+    """Whether a code is an E4M3 float."""
+    shared_cols: int = TILE
+    """Columns that share a scale where there are no sub-scales."""
     sub_bits: int = 0
     sub_lowest: int = 0
     """Sub-scales and sub-minimums count up from here."""
@@ -62,7 +70,7 @@ class Grid:
     @property
     def code_offset(self) -> int:
         """What a stored code exceeds its level by."""
-        return 0 if self.signed_codes or self.table else -self.lowest
+        return 0 if self.signed_codes or self.float_codes or self.table else -self.lowest
 
     @property
     def sub_highest(self) -> int:
@@ -70,13 +78,20 @@ class Grid:
 
     @property
     def span(self) -> int:
-        """Columns that share a header: a super-block, or a tile where there are no sub-scales."""
-        return SUPER_BLOCK if self.sub_bits else TILE
+        """Columns that share a header."""
+        return SUPER_BLOCK if self.sub_bits else self.shared_cols
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        """Of the numbers in a header."""
+        if self.exponent_scales:
+            return torch.uint8
+        return torch.float32 if self.wide_scales else torch.float16
 
     @property
     def header_bytes(self) -> int:
         """The scales and minimums of one span of a panel."""
-        return PANEL * (1 if self.exponent_scales else 2) * (1 + self.has_minimum)
+        return PANEL * self.scale_dtype.itemsize * (1 + self.has_minimum)
 
     @property
     def sub_bytes(self) -> int:
@@ -111,6 +126,8 @@ class Grid:
 
     def levels_of(self, codes: torch.Tensor) -> torch.Tensor:
         """The float32 level of each uint8 code."""
+        if self.float_codes:
+            return e4m3_values(codes)
         if self.table:
             return _table_on(codes.device, self.table)[codes.int()]
         return (codes.view(torch.int8) - self.code_offset).float()
@@ -118,6 +135,75 @@ class Grid:
     def _halves(self, positions: torch.Tensor) -> torch.Tensor:
         """Half steps above the lowest level, rounded up. A table's levels meet at such steps."""
         return positions.clamp(self.lowest, self.highest).mul_(2).ceil_().long() - 2 * self.lowest
+
+
+class Signs(enum.Enum):
+    """Where a codebook's weight takes the bit that picks between a code's two levels."""
+
+    NONE = enum.auto()
+    EACH = enum.auto()
+    EVEN = enum.auto()
+    """Seven bits for eight weights, whose signs have even parity."""
+    BY_ENTRY = enum.auto()
+    BY_TILE = enum.auto()
+
+
+@dataclass(frozen=True)
+class CodebookGrid:
+    """A packed format in which each `width` neighbours are one entry of a codebook of ggml's.
+
+    A weight is `level * scale * (2 * sub_scale + 1) / divisor`. The **rest** of a row's tile is
+    one integer: its indices' bits past the eighth, any signs that have no line, and its sub-scales.
+    """
+
+    number: int
+    ggml_type: str
+    width: int
+    index_bits: int
+    signs: Signs
+    highest: int
+    block: int
+    sub_bits: int
+    divisor: int
+
+    span: ClassVar[int] = SUPER_BLOCK
+    header_bytes: ClassVar[int] = 2 * PANEL
+
+    @property
+    def bits(self) -> int:
+        """Of a weight's share of its index and signs, rounded down."""
+        return self.index_bits // self.width + self.has_sign_line
+
+    @property
+    def has_sign_line(self) -> bool:
+        return self.signs in (Signs.EACH, Signs.EVEN)
+
+    @property
+    def rest(self) -> tuple[tuple[int, int], ...]:
+        """How many numbers of how many bits it has: of indices, of signs and of sub-scales."""
+        indices = TILE // self.width
+        signs = {Signs.BY_ENTRY: indices, Signs.BY_TILE: 1}.get(self.signs, 0)
+        return (indices, self.index_bits - 8), (signs, 1), (TILE // self.block, self.sub_bits)
+
+    @property
+    def field_bits(self) -> int:
+        """Of the rest, before a tile's lines. Even signs leave it four bits of their own line."""
+        nibbles = -(-sum(count * bits for count, bits in self.rest) // 4)
+        return 4 * (nibbles - (self.signs is Signs.EVEN))
+
+    @property
+    def tile_bytes(self) -> int:
+        return PANEL * self.field_bits // 8 + PANEL * (
+            TILE // self.width + WORD * self.has_sign_line
+        )
+
+    def panel_bytes(self, cols: int) -> int:
+        return -(-cols // self.span) * self.header_bytes + -(-cols // TILE) * self.tile_bytes
+
+
+def e4m3_values(codes: torch.Tensor) -> torch.Tensor:
+    """The float32 value of each E4M3 code. Those of NaN give 480 and -480."""
+    return _table_on(codes.device, _E4M3)[codes.int()]
 
 
 @functools.cache
@@ -133,15 +219,20 @@ def _nearest_by_halves(grid: Grid, device: torch.device) -> tuple[torch.Tensor, 
 
 
 @functools.cache
-def _table_on(device: torch.device, table: tuple[int, ...]) -> torch.Tensor:
+def _table_on(device: torch.device, table: tuple[float, ...]) -> torch.Tensor:
     """It is kept, since a copy to a GPU waits for all that is queued there."""
     return torch.tensor(table, dtype=torch.float32, device=device)
 
 
-_PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
+_PLANES = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 # The levels of ggml's IQ4 types, and twice the values of the E2M1 floats of OCP's MX formats.
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+_E4M3 = tuple(
+    sign * (code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10)
+    for sign in (1, -1)
+    for code in range(128)
+)
 
 # fmt: off
 GRIDS = {
@@ -178,7 +269,37 @@ GRIDS = {
         exponent_scales=True,
     ),
 }
+"""The formats that have a quantizer."""
+
+_NVFP4 = Grid(
+    number=19, ggml_type="NVFP4", bits=4, block=16, lowest=-12, highest=12, table=_E2M1,
+    wide_scales=True, sub_bits=8,
+)
+IMPORTED_GRIDS: dict[str, Grid | CodebookGrid] = {
+    "q1_0": Grid(
+        number=16, ggml_type="Q1_0", bits=1, lowest=-1, highest=1, table=(-1, 1), shared_cols=128,
+    ),
+    "q2_0": Grid(number=17, ggml_type="Q2_0", bits=2, lowest=-1, highest=2, shared_cols=64),
+    "tq2_0": Grid(number=18, ggml_type="TQ2_0", bits=2, lowest=-1, highest=2, shared_cols=256),
+    "nvfp4": _NVFP4,
+    "nvfp4_scaled": _NVFP4,
+    "fp8": Grid(
+        number=20, ggml_type="F8_E4M3", bits=8, lowest=-120, highest=120, float_codes=True,
+        wide_scales=True, shared_cols=128,
+    ),
+    #             number, type, width, index bits, signs, highest, block, sub bits, divisor
+    "tq1_0":   CodebookGrid(21, "TQ1_0",   8, 13, Signs.NONE,     1,  32, 0, 1),
+    "iq1_s":   CodebookGrid(22, "IQ1_S",   8, 11, Signs.BY_TILE,  9,  32, 3, 8),
+    "iq1_m":   CodebookGrid(23, "IQ1_M",   8, 11, Signs.BY_ENTRY, 9,  16, 3, 8),
+    "iq2_xxs": CodebookGrid(24, "IQ2_XXS", 8, 8,  Signs.EVEN,     43, 32, 4, 8),
+    "iq2_xs":  CodebookGrid(25, "IQ2_XS",  8, 9,  Signs.EVEN,     43, 16, 4, 8),
+    "iq2_s":   CodebookGrid(26, "IQ2_S",   8, 10, Signs.EACH,     43, 16, 4, 8),
+    "iq3_xxs": CodebookGrid(27, "IQ3_XXS", 4, 8,  Signs.EVEN,     62, 32, 4, 4),
+    "iq3_s":   CodebookGrid(28, "IQ3_S",   4, 9,  Signs.EACH,     15, 32, 4, 1),
+}
+"""The formats that only hold what somebody else has quantized."""
 # fmt: on
+ALL_GRIDS = GRIDS | IMPORTED_GRIDS
 FIRST_FORMATS = ("int8", "q4", "q4_min")
 """Those of the first version of the stored file."""
 PACKED_FORMATS = tuple(GRIDS)
@@ -190,7 +311,9 @@ DTYPE_NUMBERS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 def grid_of(format: str) -> Grid:
     if not isinstance(format, str) or format not in GRIDS:
-        raise FormatError(f"{format!r} is not a packed format. Choose from {', '.join(GRIDS)}.")
+        is_known = isinstance(format, str) and format in IMPORTED_GRIDS
+        fault = "has no quantizer" if is_known else "is not a packed format"
+        raise FormatError(f"{format!r} {fault}. Choose from {', '.join(GRIDS)}.")
     return GRIDS[format]
 
 
@@ -202,7 +325,7 @@ def panel_bytes(format: str, cols: int) -> int:
     """
     if format in PLAIN_FORMATS:
         return PANEL * cols * 2
-    return grid_of(format).panel_bytes(cols)
+    return (IMPORTED_GRIDS.get(format) or grid_of(format)).panel_bytes(cols)
 
 
 def check_data(data: torch.Tensor, format: str, rows: int, cols: int) -> None:

@@ -12,6 +12,8 @@ from pathlib import Path
 from torch import Tensor
 
 from torch_tiers.errors import TiersError, TiersWarning
+from torch_tiers.kernels import codebooks
+from torch_tiers.kernels.layout import ALL_GRIDS, DTYPE_NUMBERS, PLAIN_FORMATS, CodebookGrid
 from torch_tiers.kernels.native import Native, can_address, kernel_names, open_library
 
 REFERENCE = "reference"
@@ -29,6 +31,21 @@ def opened() -> ctypes.CDLL:
     if isinstance(library := _open(), OSError):
         raise library
     return library
+
+
+@functools.cache
+def format_number(format: str) -> int:
+    """A format's name in the C interface. The library gets the format's codebook, if it has one."""
+    if format in PLAIN_FORMATS:
+        return DTYPE_NUMBERS[PLAIN_FORMATS[format]]
+    grid = ALL_GRIDS[format]
+    if isinstance(grid, CodebookGrid):
+        data = codebooks.native_bytes(grid)
+        if opened().tt_set_codebook(ctypes.c_int64(grid.number), data, ctypes.c_int64(len(data))):
+            raise TiersError(
+                f"The native library refused the codebook of {format}. Build it again."
+            )
+    return grid.number
 
 
 def kernel_name() -> str:

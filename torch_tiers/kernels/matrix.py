@@ -7,17 +7,9 @@ from torch import Tensor
 
 from torch_tiers.errors import TiersError
 from torch_tiers.kernels import gpu, library
-from torch_tiers.kernels.layout import (
-    DTYPE_NUMBERS,
-    GRIDS,
-    PLAIN_FORMATS,
-    check_data,
-)
+from torch_tiers.kernels.layout import PLAIN_FORMATS, check_data
 from torch_tiers.kernels.native import MatrixFields, can_address
 
-_FORMAT_NUMBERS = {name: grid.number for name, grid in GRIDS.items()} | {
-    name: DTYPE_NUMBERS[dtype] for name, dtype in PLAIN_FORMATS.items()
-}
 # The most elements of an input that are copied at once in order to flatten it.
 _COPY_LIMIT = 1 << 18
 
@@ -151,7 +143,7 @@ class Matrix:
         self._check_out(out, (len(x), cols), torch.float32, out.is_contiguous(), "contiguous")
         if not x.numel() or not cols:
             return
-        if self._native is None or self._format not in GRIDS or not can_address(x):
+        if self._native is None or self._format in PLAIN_FORMATS or not can_address(x):
             raise TiersError(
                 f"There is no native transposed product of {self._format} and {x.dtype} on "
                 f"{x.device}. Multiply by the dequantized weight."
@@ -186,12 +178,12 @@ class Matrix:
     def _fields(self) -> MatrixFields:
         # The address is read afresh, since `share_memory_` moves a tensor's bytes.
         data = self._data
-        return data.data_ptr(), data.numel(), _FORMAT_NUMBERS[self._format], *self._shape
+        return data.data_ptr(), data.numel(), library.format_number(self._format), *self._shape
 
     def _unpacks_natively(self, out: Tensor) -> bool:
         if not out.is_floating_point():
             raise TiersError(f"Weights unpack to a float dtype, not {out.dtype}.")
-        return self._native is not None and self._format in GRIDS and can_address(out)
+        return self._native is not None and self._format not in PLAIN_FORMATS and can_address(out)
 
     def _check_indices(self, indices: Tensor) -> None:
         if len(outside := indices[(indices < 0) | (indices >= self.rows)]):

@@ -17,7 +17,7 @@ from torch_tiers.errors import TiersError
 from torch_tiers.kernels.block_search import Effort
 from torch_tiers.kernels.layout import DTYPE_NUMBERS
 
-ABI_VERSION = 6
+ABI_VERSION = 7
 _BAD_INDEX, _NO_MEMORY = 2, 3
 
 MatrixFields = tuple[int, int, int, int, int]

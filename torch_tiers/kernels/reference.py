@@ -12,8 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_tiers.kernels import tiles
-from torch_tiers.kernels.layout import GRIDS, PANEL, PLAIN_FORMATS, Grid, panel_bytes
+from torch_tiers.kernels import codebook_tiles, codebooks, tiles
+from torch_tiers.kernels.layout import (
+    ALL_GRIDS,
+    PANEL,
+    PLAIN_FORMATS,
+    CodebookGrid,
+    Grid,
+    panel_bytes,
+)
 
 FP16_MAX = 65504.0
 # Weights handled at once. This bounds the temporaries; an accelerator needs more to keep busy.
@@ -37,10 +44,20 @@ def byte_range(format: str, cols: int, start: int, stop: int) -> slice:
     return slice(start // PANEL * size, -(-stop // PANEL) * size)
 
 
-def unpack(data: Tensor, grid: Grid, cols: int, indices: Tensor | None = None) -> Fields:
+def unpack(
+    data: Tensor, grid: Grid | CodebookGrid, cols: int, indices: Tensor | None = None
+) -> Fields:
     """The rows at `indices`, or every row of whole panels."""
-    codes, scales = tiles.unpack(data, grid, cols, indices)
-    return grid.levels_of(codes).unflatten(1, (-1, grid.block)), *scales.of_blocks(grid)
+    if isinstance(grid, CodebookGrid):
+        picks = codebook_tiles.unpack(data, grid, cols, indices)
+        subs, levels = picks.sub_scales.flatten(1), codebooks.levels_of(picks, grid)
+        units = picks.scales.repeat_interleave(grid.span // grid.block, 1) / grid.divisor
+        scales = (units[:, : subs.shape[1]] * (2 * subs + 1))[..., None]
+        return levels.unflatten(1, (-1, grid.block)), scales, torch.zeros_like(scales)
+    codes, numbers = tiles.unpack(data, grid, cols, indices)
+    levels = grid.levels_of(codes).unflatten(1, (-1, grid.block))
+    scales, minimums = (n[:, : levels.shape[1]] for n in numbers.of_blocks(grid))
+    return levels, scales, minimums
 
 
 def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -63,7 +80,7 @@ def gather(data: Tensor, format: str, indices: Tensor, out: Tensor) -> None:
         if format in PLAIN_FORMATS:
             out[start:stop] = data.view(-1, cols * 2)[wanted].view(PLAIN_FORMATS[format])
             continue
-        fields = unpack(data, GRIDS[format], cols, wanted)
+        fields = unpack(data, ALL_GRIDS[format], cols, wanted)
         out[start:stop] = narrow(_values(fields, cols), out.dtype)
 
 
@@ -94,7 +111,7 @@ def _rows(
     if format in PLAIN_FORMATS:
         # The copy is aligned, which `data` need not be.
         return run.clone().view(PLAIN_FORMATS[format]).view(-1, cols).to(dtype)
-    return narrow(_values(unpack(run, GRIDS[format], cols), cols)[: stop - start], dtype)
+    return narrow(_values(unpack(run, ALL_GRIDS[format], cols), cols)[: stop - start], dtype)
 
 
 def _values(fields: Fields, cols: int) -> Tensor:

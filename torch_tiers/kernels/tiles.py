@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_tiers.errors import FormatError
-from torch_tiers.kernels.layout import PANEL, TILE, WORD, Grid
+from torch_tiers.kernels.layout import PANEL, TILE, WORD, CodebookGrid, Grid, e4m3_values
 
 _LEAST_POWER = 2.0**-128
 
@@ -28,10 +28,12 @@ class Scales(NamedTuple):
 
     def of_blocks(self, grid: Grid) -> tuple[Tensor, Tensor]:
         """Each block's scale and minimum as decoding sees them, [rows, blocks, 1]."""
-        scales, minimums = self.scales, self.minimums
-        if self.sub_scales is not None and self.sub_minimums is not None:
-            scales = _repeated(scales, self.sub_scales, grid) * self.sub_scales
-            minimums = _repeated(minimums, self.sub_minimums, grid) * self.sub_minimums
+        scales, minimums = (n.repeat_interleave(grid.span // grid.block, 1) for n in self[:2])
+        if (subs := self.sub_scales) is not None and self.sub_minimums is not None:
+            if grid.wide_scales:  # ggml ignores the sign, and takes NaN for zero.
+                subs = e4m3_values(subs).abs() * (subs != 0x7F)
+            count = subs.shape[1]
+            scales, minimums = scales[:, :count] * subs, minimums[:, :count] * self.sub_minimums
         return scales[..., None], minimums[..., None]
 
 
@@ -66,21 +68,53 @@ def pack(codes: Tensor, numbers: Scales, grid: Grid) -> Tensor:
 
     wanted = (numbers.scales, numbers.minimums)[: 1 + grid.has_minimum]
     header = torch.cat([by_lane(values, spans) for values in wanted], -1).contiguous()
-    header = exponents_of(header) if grid.exponent_scales else header.half().view(torch.uint8)
-    whole_bytes = grid.span // TILE * grid.tile_bytes
-    body = F.pad(body, (0, spans * whole_bytes - body.shape[1])).view(panels, spans, whole_bytes)
-    return torch.cat([header, body], -1).flatten(1)[:, : grid.panel_bytes(cols)].flatten()
+    return join_spans(scale_bytes(header, grid), body, grid, cols)
+
+
+def join_spans(headers: Tensor, tiles: Tensor, grid: Grid | CodebookGrid, cols: int) -> Tensor:
+    """Whole panels from bytes: `headers` [panels, spans, bytes] and `tiles` [panels, bytes]."""
+    (panels, spans, _), whole_bytes = headers.shape, grid.span // TILE * grid.tile_bytes
+    body = F.pad(tiles, (0, spans * whole_bytes - tiles.shape[1])).view(panels, spans, whole_bytes)
+    return torch.cat([headers, body], -1).flatten(1)[:, : grid.panel_bytes(cols)].flatten()
+
+
+def split_spans(data: Tensor, grid: Grid | CodebookGrid, cols: int) -> list[Tensor]:
+    """Views [panels, spans, bytes]: of the whole spans, and of a short last one."""
+    panels = data.view(-1, grid.panel_bytes(cols))
+    size = grid.panel_bytes(grid.span)
+    whole, short = panels.tensor_split([panels.shape[1] // size * size], 1)
+    runs = whole.unflatten(1, (-1, size)), short[:, None]
+    return [spans for spans in runs if spans.shape[1:].numel()]
+
+
+def rows_of(values: Tensor, indices: Tensor | None) -> Tensor:
+    """From [panels, ..., 16, n] to [rows, all else]: every row, or those at `indices`."""
+    values = values.movedim(-2, 1)
+    if indices is None:
+        return values.flatten(2).flatten(0, 1)
+    return values[indices // PANEL, indices % PANEL].flatten(1)
+
+
+def scale_bytes(scales: Tensor, grid: Grid) -> Tensor:
+    """The numbers of headers as they are stored."""
+    if grid.exponent_scales:
+        return exponents_of(scales)
+    return scales.to(grid.scale_dtype)[..., None].view(torch.uint8).flatten(-2)
+
+
+def scale_values(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `scale_bytes`, for a grid's `scale_dtype`."""
+    if dtype is torch.uint8:
+        return powers_of(stored)
+    # The copy is aligned, which the data need not be.
+    return stored.clone(memory_format=torch.contiguous_format).view(dtype).float()
 
 
 def unpack(
     data: Tensor, grid: Grid, cols: int, indices: Tensor | None = None
 ) -> tuple[Tensor, Scales]:
     """The inverse of `pack`, padding included: every row, or those at `indices`."""
-    panels = data.view(-1, grid.panel_bytes(cols))
-    size = grid.panel_bytes(grid.span)
-    whole, short = panels.tensor_split([panels.shape[1] // size * size], 1)
-    runs = whole.unflatten(1, (-1, size)), short[:, None]
-    found = [_read_spans(spans, grid, indices) for spans in runs if spans.shape[1:].numel()]
+    found = [_read_spans(spans, grid, indices) for spans in split_spans(data, grid, cols)]
     codes, *numbers = found[0] if len(found) == 1 else map(_joined, *found)
     return codes, Scales(*numbers)
 
@@ -116,13 +150,6 @@ def exponents_of(scales: Tensor) -> Tensor:
 def _read_spans(spans: Tensor, grid: Grid, indices: Tensor | None) -> list[Tensor]:
     """Codes, then the fields of `Scales`, from bytes [panels, spans, bytes]."""
 
-    def rows_of(values: Tensor) -> Tensor:
-        """From [panels, ..., 16, n] to [rows, all else]."""
-        values = values.movedim(-2, 1)
-        if indices is None:
-            return values.flatten(2).flatten(0, 1)
-        return values[indices // PANEL, indices % PANEL].flatten(1)
-
     def both(values: Tensor) -> list[Tensor]:
         """Scales and minimums from [rows, n, 1 or 2, m]."""
         scales = values[:, :, 0].flatten(1)
@@ -132,11 +159,8 @@ def _read_spans(spans: Tensor, grid: Grid, indices: Tensor | None) -> list[Tenso
         ]
 
     kinds = 1 + grid.has_minimum
-    header = rows_of(spans[..., : grid.header_bytes].unflatten(-1, (kinds, PANEL, -1)))
-    if grid.exponent_scales:
-        header = powers_of(header)
-    else:  # The copy is aligned, which the data need not be.
-        header = header.clone(memory_format=torch.contiguous_format).view(torch.float16).float()
+    header = rows_of(spans[..., : grid.header_bytes].unflatten(-1, (kinds, PANEL, -1)), indices)
+    header = scale_values(header, grid.scale_dtype)
     numbers = both(header.unflatten(1, (-1, kinds, 1)))
 
     tiles = spans[..., grid.header_bytes :].unflatten(-1, (-1, grid.tile_bytes))
@@ -145,7 +169,7 @@ def _read_spans(spans: Tensor, grid: Grid, indices: Tensor | None) -> list[Tenso
         subs = _from_stream(streams, grid.sub_bits, indices).flatten(1) + grid.sub_lowest
         numbers += both(subs.float().unflatten(1, (-1, kinds, TILE // grid.block)))
 
-    lines = rows_of(tiles[..., grid.sub_bytes :].unflatten(-1, (-1, PANEL, WORD)))
+    lines = rows_of(tiles[..., grid.sub_bytes :].unflatten(-1, (-1, PANEL, WORD)), indices)
     sizes = [TILE * bits // 8 for bits in grid.planes]
     planes = lines.unflatten(1, (-1, sum(sizes))).split(sizes, -1)
     codes, *high = map(split_bits, planes, grid.planes, sizes)
@@ -172,10 +196,6 @@ def _joined(whole: Tensor, short: Tensor) -> Tensor:
     return torch.cat([whole, short], 1)
 
 
-def _repeated(numbers: Tensor, blocks: Tensor, grid: Grid) -> Tensor:
-    return numbers.repeat_interleave(grid.span // grid.block, 1)[:, : blocks.shape[1]]
-
-
 def _check(codes: Tensor, numbers: Scales, grid: Grid) -> None:
     (rows, cols), name = codes.shape, grid.ggml_type
     if codes.dtype is not torch.uint8 or (codes.numel() and int(codes.max()) >> grid.bits):
@@ -184,7 +204,7 @@ def _check(codes: Tensor, numbers: Scales, grid: Grid) -> None:
     if numbers.scales.shape != shape or numbers.minimums.shape != shape:
         raise FormatError(f"{rows} by {cols} codes of {name} take scales of shape {list(shape)}.")
     scales, minimums, *subs = numbers
-    stored = powers_of(exponents_of(scales)) if grid.exponent_scales else scales.half().float()
+    stored = scale_values(scale_bytes(scales, grid), grid.scale_dtype)
     is_exact = scales.isfinite() & (stored == scales) & minimums.isfinite()
     is_exact &= minimums == (minimums.half().float() if grid.has_minimum else 0)
     if not is_exact.all():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -74,7 +74,13 @@ class Layout:
     @cached_property
     def tile_rows(self) -> int:
         """How many rows are held unpacked at a time."""
-        return tile_rows(self.cols)
+        return round_up(tile_rows(self.cols), self.panel_rows)
+
+    @property
+    def for_new_values(self) -> Layout:
+        """Itself, unless its format has no quantizer."""
+        stand_in = self.format.stand_in
+        return self if stand_in is None else replace(self, format=stand_in)
 
     def whole_panels(self, start: int, stop: int) -> tuple[int, int]:
         """The rows of the panels that hold rows `start:stop`."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import torch
 
 from torch_tiers.errors import FormatError
@@ -9,6 +11,8 @@ from torch_tiers.quant.codecs.base import Codec, FixedScales, Loss
 from torch_tiers.quant.codecs.bitsandbytes import BitsandbytesCodec
 from torch_tiers.quant.codecs.floats import FloatCodec
 from torch_tiers.quant.codecs.grids import GridCodec
+from torch_tiers.quant.codecs.halves import HalvesCodec
+from torch_tiers.quant.codecs.imported import Fp8Codec, ImportedCodec, ScaledNvfp4Codec
 from torch_tiers.quant.codecs.moments import FIRST_MOMENT, SECOND_MOMENT
 
 __all__ = [
@@ -20,12 +24,27 @@ __all__ = [
     "GridCodec",
     "Loss",
     "find_format",
+    "in_halves",
     "register",
 ]
 
+_HALVES_NAME = re.compile(r"(\w+)\+(\w+)/([1-9][0-9]{0,8})")
+
+
+class _StoredFormats(dict[str, Codec]):
+    """It also gives the formats in halves, which are too many to list."""
+
+    def __missing__(self, name: str) -> Codec:
+        parts = _HALVES_NAME.fullmatch(name)
+        codec = parts and in_halves(self[parts[1]], self[parts[2]], int(parts[3]))
+        if codec is None:
+            raise KeyError(name)
+        return codec
+
+
 FORMATS: dict[str, Codec] = {}
 """Those that a caller may ask for."""
-STORED_FORMATS: dict[str, Codec] = {}
+STORED_FORMATS: dict[str, Codec] = _StoredFormats()
 """Those that a weight or a file may have."""
 FLOAT_FORMATS: dict[torch.dtype, Codec] = {}
 
@@ -41,11 +60,20 @@ def register(codec: Codec, *, selectable: bool = True) -> None:
         FLOAT_FORMATS.setdefault(codec.dtype, codec)
 
 
+def in_halves(first: Codec, second: Codec, half_rows: int) -> Codec | None:
+    """The format of a stack whose matrices have so many rows in each of two, if there is one."""
+    return HalvesCodec.of(first, second, half_rows, FORMATS["int8"])
+
+
 def find_format(name: object) -> Codec:
     """The format that a caller named."""
     if isinstance(name, str) and name.lower() in FORMATS:
         return FORMATS[name.lower()]
-    raise FormatError(f"{name!r} is not a format. Choose one of {', '.join(FORMATS)} or auto.")
+    is_imported = isinstance(name, str) and isinstance(
+        STORED_FORMATS.get(name.lower()), ImportedCodec
+    )
+    fault = "is only kept from a checkpoint that has it" if is_imported else "is not a format"
+    raise FormatError(f"{name!r} {fault}. Choose one of {', '.join(FORMATS)} or auto.")
 
 
 register(FloatCodec.of("fp32", torch.float32))
@@ -69,3 +97,12 @@ register(FloatCodec.of("fp64", torch.float64), selectable=False)
 register(BitsandbytesCodec.of("fp4"), selectable=False)
 register(FIRST_MOMENT, selectable=False)
 register(SECOND_MOMENT, selectable=False)
+# A stand-in has a small fraction of the error that the format itself has.
+for _name in (
+    *("q1_0", "q2_0", "tq1_0", "tq2_0", "iq1_s", "iq1_m"),
+    *("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"),
+):
+    register(ImportedCodec.of(_name, FORMATS["q6_k"]), selectable=False)
+register(ImportedCodec.of("nvfp4", FORMATS["int8"]), selectable=False)
+register(ScaledNvfp4Codec.of("nvfp4_scaled", FORMATS["int8"], is_in_ggml=False), selectable=False)
+register(Fp8Codec.of("fp8", FORMATS["int8"], is_in_ggml=False), selectable=False)

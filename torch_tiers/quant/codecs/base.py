@@ -86,17 +86,26 @@ class Codec(ABC):
     """The squared error over the squared norm, for normal weights. `auto` needs it to choose."""
     ggml_type: str | None = None
     """The GGUF type of the same values, if it has `from_ggml` and `to_ggml`."""
+    stand_in: Codec | None = None
+    """The format that takes new values, where this one has no quantizer and `encode` raises."""
 
     has_product: ClassVar[bool] = False
     """Without one it is decoded a tile at a time for every product, and the report says so."""
     can_calibrate: ClassVar[bool] = False
     """Whether it has `fix_scales`."""
     can_fuse: ClassVar[bool] = False
-    """Whether the native decoder program reads its bytes."""
+    """Whether the native decoder program reads its bytes, by `number`."""
+    file_version: ClassVar[int] = 2
+    """The first version of the stored file that could hold a format of this kind."""
 
     @property
     def packed(self) -> bool:
         return self.dtype is None
+
+    @property
+    def number(self) -> int:
+        """Its name in the native library, which is from then on ready for it."""
+        raise NotImplementedError(f"The native library does not know {self.name}.")
 
     @property
     def panel_rows(self) -> int:
@@ -130,7 +139,8 @@ class Codec(ABC):
     ) -> Tensor:
         """The rows at `indices`, which are flat and in range, of the matrix in `data`."""
         height, panels = self.panel_rows, data.view(-1, self.panel_bytes(cols))
-        out, step = data.new_empty((len(indices), cols), dtype=dtype), tile_rows(cols) // height
+        out = data.new_empty((len(indices), cols), dtype=dtype)
+        step = max(tile_rows(cols) // height, 1)
         for start in range(0, len(indices), step):
             wanted = indices[start : start + step]
             tile = out.new_empty(len(wanted), height, cols)
@@ -158,6 +168,14 @@ class Codec(ABC):
     def from_ggml(self, blocks: Tensor, cols: int) -> Tensor:
         """Whole panels with the very values of uint8 [rows, row_bytes] of `ggml_type`."""
         raise NotImplementedError(f"{self.name} is no type of ggml's.")
+
+    def ggml_row_bytes(self, cols: int) -> int:
+        """Of a row in `ggml_type`."""
+        raise NotImplementedError(f"{self.name} is no type of ggml's.")
+
+    def from_source(self, rows: Tensor, cols: int) -> Tensor:
+        """The same from rows as an importer gives them, which is as ggml has them if it does."""
+        return self.from_ggml(rows, cols)
 
     def to_ggml(self, data: Tensor, rows: int, cols: int) -> Tensor:
         """The inverse of `from_ggml`. Raises FormatError unless rows are whole blocks of ggml's."""

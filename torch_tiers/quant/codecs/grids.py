@@ -6,35 +6,26 @@ import torch
 from torch import Tensor
 
 from torch_tiers import kernels
-from torch_tiers.kernels import ggml, gpu, tiles
-from torch_tiers.kernels.layout import GRIDS, Grid, check_data
+from torch_tiers.kernels import codebook_blocks, codebook_tiles, ggml, gpu, library, tiles
+from torch_tiers.kernels.layout import ALL_GRIDS, GRIDS, CodebookGrid, Grid, check_data
 from torch_tiers.quant.codecs.base import Codec, FixedScales, Loss, Product
 
 
-class GridCodec(Codec):
-    has_product = can_calibrate = can_fuse = True
+class KernelCodec(Codec):
+    """A format that the kernels compute on, under the same name."""
 
-    @classmethod
-    def of(cls, name: str, for_tables: str | None = None, noise: float | None = None) -> GridCodec:
-        grid = GRIDS[name]
-        return cls(name, grid.bits, grid.block, None, for_tables, noise, grid.ggml_type)
+    has_product = can_fuse = True
 
     @property
-    def grid(self) -> Grid:
-        return GRIDS[self.name]
+    def number(self) -> int:
+        return library.format_number(self.name)
 
     @property
     def vector_cols(self) -> int:
-        return self.grid.span
+        return ALL_GRIDS[self.name].span
 
     def panel_bytes(self, cols: int) -> int:
         return kernels.panel_bytes(self.name, cols)
-
-    def encode(self, values: Tensor, loss: Loss) -> Tensor:
-        packed = kernels.quantize(values, self.name)
-        loss.squared_error += packed.squared_error
-        loss.squared_norm += packed.squared_norm
-        return packed.data
 
     def decode(self, data: Tensor, out: Tensor) -> None:
         kernels.Matrix(data, self.name, *out.shape).dequantize(out.dtype, out=out)
@@ -62,11 +53,45 @@ class GridCodec(Codec):
         return (kernels.Matrix if data.is_cpu else gpu.PackedMatrix)(data, self.name, rows, cols)
 
     def from_ggml(self, blocks: Tensor, cols: int) -> Tensor:
-        return tiles.pack(*ggml.read_blocks(blocks, self.grid, cols), self.grid)
+        grid = ALL_GRIDS[self.name]
+        if isinstance(grid, CodebookGrid):
+            return codebook_tiles.pack(codebook_blocks.read_blocks(blocks, grid, cols), grid)
+        return tiles.pack(*ggml.read_blocks(blocks, grid, cols), grid)
+
+    def ggml_row_bytes(self, cols: int) -> int:
+        grid = ALL_GRIDS[self.name]
+        if isinstance(grid, CodebookGrid):
+            return ggml.block_count(grid, cols) * codebook_blocks.block_bytes(grid)
+        return ggml.block_count(grid, cols) * ggml.block_bytes(grid)
 
     def to_ggml(self, data: Tensor, rows: int, cols: int) -> Tensor:
         check_data(data, self.name, rows, cols)
-        return ggml.write_blocks(*tiles.unpack(data, self.grid, cols), self.grid, cols)[:rows]
+        grid = ALL_GRIDS[self.name]
+        if isinstance(grid, CodebookGrid):
+            picks = codebook_tiles.unpack(data, grid, cols)
+            return codebook_blocks.write_blocks(picks, grid, cols)[:rows]
+        return ggml.write_blocks(*tiles.unpack(data, grid, cols), grid, cols)[:rows]
+
+
+class GridCodec(KernelCodec):
+    """One that has a quantizer."""
+
+    can_calibrate = True
+
+    @classmethod
+    def of(cls, name: str, for_tables: str | None = None, noise: float | None = None) -> GridCodec:
+        grid = GRIDS[name]
+        return cls(name, grid.bits, grid.block, None, for_tables, noise, grid.ggml_type)
+
+    @property
+    def grid(self) -> Grid:
+        return GRIDS[self.name]
+
+    def encode(self, values: Tensor, loss: Loss) -> Tensor:
+        packed = kernels.quantize(values, self.name)
+        loss.squared_error += packed.squared_error
+        loss.squared_norm += packed.squared_norm
+        return packed.data
 
     def pack(self, codes: Tensor, scales: Tensor, minimums: Tensor | None = None) -> Tensor:
         """Whole panels that hold exactly these uint8 codes [rows, cols] and numbers [rows, blocks].
