@@ -20,7 +20,7 @@
 namespace {
 
 struct Case {
-    int64_t format, rows, cols, nbytes, dtype, tokens, trial_count, reach;
+    int64_t format, rows, cols, nbytes, dtype, tokens, codebook_bytes, trial_count, reach;
     double emphasis;
 };
 
@@ -88,7 +88,15 @@ void run(int64_t kernel, const Case& c) {
     Buffer data(c.nbytes), x(c.tokens * c.cols * width), bias(c.rows * width);
     Buffer out(c.tokens * c.rows * width);
     tt_matrix matrix{data.data(), c.nbytes, c.format, c.rows, c.cols};
-    if (c.format >= TT_INT8) {
+    if (c.format > TT_MXFP4) {
+        Buffer codebook(c.codebook_bytes), values(c.rows * c.cols * width);
+        codebook.read();
+        data.read();
+        tt_unpack_call unpack{kernel, matrix, {values.data(), c.dtype, c.cols, 1}, nullptr, c.rows};
+        if (c.codebook_bytes) expect(tt_set_codebook(c.format, codebook.data(), c.codebook_bytes));
+        expect(tt_unpack(&unpack));
+        values.write();
+    } else if (c.format >= TT_INT8) {
         pack_and_unpack(kernel, c, matrix, width);
     } else {
         data.read();

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from imported_blocks import source_rows
 from kernel_oracles import (
     DTYPES,
     FORMATS,
@@ -22,18 +23,21 @@ from kernel_oracles import (
     assert_transposed_product,
     dense,
     matrix_of,
+    relative_error,
     transposed_product,
 )
 from program_oracle import CASES, make_case
 
 from torch_tiers import kernels
+from torch_tiers.kernels import codebooks
 from torch_tiers.kernels.block_search import Effort, effort_for
-from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS
+from torch_tiers.kernels.layout import ALL_GRIDS, DTYPE_NUMBERS, GRIDS, IMPORTED_GRIDS, CodebookGrid
+from torch_tiers.quant.codecs import STORED_FORMATS
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-NUMBERS = {"fp16": 1, "bf16": 2} | {name: grid.number for name, grid in GRIDS.items()}
+NUMBERS = {"fp16": 1, "bf16": 2} | {name: grid.number for name, grid in ALL_GRIDS.items()}
 
 
 def run(*command, **options):
@@ -69,7 +73,7 @@ def make_cases():
     dtypes = itertools.cycle(DTYPES)
     sizes = [*itertools.product(SHAPES, TOKENS), ((700, 500), 2), ((700, 500), 40)]
     others = [format for format in GRIDS if format not in FORMATS]
-    few = [((83, 305), tokens) for tokens in (1, 2, 3, 4, 13)]
+    few = [((83, 305), tokens) for tokens in (1, 2, 3, 4, 6, 13)]
     cases = *itertools.product(FORMATS, sizes), *itertools.product(others, few)
     for format, ((rows, cols), tokens) in cases:
         dtype = next(dtypes)
@@ -78,6 +82,10 @@ def make_cases():
         if tokens > 2:
             x[-1, -1], x[-2, :32] = torch.nan, 0
         yield weight, matrix_of(weight, format), x, bias
+    for format, tokens in itertools.product(IMPORTED_GRIDS, (1, 7)):
+        source, weight = source_rows(format, 19, 768)
+        matrix = kernels.Matrix(STORED_FORMATS[format].from_source(source, 768), format, 19, 768)
+        yield weight, matrix, torch.randn(tokens, 768), torch.randn(19)
 
 
 def check_programs(*command):
@@ -95,10 +103,13 @@ def check_driver(*command):
     for weight, matrix, x, bias in cases:
         sizes = *weight.shape, len(matrix.data)
         script += struct.pack("6q", NUMBERS[matrix.format], *sizes, DTYPE_NUMBERS[x.dtype], len(x))
-        effort = Effort(()) if matrix.format in PLAIN else effort_for(matrix.format, False)
+        grid, has_quantizer = ALL_GRIDS.get(matrix.format), matrix.format in GRIDS
+        codebook = codebooks.native_bytes(grid) if isinstance(grid, CodebookGrid) else b""
+        script += struct.pack("q", len(codebook))
+        effort = effort_for(matrix.format, False) if has_quantizer else Effort(())
         script += struct.pack("2qd", len(effort.trials), effort.reach, effort.emphasis)
         script += b"".join(struct.pack("2f", *trial) for trial in effort.trials)
-        script += raw(matrix.data if matrix.format in PLAIN else weight) + raw(x) + raw(bias)
+        script += codebook + raw(weight if has_quantizer else matrix.data) + raw(x) + raw(bias)
     names = run(*command).decode().split()
     for number, name in enumerate(names):
         results = io.BytesIO(run(*command, str(number), input=script))
@@ -106,13 +117,17 @@ def check_driver(*command):
             packed = matrix.format not in PLAIN
             if packed:
                 values = dense(matrix, x.dtype)
-                for expected in map(raw, (values, matrix.data, values[-1])):
+                parts = (values, matrix.data, values[-1]) if matrix.format in GRIDS else (values,)
+                for expected in map(raw, parts):
                     assert results.read(len(expected)) == expected
             data = bytearray(results.read(len(x) * bias.nbytes))
             y = torch.frombuffer(data, dtype=x.dtype).view(len(x), -1)
             finite = x.isfinite().all(1)
             assert y[~finite].isnan().all()
-            assert_product(y[finite], matrix, x[finite], bias, rounds=True)
+            if matrix.format == "fp8":  # Its small weights are rounded too.
+                assert relative_error(y, x @ dense(matrix).T + bias) < 0.01
+            else:
+                assert_product(y[finite], matrix, x[finite], bias, rounds=True)
             if packed and "scalar" not in (name, kernels.kernel_name()):
                 assert torch.equal(y[finite], matrix.linear(x[finite], bias))
             if packed:

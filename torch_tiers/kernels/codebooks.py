@@ -35,6 +35,12 @@ def levels_of(picks: Picks, grid: CodebookGrid) -> Tensor:
     return levels[found].flatten(1)
 
 
+def signed_levels(grid: CodebookGrid) -> Tensor:
+    """float32 [entries, width, 2]: each level without and with its sign bit."""
+    codes, levels = _codebook(grid, torch.device("cpu"))
+    return torch.stack([levels[codes], levels[codes | 1 << _code_bits(grid)]], -1)
+
+
 def native_bytes(grid: CodebookGrid) -> bytes:
     """The codebook as `tt_set_codebook` takes it."""
     codes, levels = _codebook(grid, torch.device("cpu"))

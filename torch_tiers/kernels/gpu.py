@@ -21,7 +21,7 @@ from torch import Tensor
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersWarning
 from torch_tiers.kernels import library, reference
-from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS, PANEL
+from torch_tiers.kernels.layout import ALL_GRIDS, DTYPE_NUMBERS, GRIDS, PANEL
 
 TILE_BYTES = 64 * MiB
 """The most of a weight that is held as floats at one time."""
@@ -42,7 +42,7 @@ def workspace_bytes(weights: int, *, is_ours: bool = True) -> int:
 
 def tile_rows(format: str, cols: int, dtype: torch.dtype, device: torch.device) -> int:
     """How many rows are unpacked at a time."""
-    is_plain = format in GRIDS and (dtype not in DTYPE_NUMBERS or _triton(device) is None)
+    is_plain = format in ALL_GRIDS and (dtype not in DTYPE_NUMBERS or _triton(device) is None)
     weights = TILE_BYTES // (_PLAIN_BYTES + dtype.itemsize if is_plain else dtype.itemsize)
     return max(weights // (cols * PANEL), 1) * PANEL
 
@@ -61,9 +61,11 @@ class PackedMatrix:
         self._data, self._format, self.rows, self.cols = data, format, rows, cols
         self.device = device = data.device
         self.device_type = device.type
-        triton = _triton(device) if format in GRIDS else None
+        triton = _triton(device) if format in ALL_GRIDS else None
         self._triton: Any = None
-        if triton is not None and not data.data_ptr() % math.gcd(GRIDS[format].tile_bytes, 8):
+        if triton is not None and format not in GRIDS:
+            self._triton = triton.imported_kernels_for(format, cols, device)
+        elif triton is not None and not data.data_ptr() % math.gcd(GRIDS[format].tile_bytes, 8):
             self._triton = triton.kernels_for(format, cols, device)
 
     def dequantize(self, out: Tensor) -> None:

@@ -12,12 +12,13 @@ from triton.runtime import driver
 from torch_tiers.errors import TiersError
 from torch_tiers.kernels import (
     reference,
+    triton_imported,
     triton_kernels,
     triton_products,
     triton_rounding,
     triton_tiles,
 )
-from torch_tiers.kernels.layout import GRIDS, PANEL, TILE
+from torch_tiers.kernels.layout import GRIDS, IMPORTED_GRIDS, PANEL, TILE
 
 _UNPACK_TILES = 4
 _ROUND_TILES = 16
@@ -75,18 +76,13 @@ class Launcher:
             self._build[programs, depth, 1](*arguments, *self._constants, stream=stream)
 
 
-class Kernels:
-    """The kernels for matrices of one format and width, on one device. Callers check the sizes."""
+class _FloatKernels:
+    """The kernels that turn the weights of one format and width into floats, on one device."""
 
-    def __init__(self, format: str, cols: int, index: int) -> None:
+    def __init__(self, grid: object, table: Tensor | None, cols: int, index: int) -> None:
+        self._grid, self._table = grid, table
         self._cols, self._tiles, self._index = cols, -(-cols // TILE), index
-        self._grid = triton_tiles.constants_of(grid := GRIDS[format])
-        self._is_bare = grid.bits == 4 and not (grid.has_minimum or grid.sub_bits or grid.table)
-        self._is_turing = is_turing(index)
         self._launchers: dict[object, Launcher] = {}
-
-    def tiling(self, tokens: int, dtype: torch.dtype) -> Tiling:
-        return tiling_for(tokens, TERMS[dtype], self._is_bare)
 
     def unpack(self, data: Tensor, rows: int, indices: Tensor | None, out: Tensor) -> None:
         """Fills a contiguous `out` with the first rows, or with those at int64 `indices`."""
@@ -95,7 +91,68 @@ class Kernels:
             key, triton_kernels.unpack_kernel, self._grid, _UNPACK_TILES
         )
         programs = -(-len(out) // PANEL) * -(-self._tiles // _UNPACK_TILES)
-        launcher.launch(programs, data, indices, out, rows, len(out))
+        launcher.launch(programs, data, self._table, indices, out, rows, len(out))
+
+    def _by_floats(self, data: Tensor, x: Tensor, ends: Tensor | None, out: Tensor) -> None:
+        """Without `ends` there is one matrix, for all tokens."""
+        (tokens, rows), count = out.shape, 1 if ends is None else len(ends)
+        tiles = 4 // x.element_size()  # float32 has no tensor core, and fills the registers.
+        key, sizes = ("grouped", x.dtype, ends is None), (tiles, _GROUPED_TOKENS, _GROUPED_ROWS)
+        launcher = self._launchers.get(key) or self._add(
+            key, triton_kernels.grouped_kernel, self._grid, *sizes, num_warps=8, maxnreg=255
+        )
+        programs = count * -(-rows // _GROUPED_ROWS)
+        launcher.launch(programs, data, self._table, x, ends, out, rows, tokens)
+
+    def _add(self, key: object, kernel: Any, *constants: object, **options: int) -> Launcher:
+        launcher = Launcher(kernel, self._index, self._cols, *constants, **options)
+        return self._launchers.setdefault(key, launcher)
+
+
+class ImportedKernels(_FloatKernels):
+    """As `Kernels`, for a format without a quantizer. Its weights become floats in registers."""
+
+    def __init__(self, format: str, cols: int, device: torch.device) -> None:
+        grid = IMPORTED_GRIDS[format]
+        constants, table = (
+            triton_imported.constants_of(grid),
+            triton_imported.table_on(grid, device),
+        )
+        super().__init__(constants, table, cols, index_of(device))
+
+    def multiply(
+        self,
+        data: Tensor,
+        rows: int,
+        x: Tensor,
+        tokens: int,
+        bias: Tensor | None,
+        out: Tensor,
+        out_stride: int,
+    ) -> None:
+        target = out.as_strided((tokens, rows), (out_stride, 1))
+        self._by_floats(
+            data, x, None, result := target if out_stride == rows else x.new_empty(tokens, rows)
+        )
+        if result is not target:
+            target.copy_(result)
+        if bias is not None:
+            target.add_(bias.detach())
+
+    def grouped(self, data: Tensor, x: Tensor, ends: Tensor, out: Tensor) -> None:
+        self._by_floats(data, x, ends, out.zero_())
+
+
+class Kernels(_FloatKernels):
+    """The kernels for matrices of one format and width, on one device. Callers check the sizes."""
+
+    def __init__(self, format: str, cols: int, index: int) -> None:
+        super().__init__(triton_tiles.constants_of(grid := GRIDS[format]), None, cols, index)
+        self._is_bare = grid.bits == 4 and not (grid.has_minimum or grid.sub_bits or grid.table)
+        self._is_turing = is_turing(index)
+
+    def tiling(self, tokens: int, dtype: torch.dtype) -> Tiling:
+        return tiling_for(tokens, TERMS[dtype], self._is_bare)
 
     def multiply(
         self,
@@ -132,12 +189,7 @@ class Kernels:
                 panels * tokens, data, records, None, ends, out, rows, tokens, rows, count
             )
             return
-        tiles = 4 // x.element_size()  # float32 has no tensor core, and fills the registers.
-        key, sizes = ("grouped", x.dtype, 0), (tiles, _GROUPED_TOKENS, _GROUPED_ROWS)
-        launcher = self._launchers.get(key) or self._add(
-            key, triton_kernels.grouped_kernel, self._grid, *sizes, num_warps=8, maxnreg=255
-        )
-        launcher.launch(count * -(-rows // _GROUPED_ROWS), data, x, ends, out.zero_(), rows, tokens)
+        self._by_floats(data, x, ends, out.zero_())
 
     def _rounded(self, x: Tensor, tokens: int, group: int) -> Tensor:
         key, terms, padded = ("round", x.dtype, group), TERMS[x.dtype], tokens + -tokens % group
@@ -160,14 +212,43 @@ class Kernels:
         options = {"num_warps": warps, "maxnreg": tiling.registers}
         return self._add(key, kernel, *shared, *sizes, self._is_turing, **options)
 
-    def _add(self, key: object, kernel: Any, *constants: object, **options: int) -> Launcher:
-        launcher = Launcher(kernel, self._index, self._cols, *constants, **options)
-        return self._launchers.setdefault(key, launcher)
-
 
 @functools.cache
 def kernels_for(format: str, cols: int, device: torch.device) -> Kernels:
     return Kernels(format, cols, index_of(device))
+
+
+@functools.cache
+def imported_kernels_for(format: str, cols: int, device: torch.device) -> ImportedKernels:
+    _try_out_imported(format, device)
+    return ImportedKernels(format, cols, device)
+
+
+@functools.cache
+def _try_out_imported(format: str, device: torch.device) -> None:
+    """Raises if a product in this format differs from plain torch's."""
+    grid = IMPORTED_GRIDS[format]
+    data, x, wanted = _trial(format, grid.panel_bytes(grid.span), grid.span)
+    x, out = x.to(device, torch.float16), wanted.new_zeros(wanted.shape).to(device, torch.float16)
+    kernels = ImportedKernels(format, grid.span, device)
+    kernels.multiply(data.to(device), PANEL, x, len(x), None, out, PANEL)
+    if not _is_near(out, wanted):
+        raise TiersError(
+            f"On {device}, Triton's product in {format} differs from that of plain torch. Set "
+            "TORCH_TIERS_KERNEL=reference to use plain torch."
+        )
+
+
+def _trial(format: str, nbytes: int, cols: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A panel, eight tokens, and their product in plain torch."""
+    data = (torch.arange(nbytes, device="cpu") * 37 % 61).to(torch.uint8)  # Its scales are finite.
+    x = torch.arange(8 * cols, dtype=torch.float32, device="cpu").sin().view(8, cols)
+    reference.dequantize(data, format, weight := x.new_empty(PANEL, cols))
+    return data, x, (x[:, None] * weight).sum(-1)
+
+
+def _is_near(found: Tensor, wanted: Tensor) -> bool:
+    return bool((found.cpu() - wanted).norm() < 0.02 * wanted.norm())
 
 
 def is_turing(index: int) -> bool:
@@ -181,13 +262,10 @@ def index_of(device: torch.device) -> int:
 
 def try_out(device: torch.device) -> None:
     """Raises whatever keeps Triton from running, or if its products differ from plain torch's."""
-    codes = torch.arange(GRIDS["q4"].panel_bytes(TILE), device="cpu") * 37 % 61
-    data = codes.to(torch.uint8)  # As halves, these bytes are finite scales.
-    x = torch.arange(8 * TILE, dtype=torch.float32, device="cpu").sin().view(8, TILE)
-    reference.linear(data, "q4", x, None, wanted := x.new_empty(8, PANEL))
+    data, x, wanted = _trial("q4", GRIDS["q4"].panel_bytes(TILE), TILE)
     data, x = data.to(device), x.to(device, torch.float16)
     for tokens in (1, 1, 8):  # The second launch of a build takes another way than the first.
         out = x.new_zeros(tokens, PANEL)
         kernels_for("q4", TILE, device).multiply(data, PANEL, x, tokens, None, out, PANEL)
-        if not (out.cpu() - wanted[:tokens]).norm() < 0.02 * wanted[:tokens].norm():
+        if not _is_near(out, wanted[:tokens]):
             raise TiersError("its product differs from that of plain torch")

@@ -33,7 +33,7 @@ from torch_tiers.fusion.program import Program
 from torch_tiers.kernels import gpu_ops
 from torch_tiers.kernels.decoder import ABSENT, NONE, Buffer, Code, Function, Op, Span
 from torch_tiers.kernels.gpu_ops import Area, Queries, Recurrence, RowCode, RowOp, power_of_two
-from torch_tiers.kernels.layout import DTYPE_NUMBERS, TILE
+from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS, TILE
 from torch_tiers.quant.tensor import whole_weight
 
 _LARGE_BYTES = MiB
@@ -97,7 +97,7 @@ class Lowering:
             return None
         (slot,) = embedding.program(embedding.module).slots
         weight = whole_weight(slot.table[slot.name])
-        if weight is None or not weight.layout.format.can_fuse:
+        if weight is None or weight.layout.format.name not in GRIDS:
             return None
         if (table := matrix_of(slot, self._device)).data is None:
             return None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torch_tiers.fusion.pattern import require
 from torch_tiers.fusion.program import Slot
-from torch_tiers.kernels.layout import DTYPE_NUMBERS
+from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS
 from torch_tiers.quant.tensor import WeightTensor, whole_weight
 from torch_tiers.quant.weight import Weight
 
@@ -62,7 +62,7 @@ def _stored(slot: Slot, tensor: Tensor) -> Matrix:
     require(weight, "a weight is a view of another")
     assert weight is not None
     layout, codec, data = weight.layout, weight.layout.format, weight.blob.resident
-    require(codec.can_fuse or codec.dtype in DTYPE_NUMBERS, f"no program reads {codec.name}")
+    require(codec.name in GRIDS or codec.dtype in DTYPE_NUMBERS, f"no program reads {codec.name}")
     form = layout.rows, layout.cols, layout.transposed
     is_vector = slot.rows == 1 and not slot.is_matrix and not layout.transposed
     require(is_vector or form == (slot.rows, slot.cols, slot.is_transposed), _OTHER_SHAPE)
