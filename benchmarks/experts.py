@@ -11,6 +11,7 @@ import itertools
 import json
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -54,6 +55,11 @@ def prompts(name):
     return (tokenizer(text, return_tensors="pt").input_ids for text in texts)
 
 
+def largest_file(folder):
+    """A folder that `tt.save` wrote is read in place."""
+    return str(max(Path(folder).iterdir(), key=lambda path: path.stat().st_size))
+
+
 def answers(name, ram_mib, tokens):
     options = {"format": "q4", "ram": ram_mib and ram_mib * MiB, "context": CONTEXT}
     planned, inputs = tt.plan(name, **options).tokens_per_s, prompts(name)
@@ -73,7 +79,7 @@ def answers(name, ram_mib, tokens):
             "planned": planned,
             "on_disk": report.disk_bytes,
             "ids": ids[0].tolist(),
-            "path": report.notes["cache"]["path"],
+            "path": report.notes.get("cache", {}).get("path") or largest_file(name),
         }
 
 

@@ -22,7 +22,7 @@ find_package(Threads REQUIRED)
 
 add_library(kernels OBJECT abi.cpp dispatch.cpp products.cpp threads.cpp workers.cpp
             reader.cpp program/abi.cpp program/experts.cpp program/latent.cpp program/mixers.cpp
-            program/routers.cpp program/run.cpp isa/scalar.cpp)
+            program/routers.cpp program/run.cpp patches.cpp isa/scalar.cpp)
 # A multiply is fused with an add only where the source says so: results must not vary by path.
 target_compile_options(kernels PRIVATE -ffp-contract=off -fno-fast-math -fno-strict-aliasing
                                        -fno-exceptions -fno-rtti -Wall -Wextra)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers._base.units import MiB, format_size, round_up
-from torch_tiers.errors import BudgetError
+from torch_tiers.errors import BudgetError, option, worded
 from torch_tiers.storage.direct import BLOCK_BYTES, DirectFile
 from torch_tiers.storage.extent import Extent
 from torch_tiers.storage.failures import failing_to
@@ -75,8 +75,9 @@ class Scratch:
             needed_bytes = self.used_bytes + round_up(nbytes, BLOCK_BYTES)
             if self.limit_bytes is not None and needed_bytes > self.limit_bytes:
                 raise BudgetError(
-                    f"disk={format_size(self.limit_bytes)} is too small: the scratch space in "
-                    f"{self.folder} needs at least {format_size(needed_bytes)}. Raise disk or ram.",
+                    f"{worded('disk=', '--disk ')}{format_size(self.limit_bytes)} is too small: "
+                    f"the scratch space in {self.folder} needs at least "
+                    f"{format_size(needed_bytes)}. Raise {option('disk')} or {option('ram')}.",
                     needed_bytes,
                 )
             if self._blocks is None or (file := self._blocks.own_file()) is None:

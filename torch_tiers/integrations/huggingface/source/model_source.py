@@ -18,7 +18,7 @@ from torch_tiers._base.text import read_json
 from torch_tiers.checkpoints.importers import PACKED, Importer, Quantization, find_importer
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.checkpoints.state_dicts import file_versions, shard_files
-from torch_tiers.errors import StorageError, TiersError
+from torch_tiers.errors import StorageError, TiersError, option
 from torch_tiers.integrations.huggingface.source import file_names
 from torch_tiers.integrations.huggingface.source.gguf_file import GgufRepository, open_model
 from torch_tiers.integrations.huggingface.source.repository import (
@@ -337,7 +337,8 @@ def _gguf_config(file: GgufRepository, overrides: dict[str, Any]) -> tuple[Any, 
 
 def untrusted(name: str) -> StorageError:
     return StorageError(
-        f"{name} needs to run its own Python code. Read it, then pass trust_remote_code=True."
+        f"{name} needs to run its own Python code. Read it, then pass "
+        f"{option('trust_remote_code', True)}."
     )
 
 
