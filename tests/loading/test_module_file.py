@@ -176,7 +176,8 @@ _PEAKS = """
     from torch import nn
 
     warnings.simplefilter("error", tt.TiersWarning)
-    tt.load
+    # A budget leaves out the code that torch imports for the first op on a tensor subclass.
+    tt.offload(nn.Linear(64, 64), ram="1GiB")(torch.ones(64))
 
     def work(path, format):
         with torch.device("meta"):
