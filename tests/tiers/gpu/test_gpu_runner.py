@@ -70,6 +70,24 @@ def test_packed_pages_are_those_of_plain_torch(rig, kv_format, width, tmp_path):
 
 
 @SLOW
+def test_a_delta_net_has_the_same_bits_alone_in_a_prompt_and_in_a_tree(rig, tmp_path):
+    model, plain = load("qwen3_5", tmp_path)
+    passes, prompt, path = Passes(model), TOKENS[:9], TOKENS[9:14]
+    alone = passes.feed(first := passes.sequence(prompt), path)
+    assert error(alone, plain_logits(plain, prompt + path, 5)) < 2e-4
+    sequence, other, parents = passes.sequence(prompt), passes.sequence(prompt), [-1, 0, 0, 2]
+    start = Rows(sequence, [path[0], 5], 2, parents[:2], tree_rows=4)
+    assert passes.run(Rows(other, path[:2], 2), start)[:3].equal(alone[[0, 1, 0]])
+    assert passes.run(Rows(sequence, path[1:3], 2, parents, 2, 4)).equal(alone[1:3])
+    passes.accept(Rows(sequence, [path[0], 5, *path[1:3]], 4, parents), 3)
+    assert passes.run(Rows(sequence, path[3:4]), Rows(other, path[2:3])).equal(alone[[3, 2]])
+    passes.runners.settle(first)
+    with torch.no_grad():
+        last = passes.runners.module.run([Rows(first, [7])])
+    assert error(last, plain_logits(plain, [*prompt, *path, 7], 1)) < 2e-4
+
+
+@SLOW
 def test_adapters_count_as_they_are_switched(rig, tmp_path):
     peft = pytest.importorskip("peft")
     model, plain = load("llama", tmp_path)
@@ -125,6 +143,22 @@ def test_generate_gives_the_tokens_of_transformers_loop(rig, is_sampled, tmp_pat
     assert all(each.device == ids.device for each in ours.scores or ())
     keys = (each.past_key_values.layers[1].keys.cpu().flatten(1) for each in (ours, theirs))
     assert error(*keys) < 1e-4
+
+
+@SLOW
+def test_a_padded_batch_and_its_next_turn_give_transformers_tokens(rig, tmp_path):
+    model, plain = load("llama", tmp_path, settings={"num_hidden_layers": 1}, prompt_cache=True)
+    ids = torch.tensor([TOKENS[:70], [0] * 3 + TOKENS[100:167]])
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True}
+    for _ in range(2):
+        ours = model.generate(
+            ids.to(rig.device), attention_mask=(ids > 0).to(rig.device), **options
+        )
+        ids = plain.generate(ids, attention_mask=ids > 0, **options).sequences
+        assert ours.sequences.cpu().equal(ids)
+        assert ours.past_key_values.get_seq_length() == ids.shape[1] - 1
+    note = tt.report(model).notes["engine"]
+    assert note["runner"] == "triton" and note["reused_tokens"] >= 137
 
 
 @SLOW
