@@ -79,7 +79,7 @@ def plan_encoders(
     if not planned:
         return planned, keywords
     taken_bytes = sum(each.ram_bytes for each in planned.values())
-    rest = keywords | {"ram": max(ram_bytes - taken_bytes, 1)}
+    rest: dict[str, Any] = keywords | {"ram": max(ram_bytes - taken_bytes, 1)}
     if "disk" in keywords:
         disk_bytes = BudgetOptions(disk=keywords["disk"]).resolve().disk_bytes or 0
         rest["disk"] = max(disk_bytes - sum(each.file_bytes for each in planned.values()), 0)

@@ -39,7 +39,7 @@ def check_schema(schema: Any) -> None:
     check_size(json.dumps(schema, ensure_ascii=False, separators=(",", ":")), "schema")
     # The lexer has a state for each remainder, and `allOf` can multiply two moduli.
     steps = (each.get("multipleOf") for each in objects)
-    moduli = [_digits(step) for step in steps if type(step) in (int, float)]
+    moduli = [_digits(step) for step in steps if isinstance(step, (int, float))]
     if math.lcm(*moduli) > MOST_REMAINDERS:
         raise GrammarError(
             f"The digits of the schema's multipleOf values have a common multiple over "
@@ -80,7 +80,7 @@ def _digits(step: float) -> int:
     """25 for 0.25."""
     if not 0 < step < math.inf:
         raise GrammarError(f"multipleOf must be a number above 0, not {step}.")
-    exact = Decimal(str(step))
+    exact = Decimal(str(+step))  # JSON's true is an int here.
     return int(exact.scaleb(max(-int(exact.as_tuple().exponent), 0)))
 
 

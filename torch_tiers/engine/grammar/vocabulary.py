@@ -20,12 +20,13 @@ class Vocabulary:
     """It encodes with the tokenizer itself. llguidance's own copy would take 100 MiB more."""
 
     def __init__(self, tokenizer: Any, end_tokens: Collection[int]) -> None:
-        self._backend = backend = getattr(tokenizer, "backend_tokenizer", None)
+        backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is None or (spell := _spelling(backend)) is None or not end_tokens:
             raise GrammarError(
                 "Constrained output needs an end token, and a tokenizer that is byte-level BPE or "
                 "SentencePiece. This model has not both. Ask for the form in the prompt."
             )
+        self._backend: Any = backend
         self.end_tokens = sorted(end_tokens)
         self._spell, self._added = spell, backend.get_added_tokens_decoder()
         self.controls = {
