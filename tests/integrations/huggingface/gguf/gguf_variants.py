@@ -41,6 +41,13 @@ KEPT_CONFIGS = {
     "ministral ramp": _rotating("ministral3", yarn(truncate=False, beta_fast=2.0, **_HEAT)),
     "ministral plain": _rotating("ministral3", _PLAIN | _HEAT),
     "gemma yarn": _gemma(yarn(), _PLAIN),
+    "deepseek mscale": _rotating("deepseek_v3", yarn(mscale=1.0, mscale_all_dim=1.0)),
+    "deepseek without a rank": ("deepseek_v2", {"q_lora_rank": None}),
+    "granite with groups": ("granite4", {"mamba_n_groups": 2, "position_embedding_type": "rope"}),
+    "granite mixture without mamba": (
+        "granite4",
+        {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"},
+    ),
     "idle window": ("phi3", {"sliding_window": 1024}),
 }
 REFUSED_CONFIGS = {
@@ -53,6 +60,17 @@ REFUSED_CONFIGS = {
     "sliding_window=9": ("phi3", {"sliding_window": 9}),
     "sliding_window=10": ("llama", {"sliding_window": 10}),
     "is_causal": ("llama", {"is_causal": False}),
+    "topk_method": (
+        "deepseek_v2",
+        {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1},
+    ),
+    "rope_interleave": ("deepseek_v3", {"rope_interleave": False}),
+    "no_rope_layers": ("smollm3", {"no_rope_layers": [0, 1, 1, 1]}),
+    "use_qk_norm": ("llama4", {"use_qk_norm": False}),
+    "query_pre_attn_scalar": ("gemma2", {"query_pre_attn_scalar": 48}),
+    "routed_scaling_factor": ("lfm2_moe", {"routed_scaling_factor": 2.0}),
+    "layers_block_type": ("nemotron_h_moe", {"hybrid_override_pattern": "-*E"}),
+    "positions of deepseek2": _rotating("deepseek_v3", yarn()),
     "qkv_bias": ("qwen2_moe", {"qkv_bias": False}),
     "norm_topk_prob": ("qwen3_moe", {"norm_topk_prob": False}),
 }

@@ -8,7 +8,7 @@ import pytest
 from gguf_subjects import VOCAB, distance, exported, logits, rewritten
 
 import torch_tiers as tt
-from torch_tiers.errors import FormatError
+from torch_tiers.errors import FormatError, TiersError
 from torch_tiers.integrations.huggingface.source.model_source import Source
 
 SIGHT = {name: np.ones((8, 8), np.float32) for name in ("v.blk.0.attn_q.weight", "mm.0.weight")}
@@ -109,6 +109,12 @@ def test_an_older_deepseek_has_one_matrix_for_its_keys_and_values(tmp_path):
 def test_a_key_that_would_not_be_obeyed_is_refused_by_name(qwen, tmp_path, key, value):
     with pytest.raises(FormatError, match=key.removesuffix("version")):
         tt.plan(rewritten(qwen / "qwen3.gguf", tmp_path / "a.gguf", {key: value}))
+
+
+def test_a_weight_of_whole_numbers_is_refused(qwen, tmp_path):
+    whole = lambda name, data: data.astype(np.int32) if "attn_k." in name else data  # noqa: E731
+    with pytest.raises(TiersError, match=r"attn_k.*I32"):
+        tt.plan(rewritten(qwen / "qwen3.gguf", tmp_path / "a.gguf", change=whole))
 
 
 def test_a_key_that_asks_for_nothing_is_taken(qwen, tmp_path):

@@ -105,6 +105,9 @@ class GgufModel:
         }
 
     def _read(self, link: Link, checkpoint: GgufCheckpoint) -> LazyTensor:
+        for name in link.names:
+            if ((type := checkpoint.tensors[name].type).name == "I32") != link.is_integer:
+                raise damaged(checkpoint.paths[0], f"{name} cannot be of the type {type.name}")
         try:
             return link.read(checkpoint)
         except (RuntimeError, IndexError) as error:

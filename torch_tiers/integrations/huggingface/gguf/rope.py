@@ -114,11 +114,13 @@ def write_rope(
     # llama.cpp's own YaRN has one ramp, whatever the file says.
     ramp = rope.get("beta_fast") or 32, rope.get("beta_slow") or 1, rope.get("truncate", True)
     is_own_ramp = kind == "yarn" and ramp != (32, 1, True)
+    # That is how a file's factors are read where they are not Llama 3's.
+    is_fixed = kind == "longrope" and rope["long_factor"] == rope["short_factor"]
     scaling: dict[str, Any] = {}
     tensors = {}
     if kind == "linear":
         scaling = {"type": kind, "factor": factor}
-    elif kind == "llama3" or (is_own_ramp and takes_factors):
+    elif kind == "llama3" or ((is_own_ramp or is_fixed) and takes_factors):
         tensors[FACTORS] = (_unscaled(theta, 2 * len(scaled)) / scaled).float()
     elif kind == "longrope":
         scaling = {"type": kind, "original_context_length": original}

@@ -46,6 +46,11 @@ _DEEPSEEK_V3 = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+",
 )
+# As llama.cpp has it, which does not cut a word where a capital follows a small letter.
+_KIMI = (
+    r"\p{Han}+|[^\r\n\p{L}\p{N}]?[\p{L}&&\P{Han}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _WHOLE = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED
 _LONGEST_MERGED = 256
 
@@ -84,7 +89,7 @@ def splittings() -> dict[str, Splitting]:
         "inkling2": Splitting((known["gpt-4o"],), True),
         "deepseek-v3": Splitting(_DEEPSEEK_V3),
         "deepseek-llm": Splitting(_DEEPSEEK_V2),
-        "kimi-k2": Splitting((r"\p{Han}+", known["gpt-4o"].replace(r"[\r\n/]*", r"[\r\n]*"))),
+        "kimi-k2": Splitting((_KIMI,)),
         "default": Splitting((r"[\p{P}$+<=>^~|]+", _WORDS, r"\p{N}+", "[0-9]{3}")),
     }
     return {name: splitting for names, splitting in groups.items() for name in names.split()}

@@ -53,7 +53,11 @@ _LOOP = {
     "loop_gate_rank": "loop.gate_rank",
 }
 # A layer without a window has its kernels by lag, the latest position first.
-_BY_LAG = {"transposed": True, "to_model": lambda x: x.flip(-1), "to_file": lambda x: x.flip(0)}
+_BY_LAG: dict[str, Any] = {
+    "transposed": True,
+    "to_model": lambda x: x.flip(-1),
+    "to_file": lambda x: x.flip(0),
+}
 
 
 def _attention() -> Links:

@@ -80,6 +80,12 @@ def _read_llama4(keys: ModelKeys, fields: Fields) -> Fields:
     }
 
 
+def _one_set_of_factors(config: Any) -> Fields:
+    rope = config.rope_parameters
+    same = {"long_factor": rope["short_factor"]} if "short_factor" in rope else {}
+    return {"rope_parameters": rope | same}
+
+
 LLAMA = Architecture(
     "llama",
     "llama",
@@ -131,6 +137,7 @@ ROWS = (
         assumed=SILU | {"attn_temperature_tuning": True, "floor_scale": 8192, "attn_scale": 0.1},
         read=_read_llama4,
         idle_settings=("no_rope_layer_interval",),
-        rope_types=("default", "llama3"),
+        required=_one_set_of_factors,
+        rope_types=("default", "llama3", "longrope"),
     ),
 )
