@@ -133,11 +133,10 @@ def _loop(call: GenerateCall, prompts: Tensor, config: Any, options: dict[str, A
             tokens = call.next_column()
         else:
             logits = call.logits(ids.tensor)
-            if is_detailed:  # It may be a view of many more.
-                logits = logits.to(prompts.device, copy=True)
+            logits = logits.clone() if is_detailed else logits  # It may be a view of many more.
             tokens = sampler.choose(logits, ids.length, ids.tensor)
         if raw_logits is not None:
-            raw_logits += (logits,)
+            raw_logits += (logits.to(prompts.device),)
         if scores is not None:
             scores += (sampler.scores,)
         if pad is not None and any(is_finished):

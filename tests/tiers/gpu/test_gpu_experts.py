@@ -82,9 +82,11 @@ def test_resident_experts_are_not_unpacked_and_a_token_never_waits(rig, source, 
     logits = decode()
     assert waits == (rig.machine and rig.machine.waits)
     assert_close(logits, expected[:, -2:])
-    model.generate(IDS[:, :2].to(rig.device), max_new_tokens=3, do_sample=False)
     # One expert's two matrices take 384 KiB as floats.
-    assert rig.peak_bytes < 384 * 1024 and not tt.report(model).fallbacks
+    assert rig.peak_bytes < 384 * 1024
+    model.generate(IDS[:, :2].to(rig.device), max_new_tokens=3, do_sample=False)
+    pages_bytes = 2 * 512 * 1024  # The GPU runner opens a page for each layer.
+    assert rig.peak_bytes < 384 * 1024 + pages_bytes and not tt.report(model).fallbacks
 
 
 def test_the_cpu_multiplies_the_experts_in_ram_and_a_long_prompt_sends_them(

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from runner_subjects import TOKENS, Passes, error, load, plain_logits
+from transformers.cache_utils import LinearAttentionLayer
 
 import torch_tiers as tt
 from torch_tiers.engine.sequence import Rows
@@ -71,6 +72,8 @@ def test_packed_pages_are_those_of_plain_torch(rig, kv_format, width, tmp_path):
 
 @SLOW
 def test_a_delta_net_has_the_same_bits_alone_in_a_prompt_and_in_a_tree(rig, tmp_path):
+    if not hasattr(LinearAttentionLayer(), "cumulative_length_linear"):
+        pytest.skip("no delta net is fused on transformers 5.17")
     model, plain = load("qwen3_5", tmp_path)
     passes, prompt, path = Passes(model), TOKENS[:9], TOKENS[9:14]
     alone = passes.feed(first := passes.sequence(prompt), path)

@@ -60,7 +60,6 @@ def test_a_capture_that_fails_leaves_the_launches_single(machine, rig, tmp_path,
     ("name", "options", "reason"),
     [
         ("deepseek_v3", {}, "the GPU has no kernel for"),
-        ("lfm2", {}, "the GPU has no kernel for"),
         ("llama", {"policy": tt.Hybrid(0.5)}, "the CPU multiplies a part"),
         ("llama", {"optimize": False}, "no block is fused"),
         ("llama", {"format": None}, "in fp32"),

@@ -121,8 +121,7 @@ class GpuTable:
             require(
                 fits and state.is_contiguous(), "the cache holds another shape, dtype or device"
             )
-        if (count := getattr(layer, "cumulative_length_linear", None)) is not None:
-            self._commits.append(count.add_)
+        self._commits.append(layer.cumulative_length_linear.add_)
         size = self.rows, 2 * (net.mixed_cols + net.heads)
         return [*states, torch.empty(size, dtype=torch.float32, device=self._device)]
 
