@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 from starlette.responses import Response
@@ -56,14 +56,16 @@ class _Message(Part):
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: Many[_Call] | None = None
+    # Other providers' ways to give a call and to have a message continued.
     function_call: None = None
+    prefix: Literal[False] | None = None
 
     def plain(self) -> Json:
         parts = [
             each.text if isinstance(each, _Text) else each.image_url.url for each in self.content
         ]
         role = "system" if self.role == "developer" else self.role
-        rest = self.model_dump(exclude_none=True, exclude={"content"})
+        rest = self.model_dump(exclude_none=True, exclude={"content", "prefix"})
         return rest | {"role": role, "content": fields.joined(parts)}
 
 
@@ -86,7 +88,7 @@ class Request(choices.ChoicesRequest):
     tools: Many[_Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
-    documents: Many[dict[str, str | int]] = Field(default_factory=list)
+    documents: Many[dict[str, Any]] = Field(default_factory=list)
     logprobs: bool = False
     top_logprobs: fields.Alternatives = 0
     reasoning_effort: str | None = None
@@ -100,7 +102,7 @@ class Request(choices.ChoicesRequest):
             raise Refusal(400, message, param="add_generation_prompt")
         choice, name = self.tool_choice, None
         if isinstance(choice, _Tool):
-            choice, name = "required", choice.function.name
+            name, choice = choice.function.name, "required"
         tools = [each.model_dump(exclude_none=True) for each in self.tools if choice != "none"]
         chat = Chat(
             [each.plain() for each in self.messages],
