@@ -181,7 +181,8 @@ def token_places(layout: KvLayout) -> list[int]:
     element = max(pages.row_bytes // pages.padded, 1)
     # A section has so many runs of bytes for each token, and each such run for all tokens in turn.
     sections = (pages.row_bytes // element, element), (1, pages.row_bytes), (2 * pages.scales, 2)
-    places, steps, start = [], [], 0
+    places: list[int] = []
+    steps, start = [], 0
     for runs, nbytes in *sections, (len(layout.exact), size):
         for _ in range(runs):
             places += range(start, start + nbytes)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_tiers.engine.room import Room
+from torch_tiers.engine.rotation import angle_positions
 from torch_tiers.engine.sequence import Sequence
 from torch_tiers.fusion.ends import BlockInputs, Rotary
 from torch_tiers.fusion.positions import QueryScale
@@ -105,10 +106,6 @@ class PageTable:
 
     def _angles_of(self, rotary: Rotary, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if rotary not in self._angles:
-            positions = torch.arange(self.start, self.end + 1, device="cpu")
-            positions[-1] = (length := len(self._sequence.tokens)) - 1
-            if self._length_limit is not None:
-                # A wide tree takes more places than positions, and a later one changes all angles.
-                positions.clamp_(max=max(self._length_limit, length) - 1)
-            self._angles[rotary] = rotary.angles(positions + self._sequence.position_offset, dtype)
+            positions = angle_positions(self._sequence, self.start, self.end, self._length_limit)
+            self._angles[rotary] = rotary.angles(positions, dtype)
         return self._angles[rotary]

@@ -111,7 +111,7 @@ class GpuCall:
         if isinstance(stage, stages.PickedExperts):
             stack = stage.stack
             data = stack.data if stage.is_whole else own.addresses[0 if stage.is_first else 1]
-            sizes = stack.rows // stage.count, stage.out_col, stage.route_col
+            sizes = stack.rows // stage.experts, stage.out_col, stage.route_col
             factor = kernels.Factor(data, stage.bias, *sizes)
             return launches.experts(stack.format, stack.cols, factor, stage.picks, stage.is_first)
         if isinstance(stage, stages.Products):

@@ -44,7 +44,8 @@ class Lowering:
 
     def __init__(self, whole: GpuModel, device: torch.device) -> None:
         self._device = device
-        self.dtype = whole.embedding.module.weight.dtype
+        table: Any = whole.embedding.module.weight
+        self.dtype: torch.dtype = table.dtype
         require(self.dtype in DTYPE_NUMBERS, "the weights are in float64")
         require(whole.head.is_native, "the head is no plain Linear")
         pairs = zip(whole.matches, whole.blocks, strict=False)
@@ -123,7 +124,7 @@ class Lowering:
                 self._lower_op(op, layer)
 
     def _lower_op(self, op: Op, layer: int) -> None:
-        numbers = {"kind": int(op.kind), "scale": float(op.scale), "limit": float(op.limit)}
+        numbers = _numbers(op)
         if op.code == Code.PRODUCT:
             self._add_product(
                 Product(self._weights[op.weight], self._values(op.second), op.x, op.out)
@@ -262,7 +263,7 @@ class Lowering:
         shared = op.count, picks, op.other.col
         self._add_stage(PickedExperts(stacks[0], biases[0], *shared, col, True, is_whole))
         if op.limit > 0:
-            numbers = {"kind": int(op.kind), "scale": float(op.scale), "limit": float(op.limit)}
+            numbers = _numbers(op)
             self._add_row(RowCode.CLAMPED_GATE, hidden, projected, **numbers)
         else:
             ups = projected.part(inner, inner)
@@ -277,6 +278,10 @@ class Lowering:
             self._add_row(RowCode.ADD, op.out, op.out, exchanged)
 
 
+def _numbers(op: Op) -> dict[str, Any]:
+    return {"kind": int(op.kind), "scale": float(op.scale), "limit": float(op.limit)}
+
+
 def _without_padding(program: Program) -> Program:
     """A recurrent block scales its input by the padding mask, and the engine pads nothing."""
     for index, op in enumerate(program.ops):
@@ -287,7 +292,8 @@ def _without_padding(program: Program) -> Program:
 
 def _with_areas(op: Op, areas: dict[int, int]) -> Op:
     spans = {name: each for name, each in vars(op).items() if isinstance(each, Span)}
-    return Op(**vars(op) | {k: v._replace(buffer=areas[v.buffer]) for k, v in spans.items()})
+    moved: dict[str, Any] = {k: v._replace(buffer=areas[v.buffer]) for k, v in spans.items()}
+    return dataclasses.replace(op, **moved)
 
 
 def _can_join(members: list[Product], new: Product) -> bool:

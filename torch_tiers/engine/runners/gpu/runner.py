@@ -55,10 +55,12 @@ class GpuRunner(TabledRunner[GpuTable]):
     ) -> None:
         super().__init__(whole, room, rotation)
         self._model, self._module = whole, module
-        self._device = device = whole.embedding.module.weight.device
+        table: Any = whole.embedding.module.weight
+        self._device = device = table.device
         require(not torch.is_autocast_enabled(device.type), "autocast is on")
-        self._kernels: Any = gpu.program_kernels(device)
-        require(self._kernels, f"Triton does not run on {device}")
+        if (kernels := gpu.program_kernels(device)) is None:
+            raise NotFusable(f"Triton does not run on {device}")
+        self._kernels = kernels
         self._gpu, self._hold = open_device(device), Hold()
         self._has_misses = False
         lowering = self._bound().lowering
@@ -220,7 +222,7 @@ class GpuRunner(TabledRunner[GpuTable]):
         rows, self._unnoted_rows = self._unnoted_rows, 0
         for stage in self._bound().lowering.body:
             if type(stage) is stages.PickedExperts and stage.is_whole and stage.stack.weight:
-                stage.stack.weight.blob.note_even_use(rows * stage.picks / stage.count)
+                stage.stack.weight.blob.note_even_use(rows * stage.picks / stage.experts)
 
     def _run_held(self, parts: list[Rows], rows: int) -> Tensor:
         tables = [self._tables[part.sequence] for part in parts]
@@ -240,7 +242,8 @@ class GpuRunner(TabledRunner[GpuTable]):
         return logits.cpu()
 
     def _embed(self, parts: list[Rows], buffers: Buffers, rows: int) -> Tensor:
-        embedding, weight = self._model.embedding, whole_weight(self._model.embedding.module.weight)
+        embedding: Any = self._model.embedding
+        weight = whole_weight(embedding.module.weight)
         if embedding.table_scale is None or weight is None or weight.blob.resident is not None:
             given = buffers.inputs.view(-1, MOST_ROWS)[:, None, :rows]
             return embedding(given[Field.TOKEN], given[Field.PLACE])[0]

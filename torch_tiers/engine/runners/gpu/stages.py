@@ -57,7 +57,7 @@ class PickedExperts(NamedTuple):
 
     stack: Matrix
     bias: Tensor | None
-    count: int
+    experts: int
     picks: int
     route_col: int
     out_col: int

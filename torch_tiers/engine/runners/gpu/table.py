@@ -37,7 +37,7 @@ class GpuTable:
         self, whole: WholeModel, room: Room, sequence: Sequence, tokens: int, rows: int
     ) -> None:
         self.start, self.end, self.rows = sequence.computed, sequence.computed + tokens, rows
-        weight = whole.embedding.module.weight
+        weight: Any = whole.embedding.module.weight
         self._dtype, self._device = weight.dtype, weight.device
         self._room, self._sequence = room, sequence
         self._commits: list[Any] = []
