@@ -24,6 +24,8 @@ from torch_tiers.integrations.huggingface.source import skeleton
 from torch_tiers.integrations.huggingface.source.model_source import Source
 
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
+RANDOM_KINDS = "IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"
+_RANDOM_SCALE = 1e-4
 EXPERTS = {
     "router.weight": ["ffn_gate_inp"],
     "experts.gate_up_proj": ["ffn_gate_exps", "ffn_up_exps"],
@@ -41,10 +43,34 @@ def gguf_file(model_name: str, kind: str, windows=None) -> Path:
     if not path.exists():
         with whole_or_not_at_all(path) as partial:
             if kind == "F16":
-                _write_fp16(model_name, partial)
+                _write_model(model_name, partial)
             else:
                 importance = {} if windows is None else importance_matrix(model_name, windows)
                 _quantize(gguf_file(model_name, "F16"), partial, kind, importance)
+    return path
+
+
+def random_file(model_name: str, kind: str) -> Path:
+    """The model's shapes with random blocks, for timing a type that takes hours to quantize to.
+
+    Every matrix is of `kind`, but for the embeddings, which llama.cpp gives Q5_K beside such types.
+    """
+    kind = kind.upper()
+
+    def noise(name, shape):
+        own = "Q5_K" if name.startswith(("token_embd", "output")) else kind
+        type = gguf.GGMLQuantizationType[own]
+        size, nbytes = gguf.GGML_QUANT_SIZES[type]
+        blocks = torch.randint(256, (*shape[:-1], shape[-1] // size, nbytes), dtype=torch.uint8)
+        # Any other bytes are valid. These are the scale, and Q5_K's minimum.
+        scales = torch.full((2 if own == "Q5_K" else 1,), _RANDOM_SCALE).half().view(torch.uint8)
+        blocks[..., : len(scales)] = scales
+        return blocks.flatten(-2).numpy(), type
+
+    path = kept_file(model_name, f"random-{kind}.gguf")
+    if not path.exists():
+        with whole_or_not_at_all(path) as partial:
+            _write_model(model_name, partial, noise)
     return path
 
 
@@ -171,7 +197,8 @@ def _row_order(name, rows, config):
     return order.view(-1, 2, _head_size(config) // 2).transpose(1, 2).flatten()
 
 
-def _write_fp16(model_name, path):
+def _write_model(model_name, path, blocks_for=None):
+    """Matrices are in fp16, unless a function of their name and shape gives blocks and a type."""
     model = skeleton.build(Source.open(model_name), dtype=torch.float32)
     config = model.config
     if config.model_type not in ARCHITECTURES or config.rope_parameters["rope_type"] != "default":
@@ -199,10 +226,17 @@ def _write_fp16(model_name, path):
         writer.add_logit_scale(config.logits_scaling)
     _add_vocabulary(writer, transformers.AutoTokenizer.from_pretrained(model_name), config)
     for name, parameter in model.named_parameters():
-        values = parameter.read()[_row_order(name, len(parameter), config)]
+        if blocks_for and parameter.ndim > 1 and "router" not in name:
+            values = torch.empty(parameter.shape, device="meta")
+        else:
+            values = parameter.read()[_row_order(name, len(parameter), config)]
         for key, part in _parts(name, values, config):
             is_half = part.ndim > 1 and "ffn_gate_inp" not in key
-            writer.add_tensor(key, (part.half() if is_half else part).contiguous().numpy())
+            if is_half and blocks_for:
+                blocks, type = blocks_for(key, part.shape)
+                writer.add_tensor(key, blocks, raw_dtype=type)
+            else:
+                writer.add_tensor(key, (part.half() if is_half else part).contiguous().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
