@@ -263,7 +263,8 @@ static inline bool has_grid(int64_t format) { return TT_INT8 <= format && format
 
 static inline bool is_packed(int64_t format) {
     const Halves halves(format);
-    return halves.panels > 0 ? has_grid(halves.formats[0]) && has_grid(halves.formats[1]) : has_grid(format);
+    if (halves.panels <= 0) return has_grid(format);
+    return has_grid(halves.formats[0]) && has_grid(halves.formats[1]);
 }
 
 static inline bool is_plain(int64_t format) { return format == TT_FP16 || format == TT_BF16; }

@@ -1,7 +1,8 @@
 """What a release has stored opens in every later one. The samples are never made again.
 
 Each samples/vN is a small Llama with a weight in each format that the version brought, and
-`values.safetensors` has what each of its tensors unpacks to. Those of v2 are the `gguf` package's.
+`values.safetensors` has what each of its tensors unpacks to. Those of v2 are the `gguf` package's,
+and those of v3, which is a Mixtral, come from imported_blocks.py.
 """
 
 import copy
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from imported_blocks import GGML_FORMATS
 from safetensors import safe_open
 from safetensors.torch import load_file
 from twins import values
@@ -23,6 +25,7 @@ SAMPLES = Path(__file__).parent / "samples"
 FORMATS = {
     1: {"int8", "q4", "q4_min", "nf4", "fp16", "bf16", "fp32"},
     2: {"q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q5", "q5_min", "iq4_nl", "iq4_xs", "mxfp4"},
+    3: {*GGML_FORMATS, "fp8", "nvfp4_scaled", "iq1_s+iq2_xxs/16"},
 }
 
 

@@ -55,7 +55,8 @@ TT_INLINE float outlier_limit(const InputBlock* blocks, int64_t count, int64_t s
     }
     if (used < kFewestBlocksForOutliers || greatest >= 0x7F800000) return __builtin_inff();
     const float typical = bits<float>(int32_t(sum / used));
-    return bits<float>(greatest) > kOutlierRatio * typical ? kSetAsideRatio * 127 * typical : __builtin_inff();
+    if (bits<float>(greatest) <= kOutlierRatio * typical) return __builtin_inff();
+    return kSetAsideRatio * 127 * typical;
 }
 
 // Rounds a block again without its values above `limit`, as far as there is room to list them.

@@ -35,7 +35,9 @@ private:
     Unsigneds rest[kPanelVectors];
 
     TT_INLINE void decode(const uint8_t* bytes, int v) {
-        auto line = [&](int at) TT_INLINE_LAMBDA { return load<Unsigneds>(bytes + at + v * sizeof(Ints)); };
+        auto line = [&](int at) TT_INLINE_LAMBDA {
+            return load<Unsigneds>(bytes + at + v * sizeof(Ints));
+        };
         rest[v] = read_fields(bytes, v);
         Unsigneds signs = {};
         if constexpr (G::kSigns == Signs::kEach) signs = line(G::kSignsAt);
@@ -86,7 +88,8 @@ private:
             indices |= moved(rest, 2 * pair * G::kHighBits, 8) & high;
             indices |= moved(rest, (2 * pair + 1) * G::kHighBits, 24) & high << 16;
         }
-        auto both = Unsigneds(look_up_shorts<G::kEntries>(codebook_of(G::kFormat).entries, Ints(indices)));
+        const uint16_t* table = codebook_of(G::kFormat).entries;
+        auto both = Unsigneds(look_up_shorts<G::kEntries>(table, Ints(indices)));
         // Every other code of the first entry changes places with one of the second.
         constexpr int distance = G::kWidth == 4 ? 12 : 14;
         Unsigneds changed = (both ^ both >> distance) & (G::kWidth == 4 ? 0xF0F0 : 0xCCCC);

@@ -12,7 +12,9 @@ public:
     TT_INLINE Fp8Tile(const uint8_t* bytes, const SpanFactors<G>& span) : bytes(bytes), span(span) {
         TT_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
             Bytes peak = {};
-            TT_UNROLL for (int word = 0; word < kTileWords; ++word) peak = larger(peak, line(v, word) & 0x7F);
+            TT_UNROLL for (int word = 0; word < kTileWords; ++word) {
+                peak = larger(peak, line(v, word) & 0x7F);
+            }
             peak = larger(peak, Bytes(Unsigneds(peak) >> 16 | Unsigneds(peak) << 16));
             peak = larger(peak, Bytes(Unsigneds(peak) >> 8 | Unsigneds(peak) << 24));
             tops[v] = exponents(peak);

@@ -29,7 +29,8 @@ TT_INLINE void fetch_ahead(const uint8_t* panel, int64_t offset) {
             Ints levels = Ints(word << (24 - col % kWord * 8)) >> 24;
             Floats weights = multiply_add(
                 matrix.format == TT_FP8 ? level_floats<true>(levels) : level_floats<false>(levels),
-                load<Floats>(tile.scales[half] + v * kLanes), load<Floats>(tile.minimums[half] + v * kLanes));
+                load<Floats>(tile.scales[half] + v * kLanes),
+                load<Floats>(tile.minimums[half] + v * kLanes));
             sums[v] = multiply_add(weights, splat(outlier->value), sums[v]);
         }
     }
@@ -294,7 +295,8 @@ void multiply_packed(const tt_matrix& matrix, const Rounded& x, const Output& ou
     uint8_t* data = matrix.data;
     for (int64_t i = 0; i < count; ++i, begin -= halves.panels, end -= halves.panels) {
         const int64_t format = halves.formats[i % 2];
-        const tt_matrix half{data, halves.panels * panel_bytes(format, matrix.cols), format, rows, matrix.cols};
+        const int64_t nbytes = halves.panels * panel_bytes(format, matrix.cols);
+        const tt_matrix half{data, nbytes, format, rows, matrix.cols};
         Output own = output;
         own.out.data = element(output.out, 0, i * rows);
         if (own.bias) own.bias += i * rows * element_bytes(own.bias_dtype);

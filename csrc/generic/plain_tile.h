@@ -7,8 +7,9 @@ namespace tt {
 namespace {
 
 template <class G>
-using TileOf = std::conditional_t<G::kCodes == Codes::kCodebook, CodebookTile<G>,
-                                  std::conditional_t<G::kCodes == Codes::kFp8, Fp8Tile<G>, StoredTile<G>>>;
+using TileOf = std::conditional_t<
+    G::kCodes == Codes::kCodebook, CodebookTile<G>,
+    std::conditional_t<G::kCodes == Codes::kFp8, Fp8Tile<G>, StoredTile<G>>>;
 
 // Its values are exact, so the levels of FP8 are its codes.
 struct PlainTile {

@@ -32,7 +32,7 @@ public:
 
     // False if the format cannot hold the values.
     bool read(int64_t row, int64_t col) {
-        TT_ROLLED for (int b = 0; b < count(); ++b) {
+        for (int b = 0; b < count(); ++b) {
             blocks[b].start(call, row, col + b * G::kBlock);
             if (!blocks[b].fits_the_format()) return false;
             norm += blocks[b].norm;
@@ -47,7 +47,7 @@ public:
             lines[0] = G::kHeader == Header::kExponent ? best_power(blocks[0]) : best_fp16(blocks[0]);
             scale = lines[0].scale, minimum = lines[0].minimum;
         }
-        TT_ROLLED for (int b = 0; b < count(); ++b) round(b);
+        for (int b = 0; b < count(); ++b) round(b);
         write(to);
     }
 
@@ -88,7 +88,7 @@ private:
     // of that around its own best line.
     void choose_multiples() {
         Floats peak = {}, lowest = {};
-        TT_ROLLED for (int b = 0; b < count(); ++b) {
+        for (int b = 0; b < count(); ++b) {
             lines[b] = blocks[b].least_squares(call);
             peak = magnitude(lines[b].scale) > magnitude(peak) ? lines[b].scale : peak;
             lowest = lines[b].minimum < lowest ? lines[b].minimum : lowest;
@@ -96,7 +96,7 @@ private:
         constexpr float reach = G::kSubLowest ? G::kSubLowest : G::kSubHighest;
         scale = as_stored(nudged(peak / reach)), minimum = as_stored(nudged(lowest / reach));
         const int far = int(call.reach), wide = G::kHasMinimum ? far : 0;
-        TT_ROLLED for (int b = 0; b < count(); ++b) {
+        for (int b = 0; b < count(); ++b) {
             Floats own_scale = lines[b].scale * reciprocal(scale);
             Floats own_minimum = lines[b].minimum * reciprocal(minimum);
             lines[b].error = splat(__builtin_inff());
@@ -147,7 +147,7 @@ private:
             store_fp16(to + lane * 2, scale);
             if (G::kHasMinimum) store_fp16(to + G::kMinimumsAt + lane * 2, minimum);
         }
-        TT_ROLLED for (int t = 0; t < count() / G::kTileBlocks; ++t) {
+        for (int t = 0; t < count() / G::kTileBlocks; ++t) {
             int tile = G::kHeaderBytes + t * G::kTileBytes;
             for (int b = 0; G::kSubBits && b < G::kTileBlocks; ++b) {
                 int at = tile + b * G::kFieldBytes, block = t * G::kTileBlocks + b;

@@ -1,4 +1,5 @@
-// Reads the tiles of a grid whose codes are in planes. A lane is a row, and `v` counts a panel's vectors of rows.
+// Reads the tiles of a grid whose codes are in planes. A lane is a row, and `v` counts a
+// panel's vectors of rows.
 #pragma once
 
 namespace tt {

@@ -42,7 +42,8 @@ TT_INLINE Ints look_up_shorts(const uint16_t* table, Ints at) {
     if constexpr (Entries > 2048) {
         return load_each(table, at);
     } else if constexpr (Entries == 64) {
-        return Ints(_mm512_permutex2var_epi16(load<__m512i>(table), __m512i(at), load<__m512i>(table + 32)));
+        const __m512i low = load<__m512i>(table), high = load<__m512i>(table + 32);
+        return Ints(_mm512_permutex2var_epi16(low, __m512i(at), high));
     } else {
         constexpr int half = Entries / 2;
         __mmask32 is_upper = _mm512_test_epi16_mask(__m512i(at), _mm512_set1_epi16(half));

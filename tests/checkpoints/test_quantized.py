@@ -19,11 +19,12 @@ HOLDERS = {
     **dict.fromkeys(("gptq_short_group", "gptqmodel_v1", "gptqmodel_v2", "awq"), "q4_min"),
     **dict.fromkeys(("ct_int4_zeros", "ct_int4_bytes"), "q4_min"),
     "ct_mxfp4": "mxfp4",
+    **dict.fromkeys(("fp8_tensor", "ct_fp8_tensor", "ct_fp8_rows", "modelopt_fp8"), "fp8"),
+    **dict.fromkeys(("ct_nvfp4", "modelopt_nvfp4"), "nvfp4_scaled"),
 }
 DECODED = (
-    *("gptq_act_order", "gptq_16", "gptq_8_bits", "fp8_blocks", "fp8_exponents", "fp8_tensor"),
-    *("ct_fp8_tensor", "ct_fp8_rows", "ct_fp8_short_blocks", "ct_int8", "ct_int8_packed"),
-    *("ct_mxfp8", "ct_nvfp4", "modelopt_fp8", "modelopt_int8", "modelopt_nvfp4"),
+    *("gptq_act_order", "gptq_16", "gptq_8_bits", "fp8_blocks", "fp8_exponents"),
+    *("ct_fp8_short_blocks", "ct_int8", "ct_int8_packed", "ct_mxfp8", "modelopt_int8"),
 )
 
 
@@ -54,16 +55,36 @@ def test_a_layer_has_the_values_that_its_makers_decode(name, opened):
 
 
 @pytest.mark.parametrize(("name", "format"), HOLDERS.items())
-def test_four_bit_codes_are_kept(name, format, opened):
+def test_codes_are_kept(name, format, opened):
     parts, values, config = sample(name)
     packed = stored(opened(parts, config)["layer.weight"])
     assert packed.format == format
     # A block's minimum is rounded to float16.
     limit = values.abs().amax(1, keepdim=True) * 2**-11 * (format == "q4_min")
+    if format == "nvfp4_scaled":  # Its two scales are multiplied in another order, or in bfloat16.
+        limit = values.abs() * (2**-7 if name == "ct_nvfp4" else 1e-6)
     assert ((packed.dequantize() - values).abs() <= limit).all()
 
 
-@pytest.mark.parametrize("name", [*HOLDERS, *DECODED[:-3]])
+def test_fp8_in_blocks_of_128_is_kept_in_hardly_more_bytes(opened):
+    codes, scales = (torch.randn(256, 384) * 99).to(torch.float8_e4m3fn), torch.rand(2, 3)
+    codes = codes.float().nan_to_num().to(codes.dtype)
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    weight = opened({"a.weight": codes, "a.weight_scale_inv": scales}, config)["a.weight"]
+    assert find_importer(config).expect(config, "a", 2).holder == stored(weight).format == "fp8"
+    assert weight.coding.layout((256, 384)).nbytes <= 1.04 * codes.nbytes
+    values = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+    assert torch.equal(stored(weight).dequantize(), values)
+
+
+def test_a_nan_in_fp8_is_refused(opened):
+    codes = torch.full((32, 128), torch.nan).to(torch.float8_e4m3fn)
+    tensors = opened({"a.weight": codes, "a.weight_scale": torch.ones(())}, {"quant_method": "fp8"})
+    with pytest.raises(StorageError, match=r"a\.weight has a code or a scale that is NaN"):
+        stored(tensors["a.weight"]).dequantize()
+
+
+@pytest.mark.parametrize("name", [x for x in (*HOLDERS, *DECODED) if "modelopt" not in x])
 def test_the_config_alone_tells_the_format(name):
     config = sample(name)[2]
     assert find_importer(config).expect(config, "layer", 2).holder == HOLDERS.get(name)
@@ -156,9 +177,13 @@ def test_without_scales_fp8_is_a_float_and_a_mask_stays_bytes(opened):
     parts = {
         "a.weight": torch.randn(4, 4).to(torch.float8_e4m3fn),
         "a.bias": torch.ones(4, 4).byte(),
+        "query_norm.scale": torch.ones(4),
     }
     tensors = opened(parts, None)
     assert all(torch.equal(tensors[name].float().read(), x.float()) for name, x in parts.items())
+    for name in "a.scale_weight", "a.scales", "scaled_fp8":
+        with pytest.raises(FormatError, match="missing or unknown scale"):
+            opened(parts | {name: torch.ones(1)}, None)
 
 
 def scheme(**weights):

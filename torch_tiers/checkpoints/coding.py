@@ -16,8 +16,8 @@ import torch
 from torch_tiers.checkpoints import expressions
 from torch_tiers.checkpoints.expressions import Box, Expression, Shape
 from torch_tiers.quant.blob import ReadOnlyBlob
-from torch_tiers.quant.codecs import FORMATS, Codec
-from torch_tiers.quant.codecs.grids import GridCodec
+from torch_tiers.quant.codecs import FORMATS, Codec, in_halves
+from torch_tiers.quant.codecs.halves import HalvesCodec
 from torch_tiers.quant.layout import LEAST_COLS, Layout
 from torch_tiers.quant.tensor import wrap
 from torch_tiers.quant.weight import Record, Weight
@@ -33,13 +33,17 @@ class Coding:
     dim: int | None
     """The dimension that the quantized rows run along. None where that is not known."""
     blocks: Expression | None
-    """The tensor with each row replaced by its ggml blocks, if `format` holds those."""
+    """The tensor with each row replaced by the bytes that `format.from_source` takes, if any."""
+    is_along_inputs: bool = True
+    """Whether products are known to run along `dim`."""
 
     def layout(self, shape: Shape) -> Layout | None:
         """None for a tensor that is too small or narrow to be packed."""
         is_transposed = len(shape) in (2, 3) and self.dim == len(shape) - 2
         layout = Layout.of(shape, self.format, is_transposed)
-        return layout if len(shape) > 1 and layout.cols >= LEAST_COLS and layout.rows else None
+        if len(shape) < 2 or layout.cols < LEAST_COLS or not layout.rows:
+            return None
+        return layout if self.is_kept_by(layout) else layout.for_new_values
 
     def is_kept_by(self, layout: Layout) -> bool:
         """Whether `layout` holds the checkpoint's own codes."""
@@ -83,19 +87,45 @@ def _rearranged(step: Expression, before: Shape, inner: Coding, dim: int) -> Cod
     new_dim: int | None = dim
     if isinstance(step, expressions.Permuted):
         new_dim = step.dims.index(dim)
+        if new_dim != dim and not inner.is_along_inputs:
+            return _decoded(inner.kind, None)
     elif isinstance(step, expressions.Reshaped):
         ends = (math.prod(before[:dim]), before[dim])
         same = (d for d, n in enumerate(step.shape) if (math.prod(step.shape[:d]), n) == ends)
         new_dim = next(same, None)
     if inner.blocks is None:
         return replace(inner, dim=new_dim)
-    if new_dim is None or step.shape[new_dim] != before[dim]:
+    if new_dim is None or step.shape[new_dim] != before[dim] or _parts_halves(step, before, inner):
         return _decoded(inner.kind, new_dim)
     row_bytes = inner.blocks.shape[dim]
     changes: dict[str, object] = {"source": inner.blocks}
     if isinstance(step, expressions.Sliced):
         changes["kept"] = expressions.with_range(step.kept, dim, range(row_bytes))
     return replace(inner, dim=new_dim, blocks=_on_bytes(step, new_dim, row_bytes, changes))
+
+
+def _parts_halves(step: Expression, before: Shape, inner: Coding) -> bool:
+    """Whether a step moves rows out of a matrix whose format is by halves."""
+    if not isinstance(inner.format, HalvesCodec):
+        return False
+    if isinstance(step, expressions.Permuted):
+        return step.dims[0] != 0
+    return not isinstance(step, expressions.Reshaped) or step.shape != before
+
+
+def _in_halves(step: expressions.Joined, found: list[Coding], kind: str) -> Coding | None:
+    """For two stacks in different formats, which are joined matrix by matrix."""
+    blocks = tuple(x.blocks for x in found if x.blocks is not None and x.dim == 2)
+    if (len(step.parts), len(blocks), len(step.shape), step.dim) != (2, 2, 3, 1):
+        return None
+    (count, rows, _), row_bytes = step.shape, sum(each.shape[2] for each in blocks)
+    format = in_halves(found[0].format, found[1].format, rows // 2)
+    if format is None or row_bytes % 2 or step.parts[0].shape != step.parts[1].shape:
+        return None
+    pairs = replace(
+        step, shape=(count, rows // 2, row_bytes), dtype=torch.uint8, parts=blocks, dim=2
+    )
+    return Coding(kind, format, 2, expressions.reshaped(pairs, (count, rows, row_bytes // 2)))
 
 
 def _joined(step: expressions.Joined) -> Coding | None:
@@ -108,11 +138,14 @@ def _joined(step: expressions.Joined) -> Coding | None:
     blocks = tuple(coding.blocks for coding in found if coding.blocks is not None)
     is_uniform = len(found) == len(codings) and len({coding.format for coding in found}) == 1
     if is_uniform and not blocks:
-        return Coding(kinds, first.format, dim, None)
-    if not is_uniform or len(blocks) < len(codings) or dim is None or dim == step.dim:
+        return replace(first, kind=kinds, dim=dim)
+    if not is_uniform:
+        return _in_halves(step, found, kinds) or _decoded(kinds, dim)
+    is_halved = isinstance(first.format, HalvesCodec) and step.dim != 0
+    if is_halved or len(blocks) < len(codings) or dim is None or dim == step.dim:
         return _decoded(kinds, dim)
     joined = _on_bytes(step, dim, blocks[0].shape[dim], {"parts": blocks})
-    return Coding(kinds, first.format, dim, joined)
+    return replace(first, kind=kinds, blocks=joined)
 
 
 def _decoded(kind: str, dim: int | None) -> Coding:
@@ -126,7 +159,7 @@ def _on_bytes(step: Expression, dim: int, row_bytes: int, changes: dict[str, obj
 
 
 class _Repacked(ReadOnlyBlob):
-    """Our panels, made from rows of ggml blocks as they are asked for."""
+    """Our panels, made from the source's rows as they are asked for."""
 
     def __init__(self, blocks: Expression, layout: Layout) -> None:
         super().__init__(layout.nbytes, layout.panel_bytes)
@@ -138,12 +171,11 @@ class _Repacked(ReadOnlyBlob):
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         layout, codec = self._layout, self._layout.format
-        assert isinstance(codec, GridCodec)
         first, last = layout.row_range(start, stop - start)
         parts = []
         for row in range(first, last, layout.tile_rows):
             box = range(row, min(row + layout.tile_rows, last)), range(self._blocks.shape[1])
-            parts.append(codec.from_ggml(self._blocks.read(box, torch.uint8), layout.cols))
+            parts.append(codec.from_source(self._blocks.read(box, torch.uint8), layout.cols))
         return torch.cat(parts)
 
 

@@ -19,6 +19,7 @@ from torch_tiers.checkpoints.scaled import (
     BLOCK,
     Expected,
     ScaledMatrix,
+    fp8_holder,
     integer_holder,
     misfit,
     mxfp4_matrix,
@@ -76,9 +77,9 @@ def expect(quantization: Mapping[str, Any], module: str, ndim: int) -> Expected 
     scheme = schemes[0]
     size = scheme.block[1] if scheme.block else None
     if scheme.bits == 8:
-        return Expected("FP8" if scheme.is_float else "INT8")
+        return Expected("FP8", fp8_holder(size)) if scheme.is_float else Expected("INT8")
     if scheme.is_float:
-        return Expected("MXFP4", "mxfp4") if size == BLOCK else Expected("NVFP4")
+        return Expected("MXFP4", "mxfp4") if size == BLOCK else Expected("NVFP4", "nvfp4_scaled")
     return Expected(
         "INT4", None if scheme.is_shuffled else integer_holder(size, scheme.is_symmetric)
     )

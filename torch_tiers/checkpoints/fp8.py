@@ -21,6 +21,9 @@ from torch_tiers.checkpoints.scaled import (
     Expected,
     ScaledMatrix,
     fp4_rows,
+    fp8_holder,
+    kept_as_fp8,
+    kept_as_nvfp4,
     misfit,
     mxfp4_matrix,
     powers_of_two,
@@ -57,8 +60,13 @@ def expect(quantization: Mapping[str, Any], module: str, ndim: int) -> Expected 
         return None
     if ndim == 3 and quantization.get("expert_dtype") == "fp4":
         return Expected("MXFP4", "mxfp4")
-    named = re.search("NVFP4|INT8", str(quantization.get("quant_algo")))
-    return Expected(named[0] if named else "FP8")
+    algorithm = str(quantization.get("quant_algo"))
+    if "NVFP4" in algorithm:
+        return Expected("NVFP4", "nvfp4_scaled")
+    if "INT8" in algorithm or "MXFP8" in algorithm:
+        return Expected("INT8" if "INT8" in algorithm else "FP8")
+    blocks = named_blocks(quantization.get("weight_block_size"))
+    return Expected("FP8", fp8_holder(blocks[0][1] if blocks else None))
 
 
 def read(files: Sequence[Path], quantization: Mapping[str, Any]) -> dict[str, LazyTensor]:
@@ -70,12 +78,25 @@ def read(files: Sequence[Path], quantization: Mapping[str, Any]) -> dict[str, La
         if name in parts.left and (scale := _scale_name(name, parts.left)) is not None:
             parts.folded[name] = _fold(parts, name, scale, method, blocks)
     unscaled = [name for name in narrow if name in parts.left and _is_weight(name, parts.left)]
-    # With no scale anywhere, FP8 is one more float dtype.
-    is_plain = not (quantization or parts.folded or any("scale" in name for name in parts.left))
+    # Where no weight has a scale, FP8 is one more float dtype.
+    is_plain = not (quantization or parts.folded or _has_other_scales(unscaled, parts.left))
     for name in unscaled:
         if not (is_plain and parts.left[name].dtype in FP8_DTYPES):
             raise unread(f"{name} is {parts.left[name].dtype} with a missing or unknown scale")
     return parts.finish() if quantization or parts.folded else parts.left
+
+
+def _has_other_scales(weights: Sequence[str], names: Collection[str]) -> bool:
+    """Whether a tensor seems to scale a weight, under a name that we do not read.
+
+    One in a module without such a weight may be a norm's, unless its name says otherwise.
+    """
+    modules = {name.rpartition(".")[0] for name in weights}
+    places = (name.rpartition(".") for name in names)
+    return any(
+        "scale" in leaf and (module in modules or "weight" in leaf or "fp8" in leaf)
+        for module, _, leaf in places
+    )
 
 
 def _is_weight(name: str, tensors: Mapping[str, LazyTensor]) -> bool:
@@ -131,7 +152,13 @@ def scaled_matrix(
     kind = "FP8" if codes.dtype in FP8_DTYPES else "INT8"
     matrix = ScaledMatrix(name, kind, shape, rows_in(codes), scale_rows, width, zero_rows)
     # Such a stack lies as its model has it, which may be either way round.
-    return matrix.lazy(inputs_last=codes.ndim == 2)
+    inputs_last = codes.ndim == 2
+    is_plain = codes.dtype == torch.float8_e4m3fn and (
+        zeros is None or not zeros.read().float().any()
+    )
+    if is_plain and fp8_holder(width if width < shape[-1] else None):
+        return kept_as_fp8(matrix, inputs_last=inputs_last)
+    return matrix.lazy(inputs_last=inputs_last)
 
 
 def nvfp4_matrix(
@@ -147,7 +174,10 @@ def nvfp4_matrix(
         local, factor = read(start, stop).float(), overall.read().float()
         return local * factor if power > 0 else local / factor
 
-    return ScaledMatrix(name, "NVFP4", shape, fp4_rows(pairs), both, _NVFP4_GROUP).lazy()
+    matrix = ScaledMatrix(name, "NVFP4", shape, fp4_rows(pairs), both, _NVFP4_GROUP)
+    if scales.dtype != torch.float8_e4m3fn:
+        return matrix.lazy()
+    return kept_as_nvfp4(matrix, pairs, scales, lambda: overall.read().float() ** power)
 
 
 def spread(name: str, shape: Sequence[int], scales: LazyTensor, blocks: Blocks) -> tuple[Rows, int]:

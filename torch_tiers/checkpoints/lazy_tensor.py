@@ -80,11 +80,11 @@ class LazyTensor(torch.Tensor):
         """The same values, marked as decoded from rows that were quantized to `kind`.
 
         Unless the caller asks for another, they are stored in `format`. If that holds them
-        exactly, `blocks` is uint8 [..., bytes of a row], with each row as the format's ggml blocks.
+        exactly, `blocks` is uint8 [..., bytes of a row], as `format.from_source` takes it.
         `inputs_last` says that products are known to run along the rows.
         """
-        dim = self.ndim - 1 if inputs_last else None
-        coding = Coding(kind, format, dim, None if blocks is None else blocks._expression)
+        rows = None if blocks is None else blocks._expression
+        coding = Coding(kind, format, self.ndim - 1, rows, inputs_last)
         return LazyTensor(Coded(tuple(self.shape), self.stored_dtype, self._expression, coding))
 
     @property

@@ -1,4 +1,4 @@
-"""A matrix stored as codes and scales, whoever packed it: its values, and its ggml blocks."""
+"""A matrix stored as codes and scales, whoever packed it: its values, and its rows of blocks."""
 
 from __future__ import annotations
 
@@ -7,17 +7,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.errors import StorageError
-from torch_tiers.quant.codecs import FORMATS
+from torch_tiers.kernels.ggml import NVFP4_COLS
+from torch_tiers.kernels.layout import IMPORTED_GRIDS
+from torch_tiers.quant.codecs import FORMATS, STORED_FORMATS
 from torch_tiers.quant.layout import Rows
 
 BLOCK = 32
 """Columns that share a scale in `q4`, `q4_min` and `mxfp4`."""
 DECODED_FORMAT = "int8"
 """Takes what no format holds exactly. Its rounding is a fifth of FP8's own."""
+FP8_SPAN = IMPORTED_GRIDS["fp8"].span
+"""Columns that share a scale in `fp8`."""
 
 _BLOCK_BYTES = {"q4": 18, "q4_min": 20, "mxfp4": 17}
 # The E2M1 numbers of the OCP Microscaling specification, by code.
@@ -112,7 +117,7 @@ def mxfp4_matrix(name: str, pairs: LazyTensor, exponents: LazyTensor) -> LazyTen
     def checked(start: int, stop: int) -> Tensor:
         found = read_exponents(start, stop).view(torch.uint8)
         if int(found.max()) == 255:
-            raise StorageError(f"{name} has a scale that is NaN. Fetch the checkpoint again.")
+            raise _not_a_number(name)
         return found
 
     def ggml(start: int, stop: int) -> Tensor:
@@ -123,6 +128,54 @@ def mxfp4_matrix(name: str, pairs: LazyTensor, exponents: LazyTensor) -> LazyTen
 
     matrix = ScaledMatrix(name, "MXFP4", shape, fp4_rows(pairs), scales, BLOCK)
     return matrix.lazy().coded("MXFP4", FORMATS["mxfp4"], _blocks(shape, "mxfp4", ggml))
+
+
+def fp8_holder(group_size: int | None) -> str | None:
+    """The format that holds E4M3 codes in such groups. None stands for a whole row."""
+    return None if group_size is not None and group_size % FP8_SPAN else "fp8"
+
+
+def kept_as_fp8(matrix: ScaledMatrix, *, inputs_last: bool) -> LazyTensor:
+    """For E4M3 codes without zero points, in groups that `fp8_holder` takes."""
+    size, cols = matrix.groups, matrix.shape[-1]
+    assert isinstance(size, int)
+    firsts = range(0, cols, FP8_SPAN)
+
+    def rows(start: int, stop: int) -> Tensor:
+        codes = matrix.codes(start, stop).view(torch.uint8)
+        scales = matrix.scales(start, stop).float()[:, [first // size for first in firsts]]
+        if int((codes & 0x7F).max()) == 0x7F or not scales.isfinite().all():
+            raise _not_a_number(matrix.name, "a code or a scale")
+        return torch.cat([scales[..., None].view(torch.uint8).flatten(1), codes], 1)
+
+    stored = stacked((*matrix.shape[:-1], 4 * len(firsts) + cols), torch.uint8, rows)
+    return matrix.lazy().coded(matrix.kind, STORED_FORMATS["fp8"], stored, inputs_last)
+
+
+def kept_as_nvfp4(
+    matrix: ScaledMatrix, pairs: LazyTensor, scales: LazyTensor, overall: Callable[[], Tensor]
+) -> LazyTensor:
+    """From two E2M1 codes a byte, an E4M3 scale for each 16, and the scales' common factor."""
+    read_pairs, read_scales, count = (
+        rows_in(pairs),
+        rows_in(scales),
+        -(-matrix.shape[-1] // NVFP4_COLS),
+    )
+
+    def rows(start: int, stop: int) -> Tensor:
+        local, factor = read_scales(start, stop).view(torch.uint8), overall().reshape(1, 1)
+        if int(local.max()) >= 0x7F or not factor.isfinite():
+            raise _not_a_number(matrix.name, "a scale that is negative, or one")
+        low, high = unpack_along(read_pairs(start, stop), 4).view(len(local), -1, 2, 8).unbind(2)
+        groups = (
+            F.pad(x, (0, 0, 0, 4 * count - x.shape[1])) for x in (local[..., None], low | high << 4)
+        )
+        blocks = torch.cat([x.reshape(len(x), count, -1) for x in groups], -1).flatten(1)
+        return torch.cat([factor.view(torch.uint8).expand(len(blocks), -1), blocks], 1)
+
+    row_bytes = 4 + STORED_FORMATS["nvfp4"].ggml_row_bytes(count * NVFP4_COLS)
+    stored = stacked((*matrix.shape[:-1], row_bytes), torch.uint8, rows)
+    return matrix.lazy().coded(matrix.kind, STORED_FORMATS["nvfp4_scaled"], stored)
 
 
 def fp4_rows(pairs: LazyTensor) -> Rows:
@@ -181,6 +234,10 @@ def misfit(name: str, shape: Sequence[int], *parts: Tensor) -> StorageError:
         f"{name} of shape {tuple(shape)} does not fit its scales or zero points, {found}. "
         "Check quantization_config, or fetch the checkpoint again."
     )
+
+
+def _not_a_number(name: str, what: str = "a scale") -> StorageError:
+    return StorageError(f"{name} has {what} that is NaN. Fetch the checkpoint again.")
 
 
 def _blocks(shape: Sequence[int], holder: str, rows: Rows) -> LazyTensor:

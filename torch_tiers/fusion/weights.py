@@ -15,7 +15,7 @@ from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.program import Program, Slot
 from torch_tiers.kernels import library
 from torch_tiers.kernels.decoder import NativeProgram
-from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS
+from torch_tiers.kernels.layout import DTYPE_NUMBERS
 from torch_tiers.kernels.native import MatrixFields
 from torch_tiers.quant.blob import Blob, MemoryBlob
 from torch_tiers.quant.holds import Hold
@@ -203,7 +203,7 @@ def _stored_fields(slot: Slot, tensor: Any, data: Tensor | None) -> MatrixFields
         raise NotFusable("a weight is stored in another shape than its layer multiplies by")
     if data is None and not weight.blob.table_address:
         raise NotFusable("a weight is still being loaded")
-    format = GRIDS[codec.name].number if codec.dtype is None else DTYPE_NUMBERS[codec.dtype]
+    format = codec.number if codec.dtype is None else DTYPE_NUMBERS[codec.dtype]
     return 0 if data is None else data.data_ptr(), layout.nbytes, format, slot.rows, slot.cols
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from torch_tiers._base.units import round_up
 from torch_tiers.errors import StorageError
 from torch_tiers.kernels import gpu
 from torch_tiers.quant import holds
@@ -98,7 +99,7 @@ class Weight:
     def encode(
         cls, rows: Rows, layout: Layout, new_blob: NewBlob, record: Record, *, fixed: bool
     ) -> Weight:
-        loss = Loss()
+        loss, layout = Loss(), layout.for_new_values
         blob = _filled(new_blob, layout, layout.encode_tiles(rows, loss, record.name))
         return cls(layout, blob, record.rounded(loss), fixed=fixed)
 
@@ -293,7 +294,8 @@ class Weight:
         layout, device = self.layout, self.blob.device
         if device.type == "cpu" or use is Use.COPY:
             return layout.tile_rows
-        return gpu.tile_rows(layout.format.name, layout.cols, dtype, device)
+        rows = gpu.tile_rows(layout.format.name, layout.cols, dtype, device)
+        return round_up(rows, layout.panel_rows)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if self.blob.device.type == "cpu":

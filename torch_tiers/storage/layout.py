@@ -26,7 +26,7 @@ from torch_tiers.storage.header import (
     is_shape,
 )
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The newest. A file states the oldest that can describe it, so that older releases open it."""
 
 SEAL_KEY = "torch_tiers.header_crc32"

@@ -89,7 +89,8 @@ def assert_same(model, original, error):
     [
         ("llama", "gptq", "q4", 0),
         ("llama", "gptq_act_order", "int8", 0.007),
-        ("llama", "modelopt_fp8", "int8", 0.007),
+        ("llama", "modelopt_fp8", "fp8", 0),
+        ("mixtral", "ct_fp8_rows", "fp8", 0),
         ("mixtral", "awq", "q4_min", 0.001),
         ("mixtral", "ct_int4", "q4", 0),
         ("mixtral", "fp8_blocks", "int8", 0.007),

@@ -66,7 +66,8 @@ class TensorToWrite:
         if layout is None or not layout.format.packed:
             return 1
         is_transposed_stack = layout.transposed and len(layout.shape) > 2
-        return 2 if is_transposed_stack or layout.format.name not in _PACKED_IN_VERSION_1 else 1
+        is_first = layout.format.name in _PACKED_IN_VERSION_1 and not is_transposed_stack
+        return 1 if is_first else layout.format.file_version
 
     def declared(self) -> tuple[torch.dtype, tuple[int, ...]]:
         if (layout := self._stored_layout()) is None:

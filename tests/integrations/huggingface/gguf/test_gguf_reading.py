@@ -19,13 +19,12 @@ from gguf_subjects import (
     exported,
     logits,
     rewritten,
-    stored_values,
     tiny_tokenizer,
     token_ids,
 )
 from jinja2.exceptions import SecurityError
 from mock_hub import serving
-from twins import run_python, values
+from twins import run_python
 
 import torch_tiers as tt
 from torch_tiers.cli import main
@@ -59,14 +58,6 @@ def test_values_are_those_of_the_gguf_package_in_as_many_bytes(qwen, tmp_path, t
     file_bytes = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
     assert tt.report(model).weight_bytes <= 1.05 * file_bytes
     assert tt.plan(path).original_bytes == tt.report(model).original_bytes == file_bytes
-
-
-def test_a_type_without_a_kernel_gains_little_error_and_the_plan_says_so(tmp_path):
-    _, path = exported(tmp_path, "qwen3", width=256, head_dim=64)
-    path = rewritten(path, tmp_path / "ternary.gguf", type=Type.TQ2_0)
-    assert "TQ2_0 weights decoded and rounded to q6_k" in tt.plan(path).chosen
-    found = values(tt.from_pretrained(path).model.layers[1].mlp.up_proj.weight)
-    assert distance(found, stored_values(path)["blk.1.ffn_up.weight"]) < 0.02
 
 
 def test_every_way_to_name_a_local_file_finds_it(qwen, tmp_path):

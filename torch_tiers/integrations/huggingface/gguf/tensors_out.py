@@ -18,7 +18,7 @@ from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.integrations.huggingface.gguf.links import Assembled, Link
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.codecs import FLOAT_FORMATS, FORMATS, Codec, Loss
-from torch_tiers.quant.codecs.grids import GridCodec
+from torch_tiers.quant.codecs.halves import HalvesCodec
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import plain_values, rows_of, whole_weight
 
@@ -27,6 +27,9 @@ _TYPE_OF_DTYPE = {dtype: type for type, dtype in FLOAT_TYPES.items()}
 
 def can_hold(link: Link, layout: Layout) -> bool:
     """Whether ggml has this packed layout's type, and every row is whole blocks of it."""
+    if isinstance(layout.format, HalvesCodec):
+        is_plain = replace(link, transposed=False, otherwise=None) == Link(link.names)
+        return is_plain and len(link.names) == 2 and layout.transposed == link.transposed
     if layout.format.ggml_type is None or not link.is_packable:
         return False
     cols = link.file_cols(layout.shape)
@@ -81,9 +84,12 @@ class Outgoing:
             dtype = layout.format.dtype if layout else tensor.dtype
             own = stored_as(FLOAT_FORMATS[dtype]) if dtype in _TYPE_OF_DTYPE else floats
             return cls(name, link, tensor, own, False)
+        if weight is None or weight.layout != layout or link.to_file is not None:
+            layout = layout.for_new_values
         options = (x for x in (layout, stored_as(FORMATS["int8"])) if can_hold(link, x))
         chosen = next(options, floats)
-        return cls(name, link, tensor, chosen, chosen is not layout)
+        kind = _OutgoingHalves if isinstance(chosen.format, HalvesCodec) else cls
+        return kind(name, link, tensor, chosen, chosen is not layout)
 
     @property
     def type(self) -> GGMLQuantizationType:
@@ -144,11 +150,42 @@ class Outgoing:
     def _as_blocks(self, panels: torch.Tensor, rows: int) -> torch.Tensor:
         """uint8 [rows, bytes of a row], with the columns in the file's order."""
         format, swap = self.layout.format, self.link.cols
-        if isinstance(format, GridCodec):
+        if format.packed:
             panels = format.to_ggml(panels, rows, self.layout.cols)
         if self.link.is_integer:
             panels = panels.view(torch.float32).int().view(torch.uint8)
         return panels.view(rows, -1) if swap is None else swap.inverse(panels.view(rows, -1))
+
+
+class _OutgoingHalves(Outgoing):
+    """A stack whose halves are two tensors of the file, each of its own type."""
+
+    @property
+    def format(self) -> HalvesCodec:
+        assert isinstance(self.layout.format, HalvesCodec)
+        return self.layout.format
+
+    @property
+    def type(self) -> GGMLQuantizationType:
+        return self.declared[self.link.names[0]][1]
+
+    @property
+    def declared(self) -> Declared:
+        shapes = self.link.file_shapes(self.layout.shape).items()
+        types = (GGMLQuantizationType[str(part.ggml_type)] for part in self.format.parts)
+        return {name: (shape, type) for (name, shape), type in zip(shapes, types, strict=True)}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor_bytes(*each) for each in self.declared.values())
+
+    def write(self, write: Write) -> Iterator[int]:
+        format, cols = self.format, self.layout.cols
+        halves = (half for data in self._panels() for half in format.halves(data.cpu(), cols))
+        for index, (part, data, _) in enumerate(halves):
+            blocks = part.to_ggml(data, format.half_rows, cols).flatten()
+            write(self.link.names[index % 2], index // 2 * len(blocks), blocks)
+            yield len(blocks)
 
 
 def fillers(shapes: Mapping[str, tuple[int, ...] | None]) -> Declared:
