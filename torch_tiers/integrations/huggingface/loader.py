@@ -26,6 +26,7 @@ from torch_tiers.integrations.huggingface.calibrate.calibrator import Calibrator
 from torch_tiers.integrations.huggingface.load.expert_tensors import note_importer
 from torch_tiers.integrations.huggingface.load.model_plan import plan_load, token_cost
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
+from torch_tiers.integrations.huggingface.pieces import use_pieces
 from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
 from torch_tiers.integrations.huggingface.source import expected, skeleton
 from torch_tiers.integrations.huggingface.source.model_source import OfDiffusers, Source
@@ -49,7 +50,7 @@ from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
 from torch_tiers.training.leftovers import refuse_training_leftovers
-from torch_tiers.training.recompute.planned import Planned
+from torch_tiers.training.recompute.planned import Planned, PlannedOffload
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class TransformersSource(LoadSource):
         options = self.options
         if options.training:
             store.plan_for_training()
-            _prepare_training(model, plan, options.batch * options.context)
+            _prepare_training(model, store, plan, options.batch * options.context)
             if options.format == "auto" and not options.skip:
                 refuse_training_leftovers(model)
         elif options.example is not None and plan.footprint.is_bound:
@@ -320,11 +321,15 @@ def _accepts_as_it_is(options: LoadOptions, saved_note: dict[str, Any] | None) -
     return saved_note is not None and label(options.format) == saved_note["format"] != "mixed"
 
 
-def _prepare_training(model: Any, plan: LoadPlan, tokens: int) -> None:
-    """Activations may take what the budget leaves over, and the rest is recomputed."""
-    strategy = Planned(model, plan.split, plan.footprint.block_bytes, tokens)
+def _prepare_training(model: Any, store: Store, plan: LoadPlan, tokens: int) -> None:
+    """Activations may take what the budget leaves over, and the rest is recomputed or offloaded."""
+    sizes = plan.split, plan.footprint.block_bytes, tokens
+    offloads = plan.footprint.offloaded_bytes > 0
+    strategy = PlannedOffload(model, *sizes, store.scratch) if offloads else Planned(model, *sizes)
     notes(model)["activation_bytes"] = plan.footprint.activation_bytes + strategy.least_bytes
     training.checkpoint(model, strategy)
+    if plan.footprint.in_pieces:
+        use_pieces(model)
     if model.get_output_embeddings() is not None:
         use_chunked_loss(model)
     model.train()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_tiers._base.torch_private import tensor_tables
+from torch_tiers.loading.footprint.dry_offload import DryOffload
 from torch_tiers.loading.footprint.live_bytes import LiveBytes, tensors_among
 
 # The first block of a kind may make something that all of them then share.
@@ -31,18 +32,32 @@ class _Call:
     """For each result, which input it is, or `_LIKE_INPUT`. None if they are anything else."""
     packing: type | None
     """Tuple or list, or None for a lone tensor."""
+    offloaded_bytes: int
 
 
 class BlockReplay:
     """Measures each call of `blocks`. With `skips`, most calls then only repeat an earlier one."""
 
-    def __init__(self, blocks: Iterable[nn.Module], counter: LiveBytes, *, skips: bool) -> None:
+    def __init__(
+        self,
+        blocks: Iterable[nn.Module],
+        counter: LiveBytes,
+        offload: DryOffload | None = None,
+        *,
+        skips: bool,
+    ) -> None:
         self.calls = self.largest_bytes = 0
+        self._offload, self._repeated_bytes = offload, 0
         self._counter, self._skips = counter, skips
         self._measured: dict[Hashable, list[_Call]] = defaultdict(list)
         self._saved: list[Tensor] = []
         for block in blocks:
             vars(block)["forward"] = functools.partial(self._call, _kind(block), block.forward)
+
+    @property
+    def offloaded_bytes(self) -> int:
+        """With what the calls that were only repeated would have offloaded."""
+        return 0 if self._offload is None else self._offload.sent_bytes() + self._repeated_bytes
 
     def _call(self, kind: Hashable, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
@@ -53,6 +68,7 @@ class BlockReplay:
             return self._repeat(earlier[-1], inputs)
         counter = self._counter
         before_bytes, peak_bytes = counter.live_bytes, counter.peak_bytes
+        sent_bytes = self.offloaded_bytes
         counter.restart_peak()
         result = run(*args, **kwargs)
         added_bytes = counter.peak_bytes - before_bytes
@@ -62,14 +78,17 @@ class BlockReplay:
         results = _sources(result if packing else [result], inputs)
         new_bytes = results.count(_LIKE_INPUT) * inputs[0].nbytes if results else 0
         kept_bytes = max(counter.live_bytes - before_bytes - new_bytes, 0)
-        earlier.append(_Call(added_bytes, kept_bytes, results, packing))
+        earlier.append(
+            _Call(added_bytes, kept_bytes, results, packing, self.offloaded_bytes - sent_bytes)
+        )
         return result
 
     def _repeat(self, call: _Call, inputs: list[Tensor]) -> Any:
         counter = self._counter
         counter.peak_bytes = max(counter.peak_bytes, counter.live_bytes + call.peak_bytes)
         counter.live_bytes += call.kept_bytes
-        if torch.is_grad_enabled():
+        self._repeated_bytes += call.offloaded_bytes
+        if torch.is_grad_enabled() and self._offload is None:
             self._saved += inputs  # As a block that is recomputed would.
         results = [
             None if source is None else inputs[0].clone() if source < 0 else inputs[source]

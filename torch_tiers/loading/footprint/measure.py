@@ -49,6 +49,12 @@ class Footprint:
     occasion: str = ""
     remedy: str = ""
     """For a refusal: what this was measured at, and how to need less."""
+    in_pieces: bool = False
+    """Whether training must cut the blocks' parts along the sequence to stay within this."""
+    offloaded_bytes: int = 0
+    """The saved activations that it must send to the disk besides."""
+    least_activation_bytes: int | None = None
+    """What training would take with both, where the budget has no need of them."""
 
     @property
     def is_bound(self) -> bool:
@@ -65,6 +71,7 @@ class Footprint:
         idle_bytes = min(self.turns.values()) if self.turns else self.activation_bytes
         if self.prefill is not None:
             idle_bytes = self.prefill.costs.activation_bytes(self.prefill.costs.batch, 1, 1)
+        least_bytes = self.least_activation_bytes or self.activation_bytes
         return dataclasses.replace(
             needs,
             kv_bytes=self.kv_bytes,
@@ -74,6 +81,8 @@ class Footprint:
             occasion=self.occasion,
             remedy=self.remedy,
             basis=self.basis,
+            offloaded_bytes=self.offloaded_bytes,
+            spared_bytes=max(self.activation_bytes - least_bytes, 0),
         )
 
     def covering(self, other: Footprint) -> Footprint:
@@ -90,6 +99,7 @@ class Footprint:
             activation_bytes=activation_bytes,
             block_bytes=max(self.block_bytes, other.block_bytes),
             blocks=max(self.blocks, other.blocks),
+            offloaded_bytes=max(self.offloaded_bytes, other.offloaded_bytes),
         )
 
 

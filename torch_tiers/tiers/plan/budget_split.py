@@ -74,6 +74,10 @@ class MemoryNeeds:
     """How to need less, such as `lower context`."""
     basis: str = MEASURED
     """How the activations were found."""
+    offloaded_bytes: int = 0
+    """The activations that a training step sends to the disk."""
+    spared_bytes: int = 0
+    """The activations that a slower plan would do without, if the budget were smaller."""
 
 
 @dataclass(frozen=True)
@@ -224,10 +228,11 @@ class BudgetSplit:
     def file_bytes(self) -> int:
         """The disk space that is needed: the stored file, else scratch for what is streamed.
 
-        A cache that spills adds to either.
+        A cache that spills adds to either, and so do offloaded activations.
         """
         needs = self.needs
         spilled_bytes = self.cache_totals(needs.lent_activation_bytes)[Tier.DISK]
+        spilled_bytes += needs.offloaded_bytes
         if needs.stored_bytes or needs.is_saved:
             return needs.stored_bytes + spilled_bytes
         fullest = self._beside_full_cache(needs.lent_activation_bytes)
@@ -241,7 +246,8 @@ class BudgetSplit:
         at = f" at {occasion}" if occasion else ""
         at += f" ({self.needs.basis})" if self.needs.basis != MEASURED else ""
         lower = f" or {self.needs.remedy}" if self.needs.remedy else ""
-        less = f",{lower}" if lower and self.needs.cache.paged_bytes else ""
+        spills = self.needs.cache.paged_bytes or self.needs.offloaded_bytes
+        less = f",{lower}" if lower and spills else ""
         if budget.gpu_bytes < self.least_gpu_bytes:
             return _too_small(budget, "gpu", self.least_gpu_bytes, at, lower)
         if budget.ram_bytes < self.least_ram_bytes:

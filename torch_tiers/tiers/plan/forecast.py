@@ -91,6 +91,8 @@ class Plan(Tabular):
     """With drafts, on a `chat`, on `code` and on an `edit`. `tokens_per_s` is without any."""
     draft_advice: str | None = None
     """If a draft model would pay, or if the one that is named would not."""
+    offloaded_bytes: int = 0
+    """The activations that a training step writes to the disk. `file_bytes` includes them."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
@@ -107,6 +109,8 @@ class Plan(Tabular):
         activations = "unknown: pass example"
         if self.activation_bytes is not None:
             activations = f"{format_size(self.activation_bytes)}, {self.activation_basis}"
+        if self.offloaded_bytes:
+            activations += f"; {format_size(self.offloaded_bytes)} more on disk"
         speed = (
             "not estimated for a GPU"
             if self.gpu_budget_bytes
@@ -187,7 +191,7 @@ def forecast(
     if text is None and free_bytes is not None and free_bytes < split.file_bytes:
         text = f"{budget.folder} has only {format_size(free_bytes)} free. "
         text += f"Set {option('offload_folder')}"
-        text += f", or {needs.remedy}." if needs.cache.paged_bytes else "."
+        text += f", or {needs.remedy}." if needs.cache.paged_bytes or needs.offloaded_bytes else "."
     cache, end = split.cache_totals(), split.filled
     workload = workload or TokenCost()
     is_streamed = end.totals[Tier.DISK] or (budget.gpu_bytes and end.totals[Tier.RAM])
@@ -208,7 +212,8 @@ def forecast(
         ram_budget_bytes=budget.ram_bytes,
         gpu_budget_bytes=budget.gpu_bytes,
         disk_budget_bytes=free_bytes if budget.disk_bytes is None else budget.disk_bytes,
-        least_ram_bytes=split.least_ram_bytes,
+        least_ram_bytes=split.least_ram_bytes - needs.spared_bytes,
+        offloaded_bytes=needs.offloaded_bytes,
         cpu_bytes=_cpu_bytes(split),
         least_gpu_bytes=split.least_gpu_bytes,
         times_budget=original_bytes / max(budget.ram_bytes + budget.gpu_bytes, 1),

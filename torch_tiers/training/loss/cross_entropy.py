@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
-from torch_tiers.quant.functions import make_room_for_gradient
+from torch_tiers.training.gradient_sums import wide_dtype, zero_gradient
 from torch_tiers.training.recompute.call_state import Modes
 from torch_tiers.training.recompute.saved_tensors import saved_apart
 
@@ -79,7 +79,7 @@ def _sweep(
     head: Head, hidden: torch.Tensor, targets: torch.Tensor, scale: torch.Tensor | float | None
 ) -> tuple[torch.Tensor, _Gradients]:
     """The loss and, unless `scale` is None, `scale` times its gradients: hidden, then weights."""
-    losses = hidden.new_zeros(len(targets), dtype=_wide(head.dtype))
+    losses = hidden.new_zeros(len(targets), dtype=wide_dtype(head.dtype))
     sums = _Sums(head.weights)
     hidden_gradient = None if scale is None else torch.empty_like(hidden)
     with saved_apart():
@@ -92,7 +92,7 @@ def _sweep(
     if scale is None:
         return losses.sum(), []
     if not len(targets):
-        return losses.sum(), [hidden_gradient, *(_zeros(weight) for weight in head.weights)]
+        return losses.sum(), [hidden_gradient, *(zero_gradient(weight) for weight in head.weights)]
     return losses.sum(), [hidden_gradient, *sums.totals]
 
 
@@ -106,7 +106,7 @@ def _chunk_loss(
     with torch.set_grad_enabled(scale is not None), nullcontext() if scale is None else sums:
         logits = head.project(chunk)
     with torch.autocast("cpu" if chunk.is_meta else chunk.device.type, enabled=False):
-        scores = torch.log_softmax(logits.detach(), -1, dtype=_wide(logits.dtype))
+        scores = torch.log_softmax(logits.detach(), -1, dtype=wide_dtype(logits.dtype))
         losses = F.nll_loss(scores, targets, reduction="none", ignore_index=-1)
         if scale is None:
             return losses, None
@@ -137,7 +137,7 @@ class _Sums(TorchFunctionMode):
 
     def total(self, index: int) -> torch.Tensor:
         if (total := self.totals[index]) is None:
-            total = self.totals[index] = _zeros(self._weights[index])
+            total = self.totals[index] = zero_gradient(self._weights[index])
         return total
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -160,12 +160,3 @@ class _Sums(TorchFunctionMode):
         if weight_at is not None or bias_at is not None:
             output.register_hook(add)
         return output
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-def _zeros(weight: torch.Tensor) -> torch.Tensor:
-    make_room_for_gradient(weight, _wide(weight.dtype))
-    return torch.zeros(weight.shape, dtype=_wide(weight.dtype), device=weight.device)

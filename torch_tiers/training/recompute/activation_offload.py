@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from pathlib import Path
 
 import torch
 
+from torch_tiers._base.torch_private import without_modes
 from torch_tiers._base.units import KiB, MiB
 from torch_tiers.memory import events
 from torch_tiers.memory.device import open_device
@@ -68,11 +68,10 @@ class _GpuCopies:
 
 
 class Offloader:
-    """Sends activations from a GPU to RAM, and from RAM to a scratch file in `folder`."""
+    """Sends activations from a GPU to RAM, and from RAM to scratch space."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._scratch: Scratch | None = None
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
         # Aligned for direct reads. It caches nothing, since idle buffers would undo the saving.
         self._buffer = partial(MemoryPool(cache_limit=0).empty, dtype=torch.uint8)
         self._queue = ReadQueue()
@@ -88,12 +87,16 @@ class Offloader:
         storage, nbytes = activation.storage(), activation.nbytes
         if storage is None or nbytes < _SMALLEST_BYTES or activation.fetch_bytes is not None:
             return
-        data = torch.empty(0, dtype=torch.uint8, device=activation.device).set_(storage)
-        read = self._to_disk(data) if data.is_cpu else self._bus(data.device).to_ram(data)
-        parcel = _OffloadedStorage(next(self._order), nbytes, read)
+        with without_modes():  # A dry run would give an empty tensor of bytes another device.
+            data = torch.empty(0, dtype=torch.uint8, device=activation.device).set_(storage)
+        parcel = _OffloadedStorage(next(self._order), nbytes, self._store(data))
         self._parcels[parcel.order] = parcel
         self.sent_bytes += nbytes
         activation.moved_away(partial(self._fetch, parcel))
+
+    def _store(self, data: torch.Tensor) -> Callable[[], Future[torch.Tensor] | Arrival]:
+        """Puts the bytes on the lower tier. The result starts to bring them back."""
+        return self._to_disk(data) if data.is_cpu else self._bus(data.device).to_ram(data)
 
     def _bus(self, device: torch.device) -> _GpuCopies:
         if device not in self._buses:
@@ -101,8 +104,6 @@ class Offloader:
         return self._buses[device]
 
     def _to_disk(self, data: torch.Tensor) -> Callable[[], Future[torch.Tensor]]:
-        if self._scratch is None:
-            self._scratch = Scratch(self._folder)
         nbytes = data.numel()
         extent = self._scratch.allocate(nbytes)
         extent.write(0, data)

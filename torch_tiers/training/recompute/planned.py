@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from torch_tiers._base.units import MiB
+from torch_tiers.storage import Scratch
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.plan.placement import Tier
+from torch_tiers.training.recompute.activation_offload import Offloader
 from torch_tiers.training.recompute.strategies import Adaptive, RecomputeAll, Strategy
 
 # With so many tokens for each thread, an SSD reads a weight sooner than a CPU multiplies by it.
@@ -57,3 +59,22 @@ class Planned(Strategy):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is of another model, so it takes only the share that depends on none."""
         return (Adaptive, (self.least_bytes,)) if self.least_bytes >= MiB else (RecomputeAll, ())
+
+
+class PlannedOffload(Planned):
+    """For a budget that cannot hold even the input of each block. No block is recomputed.
+
+    Attention takes most of a long step, and reading its result back is faster than repeating it.
+    """
+
+    def __init__(
+        self, model: nn.Module, split: BudgetSplit, block_bytes: int, tokens: int, scratch: Scratch
+    ) -> None:
+        super().__init__(model, split, block_bytes, tokens)
+        self._scratch = scratch
+
+    def _offloader(self) -> Offloader:
+        return Offloader(self._scratch)
+
+    def __repr__(self) -> str:
+        return "Offload(what the budget cannot hold)"

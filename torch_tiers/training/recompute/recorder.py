@@ -15,9 +15,15 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from torch_tiers._base.torch_private import active_saved_hooks, in_backward, is_transformed
+from torch_tiers.storage import Scratch
 from torch_tiers.training.recompute.activation_offload import Offloader
 from torch_tiers.training.recompute.call_state import own_storages
-from torch_tiers.training.recompute.saved_tensors import ActivationLedger, Hooks, SavedTensor
+from torch_tiers.training.recompute.saved_tensors import (
+    Activation,
+    ActivationLedger,
+    Hooks,
+    SavedTensor,
+)
 from torch_tiers.training.recompute.strategies import Strategy
 from torch_tiers.training.recompute.tape import Tape, activations, is_taping
 
@@ -57,7 +63,12 @@ class Recorder:
     ) -> None:
         self._settings = strategy, count, offload_folder, note
         self._strategy, self._count, self._note = strategy, count, note
-        self._offloader = None if offload_folder is None else Offloader(offload_folder)
+        self._offloads_all = offload_folder is not None
+        own = strategy._offloader()
+        self._never_drops = own is not None
+        self._offloader = own if offload_folder is None else Offloader(Scratch(offload_folder))
+        # What may yet be offloaded, earliest first.
+        self._unsent: deque[weakref.ref[Activation]] = deque()
         self._ledger = ActivationLedger()
         self._recomputed: set[int] = set()
         # Blocks that keep their activations for as long as the budget allows, earliest first.
@@ -136,7 +147,7 @@ class Recorder:
             self._largest_block_bytes = 0
         self._largest_block_bytes = max(self._largest_block_bytes, saved_bytes)
         self._budget_bytes = self._strategy.budget_bytes(self._ledger.held_bytes, device)
-        if not tape.can_drop():
+        if self._never_drops or not tape.can_drop():
             tape.keep()
         elif self._strategy.recomputes(index, self._count, saved_bytes):
             tape.drop()
@@ -148,16 +159,18 @@ class Recorder:
         self._hold_budget()
 
     def _hold_budget(self) -> None:
-        if self._budget_bytes is None:
-            return
-        # A running block has temporaries and gradients too, about as much again as it saves.
-        room_bytes = self._budget_bytes - self._largest_block_bytes
         # The earliest go first: backward reaches them last, when all the others have been freed.
-        while self._spared and self._ledger.held_bytes > room_bytes:
+        while self._spared and self._is_over_budget():
             index, ref = self._spared.popleft()
             if (tape := ref()) is not None:
                 tape.drop()
                 self._recomputed.add(index)
+
+    def _is_over_budget(self) -> bool:
+        if self._budget_bytes is None:
+            return False
+        # A running block has temporaries and gradients too, about as much again as it saves.
+        return self._ledger.held_bytes > self._budget_bytes - self._largest_block_bytes
 
     def _note_outside(self, slot: SavedTensor) -> None:
         """Sees each tensor that is saved outside of the blocks."""
@@ -171,8 +184,13 @@ class Recorder:
             earlier = [slot for ref in running.unsent if (slot := ref()) is not None]
             running.unsent.clear()
         at_hand = [slot for slot in (*earlier, *slots) if slot.tensor is not None]
-        for activation in activations(at_hand).values():
-            self._offloader.send(activation)
+        self._unsent += map(weakref.ref, activations(at_hand).values())
+        # Those that backward has used up leave the queue too.
+        while self._unsent and (
+            self._offloads_all or self._is_over_budget() or self._unsent[0]() is None
+        ):
+            if (activation := self._unsent.popleft()()) is not None:
+                self._offloader.send(activation)
         self._note["bytes_offloaded"] = self._offloader.sent_bytes
 
     def _write_note(self) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from torch_tiers._base.torch_private import view_base, write_count
+from torch_tiers._base.torch_private import view_base, without_modes, write_count
 from torch_tiers.errors import TiersError
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
@@ -110,7 +110,8 @@ class SavedTensor:
 
         def fetch() -> torch.Tensor:
             data = fetch_bytes()
-            return data.new_empty(0, dtype=dtype).set_(data.untyped_storage(), *geometry)
+            with without_modes():
+                return data.new_empty(0, dtype=dtype).set_(data.untyped_storage(), *geometry)
 
         self.tensor, self._fetch = None, fetch
 

@@ -11,6 +11,7 @@ from torch_tiers._base.units import Size
 from torch_tiers.errors import TiersError
 from torch_tiers.memory.allocator.cpu import CpuAllocator
 from torch_tiers.memory.pool import parse_limit
+from torch_tiers.training.recompute.activation_offload import Offloader
 
 
 class Strategy:
@@ -32,6 +33,10 @@ class Strategy:
 
         Blocks that `recomputes` spared are dropped, earliest first, to stay within it.
         """
+        return None
+
+    def _offloader(self) -> Offloader | None:
+        """Where blocks send their activations to stay within that bound, in place of a drop."""
         return None
 
 

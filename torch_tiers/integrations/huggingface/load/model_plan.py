@@ -19,6 +19,7 @@ from torch_tiers.loading.load_plan import LoadPlan, loading_needs
 from torch_tiers.loading.options import LoadOptions
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.speed import TokenCost
+from torch_tiers.training.pieces.modules import is_long
 
 # Python and small ops, for each fused block of each decoded token.
 _SECONDS_PER_BLOCK = 1e-4
@@ -36,7 +37,8 @@ def plan_load(
     device = budget.device if takes_chunks and not options.training else None
     how = options.training, device, options.kv_format, budget.cuda_major
     batch, context = _extent(Workload(options.batch, options.context, *how), options.example)
-    use = footprint(model, Workload(batch, context, *how), options.example)
+    work = Workload(batch, context, *how)
+    use = footprint(model, work, options.example)
     if options.kv_format and takes_chunks and not use.cache.paged_bytes:
         reason = use.why_whole or "it is no decoder with plain layers of keys and values"
         raise TiersError(
@@ -44,9 +46,27 @@ def plan_load(
             f"since {reason}. Drop it."
         )
     occasion = f"{option('batch', batch)}, " * (batch > 1) + option("context", context)
-    use = dataclasses.replace(use, occasion=occasion, remedy=_remedy(model, options, use, batch))
+    words: dict[str, Any] = {"occasion": occasion, "remedy": _remedy(model, options, use, batch)}
     needs = loading_needs(model, choice, listing_bytes(model, choice.slots))
-    return LoadPlan.of(choice, needs, use, budget)
+    uses = [use]
+    if options.training and not budget.gpu_bytes and is_long(batch * context) and not use.is_bound:
+        uses += _smaller_footprints(model, work, options.example, use)
+    words["least_activation_bytes"] = uses[-1].activation_bytes
+    plans = [LoadPlan.of(choice, needs, dataclasses.replace(x, **words), budget) for x in uses]
+    return next((p for p in plans if p.split.least_ram_bytes <= budget.ram_bytes), plans[-1])
+
+
+def _smaller_footprints(
+    model: Any, work: Workload, example: Any, use: Footprint
+) -> list[Footprint]:
+    """Of training in pieces, and then with offloading too, each if it needs less than the last."""
+    found = [use]
+    for offloads in False, True:
+        thrifty = dataclasses.replace(work, in_pieces=True, offloads=offloads)
+        other = footprint(model, thrifty, example)
+        if not other.is_bound and other.activation_bytes < found[-1].activation_bytes:
+            found.append(other)
+    return found[1:]
 
 
 def _remedy(model: Any, options: LoadOptions, use: Footprint, batch: int) -> str:

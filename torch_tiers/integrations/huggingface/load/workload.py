@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from torch_tiers import training
 from torch_tiers._base import transformers_private
+from torch_tiers._base.mixins import add_mixin
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersError
@@ -29,10 +31,12 @@ from torch_tiers.integrations.huggingface.load.sample_inputs import (
     sample_pictures,
 )
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
+from torch_tiers.integrations.huggingface.pieces import use_pieces
 from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
 from torch_tiers.integrations.huggingface.source.repository import one_line
 from torch_tiers.loading.config_sizes import setting
 from torch_tiers.loading.footprint.block_replay import BlockReplay
+from torch_tiers.loading.footprint.dry_offload import DryOffload
 from torch_tiers.loading.footprint.dry_run import NeedsData, meta_example, meta_twin
 from torch_tiers.loading.footprint.live_bytes import LiveBytes, with_kernel_scratch
 from torch_tiers.loading.footprint.measure import Footprint, measuring
@@ -79,6 +83,10 @@ class Workload:
     """The compute capability of a CUDA device, on which less attention is fused than on a CPU."""
     lazy_rows: int = 0
     """How many rows of logits the pass may ask for."""
+    in_pieces: bool = False
+    """Whether training cuts the blocks' parts along the sequence."""
+    offloads: bool = False
+    """Whether it sends what blocks save to the disk, and recomputes none."""
 
     def __post_init__(self) -> None:
         for name, value in (("batch", self.batch), ("context", self.tokens)):
@@ -253,8 +261,9 @@ def _measure(model: Any, work: Workload, run: _Pass) -> Footprint | str:
 
 def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
     twin = _twin(model)
+    offload = DryOffload() if work.offloads else None
     if work.training:
-        _prepare_training(twin)
+        _prepare_training(twin, offload or training.RecomputeAll(), work.in_pieces)
     elif work.lazy_rows:
         limit_logits(twin, work.lazy_rows)
     blocks = [block.module for block in find_blocks(twin) if block.start is None]
@@ -263,11 +272,14 @@ def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
         measuring(twin, real_bytes=max(token_bytes, MiB), cuda_major=work.cuda_major) as counter,
         torch.set_grad_enabled(work.training),
     ):
-        replay = BlockReplay(blocks, counter, skips=skips)
+        replay = BlockReplay(blocks, counter, offload, skips=skips)
         output = run(twin, counter)
         if work.training:
             _backward(output, counter)
-            return Footprint(0, counter.peak_bytes, replay.largest_bytes, replay.calls)
+            use = Footprint(0, counter.peak_bytes, replay.largest_bytes, replay.calls)
+            return dataclasses.replace(
+                use, in_pieces=work.in_pieces, offloaded_bytes=replay.offloaded_bytes
+            )
         caches = _caches(output)
         del output
         kv_bytes = counter.live_bytes if caches else 0
@@ -299,26 +311,39 @@ def _caches(output: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name in _CACHES and value is not None}
 
 
-def _prepare_training(twin: Any) -> None:
+def _prepare_training(twin: Any, strategy: training.Strategy, in_pieces: bool) -> None:
     """As the loader prepares a model, and with all that peft or a full fine-tuning would save."""
     head = twin.get_output_embeddings()
     for weight in twin.parameters():
         weight.requires_grad_(weight.ndim == 1 and weight.is_floating_point())
     for layer in twin.modules():
         if isinstance(layer, (nn.Linear, Conv1D)) and layer is not head:
-            layer.register_forward_hook(_add_adapter)
-    training.checkpoint(twin, training.RecomputeAll())
+            _add_adapter(layer)
+    training.checkpoint(twin, strategy)
+    if in_pieces:
+        use_pieces(twin)
     if head is not None:
         use_chunked_loss(twin)
     twin.train()
 
 
-def _add_adapter(layer: nn.Module, inputs: tuple[Tensor, ...], result: Tensor) -> Tensor:
+def _add_adapter(layer: Any) -> None:
+    outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
+    for name, shape in ("lora_down", (_LORA_RANK, inputs)), ("lora_up", (outputs, _LORA_RANK)):
+        setattr(layer, name, nn.Parameter(torch.empty(shape, dtype=torch.float32, device="meta")))
+    add_mixin(layer, _Adapted)
+
+
+class _Adapted(nn.Module):
     """LoRA's ops, which peft runs in fp32."""
-    x = inputs[0].float()
-    down = torch.empty(x.shape[-1], _LORA_RANK, device="meta", requires_grad=True)
-    up = torch.empty(_LORA_RANK, result.shape[-1], device="meta", requires_grad=True)
-    return (result + x @ down @ up * 2).to(result.dtype)
+
+    lora_down: Tensor
+    lora_up: Tensor
+
+    def forward(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        result = super().forward(x, *args, **kwargs)
+        change = F.linear(F.linear(x.float(), self.lora_down), self.lora_up) * 2
+        return (result + change).to(result.dtype)
 
 
 def _backward(output: Any, counter: LiveBytes) -> None:
