@@ -55,6 +55,26 @@ optimizer.save(output)
 optimizer.load(output)
 peaks.append(tt.report(model).peak_bytes)
 """,
+    **{
+        f"every matrix, by {name}": f"""
+model = load(source, "fp32")
+optimizer = torch.optim.{name}([p for p in model.parameters() if p.ndim == 2], {options})
+step = tt.training_step(model, optimizer, max_grad_norm=1.0, autocast=False)(
+    lambda ids: model(input_ids=ids, labels=ids)
+)
+for ids in TOKENS[:2, None]:
+    step(ids)
+peaks.append(tt.report(model).peak_bytes)
+"""
+        for name, options in (("SGD", "momentum=0.9"), ("Adafactor", ""), ("Muon", "ns_steps=1"))
+    },
+    "a long sequence": """
+options = {"format": "q4", "context": 4096, "num_hidden_layers": 2, "dtype": "bfloat16"}
+model = with_lora(tt.from_pretrained(source, ram="256MiB", training=True, **options))
+take_steps(model, tt.AdamW(model.parameters()), torch.randint(256, (2, 1, 4096)))
+assert tt.report(model).notes["pieces"]["LlamaMLP"] == "cut"
+peaks.append(tt.report(model).peak_bytes)
+""",
     "every weight, by a resumed Trainer": """
 model = load(source, "fp32")
 for steps in (1, 2):

@@ -47,7 +47,8 @@ def training_step(
     detached loss. Every `accumulate` calls, their mean gradient is clipped to `max_grad_norm`, and
     the optimizer and `scheduler` step. `autocast` is a half dtype, False, or True for the one that
     the device has natively, if any; float16 comes with loss scaling. `pool` reuses the memory of
-    tensors from step to step.
+    tensors from step to step. torch's optimizers, but for LBFGS and SparseAdam, keep the gradients
+    and the state of offloaded weights on the tiers.
 
     With `update_in_backward`, `tt.AdamW` updates each offloaded weight as its gradient arrives, and
     never stores that. This rules out clipping, accumulation, float16 and several ranks, and a step
@@ -173,7 +174,7 @@ class TrainingStep:
             _check_update_in_backward(self._model, optimizer, self._accumulate, None, dtype)
             optimizer._spills.updates_in_backward = True
         if not self._pending:
-            optimizer.zero_grad()
+            self._update.begin()
         self._pending += 1
         if self._needs_closure:
             self._batches.append(batch)
@@ -244,6 +245,7 @@ class TrainingStep:
             last_call_seconds=seconds,
             peak_bytes=peak_bytes,
             autocast=dtype and str(dtype).removeprefix("torch."),
+            state_follows_weights=self._update.keeps_state_on_tiers,
             **self._pool.describe(),
         )
         notes(self._model)["training_step"] = self._note

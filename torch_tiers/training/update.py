@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from torch_tiers.training.optim.adamw import AdamW
+from torch_tiers.training.optim.stock import TieredOptimizer, updates_each_weight_alone
+
 # The values that `torch.amp.GradScaler` uses.
 _FIRST_SCALE = 2.0**16
 _GROWTH_INTERVAL = 2000
@@ -57,6 +60,17 @@ class Update:
         self._keeps_gradients = all(hasattr(optimizer, n) for n in ("max_grad_norm", "unscale_"))
         if self._keeps_gradients and max_grad_norm is not None:
             optimizer.max_grad_norm = max_grad_norm
+        self._tiered = TieredOptimizer(optimizer) if updates_each_weight_alone(optimizer) else None
+
+    def begin(self) -> None:
+        """Comes before the first backward pass of an update."""
+        self.optimizer.zero_grad()
+        if self._tiered is not None:
+            self._tiered.place()  # The model may have been offloaded since, or the groups changed.
+
+    @property
+    def keeps_state_on_tiers(self) -> bool:
+        return self._tiered is not None or isinstance(self.optimizer, AdamW)
 
     def apply(self, share: float) -> bool:
         """Steps on gradients that are `share` of their mean. False if the step was skipped."""
@@ -67,7 +81,7 @@ class Update:
             self.optimizer.step()
             stepped = not getattr(self.optimizer, "step_was_skipped", False)
         elif stepped := self._prepare(factor):
-            self.optimizer.step()
+            (self._tiered or self.optimizer).step()
         self.loss_scale.adjust(stepped)
         if stepped and self._scheduler is not None:
             self._scheduler.step()

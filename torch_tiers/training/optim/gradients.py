@@ -31,9 +31,13 @@ _reserved: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
 
 
 class Spills:
-    """The hooks of one optimizer, which end with it. They save memory, and change no result."""
+    """The hooks of one optimizer, which end with it. They save memory, and change no result.
 
-    def __init__(self) -> None:
+    `whole_copies` is how many tensors as large as a weight the optimizer holds to update it.
+    """
+
+    def __init__(self, whole_copies: int = 0) -> None:
+        self._whole_copies = max(whole_copies, _DENSE_GRADIENTS)
         self.updates_in_backward = False
         self._hooks: dict[int, tuple[RemovableHandle, _Spill]] = {}
         weakref.finalize(self, _remove, self._hooks).atexit = False
@@ -53,7 +57,7 @@ class Spills:
                 nbytes = parameter.numel() * max(parameter.element_size(), 4)
                 largest[store] = max(largest.get(store, 0), nbytes)
         for store, nbytes in largest.items():
-            gradient_bytes, slot_bytes = _DENSE_GRADIENTS * nbytes, store.split.slot_bytes
+            gradient_bytes, slot_bytes = self._whole_copies * nbytes, store.split.slot_bytes
             if self.updates_in_backward:
                 slots = _UPDATE_SLOTS + (PIECES_AHEAD - 1) * _SLOTS_A_PIECE
                 _reserve(store, gradient_bytes + slots * slot_bytes)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
@@ -28,9 +29,23 @@ PIECES_AHEAD = 3
 Edit = Callable[[torch.Tensor, torch.Tensor, Mapping[str, torch.Tensor]], None]
 """Takes the same rows of a weight, its gradient and its moments, and changes all but the second."""
 
-_Span = tuple[int, int]
-_Piece = dict[Weight, torch.Tensor]
+Span = tuple[int, int]
+"""A run of a weight's values."""
+Piece = dict[Weight, torch.Tensor]
 _Fetches = dict[Weight, Callable[[], torch.Tensor]]
+
+
+class Job(Protocol):
+    """One weight's update, as `Updates` sees it."""
+
+    @property
+    def weight(self) -> Weight: ...
+
+    def spans(self) -> list[Span]: ...
+
+    def reads(self, span: Span) -> Iterator[tuple[Weight, int, int]]: ...
+
+    def edited(self, span: Span, piece: Piece) -> Piece: ...
 
 
 @dataclass(frozen=True)
@@ -43,23 +58,23 @@ class WeightUpdate:
     steps_done: int
     edit: Edit
 
-    def spans(self) -> list[_Span]:
+    def spans(self) -> list[Span]:
         """Runs of values that are whole rows of every tensor."""
         widest = self.moments["exp_avg"]
         return [(a * widest.layout.cols, b * widest.layout.cols) for a, b in row_spans(widest)]
 
-    def reads(self, span: _Span) -> Iterator[tuple[Weight, int, int]]:
+    def reads(self, span: Span) -> Iterator[tuple[Weight, int, int]]:
         moments = self.moments.values() if self.steps_done else ()
-        sources = filter(None, (self.weight, self._stored_gradient(), *moments))
-        return ((source, *_rows(source, span)) for source in sources)
+        sources = filter(None, (self.weight, stored_gradient(self.gradient), *moments))
+        return ((source, *rows_in(source, span)) for source in sources)
 
-    def edited(self, span: _Span, piece: _Piece) -> _Piece:
+    def edited(self, span: Span, piece: Piece) -> Piece:
         """What is to be written. The piece is used up."""
         values = piece[self.weight]
-        if (stored := self._stored_gradient()) is not None:
+        if (stored := stored_gradient(self.gradient)) is not None:
             gradient = piece.pop(stored)
         else:
-            gradient = rows_of(self.gradient, self.weight.layout)(*_rows(self.weight, span))
+            gradient = rows_of(self.gradient, self.weight.layout)(*rows_in(self.weight, span))
         floats = {name: _floats(moment, span, piece) for name, moment in self.moments.items()}
         self.edit(values, gradient, {name: rows.view_as(values) for name, rows in floats.items()})
         dither = Dither.of_step(self.steps_done, span[0])
@@ -68,9 +83,11 @@ class WeightUpdate:
                 pack(floats[name], piece[moment], codec.is_signed, dither)
         return piece
 
-    def _stored_gradient(self) -> Weight | None:
-        stored = float_weight(self.gradient)
-        return stored if stored and stored.layout.format.dtype == self.gradient.dtype else None
+
+def stored_gradient(gradient: torch.Tensor) -> Weight | None:
+    """Its bytes on the tiers, if they can be used as they are."""
+    stored = float_weight(gradient)
+    return stored if stored and stored.layout.format.dtype == gradient.dtype else None
 
 
 class Updates:
@@ -78,17 +95,17 @@ class Updates:
 
     def __init__(self) -> None:
         self._writer = ThreadPoolExecutor(1, "torch_tiers-write")
-        self._reading: deque[tuple[WeightUpdate, _Span, _Fetches]] = deque()
+        self._reading: deque[tuple[Job, Span, _Fetches]] = deque()
         self._writing: Future[None] | None = None
 
-    def run(self, jobs: Sequence[WeightUpdate]) -> None:
+    def run(self, jobs: Sequence[Job]) -> None:
         """Computes the jobs now, with the reading ahead of the weights' own store."""
         work = [(job, span) for job in jobs for span in job.spans()]
         announce([read for job, span in work for read in job.reads(span)])
         for job, span in work:
             self._edit(job, span, {read[0]: fetch(*read) for read in job.reads(span)})
 
-    def start(self, job: WeightUpdate) -> None:
+    def start(self, job: Job) -> None:
         """For a caller that streams weights itself. The last pieces wait for a later call."""
         if not _uses_threads(job):
             return self.run([job])
@@ -110,7 +127,7 @@ class Updates:
         job, span, fetches = self._reading.popleft()
         self._edit(job, span, {weight: finish() for weight, finish in fetches.items()})
 
-    def _edit(self, job: WeightUpdate, span: _Span, piece: _Piece) -> None:
+    def _edit(self, job: Job, span: Span, piece: Piece) -> None:
         piece = job.edited(span, piece)
         self._wait_for_write()
         if _uses_threads(job):
@@ -123,18 +140,18 @@ class Updates:
             self._writing.result()
 
 
-def _uses_threads(job: WeightUpdate) -> bool:
+def _uses_threads(job: Job) -> bool:
     """On a GPU, another thread would copy on another stream than the one that computes."""
     return job.weight.blob.device.type == "cpu"
 
 
-def _rows(weight: Weight, span: _Span) -> _Span:
+def rows_in(weight: Weight, span: Span) -> Span:
     return span[0] // weight.layout.cols, span[1] // weight.layout.cols
 
 
-def _floats(moment: Weight, span: _Span, piece: _Piece) -> torch.Tensor:
+def _floats(moment: Weight, span: Span, piece: Piece) -> torch.Tensor:
     """A moment's rows, to be edited. The piece gains a place for them if it has none."""
-    layout, (start, stop) = moment.layout, _rows(moment, span)
+    layout, (start, stop) = moment.layout, rows_in(moment, span)
     floats = layout.format.dtype or torch.float32
     if not isinstance(layout.format, MomentCodec):
         if moment not in piece:
@@ -148,6 +165,6 @@ def _floats(moment: Weight, span: _Span, piece: _Piece) -> torch.Tensor:
     return rows.zero_()
 
 
-def _put_all(span: _Span, piece: _Piece) -> None:
+def _put_all(span: Span, piece: Piece) -> None:
     for weight, rows in piece.items():
-        put(weight, _rows(weight, span)[0], rows)
+        put(weight, rows_in(weight, span)[0], rows)
