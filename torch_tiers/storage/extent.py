@@ -18,6 +18,7 @@ from torch_tiers.storage.checksums import Segments
 from torch_tiers.storage.direct import BLOCK_BYTES, DirectFile
 from torch_tiers.storage.forks import Overwrites
 from torch_tiers.storage.source_file import SourceFile
+from torch_tiers.storage.write_queue import PendingWrite, WriteQueue
 
 _WIDEST_ELEMENT_BYTES = 8
 
@@ -32,7 +33,7 @@ class Extent:
     """
 
     __slots__ = (
-        *("__weakref__", "_file", "_offset", "_overwrites"),
+        *("__weakref__", "_file", "_offset", "_overwrites", "_pending"),
         *("_segments", "_writer_pid", "nbytes"),
     )
 
@@ -51,6 +52,7 @@ class Extent:
         self._segments = segments
         self._writer_pid = os.getpid() if writable else None
         self._overwrites: Overwrites | None = None
+        self._pending: list[PendingWrite] = []
 
     @property
     def path(self) -> Path:
@@ -80,6 +82,7 @@ class Extent:
         offset, nbytes = self._offset + start, stop - start
         if nbytes == 0:
             return pages(0)
+        self._finish_writes(start, stop)
         skew = offset % BLOCK_BYTES
         place = start % _WIDEST_ELEMENT_BYTES if self._offset % _WIDEST_ELEMENT_BYTES else skew
         buffer = _allocated(allocate, round_up(max(skew, place) + nbytes, BLOCK_BYTES))
@@ -101,6 +104,7 @@ class Extent:
 
         What is read there is right if the file still has that version afterwards. 0 is any version.
         """
+        self._finish_writes(start, stop)
         file, offset = self._file, self._offset + start
         if not (isinstance(file, DirectFile) and file.direct) or offset % _WIDEST_ELEMENT_BYTES:
             return None
@@ -120,22 +124,51 @@ class Extent:
         """Says, before the first write, that some later ones will be `overwrites`."""
         self._overwrites = Overwrites()
 
-    def write(self, start: int, data: torch.Tensor, *, overwrites: bool = False) -> None:
+    def write(
+        self,
+        start: int,
+        data: torch.Tensor,
+        *,
+        overwrites: bool = False,
+        behind: WriteQueue | None = None,
+    ) -> None:
         """Stores a uint8 CPU tensor at `start`. Fastest when both are aligned to 4 KiB.
 
         After a write that `overwrites`, reads fail in the children that were forked before it.
+        A write `behind` returns at once, and `data` must not change. Reads and writes of its range
+        wait for it. One thread at a time may write so to an extent.
         """
+        self._writable_file()
+        view = bytes_of(data)
+        start, stop = self._checked(start, start + len(view))
+        self._finish_writes(start, stop)
+        if overwrites:
+            assert self._overwrites is not None
+            self._overwrites.add()
+
+        def write() -> None:
+            self._writable_file().write(self._offset + start, view)
+
+        if behind is None:
+            write()
+            return
+        pending = PendingWrite(start, stop, write, data.untyped_storage().nbytes())
+        # A new list, since other threads go through the old one.
+        self._pending = [*(each for each in self._pending if not each.is_done), pending]
+        behind.submit(pending)
+
+    def _writable_file(self) -> DirectFile:
         if not (self.writable and isinstance(self._file, DirectFile)):
             why = "is open for reading" if self._writer_pid is None else "belongs to the parent"
             raise StorageError(
                 f"Cannot write to {self.path}: this extent {why}. Allocate scratch space instead."
             )
-        view = bytes_of(data)
-        start, _ = self._checked(start, start + len(view))
-        if overwrites:
-            assert self._overwrites is not None
-            self._overwrites.add()
-        self._file.write(self._offset + start, view)
+        return self._file
+
+    def _finish_writes(self, start: int, stop: int) -> None:
+        for pending in self._pending:
+            if pending.start < stop and start < pending.stop:
+                pending.finish()
 
     def __reduce__(self) -> NoReturn:
         # A copy would outlive the scratch space that the original holds.

@@ -8,6 +8,7 @@ import torch
 
 from torch_tiers.memory import events
 from torch_tiers.storage import READ_SLACK_BYTES, Allocate, Extent, Scratch, pages
+from torch_tiers.storage.write_queue import WriteQueue
 from torch_tiers.tiers.runtime.read_queue import Read, ReadQueue
 
 
@@ -55,7 +56,9 @@ class DiskCopy:
             whole[self.cuts[index] : self.cuts[index + 1]] = self.load(index)
         return whole
 
-    def write(self, index: int, start: int, data: torch.Tensor) -> None:
+    def write(
+        self, index: int, start: int, data: torch.Tensor, behind: WriteQueue | None = None
+    ) -> None:
         """Writes bytes that lie within one chunk. The first write claims space for all."""
         if self._claimed is None:
             self._claimed = self._scratch.allocate(self.cuts[-1])
@@ -65,7 +68,7 @@ class DiskCopy:
         with events.span("write", self.name, bytes=data.numel()):
             if index not in self.rewritten and data.numel() < high - low and self.source:
                 self._claimed.write(low, self.load(index))
-            self._claimed.write(start, data, overwrites=index in self.rewritten)
+            self._claimed.write(start, data, overwrites=index in self.rewritten, behind=behind)
         self.rewritten.add(index)
 
     def _load(self, index: int, start: int, stop: int, allocate: Allocate) -> torch.Tensor:

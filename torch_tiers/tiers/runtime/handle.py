@@ -19,6 +19,7 @@ from torch_tiers.memory import events
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant.blob import Blob, Use
 from torch_tiers.storage import Allocate, Extent, pages
+from torch_tiers.storage.write_queue import WriteQueue
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier, tier_totals
 from torch_tiers.tiers.runtime.chunk_table import ChunkTable
 from torch_tiers.tiers.runtime.disk_copy import DiskCopy
@@ -29,6 +30,9 @@ from torch_tiers.tiers.runtime.read_schedule import ReadSchedule, Request
 
 Span = tuple[int, int, int]
 """The index of a chunk, and a range of the handle's bytes that lies within it."""
+
+WRITE_SLOTS = 12
+"""How many staging buffers may wait to be written."""
 
 _serials = itertools.count()
 _AS_IT_IS = nullcontext()
@@ -64,6 +68,7 @@ class HandleGroup:
     has_new_sizes: bool = False
     """Whether a weight has changed its format since the budget was split."""
     ledger: Ledger = field(default_factory=Ledger)
+    writes: WriteQueue = field(default_factory=WriteQueue)
     schedule: ReadSchedule = field(default_factory=ReadSchedule)
     by_serial: weakref.WeakValueDictionary[int, Handle] = field(
         default_factory=weakref.WeakValueDictionary
@@ -189,12 +194,28 @@ class Handle(Blob):
         return [self._group.queue.submit(x) if isinstance(x, Read) else x for x in found]
 
     def write(self, start: int, data: torch.Tensor) -> None:
+        self._write(start, data, None)
+
+    def write_behind(self, start: int, data: torch.Tensor) -> None:
+        """As `write`, but the disk may take `data` later, which must not change from now on."""
+        if self._group.near is Tier.GPU:
+            self.write(start, data)
+            return
+        # Outside the group's lock, which every large product takes.
+        self._group.writes.drain((WRITE_SLOTS - 1) * self._group.weight_lane.slot_bytes)
+        self._write(start, data, self._group.writes)
+
+    def finish_writes(self) -> None:
+        """Waits for all that its group has written behind, or raises why that cannot be done."""
+        self._group.writes.drain()
+
+    def _write(self, start: int, data: torch.Tensor, behind: WriteQueue | None) -> None:
         with self._group.lock:
             self.take_back()
             for index, low, high in self.spans(start, start + data.numel()):
                 part = data[low - start : high - start]
                 if (held := self._held.get(index)) is None:
-                    self._write_out(index, low, part)
+                    self._write_out(index, low, part, behind)
                 else:
                     self._dirty.add(index)
                     held[low - self.cuts[index] : high - self.cuts[index]].copy_(part)
@@ -354,8 +375,10 @@ class Handle(Blob):
             self._write_out(index, self.cuts[index], self._held[index])
             self._dirty.discard(index)
 
-    def _write_out(self, index: int, start: int, data: torch.Tensor) -> None:
-        self.disk.write(index, start, data)
+    def _write_out(
+        self, index: int, start: int, data: torch.Tensor, behind: WriteQueue | None = None
+    ) -> None:
+        self.disk.write(index, start, data, behind)
         self._versions[index] += 1
         self._group.ledger.bytes_written += data.numel()
 

@@ -6,7 +6,6 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
 from typing import Any
 
 import torch
@@ -187,9 +186,9 @@ class AdamW(torch.optim.Optimizer):
                 state = self.state[parameter]
                 tensors = parameter, parameter.grad, ready_moments(state, group, parameter)
                 plain.append(functools.partial(_edit, group, state["step"], scale, *tensors))
-        with closing(Updates()) as updates:
-            updates.run(jobs)
-            updates.finish()
+        updates = Updates()
+        updates.run(jobs)
+        updates.finish()
         for update in plain:
             update()
         self._count_step(parameter for _, parameter in pairs)

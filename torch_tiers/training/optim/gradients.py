@@ -15,15 +15,15 @@ from torch_tiers.quant.blob import Blob
 from torch_tiers.quant.codecs import FLOAT_FORMATS
 from torch_tiers.quant.tensor import WeightTensor
 from torch_tiers.tiers.plan.budget_split import split_budget
-from torch_tiers.tiers.runtime.handle import Handle
+from torch_tiers.tiers.runtime.handle import WRITE_SLOTS, Handle
 from torch_tiers.tiers.runtime.store import Store, store_of
 from torch_tiers.training.optim.state import State, float_weight, norm_of, stored_copy, stored_norm
 from torch_tiers.training.optim.streamed_update import PIECES_AHEAD
 
 # A tied weight's gradient is the sum of two that exist at once.
 _DENSE_GRADIENTS = 2
-# The pieces that an update holds, beside those that are read ahead.
-_UPDATE_SLOTS = 12
+# The pieces that an update holds, beside those that are read ahead or written behind.
+_UPDATE_SLOTS = 8
 # A weight, its two moments, and a remainder or amsgrad's maximum.
 _SLOTS_A_PIECE = 4
 
@@ -60,9 +60,10 @@ class Spills:
             gradient_bytes, slot_bytes = self._whole_copies * nbytes, store.split.slot_bytes
             if self.updates_in_backward:
                 slots = _UPDATE_SLOTS + (PIECES_AHEAD - 1) * _SLOTS_A_PIECE
-                _reserve(store, gradient_bytes + slots * slot_bytes)
+                _reserve(store, gradient_bytes, (slots + WRITE_SLOTS) * slot_bytes)
             else:
-                _reserve(store, max(gradient_bytes, _UPDATE_SLOTS * slot_bytes))
+                passing_bytes = max(gradient_bytes, _UPDATE_SLOTS * slot_bytes)
+                _reserve(store, passing_bytes, WRITE_SLOTS * slot_bytes)
 
     @contextmanager
     def diverted(self, take: Callable[[torch.Tensor], None]) -> Iterator[None]:
@@ -95,7 +96,7 @@ class _Spill:
             self.take(parameter)
         elif not isinstance(gradient, WeightTensor):
             format = FLOAT_FORMATS[gradient.dtype]
-            stored = stored_copy(gradient, weight, format, "gradient", self.spare)
+            stored = stored_copy(gradient, weight, format, "gradient", self.spare, is_behind=True)
             parameter.grad, self.spare = stored, stored._weight.blob
 
 
@@ -105,11 +106,15 @@ def _remove(hooks: dict[int, tuple[RemovableHandle, _Spill]]) -> None:
         spill.spare = None
 
 
-def _reserve(store: Store, nbytes: int) -> None:
+def _reserve(store: Store, passing_bytes: int, buffer_bytes: int) -> None:
+    """The buffers are kept from one use to the next, since new ones would be faulted in."""
+    nbytes = passing_bytes + buffer_bytes
     more_bytes = nbytes - _reserved.get(store, 0)
     if more_bytes <= 0:
         return
     old = store.split
+    if store.device.type == "cpu":
+        store.pool.cache_limit = max(store.pool.cache_limit or 0, old.staging_bytes + buffer_bytes)
     needs = dataclasses.replace(old.needs, workspace_bytes=old.needs.workspace_bytes + more_bytes)
     new = split_budget(needs, old.budget)
     if new.problem() is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class _Updated(WeightTensor):
 def updating(optimizer: AdamW, loss: torch.Tensor) -> Iterator[None]:
     """Goes around `loss.backward()`. The optimizer's next `step` does the other parameters."""
     groups = {id(parameter): group for group, parameter in optimizer._members()}
+    updates = Updates()
     updated: list[torch.Tensor] = []
     is_sound = True  # Whether every update that has begun can be finished.
 
@@ -60,7 +61,7 @@ def updating(optimizer: AdamW, loss: torch.Tensor) -> Iterator[None]:
         parameter.grad = None
 
     optimizer._spent_norm = 0.0 if loss.isfinite() else math.nan
-    with closing(Updates()) as updates, optimizer._spills.diverted(update):
+    with optimizer._spills.diverted(update):
         try:
             yield
         finally:

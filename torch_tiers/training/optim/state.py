@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch_tiers.quant.geometry import Geometry
 from torch_tiers.quant.layout import Layout
 from torch_tiers.quant.tensor import WeightTensor, rows_of, whole_weight, wrap
 from torch_tiers.quant.weight import Record, Weight
+from torch_tiers.storage.direct import BLOCK_BYTES
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier
 from torch_tiers.tiers.runtime.handle import Handle
 from torch_tiers.tiers.runtime.store import prefetch
@@ -87,7 +88,13 @@ def new_state(weight: Weight, format: Codec, role: str, spare: Blob | None = Non
 
 
 def stored_copy(
-    values: torch.Tensor, weight: Weight, format: Codec, role: str, spare: Blob | None = None
+    values: torch.Tensor,
+    weight: Weight,
+    format: Codec,
+    role: str,
+    spare: Blob | None = None,
+    *,
+    is_behind: bool = False,
 ) -> WeightTensor:
     """`values`, which may be of any class, put beside `weight` a piece at a time."""
     tensor = new_state(weight, format, role, spare)
@@ -95,6 +102,8 @@ def stored_copy(
     pieces = ((a, rows(a, b).to(state.blob.device, tensor.dtype)) for a, b in row_spans(state))
     if not format.packed:
         _fill(state, pieces)
+        if not is_behind:
+            finish_writes([state])
     elif source is not None and source.layout == state.layout:
         state.take(source)
     else:
@@ -145,6 +154,28 @@ def put(weight: Weight, start: int, rows: torch.Tensor) -> None:
     weight.version += 1
 
 
+def put_behind(weight: Weight, start: int, rows: torch.Tensor, *, copies: bool = False) -> None:
+    """As `put`, without waiting for the disk. Unless it `copies` them, `rows` must not change."""
+    blob, offset = weight.blob, start * weight.layout.panel_bytes
+    data = rows.contiguous().view(-1).view(torch.uint8)
+    if not isinstance(blob, Handle) or not data.is_cpu or blob.resident is not None:
+        put(weight, start, rows)
+        return
+    if copies:
+        # The disk takes memory that lies in its pages as the bytes will in their blocks.
+        skew, nbytes = offset % BLOCK_BYTES, data.numel()
+        data = blob.pool.empty(skew + nbytes, torch.uint8)[skew:].copy_(data)
+    blob.write_behind(offset, data)
+    weight.version += 1
+
+
+def finish_writes(weights: Iterable[Weight]) -> None:
+    """Waits until the disk has all that was put behind under the budgets of these weights."""
+    for weight in weights:
+        if isinstance(weight.blob, Handle):
+            weight.blob.finish_writes()
+
+
 def make_writable(weight: Weight, dtype: torch.dtype, *, is_new: bool = False) -> None:
     """Gives it a blob of its own that is wide enough for `dtype`, and its space on the disk."""
     blob, stored_dtype = weight.blob, weight.layout.format.dtype
@@ -184,7 +215,7 @@ def _fill(state: Weight, pieces: Iterator[tuple[int, torch.Tensor]]) -> None:
     state.norm, norms = None, []
     for row, rows in pieces:
         norms.append(float(norm_of(rows)))
-        put(state, row, rows)
+        put_behind(state, row, rows, copies=True)
     state.norm = math.hypot(*norms)
 
 

@@ -10,7 +10,6 @@ import copy
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +24,7 @@ from torch_tiers.training.optim.gradients import Spills
 from torch_tiers.training.optim.state import (
     State,
     as_weight,
+    finish_writes,
     float_weight,
     make_writable,
     new_state,
@@ -100,12 +100,13 @@ class TieredOptimizer:
             if parameter.grad is not None and parameter.grad.layout is torch.strided
         ]
         if self._copies:
+            finish_writes(job.weight for job in jobs)
             for job in jobs:
                 job.run_whole()
         else:
-            with closing(Updates()) as updates:
-                updates.run(jobs)
-                updates.finish()
+            updates = Updates()
+            updates.run(jobs)
+            updates.finish()
         for job in jobs:
             job.conclude()
 

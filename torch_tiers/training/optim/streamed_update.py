@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,8 +17,9 @@ from torch_tiers.training.optim.state import (
     announce,
     fetch,
     fetch_soon,
+    finish_writes,
     float_weight,
-    put,
+    put_behind,
     row_spans,
 )
 
@@ -91,15 +91,15 @@ def stored_gradient(gradient: torch.Tensor) -> Weight | None:
 
 
 class Updates:
-    """Carries out updates in order. One piece is written while the next is computed."""
+    """Carries out updates in order. Pieces are written while the next ones are computed."""
 
     def __init__(self) -> None:
-        self._writer = ThreadPoolExecutor(1, "torch_tiers-write")
         self._reading: deque[tuple[Job, Span, _Fetches]] = deque()
-        self._writing: Future[None] | None = None
+        self._written: set[Weight] = set()
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Computes the jobs now, with the reading ahead of the weights' own store."""
+        finish_writes(job.weight for job in jobs)  # A gradient that is lost must change nothing.
         work = [(job, span) for job in jobs for span in job.spans()]
         announce([read for job, span in work for read in job.reads(span)])
         for job, span in work:
@@ -115,29 +115,19 @@ class Updates:
             self._reading.append((job, span, {r[0]: fetch_soon(*r) for r in job.reads(span)}))
 
     def finish(self) -> None:
+        """Also waits for the disk, so that the step whose write fails is the one that raises."""
         while self._reading:
             self._edit_oldest()
-        self._wait_for_write()
-
-    def close(self) -> None:
-        self._writer.shutdown()
-        self._reading.clear()
+        finish_writes(self._written)
 
     def _edit_oldest(self) -> None:
         job, span, fetches = self._reading.popleft()
         self._edit(job, span, {weight: finish() for weight, finish in fetches.items()})
 
     def _edit(self, job: Job, span: Span, piece: Piece) -> None:
-        piece = job.edited(span, piece)
-        self._wait_for_write()
-        if _uses_threads(job):
-            self._writing = self._writer.submit(_put_all, span, piece)
-        else:
-            _put_all(span, piece)
-
-    def _wait_for_write(self) -> None:
-        if self._writing is not None:
-            self._writing.result()
+        self._written.add(job.weight)
+        for weight, rows in job.edited(span, piece).items():
+            put_behind(weight, rows_in(weight, span)[0], rows)
 
 
 def _uses_threads(job: Job) -> bool:
@@ -163,8 +153,3 @@ def _floats(moment: Weight, span: Span, piece: Piece) -> torch.Tensor:
         return rows
     piece[moment] = moment._empty(((stop - start) * layout.panel_bytes,), torch.uint8)
     return rows.zero_()
-
-
-def _put_all(span: Span, piece: Piece) -> None:
-    for weight, rows in piece.items():
-        put(weight, rows_in(weight, span)[0], rows)
