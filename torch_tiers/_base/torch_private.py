@@ -269,3 +269,16 @@ def storage_users(tensor: torch.Tensor) -> int:
     """How many tensors share this one's storage, itself included."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether any hook runs around the module's forward or backward."""
+    everywhere = torch.nn.modules.module
+    own = module._backward_hooks, module._backward_pre_hooks
+    shared = everywhere._global_backward_hooks, everywhere._global_backward_pre_hooks
+    return any((*forward_hook_tables(module), *own, *shared))
+
+
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+"""What `scaled_dot_product_attention` runs on a CPU. It also returns each query's logsumexp."""
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
