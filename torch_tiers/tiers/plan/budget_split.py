@@ -22,6 +22,8 @@ _SMALLEST_SLOT_BYTES = 256 * KiB
 # One slot is being used, one has just been, and the rest are read ahead.
 _BUSY_SLOTS = 2
 _MOST_SLOTS = 8
+# A long product hides its read anyway, and rounds its tokens again for each chunk.
+_LONG_PRODUCT_SLOTS = 6
 _MOST_GPU_SLOTS = 16
 _LARGEST_MARGIN_BYTES = 512 * MiB
 # The cache's claim on the weights' room grows in steps of this share of it.
@@ -78,6 +80,8 @@ class MemoryNeeds:
     """The activations that a training step sends to the disk."""
     spared_bytes: int = 0
     """The activations that a slower plan would do without, if the budget were smaller."""
+    has_long_products: bool = False
+    """Whether every product with a packed weight has many tokens, as in training."""
 
 
 @dataclass(frozen=True)
@@ -280,7 +284,8 @@ def split_budget(needs: MemoryNeeds, budget: Budget) -> BudgetSplit:
     wanted_bytes = min(min(budgets[tier] for tier in in_use) // 16, max(spare_bytes // 2, 0))
     most_slots = _MOST_GPU_SLOTS if on_gpu else _MOST_SLOTS
     largest_bytes = _LARGEST_GPU_SLOT_BYTES if on_gpu else _LARGEST_SLOT_BYTES
-    power_of_two = 1 << max((wanted_bytes // _MOST_SLOTS).bit_length() - 1, 0)
+    wanted_slots = _LONG_PRODUCT_SLOTS if needs.has_long_products and not on_gpu else _MOST_SLOTS
+    power_of_two = 1 << max((wanted_bytes // wanted_slots).bit_length() - 1, 0)
     slot_bytes = _slot_bytes(needs, min(power_of_two, largest_bytes))
     slots = min(max(wanted_bytes // slot_bytes, _BUSY_SLOTS + 1), most_slots)
 

@@ -48,6 +48,8 @@ def plan_load(
     occasion = f"{option('batch', batch)}, " * (batch > 1) + option("context", context)
     words: dict[str, Any] = {"occasion": occasion, "remedy": _remedy(model, options, use, batch)}
     needs = loading_needs(model, choice, listing_bytes(model, choice.slots))
+    is_packed = any(layout.format.packed for layout in choice.layouts.values())
+    needs = dataclasses.replace(needs, has_long_products=options.training and is_packed)
     uses = [use]
     if options.training and not budget.gpu_bytes and is_long(batch * context) and not use.is_bound:
         uses += _smaller_footprints(model, work, options.example, use)
