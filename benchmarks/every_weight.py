@@ -100,7 +100,7 @@ def speed_rows(shared, ram):
     for label, in_backward, most_bytes in (("int8", False, 10.5), ("int8, in backward", True, 6.5)):
         ours = run_side(speed, **shared, ram=ram, state_format="int8", in_backward=in_backward)
         rows += [
-            Row(f"{label}: tokens/s", ours["speed"], "in memory", peer["speed"], least=0.6),
+            Row(f"{label}: tokens/s", ours["speed"], "in memory", peer["speed"], least=0.65),
             Row(f"{label}: bytes a parameter", ours["written"], "limit", most_bytes, most=1),
             Row(f"{label}: MiB added", ours["added"], "budget", parse_size(ram) / 2**20, most=1),
         ]
