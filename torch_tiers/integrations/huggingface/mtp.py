@@ -7,7 +7,7 @@ model that transformers has. It is planned after the model, and so changes none 
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,7 +44,7 @@ def planned(
     if head is None:
         return plan
     if plan.split.budget.gpu_bytes:
-        return _without(model, plan, "on a GPU results would agree only to rounding")
+        return _without(model, plan, "it runs only on the CPU")
     choice = _choose_formats(head, model, plan.choice, plan.split.needs.is_saved)
     ram_bytes = options.batch * sequence_bytes(head, options.context)
     both = plan.with_head(HeadPlan(head, choice), source.name, ram_bytes)
@@ -126,8 +126,11 @@ def _like_last_block(head: Any, main: FormatChoice) -> Mapping[str, str]:
     formats = {
         s.name: main.layouts[s.name].format.name for s in main.slots if s.name in main.layouts
     }
-    found = {}
-    for name, _ in head.named_parameters():
-        ending = f".{name.removeprefix(BLOCK)}"
-        found |= {name: format for other, format in formats.items() if other.endswith(ending)}
-    return found | {"*": format for format, _ in Counter(formats.values()).most_common(1)}
+    endings = {f".{name.removeprefix(BLOCK)}": name for name, _ in head.named_parameters()}
+    found = {
+        name: format
+        for other, format in formats.items()
+        for ending, name in endings.items()
+        if other.endswith(ending)
+    }
+    return found | {"*": statistics.mode(formats.values())} if formats else {}
