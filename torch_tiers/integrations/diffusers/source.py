@@ -33,6 +33,8 @@ from torch_tiers.integrations.huggingface.source.repository import (
 )
 from torch_tiers.loading.footprint.dry_run import meta_twin
 from torch_tiers.loading.footprint.measure import measure_example
+from torch_tiers.loading.footprint.training_pass import measure_training
+from torch_tiers.loading.for_training import ready_for_training
 from torch_tiers.loading.format_choice import FormatChoice, as_stored, in_formats
 from torch_tiers.loading.load_plan import LoadPlan, loading_needs
 from torch_tiers.loading.options import DTYPE_OPTIONS, LoadOptions, activation_dtype
@@ -43,6 +45,7 @@ from torch_tiers.tiers.module.needs import layouts_in_place
 from torch_tiers.tiers.module.weights_file import read_note
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.forecast import Plan
+from torch_tiers.tiers.runtime.store import Store
 
 _NOT_FOR_DIFFUSERS = {
     "bits": "Name a format",
@@ -50,12 +53,12 @@ _NOT_FOR_DIFFUSERS = {
     "kv_format": "Drop it",
     "prompt_cache": "Drop it",
     "draft": "Drop it",
-    "training": "Load it for inference, then call torch_tiers.checkpoint on the model that trains",
     "batch": "Pass an example",
 }
 # For what is imported or runs between the models' passes, which the meter leaves out.
 _PIPELINE_OVERHEAD_BYTES = 24 * MiB
 _OTHERS = "default"
+_DENOISERS = "unet", "transformer"
 _LOAD_OPTIONS = ("variant", "use_safetensors")
 _IDLE_OPTIONS = (*HUB_OPTIONS, *DTYPE_OPTIONS, "subfolder", "low_cpu_mem_usage", "disable_mmap")
 
@@ -123,7 +126,23 @@ class DiffusersSource(LoadSource):
         if strangers := self.dtypes.keys() - {_OTHERS, *self.models}:
             known = ", ".join(map(repr, [*filter(None, self.models), _OTHERS]))
             raise TiersError(f"dtype= names {min(strangers)!r}, which is not loaded. Use {known}.")
+        if self.options.training and self._trained is None:
+            raise TiersError(
+                "training=True is for a pipeline's unet or transformer, and this one has none. "
+                "Load the model that trains by itself, with subfolder= and an example."
+            )
+        if self._trained == "" and self.options.example is None:
+            raise TiersError(
+                "training=True needs the size of a step. Pass the arguments of the model's forward "
+                "as example."
+            )
         return self
+
+    @property
+    def _trained(self) -> str | None:
+        """The name of the model that is loaded for training."""
+        names = ("", *_DENOISERS) if self.options.training else ()
+        return next((name for name in names if name in self.models), None)
 
     @property
     def name(self) -> str:
@@ -167,7 +186,11 @@ class DiffusersSource(LoadSource):
     def measure(self, model: Any, choice: FormatChoice) -> LoadPlan:
         example, more_bytes = self.options.example, 0
         if isinstance(model, Components):
-            use, more_bytes = measure_turns(model, example), _PIPELINE_OVERHEAD_BYTES
+            use, more_bytes = measure_turns(model, example, self._trained), _PIPELINE_OVERHEAD_BYTES
+        elif self.options.training and isinstance(example, Mapping):
+            use = measure_training(model, (), dict(example))
+        elif self.options.training:
+            use = measure_training(model, example if type(example) is tuple else (example,), {})
         else:
             use = measure_example(meta_twin(model), example)
         return LoadPlan.of(choice, loading_needs(model, choice, more_bytes), use, self.budget)
@@ -183,6 +206,11 @@ class DiffusersSource(LoadSource):
 
     def forecast(self, model: Any, plan: LoadPlan) -> Plan:
         return dataclasses.replace(super().forecast(model, plan), tokens_per_s=None)
+
+    def finish(self, model: Any, store: Store, plan: LoadPlan) -> None:
+        super().finish(model, store, plan)
+        if (name := self._trained) is not None:
+            ready_for_training(model.get_submodule(name), store, plan, self.options)
 
     def result(self, model: Any) -> Any:
         share_notes(model)

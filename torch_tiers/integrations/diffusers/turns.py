@@ -11,11 +11,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from torch_tiers._base.torch_private import without_modes
 from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers.integrations.diffusers.pipeline import Components
 from torch_tiers.loading.footprint.dry_run import meta_example, meta_twin
 from torch_tiers.loading.footprint.live_bytes import with_heap_slack
 from torch_tiers.loading.footprint.measure import EXAMPLE, UNKNOWN, Footprint, measuring
+from torch_tiers.loading.footprint.training_pass import measure_training
 
 # Later steps take no more memory. `strength` could leave none of two.
 _SHORT_CALL = {"num_inference_steps": 2, "strength": 1.0, "output_type": "pt"}
@@ -26,10 +28,11 @@ _LOOK_AT_PIXELS = ("safety_checker", "watermark")
 _logger = logging.getLogger("torch_tiers")
 
 
-def measure_turns(components: Components, example: Any) -> Footprint:
+def measure_turns(components: Components, example: Any, trained: str | None = None) -> Footprint:
     """`example` holds keywords of the pipeline's call. Without one, it takes its own defaults.
 
-    A model's turn lasts until another begins, so it includes the scheduler's step.
+    A model's turn lasts until another begins, so it includes the scheduler's step. The model named
+    `trained` is also planned for a training step on the arguments that the pipeline gives it.
     """
     if example is not None and not isinstance(example, Mapping):
         raise TiersError(
@@ -55,6 +58,14 @@ def measure_turns(components: Components, example: Any) -> Footprint:
     for name, model in models.items():
         for part in (model, *model.children()):
             part.register_forward_pre_hook(functools.partial(begin_turn, name))
+    calls: list[tuple[Any, Any]] = []
+    if trained is not None:
+        # Tensors that nothing counts, so that keeping them adds to no peak.
+        def keep(_: object, args: Any, kwargs: Any) -> None:
+            with without_modes():
+                calls[:] = [meta_example((args, kwargs))]
+
+        models[trained].register_forward_pre_hook(keep, with_kwargs=True)
     try:
         with measuring(twins) as counter:
             twin(**meta_example(_short_call(pipeline, example)))
@@ -66,12 +77,23 @@ def measure_turns(components: Components, example: Any) -> Footprint:
             _tell(pipeline, error, has_example=example is not None, has_begun=bool(peaks))
             peaks.clear()
     begin_turn(None)
+    block_bytes = 0
+    if trained is not None:
+        if not peaks or not calls:
+            raise TiersError(
+                f"{type(pipeline).__name__} cannot run without data, so its training cannot be "
+                f'planned. Load the one model, with subfolder="{trained}" and an example.'
+            )
+        step = measure_training(components.models[trained], *calls[0])
+        peaks[trained], block_bytes = max(peaks[trained], step.activation_bytes), step.block_bytes
     if not peaks:
         return dataclasses.replace(UNKNOWN, turns={})
     occasion, remedy = EXAMPLE, "ask for a smaller picture"
     if example is None:
         occasion, remedy = "its default size", "pass a smaller picture as example"
-    return Footprint(0, max(peaks.values()), turns=peaks, occasion=occasion, remedy=remedy)
+    return Footprint(
+        0, max(peaks.values()), block_bytes, turns=peaks, occasion=occasion, remedy=remedy
+    )
 
 
 def _short_call(pipeline: Any, example: Mapping[str, Any] | None) -> dict[str, Any]:

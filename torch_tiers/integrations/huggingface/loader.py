@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from torch_tiers import training
 from torch_tiers._base import transformers_private
 from torch_tiers._base.notes import notes
 from torch_tiers._base.paths import PathLike
@@ -36,6 +35,7 @@ from torch_tiers.integrations.peft import recording
 from torch_tiers.integrations.peft.adapter import Adapter
 from torch_tiers.loading import auto_format, cache_entries
 from torch_tiers.loading.footprint.measure import measure_example
+from torch_tiers.loading.for_training import ready_for_training
 from torch_tiers.loading.format_choice import FormatChoice, as_stored
 from torch_tiers.loading.load_plan import LoadPlan
 from torch_tiers.loading.loader import check_budget as check_budget
@@ -49,8 +49,6 @@ from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
-from torch_tiers.training.leftovers import refuse_training_leftovers
-from torch_tiers.training.recompute.planned import Planned, PlannedOffload
 
 
 @dataclass(frozen=True)
@@ -75,10 +73,11 @@ class TransformersSource(LoadSource):
         super().finish(model, store, plan)
         options = self.options
         if options.training:
-            store.plan_for_training()
-            _prepare_training(model, store, plan, options.batch * options.context)
-            if options.format == "auto" and not options.skip:
-                refuse_training_leftovers(model)
+            ready_for_training(model, store, plan, options)
+            if plan.footprint.in_pieces:
+                use_pieces(model)
+            if model.get_output_embeddings() is not None:
+                use_chunked_loss(model)
         elif options.example is not None and plan.footprint.is_bound:
             # This tells an example that needs its data from one that is wrong.
             measure_example(model, options.example)
@@ -319,17 +318,3 @@ def _accepts_as_it_is(options: LoadOptions, saved_note: dict[str, Any] | None) -
     if options.format is None or options.format == "auto":
         return True
     return saved_note is not None and label(options.format) == saved_note["format"] != "mixed"
-
-
-def _prepare_training(model: Any, store: Store, plan: LoadPlan, tokens: int) -> None:
-    """Activations may take what the budget leaves over, and the rest is recomputed or offloaded."""
-    sizes = plan.split, plan.footprint.block_bytes, tokens
-    offloads = plan.footprint.offloaded_bytes > 0
-    strategy = PlannedOffload(model, *sizes, store.scratch) if offloads else Planned(model, *sizes)
-    notes(model)["activation_bytes"] = plan.footprint.activation_bytes + strategy.least_bytes
-    training.checkpoint(model, strategy)
-    if plan.footprint.in_pieces:
-        use_pieces(model)
-    if model.get_output_embeddings() is not None:
-        use_chunked_loss(model)
-    model.train()

@@ -44,14 +44,14 @@ class LazyMask(Tensor):
             if func is not F.scaled_dot_product_attention:
                 return func(*args, **kwargs)
             result = _attend(*args, **kwargs)
-            return call_converted(func, _made_whole, args, kwargs) if result is None else result
+            return _on_whole(func, args, kwargs) if result is None else result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with without_subclass_functions():
-            return call_converted(func, _made_whole, args, kwargs or {})
+            return _on_whole(func, args, kwargs or {})
 
 
 def lazy_mask(rows: MaskRows, shape: torch.Size, device: torch.device) -> Tensor:
@@ -59,6 +59,10 @@ def lazy_mask(rows: MaskRows, shape: torch.Size, device: torch.device) -> Tensor
     mask: Any = wrapper_tensor(LazyMask, shape, strides, 0, torch.bool, device)
     mask._rows = rows
     return mask
+
+
+def _on_whole(func: Any, args: Any, kwargs: Any) -> Any:
+    return call_converted(func, _made_whole, args, kwargs)
 
 
 def _made_whole(value: Any) -> Any:

@@ -12,14 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from torch_tiers import training
 from torch_tiers._base import transformers_private
-from torch_tiers._base.mixins import add_mixin
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersError
@@ -40,16 +38,20 @@ from torch_tiers.loading.footprint.dry_offload import DryOffload
 from torch_tiers.loading.footprint.dry_run import NeedsData, meta_example, meta_twin
 from torch_tiers.loading.footprint.live_bytes import LiveBytes, with_kernel_scratch
 from torch_tiers.loading.footprint.measure import Footprint, measuring
+from torch_tiers.loading.footprint.training_pass import (
+    LORA_RANK,
+    TRAINING_CODE_BYTES,
+    add_adapter,
+    run_backward,
+)
 from torch_tiers.loading.lazy_head import limit_logits
 from torch_tiers.tiers.module.needs import call_with
 from torch_tiers.training.recompute.blocks import find_blocks
 
 # Top-p sampling holds the last logits, their sorted copy, int64 indices, a softmax and a sum.
 _SAMPLING_BYTES_PER_LOGIT = 40
-# Measured: the further code that backward and an optimizer page in, and that convolutions do.
-_TRAINING_CODE_BYTES, _CONVOLUTION_CODE_BYTES = 6 * MiB, 4 * MiB
-# CTC holds the most: the log-softmax, its gradient, a contiguous copy, and the logits' gradient.
-_LOSS_COPIES = 4
+# Measured: the further code that convolutions page in.
+_CONVOLUTION_CODE_BYTES = 4 * MiB
 # Tokens are real in a dry run, so this caps what it allocates.
 _MOST_TOKENS = 1 << 22
 # A picture that is cut into tiles usually makes up to four by four, and an overview.
@@ -58,9 +60,8 @@ _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
 _TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids", "labels"}
 # With pictures some models take a prompt whole, which is planned up to this length.
 _PICTURE_PROMPT_TOKENS = 1024
-_LORA_RANK = 8
 # peft's default adapts two projections a block. A value, its gradient and two moments are fp32.
-_LORA_BYTES_PER_WIDTH = 2 * 2 * _LORA_RANK * 16
+_LORA_BYTES_PER_WIDTH = 2 * 2 * LORA_RANK * 16
 
 
 @dataclass(frozen=True)
@@ -215,7 +216,7 @@ def _with_fixed_parts(model: Any, work: Workload, use: Footprint) -> Footprint:
     text = model.config.get_text_config(decoder=True)
     nbytes = with_kernel_scratch(use.activation_bytes)
     if work.training:
-        nbytes += _TRAINING_CODE_BYTES
+        nbytes += TRAINING_CODE_BYTES
         nbytes += use.blocks * setting(text, "hidden_size") * _LORA_BYTES_PER_WIDTH
     elif model.can_generate():
         nbytes = max(nbytes, _sampling_bytes(model, work))
@@ -275,7 +276,7 @@ def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
         replay = BlockReplay(blocks, counter, offload, skips=skips)
         output = run(twin, counter)
         if work.training:
-            _backward(output, counter)
+            run_backward(output, counter)
             use = Footprint(0, counter.peak_bytes, replay.largest_bytes, replay.calls)
             return dataclasses.replace(
                 use, in_pieces=work.in_pieces, offloaded_bytes=replay.offloaded_bytes
@@ -318,42 +319,10 @@ def _prepare_training(twin: Any, strategy: training.Strategy, in_pieces: bool) -
         weight.requires_grad_(weight.ndim == 1 and weight.is_floating_point())
     for layer in twin.modules():
         if isinstance(layer, (nn.Linear, Conv1D)) and layer is not head:
-            _add_adapter(layer)
+            add_adapter(layer, *layer.weight.shape[:: 1 if isinstance(layer, Conv1D) else -1])
     training.checkpoint(twin, strategy)
     if in_pieces:
         use_pieces(twin)
     if head is not None:
         use_chunked_loss(twin)
     twin.train()
-
-
-def _add_adapter(layer: Any) -> None:
-    outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
-    for name, shape in ("lora_down", (_LORA_RANK, inputs)), ("lora_up", (outputs, _LORA_RANK)):
-        setattr(layer, name, nn.Parameter(torch.empty(shape, dtype=torch.float32, device="meta")))
-    add_mixin(layer, _Adapted)
-
-
-class _Adapted(nn.Module):
-    """LoRA's ops, which peft runs in fp32."""
-
-    lora_down: Tensor
-    lora_up: Tensor
-
-    def forward(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        result = super().forward(x, *args, **kwargs)
-        change = F.linear(F.linear(x.float(), self.lora_down), self.lora_up) * 2
-        return (result + change).to(result.dtype)
-
-
-def _backward(output: Any, counter: LiveBytes) -> None:
-    """From the loss, or without one from the first output that has a gradient."""
-    fields = dict(output) if isinstance(output, Mapping) else output
-    roots = (each for each in tensors_in(fields) if getattr(each, "requires_grad", False))
-    if (root := next(roots, None)) is not None:
-        loss_bytes = _LOSS_COPIES * root.numel() * torch.float32.itemsize
-        counter.peak_bytes = max(counter.peak_bytes, counter.live_bytes + loss_bytes)
-        loss = root.float().log_softmax(-1).sum() if root.ndim else root
-        # Given the tensor itself, torch would hide the recomputation from the dry run's functions.
-        edge = torch.autograd.graph.get_gradient_edge(loss)
-        torch.autograd.backward([edge], [torch.ones_like(loss)])
