@@ -22,6 +22,8 @@ _SMALLEST_SLOT_BYTES = 256 * KiB
 # One slot is being used, one has just been, and the rest are read ahead.
 _BUSY_SLOTS = 2
 _MOST_SLOTS = 8
+# A long product hides its read anyway, and rounds its tokens again for each chunk.
+_LONG_PRODUCT_SLOTS = 6
 _MOST_GPU_SLOTS = 16
 _LARGEST_MARGIN_BYTES = 512 * MiB
 # The cache's claim on the weights' room grows in steps of this share of it.
@@ -74,6 +76,12 @@ class MemoryNeeds:
     """How to need less, such as `lower context`."""
     basis: str = MEASURED
     """How the activations were found."""
+    offloaded_bytes: int = 0
+    """The activations that a training step sends to the disk."""
+    spared_bytes: int = 0
+    """The activations that a slower plan would do without, if the budget were smaller."""
+    has_long_products: bool = False
+    """Whether every product with a packed weight has many tokens, as in training."""
 
 
 @dataclass(frozen=True)
@@ -224,10 +232,11 @@ class BudgetSplit:
     def file_bytes(self) -> int:
         """The disk space that is needed: the stored file, else scratch for what is streamed.
 
-        A cache that spills adds to either.
+        A cache that spills adds to either, and so do offloaded activations.
         """
         needs = self.needs
         spilled_bytes = self.cache_totals(needs.lent_activation_bytes)[Tier.DISK]
+        spilled_bytes += needs.offloaded_bytes
         if needs.stored_bytes or needs.is_saved:
             return needs.stored_bytes + spilled_bytes
         fullest = self._beside_full_cache(needs.lent_activation_bytes)
@@ -241,7 +250,8 @@ class BudgetSplit:
         at = f" at {occasion}" if occasion else ""
         at += f" ({self.needs.basis})" if self.needs.basis != MEASURED else ""
         lower = f" or {self.needs.remedy}" if self.needs.remedy else ""
-        less = f",{lower}" if lower and self.needs.cache.paged_bytes else ""
+        spills = self.needs.cache.paged_bytes or self.needs.offloaded_bytes
+        less = f",{lower}" if lower and spills else ""
         if budget.gpu_bytes < self.least_gpu_bytes:
             return _too_small(budget, "gpu", self.least_gpu_bytes, at, lower)
         if budget.ram_bytes < self.least_ram_bytes:
@@ -274,7 +284,8 @@ def split_budget(needs: MemoryNeeds, budget: Budget) -> BudgetSplit:
     wanted_bytes = min(min(budgets[tier] for tier in in_use) // 16, max(spare_bytes // 2, 0))
     most_slots = _MOST_GPU_SLOTS if on_gpu else _MOST_SLOTS
     largest_bytes = _LARGEST_GPU_SLOT_BYTES if on_gpu else _LARGEST_SLOT_BYTES
-    power_of_two = 1 << max((wanted_bytes // _MOST_SLOTS).bit_length() - 1, 0)
+    wanted_slots = _LONG_PRODUCT_SLOTS if needs.has_long_products and not on_gpu else _MOST_SLOTS
+    power_of_two = 1 << max((wanted_bytes // wanted_slots).bit_length() - 1, 0)
     slot_bytes = _slot_bytes(needs, min(power_of_two, largest_bytes))
     slots = min(max(wanted_bytes // slot_bytes, _BUSY_SLOTS + 1), most_slots)
 
