@@ -161,7 +161,8 @@ def _open_foreign(module: nn.Module, path: Path, budget: Budget) -> _Opened:
             as_weight(lazy, slot.name, slot.tensor.dtype) if is_large else _read(lazy, slot.tensor)
         )
         match.values |= dict.fromkeys(slot.names, values)
-    own, read = dict(module.named_buffers(remove_duplicate=False)), {}
+    own = dict(module.named_buffers(remove_duplicate=False))
+    read: dict[int, Tensor] = {}
     for name, lazy in match.buffers.items():
         old = own.get(name, lazy)
         match.buffers[name] = read.setdefault(id(old), _read(lazy, old))

@@ -40,7 +40,8 @@ class SingleFile(Source):
         else:
             raise StorageError(f"There is no file {name}. One on the hub is named org/repo:file.")
         own = {each.name: getattr(configured, each.name) for each in fields(Source)}
-        return cls(**own | {"quantization": None}, home=home, file_name=file_name)
+        own["quantization"] = None
+        return cls(**own, home=home, file_name=file_name)
 
     @property
     def importer(self) -> Importer:
