@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +12,10 @@ from torch_tiers.engine.room import Room
 from torch_tiers.engine.rotation import Rotation
 from torch_tiers.engine.runners.native_call import HeadPass, NativeBatch, OneCall
 from torch_tiers.engine.runners.page_table import PageTable
+from torch_tiers.engine.runners.tabled import TabledRunner
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.fusion.ends import layer_inputs
-from torch_tiers.fusion.execute import ctrl_c_held_back, execute
+from torch_tiers.fusion.execute import execute
 from torch_tiers.fusion.executor import why_slower
 from torch_tiers.fusion.stamp import Values
 from torch_tiers.fusion.whole_model import WholeModel
@@ -28,30 +27,23 @@ ONE_CALL_ROWS = 128
 """A pass of more rows goes block by block."""
 # The products gain nothing from more rows at once. A streamed pass does, by its reads.
 _CHUNK_ROWS = 576
-# A page table lasts for so many tokens. The budget is reviewed whenever one is written.
-_TOKENS_AHEAD = 64
 # Weights that gave way to a prompt come back within so many reviews.
 _SETTLING_REVIEWS = 4
+# A norm makes copies in float32, so it is given so many rows at a time.
+_NORMED_ROWS = 32
 
 
-class NativeRunner:
+class NativeRunner(TabledRunner[PageTable]):
     def __init__(self, whole: WholeModel, room: Room, rotation: Rotation) -> None:
-        self._whole, self._room, self._length_limit = whole, room, rotation.limit
-        self.placeholders = whole.placeholders
-        self._tables: dict[Sequence, PageTable] = {}
+        super().__init__(whole, room, rotation)
         self._call: OneCall | None = None
+        self.kept_states = 0
+        self.states: dict[Sequence, Tensor] = {}
+        """What the output layer would take, for the last `kept_states` rows of the last parts."""
         self._reviews_left = _SETTLING_REVIEWS
         self._modules = [*whole.blocks, whole.head.module]
         self._binding = whole.programs.bind(self._modules)[1]
-        # A rotary module may write to itself, which must not count as a change to the model.
-        rotaries = {
-            each.rotary.module for each in whole.inputs if each.rotary and rotation.usual_length
-        }
-        copies = {module: copy.deepcopy(module) for module in rotaries}
-        self._inputs = [each.using(copies) for each in whole.inputs]
-        modules = {each.rotary.module for each in whole.inputs if each.rotary}
-        self._rotaries = Values(buffer for module in modules for buffer in module.buffers())
-        self._stamped = whole.stamp.read()
+        self._rotaries = Values(self._rotary_buffers)
         self._has_floats = bool(whole.matches[0].executor.bind(whole.blocks[:1])[1].float_dtypes)
         self._dtype, self._width = self._binding.dtype, whole.head.norm_pattern.width
         self._logit_bytes = len(whole.head.module.weight) * (self._dtype.itemsize + 4)
@@ -62,7 +54,7 @@ class NativeRunner:
         self._row_bytes = (2 * self._width + 4 * sum(widths)) * self._dtype.itemsize
 
     def is_current(self) -> bool:
-        return self._whole.stamp.read() == self._stamped and self._rotaries.are_unchanged()
+        return self._is_as_stamped() and self._rotaries.are_unchanged()
 
     def has_held_weights(self) -> bool:
         """Whether no weight has moved or been written since the last pass."""
@@ -82,27 +74,14 @@ class NativeRunner:
         """How many rows may have logits at once."""
         return max(min(self._room.pass_bytes() // 2 // self._scored_row_bytes, MOST_TREE_ROWS), 1)
 
-    def why_unfit(self, cache: Any) -> str:
-        windows = {
-            mixer.layer_index: each.window
-            for mixer, each in zip(self._whole.mixers, self._whole.inputs, strict=True)
-        }
-        for index, layer in enumerate(cache.layers):
-            if getattr(layer, "record_past", False) or getattr(layer, "sliding_window", 0) not in (
-                0,
-                windows.get(index),
-            ):
-                return "the cache has another kind of layer"
-        return ""
-
     def why_slower(self, rows: int) -> str:
         return why_slower(self._binding, rows) if self._has_floats else ""
 
     def why_not(self, parts: list[Rows]) -> str:
         """Why this pass is better left to the model's own code, if it is."""
-        for part in parts if self._has_floats or self.placeholders else ():
-            if not self.placeholders.isdisjoint(part.tokens):
-                return "a token stands for a picture or a sound"
+        if self.placeholders and (reason := self._why_not_text(parts)):
+            return reason
+        for part in parts if self._has_floats else ():
             if not part.parents and (reason := self.why_slower(len(part.tokens))):
                 return reason
         return ""
@@ -110,13 +89,15 @@ class NativeRunner:
     def prompt_rows(self, wanted: int, past: int) -> int:
         return wanted if wanted <= ONE_CALL_ROWS else self.plan(wanted)[0]
 
-    def run(self, parts: list[Rows]) -> Tensor:
+    def run(self, parts: list[Rows], inputs: Tensor | None = None) -> Tensor:
+        """`inputs` take the place of the tokens' embeddings, in a pass of one call."""
         rows = sum([len(part.tokens) for part in parts])
+        assert inputs is None or rows <= ONE_CALL_ROWS
         self._whole.note["fused_calls"] += len(self._whole.blocks)
         stale = [part for part in parts if not self._has_table(part)]
         is_settling = self._reviews_left > 0 and self._call is not None and self._call.is_streamed
         if rows <= ONE_CALL_ROWS and not stale and not is_settling:
-            return self._run_in_one_call(parts, rows)
+            return self._run_in_one_call(parts, rows, inputs)
         self._reviews_left -= 1
         if rows > ONE_CALL_ROWS:
             self._call, self._reviews_left = None, _SETTLING_REVIEWS
@@ -131,33 +112,17 @@ class NativeRunner:
                     self._open_table(part)
             self._room.make_room(nbytes)
             if rows <= ONE_CALL_ROWS:
-                return self._run_in_one_call(parts, rows)
+                return self._run_in_one_call(parts, rows, inputs)
             return self._run_by_blocks(parts, chunk_rows, block_bytes)
 
     def accept(self, trees: list[Rows]) -> None:
         assert self._call is not None
         self._call.accept()
 
-    def settle(self, sequence: Sequence) -> None:
-        if sequence in self._tables:
-            with ctrl_c_held_back():  # Or some layers would have the tokens, and some not.
-                table = self._tables.pop(sequence)
-                table.commit(0 if sequence.is_torn else sequence.computed - table.start)
-
-    def settle_all(self) -> None:
-        for sequence in list(self._tables):
-            self.settle(sequence)
-
     def _has_table(self, part: Rows) -> bool:
-        table, count = self._tables.get(part.sequence), part.room
-        fits = table is not None and part.sequence.computed + count <= table.end
-        return fits and table is not None and (not part.parents or count <= table.tree_rows)
-
-    def _table_tokens(self, part: Rows) -> int:
-        sequence, count = part.sequence, part.room
-        end = min(sequence.computed + count + _TOKENS_AHEAD, sequence.most_tokens)
-        end = min(end, self._length_limit(sequence) or end)
-        return max(end - sequence.computed, count)
+        return self._has_room(part) and (
+            not part.parents or part.room <= self._tables[part.sequence].tree_rows
+        )
 
     def _open_table(self, part: Rows) -> None:
         sequence, tree_rows = part.sequence, round_up(part.room, 8) if part.parents else 0
@@ -186,19 +151,24 @@ class NativeRunner:
         held = (room_bytes - block_bytes - chunk * chunk_bytes) // self._row_bytes
         return (min(held, wanted), chunk, block_bytes) if held > rows else (rows, rows, 0)
 
-    def _run_in_one_call(self, parts: list[Rows], rows: int) -> Tensor:
+    def _run_in_one_call(self, parts: list[Rows], rows: int, inputs: Tensor | None) -> Tensor:
         tables = [self._tables[part.sequence] for part in parts]
         memory = [table.hold() for table in tables]
         call = self._call
         while call is None or rows > call.x.shape[0] or (held := call.hold()) is None:
             self._call = call = None
-            self._call = call = OneCall(self._whole, self._modules, rows, self._has_layer_inputs)
+            may_embed = inputs is None and not self._has_layer_inputs
+            self._call = call = OneCall(self._whole, self._modules, rows, may_embed)
         extras = None
-        if not call.embeds:
+        if inputs is not None:
+            assert not call.embeds
+            call.x[:rows] = inputs
+        elif not call.embeds:
             x, extras = self._embed(parts)
             call.x[:rows] = x
         logits = call.run(parts, tables, extras, held[0])
         del memory
+        self._keep_states(parts, call.x)
         return self._finish(logits)
 
     def _run_by_blocks(self, parts: list[Rows], chunk_rows: int, block_bytes: int) -> Tensor:
@@ -236,7 +206,16 @@ class NativeRunner:
         head = HeadPass(whole, binding, x, sum(part.wanted for part in parts))
         if len(out := head.aim(head.fields, parts)):
             execute(binding, (Pass * 1)(head.fields), held, ())
+        self._keep_states(parts, x)
         return self._finish(out)
+
+    def _keep_states(self, parts: list[Rows], x: Tensor) -> None:
+        self.states, end = {}, 0
+        for part in parts if self.kept_states else ():
+            end += len(part.tokens)
+            start = end - min(len(part.tokens), self.kept_states)
+            pieces = x[None, start:end].split(_NORMED_ROWS, dim=1)
+            self.states[part.sequence] = torch.cat([*map(self._whole.head.norm, pieces)], dim=1)[0]
 
     def _is_own(self, piece: Rows, table: PageTable) -> bool:
         """Whether the table is for this pass alone, and so is written a layer at a time."""

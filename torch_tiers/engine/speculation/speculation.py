@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import time
 from typing import Any
 
 from torch import Tensor
 
+from torch_tiers._base.notes import notes
 from torch_tiers.engine.drafters import Drafter, Node, likeliest, temperature_of
 from torch_tiers.engine.drafters.draft_model import DraftModel
+from torch_tiers.engine.drafters.forced import Forced
 from torch_tiers.engine.drafters.matches import Matches
+from torch_tiers.engine.drafters.mtp import KEPT_STATES, MtpHead
 from torch_tiers.engine.drafters.runners_up import RunnersUp
-from torch_tiers.engine.drafting import Drafting
+from torch_tiers.engine.drafters.small_model import Pace
+from torch_tiers.engine.drafting import HEAD_NOTE, Drafting
 from torch_tiers.engine.engine import Engine, longest_context
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.runners.choice import Runners
+from torch_tiers.engine.runners.native import NativeRunner
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.engine.speculation import trees
 from torch_tiers.engine.speculation.costs import WIDTHS, Costs
 from torch_tiers.engine.speculation.memory import Learnt, Memory
 from torch_tiers.engine.speculation.trees import Tree
+from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.stamp import Values
 
 # Before any is measured: the rows of a pass that are free, and what each further one adds to it.
@@ -30,8 +37,6 @@ _FIRST_COSTS = {
 }
 # So many rows of a streamed prompt also go through the head, for their runners-up.
 _TEACHING_ROWS = 64
-# A look at a sampler's coming draws takes a fifth of a millisecond for each token.
-_SLOW_PASS_S = 0.02
 _LONGEST_REST, _BEARABLE_SHARE = 32, 0.01
 
 
@@ -50,8 +55,15 @@ class Speculation:
         self._memory: Memory = engine.drafting
         self._vocabulary = len(model.get_input_embeddings().weight)
         self._longest = longest_context(model) or 1 << 60
-        self.models: list[Drafter] = [] if draft is None else [DraftModel(draft, self._vocabulary)]
-        """The drafters that need passes of their own."""
+        self.models: list[Drafter] = []
+        """The drafters that need passes of their own, but for the head."""
+        if draft is not None:
+            is_own = draft is Drafting.of(model).draft
+            pace = self._memory.paces.setdefault(DraftModel.name, Pace()) if is_own else Pace()
+            self.models.append(DraftModel(draft, self._vocabulary, pace))
+        self._head: MtpHead | None = None
+        self._native: NativeRunner | None = None
+        """The runner whose hidden states the head is given."""
         self.is_named = draft is not None
         self.is_watched = False
         """Whether code of the user's runs between two tokens of one pass."""
@@ -60,13 +72,15 @@ class Speculation:
         self._trees: dict[Sequence, Tree] = {}
         self._costs: Costs | None = None
         self._rest = self._resting = 0
-        self._spent_s = 0.0
+        self._spent_s = self._gain = 0.0
+        """What growing the last trees took, and the share of speed that they were to add."""
 
     def grow(self, parts: list[Rows], runners: Runners) -> None:
         self._trees, start_s = {}, time.perf_counter()
         self._costs = costs = self._costs_of(runners)
         if costs is None:
             return
+        self._prepare_head(runners.native if isinstance(runners.native, NativeRunner) else None)
         if any(len(part.tokens) > 1 or not part.wanted for part in parts):
             return self._teach(parts, runners)
         if self._resting or len(parts) > WIDTHS[-2] or not costs.seconds:
@@ -76,11 +90,13 @@ class Speculation:
             self._engine.note["not_drafting"] = "the budget has no room for more rows"
             return
         self._engine.note.pop("not_drafting", None)
-        self._trees = {part.sequence: self._plant(part.sequence, runners, costs) for part in parts}
+        self._trees = {part.sequence: self._plant(part.sequence, runners) for part in parts}
         planted = [*self._trees.values()]
         for drafter in {id(each): each for tree in planted for each in tree.drafters}.values():
             drafter.begin([tree.root for tree in planted if drafter in tree.drafters])
-        trees.grow(planted, costs.relative(), costs.seconds, most_rows)
+        times = costs.relative()
+        rate = trees.grow(planted, times, costs.seconds, most_rows)
+        self._gain = rate * times[bisect.bisect_left(WIDTHS, len(parts))] / len(parts) - 1
         for part, tree in zip(parts, planted, strict=True):
             if len(tree.nodes) > 1:
                 rows = {node: row for row, node in enumerate(tree.nodes)}
@@ -99,22 +115,52 @@ class Speculation:
             return
         rows, start_s, row = sum(len(part.tokens) for part in parts), time.perf_counter(), 0
         is_prompt = any(len(part.tokens) > 1 and not part.parents for part in parts)
+        self._feed_head(parts)
+        for part in parts if is_prompt or self._trees else ():
+            self._learn_from(part, logits.numpy()[row : (row := row + part.wanted)])
+        learning_s = time.perf_counter() - start_s
         if is_prompt or rows > WIDTHS[-1]:
             costs.interrupt()
         else:
-            costs.add(rows, seconds)
-        for part in parts if is_prompt or self._trees else ():
-            self._learn_from(part, logits.numpy()[row : (row := row + part.wanted)])
+            costs.add(rows, seconds + learning_s)  # That too grows with the rows.
         if self._trees:
-            spent_s = self._spent_s + time.perf_counter() - start_s
-            is_wasted = rows == len(parts) and spent_s > _BEARABLE_SHARE * seconds
+            spent_s = self._spent_s + learning_s
+            is_wasted = spent_s > (self._gain + _BEARABLE_SHARE) * seconds
             self._rest = min(2 * self._rest + 1, _LONGEST_REST) if is_wasted else 0
             # It rests only as long as it takes to make the waste bearable.
             self._resting = min(self._rest // 4, int(spent_s / (_BEARABLE_SHARE * seconds)))
 
     def forget(self, sequence: Sequence) -> None:
+        self._trees.pop(sequence, None)
         for drafter in self._own.pop(sequence, (None, self.models))[1]:
             drafter.forget(sequence)
+        if self._head is not None:
+            self._head.forget(sequence)
+
+    def _prepare_head(self, native: NativeRunner | None) -> None:
+        """A change to the model gives it a new runner, and may concern the head too."""
+        if native is self._native and (self._head is None or self._head.is_current()):
+            return
+        self._native, self._head, model = native, None, self._engine.model
+        if native is None or (head := Drafting.of(model).head) is None:
+            return
+        pace = self._memory.paces.setdefault(MtpHead.name, Pace())
+        try:
+            self._head = MtpHead(head.model, model, self._vocabulary, pace)
+        except NotFusable as reason:
+            notes(model)[HEAD_NOTE] = f"not used: {reason}"
+        else:
+            notes(model)[HEAD_NOTE], native.kept_states = "in use", KEPT_STATES
+
+    def _feed_head(self, parts: list[Rows]) -> None:
+        if self._head is None or self._native is None:
+            return
+        for part in parts:
+            # There are none if the model's own code has run this pass.
+            states, count = self._native.states.pop(part.sequence, None), len(part.tokens)
+            if part.parents and states is not None:
+                count = len(states := states[part.path(part.sequence.accepted)])
+            self._head.follow(part.sequence, states, count)
 
     def _costs_of(self, runners: Runners) -> Costs | None:
         """None where guesses could change a result, unless the user has named a draft."""
@@ -162,24 +208,27 @@ class Speculation:
             learnt = self._memory.of(sequence.teacher)
             # As for prefixes, one call's text serves the next only if the user has asked for that.
             matches = Matches(learnt.texts if self._engine.pool is not None else None)
-            self._own[sequence] = learnt, [matches, RunnersUp(learnt.table), *self.models]
+            forced = [Forced()] if sequence.sampler and sequence.sampler.grammar else []
+            self._own[sequence] = learnt, [matches, RunnersUp(learnt.table), *forced, *self.models]
         return self._own[sequence]
 
-    def _plant(self, sequence: Sequence, runners: Runners, costs: Costs) -> Tree:
+    def _plant(self, sequence: Sequence, runners: Runners) -> Tree:
         learnt, drafters = self._drafters_of(sequence)
+        drafters = drafters if self._head is None else [*drafters, self._head]
         end = min(
             sequence.most_tokens - 1, self._longest, runners.rotation.limit(sequence) or 1 << 60
         )
         is_chain, is_random = runners.native is None, temperature_of(sequence) > 0
         depth = 0 if is_chain and not runners.takes_chains(sequence) else end - len(sequence.tokens)
         root = Node(sequence, sequence.tokens[-1])
+        vocabulary = self._vocabulary  # A closure over `self` would make a cycle.
 
         def can_guess(token: int) -> bool:
             # A head may be larger than the embedding, and have ended a remembered text.
-            return token < self._vocabulary and runners.can_guess(token)
+            return token < vocabulary and runners.can_guess(token)
 
         tree = Tree(root, drafters, learnt.acceptance[is_random], depth, is_chain, can_guess)
-        if is_random and sequence.sampler is not None and costs.seconds > _SLOW_PASS_S:
+        if is_random and sequence.sampler is not None:
             tree.coming_times = sequence.sampler.coming_times(self._vocabulary)
         return tree
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from torch_tiers import training
 from torch_tiers._base import transformers_private
 from torch_tiers._base.notes import notes
 from torch_tiers._base.paths import PathLike
@@ -21,11 +20,12 @@ from torch_tiers.engine import drafting
 from torch_tiers.errors import BudgetError, FormatError, TiersError
 from torch_tiers.fusion.optimize import optimize_module
 from torch_tiers.integrations import distributed
-from torch_tiers.integrations.huggingface import draft, patches
+from torch_tiers.integrations.huggingface import draft, mtp, patches
 from torch_tiers.integrations.huggingface.calibrate.calibrator import Calibrator, targets_of
 from torch_tiers.integrations.huggingface.load.expert_tensors import note_importer
 from torch_tiers.integrations.huggingface.load.model_plan import plan_load, token_cost
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
+from torch_tiers.integrations.huggingface.pieces import use_pieces
 from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
 from torch_tiers.integrations.huggingface.source import expected, skeleton
 from torch_tiers.integrations.huggingface.source.model_source import OfDiffusers, Source
@@ -35,6 +35,7 @@ from torch_tiers.integrations.peft import recording
 from torch_tiers.integrations.peft.adapter import Adapter
 from torch_tiers.loading import auto_format, cache_entries
 from torch_tiers.loading.footprint.measure import measure_example
+from torch_tiers.loading.for_training import ready_for_training
 from torch_tiers.loading.format_choice import FormatChoice, as_stored
 from torch_tiers.loading.load_plan import LoadPlan
 from torch_tiers.loading.loader import check_budget as check_budget
@@ -48,8 +49,6 @@ from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.runtime.meter import Meter
 from torch_tiers.tiers.runtime.store import Store
-from torch_tiers.training.leftovers import refuse_training_leftovers
-from torch_tiers.training.recompute.planned import Planned
 
 
 @dataclass(frozen=True)
@@ -74,10 +73,11 @@ class TransformersSource(LoadSource):
         super().finish(model, store, plan)
         options = self.options
         if options.training:
-            store.plan_for_training()
-            _prepare_training(model, plan, options.batch * options.context)
-            if options.format == "auto" and not options.skip:
-                refuse_training_leftovers(model)
+            ready_for_training(model, store, plan, options)
+            if plan.footprint.in_pieces:
+                use_pieces(model)
+            if model.get_output_embeddings() is not None:
+                use_chunked_loss(model)
         elif options.example is not None and plan.footprint.is_bound:
             # This tells an example that needs its data from one that is wrong.
             measure_example(model, options.example)
@@ -262,6 +262,9 @@ class LoadRequest(TransformersSource):
         files = folder.glob("adapter_model.*")
         return plan.with_reserve(ram_bytes=sum(file.stat().st_size for file in files))
 
+    def add_head(self, model: Any, plan: LoadPlan, *, is_outline: bool) -> LoadPlan:
+        return mtp.planned(self.source, self.options, model, plan, is_outline=is_outline)
+
     def uncached(self, choice: FormatChoice) -> Set[str]:
         return frozenset() if self.saved_note is None else choice.layouts.keys()
 
@@ -279,6 +282,7 @@ class LoadRequest(TransformersSource):
         hub_options = {k: v for k, v in self.source.repository.options.items() if k != "token"}
         notes(model)["source"] = {"name": self.name, **hub_options}
         super().finish(model, store, plan)
+        mtp.attach(model, plan)
 
     def result(self, model: Any) -> Any:
         self._add_adapter(model)
@@ -314,13 +318,3 @@ def _accepts_as_it_is(options: LoadOptions, saved_note: dict[str, Any] | None) -
     if options.format is None or options.format == "auto":
         return True
     return saved_note is not None and label(options.format) == saved_note["format"] != "mixed"
-
-
-def _prepare_training(model: Any, plan: LoadPlan, tokens: int) -> None:
-    """Activations may take what the budget leaves over, and the rest is recomputed."""
-    strategy = Planned(model, plan.split, plan.footprint.block_bytes, tokens)
-    notes(model)["activation_bytes"] = plan.footprint.activation_bytes + strategy.least_bytes
-    training.checkpoint(model, strategy)
-    if model.get_output_embeddings() is not None:
-        use_chunked_loss(model)
-    model.train()

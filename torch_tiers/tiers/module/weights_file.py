@@ -24,6 +24,8 @@ from torch_tiers.storage import Entry, Extent, StoredFile, StoredWriter, stored_
 WEIGHTS_NAME = "tiers.safetensors"
 STORED_NOTES = {"chosen": str, "calibration": dict}
 """The notes on a conversion that a file keeps if there are any, and the type of each."""
+OPTIONAL = "optional"
+"""In the metadata, the starts of the names of tensors that a module need have no place for."""
 
 _PIECE_BYTES = 2 * MiB
 _DESCRIPTION_BYTES = 256
@@ -64,7 +66,8 @@ class TensorToWrite:
         if layout is None or not layout.format.packed:
             return 1
         is_transposed_stack = layout.transposed and len(layout.shape) > 2
-        return 2 if is_transposed_stack or layout.format.name not in _PACKED_IN_VERSION_1 else 1
+        is_first = layout.format.name in _PACKED_IN_VERSION_1 and not is_transposed_stack
+        return 1 if is_first else layout.format.file_version
 
     def declared(self) -> tuple[torch.dtype, tuple[int, ...]]:
         if (layout := self._stored_layout()) is None:

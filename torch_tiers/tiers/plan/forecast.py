@@ -9,6 +9,7 @@ from typing import Any
 
 from torch_tiers._base.display import Rows, Tabular, listed
 from torch_tiers._base.units import format_size
+from torch_tiers.errors import Wording, option
 from torch_tiers.hardware import Bandwidth
 from torch_tiers.quant.codecs import FORMATS
 from torch_tiers.quant.layout import Layout
@@ -90,6 +91,8 @@ class Plan(Tabular):
     """With drafts, on a `chat`, on `code` and on an `edit`. `tokens_per_s` is without any."""
     draft_advice: str | None = None
     """If a draft model would pay, or if the one that is named would not."""
+    offloaded_bytes: int = 0
+    """The activations that a training step writes to the disk. `file_bytes` includes them."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
@@ -106,6 +109,8 @@ class Plan(Tabular):
         activations = "unknown: pass example"
         if self.activation_bytes is not None:
             activations = f"{format_size(self.activation_bytes)}, {self.activation_basis}"
+        if self.offloaded_bytes:
+            activations += f"; {format_size(self.offloaded_bytes)} more on disk"
         speed = (
             "not estimated for a GPU"
             if self.gpu_budget_bytes
@@ -184,14 +189,15 @@ def forecast(
     free_bytes, rates = machine.free_disk_bytes, machine.bandwidth
     text = None if problem is None else str(problem)
     if text is None and free_bytes is not None and free_bytes < split.file_bytes:
-        text = f"{budget.folder} has only {format_size(free_bytes)} free. Set offload_folder"
-        text += f", or {needs.remedy}." if needs.cache.paged_bytes else "."
+        text = f"{budget.folder} has only {format_size(free_bytes)} free. "
+        text += f"Set {option('offload_folder')}"
+        text += f", or {needs.remedy}." if needs.cache.paged_bytes or needs.offloaded_bytes else "."
     cache, end = split.cache_totals(), split.filled
     workload = workload or TokenCost()
     is_streamed = end.totals[Tier.DISK] or (budget.gpu_bytes and end.totals[Tier.RAM])
     return Plan(
         fits=text is None,
-        problem=text,
+        problem=text and Wording(text),
         format=format,
         formats={name: layout.format.name for name, layout in layouts.items()},
         original_bytes=original_bytes,
@@ -206,7 +212,8 @@ def forecast(
         ram_budget_bytes=budget.ram_bytes,
         gpu_budget_bytes=budget.gpu_bytes,
         disk_budget_bytes=free_bytes if budget.disk_bytes is None else budget.disk_bytes,
-        least_ram_bytes=split.least_ram_bytes,
+        least_ram_bytes=split.least_ram_bytes - needs.spared_bytes,
+        offloaded_bytes=needs.offloaded_bytes,
         cpu_bytes=_cpu_bytes(split),
         least_gpu_bytes=split.least_gpu_bytes,
         times_budget=original_bytes / max(budget.ram_bytes + budget.gpu_bytes, 1),
@@ -241,4 +248,5 @@ def _advice(split: BudgetSplit) -> str | None:
         what = "The cache sends weights to disk"
     else:
         return None
-    return f"{what}, which slows the end of the context. Raise ram, or {split.needs.remedy}."
+    remedy = f"Raise {option('ram')}, or {split.needs.remedy}"
+    return Wording(f"{what}, which slows the end of the context. {remedy}.")

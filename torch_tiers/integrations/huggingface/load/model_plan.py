@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_tiers._base.torch_private import tensors_in
-from torch_tiers.errors import TiersError
+from torch_tiers.errors import TiersError, option
 from torch_tiers.integrations.huggingface.load.expert_tensors import listing_bytes
 from torch_tiers.integrations.huggingface.load.workload import Workload, footprint
 from torch_tiers.loading.config_sizes import setting
@@ -19,6 +19,7 @@ from torch_tiers.loading.load_plan import LoadPlan, loading_needs
 from torch_tiers.loading.options import LoadOptions
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.speed import TokenCost
+from torch_tiers.training.pieces.modules import is_long
 
 # Python and small ops, for each fused block of each decoded token.
 _SECONDS_PER_BLOCK = 1e-4
@@ -36,27 +37,48 @@ def plan_load(
     device = budget.device if takes_chunks and not options.training else None
     how = options.training, device, options.kv_format, budget.cuda_major
     batch, context = _extent(Workload(options.batch, options.context, *how), options.example)
-    use = footprint(model, Workload(batch, context, *how), options.example)
+    work = Workload(batch, context, *how)
+    use = footprint(model, work, options.example)
     if options.kv_format and takes_chunks and not use.cache.paged_bytes:
         reason = use.why_whole or "it is no decoder with plain layers of keys and values"
         raise TiersError(
-            f"kv_format={options.kv_format!r} cannot apply to {type(model).__name__}, since "
-            f"{reason}. Drop it."
+            f"{option('kv_format', options.kv_format)} cannot apply to {type(model).__name__}, "
+            f"since {reason}. Drop it."
         )
-    occasion = f"batch={batch}, context={context}" if batch > 1 else f"context={context}"
-    use = dataclasses.replace(use, occasion=occasion, remedy=_remedy(model, options, use, batch))
+    occasion = f"{option('batch', batch)}, " * (batch > 1) + option("context", context)
+    words: dict[str, Any] = {"occasion": occasion, "remedy": _remedy(model, options, use, batch)}
     needs = loading_needs(model, choice, listing_bytes(model, choice.slots))
-    return LoadPlan.of(choice, needs, use, budget)
+    is_packed = any(layout.format.packed for layout in choice.layouts.values())
+    needs = dataclasses.replace(needs, has_long_products=options.training and is_packed)
+    uses = [use]
+    if options.training and not budget.gpu_bytes and is_long(batch * context) and not use.is_bound:
+        uses += _smaller_footprints(model, work, options.example, use)
+    words["least_activation_bytes"] = uses[-1].activation_bytes
+    plans = [LoadPlan.of(choice, needs, dataclasses.replace(x, **words), budget) for x in uses]
+    return next((p for p in plans if p.split.least_ram_bytes <= budget.ram_bytes), plans[-1])
+
+
+def _smaller_footprints(
+    model: Any, work: Workload, example: Any, use: Footprint
+) -> list[Footprint]:
+    """Of training in pieces, and then with offloading too, each if it needs less than the last."""
+    found = [use]
+    for offloads in False, True:
+        thrifty = dataclasses.replace(work, in_pieces=True, offloads=offloads)
+        other = footprint(model, thrifty, example)
+        if not other.is_bound and other.activation_bytes < found[-1].activation_bytes:
+            found.append(other)
+    return found[1:]
 
 
 def _remedy(model: Any, options: LoadOptions, use: Footprint, batch: int) -> str:
     """Every way to need less."""
-    ways = ["lower batch or context" if batch > 1 else "lower context"]
+    ways = ["lower " + f"{option('batch')} or " * (batch > 1) + option("context")]
     if use.cache.paged_bytes:
         smaller = {"q4": "", "int8": "q4"}.get(str(options.kv_format), "int8 or q4")
-        ways += [f"set kv_format to {smaller}"] * bool(smaller)
-        ways += ["set dtype to bfloat16"] * (model.dtype.itemsize > 2)
-        ways += ["lower bits"]
+        ways += [f"set {option('kv_format')} to {smaller}"] * bool(smaller)
+        ways += [f"set {option('dtype')} to bfloat16"] * (model.dtype.itemsize > 2)
+        ways += [f"lower {option('bits')}"]
     ways += ["pass an example with the pictures to expect"] * bool(use.pictures)
     return ", or ".join(ways)
 

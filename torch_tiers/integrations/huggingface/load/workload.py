@@ -29,23 +29,29 @@ from torch_tiers.integrations.huggingface.load.sample_inputs import (
     sample_pictures,
 )
 from torch_tiers.integrations.huggingface.loss import use_chunked_loss
+from torch_tiers.integrations.huggingface.pieces import use_pieces
 from torch_tiers.integrations.huggingface.scoring import use_chunked_scoring
 from torch_tiers.integrations.huggingface.source.repository import one_line
 from torch_tiers.loading.config_sizes import setting
 from torch_tiers.loading.footprint.block_replay import BlockReplay
+from torch_tiers.loading.footprint.dry_offload import DryOffload
 from torch_tiers.loading.footprint.dry_run import NeedsData, meta_example, meta_twin
 from torch_tiers.loading.footprint.live_bytes import LiveBytes, with_kernel_scratch
 from torch_tiers.loading.footprint.measure import Footprint, measuring
+from torch_tiers.loading.footprint.training_pass import (
+    LORA_RANK,
+    TRAINING_CODE_BYTES,
+    add_adapter,
+    run_backward,
+)
 from torch_tiers.loading.lazy_head import limit_logits
 from torch_tiers.tiers.module.needs import call_with
 from torch_tiers.training.recompute.blocks import find_blocks
 
 # Top-p sampling holds the last logits, their sorted copy, int64 indices, a softmax and a sum.
 _SAMPLING_BYTES_PER_LOGIT = 40
-# Measured: the further code that backward and an optimizer page in, and that convolutions do.
-_TRAINING_CODE_BYTES, _CONVOLUTION_CODE_BYTES = 6 * MiB, 4 * MiB
-# CTC holds the most: the log-softmax, its gradient, a contiguous copy, and the logits' gradient.
-_LOSS_COPIES = 4
+# Measured: the further code that convolutions page in.
+_CONVOLUTION_CODE_BYTES = 4 * MiB
 # Tokens are real in a dry run, so this caps what it allocates.
 _MOST_TOKENS = 1 << 22
 # A picture that is cut into tiles usually makes up to four by four, and an overview.
@@ -54,9 +60,8 @@ _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
 _TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids", "labels"}
 # With pictures some models take a prompt whole, which is planned up to this length.
 _PICTURE_PROMPT_TOKENS = 1024
-_LORA_RANK = 8
 # peft's default adapts two projections a block. A value, its gradient and two moments are fp32.
-_LORA_BYTES_PER_WIDTH = 2 * 2 * _LORA_RANK * 16
+_LORA_BYTES_PER_WIDTH = 2 * 2 * LORA_RANK * 16
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,10 @@ class Workload:
     """The compute capability of a CUDA device, on which less attention is fused than on a CPU."""
     lazy_rows: int = 0
     """How many rows of logits the pass may ask for."""
+    in_pieces: bool = False
+    """Whether training cuts the blocks' parts along the sequence."""
+    offloads: bool = False
+    """Whether it sends what blocks save to the disk, and recomputes none."""
 
     def __post_init__(self) -> None:
         for name, value in (("batch", self.batch), ("context", self.tokens)):
@@ -207,7 +216,7 @@ def _with_fixed_parts(model: Any, work: Workload, use: Footprint) -> Footprint:
     text = model.config.get_text_config(decoder=True)
     nbytes = with_kernel_scratch(use.activation_bytes)
     if work.training:
-        nbytes += _TRAINING_CODE_BYTES
+        nbytes += TRAINING_CODE_BYTES
         nbytes += use.blocks * setting(text, "hidden_size") * _LORA_BYTES_PER_WIDTH
     elif model.can_generate():
         nbytes = max(nbytes, _sampling_bytes(model, work))
@@ -253,8 +262,9 @@ def _measure(model: Any, work: Workload, run: _Pass) -> Footprint | str:
 
 def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
     twin = _twin(model)
+    offload = DryOffload() if work.offloads else None
     if work.training:
-        _prepare_training(twin)
+        _prepare_training(twin, offload or training.RecomputeAll(), work.in_pieces)
     elif work.lazy_rows:
         limit_logits(twin, work.lazy_rows)
     blocks = [block.module for block in find_blocks(twin) if block.start is None]
@@ -263,11 +273,14 @@ def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
         measuring(twin, real_bytes=max(token_bytes, MiB), cuda_major=work.cuda_major) as counter,
         torch.set_grad_enabled(work.training),
     ):
-        replay = BlockReplay(blocks, counter, skips=skips)
+        replay = BlockReplay(blocks, counter, offload, skips=skips)
         output = run(twin, counter)
         if work.training:
-            _backward(output, counter)
-            return Footprint(0, counter.peak_bytes, replay.largest_bytes, replay.calls)
+            run_backward(output, counter)
+            use = Footprint(0, counter.peak_bytes, replay.largest_bytes, replay.calls)
+            return dataclasses.replace(
+                use, in_pieces=work.in_pieces, offloaded_bytes=replay.offloaded_bytes
+            )
         caches = _caches(output)
         del output
         kv_bytes = counter.live_bytes if caches else 0
@@ -299,36 +312,17 @@ def _caches(output: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name in _CACHES and value is not None}
 
 
-def _prepare_training(twin: Any) -> None:
+def _prepare_training(twin: Any, strategy: training.Strategy, in_pieces: bool) -> None:
     """As the loader prepares a model, and with all that peft or a full fine-tuning would save."""
     head = twin.get_output_embeddings()
     for weight in twin.parameters():
         weight.requires_grad_(weight.ndim == 1 and weight.is_floating_point())
     for layer in twin.modules():
         if isinstance(layer, (nn.Linear, Conv1D)) and layer is not head:
-            layer.register_forward_hook(_add_adapter)
-    training.checkpoint(twin, training.RecomputeAll())
+            add_adapter(layer, *layer.weight.shape[:: 1 if isinstance(layer, Conv1D) else -1])
+    training.checkpoint(twin, strategy)
+    if in_pieces:
+        use_pieces(twin)
     if head is not None:
         use_chunked_loss(twin)
     twin.train()
-
-
-def _add_adapter(layer: nn.Module, inputs: tuple[Tensor, ...], result: Tensor) -> Tensor:
-    """LoRA's ops, which peft runs in fp32."""
-    x = inputs[0].float()
-    down = torch.empty(x.shape[-1], _LORA_RANK, device="meta", requires_grad=True)
-    up = torch.empty(_LORA_RANK, result.shape[-1], device="meta", requires_grad=True)
-    return (result + x @ down @ up * 2).to(result.dtype)
-
-
-def _backward(output: Any, counter: LiveBytes) -> None:
-    """From the loss, or without one from the first output that has a gradient."""
-    fields = dict(output) if isinstance(output, Mapping) else output
-    roots = (each for each in tensors_in(fields) if getattr(each, "requires_grad", False))
-    if (root := next(roots, None)) is not None:
-        loss_bytes = _LOSS_COPIES * root.numel() * torch.float32.itemsize
-        counter.peak_bytes = max(counter.peak_bytes, counter.live_bytes + loss_bytes)
-        loss = root.float().log_softmax(-1).sum() if root.ndim else root
-        # Given the tensor itself, torch would hide the recomputation from the dry run's functions.
-        edge = torch.autograd.graph.get_gradient_edge(loss)
-        torch.autograd.backward([edge], [torch.ones_like(loss)])

@@ -13,6 +13,7 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,9 +24,11 @@ from torch_tiers._base import transformers_private
 from torch_tiers._base.logs import get_logger
 from torch_tiers.checkpoints.containers import read_tensors
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, dropping_writes
-from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning
+from torch_tiers.errors import FormatError, StorageError, TiersError, TiersWarning, worded
+from torch_tiers.integrations.huggingface.source.expert_stacks import with_stacks
 from torch_tiers.integrations.huggingface.source.model_class import choose_class, named_class
 from torch_tiers.integrations.huggingface.source.model_source import Source
+from torch_tiers.integrations.huggingface.source.mtp_names import MtpNames
 from torch_tiers.integrations.huggingface.source.repository import one_line
 from torch_tiers.loading.config_sizes import check_sizes, check_weight_count
 from torch_tiers.tiers.module.install import set_tensor
@@ -104,10 +107,15 @@ def fill(
     if tensors is None and (source.packed or source.gguf):
         tensors = source.tensors()
     stored = source.tensors() if tensors is None else tensors
+    if (names := MtpNames.of(model.config)).is_declared(model.config):
+        rest, head = names.split(stored)
+        # A model with code of its own may hold its head itself.
+        stored = rest if head and not names.is_among(model.state_dict()) else stored
     with building():
         ties = _tied_groups(model)
         if tensors is None and source.importer.inputs_last:
             stored = _with_inputs_first(model, stored)
+        stored = with_stacks(model, stored) if tensors is None else stored
         key_mapping = source.load_options.get("key_mapping")
         conversions = (
             transformers_private.weight_conversions(model, key_mapping) if tensors is None else []
@@ -131,6 +139,21 @@ def fill(
     return info
 
 
+def check_present(source: Source, model: Any, present: set[str], new_head: bool) -> None:
+    """Raises what `fill` would, if a checkpoint gave an outline only the tensors of these names."""
+    missing = model.state_dict().keys() - present
+    for group in _tied_groups(model):
+        missing -= set(group) if present.intersection(group) else set()
+    if new_head:
+        # Only loaded weights show where a head starts, but no head has numbered blocks.
+        blocks = re.compile(rf"{model.base_model_prefix}\.(.*\.)?\d+\.")
+        missing = set(filter(blocks.match, missing))
+    missing = {name for name in missing if not _is_mask_vector(model, name)}
+    info = SimpleNamespace(missing_keys=missing, unexpected_keys=set())
+    transformers_private.drop_optional_keys(model, info)
+    _check_missing(source, model, info, new_head=False)
+
+
 @contextlib.contextmanager
 def building() -> Iterator[None]:
     """One thread at a time, and no progress bar from that thread."""
@@ -150,6 +173,15 @@ def building() -> Iterator[None]:
             logging.set_tqdm_hook(previous)
 
 
+@contextlib.contextmanager
+def constructing(model_class: Any, dtype: torch.dtype, config: Any) -> Iterator[None]:
+    """Modules that are made in this block are on `meta`."""
+    with contextlib.ExitStack() as stack:
+        for context in transformers_private.construction_contexts(model_class, dtype, config):
+            stack.enter_context(context)
+        yield
+
+
 def _construct(source: Source, dtype: torch.dtype, model_class: Any) -> Any:
     """The model on `meta`, its declared ties not yet made."""
     if dtype not in _MODEL_DTYPES:
@@ -160,9 +192,7 @@ def _construct(source: Source, dtype: torch.dtype, model_class: Any) -> Any:
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype
-    with contextlib.ExitStack() as stack:
-        for context in transformers_private.construction_contexts(chosen, dtype, config):
-            stack.enter_context(context)
+    with constructing(chosen, dtype, config):
         try:
             model = chosen(config, **source.model_arguments)
         # Each constructor objects in its own way to a config that it cannot use.
@@ -225,10 +255,11 @@ def _check_shapes(source: Source, info: Any) -> None:
     if info.mismatched_keys and not source.load_options.get("ignore_mismatched_sizes"):
         name, stored, wanted = min(info.mismatched_keys)
         others = len(info.mismatched_keys) - 1
+        afresh = worded(", or pass ignore_mismatched_sizes=True to start those weights fresh", "")
         raise StorageError(
             f"{name} of {source.name} has the shape {tuple(stored)}, where the config asks for "
             f"{tuple(wanted)}{f', and {others} more differ' if others else ''}. Correct the "
-            "config, or pass ignore_mismatched_sizes=True to start those weights fresh."
+            f"config{afresh}."
         )
 
 
