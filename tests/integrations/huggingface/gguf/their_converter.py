@@ -22,6 +22,7 @@ OLDER_LAYER_TYPES = {
     "granitemoehybrid": {"full_attention": "attention", "linear_attention": "mamba"},
     "qwen4_exp_text": {"indexed_attention": "full_attention"},
 }
+OF_A_MIXTURE = "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"
 DEEPSEEK_NAMES = {
     "model.": "",
     "embed_tokens": "embed",
@@ -38,7 +39,7 @@ def published_config(config):
         signs = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
         pattern = "".join(map(signs.get, config.pop("layers_block_type")))
         config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
-        for name in ("num_experts_per_tok", "n_routed_experts") * ("E" not in pattern):
+        for name in OF_A_MIXTURE * ("E" not in pattern):
             del config[name]
     elif kind == "gpt2":
         config["n_ctx"] = config["n_positions"]
@@ -112,6 +113,8 @@ def convert(folder):
     weights = folder / "model.safetensors"
     save_file(dict(published_tensors(config["model_type"], load_file(weights))), weights)
     is_sentencepiece = json.loads((folder / "tokenizer.json").read_text())["model"]["byte_fallback"]
+    # A published `tokenizer.model` has scores that fall with the id. Without one, all are equal.
+    gguf.LlamaHfVocab.get_token_score = lambda _, token_id: -float(token_id)
     converter = converter_for(config, is_sentencepiece)
     can_join = gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in gguf.MODEL_TENSORS[converter.model_arch]
     for name, joins in (("theirs", False), ("joined", True)):
