@@ -127,7 +127,7 @@ def test_a_file_that_is_cut_anywhere_says_so(tmp_path):
         (b"four", 12, "Q", 0, StorageError, "cannot have the shape"),
         (b"four", 12, "Q", 2**30, StorageError, "is cut short"),
         (b"four", 28, "I", 999, FormatError, "ggml type 999"),
-        (b"full", 28, "I", Type.I32, FormatError, "I32, which the gguf package cannot decode"),
+        (b"full", 28, "I", Type.I16, FormatError, "I16, which the gguf package cannot decode"),
         (b"four", 32, "Q", 32, StorageError, "'half' overlaps 'four'"),
         (b"four", -4, "4s", b"half", StorageError, "'half' twice"),
     ],
