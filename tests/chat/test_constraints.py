@@ -222,3 +222,22 @@ def test_any_schema_compiles_or_is_refused():
         except GrammarError:
             outcomes.add(False)
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("name", ["tags", "bare"])
+def test_references_that_multiply_out_are_refused_at_a_limit(name):
+    wide = {"anyOf": [{"type": "string"}] * 1000}
+    wider = {"anyOf": [{"$ref": "#/$defs/wide"}] * 1000}
+    schema = {"type": "object", "properties": {"a": wider}, "$defs": {"wide": wide}}
+    with pytest.raises(GrammarError, match="20000 parts"):
+        grammar_of(Form(calls=FORMS[name]), functions=[Function("f", schema)], must_call=True)
+
+
+def test_definitions_count_only_for_the_arguments_that_refer_to_them():
+    named = {f"p{index}": {"type": "integer"} for index in range(60)}
+    shared = {"n": {"const": 7, "description": "a" * 50_000}}
+    schema = {"type": "object", "properties": named | {"n": {"$ref": "#/$defs/n"}}, "$defs": shared}
+    form, function = FORMS["python"], Function("f", schema, is_strict=True)
+    grammar = grammar_of(Form(calls=form), functions=[function], must_call=True)
+    calls = ([{"function": {"name": "f", "arguments": {"p3": 1, "n": n}}}] for n in (7, 8))
+    assert [admits(grammar, form.write(each)) for each in calls] == [True, False]

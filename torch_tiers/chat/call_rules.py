@@ -137,12 +137,14 @@ class _Arguments:
         return self._rules.until(closer.lstrip() or closer)
 
     def _json(self, schema: Any) -> str:
-        if self._is_exact and '"$ref": "#"' in json.dumps([schema, self._shared]):
-            self._refuse("a $ref to the whole")
         own = schema if isinstance(schema, dict) else {}
         if not self._is_exact:
             return self._rules.json({"type": own["type"]} if "type" in own else {})
-        return self._rules.json(own | self._shared)
+        if '"$ref"' in json.dumps(own):
+            own = own | self._shared
+        if '"$ref": "#"' in json.dumps(own):
+            self._refuse("a $ref to the whole")
+        return self._rules.json(own)
 
     def _series(self, members: list[tuple[str, bool]], separator: str) -> str:
         """In their order, with the separator between any two that are there."""
@@ -175,6 +177,7 @@ class _Arguments:
         kinds = [kinds] if isinstance(kinds, str) else kinds
         if not _are_strings(kinds) or not isinstance(values := schema.get("enum", []), list):
             self._refuse("a type or an enum in a wrong shape")
+        self._rules.count_part(len(kinds) * len(json.dumps(schema)))
         found = [schema | {"type": kind} for kind in kinds]
         for own in found if "enum" in schema else ():
             own["enum"] = [x for x in values if isinstance(x, str) == (own["type"] == "string")]

@@ -9,6 +9,7 @@ from typing import Any
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from torch_tiers._base.units import MiB, format_size
 from torch_tiers.engine.grammar.matcher import Grammar
 from torch_tiers.engine.grammar.schema import GrammarError, check_size, json_rule
 from torch_tiers.engine.grammar.vocabulary import Vocabulary
@@ -16,6 +17,8 @@ from torch_tiers.engine.grammar.vocabulary import Vocabulary
 NOTHING = '""'
 BLANKS = r"/[ \n]{1,2}/?"
 _ANY_TEXT = "(?s:.*)"
+# Over all tools of a request. References let a small schema stand for a huge grammar.
+MOST_PARTS, MOST_SCHEMA_BYTES = 20_000, 2 * MiB
 
 
 class Rules:
@@ -24,6 +27,17 @@ class Rules:
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._others: dict[str, str] = {}
+        self._parts_count = self._schema_bytes = 0
+
+    def count_part(self, schema_bytes: int) -> None:
+        """Raises `GrammarError` once the grammar has grown past its limits."""
+        self._parts_count += 1
+        self._schema_bytes += schema_bytes
+        if self._parts_count > MOST_PARTS or self._schema_bytes > MOST_SCHEMA_BYTES:
+            raise GrammarError(
+                f"With their references written out, the schemas have over {MOST_PARTS} parts or "
+                f"{format_size(MOST_SCHEMA_BYTES)}, which is the limit. Send fewer or smaller ones."
+            )
 
     def compile(self, start: str) -> Grammar:
         return Grammar(
@@ -41,7 +55,8 @@ class Rules:
         self._lines.append(f"{name}: {body}")
 
     def json(self, schema: Any) -> str:
-        return self.named(json_rule(schema))
+        self.count_part(len(rule := json_rule(schema)))
+        return self.named(rule)
 
     def gbnf(self, text: str) -> str:
         """A grammar in llama.cpp's notation."""
