@@ -139,3 +139,16 @@ def test_tools_and_results_that_a_template_leaves_out_are_shown_as_text():
     result = {"role": "tool", "content": "Wet"}
     text = text_of(prompt_of(template_of(source), assistant([("get_weather", {})]), result))
     assert text.startswith("<|im_start|>system") and '"get-time"' in text and "user\nWet" in text
+
+
+def test_a_tool_needs_only_a_name_though_the_template_reads_more():
+    listed = "{% for t in tools or () %}{{ t.function.name + ':' + t.function.description }}"
+    listed += "{{ t.function.parameters.properties | tojson }}{% endfor %}"
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    assert text_of(prompt_of(template_of(chatml(CALLS, listed)), tools=tools)).startswith("now:{}")
+
+
+def test_a_stand_in_is_none_that_a_text_spells_as_an_escape():
+    escapes = "".join(f"\\u{code:x}" for code in range(0x3400, 0x3500))
+    message = {"role": "user", "content": escapes + TURN}
+    assert escapes + TURN in text_of(template_of(chatml("")).prompt(Chat([message])))

@@ -2,6 +2,7 @@
 
 import io
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -115,6 +116,15 @@ def test_a_picture_past_a_limit_or_damaged_is_refused():
         with pytest.raises(ChatError, match=words):
             pictures.opened(data)
     assert pictures.opened(picture_file(0, mode="RGBA")).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_pictures_share_the_limit_on_pixels(monkeypatch):
+    monkeypatch.setattr(pictures, "MOST_PIXELS", 2400)
+    processor = mock.Mock(chat_template="", return_value={"input_ids": torch.tensor([[1]])})
+    for count, size in (2, (40, 30)), (8, (20, 15)):
+        pictures.Pictures(processor).prompt("", files := [picture_file("red")] * count)
+        assert [each.size for each in processor.call_args.kwargs["images"][0]] == [size] * count
+        assert pictures.work_bytes(files) == 4 * 2400
 
 
 def run(capsys, folder, *flags):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -106,10 +106,9 @@ class ControlTokens:
 
 
 def _unused(*texts: str) -> Iterator[str]:
-    used: Collection[str] = set().union(*texts)
-    for letter in map(chr, _STAND_INS):
-        if letter not in used and not any(_escaped(letter) in text for text in texts):
-            yield letter
+    whole = "".join(texts)
+    used = {*whole, *re.findall(r"\\u[0-9a-f]{4}", whole)}
+    return (x for x in map(chr, _STAND_INS) if x not in used and _escaped(x) not in used)
 
 
 def _escaped(letter: str) -> str:

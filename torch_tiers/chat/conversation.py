@@ -13,6 +13,7 @@ import torch
 
 from torch_tiers.chat.events import End, Event, Part, Text, Thought
 from torch_tiers.chat.history import Message
+from torch_tiers.chat.pictures import work_bytes
 from torch_tiers.chat.prompt import Prompt, text_prompt
 from torch_tiers.chat.refusals import PromptTooLong, TemplateRefusal
 from torch_tiers.chat.reply import Reply
@@ -94,6 +95,8 @@ class Conversation:
         """`interrupts` is given what stops the answer. A refused text changes nothing."""
         engine, model = scheduler.engine, scheduler.engine.model
         room = min(max_new_tokens or context // 4, context // 2)
+        if files := [*self._pictures, *Chat(self._turns).pictures]:
+            scheduler.room.make_room(work_bytes(files))
         prompt, dropped_turns = self._fitting_prompt(text, context, room)
         most = min(max_new_tokens or context, context - len(prompt.tokens))
         parts, ends, marks = list[Part](), list[End](), [_Mark.now(model, 0)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -63,6 +63,13 @@ def with_tools(messages: Sequence[Message], tools: Tools, form: CallForm) -> lis
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
     return [{"role": "system", "content": text}, *messages]
+
+
+def with_all_fields(tool: Mapping[str, Any]) -> Message:
+    """OpenAI requires only a name, but some templates fail on what is left out."""
+    function = {"description": "", "parameters": {}, **tool["function"]}
+    function["parameters"] = {"type": "object", "properties": {}, **function["parameters"]}
+    return {**tool, "function": function}
 
 
 def _call(call: Message, wants_json: bool) -> Message:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import io
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,8 @@ from torch_tiers.engine.room import Room
 from torch_tiers.errors import StorageError, TiersError
 
 MOST_PICTURES, MOST_BYTES, MOST_PIXELS = 8, 8 * MiB, 4096 * 4096
+# Pillow's copy of a pixel. A processor makes a few more like it.
+_PIXEL_BYTES = 4
 # A processor scales a picture's short side up, and its long side with it.
 _MOST_ASPECT = 50
 # Pillow reads others too, and starts other programs for some.
@@ -47,7 +51,7 @@ class Pictures:
 
         def prefill(engine: Engine, own: sequence.Sequence) -> None:
             try:
-                Room(engine.model).make_room(nbytes)
+                Room(engine.model).make_room(nbytes + work_bytes(files))
                 self._prefill(text, files, engine, own)
             except Exception as error:
                 # It ends alone, and has no rows left for a pass with others.
@@ -56,7 +60,9 @@ class Pictures:
         return inputs["input_ids"][0].tolist(), prefill
 
     def _inputs(self, text: str, files: Sequence[bytes]) -> dict[str, Any]:
-        pictures = [opened(data) for data in files]
+        is_crowded = sum(map(_pixels, files)) > MOST_PIXELS
+        share = MOST_PIXELS // len(files) if is_crowded else MOST_PIXELS
+        pictures = [opened(data, share) for data in files]
         options = {"add_special_tokens": False, "return_tensors": "pt"}
         try:
             return dict(self._processor(text=[text], images=[pictures], **options))
@@ -118,9 +124,35 @@ def read_picture(path: str) -> bytes:
     return data
 
 
-def opened(data: bytes) -> Any:
-    """The picture of a file, in RGB and upright. Its size is checked before it is decoded."""
+def work_bytes(files: Sequence[bytes]) -> int:
+    """What they take once decoded, which the size of a file does not tell."""
+    return _PIXEL_BYTES * min(sum(map(_pixels, files[:MOST_PICTURES])), MOST_PIXELS)
+
+
+def opened(data: bytes, most_pixels: int = MOST_PIXELS) -> Any:
+    """The picture of a file, in RGB, upright, and scaled down to `most_pixels`."""
     from PIL import Image, ImageOps
+
+    with _undecoded(data) as picture:
+        ImageOps.exif_transpose(picture, in_place=True)
+        if picture.has_transparency_data:  # Otherwise dark text on nothing is all black.
+            white = Image.new("RGBA", picture.size, "white")
+            picture = Image.alpha_composite(white, picture.convert("RGBA"))
+        picture = picture if picture.mode == "RGB" else picture.convert("RGB")
+        if (scale := math.sqrt(most_pixels / math.prod(picture.size))) < 1:
+            picture = picture.resize([int(side * scale) for side in picture.size])
+        return picture
+
+
+def _pixels(data: bytes) -> int:
+    with _undecoded(data) as picture:
+        return math.prod(picture.size)
+
+
+@contextlib.contextmanager
+def _undecoded(data: bytes) -> Iterator[Any]:
+    """A picture within the limits. Damage that shows within the block is refused too."""
+    from PIL import Image
 
     if len(data) > MOST_BYTES:
         raise ChatError(f"A picture takes more than {format_size(MOST_BYTES)}. Scale it down.")
@@ -132,11 +164,7 @@ def opened(data: bytes) -> Any:
                 f"A picture has {width} by {height} pixels. It may have {MOST_PIXELS:,} in all, "
                 f"and be {_MOST_ASPECT} times as long as wide. Scale it down, or crop it."
             )
-        ImageOps.exif_transpose(picture, in_place=True)
-        if picture.has_transparency_data:  # Otherwise dark text on nothing is all black.
-            white = Image.new("RGBA", picture.size, "white")
-            picture = Image.alpha_composite(white, picture.convert("RGBA"))
-        return picture if picture.mode == "RGB" else picture.convert("RGB")
+        yield picture
     except Image.DecompressionBombError as error:
         raise ChatError(
             f"A picture has more than {MOST_PIXELS:,} pixels. Scale it down."

@@ -19,7 +19,7 @@ from torch_tiers.chat.calls import Tools
 from torch_tiers.chat.control_tokens import ControlTokens, with_strings
 from torch_tiers.chat.derivation import Derived, derive
 from torch_tiers.chat.forms import Form, ThoughtForm
-from torch_tiers.chat.history import Message, arranged, with_tools
+from torch_tiers.chat.history import Message, arranged, with_all_fields, with_tools
 from torch_tiers.chat.parsers import FormParser, Parser, PlainParser, Start, TemplateParser
 from torch_tiers.chat.pictures import Pictures
 from torch_tiers.chat.prompt import Prompt, check_fit, hidden_tokens
@@ -201,18 +201,22 @@ class ChatTemplate:
         options["continue_final_message"] = chat.continue_final_message
         options["add_generation_prompt"] = not chat.continue_final_message
 
-        def render(messages: list[Message]) -> str:
+        def render(messages: list[Message], **more: Any) -> str:
             messages = arranged(messages, habits, form.calls)
             messages = [_with_parts(x, has_parts) for x in messages]
-            return self._render(source, messages, **options)
+            return self._render(source, messages, **options | more)
 
         try:
             return render(messages)
         except TemplateRefusal:
-            if not any(message.get("reasoning_content") for message in messages):
+            if not (tools or any(message.get("reasoning_content") for message in messages)):
                 raise
-        # gpt-oss's refuses calls that come with both a thought and text.
-        return render([message | {"reasoning_content": None} for message in messages])
+        completed = [*map(with_all_fields, tools)] or None
+        try:
+            return render(messages, tools=completed)
+        except TemplateRefusal:
+            # gpt-oss's refuses calls that come with both a thought and text.
+            return render([x | {"reasoning_content": None} for x in messages], tools=completed)
 
     def _render(self, source: str, messages: list[Message], **options: Any) -> str:
         try:
