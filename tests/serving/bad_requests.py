@@ -14,6 +14,11 @@ def saying(content):
     return ASK | {"messages": [{"role": "user", "content": content}]}
 
 
+def having_called(arguments):
+    call = {"id": "a", "function": {"name": "f", "arguments": arguments}}
+    return ASK | {"messages": [*CHAT, {"role": "assistant", "tool_calls": [call]}]}
+
+
 BAD = [
     (b"{", 400, "Invalid JSON"),
     (b"\xff\xfe", 400, "Invalid JSON"),
@@ -33,11 +38,14 @@ BAD = [
     (ASK | {"min_tokens": 5}, 400, "min_tokens can only be 0"),
     (ASK | {"guided_regex": "a+"}, 400, "guided_regex is not served"),
     (ASK | {"logit_bias": {"99999": 1}}, 400, "logit_bias"),
+    (ASK | {"logit_bias": dict.fromkeys(map(str, range(2049)), 1), "n": 128}, 400, "262144 biases"),
     (ASK | {"reasoning_effort": "high"}, 400, "does not think"),
     (ASK | {"continue_final_message": True}, 400, "can be continued"),
     (ASK | {"add_generation_prompt": False}, 400, "opposite"),
     (ASK | {"tool_choice": "required"}, 400, "tool_choice"),
     (ASK | {"response_format": {"type": "yaml"}}, 400, "response_format"),
+    (meeting(None), 400, "needs a schema"),
+    (having_called('{"a":' * 600 + "1" + "}" * 600), 400, "recursion limit"),
     (ASK | {"grammar": "root ::= missing"}, 400, "GBNF"),
     (ASK | {"grammar": "root ::= " + "(" * 5000}, 400, "GBNF"),
     (meeting({}) | {"grammar": 'root ::= "a"'}, 400, "only one of"),

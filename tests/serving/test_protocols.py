@@ -114,6 +114,13 @@ def test_a_chats_logprobs_are_the_models_own_under_any_bias(client, model, token
     assert streamed == choice.logprobs.content
 
 
+def test_answers_end_when_their_logprobs_reach_the_limit(client, tokenizer, monkeypatch):
+    monkeypatch.setattr("torch_tiers.serving.answers.MOST_ANSWER_LOGPROBS", 24)
+    ask = {"model": "tiny", "messages": CHAT, "logit_bias": {tokenizer.encode("x")[0]: 100}}
+    found = client.chat.completions.create(**ask, n=2, logprobs=True, top_logprobs=3).choices
+    assert [(x.message.content, x.finish_reason) for x in found] == [("xxx", "length")] * 2
+
+
 def test_each_of_n_choices_is_the_answer_of_its_own_seed(client):
     ask = {"model": "tiny", "max_tokens": 6, "temperature": 2}
     alone = [

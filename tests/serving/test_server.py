@@ -19,8 +19,13 @@ from servers import anthropic_client, exchange, generated, save_tiny, send, serv
 import torch_tiers as tt
 from torch_tiers.chat.reply import Reply
 from torch_tiers.cli import main
+from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.sampler import Sampler
+from torch_tiers.engine.sampling import Sampling
+from torch_tiers.engine.scheduler import Scheduler
+from torch_tiers.engine.sequence import Sequence
 from torch_tiers.serving.guard import Guard
+from torch_tiers.serving.worker import Worker
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +137,8 @@ def test_a_key_is_needed_once_set_and_a_stalled_body_is_given_up(model, tokenize
             client.with_options(api_key="sesam").models.list()
         assert exchange(client, ASK)[0] == 401
         assert exchange(client, b"", "/health", "GET") == (200, {"status": "ok"})
+        # It would hold a place in the queue for as long as its body takes.
+        assert exchange(client, b"{", "/health", **{"Content-Length": "9"})[0] == 401
         headers = {"Authorization": "Bearer sesame", "Content-Length": "9"}
         assert exchange(client, b"{", **headers)[0] == 408
 
@@ -240,3 +247,17 @@ def test_a_failure_between_passes_does_not_end_the_server(step, status, model, t
         with mock.patch(f"torch_tiers.engine.{step}", side_effect=MemoryError):
             assert exchange(client, ASK)[0] == status
         assert exchange(client, ASK)[0] == 200
+
+
+def test_answers_that_cannot_be_let_go_are_ended_without_a_further_request(model):
+    engine, listener = Engine.of(model), mock.Mock(**{"add.return_value": False})
+    scheduler = Scheduler(engine, 4)
+    scheduler.waiting += [
+        Sequence([token], 2, engine.sampler([token], Sampling()), listener) for token in (5, 6, 7)
+    ]
+    # The server stops after a few turns of its loop, and then ends what is left with a 503.
+    stop = mock.Mock(**{"is_set.side_effect": [False] * 4 + [True] * 2})
+    with mock.patch.object(scheduler.runners, "settle", side_effect=MemoryError):
+        Worker(scheduler, 256).run(stop)
+    errors = [type(call.args[0]) for call in listener.end.call_args_list]
+    assert errors == [type(None), MemoryError, MemoryError]

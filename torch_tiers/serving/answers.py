@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from torch_tiers._base.units import KiB, MiB
+from torch_tiers.chat import pictures
 from torch_tiers.chat.constraints import grammar_for
 from torch_tiers.chat.events import Call, End, Event, Text, Thought
 from torch_tiers.chat.prompt import Prompt, text_prompt
@@ -35,7 +36,8 @@ _log = logging.getLogger(__name__)
 # Waking the HTTP thread takes a core from the model, so quick tokens are sent a few at a time.
 _SEND_EVERY_S = 0.025
 # Over all choices of a request.
-MOST_PROMPT_TOKENS, MOST_PROMPT_LOGPROBS = 2**19, 2**17
+MOST_PROMPT_TOKENS, MOST_PROMPT_LOGPROBS, MOST_ANSWER_LOGPROBS = 2**19, 2**17, 2**17
+MOST_BIASES = 2**18
 _LOGPROB_BYTES = 200
 # What rendering and tokenizing take at a time, for a byte of the request and at most.
 _WORK_BYTES_PER_BYTE, _MOST_WORK_BYTES = 16, 32 * MiB
@@ -89,9 +91,12 @@ class Answer:
     def __init__(self, service: Service, ask: Ask, owner: str) -> None:
         """Only the requests of one `owner` share prefixes."""
         check_name(ask.settings.model, service.name)
-        if ask.count * (1 if isinstance(ask.given, Chat) else len(ask.given)) > MOST_CHOICES:
+        if ask.all_choices > MOST_CHOICES:
             message = f"A request may have {MOST_CHOICES} choices, over all prompts. Split it."
             raise Refusal(400, message, param="n")
+        if ask.all_choices * len(ask.logit_bias or ()) > MOST_BIASES:
+            message = f"A request may have {MOST_BIASES} biases, over all choices. Split it."
+            raise Refusal(400, message, param="logit_bias")
         with refusing(ask.given_field):
             ask.constraint.check()  # Now, since the model's thread may be in a long pass.
         self.service, self.ask, self._owner = service, ask, owner
@@ -196,6 +201,8 @@ class Answer:
         context, asked = self.service.worker.context, self.ask.max_tokens
         # A pass ends with a token even where none is wanted. `_send` drops it.
         asked = self.service.max_tokens or context if asked is None else max(asked, 1)
+        if (alternatives := self.ask.alternatives) is not None:
+            asked = min(asked, MOST_ANSWER_LOGPROBS // (self.ask.all_choices * (1 + alternatives)))
         return min(asked, context - len(prompt.tokens))
 
     def _give_sequence(self, index: int, choice: Choice, grammar: Grammar | None) -> None:
@@ -250,6 +257,8 @@ def prompts_of(service: Service, ask: Ask, body_bytes: int) -> list[Prompt]:
         chat = dataclasses.replace(chat, messages=[opening, *chat.messages])
     if chat.reasoning_effort is None and chat.enable_thinking is None:
         chat = dataclasses.replace(chat, reasoning_effort=service.reasoning_effort)
+    if chat.pictures and service.template.takes_pictures:
+        service.worker.scheduler.room.make_room(pictures.work_bytes(chat.pictures))
     return [service.template.prompt(chat, context)]
 
 

@@ -15,6 +15,7 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from pydantic_core import from_json
 
 from torch_tiers.serving.refusal import Refusal
 
@@ -138,10 +139,8 @@ def joined(parts: list[str | bytes]) -> str | list[str | bytes]:
 
 def _parsed(arguments: Any) -> Any:
     """Chat templates take a call's arguments as an object."""
-    try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+    # Unlike Python's, this parser stops at the same depth as for the rest of the body.
+    return from_json(arguments or "{}") if isinstance(arguments, str) else arguments
 
 
 def _from_base64(text: Any) -> bytes:

@@ -62,7 +62,8 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as at_end:
             try:
-                owner = self._check_sender(Headers(scope=scope), scope["path"])
+                is_public = (scope["method"], scope["path"]) == ("GET", HEALTH_PATH)
+                owner = self._check_sender(Headers(scope=scope), is_public)
                 if scope["method"] != "GET":
                     self._take_place(at_end)
                 body = await self._read_body(receive, at_end) if scope["method"] != "GET" else b""
@@ -72,7 +73,7 @@ class Guard:
                 scope["state"] = {"body": body, "owner": owner, "at_end": at_end}
                 await self._run_while_connected(scope, receive, send)
 
-    def _check_sender(self, headers: Headers, path: str) -> str:
+    def _check_sender(self, headers: Headers, is_public: bool) -> str:
         """Gives its key. If none is set any passes, and different ones still share nothing."""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         sent = [bearer] * (scheme.lower() == "bearer") + headers.getlist("x-api-key")[:1]
@@ -82,7 +83,7 @@ class Guard:
                 for key in sent
                 if sum(secrets.compare_digest(key.encode("latin-1"), x.encode()) for x in keys)
             ]
-            if not sent and path != HEALTH_PATH:
+            if not (sent or is_public):
                 message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
                 raise Refusal(401, message, code="invalid_api_key")
         elif self._is_local:

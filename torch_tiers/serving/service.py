@@ -61,6 +61,10 @@ class Ask:
     """Unless None, each token comes with its logprob and so many of the likeliest."""
     scores_prompt: bool = False
 
+    @property
+    def all_choices(self) -> int:
+        return self.count * (1 if isinstance(self.given, Chat) else len(self.given))
+
 
 def vocabulary_of(tokenizer: Any, end_tokens: Collection[int]) -> Vocabulary | GrammarError:
     """A model that can have no grammar is served all the same, and only such requests fail."""

@@ -57,7 +57,8 @@ class Worker:
                 try:
                     self._take_arrivals(_STOP_CHECK_S)
                     self._run_tasks()
-                    if scheduler.waiting:
+                    # Some still run if ending them has failed, and their clients are waiting.
+                    if scheduler.waiting or scheduler.running:
                         self._run_sequences(stop)
                 except Exception:
                     _log.exception("The open requests have been ended, and the server goes on.")

@@ -33,6 +33,12 @@ class Format(_Named):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Named | None = None
 
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and (self.json_schema or self).content is None:
+            raise ValueError('the type json_schema needs a schema, under the key "schema"')
+        return self
+
     @property
     def wanted(self) -> Json | None:
         given = (self.json_schema or self).content
