@@ -1,5 +1,6 @@
 """OpenAI's own client, against a tiny streamed model on loopback."""
 
+import gc
 import itertools
 import json
 import os
@@ -8,12 +9,13 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from unittest import mock
 
 import openai
 import pytest
 import torch
-from bad_requests import ASK, BAD, CHAT, saying
+from bad_requests import ASK, BAD, CHAT, meeting, saying
 from servers import anthropic_client, exchange, generated, save_tiny, send, serving, with_command
 
 import torch_tiers as tt
@@ -24,6 +26,7 @@ from torch_tiers.engine.sampler import Sampler
 from torch_tiers.engine.sampling import Sampling
 from torch_tiers.engine.scheduler import Scheduler
 from torch_tiers.engine.sequence import Sequence
+from torch_tiers.serving.answers import Answer
 from torch_tiers.serving.guard import Guard
 from torch_tiers.serving.worker import Worker
 
@@ -261,3 +264,23 @@ def test_answers_that_cannot_be_let_go_are_ended_without_a_further_request(model
         Worker(scheduler, 256).run(stop)
     errors = [type(call.args[0]) for call in listener.end.call_args_list]
     assert errors == [type(None), MemoryError, MemoryError]
+
+
+@pytest.mark.parametrize("body", [ASK, meeting({"enum": [1]}), saying("a" * 256)])
+def test_a_request_is_freed_without_the_garbage_collector(model, tokenizer, body):
+    answers = weakref.WeakSet()
+
+    def made(*given):
+        answers.add(answer := Answer(*given))
+        return answer
+
+    gc.disable()
+    try:
+        with (
+            mock.patch("torch_tiers.serving.exchange.Answer", made),
+            serving(model, tokenizer) as client,
+        ):
+            assert exchange(client, body)[0] in (200, 400)
+        assert not answers
+    finally:
+        gc.enable()

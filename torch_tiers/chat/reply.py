@@ -49,12 +49,14 @@ class Reply:
                 self._give(self._parser.feed(self._text.finish(), is_over=True))
             except Exception as failure:  # Its client would otherwise wait for ever.
                 error = failure
+        # Its owner keeps this reply. Such a cycle would keep a request until Python collects it.
+        send, self._send = self._send, lambda _: None
         if error is not None:
-            self._send(End("failed", error))
+            send(End("failed", error))
         elif self._has_stopped:
-            self._send(End("tool_calls" if self._calls else "stop", stop=self._text.stop))
+            send(End("tool_calls" if self._calls else "stop", stop=self._text.stop))
         else:
-            self._send(End("length" if len(self.tokens) >= self._most_tokens else "cancelled"))
+            send(End("length" if len(self.tokens) >= self._most_tokens else "cancelled"))
 
     def _give(self, parts: list[Part]) -> None:
         for part in parts:

@@ -148,7 +148,7 @@ class ChatTemplate:
             raise ChatError("This model has several chat templates, and no default.") from error
 
     def _derive(self, source: str, effort: str | None) -> Derived:
-        options = {} if effort is None else {"reasoning_effort": effort}
+        options: dict[str, Any] = {} if effort is None else {"reasoning_effort": effort}
         render = functools.partial(self._render, source, **options)
         return derive(render, source, self._special, self._ends)
 
@@ -237,8 +237,8 @@ class ChatTemplate:
         if (own := self._response_template) is not None and not (
             derived.is_proved and form.thought
         ):
-            words = json.dumps(own, ensure_ascii=False).replace("\\", "")
-            return functools.partial(TemplateParser, self.tokenizer, tokens, tools), [words]
+            spelled = json.dumps(own, ensure_ascii=False).replace("\\", "")
+            return functools.partial(TemplateParser, self.tokenizer, tokens, tools), [spelled]
         if not any(words := form.markers()):
             return PlainParser, []
         special = [token for token in self._special if token in "\0".join(words)]

@@ -90,7 +90,7 @@ def context_of(
     least = min(least, limit or least)
 
     def plan(context: int) -> Any:
-        given = {"context": context, "optimize": not arguments.no_optimize}
+        given: dict[str, Any] = {"context": context, "optimize": not arguments.no_optimize}
         return api.plan(arguments.model, **keywords | given)
 
     # A cache in pages takes its room as it grows. Other memory would be idle from the start.

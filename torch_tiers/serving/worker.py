@@ -46,7 +46,10 @@ class Worker:
             if self._is_closed:
                 raise ShutDown
             self._arrivals.put((function, future := Future[_Result]()))
-        return await asyncio.wrap_future(future)
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            del future  # An error refers to this frame, and the cycle would keep the request.
 
     @torch.inference_mode()
     def run(self, stop: threading.Event) -> None:
@@ -88,6 +91,7 @@ class Worker:
                     future.set_result(function())
                 except Exception as error:
                     future.set_exception(error)
+            del future  # As in `call`.
 
     def _take_arrivals(self, wait_s: float = 0) -> None:
         if wait_s:
