@@ -19,7 +19,7 @@ from torch_tiers.chat.calls import Tools
 from torch_tiers.chat.control_tokens import ControlTokens, with_strings
 from torch_tiers.chat.derivation import Derived, derive
 from torch_tiers.chat.forms import Form, ThoughtForm
-from torch_tiers.chat.history import Message, arranged, with_tools
+from torch_tiers.chat.history import Message, arranged, with_all_fields, with_tools
 from torch_tiers.chat.parsers import FormParser, Parser, PlainParser, Start, TemplateParser
 from torch_tiers.chat.pictures import Pictures
 from torch_tiers.chat.prompt import Prompt, check_fit, hidden_tokens
@@ -148,7 +148,7 @@ class ChatTemplate:
             raise ChatError("This model has several chat templates, and no default.") from error
 
     def _derive(self, source: str, effort: str | None) -> Derived:
-        options = {} if effort is None else {"reasoning_effort": effort}
+        options: dict[str, Any] = {} if effort is None else {"reasoning_effort": effort}
         render = functools.partial(self._render, source, **options)
         return derive(render, source, self._special, self._ends)
 
@@ -201,18 +201,22 @@ class ChatTemplate:
         options["continue_final_message"] = chat.continue_final_message
         options["add_generation_prompt"] = not chat.continue_final_message
 
-        def render(messages: list[Message]) -> str:
+        def render(messages: list[Message], **more: Any) -> str:
             messages = arranged(messages, habits, form.calls)
             messages = [_with_parts(x, has_parts) for x in messages]
-            return self._render(source, messages, **options)
+            return self._render(source, messages, **options | more)
 
         try:
             return render(messages)
         except TemplateRefusal:
-            if not any(message.get("reasoning_content") for message in messages):
+            if not (tools or any(message.get("reasoning_content") for message in messages)):
                 raise
-        # gpt-oss's refuses calls that come with both a thought and text.
-        return render([message | {"reasoning_content": None} for message in messages])
+        completed = [*map(with_all_fields, tools)] or None
+        try:
+            return render(messages, tools=completed)
+        except TemplateRefusal:
+            # gpt-oss's refuses calls that come with both a thought and text.
+            return render([x | {"reasoning_content": None} for x in messages], tools=completed)
 
     def _render(self, source: str, messages: list[Message], **options: Any) -> str:
         try:
@@ -233,8 +237,8 @@ class ChatTemplate:
         if (own := self._response_template) is not None and not (
             derived.is_proved and form.thought
         ):
-            words = json.dumps(own, ensure_ascii=False).replace("\\", "")
-            return functools.partial(TemplateParser, self.tokenizer, tokens, tools), [words]
+            spelled = json.dumps(own, ensure_ascii=False).replace("\\", "")
+            return functools.partial(TemplateParser, self.tokenizer, tokens, tools), [spelled]
         if not any(words := form.markers()):
             return PlainParser, []
         special = [token for token in self._special if token in "\0".join(words)]

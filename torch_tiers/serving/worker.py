@@ -46,7 +46,10 @@ class Worker:
             if self._is_closed:
                 raise ShutDown
             self._arrivals.put((function, future := Future[_Result]()))
-        return await asyncio.wrap_future(future)
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            del future  # An error refers to this frame, and the cycle would keep the request.
 
     @torch.inference_mode()
     def run(self, stop: threading.Event) -> None:
@@ -57,7 +60,8 @@ class Worker:
                 try:
                     self._take_arrivals(_STOP_CHECK_S)
                     self._run_tasks()
-                    if scheduler.waiting:
+                    # Some still run if ending them has failed, and their clients are waiting.
+                    if scheduler.waiting or scheduler.running:
                         self._run_sequences(stop)
                 except Exception:
                     _log.exception("The open requests have been ended, and the server goes on.")
@@ -87,6 +91,7 @@ class Worker:
                     future.set_result(function())
                 except Exception as error:
                     future.set_exception(error)
+            del future  # As in `call`.
 
     def _take_arrivals(self, wait_s: float = 0) -> None:
         if wait_s:
