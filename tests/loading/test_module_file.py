@@ -159,6 +159,15 @@ def test_what_is_unclear_is_refused(plain, tmp_path):
         tt.load(net, tmp_path / "b.pt")
 
 
+def test_a_module_with_a_loader_of_its_own_is_pointed_to_from_pretrained(tmp_path):
+    class Published(Net):
+        from_pretrained = classmethod(lambda cls, name: cls())
+
+    torch.save({"norm.gamma": torch.ones(64)}, tmp_path / "a.pt")
+    with pytest.raises(tt.StorageError, match=r"use tt\.from_pretrained"):
+        tt.load(Published(), tmp_path / "a.pt")
+
+
 def test_a_pickles_code_never_runs(tmp_path):
     class Touching:
         def __reduce__(self):

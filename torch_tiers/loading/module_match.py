@@ -57,6 +57,8 @@ class Match:
                 " A state dict has no buffer that is not persistent, so make those with "
                 'device="cpu", or build the module under accelerate.init_empty_weights().'
             )
+        if hasattr(module, "from_pretrained"):
+            way_out += " If its own from_pretrained renames these, use tt.from_pretrained."
         if reasons:
             kind = type(module).__name__
             raise StorageError(f"{label} does not fit this {kind}: {'; '.join(reasons)}. {way_out}")
