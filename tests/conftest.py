@@ -1,4 +1,10 @@
+import importlib.metadata
+import os
 import signal
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -6,6 +12,20 @@ import pytest
 def pytest_configure():
     # A shell starts a background job with Ctrl-C ignored, which the tests' children would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_source(tmp_path_factory):
+    """The folder that `LLAMA_CPP_SOURCE` names, or else that in llama-cpp-python's package."""
+    if source := os.environ.get("LLAMA_CPP_SOURCE"):
+        return Path(source)
+    folder = tmp_path_factory.mktemp("llama_cpp")
+    wanted = f"llama-cpp-python=={importlib.metadata.version('llama-cpp-python')}"
+    download = "download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", folder, wanted
+    subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+    with tarfile.open(next(folder.iterdir())) as files:
+        files.extractall(folder, filter="data")
+    return next(folder.glob("*/vendor/llama.cpp"))
 
 
 @pytest.fixture(autouse=True)

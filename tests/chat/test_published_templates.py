@@ -1,14 +1,8 @@
 """The chat templates in llama.cpp's source: what each renders is read back, or refused."""
 
-import importlib.metadata
 import json
-import os
 import re
-import subprocess
-import sys
-import tarfile
 from itertools import takewhile
-from pathlib import Path
 
 import pytest
 from answers_read import QUESTION, TOOLS, assistant, prompt_of, read
@@ -33,20 +27,9 @@ THOUGHT, TEXT = "It may rain.", "Let me look."
 
 
 @pytest.fixture(scope="module")
-def sources(tmp_path_factory):
-    """From the source package of llama-cpp-python, which `LLAMA_CPP_SDIST` may name."""
-    if not (archive := os.environ.get("LLAMA_CPP_SDIST")):
-        folder = tmp_path_factory.mktemp("sdist")
-        wanted = f"llama-cpp-python=={importlib.metadata.version('llama-cpp-python')}"
-        download = "download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", folder, wanted
-        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
-        (archive,) = folder.iterdir()
-    with tarfile.open(archive) as files:
-        return {
-            Path(each.name).stem: files.extractfile(each).read().decode()
-            for each in files
-            if re.search(r"llama\.cpp/models/templates/.*\.jinja$", each.name)
-        }
+def sources(llama_cpp_source):
+    templates = (llama_cpp_source / "models" / "templates").glob("*.jinja")
+    return {path.stem: path.read_bytes().decode() for path in sorted(templates)}
 
 
 def template_of(source):

@@ -93,14 +93,12 @@ def limit_for(name):
 
 
 @pytest.fixture(scope="module")
-def converted(tmp_path_factory):
+def converted(llama_cpp_source, tmp_path_factory):
     """By name, each subject's logits, and the folder with llama.cpp's converter's files of it."""
-    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
-        pytest.skip("LLAMA_CPP_SOURCE does not name a folder with llama.cpp's source")
     folders = {name: tmp_path_factory.mktemp(name) for name in SUBJECTS}
     found = {name: (logits(saved_for_their_converter(x, name)), x) for name, x in folders.items()}
     script = Path(__file__).with_name("their_converter.py")
-    subprocess.run([sys.executable, "-B", script, source, *folders.values()], check=True)
+    subprocess.run([sys.executable, "-B", script, llama_cpp_source, *folders.values()], check=True)
     return found
 
 
