@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import gc
+import json
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ from torch_tiers.engine.speculation import speculation
 from torch_tiers.engine.speculation.speculation import Speculation
 from torch_tiers.fusion import executor
 from torch_tiers.integrations.huggingface.convert import convert
+from torch_tiers.integrations.huggingface.source import mtp_skeleton
 
 PROMPT = torch.tensor([tokens(9, 0)])
 USUAL = "qwen3.5", "deepseek_v3"
@@ -264,12 +267,42 @@ def test_a_model_whose_head_is_gone_or_damaged_runs_without(qwen, dropped, note,
     assert head_note(model) is None if note is None else note in head_note(model)
 
 
+@pytest.mark.parametrize("way", ["cached", "uncached", "converted"])
+def test_a_head_that_cannot_be_packed_is_left_out(way, tmp_path):
+    model, head = with_head()
+    head.layers[0].eh_proj.weight.data[3, 5] = torch.nan
+    folder = save(tmp_path / "original", model, head)
+    if way == "converted":
+        with pytest.warns(tt.TiersWarning, match="left out, since mtp.fc.weight is not finite"):
+            convert(folder, folder := tmp_path / "packed", format="int8")
+    ours = tt.from_pretrained(folder, disk=0 if way == "uncached" else None, **OPTIONS)
+    assert written(ours, 3) == written(tt.from_pretrained(folder, speculate=False, **OPTIONS), 3)
+    assert way == "converted" or "not used: mtp.fc.weight" in head_note(ours)
+
+
+def test_an_fp8_model_with_a_head_is_planned_from_its_config(tmp_path):
+    config = with_head("deepseek_v3")[0].config.to_dict() | {"dtype": "float32"}
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    plain, both = (tt.plan(tmp_path, speculate=x, context=64) for x in (False, True))
+    assert "fp8" in plain.formats.values() and both.weight_bytes > plain.weight_bytes
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v4", "hy_v4", "dots3_note_text", "qwen4_exp_text"])
+def test_a_declared_head_of_another_kind_is_refused_in_words(kind):
+    config = transformers.AutoConfig.for_model(kind)
+    model = SimpleNamespace(config=config, dtype=torch.float32, is_remote_code=lambda: False)
+    with pytest.raises(tt.FormatError):
+        mtp_skeleton._construct(model)
+
+
 def test_a_copy_shares_the_head_and_another_budget_drops_it(qwen):
     expected = written(model := tt.from_pretrained(qwen[0], **OPTIONS))
     assert written(twin := copy.deepcopy(model)) == expected and head_note(twin) == "in use"
     assert written(pickle.loads(pickle.dumps(model))) == expected
     assert written(tt.offload(model, ram="200MiB")) == expected
     assert "another budget" in head_note(model)
+    assert head_note(tt.materialize(twin)) is None
 
 
 def walks(count, length):

@@ -14,6 +14,8 @@ from typing import Any
 
 from torch_tiers._base.notes import notes
 from torch_tiers._base.progress import progress_bar
+from torch_tiers.engine.drafting import HEAD_NOTE
+from torch_tiers.errors import FormatError
 from torch_tiers.loading import cache_entries
 from torch_tiers.loading.format_choice import FormatChoice
 from torch_tiers.loading.load_plan import LoadPlan
@@ -52,10 +54,22 @@ def fill(source: LoadSource, model: Any, meter: Meter | None) -> None:
         check_budget(source)
         plan = plan.as_promised()
     plan.split.check()
-    plan = source.add_head(model, plan, is_outline=False)
+    headed = source.add_head(model, plan, is_outline=False)
     # The draft goes first, while the room of the model's weights is free for converting it.
     with source.with_draft(model, meter):
-        _put_on_tiers(source, model, plan, meter)
+        _put_on_tiers(source, model, _with_converted_head(source, model, headed) or plan, meter)
+
+
+def _with_converted_head(source: LoadSource, model: Any, plan: LoadPlan) -> LoadPlan | None:
+    """None if that fails. It has its own entry, so the model's serves loads without drafts."""
+    if (head := plan.head) is None or not plan.split.needs.stored_bytes:
+        return plan
+    try:
+        own = head.choice.with_converted(_convert(source, head.choice).tensors)
+    except FormatError as reason:
+        notes(model)[HEAD_NOTE] = f"not used: {reason}"
+        return None
+    return dataclasses.replace(plan, head=dataclasses.replace(head, choice=own))
 
 
 def _put_on_tiers(source: LoadSource, model: Any, plan: LoadPlan, meter: Meter | None) -> None:
@@ -64,10 +78,6 @@ def _put_on_tiers(source: LoadSource, model: Any, plan: LoadPlan, meter: Meter |
         print(f"torch_tiers: format auto chose {choice.chosen}.", file=sys.stderr)
     if cached := _convert(source, choice) if plan.split.needs.stored_bytes else None:
         plan = dataclasses.replace(plan, choice=choice.with_converted(cached.tensors))
-    if cached and (head := plan.head) is not None:
-        # In an entry of its own, so that the model's serves a load without drafts too.
-        own = head.choice.with_converted(_convert(source, head.choice).tensors)
-        plan = dataclasses.replace(plan, head=dataclasses.replace(head, choice=own))
     is_converted = cached is not None or plan.split.needs.is_saved
     store = place(model, plan, meter, False if is_converted else progress, "Converting")
     if cached is not None:

@@ -26,7 +26,9 @@ from torch_tiers.integrations.huggingface.source.mtp_names import BLOCK, MtpName
 from torch_tiers.loading.format_choice import FormatChoice, as_stored, in_formats
 from torch_tiers.loading.load_plan import HeadPlan, LoadPlan
 from torch_tiers.loading.options import LoadOptions
+from torch_tiers.quant.codecs import FORMATS
 from torch_tiers.quant.parameters import Slot
+from torch_tiers.quant.tensor import rows_of
 from torch_tiers.tiers.module import hooks
 from torch_tiers.tiers.module.weights_file import TensorToWrite
 
@@ -37,15 +39,18 @@ def planned(
     """The plan with the checkpoint's head, unless it has none or the head would do harm."""
     if not (options.speculate and options.optimize) or options.training:
         return plan
+    needs = plan.split.needs
     try:
-        head = mtp_skeleton.find_head(source, model, is_outline=is_outline)
+        if (head := mtp_skeleton.find_head(source, model, is_outline=is_outline)) is None:
+            return plan
+        if plan.split.budget.gpu_bytes:
+            return _without(model, plan, "it runs only on the CPU")
+        choice = _choose_formats(head, model, plan.choice, needs.is_saved)
+        # With no cache it is converted as it is placed, when it is too late to leave it out.
+        if not (is_outline or needs.is_saved or needs.stored_bytes):
+            _check_values(choice)
     except FormatError as reason:
         return _without(model, plan, str(reason))
-    if head is None:
-        return plan
-    if plan.split.budget.gpu_bytes:
-        return _without(model, plan, "it runs only on the CPU")
-    choice = _choose_formats(head, model, plan.choice, plan.split.needs.is_saved)
     ram_bytes = options.batch * sequence_bytes(head, options.context)
     both = plan.with_head(HeadPlan(head, choice), source.name, ram_bytes)
     if both.split.problem() is not None:
@@ -91,14 +96,14 @@ def converted_tensors(
 ) -> dict[str, TensorToWrite]:
     """The same from a checkpoint, in formats like those of the model.
 
-    Raises `FormatError` for a head of an unknown kind.
+    Raises `FormatError` for a head that is damaged or of an unknown kind.
     """
     if (head := mtp_skeleton.find_head(source, model)) is None:
         return {}
     names, tensors = MtpNames.of(model.config), {}
-    layouts = _choose_formats(head, model, choice, keeps_quantized).layouts
+    _check_values(choice := _choose_formats(head, model, choice, keeps_quantized))
     for own, tensor in head.state_dict(keep_vars=True).items():
-        layout = layouts.get(name := names.stored(own))
+        layout = choice.layouts.get(name := names.stored(own))
         tensors[name] = TensorToWrite(values_for(tensor, layout, name), layout)
     return tensors
 
@@ -106,6 +111,16 @@ def converted_tensors(
 def _without(model: Any, plan: LoadPlan, reason: str) -> LoadPlan:
     notes(model)[drafting.HEAD_NOTE] = f"not used: {reason}"
     return plan
+
+
+def _check_values(choice: FormatChoice) -> None:
+    """No packed format holds a weight that is not finite."""
+    for slot in choice.slots:
+        if (layout := choice.layouts.get(slot.name)) is not None:
+            rows, step = rows_of(slot.tensor, layout), layout.tile_rows
+            tiles = (rows(at, min(at + step, layout.rows)) for at in range(0, layout.rows, step))
+            if not all(tile.isfinite().all() for tile in tiles):
+                raise FormatError(f"{slot.name} is not finite")
 
 
 def _choose_formats(head: Any, model: Any, main: FormatChoice, is_kept: bool) -> FormatChoice:
@@ -122,10 +137,12 @@ def _choose_formats(head: Any, model: Any, main: FormatChoice, is_kept: bool) ->
 
 
 def _like_last_block(head: Any, main: FormatChoice) -> Mapping[str, str]:
-    """Each weight takes the format of its last namesake in the model, or else the commonest."""
-    formats = {
-        s.name: main.layouts[s.name].format.name for s in main.slots if s.name in main.layouts
-    }
+    """Each weight takes the format of its last namesake in the model, or else the commonest.
+
+    Nothing can be converted to a format that is only kept, such as FP8. `int8` stands in for it.
+    """
+    own = {s.name: main.layouts[s.name].format.name for s in main.slots if s.name in main.layouts}
+    formats = {name: format if format in FORMATS else "int8" for name, format in own.items()}
     endings = {f".{name.removeprefix(BLOCK)}": name for name, _ in head.named_parameters()}
     found = {
         name: format

@@ -20,7 +20,7 @@ from torch_tiers.tiers.runtime.gpu_handle import GpuHandle
 from torch_tiers.tiers.runtime.store import store_of
 
 _PIECE_ELEMENTS = 1 << 20
-_NOTES = ("format", "skipped", "budget", "cache", "source", "activation_bytes", "context")
+_NOTES = "format", "skipped", "budget", "cache", "source", "activation_bytes", "context", "mtp_head"
 
 
 class RemovableMixin:

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from torch_tiers._base import transformers_private
-from torch_tiers.errors import FormatError
+from torch_tiers.errors import FormatError, StorageError
 from torch_tiers.integrations.huggingface.source import skeleton
 from torch_tiers.integrations.huggingface.source.model_source import Source
 from torch_tiers.integrations.huggingface.source.mtp_names import MtpNames
@@ -21,7 +21,7 @@ from torch_tiers.loading import corpus
 
 
 def find_head(source: Source, model: Any, *, is_outline: bool = False) -> Any:
-    """None if the checkpoint has none. Raises `FormatError` for one of an unknown kind.
+    """None if the checkpoint has none. Raises `FormatError` for a damaged or unknown one.
 
     For an outline nothing is downloaded, and a head that the config declares may be on `meta`.
     """
@@ -30,7 +30,10 @@ def find_head(source: Source, model: Any, *, is_outline: bool = False) -> Any:
         from torch_tiers.integrations.huggingface.gguf.mtp import head_tensors
 
         file = source.gguf if is_outline else source.repository.downloaded()  # type: ignore[attr-defined]
-        tensors = head_tensors(file)
+        try:
+            tensors = head_tensors(file)
+        except StorageError as error:
+            raise FormatError(str(error)) from error
     elif not names.is_declared(model.config):
         return None
     elif not is_outline or source.has_weights_at_hand():
@@ -57,19 +60,28 @@ def _construct(model: Any) -> Any:
     if model.is_remote_code() or type(config) not in classes:
         raise FormatError(f"transformers has no language model of its own for {config.model_type}")
     with skeleton.constructing(chosen := classes[type(config)], model.dtype, config):
-        head = chosen(config)
+        try:
+            head = chosen(config)
+        # Each constructor objects in its own way to a config that it cannot use.
+        except Exception as error:
+            raise FormatError(f"{chosen.__name__} of one block fails with {error!r}") from error
         stack, width = head.base_model, config.hidden_size
         if not all(hasattr(stack, name) for name in ("norm", "layers", "rotary_emb")):
             raise FormatError(f"{chosen.__name__} has other parts than a head that is known")
         stack.enorm, stack.hnorm = copy.deepcopy(stack.norm), copy.deepcopy(stack.norm)
         stack.eh_proj = nn.Linear(2 * width, width, bias=False)
     stack.embed_tokens = stack.rotary_emb = head.lm_head = None
+    starts = tuple(MtpNames.of(config).starts)
+    if other := [name for name in head.state_dict() if not name.startswith(starts)]:
+        raise FormatError(f"{chosen.__name__} has {other[0]}, which no known head has")
     return head
 
 
 def _config_of(model: Any) -> Any:
     """The head's block is like the model's last, but is never recurrent."""
     config = copy.deepcopy(model.config.get_text_config())
+    if getattr(config, "is_heterogeneous", False):
+        raise FormatError("the model's blocks each have a config of their own")
     config.num_hidden_layers, config.tie_word_embeddings = 1, False
     for name in "layer_types", "mlp_layer_types":
         if kinds := vars(config).get(name):
