@@ -23,7 +23,7 @@ def unforced(monkeypatch):
     monkeypatch.delenv("TORCH_TIERS_KERNEL", raising=False)
 
 
-@pytest.fixture(params=["was not built", "libtorch_tiers.so", "interface version"])
+@pytest.fixture(params=["was not built", native.FILES.ours, "interface version"])
 def fault(request, monkeypatch, tmp_path):
     """A process whose library is missing, damaged or out of date."""
     for name in "_open", "_choose":
@@ -32,7 +32,7 @@ def fault(request, monkeypatch, tmp_path):
         monkeypatch.setattr(native, "ABI_VERSION", -1)
     else:
         monkeypatch.setattr(kernels, "__path__", [str(tmp_path)])
-    if request.param.endswith(".so"):
+    if request.param == native.FILES.ours:
         (tmp_path / request.param).write_text("not a library")
     return request.param
 

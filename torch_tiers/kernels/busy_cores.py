@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from torch_tiers.kernels import library
-from torch_tiers.kernels.native import torch_library
+from torch_tiers.kernels.native import FILES, torch_library
 
 
 class TorchThreads:
@@ -39,5 +39,8 @@ class TorchThreads:
 @functools.cache
 def _functions() -> tuple[Callable[[int], int], Callable[[int], object]] | None:
     """None where torch's pool is not OpenMP's. `torch.set_num_threads` reaches other threads."""
-    set_threads = getattr(torch_library(), "omp_set_num_threads", None)
-    return None if set_threads is None else (library.opened().tt_leave_pool, set_threads)
+    try:
+        set_threads = torch_library(FILES.openmp).omp_set_num_threads
+    except (OSError, AttributeError):
+        return None
+    return library.opened().tt_leave_pool, set_threads

@@ -14,10 +14,9 @@ from torch import Tensor
 from torch_tiers.errors import TiersError, TiersWarning
 from torch_tiers.kernels import codebooks
 from torch_tiers.kernels.layout import ALL_GRIDS, DTYPE_NUMBERS, PLAIN_FORMATS, CodebookGrid
-from torch_tiers.kernels.native import Native, can_address, kernel_names, open_library
+from torch_tiers.kernels.native import FILES, Native, can_address, kernel_names, open_library
 
 REFERENCE = "reference"
-_FILE_NAME = "libtorch_tiers.so"
 _VARIABLE = "TORCH_TIERS_KERNEL"
 
 
@@ -73,8 +72,9 @@ def _choose(setting: str) -> Native | None:
     library = _open()
     if isinstance(library, OSError):
         problem = (
-            f"the native kernels cannot be loaded: {library}. Install a C++ compiler (GCC or "
-            "Clang), then build torch-tiers again with pip's --force-reinstall --no-cache-dir"
+            f"the native kernels cannot be loaded: {library}. Install a wheel for this system, or "
+            "a C++ compiler (GCC or Clang) and then torch-tiers with pip's --force-reinstall "
+            "--no-cache-dir"
         )
         if name:
             raise TiersError(f"{_VARIABLE} is {setting!r}, but {problem}.")
@@ -98,9 +98,9 @@ def _choose(setting: str) -> Native | None:
 def _open() -> ctypes.CDLL | OSError:
     # An editable install has two folders: the sources, and what was built.
     for folder in sys.modules[__name__.rpartition(".")[0]].__path__:
-        if (path := Path(folder, _FILE_NAME)).is_file():
+        if (path := Path(folder, FILES.ours)).is_file():
             try:
                 return open_library(path)
             except OSError as error:
                 return error
-    return FileNotFoundError(f"{_FILE_NAME} was not built")
+    return FileNotFoundError(f"{FILES.ours} was not built")

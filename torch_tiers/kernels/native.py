@@ -6,9 +6,10 @@ import array
 import ctypes
 import itertools
 import struct
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,21 @@ from torch_tiers.kernels.layout import DTYPE_NUMBERS
 
 ABI_VERSION = 7
 _BAD_INDEX, _NO_MEMORY = 2, 3
+
+
+class Files(NamedTuple):
+    """What a system calls the libraries."""
+
+    ours: str
+    torch: str
+    openmp: str
+    """Has OpenMP's functions. Only Windows does not look among those that a library links to."""
+
+
+FILES = {
+    "win32": Files("libtorch_tiers.dll", "torch_cpu.dll", "libiomp5md.dll"),
+    "darwin": Files("libtorch_tiers.dylib", "libtorch_cpu.dylib", "libtorch_cpu.dylib"),
+}.get(sys.platform, Files("libtorch_tiers.so", "libtorch_cpu.so", "libtorch_cpu.so"))
 
 MatrixFields = tuple[int, int, int, int, int]
 """A `tt_matrix`: address, bytes, format number, rows, columns."""
@@ -51,17 +67,17 @@ def open_library(path: Path) -> ctypes.CDLL:
     library.tt_run.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p]
     library.tt_workspace_bytes.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
     library.tt_workspace_bytes.restype = ctypes.c_int64
-    pool = torch_library()
+    pool = torch_library(FILES.torch)
     library.tt_use_threads.restype = None
     library.tt_use_threads(pool.torch_parallel_for, pool.torch_get_num_threads)
     return library
 
 
-def torch_library() -> ctypes.CDLL:
-    folder = Path(torch.__file__).parent / "lib"
-    files = [file for end in ("so", "dylib") if (file := folder / f"libtorch_cpu.{end}").exists()]
-    # A distribution may keep it elsewhere. torch has loaded it, so then its name is enough.
-    return ctypes.CDLL(str(files[0]) if files else "libtorch_cpu.so")
+def torch_library(name: str) -> ctypes.CDLL:
+    """One of the libraries that torch has loaded."""
+    # A distribution may keep it elsewhere, and then its name is enough.
+    path = Path(torch.__file__).parent / "lib" / name
+    return ctypes.CDLL(str(path) if path.exists() else name)
 
 
 def kernel_names(library: ctypes.CDLL) -> tuple[str, ...]:
