@@ -17,6 +17,7 @@ import pytest
 import torch
 import transformers
 from answers import Answer, answer, finish, load, scheduler_of, tokens
+from causal_models import build
 from servers import generated
 
 import torch_tiers as tt
@@ -339,3 +340,27 @@ def test_a_kill_during_a_write_loses_no_other_entry_and_is_swept_up(source, star
     model = start()
     assert (reused(model), reused(model, [*range(100)])) == (99, 0)
     assert sorted(folder.iterdir()) == sorted(entries(tmp_path))
+
+
+LOOP = {"num_hidden_layers": 4, "layer_types": None, "n_layers_per_attn_res_block": 2}
+LOOP |= {"loop_layer_index_start": 2, "loop_layer_index_end": 4, "loop_num_passes": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("inkling2_loop_text", LOOP),
+        *(
+            pytest.param(name, {}, marks=pytest.mark.slow)
+            for name in ("deepseek_v4", "glm_moe_dsa", "glm5_next wrapper")
+        ),
+    ],
+)
+def test_a_prefix_holds_looped_layers_and_indexers(name, settings, tmp_path, caplog):
+    build(name, **settings).save_pretrained(folder := tmp_path / "model")
+    options = {"format": None, "prompt_cache": tmp_path / "prompts", "context": 256}
+    model = tt.from_pretrained(folder, **options)
+    assert reused(model) == 0
+    assert reused(model, PROMPT + tokens(20, 1)) > 90
+    assert reused(tt.from_pretrained(folder, **options), PROMPT + tokens(20, 2)) > 90
+    assert "starts again" not in caplog.text

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from transformers import DynamicCache
 
+from torch_tiers._base.loops import add_looped_layers
 from torch_tiers.engine.engine import Engine, new_pool
 from torch_tiers.engine.identity import digest
 from torch_tiers.engine.room import Room
@@ -127,6 +128,7 @@ class Prefixes:
         if not sequence.is_shared:
             return True
         usual = DynamicCache(config=self._engine.model.config)
+        add_looped_layers(usual, self._engine.model.config)
         return [*map(snapshot.kind, sequence.cache.layers)] == [*map(snapshot.kind, usual.layers)]
 
     def _may_share(self, other: Sequence) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from torch_tiers._base import transformers_private
+from torch_tiers._base.loops import add_looped_layers
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.prefixes import Prefixes
 from torch_tiers.engine.room import Room
@@ -232,6 +233,8 @@ class Scheduler:
         if sequence.cache is None and transformers_private.takes_dynamic_cache(model):
             sequence.cache = DynamicCache(config=model.config)
         if sequence.cache is not None:
+            if type(sequence.cache) is DynamicCache and not sequence.computed:
+                add_looped_layers(sequence.cache, model.config)
             self.room.adopt(sequence.cache)
             if not sequence.computed:
                 (sequence.prefill or self._prefixes.resume)(sequence)

@@ -112,6 +112,12 @@ def test_the_probe_sees_what_begins_only_past_a_length(monkeypatch):
     assert "chunks change" in chunk_probe.why_unproved(stack, {})
 
 
+def test_a_latents_rotated_part_may_be_any_share_of_a_head():
+    config = transformers.Mistral4Config(qk_nope_head_dim=128, qk_rope_head_dim=64)
+    with torch.device("meta"):
+        assert chunk_probe.why_unproved(transformers.Mistral4Model(config), {}) is None
+
+
 def test_a_model_that_chunks_would_change_is_planned_whole(tmp_path):
     model, plain = pair(tmp_path, "gemma3_text", use_bidirectional_attention=True)
     assert_same(model, plain)
@@ -224,7 +230,11 @@ def test_a_loaded_model_is_not_probed_again(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", ["gemma3n_text", "gemma4", "llama4_text", "qwen3_5", "qwen2_5_vl", "deepseek_v3"]
+    "kind",
+    [
+        *("gemma3n_text", "gemma4", "llama4_text", "qwen3_5", "qwen2_5_vl", "deepseek_v3"),
+        *("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "glm5_next", "inkling2_loop_text"),
+    ],
 )
 def test_a_model_of_its_published_size_is_proved(kind):
     with torch.device("meta"):

@@ -25,11 +25,8 @@ QUICK = {
 # Their prompts go whole, and the report says why. Those of all others must go in chunks.
 WHOLE = {
     # Chunks change their results.
-    "axk2", "bamba", "deepseek_v32", "deepseek_v4", "doge", "dots3_note", "dots3_note_text",
-    "falcon_mamba", "glm_moe_dsa", "hy_v4", "jamba", "kolibri1_1", "mamba", "moshi",
-    "recurrent_gemma", "zamba", "zamba2", "glm5_next wrapper", "hy_v4_vl wrapper",
-    "dots3_note wrapper", "paligemma wrapper", "unlimited_ocr wrapper", "git",
-    "mistral_large4 wrapper",
+    "bamba", "doge", "falcon_mamba", "jamba", "kolibri1_1", "mamba", "moshi", "recurrent_gemma",
+    "zamba", "zamba2", "paligemma wrapper", "unlimited_ocr wrapper", "git",
     # They have a cache of their own kind, or go on from it one token at a time.
     "cpmant", "megatron-bert", "minimax", "openai-gpt", "prophetnet", "qwen4", "qwen4_exp",
     "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text", "reformer", "rembert",

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from torch_tiers._base import transformers_private
+from torch_tiers._base.loops import loop_of
 from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import DispatchMode, child_table
 from torch_tiers.engine.prefill import chunks
@@ -100,14 +101,14 @@ def _is_adapter(module: nn.Module) -> bool:
 
 
 def _telling_layers(decoder: nn.Module, settings: dict[str, Any]) -> int:
-    """One more than it takes to see each kind of layer, so that one reads what each has made."""
+    """One more than it takes to see each kind of layer and a loop, so that one reads their work."""
     layers = layer_count(settings)
     columns = [each for each in settings.values() if isinstance(each, list) and len(each) == layers]
     columns = [each for each in columns if each != list(range(layers))]
     lists = (each for each in decoder.modules() if isinstance(each, nn.ModuleList))
     columns += [list(map(kinds, each)) for each in lists if len(each) == layers]
     rows = list(zip(*columns, strict=True))
-    return max(map(rows.index, rows), default=layers) + 2
+    return max(max(map(rows.index, rows), default=layers) + 2, loop_of(decoder.config).end + 1)
 
 
 def _config(original: Any, settings: dict[str, Any]) -> Any:

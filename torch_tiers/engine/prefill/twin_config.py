@@ -13,6 +13,9 @@ from typing import Any
 
 HEAD_WIDTH = 16
 _EXPERTS = 4
+# An indexer sums ReLUs over its heads. With few, many keys tie at 0, and which of those are picked
+# depends on the length of the call.
+_INDEXER_HEADS = 32
 _LAYER_COUNT = re.compile(r"(n|num)_(hidden_)?layers?|decoder_layers")
 # Names of tokens, and counts and places of layers.
 _KEPT = re.compile(r".*(token_id|token_index|_ids?|_idxs?|_offset|seed|pattern)|.*layers?(_.*)?")
@@ -66,6 +69,8 @@ def _shrink(
             return [
                 shrunk(name, each) for each in (value[:kept] if len(value) == layers else value)
             ]
+        if name == "partial_rotary_factor" and _is_rotated_share(settings, value):
+            return 0.5  # The twin's two parts are equally wide.
         if type(value) is not int or value <= 0:
             return value
         if _LAYER_COUNT.fullmatch(name):
@@ -90,6 +95,7 @@ def _rules(settings: Mapping[str, Any], size: TwinSize) -> list[tuple[Any, Any]]
         (r".*vocab(ulary)?_size(_per_layer_input|_base)?", size.vocab),
         (_POSITION_LIMIT, size.positions),
         (r"original_max_position_embeddings", 2 * size.length),
+        (r"index(er)?_(n|num)_heads", _at_most(_INDEXER_HEADS)),
         (r"(n_mamba|mamba_n|mamba_num)_heads", int(expansion * heads)),
         (r"num_heads", int(expansion * heads) if "expand" in settings else heads),
         (r"attention_hidden_size", lambda old: width * old // settings["hidden_size"]),
@@ -113,6 +119,12 @@ def _rules(settings: Mapping[str, Any], size: TwinSize) -> list[tuple[Any, Any]]
         (r".*(hidden_size.*|embed(ding)?_(dim|size)|proj_dim|_width)(?<!conv1d_width)", width),
         (r"d_model|n_embd|emb_dim|.*lora_rank", width),
     ]
+
+
+def _is_rotated_share(settings: Mapping[str, Any], factor: float | None) -> bool:
+    """Whether it gives the rotated one of the two parts of a latent attention's head."""
+    rotated, plain = (settings.get(f"qk_{part}_head_dim") for part in ("rope", "nope"))
+    return bool(factor and rotated and plain and round(factor * (rotated + plain)) == rotated)
 
 
 def _at_most(most: int) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_tiers._base.loops import loop_of
 from torch_tiers.kernels import gpu
 from torch_tiers.quant import parameters
 from torch_tiers.quant.codecs import FLOAT_FORMATS
@@ -18,8 +19,6 @@ from torch_tiers.quant.tensor import whole_weight
 from torch_tiers.tiers.module.weights_file import is_worth_moving
 from torch_tiers.tiers.plan.budget_split import MemoryNeeds
 from torch_tiers.tiers.plan.placement import Item, Kind
-
-_LOOP_SETTINGS = "loop_layer_index_start", "loop_layer_index_end", "loop_num_passes"
 
 
 def layouts_in_place(slots: list[Slot]) -> dict[str, Layout]:
@@ -42,8 +41,8 @@ def repeated_parts(module: nn.Module) -> dict[nn.Module, int]:
     found: dict[nn.Module, int] = {}
     for stack in module.modules():
         config, layers = vars(stack).get("config"), getattr(stack, "layers", None)
-        start, end, count = (getattr(config, name, None) for name in _LOOP_SETTINGS)
-        if count and isinstance(layers, nn.ModuleList):
+        start, end, count = loop_of(config)
+        if count > 1 and isinstance(layers, nn.ModuleList):
             found |= {part: count for block in list(layers)[start:end] for part in block.modules()}
     return found
 
