@@ -5,14 +5,20 @@ include(CheckCXXSourceCompiles)
 include(CheckLanguage)
 
 set(TT_TEST_DRIVER "" CACHE FILEPATH "For tests: a program to link with the kernels")
+# zig.cmake spells these differently.
+set(TT_AVX512_FLAGS "" CACHE STRING "What else the compiler needs for vectors of 512 bits")
+set(TT_DOTPROD_FLAGS -march=armv8.2-a+dotprod CACHE STRING "Enables Arm's dot product")
+set(TT_STATIC_FLAGS -static CACHE STRING "Makes a DLL load where the compiler's own DLLs are not")
 
 check_language(CXX)
-if(WIN32 OR NOT CMAKE_CXX_COMPILER)
-  message(WARNING "The native kernels need a C++ compiler, GCC or Clang, on a POSIX system. "
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(MSVC OR NOT CMAKE_CXX_COMPILER)
+  message(WARNING "The native kernels need GCC or Clang, on Windows that of mingw-w64. "
                   "Without them torch_tiers uses its plain-torch reference, which is far slower.")
   return()
 endif()
-enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -23,6 +29,16 @@ find_package(Threads REQUIRED)
 add_library(kernels OBJECT abi.cpp dispatch.cpp products.cpp threads.cpp workers.cpp
             reader.cpp program/abi.cpp program/experts.cpp program/latent.cpp program/mixers.cpp
             program/routers.cpp program/run.cpp patches.cpp isa/scalar.cpp)
+if(WIN32)
+  target_sources(kernels PRIVATE system/windows.cpp)
+  target_link_options(kernels INTERFACE ${TT_STATIC_FLAGS})
+  # There GCC aligns the stack to 16 bytes, yet spills wider vectors with aligned moves (bug 54412).
+  target_compile_options(kernels PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-Wa,-muse-unaligned-vector-move>")
+elseif(APPLE)
+  target_sources(kernels PRIVATE system/macos.cpp)
+else()
+  target_sources(kernels PRIVATE system/linux.cpp)
+endif()
 # A multiply is fused with an add only where the source says so: results must not vary by path.
 target_compile_options(kernels PRIVATE -ffp-contract=off -fno-fast-math -fno-strict-aliasing
                                        -fno-exceptions -fno-rtti -Wall -Wextra)
@@ -45,14 +61,15 @@ endfunction()
 set(avx2 -mavx2 -mfma -mf16c)
 instruction_set(avx2 __AVX2__ ${avx2})
 instruction_set(avx512_vnni __AVX512VNNI__ ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
-                -mavx512vnni)
+                -mavx512vnni ${TT_AVX512_FLAGS})
 instruction_set(avx_vnni __AVXVNNI__ ${avx2} -mavxvnni)
-instruction_set(neon_dot __ARM_FEATURE_DOTPROD -march=armv8.2-a+dotprod)
+instruction_set(neon_dot __ARM_FEATURE_DOTPROD ${TT_DOTPROD_FLAGS})
 
-add_library(torch_tiers MODULE)
+add_library(torch_tiers SHARED)
 target_link_libraries(torch_tiers PRIVATE kernels Threads::Threads)
-set_target_properties(torch_tiers PROPERTIES PREFIX lib SUFFIX .so)
-install(TARGETS torch_tiers LIBRARY DESTINATION torch_tiers/kernels)
+set_target_properties(torch_tiers PROPERTIES PREFIX lib NO_SONAME ON)
+install(TARGETS torch_tiers LIBRARY DESTINATION torch_tiers/kernels
+        RUNTIME DESTINATION torch_tiers/kernels ARCHIVE DESTINATION lib COMPONENT linking EXCLUDE_FROM_ALL)
 
 if(TT_TEST_DRIVER)
   add_executable(driver ${TT_TEST_DRIVER})

@@ -11,8 +11,8 @@ extern "C" {
 // Reads around the page cache move whole blocks, so a buffer has a block to spare at either end.
 enum { TT_BLOCK_BYTES = 4096, TT_SLACK_BYTES = 2 * TT_BLOCK_BYTES };
 
-// Where bytes can be read with no further check, for as long as the file has this version: the sum
-// of its size and its times of modification and change in nanoseconds, or 0 for any.
+// Where bytes can be read with no further check, for as long as the file has this version modulo
+// 2^63, or with 0 any. system/system.h says what descriptors and versions are on each system.
 typedef struct {
     int64_t descriptor, offset, version;
 } tt_place;

@@ -1,10 +1,9 @@
 // Which instruction sets this CPU runs. The build defines TT_HAS_* for those that it compiled.
 #include "kernels.h"
+#include "system/system.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
 #endif
 
 namespace tt {
@@ -15,40 +14,41 @@ extern const DotKernels kAvxVnniDots;
 namespace {
 
 #if defined(__x86_64__)
-// `__builtin_cpu_supports` also checks that the system saves the registers, but older compilers
-// lack its names for F16C and AVX-VNNI.
+// Not `__builtin_cpu_supports`, whose tables only some compilers' runtimes have.
+struct Leaf {
+    unsigned a = 0, b = 0, c = 0, d = 0;
+    explicit Leaf(unsigned leaf, unsigned subleaf = 0) { __get_cpuid_count(leaf, subleaf, &a, &b, &c, &d); }
+};
+
+bool has_all(unsigned found, unsigned wanted) { return (found & wanted) == wanted; }
+
+// Whether the system keeps these registers when it switches threads.
+bool saves(unsigned registers) {
+    if (!has_all(Leaf(1).c, bit_OSXSAVE)) return false;
+    unsigned low, high;
+    asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return has_all(low, registers);
+}
+
 [[maybe_unused]] bool runs_avx2() {
-    __builtin_cpu_init();
-    unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-           __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    constexpr unsigned kYmm = 0x06;
+    return saves(kYmm) && has_all(Leaf(1).c, bit_AVX | bit_FMA | bit_F16C) && has_all(Leaf(7).b, bit_AVX2);
 }
 
 [[maybe_unused]] bool runs_avx512_vnni() {
-    return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512vnni");
+    constexpr unsigned kZmmAndMasks = 0xE0;
+    return runs_avx2() && saves(kZmmAndMasks) && has_all(Leaf(7).c, bit_AVX512VNNI) &&
+           has_all(Leaf(7).b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 
-#if defined(TT_HAS_AVX_VNNI)
-bool runs_avx_vnni() {
-    unsigned a, b, c, d;
-    return runs_avx2() && __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 &&
-           __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
+[[maybe_unused]] bool runs_avx_vnni() {
+    constexpr unsigned kAvxVnni = 1 << 4;
+    return runs_avx2() && Leaf(7).a >= 1 && has_all(Leaf(7, 1).a, kAvxVnni);
 }
-#endif
-#endif
 
-#if defined(TT_HAS_NEON_DOT)
-bool runs_neon_dot() {
-#if defined(__linux__)
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#elif defined(__ARM_FEATURE_DOTPROD)
-    return true;  // The platform's baseline has it, as on Apple silicon.
+const bool is_amd = Leaf(0).b == signature_AMD_ebx;
 #else
-    return false;
-#endif
-}
+const bool is_amd = false;
 #endif
 
 struct Found {
@@ -72,7 +72,7 @@ struct Found {
         if (runs_avx512_vnni()) sets[count++] = &kAvx512Vnni;
 #endif
 #if defined(TT_HAS_NEON_DOT)
-        if (runs_neon_dot()) sets[count++] = &kNeonDot;
+        if (system::has_arm_dot_product()) sets[count++] = &kNeonDot;
 #endif
     }
 };
@@ -81,13 +81,7 @@ const Found found;
 
 }  // namespace
 
-bool streams_at_full_speed() {
-#if defined(__x86_64__)
-    return __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
-}
+bool streams_at_full_speed() { return is_amd; }
 
 const KernelSet* find_kernels(int64_t number) {
     return 0 <= number && number < found.count ? found.sets[number] : nullptr;

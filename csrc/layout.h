@@ -109,13 +109,13 @@ struct Q6K : Grid<6, Codes::kCounted, -32, 31, false, Scales<16, 8, -128>> {};
 
 template <class S>
 struct Iq4 : Grid<4, Codes::kTable, -127, 113, false, S> {
-    static constexpr int8_t kTable[] = {-127, -104, -83, -65, -49, -35, -22, -10,
+    static constexpr int8_t kTable[kTableLevels] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                         1,    13,   25,  38,  53,  69,  89,  113};
 };
 struct Iq4Nl : Iq4<Fp16Scales> {};
 struct Iq4Xs : Iq4<Scales<32, 6, -32>> {};
 struct Mxfp4 : Grid<4, Codes::kTable, -12, 12, false, ExponentScales> {
-    static constexpr int8_t kTable[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    static constexpr int8_t kTable[kTableLevels] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 };
 
 // A grid without a quantizer, which only holds what a checkpoint has.

@@ -1,8 +1,5 @@
 #include "reader.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <new>
 
 #include "layout.h"
@@ -12,18 +9,9 @@ namespace {
 // An expert is a short read, and a disk reaches its rate only with several of those in flight.
 constexpr size_t kThreads = 6;
 
-bool has_version(int descriptor, int64_t version) {
-    struct stat status;
-    if (version == 0) return true;
-    if (fstat(descriptor, &status) != 0) return false;
-#ifdef __APPLE__
-    const timespec &modified = status.st_mtimespec, &changed = status.st_ctimespec;
-#else
-    const timespec &modified = status.st_mtim, &changed = status.st_ctim;
-#endif
-    uint64_t seconds = uint64_t(modified.tv_sec) + uint64_t(changed.tv_sec);
-    uint64_t rest = uint64_t(modified.tv_nsec + changed.tv_nsec + status.st_size);
-    return seconds * 1'000'000'000 + rest == uint64_t(version);
+bool has_version(int64_t file, int64_t version) {
+    uint64_t found;
+    return version == 0 || (tt::system::file_version(file, &found) && int64_t(found & INT64_MAX) == version);
 }
 
 // Null unless all went well. Whatever else is wrong, `fetch` finds it and names it.
@@ -31,10 +19,10 @@ uint8_t* read_directly(const tt_chunk& chunk, uint8_t* buffer) {
     const auto [descriptor, offset, version] = chunk.place;
     if (descriptor < 0) return nullptr;
     int64_t skew = offset % TT_BLOCK_BYTES, needed = skew + chunk.nbytes;
-    size_t blocks = size_t(tt::divide_up(needed, TT_BLOCK_BYTES) * TT_BLOCK_BYTES);
+    int64_t blocks = tt::divide_up(needed, TT_BLOCK_BYTES) * TT_BLOCK_BYTES;
     // The version is asked afterwards, since a write marks the file before it changes a byte.
-    bool is_whole = pread(int(descriptor), buffer, blocks, offset - skew) >= needed;
-    return is_whole && has_version(int(descriptor), version) ? buffer + skew : nullptr;
+    bool is_whole = tt::system::read_at(descriptor, buffer, blocks, offset - skew) >= needed;
+    return is_whole && has_version(descriptor, version) ? buffer + skew : nullptr;
 }
 
 }  // namespace
@@ -49,7 +37,7 @@ tt_reader::~tt_reader() {
         is_closing_ = true;
     }
     can_read_.notify_all();
-    for (pthread_t thread : threads_) pthread_join(thread, nullptr);
+    for (tt::system::Thread thread : threads_) tt::system::join(thread);
 }
 
 void tt_reader::begin(tt_reading& call) {
@@ -73,8 +61,8 @@ void tt_reader::start() {
     auto serve = [](void* self) -> void* { return static_cast<tt_reader*>(self)->serve(), nullptr; };
     std::lock_guard held(lock_);
     if (!ready_queue()) return;
-    pthread_t thread;
-    while (threads_.size() < kThreads && pthread_create(&thread, nullptr, serve, this) == 0) {
+    tt::system::Thread thread;
+    while (threads_.size() < kThreads && tt::system::start_thread(&thread, serve, this)) {
         threads_.push_back(thread);
     }
     can_read_.notify_one();

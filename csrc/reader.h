@@ -1,14 +1,13 @@
 // Reads chunks on threads of its own, ahead of the computation.
 #pragma once
 
-#include <pthread.h>
-
 #include <condition_variable>
 #include <deque>
 #include <mutex>
 #include <vector>
 
 #include "chunks.h"
+#include "system/system.h"
 
 struct tt_reader {
   public:
@@ -47,7 +46,7 @@ struct tt_reader {
     bool read_one(std::unique_lock<std::mutex>&);
     void serve();
 
-    std::vector<pthread_t> threads_;
+    std::vector<tt::system::Thread> threads_;
     std::condition_variable can_read_, has_read_;
     std::mutex lock_;  // Guards all below.
     tt_reading* call_ = nullptr;

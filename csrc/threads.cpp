@@ -1,12 +1,11 @@
 #include "threads.h"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <chrono>
 #include <new>
 #include <utility>
 
+#include "system/system.h"
 #include "workers.h"
 
 namespace tt {
@@ -22,10 +21,10 @@ std::atomic<tt_thread_count> thread_count{nullptr};
 thread_local bool lost_its_team = false;
 // Never destroyed, as its threads outlive `main`. A forked child has none of them.
 Workers* workers = new Workers;
-[[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] {
+[[maybe_unused]] const bool is_hooked = (system::after_fork([] {
     lost_its_team = true;
     workers = new (workers) Workers;
-});
+}), true);
 
 int64_t now_us() {
     auto time = std::chrono::steady_clock::now().time_since_epoch();

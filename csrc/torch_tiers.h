@@ -5,7 +5,11 @@
 #include <stdint.h>
 
 #define TT_ABI_VERSION 7
+#if defined(_WIN32)
+#define TT_EXPORT __declspec(dllexport)
+#else
 #define TT_EXPORT __attribute__((visibility("default")))
+#endif
 
 #ifdef __cplusplus
 extern "C" {

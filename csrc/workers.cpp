@@ -1,9 +1,9 @@
 #include "workers.h"
 
-#include <pthread.h>
-#include <sched.h>
-
 #include <chrono>
+#include <thread>
+
+#include "system/system.h"
 
 namespace tt {
 namespace {
@@ -69,8 +69,8 @@ void Workers::start(int64_t threads, tt_parallel_for lender) {
         };
         for (int64_t i = most(begin, static_cast<Workers*>(context)->started_); i < end; ++i) {
             // Where no thread can be had, the others do its share.
-            pthread_t thread;
-            if (pthread_create(&thread, nullptr, serve, context) == 0) pthread_detach(thread);
+            system::Thread thread;
+            if (system::start_thread(&thread, serve, context)) system::detach(thread);
         }
     };
     lender(0, threads, 1, start_some, this);
@@ -91,7 +91,7 @@ void Workers::serve() {
         work_(rank, rank + 1, context_);
         if (--state_ % kNextJob == 0) wake(job_left_, sleeping_owners_);
         // Better to lose a shared core now than later, with a piece of work in hand.
-        if (!are_borrowed_) sched_yield();
+        if (!are_borrowed_) std::this_thread::yield();
     }
 }
 
@@ -103,7 +103,7 @@ void Workers::wait_for(Condition holds, std::condition_variable& signal,
         if (holds()) return;
     }
     for (auto end = std::chrono::steady_clock::now() + kSpin; !holds();) {
-        yields ? void(sched_yield()) : relax();
+        yields ? std::this_thread::yield() : relax();
         if (std::chrono::steady_clock::now() < end) continue;
         std::unique_lock lock(sleep_);
         ++sleepers;
