@@ -2,8 +2,10 @@
 
 import json
 import os
+import platform
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import tomllib
@@ -13,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from wheels import TOOLS, extract_library, make_wheel
 
 from torch_tiers import kernels
 
@@ -58,23 +61,57 @@ def test_the_oldest_stack_runs_without_bitsandbytes_or_gguf(tmp_path):
 
 
 @pytest.mark.slow
-def test_each_kind_of_install_runs_the_main_job_on_native_kernels(tmp_path):
-    def run(*command, cwd=tmp_path):
-        return subprocess.check_output(command, cwd=cwd, text=True)
+@pytest.mark.parametrize(("name", "machine"), [("linux", "x86_64"), ("linux-arm", "aarch64")])
+def test_a_linux_wheel_needs_no_more_of_the_system_than_its_tag_says(name, machine, tmp_path):
+    wheel = make_wheel(name, tmp_path)
+    assert wheel.name.endswith(f"-py3-none-manylinux_2_28_{machine}.whl")
+    audit = subprocess.check_output([TOOLS / "bin" / "auditwheel", "show", wheel], text=True)
+    found = re.search(rf'following\s+platform\s+tag:\s+"manylinux_2_(\d+)_{machine}"', audit)
+    assert found and int(found[1]) <= 28, audit
 
-    for kind in ("wheel", "sdist"):
-        code = f"from scikit_build_core import build; build.build_{kind}({str(tmp_path)!r})"
-        run(sys.executable, "-c", code, cwd=ROOT)
-    (wheel,), (sdist,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
+
+@pytest.mark.slow
+def test_the_macos_wheel_is_signed_and_needs_only_the_system_that_its_tag_says(tmp_path):
+    wheel = make_wheel("macos", tmp_path)
+    assert wheel.name.endswith("-py3-none-macosx_14_0_arm64.whl")
+    library = extract_library(wheel, tmp_path)
+    assert library.name == "libtorch_tiers.dylib"
+    data = library.read_bytes()
+    magic, cpu, _, _, count = struct.unpack_from("<5I", data)
+    assert (magic, cpu) == (0xFEEDFACF, 0x0100000C)  # Mach-O, for 64-bit Arm.
+    commands, at = {}, 32
+    for _ in range(count):
+        kind, size = struct.unpack_from("<2I", data, at)
+        commands.setdefault(kind, []).append(data[at : at + size])
+        at += size
+    load_dylib, code_signature, build_version = 0x0C, 0x1D, 0x32
+    linked = [each[24:].rstrip(b"\0") for each in commands[load_dylib]]
+    assert linked == [b"/usr/lib/libSystem.B.dylib"] and code_signature in commands
+    assert struct.unpack_from("<I", commands[build_version][0], 12) == (14 << 16,)
+
+
+@pytest.mark.slow
+def test_each_kind_of_install_runs_the_main_job_on_native_kernels(tmp_path):
+    def run(*command, cwd=tmp_path, **environment):
+        return subprocess.check_output(command, cwd=cwd, text=True, env=os.environ | environment)
+
+    wheel = make_wheel("linux-arm" if platform.machine() == "aarch64" else "linux", tmp_path)
+    code = f"from scikit_build_core import build; build.build_sdist({str(tmp_path)!r})"
+    run(sys.executable, "-c", code, cwd=ROOT)
+    (sdist,) = tmp_path.glob("*.tar.gz")
     venv.create(tmp_path / "new", with_pip=True)
     python, command = (tmp_path / "new" / "bin" / name for name in ("python", "torch-tiers"))
     install = python, "-m", "pip", "install", "-q"
+    no_compiler = {"PATH": str(python.parent), "CC": "", "CXX": "", "PYTHONPATH": ""}
 
-    run(*install, f"torch=={version('torch').partition('+')[0]}", wheel)
-    assert "torch-tiers[hf]" in run(python, "-c", CORE)
-    run(*install, f"{wheel}[hf]")
+    run(*install, f"torch=={version('torch').partition('+')[0]}", wheel, **no_compiler)
+    assert "torch-tiers[hf]" in run(python, "-c", CORE, **no_compiler)
+    run(*install, f"{wheel}[hf]", **no_compiler)
     job = "run HuggingFaceTB/SmolLM2-135M-Instruct --format q4 --ram 128MiB --max-new-tokens 12"
+    question = "-p", "What is the capital of France?"
     for source in (wheel, sdist, f"git+file://{ROOT}"):
-        run(*install, "--force-reinstall", "--no-deps", source)
-        assert json.loads(run(command, "detect", "--json"))["kernel"] != "reference"
-        assert "Paris" in run(command, *job.split(), "-p", "What is the capital of France?")
+        if source != wheel:
+            run(*install, "--force-reinstall", "--no-deps", source)
+        found = json.loads(run(command, "detect", "--json", **no_compiler))
+        assert found["kernel"] == kernels.available_kernels()[-1] != "reference"
+        assert "Paris" in run(command, *job.split(), *question, **no_compiler)

@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import platform
 import shutil
 import struct
 import subprocess
@@ -27,6 +28,7 @@ from kernel_oracles import (
     transposed_product,
 )
 from program_oracle import CASES, make_case
+from wheels import extract_library, make_wheel
 
 from torch_tiers import kernels
 from torch_tiers.kernels import codebooks
@@ -168,7 +170,21 @@ def test_arm_kernels_match_under_emulation(tmp_path):
     assert run("qemu-aarch64", "-cpu", "cortex-a53", driver).split() == [b"scalar"]
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="emulates this machine's ancestors")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="links for this machine and for Arm")
+@pytest.mark.parametrize("name", ["linux", "linux-arm"])
+def test_the_kernels_of_a_wheel_match_those_built_here(name, tmp_path):
+    compiler, emulator, expected = "g++", (), list(kernels.available_kernels()[1:])
+    if name == "linux-arm":
+        compiler, expected = "aarch64-linux-gnu-g++", ["scalar", "neon_dot"]
+        emulator = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "neoverse-n1"
+    need("make", compiler, *emulator[:1])
+    library, driver = extract_library(make_wheel(name, tmp_path), tmp_path), tmp_path / "driver"
+    flags = "-std=c++17", "-pthread", f"-I{ROOT / 'csrc'}", f"-Wl,-rpath,{library.parent}"
+    run(compiler, *flags, Path(__file__).with_name("driver.cpp"), library, "-o", driver)
+    assert check_driver(*emulator, driver) == expected
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates this machine's ancestors")
 def test_older_x86_cpus_meet_no_instruction_that_they_lack(tmp_path):
     need("cmake", "qemu-x86_64")
     driver = build_driver(tmp_path, "-DCMAKE_BUILD_TYPE=Release")
