@@ -25,6 +25,7 @@ PACKED = torch.cat([torch.arange(9), torch.arange(15)]).expand(2, -1)
 def short_pieces(monkeypatch):
     monkeypatch.setattr(modules, "LEAST_PIECE_TOKENS", 7)
     monkeypatch.setattr(attention, "_LEAST_QUERIES", 5)
+    monkeypatch.setattr(attention, "_TILE_KEYS", 4)
 
 
 def loss_with(**inputs):
@@ -154,6 +155,21 @@ def test_no_tensor_grows_with_the_square_of_the_length():
     with LiveBytes() as live:
         model.model(ids, attention_mask=ids > 10, use_cache=False)[0].sum().backward()
     assert live.largest < 2048**2 // 2
+
+
+def test_masked_attention_gives_torchs_kernel_no_partial_tile_but_the_last(monkeypatch):
+    """torch keeps some MiB for each size of partial tile that it has met, which no plan sees."""
+    kernel, sizes = attention.cpu_attention_backward, set()
+
+    def watched(gradient, query, key, *rest, **options):
+        sizes.add((query.shape[2] % 64, key.shape[2] % 512))
+        return kernel(gradient, query, key, *rest, **options)
+
+    monkeypatch.setattr(attention, "cpu_attention_backward", watched)
+    model = in_pieces(language_model("mistral", num_hidden_layers=1, sliding_window=333))
+    ids = tokens(1, 1700)
+    model.model(ids, attention_mask=ids > 10, use_cache=False)[0].sum().backward()
+    assert {(0, 0)} < sizes <= {(0, 0), (0, 1700 % 512), (1700 % 64, 1700 % 512)}
 
 
 LONG = {"format": "fp32", "batch": 2, "context": 1024, "training": True}

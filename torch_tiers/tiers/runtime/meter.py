@@ -17,6 +17,7 @@ from torch_tiers.tiers.runtime.peak_sampler import PeakSampler
 
 # The most that one imported module is excused.
 _MODULE_BYTES = 256 * KiB
+_OUR_MODULES = __name__.partition(".")[0] + "."
 # Between passes, sampling pages in less code than this. More is the program's, or a mapped file.
 _NEW_CODE_BYTES = 4 * MiB
 
@@ -103,7 +104,7 @@ class Meter(TierMeter):
         other_bytes = self.total_bytes - file_bytes - known_bytes
         change, self._other_bytes = other_bytes - self._other_bytes, other_bytes
         paged_in, self._file_bytes = file_bytes - self._file_bytes, file_bytes
-        imported, self._modules = max(len(sys.modules) - self._modules, 0), len(sys.modules)
+        imported = self._newly_imported()
         if not working:
             # Less than none stands for buffers that are not yet touched, but only within a pass.
             self._extra_bytes = max(self._extra_bytes, 0)
@@ -144,6 +145,12 @@ class Meter(TierMeter):
 
     def stop_watching(self) -> None:
         self._sampler.stop()
+
+    def _newly_imported(self) -> int:
+        """Of other packages. A load imports enough of ours to excuse all that planning takes."""
+        before, self._modules = self._modules, len(sys.modules)
+        names = list(sys.modules)[before:] if self._modules > before else ()
+        return sum(not name.startswith(_OUR_MODULES) for name in names)
 
     def _doubt(self, growth_bytes: int) -> None:
         """Memory becomes resident by page faults, and this thread takes its share of torch's."""

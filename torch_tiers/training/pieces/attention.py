@@ -21,6 +21,7 @@ from torch_tiers._base.torch_private import (
     without_subclass_functions,
     wrapper_tensor,
 )
+from torch_tiers._base.units import round_up
 from torch_tiers.quant.tensor import call_converted
 from torch_tiers.training.gradient_sums import wide_dtype
 
@@ -29,6 +30,9 @@ MaskRows = Callable[[int, int], Tensor]
 
 # torch's kernel takes fewer queries than this in tiles that are too small to be fast.
 _LEAST_QUERIES = 192
+# Pieces are whole tiles of that kernel. For each size of a partial tile, its backward has oneDNN
+# compile products in half precision, and keep about 5 MiB of them for the life of the process.
+_TILE_QUERIES, _TILE_KEYS = 256, 512
 
 
 class LazyMask(Tensor):
@@ -144,7 +148,8 @@ _Tokens = tuple[slice, slice, slice]
 def _pieces(rows: MaskRows, query: Tensor) -> Iterator[tuple[_Tokens, _Tokens, Tensor]]:
     """Some queries, the run of keys that any of them sees, and the bias of each such pair."""
     _, heads, queries, width = query.shape
-    step = max(heads * width // 2, _LEAST_QUERIES)  # The bias is half as large as the keys.
+    tiles = heads * width // 2 // _TILE_QUERIES  # The bias is half as large as the keys.
+    step = max(tiles * _TILE_QUERIES, _LEAST_QUERIES)
     allowed, forbidden = query.new_zeros(()), query.new_full((), -math.inf)
     for start in range(0, queries, step):
         stop = min(start + step, queries)
@@ -156,9 +161,10 @@ def _pieces(rows: MaskRows, query: Tensor) -> Iterator[tuple[_Tokens, _Tokens, T
 
 
 def _seen_keys(mask: Tensor) -> slice:
-    """Queries that see nothing get one key, which stays forbidden to them."""
+    """Queries that see nothing get one tile, which stays forbidden to them."""
     seen = mask.view(torch.uint8).amax((0, 1, 2)).nonzero()
-    return slice(int(seen[0]), int(seen[-1]) + 1) if len(seen) else slice(1)
+    first, last = (int(seen[0]), int(seen[-1])) if len(seen) else (0, 0)
+    return slice(first - first % _TILE_KEYS, round_up(last + 1, _TILE_KEYS))
 
 
 def _tokens(span: slice) -> _Tokens:

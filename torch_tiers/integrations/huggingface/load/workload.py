@@ -52,8 +52,6 @@ from torch_tiers.training.recompute.blocks import find_blocks
 _SAMPLING_BYTES_PER_LOGIT = 40
 # Measured: the further code that convolutions page in.
 _CONVOLUTION_CODE_BYTES = 4 * MiB
-# Measured: a padded batch in pieces peaks above what its ops show, by up to this share.
-_PADDED_PIECES_SLACK = 1 / 3
 # Tokens are real in a dry run, so this caps what it allocates.
 _MOST_TOKENS = 1 << 22
 # A picture that is cut into tiles usually makes up to four by four, and an overview.
@@ -219,8 +217,6 @@ def _with_fixed_parts(model: Any, work: Workload, use: Footprint) -> Footprint:
     nbytes = with_kernel_scratch(use.activation_bytes)
     if work.training:
         nbytes += TRAINING_CODE_BYTES
-        if work.in_pieces and work.batch > 1:
-            nbytes += int(use.activation_bytes * _PADDED_PIECES_SLACK)
         nbytes += use.blocks * setting(text, "hidden_size") * _LORA_BYTES_PER_WIDTH
     elif model.can_generate():
         nbytes = max(nbytes, _sampling_bytes(model, work))
