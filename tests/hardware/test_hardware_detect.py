@@ -1,3 +1,4 @@
+import ctypes
 import dataclasses
 import io
 import json
@@ -81,23 +82,24 @@ def test_an_empty_or_garbled_root_reports_less(tmp_path, content):
     assert found.ram_source == found.cores_source == "the operating system"
 
 
-@pytest.mark.parametrize("platform", ["darwin", "win32"])
-def test_without_proc_psutil_and_torch_answer(monkeypatch, no_proc, platform):
-    detect()  # Lazy imports must see the real platform.
+@pytest.mark.skipif(sys.platform == "win32", reason="macOS's file needs fcntl")
+def test_on_a_made_up_mac_psutil_torch_and_its_c_library_answer(monkeypatch, no_proc):
+    from torch_tiers._base.system import macos
+
+    def usage(pid, flavor, result):
+        words = (ctypes.c_uint64 * 37).from_buffer(result._obj)  # rusage_info_v4
+        words[2 + 7], words[2 + 28] = 5, 7
+
     capabilities = {"cpu_name": "Apple M2", "neon": True, "dot": True, "sve": False, "cores": 8}
     memory = SimpleNamespace(total=16 * GiB, available=GiB)
     disks = [SimpleNamespace(mountpoint="/", fstype="apfs")]
-    process = SimpleNamespace(memory_info=lambda: SimpleNamespace(rss=5, peak_wset=7))
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 6)
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: disks)
-    monkeypatch.setattr(psutil, "Process", lambda: process)
-    resource = SimpleNamespace(RUSAGE_SELF=0, getrusage=lambda _: SimpleNamespace(ru_maxrss=7))
-    with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(sys, "platform", platform)
-        elsewhere.setitem(sys.modules, "resource", resource if platform == "darwin" else None)
-        found, resident, peak = detect(), resident_bytes(), peak_resident_bytes()
+    monkeypatch.setattr(macos, "_libc", lambda: SimpleNamespace(proc_pid_rusage=usage))
+    monkeypatch.setattr("torch_tiers.hardware.memory.system", macos.MacOS())
+    found, resident, peak = detect(), resident_bytes(), peak_resident_bytes()
     assert (found.cpu_name, found.cpu_features) == ("Apple M2", {"asimd", "asimddp"})
     assert (found.cores, found.ram_limit, found.ram_available) == (6, 16 * GiB, GiB)
     assert (found.spill_folder.file_system, resident, peak) == ("apfs", 5, 7)

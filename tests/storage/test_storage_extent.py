@@ -38,13 +38,9 @@ def path(tmp_path):
     return tmp_path / "data.bin"
 
 
-@pytest.fixture(params=["direct", "flag", "transfer", "no positional calls"])
+@pytest.fixture(params=["direct", "flag", "transfer"])
 def system(request, monkeypatch):
-    if request.param == "no positional calls":
-        for name in ("preadv", "pwrite", "O_DIRECT", "posix_fadvise"):
-            monkeypatch.delattr(os, name, raising=False)
-    elif hasattr(os, "O_DIRECT"):
-        refuse_direct(monkeypatch, request.param)
+    refuse_direct(monkeypatch, request.param)
     return request.param
 
 

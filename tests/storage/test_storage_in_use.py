@@ -81,7 +81,7 @@ def test_more_shards_than_descriptors_are_read(tmp_path, suffix):
 @linux_only
 def test_without_fallocate_space_is_claimed_by_large_writes(tmp_path, monkeypatch):
     writes, write = [], os.pwrite
-    monkeypatch.setattr("torch_tiers.storage.direct.fallocate", failing(errno.EOPNOTSUPP))
+    monkeypatch.setattr("torch_tiers._base.system.linux.fallocate", failing(errno.EOPNOTSUPP))
     monkeypatch.delattr(os, "posix_fallocate")  # glibc emulates it, a byte for each block.
     monkeypatch.setattr(os, "pwrite", lambda *a: writes.append(len(a[1])) or write(*a))
     Scratch(tmp_path).allocate(8 << 20)

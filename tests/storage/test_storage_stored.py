@@ -236,7 +236,7 @@ def test_a_disk_that_fills_midway_leaves_the_earlier_file_alone(path, monkeypatc
 def test_a_limit_on_file_size_leaves_no_file_and_no_descriptor(path, monkeypatch, can_reserve):
     before = listing(path.parent)
     if not can_reserve:
-        monkeypatch.setattr("torch_tiers.storage.direct.fallocate", failing(errno.EOPNOTSUPP))
+        monkeypatch.setattr("torch_tiers._base.system.linux.fallocate", failing(errno.EOPNOTSUPP))
     with pytest.raises(StorageError, match="File too large"), file_size_limit(3 * MiB + 1):
         overwrite(path)
     assert listing(path.parent) == before

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from torch_tiers._base.mappings import HUGE_PAGE_BYTES
+from torch_tiers._base.system import HUGE_PAGE_BYTES
 from torch_tiers._base.units import MiB, round_up
 from torch_tiers.storage import pages
 

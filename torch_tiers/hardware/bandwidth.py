@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import errno
-import mmap
 import os
-import sys
-import tempfile
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from io import FileIO
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +14,7 @@ import torch
 
 from torch_tiers._base.mappings import mapping
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.system import File, system
 from torch_tiers._base.units import GiB, KiB, MiB, format_size
 from torch_tiers.errors import StorageError
 from torch_tiers.hardware.filesystem import describe_folder
@@ -65,7 +61,7 @@ def measure_disk(path: PathLike) -> float:
     try:
         if not path.is_file() or path.stat().st_size == 0:
             raise StorageError(f"Cannot time reads of {path}: it is not a file that holds data.")
-        with FileIO(path) as file:
+        with closing(system.open(path)) as file:
             return _time_reads(file)
     except OSError as error:
         raise StorageError(f"Cannot time reads of {path}: {error.strerror}.") from error
@@ -86,7 +82,7 @@ def measure_folder(folder: Path) -> float:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # The file has no name, so not even `kill -9` leaves it behind.
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        with closing(system.unnamed(folder)) as file:
             _fill(file, min(_FILE_BYTES, room_bytes // 4))
             return _time_reads(file)
     except OSError as error:
@@ -114,79 +110,36 @@ def _last_level_cache_bytes() -> int:
     return sum(size or 0 for size in sizes.values()) * KiB
 
 
-def _fill(file: FileIO, nbytes: int) -> None:
+def _fill(file: File, nbytes: int) -> None:
     """Writes random bytes, which no layer below can compress, share or leave as holes."""
-    if sys.platform == "darwin":
-        _set_direct(file, True)  # There, pages that a write has cached cannot be dropped later.
+    blocks, offset = memoryview(mapping(_READ_BYTES)), 0
     deadline = time.perf_counter() + _WRITE_SECONDS
     while True:
-        file.write(os.urandom(_READ_BYTES))
-        # Syncing as we go makes the deadline count real writes, and keeps the page cache small.
-        os.fsync(file.fileno())
-        _drop_cache(file, 0, 0)
-        if file.tell() + _READ_BYTES > nbytes or time.perf_counter() > deadline:
+        blocks[:] = os.urandom(_READ_BYTES)
+        offset += file.write(offset, blocks)
+        file.sync()  # So the deadline counts real writes.
+        if offset + _READ_BYTES > nbytes or time.perf_counter() > deadline:
             return
 
 
-def _time_reads(file: FileIO) -> float:
-    try:
-        _set_direct(file, True)
-        return _read_for_a_while(file)
-    except OSError as error:
-        # A file system may refuse the flag, or take it and then refuse the reads.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    _set_direct(file, False)
-    return _read_for_a_while(file)
-
-
-def _read_for_a_while(file: FileIO) -> float:
-    offsets = range(0, os.fstat(file.fileno()).st_size, _READ_BYTES)
+def _time_reads(file: File) -> float:
+    nbytes = os.fstat(file.descriptor).st_size
+    offsets = range(0, nbytes, _READ_BYTES)
     lanes = min(_READS_IN_FLIGHT, len(offsets))
-    position = threading.Lock()  # Guards the file's position where there is no `preadv`.
-
-    def read_at(buffer: mmap.mmap, offset: int) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(file.fileno(), [buffer], offset)
-        with position:
-            file.seek(offset)
-            return file.readinto(buffer) or 0
 
     def read_lane(lane: int) -> int:
-        total = 0
         # The same kind of memory as streaming reads into: huge pages can double the rate.
-        with mapping(_READ_BYTES) as buffer:
-            while True:
-                for offset in offsets[lane::lanes]:
-                    total += read_at(buffer, offset)
-                    # Bytes that nobody looks at can arrive far faster, as from a virtual disk.
-                    np.frombuffer(buffer, np.uint64).sum()
-                    _drop_cache(file, offset, _READ_BYTES)
-                    if time.perf_counter() - start > _READ_SECONDS:
-                        return total
+        blocks, total = memoryview(mapping(_READ_BYTES)), 0
+        while True:
+            for offset in offsets[lane::lanes]:
+                total += file.read(offset, blocks)
+                # Bytes that nobody looks at can arrive far faster, as from a virtual disk.
+                np.frombuffer(blocks, np.uint64).sum()
+                if time.perf_counter() - start > _READ_SECONDS:
+                    return total
 
-    _drop_cache(file, 0, 0)
+    file.drop_cached(0, nbytes)
     start = time.perf_counter()
     with ThreadPoolExecutor(lanes) as pool:
         total = sum(pool.map(read_lane, range(lanes)))
-    seconds = time.perf_counter() - start
-    _drop_cache(file, 0, 0)  # What the kernel read ahead.
-    return total / seconds
-
-
-def _set_direct(file: FileIO, direct: bool) -> None:
-    if sys.platform == "win32":
-        return
-    import fcntl
-
-    if sys.platform == "darwin":
-        fcntl.fcntl(file, fcntl.F_NOCACHE, int(direct))
-    else:
-        flags = fcntl.fcntl(file, fcntl.F_GETFL) & ~os.O_DIRECT
-        fcntl.fcntl(file, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
-
-
-def _drop_cache(file: FileIO, offset: int, nbytes: int) -> None:
-    """Drops clean cached pages; `nbytes` of 0 means up to the end."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
+    return total / (time.perf_counter() - start)

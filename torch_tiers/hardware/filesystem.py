@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import sys
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -49,7 +48,8 @@ def describe_folder(path: PathLike) -> Folder:
         free_bytes = usage.free if usage.free or usage.total else None
     except OSError:
         free_bytes = None
-    file_system = _mounted_type(existing) if sys.platform == "linux" else _partition_type(existing)
+    mounts = read_mounts(LIVE_ROOT)
+    file_system = _mounted_type(existing, mounts) if mounts else _partition_type(existing)
     return Folder(as_path(path), file_system, free_bytes, file_system in _IN_RAM)
 
 
@@ -73,9 +73,9 @@ def _unescape(field: str) -> str:
     return _ESCAPE.sub(lambda match: chr(int(match[1], 8)), field)
 
 
-def _mounted_type(path: Path) -> str | None:
+def _mounted_type(path: Path, mounts: list[Mount]) -> str | None:
     ancestry = {str(p) for p in (path, *PurePosixPath(path).parents)}
-    above = [mount for mount in read_mounts(LIVE_ROOT) if mount.point in ancestry]
+    above = [mount for mount in mounts if mount.point in ancestry]
     try:
         number = path.stat().st_dev
     except OSError:

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import mmap
-import os
-import re
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.system import system
 from torch_tiers._base.units import KiB
 from torch_tiers.hardware.cgroup import Group, find_groups
 from torch_tiers.hardware.sysfiles import LIVE_ROOT, read_fields, read_number
 
-_HIGH_WATER = re.compile(rb"\nVmHWM:\s*(\d+)")
 # cgroup v1 spells "no limit" as 2**63 less a page, and pages differ in size.
 _NO_LIMIT = 1 << 62
 # Past `memory.high` a process is not killed, but it is throttled to a crawl.
@@ -41,7 +36,7 @@ def read_memory(root: PathLike = "/") -> Memory:
     machine = _read_meminfo(top)
     bounds = list(_cgroup_bounds(top))
     if machine is None and (top == LIVE_ROOT or not bounds):
-        machine = _ask_system()
+        machine = Memory(*system.memory_bytes(), "the operating system")
     if machine is not None:
         bounds.insert(0, machine)
     tightest = min(bounds, key=lambda bound: bound.limit_bytes)
@@ -57,56 +52,23 @@ def resident_bytes() -> int:
 
 def resident_parts() -> tuple[int, int]:
     """This process's resident memory, and the part of it that is mapped from files, if known."""
-    if counts := _read_own("statm").split():
-        return int(counts[1]) * mmap.PAGESIZE, int(counts[2]) * mmap.PAGESIZE
-    import psutil
-
-    return psutil.Process().memory_info().rss, 0
+    return system.resident_parts()
 
 
 def peak_resident_bytes() -> int:
     """The most resident memory that this process has had. It takes about 15 microseconds."""
-    # Linux carries `ru_maxrss` over an exec, so there it may be the launcher's peak.
-    if found := _HIGH_WATER.search(_read_own("status")):
-        return int(found[1]) * KiB
-    if sys.platform == "win32":
-        import psutil
-
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    unit_bytes = 1 if sys.platform == "darwin" else KiB
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
+    return system.peak_resident_bytes()
 
 
 def restart_peak() -> int:
     """Has the peak count from now, where Linux allows it, and returns the resident memory."""
-    with contextlib.suppress(OSError):  # The peak then includes what came before.
-        (LIVE_ROOT / "proc/self/clear_refs").write_text("5")
+    system.restart_peak()
     return resident_bytes()
 
 
 def thread_faulted_bytes() -> int | None:
     """The pages that this thread has faulted in, each taken as a small one. Only Linux tells."""
-    if sys.platform != "linux":
-        return None
-    import resource
-
-    usage = resource.getrusage(resource.RUSAGE_THREAD)
-    return (usage.ru_minflt + usage.ru_majflt) * mmap.PAGESIZE
-
-
-def _read_own(name: str) -> bytes:
-    """A file of `/proc/self`, or nothing on a system that has none."""
-    # Opened anew each time: a kept descriptor would describe the parent after a fork.
-    try:
-        descriptor = os.open(f"/proc/self/{name}", os.O_RDONLY)
-    except OSError:
-        return b""
-    try:
-        return os.read(descriptor, 64 * KiB)
-    finally:
-        os.close(descriptor)
+    return system.thread_faulted_bytes()
 
 
 def _read_meminfo(root: Path) -> Memory | None:
@@ -116,17 +78,6 @@ def _read_meminfo(root: Path) -> Memory | None:
     free = fields.get("MemFree", total) + _file_cache(fields, "Active(file)", "Inactive(file)")
     available = min(total, fields.get("MemAvailable", free))
     return Memory(total * KiB, available * KiB, "/proc/meminfo")
-
-
-def _ask_system() -> Memory:
-    if sys.platform == "linux":
-        # psutil would read the same `/proc/meminfo`.
-        total, free = (os.sysconf(f"SC_{n}_PAGES") * mmap.PAGESIZE for n in ("PHYS", "AVPHYS"))
-        return Memory(total, free, "the operating system")
-    import psutil
-
-    memory = psutil.virtual_memory()
-    return Memory(memory.total, memory.available, "the operating system")
 
 
 def _cgroup_bounds(root: Path) -> Iterator[Memory]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import mmap
 import os
 import sys
 import threading
@@ -15,14 +13,13 @@ from typing import cast
 import torch
 
 from torch_tiers._base.mappings import mapping
+from torch_tiers._base.system import Pages, system
 from torch_tiers.memory.device_base import Device, Event
 from torch_tiers.memory.pool import MemoryPool
 from torch_tiers.storage.buffers import address_of
 
-_MADV_WIPEONFORK = 18
 
-
-class _Pinned(mmap.mmap):
+class _Pinned(Pages):
     """A mapping that is unpinned before it is unmapped, which is when a finalizer is too late."""
 
     owner: tuple[Device, int, int] | None = None
@@ -35,22 +32,13 @@ class _Pinned(mmap.mmap):
                 device.unpin(address)
 
 
-def _pinned_mapping(device: Device, nbytes: int) -> mmap.mmap:
+def _pinned_mapping(device: Device, nbytes: int) -> Pages:
     buffer = cast(_Pinned, mapping(nbytes, _Pinned))
     if device.pin(address := address_of(memoryview(buffer)), nbytes):
         buffer.owner = device, address, os.getpid()
-        _hide_from_forks(buffer)
+        # Pinned pages cannot be shared, so each `DataLoader` worker would get a copy of them all.
+        system.hide_from_forks(buffer)
     return buffer
-
-
-def _hide_from_forks(buffer: mmap.mmap) -> None:
-    """Pinned pages cannot be shared, so each `DataLoader` worker would get a copy of them all."""
-    try:
-        if sys.platform == "linux":
-            buffer.madvise(_MADV_WIPEONFORK)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # A kernel that does not know this advice.
-            raise
 
 
 def pinned(device: Device, nbytes: int) -> torch.Tensor:
@@ -66,7 +54,7 @@ class PinnedPool(MemoryPool):
         super().__init__(cache_limit=cache_limit)
         self._device = device
 
-    def _new_buffer(self, nbytes: int) -> mmap.mmap:
+    def _new_buffer(self, nbytes: int) -> Pages:
         return _pinned_mapping(self._device, nbytes)
 
 
@@ -80,7 +68,7 @@ class PinnedSlices(PinnedPool):
     def _reserved_bytes(self, nbytes: int) -> int:
         return nbytes
 
-    def _new_buffer(self, nbytes: int) -> mmap.mmap:
+    def _new_buffer(self, nbytes: int) -> Pages:
         self.trim(self._spare_bytes)
         return super()._new_buffer(nbytes)
 

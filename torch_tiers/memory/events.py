@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from torch_tiers import hardware
 from torch_tiers._base.logs import get_logger
 from torch_tiers._base.paths import PathLike
+from torch_tiers._base.system import system
 from torch_tiers._base.units import format_size
 from torch_tiers.errors import TiersWarning
 from torch_tiers.memory.timeline import Event, Timeline, plain, this_thread
@@ -224,5 +225,4 @@ def _after_fork_in_child() -> None:
 
 
 _topics = _start_logging(os.environ.get("TORCH_TIERS_LOG", ""))
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork_in_child)
+system.at_fork(after_in_child=_after_fork_in_child)

@@ -6,7 +6,6 @@ import itertools
 import math
 import mmap
 import operator
-import os
 import threading
 import time
 import weakref
@@ -17,6 +16,7 @@ import torch
 
 from torch_tiers import hardware
 from torch_tiers._base.mappings import mapping
+from torch_tiers._base.system import Pages, system
 from torch_tiers._base.units import MiB, Size, format_size, parse_size, round_up
 from torch_tiers.errors import BudgetError, option
 from torch_tiers.memory import events
@@ -64,7 +64,7 @@ class _Lease(weakref.ref):
     """
 
     __slots__ = ("buffer", "nbytes")
-    buffer: mmap.mmap | None
+    buffer: Pages | None
     nbytes: int
 
 
@@ -88,7 +88,7 @@ class MemoryPool(Counted):
         self._leases: dict[int, _Lease] = {}
         self._returned: deque[_Lease] = deque()
         # By size class, each buffer with the order in which it came back.
-        self._cached: defaultdict[int, deque[tuple[int, mmap.mmap]]] = defaultdict(deque)
+        self._cached: defaultdict[int, deque[tuple[int, Pages]]] = defaultdict(deque)
         self._order = itertools.count()
         self._hits = self._misses = self._live_bytes = self._cached_bytes = self._peak_bytes = 0
         self._shedding = False
@@ -174,7 +174,7 @@ class MemoryPool(Counted):
         if self._shedding:
             self._hold_cache_limit()
 
-    def _grow(self, nbytes: int) -> mmap.mmap:
+    def _grow(self, nbytes: int) -> Pages:
         needed_bytes = self._live_bytes + nbytes
         for bound in (self._limit_bytes, self._cache_limit_bytes):
             if bound is not None:
@@ -199,7 +199,7 @@ class MemoryPool(Counted):
     def _reserved_bytes(self, nbytes: int) -> int:
         return size_class(nbytes)
 
-    def _new_buffer(self, nbytes: int) -> mmap.mmap:
+    def _new_buffer(self, nbytes: int) -> Pages:
         return mapping(nbytes)
 
     def _evict(self, keep_bytes: int) -> None:
@@ -246,7 +246,6 @@ def _after_fork_in_child() -> None:
             cache.trim()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork_in_child
-    )
+system.at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork_in_child
+)

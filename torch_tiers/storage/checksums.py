@@ -16,7 +16,7 @@ from torch_tiers.storage.failures import damaged
 
 # Memory for the part of a segment that a read does not cover.
 _REST_BYTES = 256 * KiB
-# `preadv` and `crc32` both release the GIL, so some threads read while the others sum.
+# A read and `crc32` both release the GIL, so some threads read while the others sum.
 _VERIFY_THREADS = 4
 _VERIFY_BYTES = MiB
 
@@ -95,9 +95,7 @@ class Segments:
         return start // self._segment_bytes, (start + nbytes - 1) // self._segment_bytes
 
     def _current_verdicts(self) -> _Verdicts:
-        # The change time moves before any write changes a byte, and cannot be set back.
-        status, verdicts = self._file.status(), self._verdicts
-        version = (status.st_size + status.st_ctime_ns + status.st_mtime_ns) % 2**63
+        version, verdicts = self._file.version(), self._verdicts
         if version != verdicts.version:
             verdicts = self._verdicts = _Verdicts(version, bytearray(len(self._sums)), set())
         return verdicts

@@ -66,7 +66,7 @@ class Extent:
 
     @property
     def direct(self) -> bool:
-        """Whether `O_DIRECT` is in use."""
+        """Whether reads go around the page cache."""
         return self._file.direct
 
     def read(self, start: int, stop: int, allocate: Allocate = pages) -> torch.Tensor:
@@ -111,7 +111,7 @@ class Extent:
         if self._overwrites and not self.writable:
             return None
         version = self._segments.passed_version(offset, stop - start) if self._segments else 0
-        return None if version is None else (file.fileno(), offset, version)
+        return None if version is None else (file.native_handle, offset, version)
 
     def fingerprint(self) -> str | None:
         """What tells these bytes from others in any process without a read, if anything does."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 import warnings
 from pathlib import Path
 
 from torch_tiers import hardware
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.system import system
 from torch_tiers._base.units import format_size
 from torch_tiers.errors import StorageError, TiersWarning, option
 from torch_tiers.storage.failures import FREE_SPACE, failing_to
@@ -47,7 +47,7 @@ def prepare_folder(folder: Path, needed_bytes: int) -> None:
             raise too_full(folder, needed_bytes, usage.free)
         folder.mkdir(parents=True, exist_ok=True)
         # Permission bits do not tell of read-only mounts, access lists or root's privileges.
-        tempfile.TemporaryFile(dir=folder).close()
+        system.unnamed(folder).close()
 
 
 def nearest_folder(folder: Path) -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import filelock
 
+from torch_tiers._base.system import system
 from torch_tiers.storage.failures import failing_to
 
 _NO_LOCKS = frozenset({errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP})
@@ -33,7 +34,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
             # The name goes while the lock is held. One that stays is empty and excludes nobody.
             if is_held or wait:
                 with suppress(OSError):
-                    path.unlink()
+                    system.remove_lock_file(path)
             lock.release()
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import stat
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch_tiers._base.paths import as_path
+from torch_tiers._base.system import system
 from torch_tiers._base.units import GiB, MiB, Size, parse_size
 from torch_tiers.errors import StorageError, TiersError, option
 from torch_tiers.storage.failures import failing_to
@@ -57,10 +56,10 @@ def check_private(folder: Path) -> None:
     """Whoever can write to the folder decides what the model has read. It need not exist yet."""
     with failing_to("use", folder):
         status = (existing := nearest_folder(folder)).stat()
-    if existing == folder and sys.platform != "win32":
-        if status.st_uid != os.geteuid():
+    if existing == folder:
+        if system.is_foreign(status):
             raise StorageError(f"The prompt cache {folder} is another user's. Choose your own.")
-        if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        if system.is_shared(status):
             raise StorageError(
                 f"Other users can write to the prompt cache {folder}. Run chmod 700 on it, or "
                 "choose another folder."

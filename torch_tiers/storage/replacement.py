@@ -7,14 +7,13 @@ work folder, from which `recover` completes one of them after a kill.
 
 from __future__ import annotations
 
-import errno
 import filecmp
 import os
-import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from torch_tiers._base.system import system
 from torch_tiers.errors import StorageError
 
 NEW = "new"
@@ -49,8 +48,8 @@ def replace_files(work: Path, target: Path, last: Sequence[str], stale: Iterable
             old = dropped | {name for name in names if os.path.lexists(target / name)}
             _exchange(work, target, _in_order(old, last), _in_order(names, last), last, undo)
         elif changed:  # One rename does it, and a reader never finds the file missing.
-            (new / changed[0]).replace(target / changed[0])
-            sync_folder((target / changed[0]).parent)
+            system.replace(new / changed[0], target / changed[0])
+            system.sync_folder((target / changed[0]).parent)
         undo.pop_all()
     emptied = {parent for name in dropped for parent in name.parents[:-1]} - set(folders)
     for name in sorted(emptied, reverse=True):
@@ -79,20 +78,6 @@ def is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def sync_folder(folder: Path) -> None:
-    """Makes a rename in `folder` durable, where folders can be synced."""
-    if sys.platform == "win32" or not os.access(folder, os.R_OK):
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
-
-
 def _exchange(
     work: Path, target: Path, old: list[Path], new: list[Path], last: Sequence[str], undo: ExitStack
 ) -> None:
@@ -103,7 +88,7 @@ def _exchange(
     _move(old[::-1], target, work / _OLD, undo)
     undo.callback((work / _OLD_HAS_LEFT).unlink, missing_ok=True)
     (work / _OLD_HAS_LEFT).touch()
-    sync_folder(work)
+    system.sync_folder(work)
     _move(new, work / NEW, target, undo)
     (work / _JOURNAL).unlink(missing_ok=True)
 
@@ -112,14 +97,14 @@ def _move(names: list[Path], source: Path, target: Path, undo: ExitStack) -> Non
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         undo.callback(_move_back, source / name, target / name)
-        (source / name).replace(target / name)
+        system.replace(source / name, target / name)
     for folder in {side / name.parent for name in names for side in (source, target)}:
-        sync_folder(folder)
+        system.sync_folder(folder)
 
 
 def _move_back(source: Path, moved: Path) -> None:
     if not os.path.lexists(source):
-        moved.replace(source)
+        system.replace(moved, source)
 
 
 def _in_order(names: Iterable[Path], last: Sequence[str]) -> list[Path]:

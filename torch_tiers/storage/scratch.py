@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import operator
 import os
-import tempfile
 import threading
 import weakref
 from collections import deque
@@ -13,6 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.system import system
 from torch_tiers._base.units import MiB, format_size, round_up
 from torch_tiers.errors import BudgetError, option, worded
 from torch_tiers.storage.direct import BLOCK_BYTES, DirectFile
@@ -196,8 +196,7 @@ class _BlockMap:
 def unnamed_file(folder: Path) -> DirectFile:
     with failing_to("write to", folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(buffering=0, prefix=".torch_tiers-", dir=folder) as unnamed:
-            file = DirectFile(os.dup(unnamed.fileno()), folder)
+        file = DirectFile(system.unnamed(folder), folder)
     _files.add(file)
     return file
 
@@ -218,9 +217,8 @@ def _after_fork_in_child() -> None:
     _lock.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=_after_fork_in_parent,
-        after_in_child=_after_fork_in_child,
-    )
+system.at_fork(
+    before=_before_fork,
+    after_in_parent=_after_fork_in_parent,
+    after_in_child=_after_fork_in_child,
+)

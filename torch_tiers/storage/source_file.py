@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import threading
 import weakref
 from pathlib import Path
 
+from torch_tiers._base.system import system
 from torch_tiers.errors import StorageError
 from torch_tiers.storage.direct import DirectFile
-
-if sys.platform != "win32":
-    import resource
 
 # The rest of the process's descriptors are left to the program.
 _SHARE_OF_DESCRIPTORS = 4
@@ -66,13 +62,7 @@ def _version(file: DirectFile) -> tuple[int, ...]:
 
 
 def _most_open() -> int:
-    if sys.platform == "win32":
-        return 8192 // _SHARE_OF_DESCRIPTORS
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return sys.maxsize if limit < 0 else max(limit // _SHARE_OF_DESCRIPTORS, 1)
+    return max(system.descriptor_limit() // _SHARE_OF_DESCRIPTORS, 1)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import sys
 import weakref
 from multiprocessing import context, reduction
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 
 from torch_tiers._base.paths import cache_folder
+from torch_tiers._base.system import system
 from torch_tiers._base.units import round_up
 from torch_tiers.storage.buffers import bytes_of
 from torch_tiers.storage.direct import BLOCK_BYTES
@@ -50,7 +50,7 @@ _parcels: weakref.WeakKeyDictionary[Any, _Parcel] = weakref.WeakKeyDictionary()
 def picklable(tensor: torch.Tensor) -> Any:
     """What to pickle in place of a tensor that was made only to be pickled."""
     child = context.get_spawning_popen()
-    if child is None or sys.platform == "win32" or not tensor.is_cpu or not tensor.numel():
+    if child is None or not system.passes_descriptors or not tensor.is_cpu or not tensor.numel():
         return tensor
     if child not in _parcels:
         _parcels[child] = _Parcel()

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.system import system
 from torch_tiers.storage.failures import NO_ROOM, failing_to, failure
 from torch_tiers.storage.free_space import nearest_folder
 from torch_tiers.storage.locks import locked
-from torch_tiers.storage.replacement import NEW, files_in, is_folder, replace_files, sync_folder
+from torch_tiers.storage.replacement import NEW, files_in, is_folder, replace_files
 from torch_tiers.storage.temporary import is_temporary, lock_path, sweep, temporary
 
 _REPLACING_TOKEN = "0" * 16
@@ -60,10 +61,9 @@ def staged_folder(
 def _sync(folder: Path) -> None:
     for path in (folder, *folder.rglob("*")):
         if is_folder(path):
-            sync_folder(path)
+            system.sync_folder(path)
         elif not path.is_symlink():
-            with path.open("rb+" if os.name == "nt" else "rb") as file:
-                os.fsync(file.fileno())
+            system.sync_file(path)
 
 
 def _rename_if_missing(new: Path, target: Path) -> bool:
@@ -76,7 +76,7 @@ def _rename_if_missing(new: Path, target: Path) -> bool:
         if error.errno in (errno.ENOTEMPTY, errno.EEXIST):  # Another process was first.
             return False
         raise
-    sync_folder(target.parent)
+    system.sync_folder(target.parent)
     return True
 
 

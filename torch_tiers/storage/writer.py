@@ -12,6 +12,7 @@ import torch
 
 from torch_tiers._base.mappings import mapping
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.system import system
 from torch_tiers._base.units import round_up
 from torch_tiers.errors import StorageError
 from torch_tiers.storage.buffers import bytes_of
@@ -21,7 +22,6 @@ from torch_tiers.storage.failures import failing_to, quoted
 from torch_tiers.storage.free_space import prepare_folder
 from torch_tiers.storage.header import Invalid, Placed, parse_json
 from torch_tiers.storage.layout import PADDING_PREFIX, Declared, lay_out
-from torch_tiers.storage.replacement import sync_folder
 from torch_tiers.storage.temporary import temporary
 
 
@@ -120,8 +120,8 @@ class StoredWriter:
         self._file.sync()
         self._file.close()
         with failing_to("write", self.path):
-            self._temporary.replace(self.path)
-            sync_folder(self.path.parent)
+            system.replace(self._temporary, self.path)
+            system.sync_folder(self.path.parent)
 
     def _check_ready(self) -> None:
         if not self._ready:

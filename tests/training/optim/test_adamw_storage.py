@@ -22,7 +22,6 @@ from kills import left_by_kills
 from torch import nn
 
 import torch_tiers as tt
-from torch_tiers.storage import direct
 
 
 @pytest.mark.parametrize("state_format", [None, "int8"])
@@ -111,14 +110,16 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing(on_disk, tmp_pat
 
 def fill_disk(patch, after):
     """From the `after`th claim of space on, there is none."""
-    claims, claim = iter(range(after)), direct.fallocate
+    from torch_tiers._base.system import linux
+
+    claims, claim = iter(range(after)), linux.fallocate
 
     def refuse(*args):
         if next(claims, None) is None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         claim(*args)
 
-    patch.setattr(direct, "fallocate", refuse)
+    patch.setattr(linux, "fallocate", refuse)
 
 
 needs_fallocate = pytest.mark.skipif(sys.platform != "linux", reason="no fallocate")

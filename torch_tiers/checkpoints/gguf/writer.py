@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
+from torch_tiers._base.system import system
 from torch_tiers._base.units import MiB, round_up
 from torch_tiers.checkpoints.gguf.files import MAGIC
 from torch_tiers.checkpoints.gguf.header import VERSION, tensor_bytes
@@ -21,7 +22,6 @@ from torch_tiers.storage.buffers import bytes_of
 from torch_tiers.storage.direct import BLOCK_BYTES, DirectFile
 from torch_tiers.storage.failures import failing_to
 from torch_tiers.storage.free_space import prepare_folder
-from torch_tiers.storage.replacement import sync_folder
 from torch_tiers.storage.temporary import temporary
 
 Declared = Mapping[str, tuple[tuple[int, ...], GGMLQuantizationType]]
@@ -64,8 +64,8 @@ def writing(path: Path, metadata: Mapping[str, Any], tensors: Declared) -> Itera
         finally:
             file.close()
         with failing_to("write", path):
-            partial.replace(path)
-            sync_folder(path.parent)
+            system.replace(partial, path)
+            system.sync_folder(path.parent)
 
 
 def header_bytes(

@@ -21,6 +21,7 @@ from torch import nn
 from torch_tiers._base.logs import get_logger
 from torch_tiers._base.notes import read_notes
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.system import system
 from torch_tiers.errors import FormatError
 from torch_tiers.integrations import model_methods, trainer_tokenizer
 from torch_tiers.integrations.bitsandbytes import was_taken_over
@@ -283,7 +284,7 @@ def _link(source: Path, target: Path) -> bool:
     try:
         with temporary(target.parent) as link:
             os.link(source, link)
-            link.replace(target)
+            system.replace(link, target)
     except OSError as error:
         _logger.info("%s is written anew, since it cannot be linked. %s", target, error)
         return False

@@ -6,12 +6,12 @@ block is its limit and its counts.
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 
+from torch_tiers._base.system import system
 from torch_tiers.memory import events
 from torch_tiers.memory.allocator.native import Shim, installed_shim
 from torch_tiers.memory.caches import Counted, PoolStats, register_cache, shortfall_bytes
@@ -133,9 +133,8 @@ def _tightest(limits: Iterable[int | None]) -> int | None:
 
 _blocks = _Blocks()
 register_cache(_blocks)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_blocks.lock.acquire,
-        after_in_parent=_blocks.lock.release,
-        after_in_child=_blocks.lock.release,
-    )
+system.at_fork(
+    before=_blocks.lock.acquire,
+    after_in_parent=_blocks.lock.release,
+    after_in_child=_blocks.lock.release,
+)

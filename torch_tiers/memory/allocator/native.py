@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from pathlib import Path
 
+from torch_tiers._base.system import system
 from torch_tiers.memory.allocator.build import built_shim, unavailable
 from torch_tiers.memory.caches import PoolStats
 
@@ -68,5 +68,4 @@ def _after_fork_in_child() -> None:
     _lock = threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork_in_child)
+system.at_fork(after_in_child=_after_fork_in_child)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torch_tiers._base.mappings import HUGE_PAGE_BYTES
+from torch_tiers._base.system import HUGE_PAGE_BYTES
 from torch_tiers._base.units import round_up
 from torch_tiers.kernels.chunks import Chunk, Fetch, ReaderThreads, Reading
 from torch_tiers.kernels.native import Native

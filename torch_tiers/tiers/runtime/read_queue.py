@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from torch_tiers._base.system import system
 from torch_tiers.errors import StorageError
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import register_cache, registered_caches
@@ -139,5 +139,4 @@ def _after_fork_in_child() -> None:
             cache.trim()  # A queue has just given it buffers that the parent goes on writing to.
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork_in_child)
+system.at_fork(after_in_child=_after_fork_in_child)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections import Counter
@@ -11,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from torch_tiers._base.system import system
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import BudgetError
 from torch_tiers.memory.device import open_device
@@ -260,5 +260,4 @@ def _after_fork_in_child() -> None:
         store._after_fork()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork_in_child)
+system.at_fork(after_in_child=_after_fork_in_child)
