@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -32,12 +33,6 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def decode_text(data: bytes, name: str) -> str:
     try:
-        # It tells the Unicode encodings apart by the first four bytes, whatever the text is.
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise StorageError(
-            f"{name} is not UTF-8 or UTF-16 text (at byte {error.start}). Save it as UTF-8."
-        ) from error
-    if "\0" in text:
-        raise StorageError(f"{name} is not a text file: it holds zero bytes. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError as error:
+        raise StorageError(f"{name} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error

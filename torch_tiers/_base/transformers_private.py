@@ -227,6 +227,14 @@ def causal_loss_function() -> Callable[..., torch.Tensor]:
 
 
 @_checked
+def decodes_by_backend(tokenizer: Any) -> bool:
+    """Whether its `decode` is that of its `backend_tokenizer`, but for cleaning up spaces."""
+    from transformers import PreTrainedTokenizerFast as plain
+
+    kind = type(tokenizer)
+    return issubclass(kind, plain) and (kind.decode, kind._decode) == (plain.decode, plain._decode)
+
+
 def has_causal_loss(model: Any) -> bool:
     """Whether `model.loss_function` is the usual one. Reading that would log a warning."""
     from transformers.loss.loss_utils import LOSS_MAPPING

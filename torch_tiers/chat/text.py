@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from torch_tiers.chat.detokenizer import Detokenizer
+
 
 class AnswerText:
     """Gives out only text that no later token can change, and none from a stop string on.
@@ -20,8 +22,7 @@ class AnswerText:
         stops: Sequence[str] = (),
         after: Sequence[int] = (),
     ) -> None:
-        self._tokenizer, self._hidden, self._stops = tokenizer, hidden, stops
-        self._done, self._pending = list(after), list[int]()
+        self._text, self._hidden, self._stops = Detokenizer(tokenizer, after), hidden, stops
         self._held = ""
         self._unshown: set[str] = set()
         """The texts of hidden tokens that have been compared with the stop strings."""
@@ -34,34 +35,23 @@ class AnswerText:
 
     def add(self, token: int) -> str:
         if token in self._hidden:
-            word = self._decode([token]) if self._stops else ""
+            word = self._text.decode([token]) if self._stops else ""
             if not any(word in stop for stop in self._stops):
                 return ""
             self._unshown.add(word)
-        self._pending.append(token)
-        text = self._pending_text()
-        # A character may take several tokens.
-        if not text or text.endswith("\ufffd"):
-            return ""
-        self._done, self._pending = self._pending, []
-        return self._shown(self._release(text))
+        text = self._text.add(token)
+        return text and self._shown(self._release(text))
 
     def finish(self) -> str:
         """What was still held back."""
         if self.has_stopped:
             return ""
-        return self._shown(self._release(self._pending_text()) + self._held)
+        return self._shown(self._release(self._text.rest()) + self._held)
 
     def _shown(self, text: str) -> str:
         for word in self._unshown:
             text = text.replace(word, "")
         return text
-
-    def _pending_text(self) -> str:
-        return self._decode(self._done + self._pending)[len(self._decode(self._done)) :]
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def _release(self, text: str) -> str:
         text = self._held + text

@@ -9,7 +9,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from starlette.responses import Response, StreamingResponse
+from fastapi.sse import EventSourceResponse, format_sse_event
+from starlette.responses import Response
 
 from torch_tiers.serving.answers import Answer
 from torch_tiers.serving.refusal import Refusal
@@ -46,16 +47,16 @@ def event_stream(
 ) -> Response:
     """Server-sent events. One with a `type` is named by it. A failure takes the place of `last`."""
 
-    def spelled(event: Json) -> str:
-        name = f"event: {event['type']}\n" if "type" in event else ""
-        return f"{name}data: {json.dumps(event)}\n\n"
+    def spelled(event: Json) -> bytes:
+        return format_sse_event(data_str=json.dumps(event), event=event.get("type"))
 
-    async def lines() -> AsyncIterator[str]:
+    async def lines() -> AsyncIterator[bytes]:
         try:
             async for events in batches:
-                yield "".join(map(spelled, events))
-            yield last
+                yield b"".join(map(spelled, events))
+            if last:
+                yield format_sse_event(data_str=last)
         except Refusal as refusal:
             yield spelled(failure(refusal))
 
-    return StreamingResponse(lines(), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+    return EventSourceResponse(lines(), 200, {"Cache-Control": "no-cache"})

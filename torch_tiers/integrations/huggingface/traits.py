@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.text import read_text
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.huggingface.source import file_names
 from torch_tiers.integrations.huggingface.source.model_source import (
@@ -208,7 +209,7 @@ def _generation_config(source: Source | None, beside: Mapping[str, Path]) -> Any
 
 def _chat_template(beside: Mapping[str, Path]) -> str | dict[str, str] | None:
     named = {
-        path.stem if "/" in name else "default": path.read_text(encoding="utf-8")
+        path.stem if "/" in name else "default": read_text(path)
         for name, path in beside.items()
         if name.endswith(".jinja") and file_names.matches(name, file_names.CHAT_TEMPLATE)
     }

@@ -137,7 +137,7 @@ def first_values(weight: torch.Tensor) -> list[float]:
 
 def read_config(folder: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((folder / CONFIG_NAME).read_text(encoding="utf-8")))
+        return dict(json.loads((folder / CONFIG_NAME).read_bytes()))
     except (OSError, TypeError, ValueError) as error:
         raise _unreadable(folder / CONFIG_NAME, error) from error
 

@@ -103,7 +103,7 @@ async def respond(
         if request.stream_options and request.stream_options.include_usage:
             yield [head | {"choices": [], "usage": _usage(answer)}]
 
-    return event_stream(events(), lambda refusal: refusal.for_openai, "data: [DONE]\n\n")
+    return event_stream(events(), lambda refusal: refusal.for_openai, "[DONE]")
 
 
 def token_text(service: Service, token: int) -> str:
