@@ -46,9 +46,10 @@ def test_the_main_job_streams_an_answer_within_its_budget(own_cache):
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "Paris" in done.stdout
     summary = r"[\d.]+ tokens/s, [\d.]+ a pass; "
-    summary += r"peak memory ([\d.]+) MiB of 112 MiB; ([\d.]+) MiB read a token"
-    peak, read = map(float, re.search(summary, done.stdout).groups())
-    assert 30 < peak <= 112 and read > 20
+    summary += r"peak memory ([\d.]+) MiB of 112 MiB, whole process ([\d.]+) MiB; "
+    summary += r"([\d.]+) MiB read a token"
+    peak, whole, read = map(float, re.search(summary, done.stdout).groups())
+    assert 30 < peak <= 112 and read > 20 and whole > peak + 100
     assert done.stderr.startswith(f"Wrote {own_cache}") and done.stderr.count("\n") == 1
 
 
@@ -303,8 +304,7 @@ def test_text_files_read_the_same_however_they_are_saved(encoding, newline, tmp_
 @pytest.mark.parametrize("text", ["Why is\0 the sky blue", "Hi\0!", "Hello\0", "Hello \0"])
 def test_a_zero_byte_does_not_make_utf8_read_as_utf16(text, tmp_path):
     (tmp_path / "a").write_text(text)
-    with pytest.raises(tt.StorageError, match="zero bytes"):
-        read_text(tmp_path / "a")
+    assert read_text(tmp_path / "a") == text
 
 
 @pytest.mark.slow
@@ -323,10 +323,7 @@ SPELLED = r"a\x1b]0;owned\x07\x9b2J\rb"
 
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_escapes_in_an_answer_reach_a_pipe_but_not_a_terminal(command, monkeypatch, is_terminal):
-    def decode(_, token_ids, **__):
-        return ESCAPES * len(token_ids)
-
-    monkeypatch.setattr("transformers.TokenizersBackend._decode", decode)
+    monkeypatch.setattr("torch_tiers.chat.detokenizer.Detokenizer.add", lambda *_: ESCAPES)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
     shown = command(*RUN, "-p", "Hi", "--quiet", "--max-new-tokens", 2)[1].strip()
     assert shown == 2 * (SPELLED if is_terminal else ESCAPES)

@@ -12,6 +12,7 @@ import importlib.metadata
 import re
 import sys
 import sysconfig
+import zlib
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -41,6 +42,12 @@ def library_file(code: CodeType) -> str | None:
     """Such as "torch/nn/functional.py", or None unless that file, as installed, has this code."""
     name, hashes = _contents(code.co_filename)
     return name if hashes is None or _fingerprint(code) in hashes else None
+
+
+@functools.cache
+def file_mark(path: str) -> int | None:
+    """A checksum of a file of code, or None if there is no such file."""
+    return zlib.crc32(Path(path).read_bytes()) if Path(path).is_file() else None
 
 
 def is_called_by_model() -> bool:

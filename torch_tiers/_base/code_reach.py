@@ -65,7 +65,11 @@ class Reach:
     """
 
     def __init__(
-        self, classes: Iterable[type], states: Iterable[Mapping[str, Any]], keys: Iterable[str]
+        self,
+        classes: Iterable[type],
+        states: Iterable[Mapping[str, Any]],
+        keys: Iterable[str],
+        describe: Callable[[Any], str] | None = None,
     ) -> None:
         walk = _Walk(frozenset(keys))
         for cls in Tensor, *classes:
@@ -76,6 +80,8 @@ class Reach:
         """Names the first code found that is no library's, or is empty."""
         self.names = frozenset(walk.names)
         """The attributes that the code may read."""
+        self.described = [] if describe is None else [f"{k} {describe(v)}" for k, v in walk.met]
+        """With `describe`, each name that was followed and what it led to."""
         # One getter reads a whole table. With its first key twice, it always gives a tuple.
         self._tables = [table for table, _ in walk.tables.values()]
         self._getters = [itemgetter(keys[0], *keys) for _, keys in walk.tables.values()]
@@ -135,6 +141,7 @@ class _Walk:
         self.tables: dict[int, tuple[Mapping[str, Any], list[str]]] = {}
         """Of classes and modules, each with the names that were looked up in it."""
         self.picks: list[tuple[Mapping[str, Any], str]] = []
+        self.met: list[tuple[str, Any]] = []
         self._seen: dict[int, object] = {}
 
     def add_class(self, cls: type) -> None:
@@ -153,6 +160,7 @@ class _Walk:
                         self.visit(state[name], f"the attribute {name}")
 
     def visit(self, value: Any, name: str) -> None:
+        self.met.append((name, value))
         if id(value) in self._seen:
             return
         self._seen[id(value)] = value
@@ -198,6 +206,7 @@ class _Walk:
 
     def _visit_all(self, values: Iterable[Any], name: str) -> None:
         for value in values:
+            self.met.append((name, value))
             is_plain = type(value) is dict
             for each in (
                 [*value.values()] if is_plain else value if type(value) is tuple else [value]

@@ -63,6 +63,10 @@ def shard_files(
     return shards
 
 
+Versions = Callable[[Iterable[Path]], list[Any]]
+"""Gives JSON for some files that changes when one of them does."""
+
+
 def file_versions(files: Iterable[Path]) -> list[Any]:
     """JSON that changes when a file does.
 

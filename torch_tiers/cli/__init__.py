@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
 
+from torch_tiers._base import command as this_command
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.parser import make_parser
 from torch_tiers.cli.terminal import text_only_stdout
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A model may write any character, and a pipe's encoding may not be Unicode.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="replace")
-    with warnings.catch_warnings(), text_only_stdout():
+    with warnings.catch_warnings(), text_only_stdout(), this_command.running():
         show = warnings.showwarning
         warnings.showwarning = lambda message, category, *rest: (
             complain("warning", message, has_batch=has_batch)
@@ -32,9 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             else show(message, category, *rest)
         )
         try:
-            from torch_tiers import hardware  # It imports torch.
+            with this_command.importing():
+                from torch_tiers import hardware  # It imports torch.
 
-            command = import_module(f"{__name__}.{arguments.module}")
+                command = import_module(f"{__name__}.{arguments.module}")
             # `detect` reports the machine as it is, and tunes only to measure it.
             with nullcontext() if arguments.module == "detect" else hardware.detect().tune():
                 try:

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_tiers._base.text import read_text
+from torch_tiers._base.paths import as_path
+from torch_tiers._base.text import read_json
 from torch_tiers._base.units import format_size
 from torch_tiers.chat.events import Part, Text, Thought
 from torch_tiers.chat.refusals import PromptTooLong
@@ -87,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
             complain("error", _advised(error, limit))
             continue
         printer.end_thought()
-        _summarise(answer, loaded.peak_bytes(), ram_bytes, arguments)
+        _summarise(answer, loaded.memory(ram_bytes), arguments)
 
 
 def _conversation(
@@ -115,13 +116,7 @@ def _grammar_maker(
     from torch_tiers.chat.constraints import Constraint, grammar_for
     from torch_tiers.engine.grammar.vocabulary import Vocabulary
 
-    try:
-        schema = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise TiersError(f"{path} is not JSON: {error}.") from error
-    if not isinstance(schema, dict):
-        raise TiersError(f"{path} is no JSON schema, which is an object.")
-    (constraint := Constraint(schema=schema)).check()
+    (constraint := Constraint(schema=read_json(as_path(path)))).check()
     vocabulary = Vocabulary(template.tokenizer, traits.end_tokens)
     return functools.partial(grammar_for, vocabulary, constraint=constraint)
 
@@ -209,20 +204,16 @@ def _piped_lines() -> list[str]:
     return lines
 
 
-def _summarise(
-    answer: Answer, peak_bytes: int, budget_bytes: int, arguments: argparse.Namespace
-) -> None:
+def _summarise(answer: Answer, memory: loading.MemoryUse, arguments: argparse.Namespace) -> None:
     if not arguments.json:
         print()
     if arguments.json:
-        sizes = {"peak_bytes": peak_bytes, "ram_budget_bytes": budget_bytes}
-        print(json.dumps(vars(answer) | sizes), flush=True)
+        print(json.dumps(vars(answer) | vars(memory)), flush=True)
     elif not arguments.quiet:
         print(
             f"\n{answer.tokens} {'token' if answer.tokens == 1 else 'tokens'}"
             f"{_CUTS[answer.stopped_by]}, {answer.tokens_per_s:.1f} tokens/s, "
-            f"{answer.tokens_per_pass:.1f} a pass; peak memory "
-            f"{format_size(peak_bytes)} of {format_size(budget_bytes)}; "
+            f"{answer.tokens_per_pass:.1f} a pass; {memory}; "
             f"{format_size(answer.bytes_read_per_token)} read a token",
             flush=True,
         )

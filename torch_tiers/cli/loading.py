@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch_tiers import api, hardware
+from torch_tiers._base import command
+from torch_tiers._base.units import format_size
 from torch_tiers.cli import options
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.parser import MOST_DEFAULT_CONTEXT
@@ -29,6 +31,22 @@ if TYPE_CHECKING:
 _LEAST_DEFAULT_CONTEXT, _SMALL_CONTEXT = 256, 1024
 # For a config that names no limit. Mamba's dry run takes a step of Python for every token.
 _UNSTATED_CONTEXT = 2048
+_PLANNED = "planned"
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    peak_bytes: int
+    """What the process has added at most, since just before the load."""
+    ram_budget_bytes: int
+    process_peak_bytes: int
+    """With Python, the libraries and the tokenizer, which no budget counts."""
+
+    def __str__(self) -> str:
+        return (
+            f"peak memory {format_size(self.peak_bytes)} of {format_size(self.ram_budget_bytes)}, "
+            f"whole process {format_size(self.process_peak_bytes)}"
+        )
 
 
 @dataclass(frozen=True)
@@ -54,8 +72,11 @@ class Loaded:
         return Sampling(own if config.do_sample else 0.0).updated(arguments)
 
     def peak_bytes(self) -> int:
-        """What the process has added at most, since just before the load."""
-        return hardware.peak_resident_bytes() - self.before_bytes
+        return self.memory(0).peak_bytes
+
+    def memory(self, ram_budget_bytes: int) -> MemoryUse:
+        peak_bytes = hardware.peak_resident_bytes()
+        return MemoryUse(peak_bytes - self.before_bytes, ram_budget_bytes, peak_bytes)
 
 
 def ram_budget_bytes(keywords: dict[str, Any]) -> int:
@@ -63,6 +84,7 @@ def ram_budget_bytes(keywords: dict[str, Any]) -> int:
     return BudgetOptions(*map(keywords.get, names)).resolve().ram_bytes
 
 
+@command.importing()
 def chat_template(traits: Traits, *, needs_pictures: bool = False) -> ChatTemplate:
     """A model whose processor does not load still takes text, unless it `needs_pictures`."""
     from torch_tiers.chat.template import ChatTemplate
@@ -91,6 +113,7 @@ def context_of(
 
     def plan(context: int) -> Any:
         given: dict[str, Any] = {"context": context, "optimize": not arguments.no_optimize}
+        command.memo()[_PLANNED] = True
         return api.plan(arguments.model, **keywords | given)
 
     # A cache in pages takes its room as it grows. Other memory would be idle from the start.
@@ -128,7 +151,8 @@ def load(arguments: argparse.Namespace, traits: Traits, keywords: dict[str, Any]
     keywords = keywords | {"optimize": not arguments.no_optimize}
     ends = list(traits.end_tokens)
     # Planning also imports the model's code, which is no part of the budget. Nor is peft's.
-    api.plan(arguments.model, **keywords)
+    if _PLANNED not in command.memo():
+        api.plan(arguments.model, **keywords)
     if traits.adapter is not None and importlib.util.find_spec("peft") is not None:
         importlib.import_module("peft")
     before_bytes = hardware.restart_peak()

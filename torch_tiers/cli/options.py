@@ -9,6 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from torch_tiers import api
+from torch_tiers._base import command
 from torch_tiers._base.text import decode_text, read_text
 from torch_tiers.storage.prompt_cache import PromptCache
 
@@ -46,6 +47,7 @@ def progress_of(arguments: argparse.Namespace) -> bool | None:
     return False if arguments.quiet else None
 
 
+@command.importing()
 def start_transformers(arguments: argparse.Namespace) -> Any:
     """Imports transformers, with its bars off where ours are."""
     api.require_transformers("This command")
@@ -56,6 +58,7 @@ def start_transformers(arguments: argparse.Namespace) -> Any:
     return transformers
 
 
+@command.importing()
 def traits_of(arguments: argparse.Namespace) -> Traits:
     """Those of the model with its adapter."""
     start_transformers(arguments)

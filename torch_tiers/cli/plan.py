@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from torch_tiers import api
+from torch_tiers import api, hardware
 from torch_tiers.cli import options
 from torch_tiers.cli.messages import in_flags
 from torch_tiers.errors import BudgetError
@@ -20,6 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
         training=arguments.training,
         **options.model_options(arguments),
     )
+    plan = dataclasses.replace(plan, process_bytes=hardware.resident_bytes())
     if plan.problem is not None:
         plan = dataclasses.replace(plan, problem=in_flags(plan.problem))
     if plan.advice:

@@ -10,13 +10,13 @@ import sys
 import weakref
 import zlib
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
+from torch_tiers._base.code_origin import file_mark
 from torch_tiers._base.code_reach import foreign_in
 from torch_tiers._base.mixins import mixins_of, original_class
 from torch_tiers._base.torch_private import (
@@ -205,7 +205,7 @@ def _surroundings() -> str:
         torch.backends.cuda.matmul.fp32_precision,
     )
     release = sys.modules["torch_tiers"].__version__  # An import would reach every layer.
-    kernels = library.kernel_name(), library.load() and _file_mark(library.opened()._name)
+    kernels = library.kernel_name(), library.load() and file_mark(library.opened()._name)
     return str((release, torch.__version__, transformers.__version__, kernels, casts, precisions))
 
 
@@ -213,9 +213,4 @@ def _surroundings() -> str:
 def _origin(cls: type) -> str:
     """A repository's own code has no version, and may be edited."""
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return f"{cls.__module__}.{cls.__qualname__} {file and _file_mark(file)}"
-
-
-@functools.cache
-def _file_mark(path: str) -> int | None:
-    return zlib.crc32(Path(path).read_bytes()) if Path(path).is_file() else None
+    return f"{cls.__module__}.{cls.__qualname__} {file and file_mark(file)}"

@@ -12,11 +12,13 @@ from torch_tiers._base.torch_private import child_table, forward_hook_tables
 from torch_tiers._base.transformers_private import collects_inner_outputs
 from torch_tiers.fusion import call_checks, matchers, probe
 from torch_tiers.fusion.executor import Executor
+from torch_tiers.fusion.fingerprint import describe, fingerprint
 from torch_tiers.fusion.matchers.norm import LoneNorm
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.pattern import Options, Pattern
 from torch_tiers.fusion.watch import Watch, has_hooks
 from torch_tiers.fusion.workspace import workspaces
+from torch_tiers.storage import results
 from torch_tiers.tiers.module.materialize import RemovableMixin
 
 KEY = "_tiers_fusion"
@@ -71,11 +73,13 @@ class Verdict:
     """What a module was found to be: a match, or why it has none. It holds until `watch` trips."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.watch = Watch(module)
+        is_kept = results.current() is not None
+        self.watch = Watch(module, describe=describe if is_kept else None)
+        key = fingerprint(module, self.watch) if is_kept else None
         self.match: Match | None = None
         self.reason = self.watch.objection
         try:
-            self.match = None if self.reason else Match(module, matchers.match(module))
+            self.match = None if self.reason else Match(module, matchers.match(module, key))
         except NotFusable as reason:
             self.reason = str(reason)
 

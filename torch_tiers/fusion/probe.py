@@ -25,6 +25,7 @@ from torch_tiers.fusion.executor import Executor
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.pattern import Pattern
 from torch_tiers.fusion.twin import WIDTH, Random, bare_copy
+from torch_tiers.storage import results
 
 P = TypeVar("P", bound=Pattern)
 
@@ -62,19 +63,28 @@ def foreign_code() -> Iterator[None]:
             handler.removeFilter(is_from_elsewhere)
 
 
-def choose(module: nn.Module, guesses: Sequence[P]) -> P:
+def choose(module: nn.Module, guesses: Sequence[P], fingerprint: str | None = None) -> P:
     """The guess that passes. The one that passed for the last module of this class goes first."""
     cls, reasons = original_class(module), []
     first = _last_passed.get(cls, 0)
     for index in sorted(range(len(guesses)), key=lambda index: index != first):
         try:
-            check(module, guesses[index])
+            _check_once(module, guesses[index], fingerprint)
         except NotFusable as reason:
             reasons.append(str(reason))
         else:
             _last_passed[cls] = index
             return guesses[index]
     raise NotFusable(DIFFERS if DIFFERS in reasons else reasons[0])
+
+
+def _check_once(module: nn.Module, pattern: Pattern, fingerprint: str | None) -> None:
+    """Only a pass is kept, since a failure may be of the moment."""
+    if fingerprint is None or (kept := results.current()) is None:
+        check(module, pattern)
+    elif not kept.get(key := ["block probe", fingerprint, repr(pattern)]):
+        check(module, pattern)
+        kept.put(key, True)
 
 
 def assume(module: nn.Module, guesses: Sequence[P]) -> P:

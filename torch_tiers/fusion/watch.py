@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
 from operator import is_, itemgetter
 from typing import Any
 
@@ -53,8 +53,13 @@ class Watch:
     It holds the parts but not the module, which holds it, so that no cycle keeps weights alive.
     """
 
-    def __init__(self, module: nn.Module, within: Iterable[nn.Module] | None = None) -> None:
-        """`within` are the modules to watch, if not all that it has."""
+    def __init__(
+        self,
+        module: nn.Module,
+        within: Iterable[nn.Module] | None = None,
+        describe: Callable[[Any], str] | None = None,
+    ) -> None:
+        """`within` are the modules to watch, if not all that it has. `Reach` takes `describe`."""
         inside = [part for part in within or module.modules() if part is not module]
         self._parts = parts = [part for part in inside if type(part) not in _CONTAINERS]
         self._hook_tables = list(
@@ -66,7 +71,7 @@ class Watch:
         own = {name: value for name, value in vars(module).items() if name != "forward"}
         states = [vars(each) for each in (*parts, *configs)]
         classes = dict.fromkeys([original_class(module), *map(type, (*parts, *configs)), *_CACHES])
-        self.reach = reach = Reach(classes, [own, *states], strings_in([own, *states]))
+        self.reach = reach = Reach(classes, [own, *states], strings_in([own, *states]), describe)
         is_patched = any("forward" in vars(part) for part in parts)
         self.users_code = "a forward inside the block is patched" if is_patched else reach.foreign
         self.objection = self.users_code or _objection(module, parts, reach)

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch_tiers._base.notes import notes
 from torch_tiers._base.progress import progress_bar
+from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.engine.drafting import HEAD_NOTE
 from torch_tiers.errors import FormatError
 from torch_tiers.loading import cache_entries
@@ -39,7 +40,7 @@ def load(open_source: Opener, options: LoadOptions) -> Any:
 def load_opened(source: LoadSource, meter: Meter | None = None) -> Any:
     """The budget holds since `meter` was made, or else from now on."""
     meter = meter or Meter(source.budget.ram_bytes)
-    if source.has_outline:
+    if source.has_outline and (source.needs_download or source.options.calibration is not None):
         check_budget(source)
     with meter.paused():
         source.download()
@@ -49,6 +50,12 @@ def load_opened(source: LoadSource, meter: Meter | None = None) -> Any:
 
 def fill(source: LoadSource, model: Any, meter: Meter | None) -> None:
     """Puts a built model's weights on the tiers. The budget holds since `meter` was made."""
+    with cache_entries.keeping_results(source) as save_results:
+        _fill(source, model, meter)
+        save_results()
+
+
+def _fill(source: LoadSource, model: Any, meter: Meter | None) -> None:
     plan = source.plan(model, source.calibrate(model, source.choose_formats(model)))
     if plan.split.problem() is not None and source.has_outline:
         check_budget(source)
@@ -87,14 +94,18 @@ def _put_on_tiers(source: LoadSource, model: Any, plan: LoadPlan, meter: Meter |
 
 def preview(source: LoadSource) -> Plan:
     """What a load would do, without a download of weights."""
-    plan, problem = source.foresee(model := source.outline())
-    shown = source.forecast(model, source.add_head(model, plan, is_outline=True))
+    with cache_entries.keeping_results(source) as save_results:
+        plan, problem = source.foresee(model := source.outline())
+        shown = source.forecast(model, source.add_head(model, plan, is_outline=True))
+        if shown.fits and not problem:
+            save_results()
     return dataclasses.replace(shown, fits=False, problem=str(problem)) if problem else shown
 
 
 def check_budget(source: LoadSource) -> LoadPlan:
     """Plans from the outline, so that a hopeless budget is refused before any download."""
-    plan, problem = source.foresee(source.outline())
+    with cache_entries.keeping_results(source):
+        plan, problem = source.foresee(source.outline())
     if problem := problem or plan.split.problem():
         raise problem
     return plan
@@ -112,5 +123,7 @@ def _convert(source: LoadSource, choice: FormatChoice) -> cache_entries.Cached:
     layouts = {name: layout for name, layout in choice.layouts.items() if name in contents.tensors}
     # Two calibrated mixes may leave the same weights over, and each is remembered by its own entry.
     step = {"step": choice.step} if choice.converted else {}
-    entry = cache_entries.entry_for(source, layouts, **step)
+    # A weight that the checkpoint lacks is made by the model's code, from any of its settings.
+    is_read = all(isinstance(x.tensor, LazyTensor) for x in choice.slots if x.name in layouts)
+    entry = cache_entries.entry_for(source, layouts, weights_only=is_read, **step)
     return cache_entries.fetch(entry, contents.file_bytes(), write)

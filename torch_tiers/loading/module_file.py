@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.checkpoints.lazy_weight import as_weight
-from torch_tiers.checkpoints.state_dicts import StateDicts, file_versions
+from torch_tiers.checkpoints.state_dicts import StateDicts, Versions
 from torch_tiers.errors import FormatError, StorageError
 from torch_tiers.loading.footprint.measure import measure_example
 from torch_tiers.loading.format_choice import FormatChoice
@@ -89,8 +89,8 @@ class ModuleFile(LoadSource):
         """A copy of what is not converted would not be worth keeping."""
         return None if self.options.format is None else str(self.files[0])
 
-    def identity(self) -> Any:
-        return file_versions(self.files)
+    def identity(self, versions: Versions, *, weights_only: bool) -> Any:
+        return versions(self.files)
 
     def build(self) -> nn.Module:
         return self.module

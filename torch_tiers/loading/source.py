@@ -10,6 +10,7 @@ from typing import Any
 
 from torch_tiers._base.notes import notes
 from torch_tiers.checkpoints.lazy_tensor import original_values
+from torch_tiers.checkpoints.state_dicts import Versions
 from torch_tiers.errors import BudgetError
 from torch_tiers.loading.format_choice import FormatChoice
 from torch_tiers.loading.load_plan import LoadPlan
@@ -32,9 +33,14 @@ class LoadSource(ABC):
         """What the cache lists its conversions under. None has them go to scratch space."""
         return None
 
-    def identity(self) -> Any:
-        """JSON that changes whenever the weights do."""
+    def identity(self, versions: Versions, *, weights_only: bool) -> Any:
+        """JSON that changes whenever the weights do, or a setting unless `weights_only`."""
         return None
+
+    @property
+    def needs_download(self) -> bool:
+        """False only if `download` is known to fetch no weights."""
+        return True
 
     @property
     def has_outline(self) -> bool:

@@ -24,6 +24,7 @@ from torch_tiers.storage.temporary import lock_path, sweep
 
 # The folder may be the user's own, and a damaged entry is known by its name alone.
 _ENTRY = re.compile(r"[\w.-]+-[0-9a-f]{16}\.tiers\.safetensors", re.ASCII)
+_RESULTS = re.compile(r"[\w.-]+-[0-9a-f]{16}\.tiers\.json", re.ASCII)
 _READABLE_CHARACTERS = 80
 _NAMING_VERSION = 1
 
@@ -62,6 +63,11 @@ class CacheEntry:
         _set_used(self.path, time.time_ns())
 
 
+def results_path(folder: Path, source: str) -> Path:
+    """The file for what loads of a model have worked out. It is no entry, but goes with them."""
+    return CacheEntry(folder, {"source": source}).path.with_suffix(".json")
+
+
 @dataclass(frozen=True)
 class Listed:
     """A cache entry as found. `damage` is the reason why its header cannot be read, if so."""
@@ -90,9 +96,13 @@ def clear_entries(folder: PathLike, matching: str | None = None) -> list[Listed]
     `matching` ignores case and may be a glob. A model that is running keeps its open file.
     """
     removed = [entry for entry in list_entries(folder) if _matches(entry, matching)]
-    for entry in removed:
-        with failing_to("remove", entry.path):
-            entry.path.unlink(missing_ok=True)
+    paths = {entry.path for entry in removed}
+    paths |= {results_path(as_path(folder), entry.source) for entry in removed if entry.source}
+    if matching is None:
+        paths |= {path for path in as_path(folder).glob("*.json") if _RESULTS.fullmatch(path.name)}
+    for path in paths:
+        with failing_to("remove", path):
+            path.unlink(missing_ok=True)
     sweep(as_path(folder))
     return removed
 

@@ -17,6 +17,7 @@ from twins import relative_error, run_python
 
 import torch_tiers as tt
 from torch_tiers.storage import list_entries
+from torch_tiers.storage.cache import results_path
 
 IDS = torch.arange(3, 15)[None]
 WIDE = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
@@ -167,7 +168,8 @@ def test_a_conversion_that_is_killed_leaves_nothing_after_the_retry(folder, own_
     assert subprocess.run([sys.executable, "-c", code, folder]).returncode == -9
     assert list(own_cache.iterdir()) and not list_entries(own_cache)
     load(folder)
-    assert list(own_cache.iterdir()) == [list_entries(own_cache)[0].path]
+    kept = {list_entries(own_cache)[0].path, results_path(own_cache, str(folder))}
+    assert set(own_cache.iterdir()) == kept
 
 
 def test_a_packed_folder_is_refused_by_plain_transformers_even_over_float_weights(folder):

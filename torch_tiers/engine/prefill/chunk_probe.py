@@ -20,8 +20,10 @@ from torch_tiers._base.torch_private import forward_hook_tables, without_modes
 from torch_tiers.engine.prefill import chunks
 from torch_tiers.engine.prefill.stack_twin import Sandbox, Unproved, kinds, twin_of
 from torch_tiers.engine.prefill.twin_config import TwinSize
+from torch_tiers.fusion.fingerprint import fingerprint
 from torch_tiers.fusion.twin import Random
 from torch_tiers.kv import stacking
+from torch_tiers.storage import results
 
 # A chunk that ends before each of the twin's lengths, one that passes all, and a lone token.
 _CUTS = 0, 5, 73, 74, 101
@@ -64,7 +66,7 @@ def why_unproved(stack: Any, options: Mapping[str, Any], trial: _Trial | None = 
     code = frozenset(f for cls in remote for f in vars(cls).values() if inspect.isfunction(f))
     key = original_class(stack), code, _settings(stack.config), attention, kinds(decoder), marks
     if (key, trial) not in _verdicts:
-        _verdicts[key, trial] = _probe(stack, dict(marks), trial or _worst_error)
+        _verdicts[key, trial] = _probe_once(stack, dict(marks), trial or _worst_error)
     return _verdicts[key, trial]
 
 
@@ -102,6 +104,17 @@ def _reach(classes: frozenset[type], attention: str | None) -> Reach:
 
 def _is_remote(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith(_REMOTE_CODE)
+
+
+def _probe_once(stack: Any, marks: dict[str, bool], trial: _Trial) -> str | None:
+    """A pass is kept for later loads. A failure may be of the moment."""
+    if (kept := results.current()) is None or (mark := fingerprint(stack)) is None:
+        return _probe(stack, marks, trial)
+    if kept.get(key := ["chunk probe", mark, sorted(marks.items()), trial.__name__]):
+        return None
+    if (reason := _probe(stack, marks, trial)) is None:
+        kept.put(key, True)
+    return reason
 
 
 def _probe(stack: Any, marks: dict[str, bool], trial: _Trial) -> str | None:

@@ -79,25 +79,27 @@ def fusable_parts(module: nn.Module) -> list[nn.Module]:
     return [*halves_of(module).values(), *([module.get_submodule(name)] if name else ())]
 
 
-def match(module: nn.Module) -> Pattern:
-    """The pattern of a block or a half, which has passed the probe."""
+def match(module: nn.Module, fingerprint: str | None = None) -> Pattern:
+    """The pattern of a block or a half, which has passed the probe, now or in an earlier load."""
     linear.switches(module)  # Raises if peft has moved them, which a probe would take for a misfit.
     try:
         if not is_block(module):
-            return probe.choose(module, _guesses(module))
+            return probe.choose(module, _guesses(module), fingerprint)
         # Most blocks are like the one before. Then the probe of the whole covers its halves.
         with contextlib.suppress(NotFusable):
-            return _match_block(module, probe.assume)
-        return _match_block(module, probe.choose)
+            return _match_block(module, probe.assume, fingerprint)
+        return _match_block(module, probe.choose, fingerprint)
     except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
         raise NotFusable(f"a setting of the pattern is missing ({error})") from error
 
 
 def _match_block(
-    module: nn.Module, pick: Callable[[nn.Module, Sequence[Pattern]], Pattern]
+    module: nn.Module,
+    pick: Callable[[nn.Module, Sequence[Pattern]], Pattern],
+    fingerprint: str | None,
 ) -> Pattern:
     halves = {name: pick(half, _guesses(half)) for name, half in halves_of(module).items()}
-    return probe.choose(module, block.guesses(module, halves))
+    return probe.choose(module, block.guesses(module, halves), fingerprint)
 
 
 def _guesses(half: nn.Module) -> Sequence[Pattern]:

@@ -21,6 +21,7 @@ from torch_tiers._base.paths import PathLike
 from torch_tiers._base.text import read_json
 from torch_tiers._base.units import MiB
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor, original_values
+from torch_tiers.checkpoints.state_dicts import Versions
 from torch_tiers.errors import StorageError, TiersError
 from torch_tiers.integrations.diffusers.component import Component, find_class, open_components
 from torch_tiers.integrations.diffusers.pipeline import Components, module_of, share_notes
@@ -148,8 +149,11 @@ class DiffusersSource(LoadSource):
     def name(self) -> str:
         return self.repository.label
 
-    def identity(self) -> dict[str, Any]:
-        return {name: each.source.identity() for name, each in self.models.items()}
+    def identity(self, versions: Versions, *, weights_only: bool) -> dict[str, Any]:
+        return {
+            name: each.source.identity(versions, weights_only=weights_only)
+            for name, each in self.models.items()
+        }
 
     @property
     def has_outline(self) -> bool:

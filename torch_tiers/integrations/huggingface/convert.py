@@ -15,6 +15,7 @@ from torch_tiers.integrations.huggingface import mtp
 from torch_tiers.integrations.huggingface.export import as_floats, write_folder
 from torch_tiers.integrations.huggingface.loader import LoadRequest
 from torch_tiers.integrations.peft.adapter import Adapter
+from torch_tiers.loading.cache_entries import keeping_results
 from torch_tiers.loading.options import LoadOptions
 from torch_tiers.quality.modules import too_small
 from torch_tiers.quant import parameters
@@ -97,7 +98,10 @@ def _convert(
     # What fits is decided by the dtype in which the model will run.
     is_fitted = format == "auto" and not request.keeps_quantized
     running = request.build() if is_fitted or options.calibration is not None else model
-    choice = request.calibrate_on_data(running, request.choose_formats(running))
+    with keeping_results(request) as save_results:
+        choice = request.calibrate_on_data(running, request.choose_formats(running))
+        if request.options.calibration is not None:
+            save_results()
     layouts = choice.layouts
     slots = parameters.slots(model)
     layout_of = {name: layouts.get(slot.name) for slot in slots for name in slot.names}

@@ -16,6 +16,7 @@ import torch
 from torch_tiers._base import transformers_private
 from torch_tiers._base.notes import notes
 from torch_tiers._base.paths import PathLike
+from torch_tiers.checkpoints.state_dicts import Versions
 from torch_tiers.engine import drafting
 from torch_tiers.errors import BudgetError, FormatError, TiersError
 from torch_tiers.fusion.optimize import optimize_module
@@ -186,8 +187,12 @@ class LoadRequest(TransformersSource):
     def name(self) -> str:
         return self.source.name
 
-    def identity(self) -> dict[str, Any]:
-        return self.source.identity()
+    def identity(self, versions: Versions, *, weights_only: bool) -> dict[str, Any]:
+        return self.source.identity(versions, weights_only=weights_only)
+
+    @property
+    def needs_download(self) -> bool:
+        return self.source.gguf is not None or not self.source.has_weights_at_hand()
 
     def download(self) -> None:
         self.source.weight_files()

@@ -23,6 +23,10 @@ def use_chunked_scoring(model: Any) -> None:
         model.loss_function = causal_loss
 
 
+def has_chunked_scoring(model: Any) -> bool:
+    return any(value is causal_loss for value in vars(model).values())
+
+
 def remove_chunked_scoring(model: Any) -> None:
     transformers_private.forget_loss_function(model, causal_loss)
 

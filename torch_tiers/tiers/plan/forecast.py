@@ -93,6 +93,8 @@ class Plan(Tabular):
     """If a draft model would pay, or if the one that is named would not."""
     offloaded_bytes: int = 0
     """The activations that a training step writes to the disk. `file_bytes` includes them."""
+    process_bytes: int | None = None
+    """From the command: what Python and the libraries hold, which comes on top of the budget."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for `json.dumps`."""
@@ -146,6 +148,7 @@ class Plan(Tabular):
             *[("Draft", f"{format_size(self.draft_bytes)} of RAM")] * bool(self.draft_bytes),
             ("Disk needed", format_size(self.file_bytes)),
             ("Least RAM", format_size(self.least_ram_bytes)),
+            *listed("Process", self._process_lines()),
             *[("Least GPU", format_size(self.least_gpu_bytes))] * bool(self.gpu_budget_bytes),
             (
                 "Room for",
@@ -159,6 +162,13 @@ class Plan(Tabular):
             *listed("Drafts", [self.draft_advice] if self.draft_advice else []),
             *listed("Assumes", [self.assumes] if self.assumes else []),
         ]
+
+    def _process_lines(self) -> list[str]:
+        if self.process_bytes is None:
+            return []
+        total = format_size(self.process_bytes + self.ram_budget_bytes)
+        own = format_size(self.process_bytes)
+        return [f"up to about {total}: the budget, and {own} for Python and its libraries"]
 
     def _cache_text(self) -> str:
         size, kind = format_size(self.kv_cache_bytes), self.kv_format or self.dtype

@@ -6,6 +6,7 @@ the run takes no longer for a long context than for a short one.
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +20,9 @@ from torch_tiers._base.units import MiB, round_up
 from torch_tiers.engine.prefill.chunk_probe import why_unproved
 from torch_tiers.engine.prefill.chunks import CACHE_NAMES
 from torch_tiers.engine.prefill.planned_stack import PrefillPlan, stacks_of
+from torch_tiers.fusion.fingerprint import fingerprint
 from torch_tiers.integrations.huggingface.load.sample_inputs import allowed_tokens, sample_inputs
+from torch_tiers.integrations.huggingface.scoring import has_chunked_scoring
 from torch_tiers.kernels.paged_attention import carried_floats
 from torch_tiers.kv import latent_states, paged_cache
 from torch_tiers.kv.lazy_states import states_of
@@ -28,6 +31,7 @@ from torch_tiers.kv.page_span import PageSpan
 from torch_tiers.loading.footprint.block_replay import BlockReplay
 from torch_tiers.loading.footprint.live_bytes import with_kernel_scratch
 from torch_tiers.loading.footprint.measure import Footprint, measuring
+from torch_tiers.storage import results
 from torch_tiers.tiers.plan.budget_split import PAGES_IN_FLIGHT, CacheNeeds
 from torch_tiers.tiers.plan.chunking import ChunkCosts, chunk_range, scored_tokens
 from torch_tiers.tiers.runtime.pages import PageSpace
@@ -79,12 +83,42 @@ def measure_chunks(
     if not (stacks := stacks_of(twin)):
         return _OWN_CACHE
     context = allowed_tokens(twin, context)
-    sizes = chunk_range(batch)
-    small, large = min(sizes[0], context), min(sizes[-1], context)
     # A context of one chunk needs no proof until a longer prompt comes.
-    reason = why_unproved(stacks[0], {}) if context > small else None
+    reason = why_unproved(stacks[0], {}) if context > chunk_range(batch)[0] else None
     if reason and (len(stacks) == 1 or why_unproved(stacks[1], {})):
         return reason
+    work = reason, batch, context, kv_format, device, cuda_major, sampling_bytes
+    # No fingerprint follows a loss, so only the usual one is known.
+    kept = results.current() if has_chunked_scoring(twin) else None
+    if kept is None or (mark := fingerprint(twin)) is None:
+        return _dry_run(twin, *work)
+    if (fields := kept.get(key := ["chunk pass", mark, repr(work)])) is not None:
+        return _restored(fields)
+    if isinstance(found := _dry_run(twin, *work), Footprint):
+        kept.put(key, dataclasses.asdict(found))
+    return found
+
+
+def _restored(fields: dict[str, Any]) -> Footprint:
+    sizes = fields["prefill"]["costs"]
+    costs = ChunkCosts(**sizes | {name: tuple(sizes[name]) for name in ("small", "large")})
+    prefill = PrefillPlan(**fields["prefill"] | {"costs": costs})
+    return Footprint(**fields | {"cache": CacheNeeds(**fields["cache"]), "prefill": prefill})
+
+
+def _dry_run(
+    twin: Any,
+    reason: str | None,
+    batch: int,
+    context: int,
+    kv_format: str | None,
+    device: torch.device,
+    cuda_major: int | None,
+    sampling_bytes: int,
+) -> Footprint | str:
+    """`reason` is why the outer stack cannot take chunks, if only the inner one does."""
+    stacks, sizes = stacks_of(twin), chunk_range(batch)
+    small, large = min(sizes[0], context), min(sizes[-1], context)
     latent_states.expand_in_runs(twin)
     takes = inspect.signature(twin.forward).parameters
     given: dict[str, Any] = {}

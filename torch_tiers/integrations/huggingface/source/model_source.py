@@ -6,6 +6,7 @@ import copy
 import functools
 import hashlib
 import json
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -17,7 +18,7 @@ from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers._base.text import read_json
 from torch_tiers.checkpoints.importers import PACKED, Importer, Quantization, find_importer
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
-from torch_tiers.checkpoints.state_dicts import file_versions, shard_files
+from torch_tiers.checkpoints.state_dicts import Versions, file_versions, shard_files
 from torch_tiers.errors import StorageError, TiersError, option
 from torch_tiers.integrations.huggingface.source import file_names
 from torch_tiers.integrations.huggingface.source.gguf_file import GgufRepository, open_model
@@ -55,6 +56,15 @@ _REFUSED_OPTIONS = {
     "proxies": "Set HTTPS_PROXY",
     "output_loading_info": "A missing weight is an error",
 }
+# These say how a model runs or what its outputs mean, and take no part in reading a weight.
+# A table of positions that has another length is told by its layout.
+_RUN_SETTINGS = re.compile(
+    r"_?name_or_path|use_cache|return_dict|output_(attentions|hidden_states|router_logits)|"
+    r"(bos|eos|pad|sep|decoder_start)_token_id|id2label|label2id|problem_type|"
+    r"max_position_embeddings|(use_)?sliding_window|rope_(parameters|scaling|theta)|"
+    r"(\w+_)?(dropout(_prob|_rate)?|pdrop|norm_eps(ilon)?)|router_aux_loss_coef|"
+    r"num_experts_per_tok|transformers_version|transformers\.js_config"
+)
 PIPELINE_INDEX = "model_index.json"
 
 
@@ -199,10 +209,13 @@ class Source:
         config = self.adapter.file(file_names.ADAPTER_CONFIG)
         return config and config.parent
 
-    def identity(self) -> dict[str, Any]:
-        """JSON that changes when the config or a weight file does. No weights are read."""
-        weights = file_versions(self.weight_files())
-        settings = [self.plain_config(), self.model_arguments, self.load_options.get("key_mapping")]
+    def identity(
+        self, versions: Versions = file_versions, *, weights_only: bool = False
+    ) -> dict[str, Any]:
+        """JSON that changes when the config or a weight file does."""
+        weights, config = versions(self.weight_files()), self.plain_config()
+        config = _without_run_settings(config) if weights_only else config
+        settings = [config, self.model_arguments, self.load_options.get("key_mapping")]
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=repr).encode())
         return {"name": self.repository.label, "config": digest.hexdigest(), "weights": weights}
 
@@ -247,6 +260,14 @@ class Source:
             for stem, suffix in kinds
             for name in (f"{stem}{tag}.{suffix}", f"{stem}.{suffix}.index{tag}.json")
         ]
+
+
+def _without_run_settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _without_run_settings(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if not _RUN_SETTINGS.fullmatch(name)
+    }
 
 
 def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -13,9 +13,12 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
+from torch_tiers._base import command
+from torch_tiers._base.logs import get_logger
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers.errors import StorageError, worded
-from torch_tiers.integrations.huggingface.source.file_names import names_in
+from torch_tiers.integrations.huggingface.source import hub_wait
+from torch_tiers.integrations.huggingface.source.file_names import matches, names_in
 from torch_tiers.integrations.huggingface.source.hub_file import HubFile
 from torch_tiers.storage import DiskFile, sweep
 
@@ -42,6 +45,7 @@ _USUAL_FILES = [
     "video_preprocessor_config.json",
 ]
 _SIGN_IN = f"run `hf auth login` or {worded('pass token=', 'set HF_TOKEN')}"
+_logger = get_logger()
 
 
 def one_line(error: BaseException) -> str:
@@ -76,6 +80,10 @@ class Repository:
 
     def offline(self) -> Repository:
         """The same, with only the files that are on this machine."""
+        return self
+
+    def with_files(self, patterns: Iterable[str]) -> Repository:
+        """Fetches all files that match. If those are known, a reader then needs no request."""
         return self
 
     def file(self, name: str) -> Path | None:
@@ -124,12 +132,24 @@ class _HubRepository(Repository):
     @property
     def remedy(self) -> str:
         if self.hub_options["local_files_only"]:
-            return "Only the local cache was searched: load it once with the hub in reach."
+            return (
+                "Only the local cache was searched: load it once with the hub in reach, or run "
+                f"`hf download {self.name}`."
+            )
         return "Check the name, revision, subfolder and variant."
 
     def offline(self) -> Repository:
         local = {"local_files_only": True, "force_download": False}
         return replace(self, hub_options=self.hub_options | local)
+
+    def with_files(self, patterns: Iterable[str]) -> Repository:
+        if self.listing is None:
+            return self
+        for name in self.names():
+            if matches(name, patterns):
+                self.file(name)
+        # Without the commit, the cache would not find them.
+        return self.offline() if hasattr(self.hub_options["revision"], "resolved") else self
 
     def peek(self, name: str) -> DiskFile | HubFile | None:
         if (path := self.offline().file(name)) is not None:
@@ -207,21 +227,39 @@ def open_repository(source: PathLike, subfolder: str = "", **hub_options: Any) -
         hub.utils.validate_repo_id(name)
     except hub_errors.HFValidationError as error:
         raise StorageError(f"There is no folder {name!r}, and that is not a hub name.") from error
-    return _open_hub(name, subfolder, hub_options)
+    # So a command takes its tokenizer and its weights from one commit, and asks for that once.
+    given = {key: value for key, value in hub_options.items() if value is not None}
+    memo, key = command.memo(), ("hub", name, subfolder, *sorted(given.items()))
+    if key not in memo:
+        memo[key] = _open_hub(name, subfolder, given)
+    return memo[key]
 
 
 def _open_hub(name: str, subfolder: str, options: dict[str, Any]) -> Repository:
-    options = {key: value for key, value in options.items() if value is not None}
     if "cache_dir" in options:
         options["cache_dir"] = str(as_path(options["cache_dir"]))
     asked = {key: options.get(key) for key in ("revision", "token")}
     offline = bool(options.get("local_files_only") or hub.is_offline_mode())
     reason, info = "offline mode is on", None
     api = hub.HfApi()
+
+    def resolve(local: bool) -> Any:
+        cache_dir = options.get("cache_dir")
+        return api.resolve_revision(name, cache_dir=cache_dir, local_files_only=local, **asked)
+
+    try:
+        revision = resolve(local=True)
+    except hub_errors.RevisionResolutionError:
+        revision = None
+    cached = _HubRepository(name, subfolder, options | {"revision": revision}, None)
+    can_go_on = hub_wait.has_weights(cached.known_names()) and not options.get("force_download")
     # One request without retries tells whether the hub is there, and which files are.
+    ask = functools.partial(
+        api.model_info, name, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT, **asked
+    )
     try:
         if not offline:
-            info = api.model_info(name, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT, **asked)
+            info = hub_wait.briefly(ask, api.endpoint) if can_go_on else ask()
     except hub_errors.GatedRepoError as error:
         raise _gated(name) from error
     except hub_errors.RevisionNotFoundError as error:
@@ -236,19 +274,9 @@ def _open_hub(name: str, subfolder: str, options: dict[str, Any]) -> Repository:
     # The hub's HTTP client has errors of its own, with no base in common with these.
     except Exception as error:
         offline, reason = True, f"the hub did not answer ({one_line(error)})"
-
-    def resolve(local: bool) -> Any:
-        cache_dir = options.get("cache_dir")
-        return api.resolve_revision(name, cache_dir=cache_dir, local_files_only=local, **asked)
-
-    try:
-        revision = resolve(local=True)
-    except hub_errors.RevisionResolutionError as error:
-        if offline:
-            raise StorageError(
-                f"{name} is neither a folder nor in the local cache, and {reason}."
-            ) from error
-        revision = None
+        _logger.info("Only the cached files of %s are used, since %s.", name, reason)
+    if offline and revision is None:
+        raise StorageError(f"{name} is neither a folder nor in the local cache, and {reason}.")
     if not offline and (info is None or revision is None or revision.resolved != info.sha):
         try:
             # This also records the commit, for later loads offline.

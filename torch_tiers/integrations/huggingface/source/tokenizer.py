@@ -26,8 +26,11 @@ class NoTokenizer(TiersError):
 def tokenizer_of(source: Source) -> Any:
     if source.gguf is not None:
         return _from_gguf(source.name, source.gguf.tokenizer())
-    trust = {"trust_remote_code": bool(source.load_options.get("trust_remote_code"))}
-    return _from_files(source.name, source.repository.options | trust)
+    repository, trust = source.repository, bool(source.load_options.get("trust_remote_code"))
+    if not trust and "tokenizer.json" in repository.known_names():
+        # transformers would ask the hub again at each start, also for the files that it lacks.
+        repository = repository.with_files(("tokenizer*.json", *file_names.TOKENIZER))
+    return _from_files(source.name, repository.options | {"trust_remote_code": trust})
 
 
 def special_token_id(source: Source, role: str) -> int | None:
