@@ -14,7 +14,8 @@ from torch_tiers._base.units import MiB, round_up
 from torch_tiers.kernels.patches import Patches, Window
 from torch_tiers.memory import events
 from torch_tiers.quant.blob import Use
-from torch_tiers.quant.tensor import PLAIN, implements, tensor_view, whole_weight
+from torch_tiers.quant.bound_linear import PLAIN
+from torch_tiers.quant.tensor import implements, tensor_view, whole_weight
 from torch_tiers.quant.weight import Weight
 
 # Patches and results of this size stay in the caches until they are used.

@@ -13,8 +13,8 @@ from torch_tiers._base.units import MiB
 from torch_tiers.errors import FormatError
 from torch_tiers.memory.heap import trim_heap
 from torch_tiers.quant import products, read_only
+from torch_tiers.quant.bound_linear import PLAIN
 from torch_tiers.quant.tensor import (
-    PLAIN,
     WeightTensor,
     overrides,
     thaw,

@@ -17,17 +17,14 @@ from torch_tiers._base.torch_private import (
     forbid_address,
     is_being_unwrapped,
     is_parameter,
-    is_transformed,
     without_subclass_functions,
     wrapper_tensor,
 )
 from torch_tiers.errors import FormatError, StorageError, TiersError
-from torch_tiers.kernels import gpu
-from torch_tiers.memory.events import tracing
 from torch_tiers.quant import holds
 from torch_tiers.quant.blob import Use
+from torch_tiers.quant.bound_linear import bound_linear
 from torch_tiers.quant.codecs import Loss
-from torch_tiers.quant.codecs.base import FEW_TOKENS
 from torch_tiers.quant.geometry import Geometry, Run, as_run, covering_rows
 from torch_tiers.quant.layout import Layout, Rows
 from torch_tiers.quant.weight import Weight
@@ -38,7 +35,6 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 _FUNCTIONS: dict[object, Callable[..., Any]] = {}
 _OPS: dict[Op | None, Callable[..., Any]] = {}
-PLAIN = (torch.Tensor, torch.nn.Parameter)
 _STATE = ("_weight", "_key", "_known_layout", "_geometry", "_dtype", "_known_run")
 
 
@@ -130,7 +126,7 @@ class WeightTensor(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_eager = not torch.compiler.is_compiling()
         if is_eager and func is _linear and not kwargs:
-            result = _gpu_linear(*args)
+            result = bound_linear(*args)
             if result is not None:
                 return result
         kwargs = kwargs or {}
@@ -275,28 +271,6 @@ class QuantizedTensor(WeightTensor):
 
 
 _linear = torch.nn.functional.linear
-_ON_GPU = (gpu.PackedMatrix, gpu.FloatMatrix)
-
-
-def _gpu_linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> Any:
-    """A few tokens times a whole weight that is on a GPU, or None for any other `F.linear`.
-
-    Decoding on a GPU is bound by Python, so this case skips the general way of functions.py.
-    """
-    if type(x) is not torch.Tensor or (bias is not None and type(bias) not in PLAIN):
-        return None
-    matrix = weight._weight.blob.bound
-    if type(matrix) not in _ON_GPU or weight._run != (0, matrix.rows, False):
-        return None
-    if torch.is_grad_enabled() or torch.is_autocast_enabled(matrix.device_type) or is_transformed():
-        return None
-    dtype, cols, device = weight._dtype, matrix.cols, matrix.device
-    if tracing() or x.is_sparse or x.is_nested or x.dtype is not dtype or x.device != device:
-        return None
-    if bias is not None and (*bias.shape, bias.dtype, bias.device) != (matrix.rows, dtype, device):
-        return None
-    is_few = x.ndim and x.shape[-1] == cols and x.numel() <= FEW_TOKENS * cols
-    return matrix.linear(x, bias) if is_few else None
 
 
 def wrap(

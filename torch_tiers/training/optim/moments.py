@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from torch_tiers.quant.bound_linear import PLAIN
 from torch_tiers.quant.codecs import FLOAT_FORMATS, Codec
 from torch_tiers.quant.codecs.moments import FIRST_MOMENT, SECOND_MOMENT
-from torch_tiers.quant.tensor import PLAIN, plain_values, whole_weight
+from torch_tiers.quant.tensor import plain_values, whole_weight
 from torch_tiers.training.optim.state import (
     State,
     as_weight,
