@@ -123,7 +123,7 @@ class Fusion:
         match.check_arguments(module, options)
         if collects_inner_outputs():  # A config can ask for them, with no argument.
             raise NotFusable("outputs from inside the block are wanted")
-        return match.pattern.returned(match.executor_for(options).run(module, x, options))
+        return match.executor_for(options).run(module, x, options)
 
 
 class Fused(RemovableMixin, nn.Module):

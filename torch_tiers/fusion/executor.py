@@ -7,18 +7,19 @@ from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torch_tiers import hardware
 from torch_tiers.fusion import linear
 from torch_tiers.fusion.execute import execute
 from torch_tiers.fusion.not_fusable import NotFusable
-from torch_tiers.fusion.pattern import Options, Pattern
+from torch_tiers.fusion.pattern import Emit, Options, Pattern
 from torch_tiers.fusion.program import Program
 from torch_tiers.fusion.step import Step, is_plain
 from torch_tiers.fusion.watch import Entries
 from torch_tiers.fusion.weights import Binding, Replaced, Weights
 from torch_tiers.fusion.workspace import workspaces
+from torch_tiers.kernels.decoder import Pass
 from torch_tiers.kv import failed_call
 from torch_tiers.quant.codecs.base import FEW_TOKENS
 
@@ -34,9 +35,9 @@ def why_slower(binding: Binding, tokens: int) -> str:
     return "torch is faster at many tokens with these float weights" if is_slower else ""
 
 
-def program_of(pattern: Pattern, module: nn.Module) -> Program:
+def program_of(pattern: Pattern, module: nn.Module, emit: Emit | None = None) -> Program:
     program = Program(pattern.width)
-    pattern.emit(module, program, program.x, program.out)
+    (emit or pattern.emit)(module, program, program.x, program.out)
     return program
 
 
@@ -70,11 +71,14 @@ class Executor(Programs):
     """Stands in for one module's forward. It raises `NotFusable` before it has changed anything."""
 
     def __init__(self, pattern: Pattern) -> None:
-        super().__init__([functools.partial(program_of, pattern)])
+        super().__init__([functools.partial(program_of, pattern, emit=e) for e in pattern.emitters])
         self._pattern = pattern
 
-    def run(self, module: nn.Module, x: Any, options: Options) -> Tensor:
-        weights, binding, held = self.bind([module])
+    def bind_to(self, module: nn.Module) -> tuple[Weights, Binding, list[Any]]:
+        return self.bind([module] * len(self._writers))
+
+    def run(self, module: nn.Module, x: Any, options: Options) -> Any:
+        weights, binding, held = self.bind_to(module)
         if not is_plain(x, binding.dtype):
             raise NotFusable("the input is no plain CPU tensor of the weights' dtype")
         if x.ndim not in self._pattern.ndims or x.shape[-1] != self._pattern.width:
@@ -90,6 +94,7 @@ class Executor(Programs):
         if reason := why_slower(binding, batch * tokens):
             raise NotFusable(reason)
         nbytes = binding.workspace_bytes(batch * tokens)
+        options = self._pattern.completed(module, x, options)
         self._pattern.prepare(options, step := Step(batch, tokens, x.dtype, make_room))
         if notable_bytes := workspaces.notable_bytes(nbytes, x.nbytes):
             make_room(notable_bytes)
@@ -100,6 +105,10 @@ class Executor(Programs):
         out = torch.empty_like(x)
         passes = binding.programs[0].over_rectangle(x, out, step.context, workspace)
         passes[0].extra = step.extra
+        if step.following is not None:
+            second = binding.programs[1].over_rectangle(out, out, step.following.context, workspace)
+            step.held += passes, second
+            passes = (Pass * 2)(passes[0], second[0])
         if step.cache is not None:
             failed_call.check(step.cache)
         try:
@@ -110,4 +119,4 @@ class Executor(Programs):
             if step.changes_cache and step.cache is not None:
                 failed_call.mark(step.cache)
             raise
-        return out[0] if is_flat else out
+        return self._pattern.result(out[0] if is_flat else out, options)

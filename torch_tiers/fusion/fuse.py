@@ -18,6 +18,7 @@ from torch_tiers._base.mixins import add_mixin, can_remove_mixin, remove_mixin
 from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers.fusion import matchers
 from torch_tiers.fusion.block import KEY, Fused, FusedStack, Fusion, Verdict, blocks_name, last_norm
+from torch_tiers.fusion.matchers import encoder_decoder
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.quant.tensor import QuantizedTensor
 
@@ -25,7 +26,9 @@ from torch_tiers.quant.tensor import QuantizedTensor
 def fuse(module: nn.Module) -> None:
     """Fuses each block that passes the probe, or else its halves. The notes tell of the others."""
     blocks = list(dict.fromkeys(_blocks_in(module)))
-    if not blocks:
+    # The engine takes a model with one fused stack, so a language model's encoders are left alone.
+    decoders = [block for block in blocks if not encoder_decoder.is_block(block)]
+    if not (blocks := decoders or blocks):
         return
     transformers_private.check_names()
     note: dict[str, Any] = {
@@ -52,12 +55,12 @@ def fuse(module: nn.Module) -> None:
         if stack is not module:  # The module that was handed in keeps its class.
             add_mixin(stack, FusedStack)
             vars(stack)[KEY] = Fusion(note)
-        if not reasons and (norm := last_norm(stack)) is not None:
+        if decoders and not reasons and (norm := last_norm(stack)) is not None:
             _try_to_fuse(norm, {"fused_calls": 0, "ordinary_calls": {}})
 
 
 def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
-    if matchers.is_block(module):
+    if matchers.is_block(module) or encoder_decoder.is_block(module):
         yield module
     else:
         for child in module.children():
@@ -95,7 +98,7 @@ def _why_not_bound(module: nn.Module, verdict: Verdict) -> str:
     if verdict.match is None:
         return verdict.reason
     try:
-        verdict.match.executor.bind([module])
+        verdict.match.executor.bind_to(module)
     except NotFusable as reason:
         return str(reason)
     return ""

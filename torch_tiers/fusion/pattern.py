@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch_tiers.kernels.decoder import Span
 
 Options = Mapping[str, Any]
 """The arguments of a module's forward by name, but for the hidden states."""
+Emit = Callable[[Any, Program, Span, Span], None]
 
 
 class Inputs:
@@ -63,6 +64,16 @@ class Pattern(Inputs, ABC):
         return 5
 
     @property
+    def probe_calls(self) -> tuple[int, ...]:
+        """The tokens of each call that the probe makes."""
+        return self.probe_tokens, 1
+
+    @property
+    def emitters(self) -> tuple[Emit, ...]:
+        """What writes each of its programs. A second one goes on from the first one's result."""
+        return (self.emit,)
+
+    @property
     def positional(self) -> tuple[str, ...]:
         """The arguments that callers give in their order, and not by name."""
         return ()
@@ -70,6 +81,14 @@ class Pattern(Inputs, ABC):
     def as_called(self, options: Options) -> Pattern:
         """The same with the sizes that only a call tells."""
         return self
+
+    def completed(self, module: Any, x: Tensor, options: Options) -> Options:
+        """With the arguments that the module makes for itself if they are not given."""
+        return options
+
+    def result(self, out: Tensor, options: Options) -> Any:
+        """As `returned`, for a module that also hands some of its arguments on."""
+        return self.returned(out)
 
     def returned(self, out: Tensor) -> Any:
         """What the module's forward makes of its result."""

@@ -103,7 +103,7 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
         pattern = pattern.fill(twin, random)
         executor, past = Executor(pattern), 0
         caches = pattern.new_cache(), pattern.new_cache()
-        for tokens in pattern.probe_tokens, 1:
+        for tokens in pattern.probe_calls:
             x = random(BATCH, tokens, WIDTH).clone()
             x[1] *= _FAINT
             x = x.flatten(0, 1) if pattern.ndims[0] == 2 else x
@@ -112,7 +112,9 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
             with _seeming_long(caches[0]), _seeming_long(caches[1]):
                 unreadable = {unread: _Unreadable()} if unread else {}
                 expected = call(twin, x.clone(), theirs | unreadable, pattern.positional)
-                actual = pattern.returned(executor.run(twin, x, ours))
+                actual = executor.run(twin, x, ours)
+            if type(actual) is tuple and len(actual) > 2 and not _is_alike(actual, expected):
+                raise NotFusable(DIFFERS)  # More than attention's weights comes with the result.
             actual, expected = _by_sample(actual, expected)
             if not all(map(_is_alike, actual, expected)) or not _is_alike(ours, theirs):
                 raise NotFusable(DIFFERS)

@@ -46,6 +46,8 @@ class Step:
         """The cache's pages; the memory of some; and the others, which the call reads from disk."""
         self.recurrent: Step | None = None
         """That of a recurrence beside attention. It outlasts this one, when pages move."""
+        self.following: Step | None = None
+        """That of the block's second program, if it has two. It only reads its cache."""
         self.cache: Any = None
         self.changes_cache = False
         """Whether a failure from here on would leave the cache half changed."""

@@ -20,6 +20,7 @@ from torch_tiers.fusion.matchers import (
     block,
     delta_attention,
     delta_net,
+    encoder_decoder,
     experts,
     feed_forward,
     latent,
@@ -83,6 +84,8 @@ def match(module: nn.Module, fingerprint: str | None = None) -> Pattern:
     """The pattern of a block or a half, which has passed the probe, now or in an earlier load."""
     linear.switches(module)  # Raises if peft has moved them, which a probe would take for a misfit.
     try:
+        if encoder_decoder.is_block(module):
+            return probe.choose(module, encoder_decoder.guesses(module), fingerprint)
         if not is_block(module):
             return probe.choose(module, _guesses(module), fingerprint)
         # Most blocks are like the one before. Then the probe of the whole covers its halves.
