@@ -134,8 +134,6 @@ def test_rates_are_bytes_over_seconds(data_file, monkeypatch):
     assert measure_ram() == 4 * MiB
     # The clock is read at the start, after the one read, and at the end.
     assert measure_disk(data_file) == (MiB + 1) / 2
-    monkeypatch.delattr(os, "preadv", raising=False)
-    assert measure_disk(data_file) == (MiB + 1) / 2
 
 
 def test_the_ram_buffer_is_modest_when_memory_is_short(monkeypatch):

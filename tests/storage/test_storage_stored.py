@@ -184,10 +184,10 @@ def test_a_file_cut_short_is_refused_when_opened(path, size):
 
 def test_a_newer_version_asks_for_an_upgrade_whatever_else_changed(path):
     header, data = split(path.read_bytes())
-    header["__metadata__"]["torch_tiers.version"] = "3"
+    header["__metadata__"]["torch_tiers.version"] = "99"
     header["odd"]["dtype"] = "FUTURE"
     path.write_bytes(sealed(header, data))
-    with pytest.raises(StorageError, match=r"weights\.safetensors has format version 3.*Upgrade"):
+    with pytest.raises(StorageError, match=r"weights\.safetensors has format version 99.*Upgrade"):
         StoredFile(path)
 
 
