@@ -25,6 +25,7 @@ from torch_tiers.fusion.executor import Executor
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.pattern import Pattern
 from torch_tiers.fusion.twin import WIDTH, Random, bare_copy
+from torch_tiers.storage import results
 
 P = TypeVar("P", bound=Pattern)
 
@@ -62,19 +63,28 @@ def foreign_code() -> Iterator[None]:
             handler.removeFilter(is_from_elsewhere)
 
 
-def choose(module: nn.Module, guesses: Sequence[P]) -> P:
+def choose(module: nn.Module, guesses: Sequence[P], fingerprint: str | None = None) -> P:
     """The guess that passes. The one that passed for the last module of this class goes first."""
     cls, reasons = original_class(module), []
     first = _last_passed.get(cls, 0)
     for index in sorted(range(len(guesses)), key=lambda index: index != first):
         try:
-            check(module, guesses[index])
+            _check_once(module, guesses[index], fingerprint)
         except NotFusable as reason:
             reasons.append(str(reason))
         else:
             _last_passed[cls] = index
             return guesses[index]
     raise NotFusable(DIFFERS if DIFFERS in reasons else reasons[0])
+
+
+def _check_once(module: nn.Module, pattern: Pattern, fingerprint: str | None) -> None:
+    """Only a pass is kept, since a failure may be of the moment."""
+    if fingerprint is None or (kept := results.current()) is None:
+        check(module, pattern)
+    elif not kept.get(key := ["block probe", fingerprint, repr(pattern)]):
+        check(module, pattern)
+        kept.put(key, True)
 
 
 def assume(module: nn.Module, guesses: Sequence[P]) -> P:
@@ -93,7 +103,7 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
         pattern = pattern.fill(twin, random)
         executor, past = Executor(pattern), 0
         caches = pattern.new_cache(), pattern.new_cache()
-        for tokens in pattern.probe_tokens, 1:
+        for tokens in pattern.probe_calls:
             x = random(BATCH, tokens, WIDTH).clone()
             x[1] *= _FAINT
             x = x.flatten(0, 1) if pattern.ndims[0] == 2 else x
@@ -102,7 +112,9 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
             with _seeming_long(caches[0]), _seeming_long(caches[1]):
                 unreadable = {unread: _Unreadable()} if unread else {}
                 expected = call(twin, x.clone(), theirs | unreadable, pattern.positional)
-                actual = pattern.returned(executor.run(twin, x, ours))
+                actual = executor.run(twin, x, ours)
+            if type(actual) is tuple and len(actual) > 2 and not _is_alike(actual, expected):
+                raise NotFusable(DIFFERS)  # More than attention's weights comes with the result.
             actual, expected = _by_sample(actual, expected)
             if not all(map(_is_alike, actual, expected)) or not _is_alike(ours, theirs):
                 raise NotFusable(DIFFERS)
