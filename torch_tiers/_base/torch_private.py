@@ -272,11 +272,15 @@ def storage_users(tensor: torch.Tensor) -> int:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether any hook runs around the module's forward or backward."""
+    return any(hook_tables(module))
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The live dictionaries of every hook that runs around the module's forward or backward."""
     everywhere = torch.nn.modules.module
     own = module._backward_hooks, module._backward_pre_hooks
     shared = everywhere._global_backward_hooks, everywhere._global_backward_pre_hooks
-    return any((*forward_hook_tables(module), *own, *shared))
+    return [*forward_hook_tables(module), *own, *shared]
 
 
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

@@ -281,6 +281,13 @@ def set_experts_implementation(config: Any, name: Any) -> None:
     config._experts_implementation = name
 
 
+def mask_functions() -> tuple[Any, Callable[..., Any]]:
+    """The registry of the functions that make masks, and the one that it has for sdpa."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
+
+    return ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
+
+
 def collects_inner_outputs() -> bool:
     """Whether the running model wants more of its blocks than their hidden states."""
     wanted = sys.modules[CAPTURING_HOOKS_MODULE]._active_collector.get() or ()

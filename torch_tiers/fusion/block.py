@@ -13,6 +13,7 @@ from torch_tiers._base.transformers_private import collects_inner_outputs
 from torch_tiers.fusion import call_checks, matchers, probe
 from torch_tiers.fusion.executor import Executor
 from torch_tiers.fusion.fingerprint import describe, fingerprint
+from torch_tiers.fusion.known_arguments import KnownArguments
 from torch_tiers.fusion.matchers.norm import LoneNorm
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.pattern import Options, Pattern
@@ -35,9 +36,10 @@ class Match:
     def __init__(self, module: nn.Module, pattern: Pattern) -> None:
         self.pattern, self.executor = pattern, Executor(pattern)
         self.signature = call_checks.signature(module)
-        # transformers collects hidden states by hooks on the blocks themselves.
-        self._harmless = probe.understood(module, pattern) | {"output_hidden_states"}
-        self._read: set[str] = set()
+        self._arguments = KnownArguments(
+            probe.understood(module, pattern),
+            lambda module, name: probe.check(module, pattern, unread=name),
+        )
         self._variants: dict[Pattern, Executor] = {}
 
     def executor_for(self, options: Options) -> Executor:
@@ -46,27 +48,7 @@ class Match:
         return self._variants.get(pattern) or self._variants.setdefault(pattern, Executor(pattern))
 
     def check_arguments(self, module: nn.Module, options: Options) -> None:
-        """Any other argument is probed when it is first given."""
-        if self._harmless.issuperset(options):
-            return
-        for name in options.keys() - self._harmless:
-            value = options[name]
-            if value is None or (value is False and name.startswith("output_")):
-                continue
-            if name.startswith("output_"):
-                raise NotFusable(f"{name.removeprefix('output_')} are wanted as outputs")
-            if name not in self._read and self._leaves_unread(module, name):
-                self._harmless |= {name}
-            else:
-                self._read.add(name)
-                raise NotFusable(f"the argument {name} is given")
-
-    def _leaves_unread(self, module: nn.Module, name: str) -> bool:
-        try:
-            probe.check(module, self.pattern, unread=name)
-        except NotFusable:
-            return False
-        return True
+        self._arguments.check(module, options)
 
 
 class Verdict:

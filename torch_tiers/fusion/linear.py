@@ -19,6 +19,7 @@ class LowRank(NamedTuple):
     down: nn.Module
     up: nn.Module
     scale: float
+    dropout: nn.Module
 
 
 def has_adapter(module: Any) -> bool:
@@ -68,7 +69,12 @@ def low_ranks(module: Any) -> list[LowRank]:
             raise NotFusable("an adapter is a variant of LoRA, such as DoRA, or has a bias")
         if isinstance(module.scaling[name], Tensor):
             raise NotFusable("an adapter's scale is a tensor")
-    return [LowRank(module.lora_A[n], module.lora_B[n], float(module.scaling[n])) for n in names]
+    return [
+        LowRank(
+            module.lora_A[n], module.lora_B[n], float(module.scaling[n]), module.lora_dropout[n]
+        )
+        for n in names
+    ]
 
 
 def switches(module: nn.Module) -> tuple[list[tuple[dict[str, Any], str]], list[Sized]]:

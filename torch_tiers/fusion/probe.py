@@ -104,21 +104,30 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
         executor, past = Executor(pattern), 0
         caches = pattern.new_cache(), pattern.new_cache()
         for tokens in pattern.probe_calls:
-            x = random(BATCH, tokens, WIDTH).clone()
-            x[1] *= _FAINT
+            x = hidden_states(tokens, random)
             x = x.flatten(0, 1) if pattern.ndims[0] == 2 else x
             samples = pattern.samples(tokens, past, random)
             theirs, ours = (arguments(twin, samples, cache) for cache in caches)
             with _seeming_long(caches[0]), _seeming_long(caches[1]):
-                unreadable = {unread: _Unreadable()} if unread else {}
-                expected = call(twin, x.clone(), theirs | unreadable, pattern.positional)
+                expected = call(twin, x.clone(), theirs | unreadable(unread), pattern.positional)
                 actual = executor.run(twin, x, ours)
-            if type(actual) is tuple and len(actual) > 2 and not _is_alike(actual, expected):
+            if type(actual) is tuple and len(actual) > 2 and not is_alike(actual, expected):
                 raise NotFusable(DIFFERS)  # More than attention's weights comes with the result.
             actual, expected = _by_sample(actual, expected)
-            if not all(map(_is_alike, actual, expected)) or not _is_alike(ours, theirs):
+            if not all(map(is_alike, actual, expected)) or not is_alike(ours, theirs):
                 raise NotFusable(DIFFERS)
             past += tokens
+
+
+def hidden_states(tokens: int, random: Random) -> Tensor:
+    x = random(BATCH, tokens, WIDTH).clone()
+    x[1] *= _FAINT
+    return x
+
+
+def unreadable(name: str | None) -> dict[str, Any]:
+    """An argument of that name, if there is one, which fails the probe of code that reads it."""
+    return {name: _Unreadable()} if name else {}
 
 
 def _by_sample(actual: Any, expected: Any) -> tuple[Tensor, Tensor]:
@@ -182,7 +191,7 @@ def understood(module: nn.Module, pattern: Pattern) -> frozenset[str]:
         )
 
 
-def _is_alike(actual: Any, expected: Any) -> bool:
+def is_alike(actual: Any, expected: Any) -> bool:
     """Looks into caches too."""
     if actual is expected:
         return True
@@ -191,11 +200,11 @@ def _is_alike(actual: Any, expected: Any) -> bool:
             return False
         return bool((actual - expected).float().norm() <= _TOLERANCE * expected.float().norm())
     if isinstance(expected, dict):
-        return all(key in actual and _is_alike(actual[key], expected[key]) for key in expected)
+        return all(key in actual and is_alike(actual[key], expected[key]) for key in expected)
     if isinstance(expected, (list, tuple)):
-        return len(actual) == len(expected) and all(map(_is_alike, actual, expected))
+        return len(actual) == len(expected) and all(map(is_alike, actual, expected))
     if type(expected).__module__.startswith("transformers"):
-        return all(_is_alike(getattr(actual, name), each) for name, each in vars(expected).items())
+        return all(is_alike(getattr(actual, name), each) for name, each in vars(expected).items())
     return bool(actual == expected)
 
 

@@ -119,7 +119,7 @@ class Native:
         )
         sums = (ctypes.c_double * 2)()
         if status := self._quantize(call, sums):
-            raise _failure(status, "quantize")
+            raise failure(status, "quantize")
         return sums[0], sums[1]
 
     def convert_moments(
@@ -131,7 +131,7 @@ class Native:
             *(is_signed, dither is not None, *(dither or (0, 0))),
         )
         if status := self.library.tt_convert_moments(call):
-            raise _failure(status, "conversion of moments")
+            raise failure(status, "conversion of moments")
 
     def unpack(self, matrix: MatrixFields, indices: Tensor | None, out: Tensor) -> bool:
         """Fills `out` with the rows at `indices`, or all of them. False if one is out of range."""
@@ -143,7 +143,7 @@ class Native:
             *((0, rows) if indices is None else (indices.data_ptr(), indices.numel())),
         )
         if (status := self._unpack(call)) and status != _BAD_INDEX:
-            raise _failure(status, "unpack")
+            raise failure(status, "unpack")
         return not status
 
     def add_transposed(self, matrix: MatrixFields, x: Tensor, out: Tensor) -> None:
@@ -155,7 +155,7 @@ class Native:
             *(out.data_ptr(), DTYPE_NUMBERS[out.dtype], matrix[4], 1),
         )
         if status := self._add_transposed(call):
-            raise _failure(status, "transposed product")
+            raise failure(status, "transposed product")
 
     def linear(
         self,
@@ -185,7 +185,7 @@ class Native:
             0 if bias is None else DTYPE_NUMBERS[bias.dtype],
         )
         if status := self._linear(call):
-            raise _failure(status, "linear")
+            raise failure(status, "linear")
 
     def run(
         self,
@@ -196,15 +196,15 @@ class Native:
         """One after another, without returning to the interpreter."""
         address = None if reading is None else ctypes.addressof(reading)
         if status := self._run(passes, len(passes), address, observer):
-            raise _failure(status, "decoder program")
+            raise failure(status, "decoder program")
 
     def accept(self, passes: ctypes.Array[Any]) -> None:
         """Keeps the accepted rows of the trees that these passes have just run."""
         if status := self.library.tt_accept(passes, ctypes.c_int64(len(passes))):
-            raise _failure(status, "decoder program")
+            raise failure(status, "decoder program")
 
 
-def _failure(status: int, operation: str) -> Exception:
+def failure(status: int, operation: str) -> Exception:
     if status == _NO_MEMORY:
         return MemoryError(f"There is no memory left for the native {operation}.")
     return TiersError(

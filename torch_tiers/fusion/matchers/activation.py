@@ -15,7 +15,7 @@ from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.twin import bare_copy
 from torch_tiers.kernels.decoder import Function
 
-_FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+FORMULAS: dict[Function, Callable[[Tensor], Tensor]] = {
     Function.SILU: F.silu,
     Function.GELU_TANH: functools.partial(F.gelu, approximate="tanh"),
     Function.GELU: F.gelu,
@@ -36,7 +36,7 @@ def measure(module: nn.Module) -> Function:
     with probe.foreign_code():
         x = torch.linspace(-8, 8, 128, dtype=torch.float32, device="cpu").sinh()
         seen = bare_copy(module)(x.clone())
-        for function, formula in _FUNCTIONS.items():
+        for function, formula in FORMULAS.items():
             if torch.allclose(formula(x), seen, atol=1e-5):
                 return function
     raise NotFusable(f"the activation {type(module).__name__} is not a native one")

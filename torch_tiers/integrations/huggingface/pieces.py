@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 
 from torch_tiers._base.mixins import add_mixin
 from torch_tiers._base.notes import notes
+from torch_tiers._base.transformers_private import mask_functions
 from torch_tiers.training.pieces.attention import lazy_mask
 from torch_tiers.training.pieces.modules import cut_parts, is_long, may_cut
 
@@ -40,7 +40,7 @@ class _TakesPieces(nn.Module):
 @contextlib.contextmanager
 def _lazy_masks() -> Iterator[None]:
     """For this thread. A function that someone else has registered stays in its place."""
-    functions, thread = ALL_MASK_ATTENTION_FUNCTIONS, threading.get_ident()
+    (functions, sdpa_mask), thread = mask_functions(), threading.get_ident()
     with _lock:
         _callers.append(thread)
         if functions["sdpa"] is sdpa_mask:
@@ -55,6 +55,7 @@ def _lazy_masks() -> Iterator[None]:
 
 
 def _mask(*args: Any, **options: Any) -> Tensor | None:
+    _, sdpa_mask = mask_functions()
     is_ours = threading.get_ident() in _callers and not args and "q_offset" in options
     if not is_ours or not is_long(options["q_length"]):
         return sdpa_mask(*args, **options)
