@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import sys
 import time
@@ -48,11 +49,12 @@ def importing() -> Iterator[None]:
     if not _OWNS_PROCESS:
         yield
         return
-    usual = gc.get_threshold()
-    gc.set_threshold(50_000, 1000)
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        gc.collect(0)
         gc.freeze()
-        gc.set_threshold(*usual)
+        atexit.register(gc.unfreeze)  # Or Triton's library would list its objects as leaks.
+        if was_enabled:
+            gc.enable()

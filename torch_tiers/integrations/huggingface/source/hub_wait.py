@@ -9,6 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
+import huggingface_hub as hub
+
 T = TypeVar("T")
 
 WAIT_SECONDS = 2
@@ -45,6 +47,8 @@ def briefly(ask: Callable[[], T], endpoint: str) -> T:
         if wait([answer], WAIT_SECONDS).done:
             return answer.result()
         _silent_until[endpoint] = time.monotonic() + _SILENT_SECONDS
+        # For its telemetry the client would ask again, even to open a file in its cache.
+        hub.constants.HF_HUB_DISABLE_TELEMETRY = True
         # A hub that is only slow is asked again.
         answer.add_done_callback(lambda _: answer.exception() or _silent_until.pop(endpoint, 0))
     raise TimeoutError(f"nothing came in {WAIT_SECONDS} s")

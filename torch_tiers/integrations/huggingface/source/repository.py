@@ -269,8 +269,9 @@ def _open_hub(name: str, subfolder: str, options: dict[str, Any]) -> Repository:
             f"{name} is neither a folder nor a model on the hub. Check the name; if the model is "
             f"private, {_SIGN_IN}."
         ) from error
-    except hub_errors.HfHubHTTPError:
-        info = None  # It is busy, or a mirror of files alone. Downloads retry by themselves.
+    except hub_errors.HfHubHTTPError as error:
+        # It is busy, or a mirror of files alone. Downloads retry by themselves, which takes long.
+        offline = can_go_on and error.response.status_code in (429, 500, 502, 503, 504)
     # The hub's HTTP client has errors of its own, with no base in common with these.
     except Exception as error:
         offline, reason = True, f"the hub did not answer ({one_line(error)})"
