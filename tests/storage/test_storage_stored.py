@@ -184,10 +184,10 @@ def test_a_file_cut_short_is_refused_when_opened(path, size):
 
 def test_a_newer_version_asks_for_an_upgrade_whatever_else_changed(path):
     header, data = split(path.read_bytes())
-    header["__metadata__"]["torch_tiers.version"] = "3"
+    header["__metadata__"]["torch_tiers.version"] = "99"
     header["odd"]["dtype"] = "FUTURE"
     path.write_bytes(sealed(header, data))
-    with pytest.raises(StorageError, match=r"weights\.safetensors has format version 3.*Upgrade"):
+    with pytest.raises(StorageError, match=r"weights\.safetensors has format version 99.*Upgrade"):
         StoredFile(path)
 
 
@@ -236,7 +236,7 @@ def test_a_disk_that_fills_midway_leaves_the_earlier_file_alone(path, monkeypatc
 def test_a_limit_on_file_size_leaves_no_file_and_no_descriptor(path, monkeypatch, can_reserve):
     before = listing(path.parent)
     if not can_reserve:
-        monkeypatch.setattr("torch_tiers.storage.direct.fallocate", failing(errno.EOPNOTSUPP))
+        monkeypatch.setattr("torch_tiers._base.system.linux.fallocate", failing(errno.EOPNOTSUPP))
     with pytest.raises(StorageError, match="File too large"), file_size_limit(3 * MiB + 1):
         overwrite(path)
     assert listing(path.parent) == before

@@ -227,6 +227,14 @@ def causal_loss_function() -> Callable[..., torch.Tensor]:
 
 
 @_checked
+def decodes_by_backend(tokenizer: Any) -> bool:
+    """Whether its `decode` is that of its `backend_tokenizer`, but for cleaning up spaces."""
+    from transformers import PreTrainedTokenizerFast as plain
+
+    kind = type(tokenizer)
+    return issubclass(kind, plain) and (kind.decode, kind._decode) == (plain.decode, plain._decode)
+
+
 def has_causal_loss(model: Any) -> bool:
     """Whether `model.loss_function` is the usual one. Reading that would log a warning."""
     from transformers.loss.loss_utils import LOSS_MAPPING
@@ -271,6 +279,13 @@ def experts_implementation(config: Any) -> Any:
 
 def set_experts_implementation(config: Any, name: Any) -> None:
     config._experts_implementation = name
+
+
+def mask_functions() -> tuple[Any, Callable[..., Any]]:
+    """The registry of the functions that make masks, and the one that it has for sdpa."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
+
+    return ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 
 
 def collects_inner_outputs() -> bool:
