@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import sys
 
 import pytest
 import torch
@@ -22,6 +23,14 @@ def test_a_program_matches_torch(native_kernel):
         case.assert_result(case.out)
 
 
+def handle_of(file):
+    if sys.platform != "win32":
+        return file.fileno()
+    import msvcrt
+
+    return msvcrt.get_osfhandle(file.fileno())
+
+
 class OnDisk:
     """A case's matrices in a file, in chunks of 16 rows or of one. Every third is in memory."""
 
@@ -33,7 +42,7 @@ class OnDisk:
             chunks = (Chunk * (data.nbytes // size))()
             for index, chunk in enumerate(chunks):
                 chunk.start, chunk.nbytes = index * size, size
-                chunk.descriptor, chunk.offset = file.fileno(), file.tell() + chunk.start
+                chunk.descriptor, chunk.offset = handle_of(file), file.tell() + chunk.start
                 chunk.data = (data.data_ptr() + chunk.start) * (index % 3 == 1)
             file.write(data.view(-1).view(torch.uint8).numpy().tobytes())
             self.headers[number] = Chunks(chunks, len(chunks))

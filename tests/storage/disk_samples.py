@@ -2,26 +2,28 @@
 
 import ctypes
 import errno
-import fcntl
 import json
 import mmap
 import os
 import random
-import resource
 import signal
 import sys
 import traceback
 import zlib
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from torch_tiers._base.system import system
 from torch_tiers.storage import StoredWriter
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="looks at Linux's own books")
+
+with closing(system.open(Path(__file__))) as file:
+    SystemFile = type(file)
 
 
 def noise(nbytes, seed=0):
@@ -82,7 +84,7 @@ def flip(path, offset, bit=0):
 def listing(folder):
     """Everything under a folder, hidden or not, with the contents of the files."""
     return {
-        str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
+        path.relative_to(folder).as_posix(): path.read_bytes() if path.is_file() else None
         for path in folder.rglob("*")
     }
 
@@ -96,6 +98,10 @@ def failing(code):
 
 def refuse_direct(monkeypatch, when):
     """Acts as a file system that refuses O_DIRECT: the `"flag"` itself, or each `"transfer"`."""
+    if sys.platform == "win32":
+        return refuse_unbuffered(monkeypatch, when)
+    import fcntl
+
     real_fcntl = fcntl.fcntl
 
     def no_flag(descriptor, command, flags=0):
@@ -118,8 +124,26 @@ def refuse_direct(monkeypatch, when):
         monkeypatch.setattr(os, "pwrite", no_transfer(os.pwrite))
 
 
+def refuse_unbuffered(monkeypatch, when):
+    from torch_tiers._base.system import windows
+
+    def no_flag(path, access, creation, flags, real=windows._open):
+        if flags & windows._NO_BUFFERING:
+            raise ctypes.WinError(87)
+        return real(path, access, creation, flags)
+
+    def no_transfer(file, *args, real=SystemFile._call):
+        return (failing(errno.ENOTSUP) if file.direct else real)(file, *args)
+
+    if when == "flag":
+        monkeypatch.setattr(windows, "_open", no_flag)
+    elif when == "transfer":
+        monkeypatch.setattr(SystemFile, "_call", no_transfer)
+
+
 @contextmanager
 def file_size_limit(nbytes):
+    resource = pytest.importorskip("resource", reason="Windows has no limit on a file's size")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
     try:
@@ -160,6 +184,8 @@ class Child:
     """Runs `work(pause)` in a forked process. `pause()` waits there until `resume` or `kill`."""
 
     def __init__(self, work):
+        if not hasattr(os, "fork"):
+            pytest.skip("Windows has no fork")
         self._paused, announce = os.pipe()
         wait, self._resume = os.pipe()
         self.pid = os.fork()

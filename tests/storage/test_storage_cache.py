@@ -131,5 +131,6 @@ def test_clearing_removes_only_our_own_matching_files(tmp_path):
     assert [entry.path for entry in clear_entries(tmp_path, "org/small")] == [small]
     assert [entry.path for entry in clear_entries(tmp_path, "org/L*e")] == [large]
     assert [entry.path for entry in clear_entries(tmp_path)] == [cut]
+    assert list_entries(tmp_path) == [] and whole(running) == b"org/Small"
+    del running  # Under Wine its file has a name until then.
     assert listing(tmp_path) == users
-    assert whole(running) == b"org/Small"

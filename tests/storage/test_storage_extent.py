@@ -12,6 +12,7 @@ import pytest
 import torch
 from disk_samples import (
     Child,
+    SystemFile,
     cached_bytes,
     failing,
     linux_only,
@@ -30,6 +31,7 @@ from torch_tiers.storage import READ_SLACK_BYTES, DiskFile, Scratch, StoredFile,
 
 MiB = 2**20
 DATA = noise(300_001)
+FIFO = [os.mkfifo] if hasattr(os, "mkfifo") else []
 
 
 @pytest.fixture
@@ -180,9 +182,9 @@ def test_an_extent_outlives_its_name_and_closes_the_file_when_it_dies(path):
 
 
 def test_short_transfers_are_continued(tmp_path, monkeypatch):
-    preadv, pwrite = os.preadv, os.pwrite
-    monkeypatch.setattr(os, "preadv", lambda fd, views, at: preadv(fd, [views[0][:1000]], at))
-    monkeypatch.setattr(os, "pwrite", lambda fd, view, at: pwrite(fd, view[:1000], at))
+    read, write = SystemFile.read_at, SystemFile.write_at
+    monkeypatch.setattr(SystemFile, "read_at", lambda file, at, view: read(file, at, view[:1000]))
+    monkeypatch.setattr(SystemFile, "write_at", lambda file, at, view: write(file, at, view[:1000]))
     assert whole(StoredFile(store(tmp_path / "f", {"a": DATA})).tensors["a"].extent) == DATA
 
 
@@ -195,12 +197,12 @@ def test_a_file_cut_short_while_open_is_an_error(path, size, system):
 
 
 def test_a_failing_disk_is_an_error_that_names_the_file(path, monkeypatch):
-    monkeypatch.setattr(os, "preadv", failing(errno.EIO))
+    monkeypatch.setattr(SystemFile, "read_at", failing(errno.EIO))
     with pytest.raises(StorageError, match=r"data\.bin: Input/output error"):
         whole(DiskFile(path).extent(0, 10))
 
 
-@pytest.mark.parametrize("make", [lambda path: None, Path.mkdir, os.mkfifo])
+@pytest.mark.parametrize("make", [lambda path: None, Path.mkdir, *FIFO])
 def test_what_is_not_a_file_is_refused_at_once(tmp_path, make):
     make(tmp_path / "thing")
     with pytest.raises(StorageError, match="thing"):

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 import shutil
 
 import pytest
@@ -63,6 +62,7 @@ def test_a_file_of_rows_may_grow(tmp_path):
 
 @pytest.mark.parametrize("suffix", ["safetensors", "bin"])
 def test_more_shards_than_descriptors_are_read(tmp_path, suffix):
+    resource = pytest.importorskip("resource", reason="Windows has no ulimit")
     paths = [tmp_path / f"{index}.{suffix}" for index in range(170)]
     save = torch.save if suffix == "bin" else save_file
     for index, path in enumerate(paths):

@@ -1,5 +1,4 @@
 import errno
-import os
 import random
 import shutil
 import tempfile
@@ -19,6 +18,7 @@ from disk_samples import (
     whole,
 )
 
+from torch_tiers._base.system import system
 from torch_tiers.errors import BudgetError, StorageError, TiersWarning
 from torch_tiers.storage import Scratch, check_folder
 
@@ -189,7 +189,8 @@ def test_forks_amid_busy_threads_neither_hang_nor_leak_descriptors(tmp_path):
 
 
 def test_a_folder_is_created_with_its_parents_under_home(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
     assert check_folder("~/a b/é", MiB) == tmp_path / "a b" / "é"
     assert listing(tmp_path) == {"a b": None, "a b/é": None}
 
@@ -202,7 +203,7 @@ def test_a_file_in_the_way_of_a_folder_is_named(tmp_path, name):
 
 
 def test_a_read_only_folder_is_a_clear_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "open", failing(errno.EROFS))
+    monkeypatch.setattr(system, "unnamed", failing(errno.EROFS))
     with pytest.raises(StorageError, match=r"Cannot write to .*Read-only file system\. Choose"):
         Scratch(tmp_path).allocate(1)
 

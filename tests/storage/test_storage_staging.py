@@ -173,6 +173,7 @@ def test_a_linked_target_is_followed_and_a_linked_file_is_replaced(target, tmp_p
 
 
 def test_a_file_system_without_locks_still_saves(target, monkeypatch):
+    pytest.importorskip("fcntl", reason="every file system of Windows has locks")
     monkeypatch.setattr("fcntl.flock", failing(errno.ENOLCK))
     save(target, midway=lambda: save(target, content=b"inner"))
     assert listing(target) == {**SAVED, "notes": b"old"}

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from disk_samples import (
     Child,
+    SystemFile,
     added_peak_bytes,
     declared,
     failing,
@@ -125,8 +126,8 @@ def test_a_partial_read_checks_its_whole_segment_and_fails_until_it_is_mended(tm
 
 def test_a_segment_is_read_in_full_only_once(path, monkeypatch):
     extent = StoredFile(path).tensors["long"].extent
-    counts, preadv = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])
+    counts, read = [], SystemFile.read_at
+    monkeypatch.setattr(SystemFile, "read_at", lambda *a: counts.append(read(*a)) or counts[-1])
     extent.read(MiB, MiB + 10)
     assert SEGMENT <= sum(counts) <= SEGMENT + 8192
     counts.clear()
@@ -220,11 +221,11 @@ def test_too_little_space_is_found_before_anything_is_made(tmp_path):
     assert listing(tmp_path) == {}
 
 
-@pytest.mark.parametrize("call", ["pwrite", "ftruncate", "fsync"])
+@pytest.mark.parametrize("call", ["write_at", "truncate", "sync"])
 def test_a_disk_that_fills_midway_leaves_the_earlier_file_alone(path, monkeypatch, call):
     before = listing(path.parent)
     with pytest.raises(StorageError, match=r"weights\.safetensors: No space.*Free some"):
-        overwrite(path, lambda: monkeypatch.setattr(os, call, failing(errno.ENOSPC)))
+        overwrite(path, lambda: monkeypatch.setattr(SystemFile, call, failing(errno.ENOSPC)))
     assert listing(path.parent) == before
     monkeypatch.undo()
     overwrite(path)
@@ -278,7 +279,7 @@ def test_a_forked_child_that_unwinds_leaves_the_parents_temporary_alone(tmp_path
 def test_a_writer_that_failed_cannot_commit(tmp_path, monkeypatch):
     with StoredWriter(tmp_path / "f", {"a": (torch.uint8, (MiB,))}, 2) as writer:
         with monkeypatch.context() as patch, pytest.raises(StorageError):
-            patch.setattr(os, "pwrite", failing(errno.EIO))
+            patch.setattr(SystemFile, "write_at", failing(errno.EIO))
             writer.write(tensor_of(bytes(MiB)))
         with pytest.raises(ValueError, match="has failed"):
             writer.commit({})

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.system import system
 from torch_tiers.hardware.sysfiles import LIVE_ROOT, exists, read_text
 
 _IN_RAM = frozenset({"tmpfs", "ramfs", "devtmpfs"})
@@ -49,7 +50,7 @@ def describe_folder(path: PathLike) -> Folder:
     except OSError:
         free_bytes = None
     mounts = read_mounts(LIVE_ROOT)
-    file_system = _mounted_type(existing, mounts) if mounts else _partition_type(existing)
+    file_system = _mounted_type(existing, mounts) if mounts else system.file_system(existing)
     return Folder(as_path(path), file_system, free_bytes, file_system in _IN_RAM)
 
 
@@ -85,14 +86,3 @@ def _mounted_type(path: Path, mounts: list[Mount]) -> str | None:
     candidates = [mount for mount in above if mount.device == device] or above
     deepest = max(reversed(candidates), key=lambda mount: len(mount.point), default=None)
     return deepest.file_system if deepest else None
-
-
-def _partition_type(path: Path) -> str | None:
-    import psutil
-
-    try:
-        above = [p for p in psutil.disk_partitions(all=True) if path.is_relative_to(p.mountpoint)]
-    except OSError:
-        return None
-    deepest = max(above, key=lambda partition: len(partition.mountpoint), default=None)
-    return deepest.fstype or None if deepest else None

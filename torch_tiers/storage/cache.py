@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_tiers._base.paths import PathLike, as_path
+from torch_tiers._base.system import system
 from torch_tiers.errors import StorageError
 from torch_tiers.storage.failures import failing_to
 from torch_tiers.storage.free_space import prepare_folder
@@ -102,7 +103,7 @@ def clear_entries(folder: PathLike, matching: str | None = None) -> list[Listed]
         paths |= {path for path in as_path(folder).glob("*.json") if _RESULTS.fullmatch(path.name)}
     for path in paths:
         with failing_to("remove", path):
-            path.unlink(missing_ok=True)
+            system.remove(path)
     sweep(as_path(folder))
     return removed
 

@@ -142,6 +142,10 @@ class System(ABC):
         """Renames a file over another. Whoever has that one open reads on in it."""
 
     @abstractmethod
+    def remove(self, path: Path) -> None:
+        """Frees the name of a file, if there is one. Whoever has it open reads on."""
+
+    @abstractmethod
     def sync_file(self, path: Path) -> None:
         """Makes a closed file durable."""
 
@@ -160,6 +164,10 @@ class System(ABC):
     @abstractmethod
     def is_shared(self, status: os.stat_result) -> bool:
         """Whether other users are known to be able to write to the file."""
+
+    @abstractmethod
+    def file_system(self, path: Path) -> str | None:
+        """The type of the one that holds `path`, if known. Linux's own table is asked first."""
 
     @abstractmethod
     def descriptor_limit(self) -> int:

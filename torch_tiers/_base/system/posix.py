@@ -102,6 +102,9 @@ class Posix(System):
     def replace(self, source: Path, target: Path) -> None:
         source.replace(target)
 
+    def remove(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+
     def sync_file(self, path: Path) -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())
@@ -126,6 +129,17 @@ class Posix(System):
 
     def is_shared(self, status: os.stat_result) -> bool:
         return bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+
+    def file_system(self, path: Path) -> str | None:
+        import psutil
+
+        try:
+            partitions = psutil.disk_partitions(all=True)
+        except OSError:
+            return None
+        above = [each for each in partitions if path.is_relative_to(each.mountpoint)]
+        deepest = max(above, key=lambda each: len(each.mountpoint), default=None)
+        return deepest.fstype or None if deepest else None
 
     def descriptor_limit(self) -> int:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)

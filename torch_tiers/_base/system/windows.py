@@ -70,6 +70,8 @@ _create_event = _function("CreateEventW", _P, _P, c_int, c_int, _P)
 _overlapped_result = _function("GetOverlappedResult", c_int, _P, _P, _P, c_int)
 _get_information = _function("GetFileInformationByHandleEx", c_int, _P, c_int, _P, _DWORD)
 _set_information = _function("SetFileInformationByHandle", c_int, _P, c_int, _P, _DWORD)
+_volume_root = _function("GetVolumePathNameW", c_int, c_wchar_p, _P, _DWORD)
+_volume_information = _function("GetVolumeInformationW", c_int, _P, _P, _DWORD, *[_P] * 4, _DWORD)
 _virtual_alloc = _function("VirtualAlloc", _P, _P, c_size_t, _DWORD, _DWORD)
 _virtual_free = _function("VirtualFree", c_int, _P, c_size_t, _DWORD)
 _process_memory = _function("K32GetProcessMemoryInfo", c_int, _P, _P, _DWORD)
@@ -265,6 +267,11 @@ class Windows(System):
             time.sleep(delay_s)
         _replace(source, target)
 
+    def remove(self, path: Path) -> None:
+        # Except on NTFS, a file that is deleted keeps its name for as long as it is open.
+        with suppress(FileNotFoundError):
+            path.rename(_unused_name(path.parent, "replaced")).unlink()
+
     def sync_file(self, path: Path) -> None:
         with path.open("rb+") as file:
             os.fsync(file.fileno())
@@ -280,6 +287,14 @@ class Windows(System):
 
     def is_shared(self, status: os.stat_result) -> bool:
         return False
+
+    def file_system(self, path: Path) -> str | None:
+        # psutil would ask every drive, and wait for one whose network is gone.
+        root, name = (ctypes.create_unicode_buffer(len(str(path)) + 64) for _ in range(2))
+        is_known = _volume_root(str(path), root, len(root)) and _volume_information(
+            root, None, 0, None, None, None, name, len(name)
+        )
+        return name.value if is_known else None
 
     def descriptor_limit(self) -> int:
         return 8192  # The C library's table.
@@ -369,7 +384,7 @@ def _replace_in_two_steps(source: Path, target: Path) -> None:
 
 
 def _address(blocks: memoryview) -> int:
-    return np.frombuffer(blocks, np.uint8).ctypes.data
+    return np.frombuffer(blocks, np.uint8).__array_interface__["data"][0]
 
 
 def _counters() -> Any:
