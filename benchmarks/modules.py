@@ -1,9 +1,10 @@
 """Models that are no decoders, in `int8`, beside float32 and torch's `quantize_dynamic`.
 
-    OMP_PROC_BIND=true python benchmarks/modules.py [--rows bert vit] [--rounds 9]
+    OMP_PROC_BIND=true python benchmarks/modules.py [--rows bert vit] [--rounds 9] [--unfused]
 
 The three take turns in one process. A time is the median of its rounds, and an error is the L2
-distance from the float32 output, relative to that. The UNet needs diffusers.
+distance from the float32 output, relative to that. The UNet needs diffusers. `--unfused`
+leaves out `tt.optimize`, which `from_pretrained` applies and `quantize` does not.
 """
 
 import argparse
@@ -95,17 +96,18 @@ ROWS = {
 }
 
 
-def sides_of(plain, peer):
-    sides = {FLOATS: plain.eval(), "ours": tt.optimize(tt.quantize(copy.deepcopy(plain), "int8"))}
+def sides_of(plain, peer, unfused=False):
+    ours = tt.quantize(copy.deepcopy(plain.eval()), "int8")
+    sides = {FLOATS: plain, "ours": ours if unfused else tt.optimize(ours)}
     if peer == DYNAMIC:
         with warnings.catch_warnings(action="ignore"):  # It is deprecated.
             sides[peer] = torch.ao.quantization.quantize_dynamic(plain, {nn.Linear}, torch.qint8)
     return sides
 
 
-def measure(label, make, peer, least, rounds):
+def measure(label, make, peer, least, rounds, unfused):
     plain, run = make()
-    sides = sides_of(plain, peer)
+    sides = sides_of(plain, peer, unfused)
     outputs = {name: run(model) for name, model in sides.items()}
     times = {name: [] for name in ("ours", peer)}
     for _ in range(rounds):
@@ -128,11 +130,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--unfused", action="store_true")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     tt.detect().tune()
-    rows = [row for name in arguments.rows for row in measure(*ROWS[name], arguments.rounds)]
+    options = arguments.rounds, arguments.unfused
+    rows = [row for name in arguments.rows for row in measure(*ROWS[name], *options)]
     show(rows, arguments.json)
 
 

@@ -174,7 +174,7 @@ def test_a_pickles_code_never_runs(tmp_path):
             return (tmp_path / "ran").touch, ()
 
     torch.save({"weight": Touching()}, tmp_path / "a.pt", pickle_protocol=pickle.HIGHEST_PROTOCOL)
-    with pytest.raises(tt.StorageError, match="never run"):
+    with pytest.raises(tt.StorageError, match=r"never run.*save its state dict"):
         tt.load(hollow(), tmp_path / "a.pt")
     assert not (tmp_path / "ran").exists()
 
@@ -198,6 +198,31 @@ _PEAKS = """
     ways = ("a.safetensors", None), ("a.pt", None), ("a.pt", "int8")
     print(json.dumps([forked_peaks.in_child(work, *way) for way in ways]))
 """
+
+
+_SMALL_PEAK = """
+    import json, torch, forked_peaks
+    import torch_tiers as tt
+    from torch import nn
+
+    tt.offload(nn.Linear(64, 64), ram="1GiB")(torch.ones(64))
+    with torch.device("meta"):
+        layers = nn.Embedding(30000, 384), nn.Linear(384, 1536), nn.Linear(1536, 384)
+
+    def work():
+        tt.load(nn.Sequential(*layers), sys.argv[1], format="int8", ram="24MiB")
+
+    print(json.dumps(forked_peaks.in_child(work)))
+"""
+
+
+@pytest.mark.slow
+def test_a_conversion_holds_a_budget_of_a_few_tiles(tmp_path):
+    net = nn.Sequential(nn.Embedding(30000, 384), nn.Linear(384, 1536), nn.Linear(1536, 384))
+    save_file(net.state_dict(), tmp_path / "a.safetensors")
+    result = json.loads(run_python(_SMALL_PEAK, tmp_path / "a.safetensors"))
+    assert "error" not in result
+    assert result["peak"] <= 24 * 2**20
 
 
 @pytest.mark.slow

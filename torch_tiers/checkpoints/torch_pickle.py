@@ -47,6 +47,10 @@ _Places = dict[str, tuple[int, int]]
 """For each storage's key, its offset in the file and its size, in bytes."""
 
 
+class _HoldsCode(ValueError):
+    """The file is whole, but names a class or function that is no part of a tensor."""
+
+
 class _Storage(NamedTuple):
     key: str
     dtype: torch.dtype
@@ -87,7 +91,7 @@ class _Unpickler(pickle.Unpickler):
             return lambda rebuild, _type, args, _state: rebuild(*args)
         if (module, name) in (("torch", "Tensor"), ("torch.nn.parameter", "Parameter")):
             return None
-        raise ValueError(f"it asks to run {module}.{name}, and pickled code is never run")
+        raise _HoldsCode(" ".join(f"{module}.{name}".split())[:200])
 
     def persistent_load(self, saved: Any) -> _Storage:
         kind, dtype, key, _device, _count, *view = saved
@@ -220,6 +224,12 @@ def read_pickled(path: Path) -> dict[str, dict[str, Stored]]:
         }
     except StorageError:
         raise
+    except _HoldsCode as code:
+        raise StorageError(
+            f"{path} cannot be read as a PyTorch checkpoint: it asks to run {code}, and pickled "
+            "code is never run. If you trust the file, open it with torch.load(path, "
+            "weights_only=False), and save its state dict alone."
+        ) from None
     # A damaged pickle or archive can raise nearly anything.
     except Exception as error:
         reason = " ".join(str(error).split())[:200]

@@ -19,10 +19,12 @@ from torch_tiers.engine.drafting import HEAD_NOTE
 from torch_tiers.errors import FormatError
 from torch_tiers.loading import cache_entries
 from torch_tiers.loading.format_choice import FormatChoice
-from torch_tiers.loading.load_plan import LoadPlan
+from torch_tiers.loading.load_plan import PROCESS_OVERHEAD_BYTES, LoadPlan
 from torch_tiers.loading.options import LoadOptions
 from torch_tiers.loading.placement import place
 from torch_tiers.loading.source import LoadSource
+from torch_tiers.memory.caches import empty_cache
+from torch_tiers.memory.heap import trim_heap
 from torch_tiers.tiers.plan.budget import Budget
 from torch_tiers.tiers.plan.forecast import Plan
 from torch_tiers.tiers.runtime.meter import Meter
@@ -111,6 +113,11 @@ def check_budget(source: LoadSource) -> LoadPlan:
     return plan
 
 
+def _free_idle_memory() -> None:
+    empty_cache()
+    trim_heap()
+
+
 def _convert(source: LoadSource, choice: FormatChoice) -> cache_entries.Cached:
     """The weights that are rounded plainly, a tile at a time, unless an earlier load has."""
     contents = choice.file_contents(source.name, source.uncached(choice) | choice.converted.keys())
@@ -118,7 +125,14 @@ def _convert(source: LoadSource, choice: FormatChoice) -> cache_entries.Cached:
     def write(path: Path) -> None:
         title = f"Converting to {choice.format or 'tiers'}"
         with progress_bar(title, contents.data_bytes, source.options.progress) as advance:
-            contents.write(path, advance)
+
+            def after_tile(nbytes: int) -> None:
+                advance(nbytes)
+                if source.budget.ram_bytes < PROCESS_OVERHEAD_BYTES:
+                    _free_idle_memory()  # That of a few tiles would fill such a budget.
+
+            contents.write(path, after_tile)
+        _free_idle_memory()  # Or the weights would be placed on top of it.
 
     layouts = {name: layout for name, layout in choice.layouts.items() if name in contents.tensors}
     # Two calibrated mixes may leave the same weights over, and each is remembered by its own entry.
