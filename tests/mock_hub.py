@@ -21,7 +21,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         path, folder = self.path.partition("?")[0], self.server.folder
         self.server.requests.append(path)
-        if "us/model" not in path and "us/gated" not in path:
+        if self.server.is_silent:
+            self.server.is_over.wait()
+        elif "us/model" not in path and "us/gated" not in path:
             self.reply(404, code="RepoNotFound")
         elif path.endswith("/revision/nowhere"):
             self.reply(404, code="RevisionNotFound")
@@ -64,6 +66,7 @@ def serving(folder, cache, monkeypatch):
     server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
     server.requests, server.api_faults = [], iter(())
     server.folder, server.takes_ranges = folder, True
+    server.is_silent, server.is_over = False, threading.Event()
     address = f"http://127.0.0.1:{server.server_port}"
     template = address + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
@@ -79,5 +82,6 @@ def serving(folder, cache, monkeypatch):
     try:
         yield server
     finally:
+        server.is_over.set()
         server.shutdown()
         server.server_close()

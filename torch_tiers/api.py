@@ -100,7 +100,7 @@ def from_pretrained(
         model = tt.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", format="q4", ram="512MiB")
     """
     options = _load_options(locals())
-    require_transformers("from_pretrained")
+    _import_loader("from_pretrained")
     model = loader.load(functools.partial(_open, source), options)
     return model if transformers_private.is_model(model) else _adapted(model)
 
@@ -153,7 +153,7 @@ def plan(
     """
     if not isinstance(module_of(source_or_module), nn.Module):
         options = _load_options(locals())
-        require_transformers("Planning from a name")
+        _import_loader("Planning from a name")
         budget = options.limits.resolve(described=True)
         return loader.preview(_open(source_or_module, options, budget))
     if bits is not None:
@@ -378,6 +378,12 @@ def evaluate(
 def require_transformers(what: str) -> None:
     if "transformers" not in sys.modules and importlib.util.find_spec("transformers") is None:
         raise TiersError(f'{what} needs transformers. Run: pip install "torch-tiers[hf]"')
+
+
+def _import_loader(what: str) -> None:
+    """Ahead of the budget, since what transformers takes is not free for a model."""
+    require_transformers(what)
+    importlib.import_module("torch_tiers.integrations.huggingface.loader")
 
 
 def _quantize_calibrated(module: nn.Module, format: Formats, skip: Skip, calibration: Any) -> None:

@@ -8,6 +8,7 @@ import pytest
 from made_up_machine import V1_NO_LIMIT, V2_MOUNT, GiB, machine, v1_mount
 
 from torch_tiers.hardware import detect, read_memory, resident_bytes
+from torch_tiers.tiers.machine import BudgetOptions
 
 MiB = 1 << 20
 V2 = "sys/fs/cgroup"
@@ -188,3 +189,25 @@ def test_the_peak_outlasts_a_release_and_is_not_inherited_over_exec():
     )
     above = int(subprocess.check_output([sys.executable, "-c", launch]))
     assert 48 * MiB < above < 128 * MiB
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("kind", "field", "source"), [("AS", "vms", "ulimit -v"), ("DATA", "data", "ulimit -d")]
+)
+def test_the_default_budget_can_be_had_under_a_ulimit(kind, field, source):
+    import resource
+
+    kind = getattr(resource, f"RLIMIT_{kind}")
+    before, room_bytes = resource.getrlimit(kind), read_memory().available_bytes // 2
+    limit_bytes = getattr(psutil.Process().memory_info(), field) + room_bytes
+    resource.setrlimit(kind, (limit_bytes, before[1]))
+    try:
+        budget, found = BudgetOptions(gpu=0).resolve(), read_memory()
+        mmap.mmap(-1, max(budget.ram_bytes, 1), flags=mmap.MAP_PRIVATE).close()
+    finally:
+        resource.setrlimit(kind, before)
+    assert budget.ram_bytes < room_bytes
+    if limit_bytes < read_memory().limit_bytes:
+        assert (found.limit_bytes, found.source) == (limit_bytes, source)
+        assert source in budget.spelled["ram"]

@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     is_typed = prompt is None and sys.stdin.isatty()
     texts: Iterable[str] = [prompt] if prompt is not None else [] if is_typed else _piped_lines()
     keywords = options.model_options(arguments)
-    ram_bytes = loading.ram_budget_bytes(keywords)
+    loading.ram_budget_bytes(keywords)  # A bad size is refused before the imports.
     traits = options.traits_of(arguments)
     template = loading.chat_template(traits, needs_pictures=bool(arguments.image))
     talk, limit = _conversation(arguments, template, traits), loading.context_limit(arguments)
@@ -88,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
             complain("error", _advised(error, limit))
             continue
         printer.end_thought()
-        _summarise(answer, loaded.memory(ram_bytes), arguments)
+        _summarise(answer, loaded.memory(), arguments)
 
 
 def _conversation(

@@ -53,6 +53,7 @@ class MemoryUse:
 class Loaded:
     model: Any
     before_bytes: int
+    ram_budget_bytes: int
 
     def scheduler(self, batch: int) -> Scheduler:
         """It keeps the prefixes of finished sequences."""
@@ -71,12 +72,9 @@ class Loaded:
         own = 1.0 if config.temperature is None else config.temperature
         return Sampling(own if config.do_sample else 0.0).updated(arguments)
 
-    def peak_bytes(self) -> int:
-        return self.memory(0).peak_bytes
-
-    def memory(self, ram_budget_bytes: int) -> MemoryUse:
+    def memory(self) -> MemoryUse:
         peak_bytes = hardware.peak_resident_bytes()
-        return MemoryUse(peak_bytes - self.before_bytes, ram_budget_bytes, peak_bytes)
+        return MemoryUse(peak_bytes - self.before_bytes, self.ram_budget_bytes, peak_bytes)
 
 
 def ram_budget_bytes(keywords: dict[str, Any]) -> int:
@@ -155,11 +153,11 @@ def load(arguments: argparse.Namespace, traits: Traits, keywords: dict[str, Any]
         api.plan(arguments.model, **keywords)
     if traits.adapter is not None and importlib.util.find_spec("peft") is not None:
         importlib.import_module("peft")
-    before_bytes = hardware.restart_peak()
+    ram_bytes, before_bytes = ram_budget_bytes(keywords), hardware.restart_peak()
     model = _load_model(arguments, keywords)
     if model.can_generate():
         model.generation_config.eos_token_id = ends or None
-    return Loaded(model, before_bytes)
+    return Loaded(model, before_bytes, ram_bytes)
 
 
 def _load_model(arguments: argparse.Namespace, keywords: dict[str, Any]) -> Any:

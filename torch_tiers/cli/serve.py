@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import importlib.util
 import json
 import os
@@ -14,7 +13,7 @@ import socket
 from typing import TYPE_CHECKING, Any
 
 from torch_tiers import hardware
-from torch_tiers._base.units import MiB, format_size
+from torch_tiers._base.units import MiB
 from torch_tiers.cli import loading, options
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.parser import API_KEY_VARIABLE
@@ -34,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise TiersError('serve needs its extra. Run: pip install "torch-tiers[serve]"')
     keys, origins = _api_keys(arguments), [*map(_origin, arguments.cors)]
     keywords = options.model_options(arguments)
-    ram_bytes = loading.ram_budget_bytes(keywords)
+    loading.ram_budget_bytes(keywords)  # A bad size is refused before the imports.
     options.start_transformers(arguments)
     from torch_tiers.serving.guard import Access
     from torch_tiers.serving.listener import is_local, serve, url_of
@@ -43,26 +42,23 @@ def run(arguments: argparse.Namespace) -> None:
         url = url_of(listener)
         if not keys and not is_local(listener):
             complain("warning", f"Anyone who can reach {url} can use it. Set --api-key.")
-        loaded, service = _load(arguments, keywords | {"batch": arguments.batch}, ram_bytes)
-        name, context = service.name, service.worker.context
+        loaded, service = _load(arguments, keywords | {"batch": arguments.batch})
+        name, context, memory = service.name, service.worker.context, loaded.memory()
         with deferred_interrupt(signal.SIGTERM) as stop:
             _say(
-                f"Serving {name} at {url}, {arguments.batch} at a time in {context} tokens each. "
-                "Ctrl-C stops.",
-                {"url": url, "model": name, "batch": arguments.batch, "context": context},
+                f"Serving {name} at {url}, {arguments.batch} at a time in {context} tokens each; "
+                f"{memory}. Ctrl-C stops.",
+                {"url": url, "model": name, "batch": arguments.batch, "context": context}
+                | vars(memory),
                 arguments,
             )
             serve(service, listener, _limits(arguments, service), Access(keys, origins), stop)
-    peak_bytes = loaded.peak_bytes()
-    _say(
-        f"Stopped; peak memory {format_size(peak_bytes)} of {format_size(ram_bytes)}",
-        {"peak_bytes": peak_bytes, "ram_budget_bytes": ram_bytes},
-        arguments,
-    )
+    memory = loaded.memory()
+    _say(f"Stopped; {memory}", vars(memory), arguments)
 
 
 def _load(
-    arguments: argparse.Namespace, keywords: dict[str, Any], ram_bytes: int
+    arguments: argparse.Namespace, keywords: dict[str, Any]
 ) -> tuple[loading.Loaded, Service]:
     from torch_tiers.cli.encoders import plan_encoders
     from torch_tiers.serving.service import Service, vocabulary_of
@@ -72,6 +68,7 @@ def _load(
     template = loading.chat_template(traits)
     # Like the tokenizers, this is no part of a model's budget.
     vocabulary = vocabulary_of(template.tokenizer, traits.end_tokens)
+    ram_bytes = loading.ram_budget_bytes(keywords)
     planned, keywords = plan_encoders(arguments, keywords, ram_bytes)
     context = loading.context_of(arguments, keywords)
     # They go first, so that a budget of "what is free" is what they leave.
@@ -79,7 +76,7 @@ def _load(
     encoders = {role: each.load(arguments) for role, each in planned.items()}
     taken_bytes = hardware.restart_peak() - before_bytes
     loaded = loading.load(arguments, traits, keywords | {"context": context})
-    loaded = dataclasses.replace(loaded, before_bytes=loaded.before_bytes - taken_bytes)
+    loaded = loading.Loaded(loaded.model, loaded.before_bytes - taken_bytes, ram_bytes)
     if loaded.model.config.is_encoder_decoder:
         name = type(loaded.model).__name__
         raise TiersError(f"{name} is an encoder-decoder, which is not served.")

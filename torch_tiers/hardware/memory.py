@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from torch_tiers._base.paths import PathLike, as_path
 from torch_tiers._base.system import system
 from torch_tiers._base.units import KiB
@@ -16,6 +18,7 @@ from torch_tiers.hardware.sysfiles import LIVE_ROOT, read_fields, read_number
 _NO_LIMIT = 1 << 62
 # Past `memory.high` a process is not killed, but it is throttled to a crawl.
 _LIMIT_FILES = {1: ("memory.limit_in_bytes",), 2: ("memory.max", "memory.high")}
+_READING_THREADS = 6
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Memory:
 
 
 def read_memory(root: PathLike = "/") -> Memory:
-    """The RAM that the machine and every cgroup above this process allow.
+    """The RAM that the machine, every cgroup above this process and its `ulimit` allow.
 
     File cache counts as available, since the kernel drops it before it refuses memory.
     """
@@ -39,6 +42,8 @@ def read_memory(root: PathLike = "/") -> Memory:
         machine = Memory(*system.memory_bytes(), "the operating system")
     if machine is not None:
         bounds.insert(0, machine)
+    if top == LIVE_ROOT:
+        bounds += _process_bounds()
     tightest = min(bounds, key=lambda bound: bound.limit_bytes)
     # A roomier ancestor can have less left than our own group, as siblings share it.
     available_bytes = min(bound.available_bytes for bound in bounds)
@@ -78,6 +83,12 @@ def _read_meminfo(root: Path) -> Memory | None:
     free = fields.get("MemFree", total) + _file_cache(fields, "Active(file)", "Inactive(file)")
     available = min(total, fields.get("MemAvailable", free))
     return Memory(total * KiB, available * KiB, "/proc/meminfo")
+
+
+def _process_bounds() -> Iterator[Memory]:
+    threads = torch.get_num_threads() + _READING_THREADS
+    for name, (limit_bytes, taken_bytes) in system.process_limits(threads).items():
+        yield Memory(limit_bytes, max(limit_bytes - taken_bytes, 0), name)
 
 
 def _cgroup_bounds(root: Path) -> Iterator[Memory]:

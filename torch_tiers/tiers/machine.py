@@ -73,6 +73,8 @@ class BudgetOptions:
             "gpu": _spelled("gpu", self.gpu, gpu_bytes),
             "disk": option("disk", self.disk),
         }
+        if self.ram is None and memory.source.startswith("ulimit"):
+            spelled["ram"] += f" under {memory.source}"
         policy = check_policy(self.policy, has_gpu=gpu_bytes > 0)
         is_free = self.ram is None
         budget = Budget(ram_bytes, gpu_bytes, disk_bytes, device, folder, policy, spelled, is_free)

@@ -11,6 +11,7 @@ from mock_hub import serving
 
 import torch_tiers as tt
 from torch_tiers.errors import FormatError, StorageError, TiersError
+from torch_tiers.integrations.huggingface.source import hub_wait
 from torch_tiers.integrations.huggingface.source.model_source import Source
 
 CONFIG = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4}
@@ -87,6 +88,35 @@ def test_a_busy_hub_or_a_mirror_of_files_alone_still_serves_the_model(hub, fault
     assert names(source.weight_files()) == ["model.safetensors"]
     assert list(source.side_files()) == ["config.json", "tokenizer.json"]
     assert Source.open("us/model", local_files_only=True).identity() == source.identity()
+
+
+def test_a_hub_that_hangs_is_asked_once_for_a_cached_model(hub, monkeypatch):
+    files = Source.open("us/model").weight_files()
+    monkeypatch.setattr(hub_wait, "WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(hub_wait, "_silent_until", {})
+    hub.is_silent = True  # Until the test is over.
+    asked, ask = [], huggingface_hub.HfApi.model_info
+    monkeypatch.setattr(
+        huggingface_hub.HfApi, "model_info", lambda *a, **k: asked.append(a) or ask(*a, **k)
+    )
+    for _ in range(2):
+        assert Source.open("us/model").weight_files() == files
+    assert len(asked) <= 1
+
+
+def test_a_busy_hub_is_not_asked_for_the_files_of_a_cached_model(hub):
+    files = Source.open("us/model").weight_files()
+    hub.api_faults, hub.requests[:] = iter([503]), []
+    assert Source.open("us/model").weight_files() == files and len(hub.requests) == 1
+
+
+def test_a_model_whose_weights_are_not_all_cached_waits_for_the_hub(hub, monkeypatch):
+    (hub.folder / "model.safetensors").unlink()
+    shards = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    index(make(hub.folder, *shards), *shards)
+    monkeypatch.setattr(hub_wait, "briefly", None)
+    Source.open("us/model").file(shards[0])
+    assert names(Source.open("us/model").weight_files()) == shards
 
 
 def test_the_hubs_refusals_are_explained(hub):

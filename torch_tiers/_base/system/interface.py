@@ -183,6 +183,13 @@ class System(ABC):
     def memory_bytes(self) -> tuple[int, int]:
         """The machine's RAM, and how much of it can be had now."""
 
+    def process_limits(self, threads: int) -> dict[str, tuple[int, int]]:
+        """By name, each limit on this process's own memory, and what of it is taken.
+
+        That includes what so many more threads would take without touching it.
+        """
+        return {}
+
     @abstractmethod
     def resident_parts(self) -> tuple[int, int]:
         """This process's resident memory, and the part that is mapped from files, if known."""

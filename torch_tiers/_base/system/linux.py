@@ -17,8 +17,13 @@ from typing import Any
 
 from torch_tiers._base.system.interface import HUGE_PAGE_BYTES, UNSUPPORTED
 from torch_tiers._base.system.posix import Posix, PosixFile
-from torch_tiers._base.units import KiB, round_up
+from torch_tiers._base.units import KiB, MiB, round_up
 
+# Each with its column of `statm`, and a thread's share: a stack, and addresses for a heap of glibc.
+_PROCESS_LIMITS = {
+    "ulimit -v": (resource.RLIMIT_AS, 0, (8 + 64) * MiB),
+    "ulimit -d": (resource.RLIMIT_DATA, 5, 8 * MiB),
+}
 _KEEP_SIZE_AND_PUNCH_HOLE = 0x01 | 0x02
 _MADV_WIPEONFORK = 18
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -87,6 +92,15 @@ class Linux(Posix):
         # This is asked where `/proc/meminfo` cannot be read, which psutil would read too.
         total, free = (os.sysconf(f"SC_{n}_PAGES") * mmap.PAGESIZE for n in ("PHYS", "AVPHYS"))
         return total, free
+
+    def process_limits(self, threads: int) -> dict[str, tuple[int, int]]:
+        found = {}
+        for name, (kind, column, thread_bytes) in _PROCESS_LIMITS.items():
+            if (limit_bytes := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                counts = _read_own("statm").split()
+                taken_bytes = int(counts[column]) * mmap.PAGESIZE if counts else 0
+                found[name] = limit_bytes, taken_bytes + threads * thread_bytes
+        return found
 
     def resident_parts(self) -> tuple[int, int]:
         if counts := _read_own("statm").split():
