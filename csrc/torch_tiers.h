@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define TT_ABI_VERSION 7
+#define TT_ABI_VERSION 8
 #if defined(_WIN32)
 #define TT_EXPORT __declspec(dllexport)
 #else

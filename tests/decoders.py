@@ -126,15 +126,46 @@ LARGE_FAMILIES = {
         | {"ssm_multipliers": [0.9, 0.8, 1.1, 1.2, 0.7], "lm_head_multiplier": 0.5},
     ),
 }
+INDEXER = {"index_n_heads": 16, "index_head_dim": 32, "index_topk": 70}
+GATED_STREAMS = DELTA_NET | {
+    **{"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 32},
+    **{"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32},
+    **{"indexer_budget": 68, "indexer_compress_ratio": 4},
+}
+# Those with sparse attention, of which the last two have several streams of hidden states.
+SPARSE_FAMILIES = {
+    "deepseek v3.2": ("deepseek_v32", DEEPSEEK | INDEXER),
+    "glm-5": (
+        "glm_moe_dsa",
+        DEEPSEEK | INDEXER | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+    ),
+    "qwen4": ("qwen4_text", GATED_STREAMS),
+    "glm-5 next": (
+        "glm5_next_text",
+        GROUPED
+        | LATENT
+        | KIMI
+        | INDEXER
+        | {"qk_rope_head_dim": 0, "head_dim": 0, "index_topk": 68, "index_kpool": 4}
+        | {"num_hidden_layers": 3, "mlp_layer_types": ["dense", "sparse", "dense"]}
+        | {"layer_types": ["linear_attention", *["indexed_attention"] * 2]}
+        | {"indexer_types": ["full", "full", "shared"]},
+    ),
+}
 NOT_AUTOMATIC = {"mistral4": "Mistral4ForCausalLM"}
 
 
 def floats(family="llama", **overrides):
-    model_type, settings = (FAMILIES | LARGE_FAMILIES).get(family, (family, {}))
+    model_type, settings = (FAMILIES | LARGE_FAMILIES | SPARSE_FAMILIES).get(family, (family, {}))
     config = transformers.AutoConfig.for_model(
         model_type, **copy.deepcopy(SIZES | settings | overrides)
     )
-    if model_type in NOT_AUTOMATIC:
+    if model_type == "glm5_next_text":  # Only its wrapper has a head.
+        tower = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32}
+        tower |= {"out_hidden_size": 128, "projection_intermediate_size": 32}
+        config = transformers.Glm5NextConfig(text_config=config, vision_config=tower)
+        model = transformers.Glm5NextForConditionalGeneration(config).eval()
+    elif model_type in NOT_AUTOMATIC:
         model = getattr(transformers, NOT_AUTOMATIC[model_type])(config).eval()
     else:
         model = transformers.AutoModelForCausalLM.from_config(config).eval()

@@ -121,6 +121,27 @@ class Attending {
         stop < cache.length ? pause() : finish();
     }
 
+    // The queries are of one row, whose picks take the place of the cache's tokens.
+    void run_over(const int32_t* picks) {
+        const int64_t own_end = states[0].end, stop = part.carried ? least(part.end, cache.length) : cache.length;
+        const Path path = segment.parents ? segment.path(states[0].token) : Path{};
+        const int64_t total = picks_before(picks, own_end), end = picks_before(picks, least(stop, own_end));
+        for (int64_t q = 0; q < count; ++q) states[q].end = total;
+        if (part.begin) resume();
+        for (int64_t i = picks_before(picks, part.begin); i < end; ++i) {
+            const int64_t after = picks[i] - cache.past, place = i % kTileKeys;
+            const int64_t slot = segment.parents && after >= 0 ? cache.past + path.rows[after] : picks[i];
+            copy_token(layout, segment.dtype, panel_of(cache, layout, head, slot), slot % kPanel,
+                       spare + place / kPanel * layout.panel_bytes, place % kPanel);
+            if (place + 1 < kTileKeys && i + 1 < total) continue;
+            stage_tile(spare, place + 1);
+            for (int64_t q = 0; q < count; q += kGroupQueries) {
+                with_count<kGroupQueries>(count - q, [&](auto size) { visit<decltype(size)::value>(q, i - place, place + 1); });
+            }
+        }
+        stop < cache.length ? pause() : finish();
+    }
+
   private:
     struct Query {
         Floats total;  // Of exp(score - peak), lane by lane.
@@ -150,6 +171,16 @@ class Attending {
     alignas(64) float tile_values[kTileKeys * kMostWidth];  // [key][feature]
     alignas(64) float tile_beside[TT_MOST_BESIDE_LATENT * kTileKeys];  // [feature][key]
     alignas(64) float further_queries[kQueryFloats];                   // For those, or for the exact features.
+
+    // The -1 that follows them counts as beyond any position.
+    int64_t picks_before(const int32_t* picks, int64_t position) const {
+        int64_t low = 0;
+        for (int64_t high = op.kind; low < high;) {
+            const int64_t middle = (low + high) / 2;
+            uint32_t(picks[middle]) < position ? low = middle + 1 : high = middle;
+        }
+        return low;
+    }
 
     void pause() const {
         for (int64_t q = 0; q < count; ++q) {
@@ -253,7 +284,7 @@ class Attending {
     }
 
     void widen(int64_t panel) {
-        if (beside_width) return widen_latent(panel);
+        if (op.other.buffer != TT_NONE) return widen_latent(panel);
         panel_widener(layout)(layout, staged + panel * layout.panel_bytes, tile_keys + panel * kPanel,
                               tile_values + panel * kPanel * stride, stride);
     }
@@ -284,15 +315,18 @@ class Attending {
         }
     }
 
-    void stage_panels(int64_t key, int64_t keys, bool has_next) {
-        const uint8_t* tile = staged = panel_of(cache, layout, head, key);
-        const int64_t panels = divide_up(keys, kPanel), tile_bytes = kTileKeys / kPanel * layout.panel_bytes;
+    void stage_tile(const uint8_t* tile, int64_t keys) {
+        staged = tile, fetch = {tile, 0, 0};
         if (keys < kTileKeys) std::memset(tile_keys, 0, size_t(layout.keys.width * kTileKeys) * sizeof(float));
         if (keys < kTileKeys) std::memset(tile_beside, 0, size_t(beside_width * kTileKeys) * sizeof(float));
-        for (int64_t i = 0; i < panels; ++i) widen(i);
+        for (int64_t i = 0; i < divide_up(keys, kPanel); ++i) widen(i);
+    }
+
+    void stage_panels(int64_t key, int64_t keys, bool has_next) {
+        stage_tile(panel_of(cache, layout, head, key), keys);
+        const int64_t tile_bytes = kTileKeys / kPanel * layout.panel_bytes;
         const int64_t span = span_vectors(int(least(count, kGroupQueries))) * kLanes;
         const int64_t steps = divide_up(count, kGroupQueries) * 2 * kTileKeys * layout.keys.width / span;
-        fetch = {tile, 0, 0};
         if (has_next) fetch = {panel_of(cache, layout, head, key + kTileKeys), 0, least(divide_up(tile_bytes, steps), 64)};
     }
 
@@ -395,6 +429,12 @@ class Attending {
 void attend(const Frame& frame, const tt_op& op, const Segment& segment, int64_t head, int64_t first_query,
             int64_t queries, uint8_t* spare) {
     Attending(frame, op, segment, head, first_query, queries, spare).run();
+}
+
+void attend_picked(const Frame& frame, const tt_op& op, const Segment& segment, int64_t head, int64_t first_query,
+                   int64_t queries, uint8_t* tile) {
+    const int64_t place = head / op.count * segment.tokens + first_query / (op.in.groups / op.count);
+    Attending(frame, op, segment, head, first_query, queries, tile).run_over(segment.index.picks + place * op.kind);
 }
 
 }  // namespace

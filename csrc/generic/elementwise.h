@@ -169,12 +169,8 @@ void normalize(const tt_op& op, const Row x, const Row weight, const Row bias, c
     each_vector(x.cols, [&](auto at) TT_INLINE_LAMBDA { x.set(at, load<Floats>(parted + at.at)); });
 }
 
-void rotate(const Segment& segment, const tt_op& op, int64_t sample, int64_t token, const Row x) {
-    const tt_angles& angles = segment.angles;
-    const int64_t half = x.cols / 2, kind = op.kind;
-    const int64_t offset = sample * angles.batch_stride + (segment.advanced + segment.depth(token)) * op.count;
-    const Row cos = Row{const_cast<uint8_t*>(angles.cos), angles.dtype, 0}.part(offset, op.count);
-    const Row sin = Row{const_cast<uint8_t*>(angles.sin), angles.dtype, 0}.part(offset, op.count);
+void rotate(int64_t kind, const Row cos, const Row sin, const Row x) {
+    const int64_t half = x.cols / 2;
     if (kind == TT_PARTED) part_neighbours(x);
     if (kind == TT_HALVES || kind == TT_HALVES_ONCE || kind == TT_PARTED) {
         const int64_t later = kind == TT_HALVES ? half : 0;
@@ -196,6 +192,25 @@ void rotate(const Segment& segment, const tt_op& op, int64_t sample, int64_t tok
     });
 }
 
+// TT_ROTATE or TT_ANGLES.
+void apply_angles(const Frame& frame, const tt_op& op, const Segment& segment, int64_t sample, int64_t token, int64_t row) {
+    const tt_angles& angles = segment.angles;
+    const int64_t count = op.count, offset = sample * angles.batch_stride + (segment.advanced + segment.depth(token)) * count;
+    Row cos = Row{const_cast<uint8_t*>(angles.cos), angles.dtype, 0}.part(offset, count);
+    Row sin = Row{const_cast<uint8_t*>(angles.sin), angles.dtype, 0}.part(offset, count);
+    if (op.form == TT_GIVEN_ANGLES) cos = row_of(frame, op.in, row).part(0, count), sin = cos.part(count, count);
+    for (int64_t group = 0; op.code == TT_ROTATE && group < op.out.groups; ++group) {
+        rotate(op.kind, cos, sin, row_of(frame, op.out, row, group));
+    }
+    for (int64_t at = 0; op.code == TT_ANGLES && at < count; at += kLanes) {
+        const Row out = row_of(frame, op.out, row);
+        out.part(0, count).set(Place<false>{at}, cos[at]);
+        out.part(count, count).set(Place<false>{at}, sin[at]);
+    }
+}
+
+void apply_to_streams(const Frame&, const tt_op&, int64_t token);  // In streams.h.
+
 // In kv_panels.h. `head` counts through the segment's samples.
 void store_in_cache(const Segment& segment, const tt_op& op, int64_t head, int64_t token, Row key, Row value);
 
@@ -203,9 +218,7 @@ void apply_at_position(const Frame& frame, const tt_op& op, int64_t row) {
     const Segment& segment = frame.segment_at(row);
     const int64_t sample = (row - segment.first_row) / segment.tokens;
     const int64_t token = segment.known + (row - segment.first_row) % segment.tokens;
-    for (int64_t group = 0; op.code == TT_ROTATE && group < op.out.groups; ++group) {
-        rotate(segment, op, sample, token, row_of(frame, op.out, row, group));
-    }
+    if (op.code == TT_ROTATE || op.code == TT_ANGLES) return apply_angles(frame, op, segment, sample, token, row);
     for (int64_t group = 0; op.code == TT_STORE && group < op.in.groups; ++group) {
         store_in_cache(segment, op, sample * op.in.groups + group, token, row_of(frame, op.in, row, group),
                        row_of(frame, op.other, row, group));
@@ -234,12 +247,15 @@ void apply_at_position(const Frame& frame, const tt_op& op, int64_t row) {
 }
 
 void apply(const Frame& frame, const tt_op& op, int64_t token) {
-    if (op.code == TT_ROTATE || op.code == TT_STORE || op.code == TT_SCALE_BY_POSITION) return apply_at_position(frame, op, token);
+    if (op.code >= TT_COLLAPSE) return apply_to_streams(frame, op, token);
+    if (op.code >= TT_SCALE_BY_POSITION) return apply_at_position(frame, op, token);
     const int64_t groups = op.out.groups, kind = op.kind;
     for (int64_t group = 0; group < groups; ++group) {
         auto row = [&](const tt_span& span) TT_INLINE_LAMBDA { return row_of(frame, span, token, group); };
         if (op.code == TT_NORM) {
-            normalize(op, row(op.in), vector_of(frame, op.weight), vector_of(frame, op.second), row(op.out));
+            Row weight = vector_of(frame, op.weight);
+            if (op.form == TT_BY_FEATURE) weight = weight.part(group * op.in.cols, op.in.cols);
+            normalize(op, row(op.in), weight, vector_of(frame, op.second), row(op.out));
         } else if (op.code == TT_ACTIVATE && (op.form == TT_CLAMPED || op.form == TT_CAPPED)) {
             activate_within_limits(op, row(op.in), row(op.other), row(op.out));
         } else if (op.code == TT_ACTIVATE) {

@@ -28,6 +28,8 @@
 #include "elementwise.h"
 #include "kv_panels.h"
 #include "attention.h"
+#include "index_keys.h"
+#include "streams.h"
 #include "absorb.h"
 #include "low_rank.h"
 #include "delta_net.h"
@@ -38,7 +40,8 @@
 namespace tt {
 namespace {
 
-constexpr OpKernels kOps = {apply, multiply_floats, add_low_rank, attend, convolve, recur, accept, absorb};
+constexpr OpKernels kOps = {apply,  multiply_floats, add_low_rank,  attend, convolve,        recur,
+                            accept, absorb,          attend_picked, pool,   store_index_key, score_index_keys};
 
 constexpr KernelSet kernel_set(const char* name) {
     return {kDotKernels, name,        kDirectTokens, kTileTokens,    kTilePanels, quantize_panel,

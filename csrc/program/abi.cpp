@@ -3,6 +3,7 @@
 #include <initializer_list>
 
 #include "../checks.h"
+#include "indexer.h"
 #include "kv_layout.h"
 #include "op_kernels.h"
 #include "pieces.h"
@@ -28,7 +29,8 @@ class OpCheck {
         if (op.form != TT_USUAL && !has_form()) return false;
         switch (op.code) {
             case TT_NORM:
-                return maps() && may_be_vector(op.weight, op.in.cols) && may_be_vector(op.second, op.in.cols);
+                return maps() && may_be_vector(op.weight, op.in.cols * (op.form == TT_BY_FEATURE ? op.in.groups : 1)) &&
+                       may_be_vector(op.second, op.in.cols);
             case TT_ACTIVATE:
                 return maps() && is_kind(TT_FUNCTIONS) && (is_absent(op.other) || pairs());
             case TT_ADD: return maps() && pairs();
@@ -37,7 +39,19 @@ class OpCheck {
                        (is_absent(op.other) || fits(op.other));
             case TT_SCALE_BY_POSITION: return is_output();
             case TT_ROTATE: return rotates();
-            case TT_STORE: return fits(op.in) && fits(op.other) && op.in.groups == op.other.groups;
+            case TT_ANGLES: return is_output() && is_row(op.out, 2 * op.count) && is_size(op.count);
+            case TT_COLLAPSE:
+                return is_output() && has_streams() && is_row(op.out, op.in.cols) &&
+                       (is_absent(op.other) || is_row(op.other, op.in.groups));
+            case TT_SPREAD:
+                return maps() && has_streams() && is_row(op.other, op.in.cols) &&
+                       (is_row(op.third, op.in.groups) || is_row(op.third, op.in.groups * (op.in.groups + 1)));
+            case TT_BALANCE:
+                return op.count > 0 && op.count <= TT_MOST_STREAMS && is_size(op.kind) && op.out.buffer == TT_WIDE &&
+                       is_row(op.out, op.count * (op.count + 2)) && is_floats(op.weight, 1, op.out.cols) && is_floats(op.second, 1, 3);
+            case TT_POOL: return pools();
+            case TT_INDEX: return indexes();
+            case TT_STORE: return fits(op.in) && fits_if_any(op.other) && op.in.groups == op.other.groups;
             case TT_ROUND: return fits(op.in) && op.in.groups == 1;
             case TT_PRODUCT:
                 return is_flat() && is_matrix(op.weight, op.out.cols, op.in.cols) &&
@@ -49,7 +63,7 @@ class OpCheck {
             case TT_ATTEND:
                 return maps() && op.in.cols <= TT_MOST_HEAD_WIDTH && is_size(op.count) &&
                        op.in.groups % op.count == 0 && may_be_vector(op.weight, op.in.groups) &&
-                       (is_absent(op.other) || (fits(op.other) && op.other.groups == op.in.groups &&
+                       (is_absent(op.other) || (fits_if_any(op.other) && op.other.groups == op.in.groups &&
                                                 op.other.cols <= TT_MOST_BESIDE_LATENT));
             case TT_ABSORB: return has_head_rows(op.in, op.out) && op.out.buffer == TT_WIDE;
             case TT_EXPAND: return has_head_rows(op.out, op.in);
@@ -82,6 +96,12 @@ class OpCheck {
                (span.groups == 1 || span.stride >= span.cols) &&
                span.col + (span.groups - 1) * span.stride + span.cols <= program.cols[span.buffer];
     }
+    bool fits_if_any(tt_span span) const {
+        if (span.cols == 0) span = {span.buffer, 0, span.groups, 1, 1};
+        return fits(span);
+    }
+    bool is_row(const tt_span& span, int64_t cols) const { return fits(span) && span.groups == 1 && span.cols == cols; }
+    bool has_streams() const { return fits(op.in) && op.in.groups <= TT_MOST_STREAMS; }
     bool is_output() const { return fits(op.out) && op.out.buffer != TT_X && op.out.buffer != TT_EXTRA; }
     bool maps() const { return is_output() && fits(op.in) && alike(op.in, op.out); }
     bool pairs() const { return fits(op.other) && alike(op.in, op.other); }
@@ -97,6 +117,9 @@ class OpCheck {
             case TT_DELTA_RULE: return op.form == TT_BY_FEATURE;
             case TT_CONVOLVE: return op.form == TT_LINEAR;
             case TT_PICK: return op.form == TT_SOFTMAX;
+            case TT_NORM: return op.form == TT_BY_FEATURE && op.weight != TT_NONE;
+            case TT_ATTEND: return op.form == TT_PICKED && is_size(op.kind);
+            case TT_ROTATE: return op.form == TT_GIVEN_ANGLES && is_size(op.count) && is_row(op.in, 2 * op.count);
         }
         return false;
     }
@@ -121,6 +144,17 @@ class OpCheck {
         if (op.kind == TT_PARTED && op.out.cols > TT_MOST_HEAD_WIDTH) return false;
         return is_output() && is_kind(TT_ROTATIONS) && op.out.cols % 2 == 0 && is_size(op.count) &&
                op.count >= op.out.cols / (is_once ? 2 : 1);
+    }
+    bool pools() const {
+        if (!is_flat() || op.in.buffer != TT_ROW || op.out.buffer != TT_ROW || !is_size(op.kind)) return false;
+        if (op.count <= 0 || op.count > TT_MOST_POOLED) return false;
+        if (op.weight == TT_NONE) return op.kind <= op.in.cols && op.out.cols == op.in.cols;
+        return op.in.cols == 2 * op.kind && op.out.cols == op.kind && is_floats(op.weight, op.count, op.kind);
+    }
+    bool indexes() const {
+        return is_size(op.kind) && is_size(op.count) && is_size(picks_width(op)) && op.out.buffer == TT_WIDE &&
+               is_row(op.out, TT_SCORED_KEYS + 1 + 2 * op.kind) && fits(op.in) && op.in.cols <= TT_MOST_HEAD_WIDTH &&
+               is_row(op.other, op.in.cols) && (is_absent(op.third) || is_row(op.third, op.in.groups));
     }
     bool is_route(const tt_span& span, int64_t experts) const {
         return fits(span) && span.buffer == TT_WIDE && span.cols % 2 == 0 && span.cols / 2 <= experts;
@@ -194,7 +228,7 @@ bool has_layout(const tt_cache& cache, int64_t dtype, int64_t width) {
 // Whether the cache has the tokens from `begin` to `end`, in memory or within reach of `reading`.
 bool has_tokens(const Segment& segment, const tt_op& op, int64_t begin, int64_t end, const tt_reading* reading) {
     const tt_cache& cache = segment.cache;
-    const int64_t heads = op.code == TT_STORE ? op.in.groups : op.count, width = op.in.cols;
+    const int64_t heads = op.code == TT_STORE ? op.in.groups : op.code == TT_INDEX ? 1 : op.count, width = op.in.cols;
     const bool is_latent = op.code == TT_STORE ? op.other.cols != width : !is_absent(op.other);
     if (is_latent && (!cache.pages || cache.exact_count || op.other.cols > TT_MOST_HEAD_WIDTH)) return false;
     const int64_t rows = product(segment.batch, heads);
@@ -224,6 +258,25 @@ bool has_mask(const Segment& segment, int64_t heads) {
     return (mask.kind == TT_SEE_WHERE_TRUE || mask.kind == TT_ADD_TO_SCORES) && mask.data &&
            product(segment.batch, mask.batch_stride) >= 0 && product(heads, mask.head_stride) >= 0 &&
            product(segment.tokens, mask.token_stride) >= 0;
+}
+
+// Sparse attention counts positions from the cache's first token, and in 32 bits.
+bool has_all_tokens(const Segment& segment) {
+    const tt_mask& mask = segment.mask;
+    const tt_cache& cache = segment.cache;
+    return mask.kind == TT_SEE_EARLIER && !mask.window && !mask.chunk && cache.pages && !cache.first && cache.length < INT32_MAX;
+}
+
+bool has_picks(const Segment& segment) {
+    return has_all_tokens(segment) && segment.index.picks && segment.index.pick_rows >= segment.batch * segment.tokens;
+}
+
+bool has_index_keys(const Segment& segment, const tt_op& op, const tt_reading* reading, bool only_accepts) {
+    const Segment keys = index_keys_of(segment, op);
+    const tt_cache& cache = keys.cache;
+    return has_picks(segment) && cache.format == segment.dtype && !cache.first &&
+           (cache.past == cache.length || has_tokens(keys, op, cache.past, cache.length, nullptr)) &&
+           (only_accepts || !has_to_score(segment, op) || has_tokens(keys, op, 0, cache.length, reading));
 }
 
 // Whether a matrix is whole, or its chunks cover it and can be read. None may span two `slices`.
@@ -270,13 +323,18 @@ bool serves(const tt_pass& pass, const tt_op& op, int64_t tokens, const tt_readi
 }
 
 // Whether a sequence brings what an op needs of it.
-bool serves(const Segment& segment, const tt_op& op, const tt_reading* reading) {
+bool serves(const Segment& segment, const tt_op& op, const tt_reading* reading, bool only_accepts) {
     const tt_cache& cache = segment.cache;
     const tt_angles& angles = segment.angles;
     const tt_recurrence& recurrence = segment.recurrence;
     const int64_t tokens = segment.known + segment.tokens;
     const bool can_note = recurrence.noted_rows >= tokens;
     switch (op.code) {
+        case TT_POOL:
+            return has_all_tokens(segment) && segment.index.tail &&
+                   (!segment.parents || (segment.index.noted && segment.index.noted_rows >= tokens));
+        case TT_INDEX: return has_index_keys(segment, op, reading, only_accepts);
+        case TT_ANGLES:
         case TT_ROTATE:
             return angles.cos && angles.sin && is_float(angles.dtype) && product(segment.batch, angles.batch_stride) >= 0 &&
                    angles.positions >= segment.advanced + tokens;
@@ -287,7 +345,8 @@ bool serves(const Segment& segment, const tt_op& op, const tt_reading* reading) 
             return (cache.pages || !segment.parents) &&
                    has_tokens(segment, op, cache.past, cache.past + tokens, nullptr);
         case TT_ATTEND:
-            return is_position(cache.length) && has_mask(segment, op.in.groups) &&
+            if (only_accepts) return true;
+            return is_position(cache.length) && has_mask(segment, op.in.groups) && (op.form != TT_PICKED || has_picks(segment)) &&
                    has_tokens(segment, op, cache.first, cache.length, reading) &&
                    (!segment.parents || (cache.pages && has_tokens(segment, op, cache.past, cache.length, nullptr)));
         case TT_CONVOLVE: return recurrence.window && (!segment.parents || (can_note && recurrence.noted_inputs));
@@ -335,9 +394,7 @@ bool valid_pass(const tt_pass& pass, const tt_reading* reading, bool only_accept
     bool good = only_accepts || std::all_of(ops, end, [&](const tt_op& op) { return serves(pass, op, tokens, reading); });
     for (int64_t i = 0; good && i < batch.sequence_count; ++i) {
         const Segment segment = segment_of(pass, batch.sequences[i], 0);
-        good = std::all_of(ops, end, [&](const tt_op& op) {
-            return (only_accepts && op.code == TT_ATTEND) || serves(segment, op, reading);
-        });
+        good = std::all_of(ops, end, [&](const tt_op& op) { return serves(segment, op, reading, only_accepts); });
     }
     return good;
 }

@@ -18,6 +18,7 @@ typedef struct {
 
 enum {
     // out = normalized(in) * (weight + scale) + bias, group by group. `kind` 1 subtracts the mean.
+    // Under TT_BY_FEATURE each group has weights of its own.
     TT_NORM,
     // out = function(in) * other, where `kind` is the function and `other` is optional.
     // TT_CLAMPED first keeps `in` below `limit`, and `other` within it on both sides. TT_CAPPED also
@@ -31,7 +32,10 @@ enum {
     // Multiplies `out` in place by the scale of its position.
     TT_SCALE_BY_POSITION,
     // Turns `out` in place by the angles of its position, of which a token has `count`.
+    // Under TT_GIVEN_ANGLES they are those in `in`.
     TT_ROTATE,
+    // out = the cosines of the token's `count` angles, and then their sines.
+    TT_ANGLES,
     // Writes the keys `in` and the values `other` to the cache. Only pages take two widths.
     TT_STORE,
     // Picks the largest of the scores `in`. `out` gets their numbers and then their softmax, over
@@ -42,6 +46,15 @@ enum {
     // best. A pick's share is its score times `scale`, and unless `limit` is 0, over the sum of
     // `limit` and the picked scores. TT_SOFTMAX first replaces the scores by their softmax.
     TT_PICK,
+    // out = scale * the sum of the groups of `in`, each times its number in `other` if any.
+    TT_COLLAPSE,
+    // Each group of `out` is that of `in`, plus `other` times its number in `third`. If a square
+    // follows those numbers, the group's column of it weighs all groups of `in` instead.
+    TT_SPREAD,
+    // Turns `out`, in TT_WIDE, into the numbers of those two ops for `count` groups. Its three parts
+    // are multiplied by `second`, and `weight` is added. The first becomes sigmoid + limit, the next
+    // 2 * sigmoid, and the square's softmax goes through `kind` rounds of Sinkhorn's iteration.
+    TT_BALANCE,
     // Rounds `in` for the products that follow it.
     TT_ROUND,
     // out = weight @ in + bias.
@@ -52,7 +65,17 @@ enum {
     // capped softly at `limit` unless it is 0. `weight` optionally holds a sink for each head.
     // With `other`, the cache is latent and in pages: its keys serve as the values too, and what it
     // holds in their place are further features of the keys, which the queries' `other` meet.
+    // There may be no such features. Under TT_PICKED a row sees only its `kind` picks.
     TT_ATTEND,
+    // Tokens come in groups of `count`. For a group's last, `out` is the mean of the group's first
+    // `kind` columns of `in`, and then the other columns of its first token. With `weight`, those
+    // others are gates: the mean is weighted by their softmax, after that bias for each place.
+    TT_POOL,
+    // Keeps the `other` of a group's last token as the group's key. A row picks the tokens of the
+    // `kind` whole groups that score best, and those after the last whole group. A score is the sum
+    // of relu(query . key) over the queries `in`, each times its number in `third` if any. `out` is
+    // room to work in, in TT_WIDE: TT_SCORED_KEYS + 1 + 2 * kind columns.
+    TT_INDEX,
     // Each group of `in` has `count` rows of `weight`. out = in @ the first of them, in TT_WIDE.
     TT_ABSORB,
     // The same rows, of which this takes the last: out = those @ in.
@@ -84,7 +107,7 @@ enum {
 enum { TT_OVER_PICKED, TT_OVER_ALL, TT_SOFTMAXES };
 enum { TT_IDENTITY, TT_SILU, TT_SIGMOID, TT_GELU, TT_GELU_TANH, TT_RELU, TT_RELU2, TT_ROOT_SOFTPLUS, TT_FUNCTIONS };
 // Variants of ops. Each op names those that it has.
-enum { TT_USUAL, TT_CLAMPED, TT_CAPPED, TT_UNGATED, TT_SCALES_INPUT, TT_BY_FEATURE, TT_LINEAR, TT_SOFTMAX };
+enum { TT_USUAL, TT_CLAMPED, TT_CAPPED, TT_UNGATED, TT_SCALES_INPUT, TT_BY_FEATURE, TT_LINEAR, TT_SOFTMAX, TT_PICKED, TT_GIVEN_ANGLES };
 // Which features turn together, and whether the angles are given for each or once for both.
 // TT_PARTED moves the even features to the first half, and then turns as TT_HALVES_ONCE.
 enum { TT_HALVES, TT_HALVES_ONCE, TT_NEIGHBOURS, TT_NEIGHBOURS_ONCE, TT_PARTED, TT_ROTATIONS };
@@ -92,6 +115,8 @@ enum { TT_SEE_ALL, TT_SEE_EARLIER, TT_SEE_WHERE_TRUE, TT_ADD_TO_SCORES };
 enum { TT_MOST_HEAD_WIDTH = 512, TT_MOST_TAPS = 4, TT_TILE_KEYS = 64, TT_MOST_TREE_ROWS = 64 };
 // The groups of TT_PICK, and the features that a latent cache has beside the latent.
 enum { TT_MOST_GROUPS = 64, TT_MOST_BESIDE_LATENT = 128 };
+// The groups of TT_COLLAPSE, the tokens of a group of TT_POOL, and the keys that TT_INDEX scores at once.
+enum { TT_MOST_STREAMS = 8, TT_MOST_POOLED = 128, TT_SCORED_KEYS = 1024 };
 
 typedef struct {
     int64_t code, kind, count;
@@ -160,6 +185,20 @@ typedef struct {
     int64_t noted_rows;
 } tt_recurrence;
 
+// What sparse attention has beside its cache, which must be in pages and have all tokens.
+typedef struct {
+    // A key for each whole group, in the tokens' dtype and without values. Its `past` and `length`
+    // follow from the cache's. A tree needs a slot for each of its rows.
+    tt_cache keys;
+    uint8_t* tail;   // [batch, group, cols]: TT_POOL's inputs since the last whole group, then zeros.
+    uint8_t* noted;  // [noted_rows, cols]: those of a tree's rows.
+    int64_t noted_rows;
+    // [pick_rows, picks]: for each row of a pass, positions in rising order, and then -1. Layers
+    // without an indexer have those of an earlier one.
+    int32_t* picks;
+    int64_t pick_rows;
+} tt_index;
+
 // What one layer has of one sequence. What its ops do not use may be zeros.
 typedef struct {
     tt_angles angles;
@@ -167,6 +206,7 @@ typedef struct {
     tt_cache cache;
     tt_recurrence recurrence;
     tt_scales scales;
+    tt_index index;
 } tt_context;
 
 // Some rows of one sequence. Or of `batch` sequences, one after another, that share their pages.

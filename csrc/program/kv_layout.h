@@ -30,7 +30,7 @@ struct KvLayout {
     int64_t exact_count, exact_offset, panel_bytes;
 };
 
-// For the keys and values of TT_STORE or TT_ATTEND. A cache without pages has them as they are.
+// For the keys and values of TT_STORE, TT_ATTEND or TT_INDEX. A cache without pages has them as they are.
 static inline KvLayout kv_layout(const tt_cache& cache, int64_t dtype, const tt_op& op) {
     const int64_t format = cache.pages ? cache.format : dtype, exact_count = cache.pages ? cache.exact_count : 0;
     auto half = [&](int64_t width) {
@@ -39,7 +39,7 @@ static inline KvLayout kv_layout(const tt_cache& cache, int64_t dtype, const tt_
         const int64_t row_bytes = format == TT_Q4 ? width / 2 : format == TT_INT8 ? width : width * element_bytes(format);
         return KvHalf{width, row_bytes, is_packed(format) ? width / kKvBlock * 2 : format == dtype ? 0 : 2, 0, 0};
     };
-    KvHalf keys = half(op.in.cols), values = op.other.buffer == TT_NONE ? keys : half(op.other.cols);
+    KvHalf keys = half(op.in.cols), values = op.other.buffer == TT_NONE ? keys : half(op.code == TT_INDEX ? 0 : op.other.cols);
     values.offset = kPanel * keys.row_bytes;
     keys.scales_offset = values.offset + kPanel * values.row_bytes;
     values.scales_offset = keys.scales_offset + kPanel * keys.scale_bytes;
@@ -57,15 +57,25 @@ static inline uint8_t* panel_of(const tt_cache& cache, const KvLayout& layout, i
 static inline void copy_token(const KvLayout& layout, int64_t dtype, const uint8_t* from, int64_t source,
                               uint8_t* to, int64_t target) {
     auto by_token = [&](int64_t offset, int64_t nbytes, int64_t size) {
-        for (int64_t at = offset; at < offset + nbytes * kPanel; at += size * kPanel) {
-            for (int64_t i = 0; i < size; ++i) to[at + target * size + i] = from[at + source * size + i];
-        }
+        auto copy = [=](auto unit) {
+            constexpr int64_t step = sizeof unit;
+            for (int64_t at = offset; at < offset + nbytes * kPanel; at += step * kPanel) {
+                std::memcpy(&unit, from + at + source * step, step);
+                std::memcpy(to + at + target * step, &unit, step);
+            }
+        };
+        size == 1 ? copy(uint8_t{}) : size == 2 ? copy(uint16_t{}) : copy(uint32_t{});
     };
     const int64_t row_bytes = layout.values.row_bytes, values = layout.values.offset;
     by_token(0, layout.keys.row_bytes, is_packed(layout.format) ? 1 : element_bytes(layout.format));
     std::memmove(to + values + target * row_bytes, from + values + source * row_bytes, size_t(row_bytes));
     by_token(layout.keys.scales_offset, layout.keys.scale_bytes + layout.values.scale_bytes, 2);
     by_token(layout.exact_offset, layout.exact_count * element_bytes(dtype), element_bytes(dtype));
+}
+
+static inline void move_token(const tt_cache& cache, const KvLayout& layout, int64_t dtype, int64_t head, int64_t from, int64_t to) {
+    if (from == to) return;
+    copy_token(layout, dtype, panel_of(cache, layout, head, from), from % kPanel, panel_of(cache, layout, head, to), to % kPanel);
 }
 
 // What a query carries from one part of the keys to the next: its output, totals and peak.

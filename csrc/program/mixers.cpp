@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "../threads.h"
-#include "kv_layout.h"
+#include "indexer.h"
 
 namespace tt {
 namespace {
@@ -59,35 +59,73 @@ int32_t attend(const KernelSet& kernels, const Frame& frame, const tt_op& op, co
     });
 }
 
-// Each part ends with a page that has just been read, or with the last.
-int32_t attend_in_parts(const KernelSet& kernels, Frame& frame, const tt_op& op, const Segment& segment, const Feed& feed) {
-    const tt_cache& cache = segment.cache;
-    const Memory carried = allocate(segment.batch * segment.tokens * op.in.groups * carried_floats(op.in.cols) * 4);
-    int32_t status = carried ? TT_OK : TT_NO_MEMORY;
-    frame.part.carried = reinterpret_cast<float*>(carried.get());
-    const int64_t last = (cache.length - 1) / cache.capacity;
-    for (int64_t page = cache.first / cache.capacity; page <= last && status == TT_OK; ++page) {
-        uint8_t* const resident = cache.pages[page];
-        if (resident && page < last) continue;
-        if (!resident) cache.pages[page] = feed.reader->take(tt_reader::kKnown);
-        frame.part.end = (page + 1) * cache.capacity;
-        status = cache.pages[page] ? attend(kernels, frame, op, {&segment}) : TT_BAD_READ;
-        frame.part.begin = frame.part.end, cache.pages[page] = resident;
+// Into how many jobs, at the least, the queries of one row and key head are cut.
+int64_t fewest_cuts(const tt_op& op) { return divide_up(op.in.groups / op.count, most_queries(op.in.cols)); }
+
+int64_t carried_bytes(const tt_op& op) { return op.in.groups * carried_floats(op.in.cols) * 4; }
+
+// Of a tile. No format takes more, even with every feature of a key exact.
+int64_t gathered_bytes(const tt_op& op, int64_t dtype) {
+    const int64_t cols = op.in.cols + (op.other.buffer == TT_NONE ? op.in.cols : op.other.cols) + 2 * kKvBlock;
+    return kTileKeys * cols * (element_bytes(dtype) + 2);
+}
+
+// Each row gathers its own keys. With `tiles`, each job has one of those for all the parts.
+int32_t attend_picked(const KernelSet& kernels, const Frame& frame, const tt_op& op, const Segment& segment, uint8_t* tiles) {
+    const int64_t sharing = op.in.groups / op.count, rows = segment.batch * op.count * segment.tokens;
+    const int64_t each = divide_up(sharing, most(fewest_cuts(op), tiles ? 1 : team_size() / rows)), cuts = divide_up(sharing, each);
+    const int64_t tile_bytes = gathered_bytes(op, segment.dtype);
+    return share_with_spare(rows * cuts, 1, tiles ? 0 : tile_bytes, [&](int64_t job, uint8_t* spare) {
+        const int64_t first = job % cuts * each, token = job / cuts % segment.tokens;
+        kernels.ops->attend_picked(frame, op, segment, job / cuts / segment.tokens, token * sharing + first,
+                                   least(each, sharing - first), tiles ? tiles + job * tile_bytes : spare);
+    });
+}
+
+// Otherwise the rows can share their tiles, which gives the same bits.
+bool leaves_tokens_out(const tt_op& op, const Segment& segment) {
+    for (int64_t place = 0; op.form == TT_PICKED && place < segment.batch * segment.tokens; ++place) {
+        const int64_t own = segment.cache.past + segment.depth(segment.known + place % segment.tokens);
+        if (own >= op.kind || segment.index.picks[place * op.kind + own] != own) return true;
     }
+    return false;
+}
+
+int32_t attend_in_parts(const KernelSet& kernels, Frame& frame, const tt_op& op, const Segment& segment, uint8_t* room, const Feed& feed) {
+    const int64_t nbytes = segment.batch * segment.tokens * carried_bytes(op);
+    const bool has_room = op.form == TT_PICKED, gathers = leaves_tokens_out(op, segment);
+    const Memory own = allocate(has_room ? 0 : nbytes);
+    if (!has_room && !own) return TT_NO_MEMORY;
+    const int32_t status = each_part(segment.cache, feed, [&](int64_t begin, int64_t end) {
+        frame.part = {begin, end, reinterpret_cast<float*>(has_room ? room : own.get())};
+        return gathers ? attend_picked(kernels, frame, op, segment, room + nbytes) : attend(kernels, frame, op, {&segment});
+    });
     frame.part = {};
     return status;
 }
 
-int32_t attend_all(const KernelSet& kernels, Frame& frame, const tt_op& op, const Feed& feed) {
-    std::vector<const Segment*> in_memory;
-    for (const Segment* segment = frame.segments; segment < frame.segments_end; ++segment) {
-        if (!segment->cache.spilled) {
-            in_memory.push_back(segment);
-        } else if (int32_t status = attend_in_parts(kernels, frame, op, *segment, feed)) {
-            return status;
+int32_t attend_all(const KernelSet& kernels, Frame& frame, const tt_op& op, uint8_t* room, const Feed& feed) {
+    std::vector<const Segment*> together;
+    int32_t status = TT_OK;
+    for (const Segment* segment = frame.segments; segment < frame.segments_end && status == TT_OK; ++segment) {
+        if (segment->cache.spilled) {
+            status = attend_in_parts(kernels, frame, op, *segment, room, feed);
+        } else if (leaves_tokens_out(op, *segment)) {
+            status = attend_picked(kernels, frame, op, *segment, nullptr);
+        } else {
+            together.push_back(segment);
         }
     }
-    return attend(kernels, frame, op, in_memory);
+    return status == TT_OK ? attend(kernels, frame, op, together) : status;
+}
+
+int32_t run_indexer(const KernelSet& kernels, const Frame& frame, const tt_op& op, const Feed& feed) {
+    int32_t status = TT_OK;
+    for (const Segment* segment = frame.segments; segment < frame.segments_end && status == TT_OK; ++segment) {
+        if (op.code == TT_INDEX) status = pick_tokens(kernels, frame, op, *segment, feed);
+        for (int64_t sample = 0; op.code == TT_POOL && sample < segment->batch; ++sample) pool_groups(kernels, frame, op, *segment, sample);
+    }
+    return status;
 }
 
 void convolve(const KernelSet& kernels, const Frame& frame, const tt_op& op) {
@@ -121,33 +159,34 @@ void move_to_positions(const tt_op& op, const Segment& segment) {
     const KvLayout layout = kv_layout(cache, segment.dtype, op);
     const Path path = segment.path(segment.accepted);
     for (int64_t i = 0; i < path.count; ++i) {
-        const int64_t from = cache.past + path.rows[i], to = cache.past + i;
-        for (int64_t head = 0; from != to && head < op.in.groups; ++head) {
-            copy_token(layout, segment.dtype, panel_of(cache, layout, head, from), from % kPanel,
-                       panel_of(cache, layout, head, to), to % kPanel);
+        for (int64_t head = 0; head < op.in.groups; ++head) {
+            move_token(cache, layout, segment.dtype, head, cache.past + path.rows[i], cache.past + i);
         }
     }
 }
 
 }  // namespace
 
-int32_t run_mixer(const KernelSet& kernels, Frame& frame, const tt_op& op, const Feed& feed) {
-    if (op.code == TT_ATTEND) return attend_all(kernels, frame, op, feed);
+int32_t run_mixer(const KernelSet& kernels, Frame& frame, const tt_op& op, uint8_t* room, const Feed& feed) {
+    if (op.code == TT_ATTEND) return attend_all(kernels, frame, op, room, feed);
+    if (op.code == TT_POOL || op.code == TT_INDEX) return run_indexer(kernels, frame, op, feed);
     if (op.code != TT_CONVOLVE) return recur(kernels, frame, op);
     return convolve(kernels, frame, op), TT_OK;
 }
 
-void ask_for_pages(const Segment& segment, tt_reader& reader) {
-    const tt_cache& cache = segment.cache;
-    tt_chunk* chunk = cache.spilled;
-    if (!chunk) return;
-    for (int64_t page = cache.first / cache.capacity; page <= (cache.length - 1) / cache.capacity; ++page) {
-        if (!cache.pages[page]) reader.ask(tt_reader::kKnown, chunk++);
-    }
+int64_t mixer_room_bytes(const tt_op& op, int64_t dtype) {
+    if (op.code != TT_ATTEND || op.form != TT_PICKED) return 0;
+    return carried_bytes(op) + op.count * fewest_cuts(op) * gathered_bytes(op, dtype);
+}
+
+void ask_for_pages(const tt_op& op, const Segment& segment, tt_reader& reader) {
+    if (op.code == TT_ATTEND) ask_for_pages(segment.cache, reader);
+    if (op.code == TT_INDEX && has_to_score(segment, op)) ask_for_pages(index_keys_of(segment, op).cache, reader);
 }
 
 void accept_rows(const KernelSet& kernels, const tt_op& op, const Segment& segment) {
     if (op.code == TT_STORE) move_to_positions(op, segment);
+    if (op.code == TT_POOL || op.code == TT_INDEX) accept_index_rows(op, segment);
     if (op.code == TT_CONVOLVE) kernels.ops->accept(op, segment, 0);
     if (op.code != TT_DELTA_RULE && op.code != TT_SCAN) return;
     share(op.out.groups, 1, [&](int64_t head, int64_t end) {

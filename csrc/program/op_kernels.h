@@ -37,6 +37,9 @@ static inline tt_floats rows_of(const Frame& frame, const tt_span& span, int64_t
 // The queries that share a key head count token by token, and within a token head by head.
 static inline int64_t most_queries(int64_t width) { return width > 256 ? 48 : 96; }
 
+// How many tokens a row of TT_INDEX may pick.
+static inline int64_t picks_width(const tt_op& op) { return (op.kind + 1) * op.count - 1; }
+
 // One head's memory under TT_DELTA_RULE or TT_SCAN: lines of fp32, and how many decays a token has.
 struct MemoryShape {
     int64_t lines, cols, decays;
@@ -66,6 +69,17 @@ struct OpKernels {
     void (*accept)(const tt_op&, const Segment&, int64_t head);
     // out += x @ rows, in fp32 and row after row. With `is_first`, `out` starts from zero.
     void (*absorb)(const tt_matrix& rows, const tt_floats& x, int64_t tokens, const tt_floats& out, bool is_first);
+    // As `attend`, for queries of one row, whose picks it gathers in `tile`. A tile that is not full
+    // waits there for the next part.
+    void (*attend_picked)(const Frame&, const tt_op&, const Segment&, int64_t head, int64_t first_query,
+                          int64_t queries, uint8_t* tile);
+    // TT_POOL for a row that ends a group, from the inputs of the group's tokens.
+    void (*pool)(const Frame&, const tt_op&, int64_t dtype, uint8_t* const* members, int64_t row);
+    // These two take a segment whose cache is the keys of TT_INDEX. The second scores the tile at
+    // `key` for some rows of one sample, into their `out` from `col` on.
+    void (*store_index_key)(const Frame&, const tt_op&, const Segment&, int64_t sample, int64_t row, int64_t slot);
+    void (*score_index_keys)(const Frame&, const tt_op&, const Segment&, int64_t sample, int64_t key,
+                             int64_t first_row, int64_t end_row, int64_t col);
 };
 
 }  // namespace tt

@@ -1,5 +1,5 @@
 // The workspace holds the rows of TT_ROW, those of TT_WIDE, and then either the rounded input of
-// the products or what experts work in.
+// the products or what experts or a mixer work in.
 #include "run.h"
 
 #include <algorithm>
@@ -78,9 +78,11 @@ class Run {
             case TT_EXPERTS: status = run_experts(kernels, frame, *op, line_after(TT_WIDE), feed); break;
             case TT_LOW_RANK: return add_low_ranks(op, end);
             case TT_ATTEND:
+            case TT_POOL:
+            case TT_INDEX:
             case TT_CONVOLVE:
             case TT_SCAN:
-            case TT_DELTA_RULE: status = run_mixer(kernels, frame, *op, feed); break;
+            case TT_DELTA_RULE: status = run_mixer(kernels, frame, *op, line_after(TT_WIDE), feed); break;
             case TT_GATHER: gather(*op); break;
             default: return token_by_token(op, end);
         }
@@ -270,8 +272,8 @@ void start_reading(const tt_pass* passes, int64_t count, tt_reading& reading) {
         const tt_program& program = *pass->program;
         for (const tt_op* op = program.ops; op < program.ops + program.op_count; ++op) {
             if (op->code == TT_EXPERTS) reading.reader->keep_slots_for_picks();
-            for (int64_t i = 0; op->code == TT_ATTEND && i < pass->batch->sequence_count; ++i) {
-                ask_for_pages(segment_of(*pass, pass->batch->sequences[i], 0), *reading.reader);
+            for (int64_t i = 0; (op->code == TT_ATTEND || op->code == TT_INDEX) && i < pass->batch->sequence_count; ++i) {
+                ask_for_pages(*op, segment_of(*pass, pass->batch->sequences[i], 0), *reading.reader);
             }
             if (!reads_whole_matrix(*op) || program.weights[op->weight].data) continue;
             for (tt_chunk& chunk : ChunkRange(*chunks_of(program, op->weight))) {
@@ -298,6 +300,7 @@ int64_t workspace_bytes(const tt_program& program, int64_t dtype, int64_t tokens
     for (const tt_op* op = program.ops; op < program.ops + program.op_count; ++op) {
         if (op->code == TT_ROUND) last_bytes = most(last_bytes, tokens * rounded_bytes(op->in.cols));
         if (op->code == TT_EXPERTS) last_bytes = most(last_bytes, experts_workspace_bytes(program, *op, tokens));
+        last_bytes = most(last_bytes, tokens * mixer_room_bytes(*op, dtype));
     }
     int64_t floats = program.cols[TT_ROW] * element_bytes(dtype) + program.cols[TT_WIDE] * 4;
     return tokens * floats + last_bytes + 2 * kLineBytes;

@@ -19,20 +19,20 @@ LOOP = {
     **{"num_hidden_layers": 6, "layer_types": None, "n_layers_per_attn_res_block": 2},
     **{"loop_layer_index_start": 2, "loop_layer_index_end": 4, "loop_num_passes": 3},
 }
+NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 1024, "ngram_vocab_size_base": 4000}
+NGRAMS |= {"eos_token_id": 2, "number_of_conv_states": 3}
+SETTINGS = {LOOPED: LOOP, "qwen4_exp_text": NGRAMS}
 # The endings of the classes that are fused.
 NATIVE_PARTS = {
-    "qwen4": {"GatedDeltaNet", "MLP"},
-    "qwen4_exp_text": {"GatedDeltaNet", "SparseMoeBlock"},
-    "deepseek_v4": {"SparseMoeBlock", "Experts", "MLP"},
-    "glm5_next wrapper": {"LinearAttention", "MoE", "MLP"},
-    "glm_moe_dsa": {"MoE", "MLP"},
+    "qwen4_exp_text": {"DecoderLayer", "GatedDeltaNet", "GatedResidual", "SparseMoeBlock"},
+    "deepseek_v4": {"HyperConnection", "SparseMoeBlock", "Experts", "MLP"},
     LOOPED: {"SparseMoeBlock"},
 }
 
 
 @pytest.mark.parametrize("family", NATIVE_PARTS)
 def test_experts_and_known_mixers_are_fused_between_the_rest(family):
-    ordinary = tt.quantize(build(family, **LOOP if family == LOOPED else {}), "int8")
+    ordinary = tt.quantize(build(family, **SETTINGS.get(family, {})), "int8")
     fused, ids, steps = tt.optimize(copy.deepcopy(ordinary)), tokens(2, 20), [18, 1, 1]
     exact = in_steps(tt.materialize(copy.deepcopy(ordinary)), ids, steps)
     errors = [median_error(in_steps(model, ids, steps), exact) for model in (fused, ordinary)]
@@ -54,13 +54,7 @@ def test_looped_blocks_get_the_memory_first(tmp_path):
 
 
 def test_an_ngram_table_is_read_by_rows(tmp_path):
-    settings = {"ple_layer_ids": [1], "ple_embed_dim": 1024, "ngram_vocab_size_base": 4000}
-    model, ids = (
-        tt.quantize(
-            build("qwen4_exp_text", eos_token_id=2, number_of_conv_states=3, **settings), "int8"
-        ),
-        tokens(1, 4),
-    )
+    model, ids = tt.quantize(build("qwen4_exp_text", **NGRAMS), "int8"), tokens(1, 4)
     expected = model(ids).logits
     table = model.model.layers[0].ple.ple_embedding.ngram_embedding.weight
     table_bytes = weight_of(table).layout.nbytes

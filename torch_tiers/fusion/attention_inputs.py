@@ -200,7 +200,7 @@ def paged_layer(
     heads: Heads,
     make_room: Callable[[int], None],
     device: torch.device | str = "cpu",
-    value_width: int = 0,
+    value_width: int | None = None,
 ) -> PagedLayer:
     """A fused block's layer, with its tokens in pages."""
     if not paged_cache.is_dynamic(cache):

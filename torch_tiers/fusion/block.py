@@ -27,6 +27,7 @@ _thread = threading.local()
 _LAST_NORMS = (
     *("norm", "norm_f", "ln_f", "embedding_norm"),
     *("final_layernorm", "final_layer_norm", "final_norm"),
+    "hyper_connection_mixer",
 )
 
 

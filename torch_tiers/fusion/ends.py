@@ -59,19 +59,25 @@ class Embedding:
     positions: nn.Module | None
     table_scale: float | None
     """Unless None, the hidden states are just the rows of the module's weight times this."""
+    streams: int = 1
+    """How many copies of that a token begins with."""
 
     def __call__(self, ids: Tensor, positions: Tensor) -> Tensor:
         x = self.module(ids)
         x = x if self.scale == 1 else x * self.scale
-        return x if self.positions is None else x + self.positions(positions)
+        x = x if self.positions is None else x + self.positions(positions)
+        return x if self.streams == 1 else x.repeat(1, 1, self.streams)
 
     def program(self, module: Any) -> Program:
         rows, cols = module.weight.shape
-        program = Program(cols)
+        program = Program(cols * self.streams)
+        first = program.out.part(0, cols)
         table = program.weight(module, "weight", cols, rows, is_matrix=True)
-        program.add(Code.GATHER, program.out, ABSENT, weight=table)
+        program.add(Code.GATHER, first, ABSENT, weight=table)
         if self.table_scale != 1:
-            program.add(Code.SCALE, program.out, program.out, scale=self.table_scale)
+            program.add(Code.SCALE, first, first, scale=self.table_scale)
+        for stream in range(1, self.streams):
+            program.copy(program.out.part(stream * cols, cols), first)
         return program
 
 
@@ -84,16 +90,30 @@ class Head:
     module: Any
     is_native: bool
     """Otherwise the program ends with the norm, and the module is called."""
+    averaged: int = 1
+    """The norm takes the mean of so many streams."""
     divisor: float = 1.0
     factor: float = 1.0
     cap: float = 0.0
 
+    @property
+    def width(self) -> int:
+        """Of the last block's hidden states."""
+        return self.averaged * self.norm_pattern.width
+
+    def normed(self, x: Tensor) -> Tensor:
+        """What the module takes, for [batch, tokens, width]."""
+        return self.norm(x.unflatten(2, (self.averaged, -1)).mean(2) if self.averaged > 1 else x)
+
     def program(self, module: nn.Module) -> Program:
-        width = self.norm_pattern.width
-        program = Program(width, linear.shape_of(module)[0] if self.is_native else width)
-        x = program.span(width) if self.is_native else program.out
-        program.add(Code.GATHER, x, program.x)
-        self.norm_pattern.emit(self.norm, program, x, x)
+        cols = self.norm_pattern.out_width
+        program = Program(self.width, linear.shape_of(module)[0] if self.is_native else cols)
+        x = program.span(cols) if self.is_native else program.out
+        rows = x if self.width == cols else program.span(self.width)
+        program.add(Code.GATHER, rows, program.x)
+        if self.averaged > 1:
+            program.add(Code.COLLAPSE, x, rows.split(self.averaged), scale=1 / self.averaged)
+        self.norm_pattern.emit(self.norm, program, x if self.averaged > 1 else rows, x)
         if self.is_native:
             program.project(x, module, out=program.out)
         return program

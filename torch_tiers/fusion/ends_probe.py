@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,8 +26,9 @@ from torch_tiers.fusion import linear, probe
 from torch_tiers.fusion.block import Match
 from torch_tiers.fusion.ends import BlockInputs, Embedding, Head, Rotary, layer_inputs
 from torch_tiers.fusion.matchers.attending import ANGLES, Attending
-from torch_tiers.fusion.matchers.block import LAYER_INPUT
+from torch_tiers.fusion.matchers.block import LAYER_INPUT, Block
 from torch_tiers.fusion.matchers.block_mixer import RECURRENT_MASK, Hybrid
+from torch_tiers.fusion.matchers.sparsity import EARLIER_PICKS, PICKS, counts_all
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.pattern import Inputs, Options, require
 from torch_tiers.fusion.positions import cos_and_sin
@@ -73,8 +75,8 @@ class _Noting(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = (*args, *kwargs.values())[0]
-        out = (self.random(*x.shape[:-1], self.cols) * _LARGE_LOGITS).to(x.device, x.dtype)
-        self.calls.append((self.real, x.clone(), out.clone(), args, kwargs))
+        out = (self.random(*x.shape[:2], self.cols) * _LARGE_LOGITS).to(x.device, x.dtype)
+        self.calls.append((self.real, x.flatten(2).clone(), out.clone(), args, kwargs))
         return self.returned(out)
 
 
@@ -100,8 +102,7 @@ def find_ends(
         runs = [_run(model, stack, blocks, matches, head, dict(rotaries), at) for at in (0, far)]
         inputs = []
         for index, match in enumerate(matches):
-            mixer: Any = getattr(match.pattern, "mixer", None)
-            require(mixer, "a layer is no block")
+            mixer: Any = match.pattern.mixer  # type: ignore[attr-defined]
             inputs.append(_inputs_of(mixer, index, runs, rotaries, chunk))
             kept = windows[mixer.layer_index] if 0 <= mixer.layer_index < len(windows) else 0
             require(kept in (0, inputs[-1].window), "the cache has another window than the mask")
@@ -123,7 +124,9 @@ def _run(
     calls: list[Any] = []
     random, rows = Random(), len(stack.get_input_embeddings().weight)
     for block, match in zip(blocks, matches, strict=True):
-        swaps[block] = _Noting(block, match.pattern.width, calls, random, match.pattern.returned)
+        require(isinstance(match.pattern, Block), "a layer is no block")
+        returned = functools.partial(match.pattern.result, options={PICKS: match})
+        swaps[block] = _Noting(block, match.pattern.width, calls, random, returned)
     swaps[head.module] = _Noting(head.module, len(head.module.weight), calls, random)
     cache: Any = DynamicCache(config=model.config)
     for index, layer in enumerate(cache.layers):
@@ -139,12 +142,18 @@ def _run(
     logits = _twin(model, swaps)(input_ids=ids, position_ids=positions, **options).logits
     reals, given, made, *_ = zip(*calls, strict=True)
     require(reals == (*blocks, head.module), "the blocks do not run one after another")
-    expected = *made[:-2], head.norm(made[-2])
+    expected = *made[:-2], head.normed(made[-2])
     require(all(map(torch.equal, given[1:], expected)), "the model works between its blocks")
     named = []
     for match, (block, _, _, args, kwargs) in zip(matches, calls, strict=False):
-        named.append(match.signature.split(args, kwargs)[1])
-        match.check_arguments(block, named[-1])
+        options = match.signature.split(args, kwargs)[1]
+        match.check_arguments(block, options)
+        pattern: Any = match.pattern
+        sparse = getattr(pattern.mixer, "sparse", None)
+        if sparse is not None and sparse.indexer is None:
+            is_handed_on = bool(named) and options.get(EARLIER_PICKS) is matches[len(named) - 1]
+            require(is_handed_on, "a block is given other picks than the last one's")
+        named.append(pattern.mixer_options(options))
         require(named[-1].get(cache_argument()) is cache, "a block is given another cache")
     return _Run(ids, positions, given[0], named, made[-1], logits)
 
@@ -175,7 +184,12 @@ def _inputs_of(
     if (scale := mixer.query_scale) is not None and not scale.counts_tokens:
         are_own = (run.positions.equal(run.calls[index]["position_ids"]) for run in runs)
         require(all(are_own), "a block is given other positions")
-    window, chunk = _reach_of(given.get("attention_mask"), runs[-1].positions, chunk)
+    mask, positions = given.get("attention_mask"), runs[-1].positions
+    if mixer.sparse is None:
+        window, chunk = _reach_of(mask, positions, chunk)
+    else:
+        length, window, chunk = int(positions.max()) + 1, 0, 0
+        require(counts_all(mask, 1, length), "a block has an unusual mask")
     if mixer.turn is None:
         return BlockInputs(None, window, chunk, scale)
     for real, rotary in _ways_to_rotate(rotaries):
@@ -224,12 +238,13 @@ def _embedding(stack: Any, runs: list[_Run]) -> Embedding:
     tables = [m for m in stack.children() if type(m) is nn.Embedding and m is not module]
     root = float(torch.tensor(run.x.shape[2] ** 0.5, dtype=run.x.dtype, device="cpu"))
     scales = [*_numbers([stack], "embedding_multiplier", 1.0), root]
+    streams = max(run.x.shape[2] // module.weight.shape[1], 1)
     for table, scale in itertools.product([None, *tables], scales):
-        found = Embedding(module, scale, table, None)
+        found = Embedding(module, scale, table, None, streams)
         if not all(found(each.ids, each.positions).equal(each.x) for each in runs):
             continue
         if table is None and isinstance(module, nn.Embedding) and module.max_norm is None:
-            rows = F.embedding(run.ids, module.weight)
+            rows = F.embedding(run.ids, module.weight).repeat(1, 1, streams)
             fitting = (each for each in scales if (rows * each).equal(run.x))
             return dataclasses.replace(found, table_scale=next(fitting, None))
         return found

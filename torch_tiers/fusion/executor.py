@@ -36,7 +36,7 @@ def why_slower(binding: Binding, tokens: int) -> str:
 
 
 def program_of(pattern: Pattern, module: nn.Module, emit: Emit | None = None) -> Program:
-    program = Program(pattern.width)
+    program = Program(pattern.width, pattern.out_width)
     (emit or pattern.emit)(module, program, program.x, program.out)
     return program
 
@@ -70,15 +70,16 @@ class Programs:
 class Executor(Programs):
     """Stands in for one module's forward. It raises `NotFusable` before it has changed anything."""
 
-    def __init__(self, pattern: Pattern) -> None:
+    def __init__(self, pattern: Pattern, *, even_if_slower: bool = False) -> None:
         super().__init__([functools.partial(program_of, pattern, emit=e) for e in pattern.emitters])
-        self._pattern = pattern
+        self._pattern, self._even_if_slower = pattern, even_if_slower
 
     def bind_to(self, module: nn.Module) -> tuple[Weights, Binding, list[Any]]:
         return self.bind([module] * len(self._writers))
 
     def run(self, module: nn.Module, x: Any, options: Options) -> Any:
         weights, binding, held = self.bind_to(module)
+        given, x = x, self._pattern.rows_of(x, binding.dtype)
         if not is_plain(x, binding.dtype):
             raise NotFusable("the input is no plain CPU tensor of the weights' dtype")
         if x.ndim not in self._pattern.ndims or x.shape[-1] != self._pattern.width:
@@ -91,10 +92,10 @@ class Executor(Programs):
             weights.make_room(nbytes)
 
         batch, tokens, _ = x.shape
-        if reason := why_slower(binding, batch * tokens):
+        if not self._even_if_slower and (reason := why_slower(binding, batch * tokens)):
             raise NotFusable(reason)
         nbytes = binding.workspace_bytes(batch * tokens)
-        options = self._pattern.completed(module, x, options)
+        options = self._pattern.completed(module, x if is_flat else given, options)
         self._pattern.prepare(options, step := Step(batch, tokens, x.dtype, make_room))
         if notable_bytes := workspaces.notable_bytes(nbytes, x.nbytes):
             make_room(notable_bytes)
@@ -102,7 +103,7 @@ class Executor(Programs):
         if not held:
             binding, held = weights.bind()
         x = x.contiguous()
-        out = torch.empty_like(x)
+        out = x.new_empty((batch, tokens, self._pattern.out_width))
         passes = binding.programs[0].over_rectangle(x, out, step.context, workspace)
         passes[0].extra = step.extra
         if step.following is not None:

@@ -18,7 +18,7 @@ from torch_tiers._base.mixins import add_mixin, can_remove_mixin, remove_mixin
 from torch_tiers._base.notes import drop_notes, notes
 from torch_tiers.fusion import matchers
 from torch_tiers.fusion.block import KEY, Fused, FusedStack, Fusion, Verdict, blocks_name, last_norm
-from torch_tiers.fusion.matchers import encoder_decoder
+from torch_tiers.fusion.matchers import connections, encoder_decoder, sparsity
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.quant.tensor import QuantizedTensor
 
@@ -47,9 +47,12 @@ def fuse(module: nn.Module) -> None:
     notes(module)["fusion"] = note
     reasons: Counter[str] = Counter()
     for block in blocks:
+        # Sparse attention declines a padded batch, which must not cost the other half its program.
+        is_sparse = any(map(sparsity.is_sparse, block.children()))
+        halves = _fuse_parts(block, note) if is_sparse else 0
         if reason := _try_to_fuse(block, note):
             reasons[reason] += 1
-            note["fused_halves"] += _fuse_parts(block, note)
+            note["fused_halves"] += halves if is_sparse else _fuse_parts(block, note)
     note.update(fused_blocks=len(blocks) - reasons.total(), unfused_blocks=dict(reasons))
     for stack in filter(blocks_name, module.modules()):
         if stack is not module:  # The module that was handed in keeps its class.
@@ -71,16 +74,17 @@ def _fuse_parts(module: nn.Module, note: dict[str, Any]) -> int:
     """Of a block or a mixture that is not fused as a whole. Gives how many."""
     count = 0
     for part in matchers.fusable_parts(module):
-        if not _try_to_fuse(part, note):
+        # A connection is in fp32 in any model.
+        if not _try_to_fuse(part, note, module if connections.is_connection(part) else part):
             count += 1
         elif matchers.is_mixture(part):
             count += _fuse_parts(part, note)
     return count
 
 
-def _try_to_fuse(module: nn.Module, note: dict[str, Any]) -> str:
-    """Gives the reason if it cannot."""
-    weights = [weight for weight in module.parameters() if weight.ndim > 1]
+def _try_to_fuse(module: nn.Module, note: dict[str, Any], whole: nn.Module | None = None) -> str:
+    """Gives the reason if it cannot. It is left alone if all of `whole`, or of it, is in fp32."""
+    weights = [weight for weight in (whole or module).parameters() if weight.ndim > 1]
     plain = [w for w in weights if w.dtype is torch.float32 and not isinstance(w, QuantizedTensor)]
     if len(plain) == len(weights) > 0:
         return "the weights are in fp32"

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from torch_tiers.fusion.not_fusable import NotFusable
@@ -30,6 +31,10 @@ class Inputs:
         """An empty cache for the probe, if the module takes one."""
         return None
 
+    def comparable(self, result: Any, cache: Any) -> Any:
+        """What the module's own code gave in a probe, without what a program may do otherwise."""
+        return result
+
     def prepare(self, options: Options, step: Step) -> None:
         """Checks a call of the module. What the caller can see changes only at the commit."""
 
@@ -44,7 +49,7 @@ class Pattern(Inputs, ABC):
     """A frozen description that names a module's parts. It holds neither module nor tensor."""
 
     width: int
-    """Of the hidden states that go in and come out."""
+    """Of the hidden states that go in, and unless it has another `out_width`, that come out."""
     returns_pair: ClassVar[bool] = False
     """Whether the module returns a second value, as attention does its weights."""
     ndims: ClassVar[tuple[int, ...]] = (3,)
@@ -57,6 +62,15 @@ class Pattern(Inputs, ABC):
     @abstractmethod
     def fill(self, twin: Any, random: Random) -> Pattern:
         """Gives a bare copy of the module small weights, and returns the pattern of that."""
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """The axes over which callers spread `width`."""
+        return (self.width,)
+
+    @property
+    def out_width(self) -> int:
+        return self.width
 
     @property
     def probe_tokens(self) -> int:
@@ -81,6 +95,13 @@ class Pattern(Inputs, ABC):
     def as_called(self, options: Options) -> Pattern:
         """The same with the sizes that only a call tells."""
         return self
+
+    def rows_of(self, x: Any, dtype: torch.dtype) -> Any:
+        """A call's hidden states, as a program in `dtype` takes them."""
+        if len(shape := self.row_shape) == 1:
+            return x
+        require(isinstance(x, Tensor) and x.shape[2:] == shape, "the input has an unusual shape")
+        return x.flatten(2)
 
     def completed(self, module: Any, x: Tensor, options: Options) -> Options:
         """With the arguments that the module makes for itself if they are not given."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_tiers.fusion.program import Program
-from torch_tiers.kernels.decoder import ABSENT, Code, Rotation, Span
+from torch_tiers.kernels.decoder import ABSENT, Code, Form, Rotation, Span
 from torch_tiers.kv.key_bias import rope_settings
 
 _GAIN, _PERIOD = "llama_4_scaling_beta", "original_max_position_embeddings"
@@ -27,9 +27,10 @@ class Turn:
     is_complex: bool = False
     """Whether the cosines and sines come as one complex tensor."""
 
-    def emit(self, program: Program, heads: Span) -> None:
-        turned = heads.part(0, self.cols)
-        program.add(Code.ROTATE, turned, ABSENT, kind=self.kind, count=self.angles)
+    def emit(self, program: Program, heads: Span, angles: Span = ABSENT) -> None:
+        """`angles` take the place of those of the token's position."""
+        turned, form = heads.part(0, self.cols), Form.GIVEN_ANGLES if angles.cols else Form.USUAL
+        program.add(Code.ROTATE, turned, angles, kind=self.kind, count=self.angles, form=form)
 
 
 def cos_and_sin(angles: Any) -> Any:

@@ -101,17 +101,18 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
     with foreign_code():
         twin, random = bare_copy(module), Random()
         pattern = pattern.fill(twin, random)
-        executor, past = Executor(pattern), 0
+        executor, past = Executor(pattern, even_if_slower=True), 0
         caches = pattern.new_cache(), pattern.new_cache()
         for tokens in pattern.probe_calls:
-            x = hidden_states(tokens, random)
+            x = hidden_states(tokens, random, pattern.row_shape)
             x = x.flatten(0, 1) if pattern.ndims[0] == 2 else x
             samples = pattern.samples(tokens, past, random)
             theirs, ours = (arguments(twin, samples, cache) for cache in caches)
             with _seeming_long(caches[0]), _seeming_long(caches[1]):
                 expected = call(twin, x.clone(), theirs | unreadable(unread), pattern.positional)
                 actual = executor.run(twin, x, ours)
-            if type(actual) is tuple and len(actual) > 2 and not is_alike(actual, expected):
+            expected = pattern.comparable(expected, caches[0])
+            if _has_more(actual) and not is_alike(actual, expected):
                 raise NotFusable(DIFFERS)  # More than attention's weights comes with the result.
             actual, expected = _by_sample(actual, expected)
             if not all(map(is_alike, actual, expected)) or not is_alike(ours, theirs):
@@ -119,8 +120,8 @@ def check(module: nn.Module, pattern: Pattern, unread: str | None = None) -> Non
             past += tokens
 
 
-def hidden_states(tokens: int, random: Random) -> Tensor:
-    x = random(BATCH, tokens, WIDTH).clone()
+def hidden_states(tokens: int, random: Random, shape: tuple[int, ...] = (WIDTH,)) -> Tensor:
+    x = random(BATCH, tokens, *shape).clone()
     x[1] *= _FAINT
     return x
 
@@ -128,6 +129,10 @@ def hidden_states(tokens: int, random: Random) -> Tensor:
 def unreadable(name: str | None) -> dict[str, Any]:
     """An argument of that name, if there is one, which fails the probe of code that reads it."""
     return {name: _Unreadable()} if name else {}
+
+
+def _has_more(result: Any) -> bool:
+    return type(result) is tuple and (len(result) > 2 or any(x is not None for x in result[1:]))
 
 
 def _by_sample(actual: Any, expected: Any) -> tuple[Tensor, Tensor]:

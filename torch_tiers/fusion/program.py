@@ -74,14 +74,22 @@ class Program:
         self.slots.append(Slot(table, name, rows, cols, **kind))
         return len(self.slots) - 1
 
-    def project(self, x: Span, *layers: nn.Module, out: Span | None = None) -> list[Span]:
+    def project(
+        self, x: Span, *layers: nn.Module, out: Span | None = None, **kind: bool
+    ) -> list[Span]:
         """Applies linear layers to one input. Their results lie side by side, or in `out`."""
         outs = [out or self.span(linear.shape_of(layer)[0]) for layer in layers]
         self.add(Code.ROUND, ABSENT, x)
         for layer, result in zip(layers, outs, strict=True):
             base, is_transposed = linear.base_of(layer), linear.is_transposed(layer)
             matrix = self.weight(
-                base, "weight", x.cols, result.cols, is_matrix=True, is_transposed=is_transposed
+                base,
+                "weight",
+                x.cols,
+                result.cols,
+                is_matrix=True,
+                is_transposed=is_transposed,
+                **kind,
             )
             bias = self.weight(base, "bias", result.cols)
             self.add(Code.PRODUCT, result, x, weight=matrix, second=bias)

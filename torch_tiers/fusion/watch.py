@@ -15,6 +15,7 @@ from torch_tiers._base.mixins import original_class
 from torch_tiers._base.torch_private import child_table, forward_hook_tables
 from torch_tiers._base.transformers_private import CAPTURING_HOOKS_MODULE
 from torch_tiers.fusion import linear
+from torch_tiers.kv.paged_cache import CompressedLayer
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.ParameterDict
 _SETTING_TYPES = bool, int, float, str, tuple, type(None)
@@ -24,6 +25,7 @@ _CACHES = (
     *(cache_utils.DynamicCache, cache_utils.DynamicSlidingWindowLayer),
     *(cache_utils.StaticCache, cache_utils.StaticSlidingWindowLayer),
     *(cache_utils.LinearAttentionLayer, cache_utils.LinearAttentionAndFullAttentionLayer),
+    CompressedLayer,
 )
 _is_training = itemgetter("training")
 

@@ -47,7 +47,9 @@ class WholeModel:
         self._watch = Watch(model, self._others)
         require(not self._watch.users_code, self._watch.users_code.replace("block", "model"))
         self.matches, watches = self._judge(model)
-        unadjusted = Head(norm, self.matches[-1].pattern, head, is_native=False)
+        last, norm_pattern = (match.pattern for match in self.matches[-2:])
+        averaged = max(last.width // norm_pattern.width, 1)
+        unadjusted = Head(norm, norm_pattern, head, is_native=False, averaged=averaged)
         ends = find_ends(model, stack, self.blocks, self.matches[:-1], unadjusted)
         self.embedding, self.inputs, self.head = ends.embedding, ends.inputs, ends.head
         self.mixers: list[Any] = [match.pattern.mixer for match in self.matches[:-1]]  # type: ignore[attr-defined]

@@ -22,20 +22,26 @@ MOST_TAPS = 4
 MOST_TREE_ROWS = 64
 MOST_GROUPS = 64
 MOST_BESIDE_LATENT = 128
+MOST_STREAMS = 8
+MOST_POOLED = 128
+SCORED_KEYS = 1024
 NONE = -1
 
 Buffer = enum.IntEnum("Buffer", "X OUT EXTRA ROW WIDE", start=0)
 Code = enum.IntEnum(
     "Code",
-    "NORM ACTIVATE ADD SCALE SCALE_BY_POSITION ROTATE STORE ROUTE PICK "
-    "ROUND PRODUCT LOW_RANK ATTEND ABSORB EXPAND CONVOLVE DELTA_RULE SCAN EXPERTS GATHER",
+    "NORM ACTIVATE ADD SCALE SCALE_BY_POSITION ROTATE ANGLES STORE ROUTE PICK "
+    "COLLAPSE SPREAD BALANCE ROUND PRODUCT LOW_RANK ATTEND POOL INDEX "
+    "ABSORB EXPAND CONVOLVE DELTA_RULE SCAN EXPERTS GATHER",
     start=0,
 )
 Function = enum.IntEnum(
     "Function", "IDENTITY SILU SIGMOID GELU GELU_TANH RELU RELU2 ROOT_SOFTPLUS", start=0
 )
 Form = enum.IntEnum(
-    "Form", "USUAL CLAMPED CAPPED UNGATED SCALES_INPUT BY_FEATURE LINEAR SOFTMAX", start=0
+    "Form",
+    "USUAL CLAMPED CAPPED UNGATED SCALES_INPUT BY_FEATURE LINEAR SOFTMAX PICKED GIVEN_ANGLES",
+    start=0,
 )
 Rotation = enum.IntEnum("Rotation", "HALVES HALVES_ONCE NEIGHBOURS NEIGHBOURS_ONCE PARTED", start=0)
 Softmax = enum.IntEnum("Softmax", "OVER_PICKED OVER_ALL", start=0)
@@ -171,10 +177,14 @@ class Recurrence(ctypes.Structure):
     _fields_ = _fields("window memory noted_inputs noted_changes noted_rows")
 
 
+class Index(ctypes.Structure):
+    _fields_ = (("keys", Cache), *_fields("tail noted noted_rows picks pick_rows"))
+
+
 class Context(ctypes.Structure):
     _fields_ = (
         *(("angles", Angles), ("mask", Mask), ("cache", Cache)),
-        *(("recurrence", Recurrence), ("scales", Scales)),
+        *(("recurrence", Recurrence), ("scales", Scales), ("index", Index)),
     )
 
 

@@ -38,6 +38,7 @@ class KvLayout:
     dtype: torch.dtype
     key_width: int
     value_width: int
+    """It is 0 for an indexer's keys, and for a latent without a rotated part."""
     exact: tuple[int, ...] = ()
     """The features of a key that are kept in `dtype`, so that their size coarsens no other."""
 
@@ -79,6 +80,8 @@ class KvLayout:
             self._exact_view(panels)[where] = keys.index_select(-1, features)
             keys = keys.index_fill(-1, features, 0)
         for (elements, scales), rows in zip(self._views(panels), (keys, values), strict=True):
+            if not rows.shape[-1]:
+                continue
             rows = F.pad(rows, (0, self._padded(rows.shape[-1]) - rows.shape[-1]))
             if self.is_packed:
                 elements[where], scales[where] = self._round(hadamard(rows.float()))
@@ -89,6 +92,9 @@ class KvLayout:
 
     def read(self, panels: Tensor, half: int) -> Tensor:
         """All keys (`half` 0) or values (1) as `[..., tokens, width]`. It may be a view."""
+        if half and not self.value_width:
+            shape = *panels.shape[:-2], panels.shape[-2] * PANEL_TOKENS, 0
+            return panels.new_empty(shape, dtype=self.dtype)
         elements, scales = self._views(panels)[half]
         if self.is_rounded:
             blocks = elements.unflatten(-1, (scales.shape[-1], -1))

@@ -18,7 +18,7 @@ from torch_tiers.errors import TiersError
 from torch_tiers.kernels.block_search import Effort
 from torch_tiers.kernels.layout import DTYPE_NUMBERS
 
-ABI_VERSION = 7
+ABI_VERSION = 8
 _BAD_INDEX, _NO_MEMORY = 2, 3
 
 

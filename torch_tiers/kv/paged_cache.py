@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers import cache_utils
 from transformers.cache_utils import (
     DynamicCache,
     DynamicLayer,
@@ -26,6 +27,7 @@ from torch_tiers._base.torch_private import is_transformed
 from torch_tiers.errors import TiersError
 from torch_tiers.kernels.kv_layout import TILE_TOKENS
 from torch_tiers.kv.copies import Copies
+from torch_tiers.kv.index_keys import KeepsIndex
 from torch_tiers.kv.key_bias import KeyBias, key_biases
 from torch_tiers.kv.layer_pages import LayerPages
 from torch_tiers.kv.lazy_states import states_of
@@ -37,7 +39,7 @@ Heads = tuple[int, int, int, torch.dtype]
 """The batch, the key heads, their width and their dtype."""
 
 _NAMES = "keys", "values"
-_OWN_STATE = "sequence", "kv_format", "key_bias", "space", "_copies", "_heads"
+_OWN_STATE = "sequence", "index", "kv_format", "key_bias", "space", "_copies", "_heads"
 _foreign_update = functools.lru_cache(maxsize=8)(functools.partial(foreign_in, name="its update"))
 
 
@@ -64,7 +66,7 @@ class PagedLayer(DynamicLayer):
     keys, values = _half(0), _half(1)
     _copies: Copies | None = None
     """What has been read since tokens were last added or reordered."""
-    _heads: tuple[Heads, int] | None = None
+    _heads: tuple[Heads, int | None] | None = None
     """What the fused path last found the pages to hold, and the width of the values."""
     _plain_class: ClassVar[type] = DynamicLayer
 
@@ -104,7 +106,7 @@ class PagedLayer(DynamicLayer):
         heads: Heads,
         make_room: Callable[[int], None],
         device: torch.device | str = "cpu",
-        value_width: int = 0,
+        value_width: int | None = None,
     ) -> bool:
         """Moves its tokens into pages for such heads on `device`. False if it holds others.
 
@@ -115,7 +117,7 @@ class PagedLayer(DynamicLayer):
         batch, count, width, dtype = heads
         like = [
             torch.empty((batch, count, 1, cols), dtype=dtype, device=device)
-            for cols in (width, value_width or width)
+            for cols in (width, width if value_width is None else value_width)
         ]
         if not (self._goes_on_with(*like) if sequence is None else self._takes(*like)):
             return False
@@ -299,10 +301,21 @@ class PagedHybridLayer(PagedLayer, LinearAttentionAndFullAttentionLayer):
         super().reorder_cache(beam_idx)
 
 
+# No model of transformers 5.17 has one.
+CompressedLayer: Any = getattr(cache_utils, "DynamicCompressedLayer", None) or type(
+    "CompressedLayer", (DynamicLayer,), {}
+)
+
+
+class PagedIndexedLayer(KeepsIndex, PagedLayer, CompressedLayer):
+    _plain_class = CompressedLayer
+
+
 PAGED_CLASSES: dict[type, type[PagedLayer]] = {
     DynamicLayer: PagedLayer,
     DynamicSlidingWindowLayer: PagedSlidingLayer,
     LinearAttentionAndFullAttentionLayer: PagedHybridLayer,
+    CompressedLayer: PagedIndexedLayer,
 }
 
 
@@ -312,7 +325,7 @@ def _are_states(keys: Any, values: Any) -> bool:
         and keys.ndim == values.ndim == 4
         and (keys.shape[:3], keys.dtype) == (values.shape[:3], values.dtype)
         and keys.is_floating_point()
-        and keys.numel() * values.numel() > 0
+        and keys.numel() > 0
         and not (keys.is_meta or keys.requires_grad or values.requires_grad)
     )
 

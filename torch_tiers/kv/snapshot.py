@@ -13,7 +13,12 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from torch_tiers._base.units import KiB
 from torch_tiers.kv.layer_pages import LayerPages
-from torch_tiers.kv.paged_cache import PAGED_CLASSES, PagedLayer, PagedSlidingLayer
+from torch_tiers.kv.paged_cache import (
+    PAGED_CLASSES,
+    PagedIndexedLayer,
+    PagedLayer,
+    PagedSlidingLayer,
+)
 from torch_tiers.tiers.runtime.pages import Page, PageSpace
 
 State = dict[str, Any]
@@ -58,6 +63,8 @@ def can_cut(layer: Any, length: int = 0) -> bool:
     """Whether it can go back to any earlier token, also once it has grown to `length`."""
     if is_unused(layer):
         return True
+    if type(layer) is PagedIndexedLayer:
+        return layer.has_key_per_token
     window = getattr(layer, "sliding_window", None)
     return has_only_tokens(layer) and max(length, layer.get_seq_length()) < (window or torch.inf)
 

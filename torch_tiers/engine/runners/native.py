@@ -45,13 +45,15 @@ class NativeRunner(TabledRunner[PageTable]):
         self._binding = whole.programs.bind(self._modules)[1]
         self._rotaries = Values(self._rotary_buffers)
         self._has_floats = bool(whole.matches[0].executor.bind(whole.blocks[:1])[1].float_dtypes)
-        self._dtype, self._width = self._binding.dtype, whole.head.norm_pattern.width
+        self._dtype, self._width = self._binding.dtype, whole.head.width
         self._logit_bytes = len(whole.head.module.weight) * (self._dtype.itemsize + 4)
         self._scored_row_bytes = self._logit_bytes + self._binding.workspace_bytes(8) // 8
         widths = [getattr(each.pattern.layer_input, "cols", 0) for each in whole.matches[:-1]]  # type: ignore[attr-defined]
         self._has_layer_inputs = any(widths)
         # Embedding a row makes a copy or two on the way.
         self._row_bytes = (2 * self._width + 4 * sum(widths)) * self._dtype.itemsize
+        picks = (each.sparse.width for each in whole.mixers if getattr(each, "sparse", None))
+        self._row_bytes += max(picks, default=0) * torch.int32.itemsize
 
     def is_current(self) -> bool:
         return self._is_as_stamped() and self._rotaries.are_unchanged()
@@ -215,7 +217,9 @@ class NativeRunner(TabledRunner[PageTable]):
             end += len(part.tokens)
             start = end - min(len(part.tokens), self.kept_states)
             pieces = x[None, start:end].split(_NORMED_ROWS, dim=1)
-            self.states[part.sequence] = torch.cat([*map(self._whole.head.norm, pieces)], dim=1)[0]
+            self.states[part.sequence] = torch.cat([*map(self._whole.head.normed, pieces)], dim=1)[
+                0
+            ]
 
     def _is_own(self, piece: Rows, table: PageTable) -> bool:
         """Whether the table is for this pass alone, and so is written a layer at a time."""

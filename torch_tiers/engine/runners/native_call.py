@@ -56,7 +56,7 @@ class HeadPass:
 
     def __init__(self, whole: WholeModel, binding: Binding, x: Tensor, most_rows: int) -> None:
         head, self._dtype = whole.head, x.dtype
-        self._cols = len(head.module.weight) if head.is_native else x.shape[1]
+        self._cols = len(head.module.weight) if head.is_native else head.norm_pattern.out_width
         program = binding.programs[-1]
         self._batch = NativeBatch(x.dtype, pages(program.workspace_bytes(x.dtype, most_rows or 1)))
         self.fields = Pass(program.address, self._batch.address, NONE, x.data_ptr(), x_rows=len(x))
@@ -83,9 +83,7 @@ class OneCall:
         binding, self._hold = whole.programs.bind(modules)[0].held()
         self._binding, self.is_streamed = binding, bool(binding.streamed)
         self._hold_table: Callable[[], list[Any] | None] = list
-        self.x = torch.empty(
-            (rows, whole.head.norm_pattern.width), dtype=binding.dtype, device="cpu"
-        )
+        self.x = torch.empty((rows, whole.head.width), dtype=binding.dtype, device="cpu")
         self._batch = NativeBatch(binding.dtype, pages(binding.workspace_bytes(rows)))
         self._head, x = HeadPass(whole, binding, self.x, rows), self.x.data_ptr()
         programs = enumerate(binding.programs[:-1])

@@ -18,6 +18,7 @@ from torch_tiers.fusion import call_checks, linear, probe
 from torch_tiers.fusion.matchers import (
     attention,
     block,
+    connections,
     delta_attention,
     delta_net,
     encoder_decoder,
@@ -28,11 +29,13 @@ from torch_tiers.fusion.matchers import (
     mixture,
     norm,
     short_conv,
+    sparsity,
 )
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.pattern import Pattern
 
 _HALVES: tuple[Callable[[nn.Module], Sequence[Pattern]], ...] = (
+    connections.guesses,
     latent.guesses,
     delta_attention.guesses,
     attention.guesses,
@@ -58,6 +61,7 @@ def is_block(module: nn.Module) -> bool:
         any("layer_idx" in vars(each) for each in (*halves, *[module] * is_lone_half))
         and not isinstance(module, nn.ModuleList)
         and not is_model(module)
+        and not sparsity.is_sparse(module)  # Its indexer has a layer too.
         and not _CACHE_NAMES.isdisjoint(call_checks.signature(module).names)
     )
 

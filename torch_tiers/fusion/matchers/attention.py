@@ -13,8 +13,10 @@ from torch import nn
 
 from torch_tiers.fusion import attention_inputs, linear
 from torch_tiers.fusion.matchers.attending import SHARED, Attending, common_fields
+from torch_tiers.fusion.matchers.indexer import AveragingIndexer
 from torch_tiers.fusion.matchers.norm import Norm
 from torch_tiers.fusion.matchers.parts import expect, find, parts_of, tensors_of
+from torch_tiers.fusion.matchers.sparsity import INDEXER, Sparsity
 from torch_tiers.fusion.pattern import Pattern, require
 from torch_tiers.fusion.positions import QueryScale, Turn
 from torch_tiers.fusion.probe import BATCH
@@ -74,12 +76,14 @@ class Attention(Attending):
     turns_first: bool = False
     """Whether the rotation comes before the norms."""
     turns_if_given: bool = False
+    sparse: Sparsity | None = None
 
     @property
     def turnable_cols(self) -> int:
         return self.head_width
 
     def emit(self, module: Any, program: Program, x: Span, out: Span) -> None:
+        picked = self.sparse.emit(module, program, x, ABSENT) if self.sparse else {}
         start = program.project(x, *map(module.get_submodule, self.inputs))[0]
         spans = self._split(start, program)
         query = spans[0]
@@ -104,7 +108,7 @@ class Attention(Attending):
         mixed = flat.split(self.heads)
         sinks = program.weight(module, "sinks", self.heads) if self.has_sinks else NONE
         numbers = {"count": self.kv_heads, "scale": self.scale, "limit": self.cap}
-        program.add(Code.ATTEND, mixed, query, weight=sinks, **numbers)
+        program.add(Code.ATTEND, mixed, query, weight=sinks, **numbers, **picked)
         if self.order is Order.GATED:
             gate = query.part(self.head_width, self.head_width)
             program.add(Code.ACTIVATE, mixed, gate, other=mixed, kind=Function.SIGMOID)
@@ -133,7 +137,7 @@ class Attention(Attending):
             program.copy(value := program.span(cols), key)
         return [query, key.split(self.kv_heads), value.split(self.kv_heads)]
 
-    def open_state(self, cache: Any, shared: Any, step: Step) -> attention_inputs.KeyView:
+    def open_keys(self, cache: Any, shared: Any, step: Step) -> attention_inputs.KeyView:
         heads = step.batch, self.kv_heads, self.head_width, step.dtype
         require(self.shared_as is None or shared is not None, "no keys are shared")
         if self.order is Order.QUERIES_ONLY:
@@ -143,7 +147,6 @@ class Attention(Attending):
             view = attention_inputs.own_keys(cache, self.layer_index, heads, step)
             if self.shared_as is not None:
                 shared[self.shared_as] = view.tensors()
-        step.context.cache = view.fields
         return view
 
     def fill(self, twin: Any, random: Random) -> Pattern:
@@ -180,7 +183,10 @@ class Attention(Attending):
         if self.has_sinks:
             give(twin, sinks=random(self.heads))
         query_scale = self.query_scale and self.query_scale.fill(twin)
-        return dataclasses.replace(self, width=WIDTH, settings={}, query_scale=query_scale)
+        sparse = self.sparse and self.sparse.fill(twin, 0, random)
+        return dataclasses.replace(
+            self, width=WIDTH, settings={}, query_scale=query_scale, sparse=sparse
+        )
 
     def samples(self, tokens: int, past: int, random: Random) -> dict[str, Any]:
         samples, shared = super().samples(tokens, past, random), {}
@@ -202,7 +208,7 @@ def guesses(module: Any) -> list[Attention]:
     norm_names = [find(parts, f"{letter}_norm", f"{letter}_layernorm") for letter in "qkv"]
     if _NORM_OF_BOTH in parts:
         norm_names[:2] = _NORM_OF_BOTH, _NORM_OF_BOTH
-    expect(module, (*inputs, output, *norm_names), ("sinks",))
+    expect(module, (*inputs, output, *norm_names, INDEXER), ("sinks",))
     common = common_fields(module)
     size = int(getattr(module, "head_dim", None) or module.head_size)
     require(size <= MOST_HEAD_WIDTH, f"heads are wider than {MOST_HEAD_WIDTH}")
@@ -247,8 +253,13 @@ def guesses(module: Any) -> list[Attention]:
     )
     caps = dict.fromkeys([float(getattr(module, "attn_logit_softcapping", None) or 0), 0.0])
     turns = [None] if plain.turns_if_given else _turns(module, size)
+    sparse = dict.fromkeys(turns)
+    if INDEXER in parts:
+        require(not shares, "sparse attention shares its keys")
+        indexer = AveragingIndexer.measure(parts[INDEXER], None)
+        sparse = {t: Sparsity.of(module, dataclasses.replace(indexer, turn=t)) for t in turns}
     return [
-        dataclasses.replace(plain, order=order, turn=turn, cap=cap)
+        dataclasses.replace(plain, order=order, turn=turn, cap=cap, sparse=sparse[turn])
         for order, cap, turn in itertools.product(orders, caps, turns)
     ]
 

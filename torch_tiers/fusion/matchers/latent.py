@@ -7,6 +7,7 @@ does so is applied to the queries and to the results instead, so attention runs 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +15,10 @@ import torch
 
 from torch_tiers.fusion import attention_inputs, linear
 from torch_tiers.fusion.matchers.attending import Attending, common_fields
+from torch_tiers.fusion.matchers.indexer import WeighingIndexer
 from torch_tiers.fusion.matchers.norm import Norm
 from torch_tiers.fusion.matchers.parts import expect, parts_of
+from torch_tiers.fusion.matchers.sparsity import INDEXER, Sparsity, is_sparse
 from torch_tiers.fusion.pattern import Pattern, require
 from torch_tiers.fusion.positions import QueryScale, Turn
 from torch_tiers.fusion.program import Program
@@ -59,6 +62,7 @@ class LatentAttention(Attending):
     settings: dict[str, Any] = field(compare=False)
     query_scale: QueryScale | None
     turn: Turn | None = None
+    sparse: Sparsity | None = None
 
     @property
     def turnable_cols(self) -> int:
@@ -80,8 +84,10 @@ class LatentAttention(Attending):
         query, joined = program.project(x, first, module.get_submodule(_DOWN))
         latent, shared = joined.part(0, self.rank), joined.part(self.rank, self.shared_cols)
         self.norm.emit(module, program, latent, latent)
+        picked = {}
         if self.query_norm is not None:
             self.query_norm.emit(module, program, query, query)
+            picked = self.sparse.emit(module, program, x, query) if self.sparse else {}
             (query,) = program.project(query, module.q_b_proj)
         own = query.split(heads).part(0, self.own_cols)
         beside = query.split(heads).part(self.own_cols, self.shared_cols)
@@ -95,7 +101,7 @@ class LatentAttention(Attending):
         mixed = program.span(heads * self.rank, Buffer.WIDE).split(heads)
         flat = program.span(heads * self.value_cols)
         program.add(Code.ABSORB, mixed, own, **by_head)
-        program.add(Code.ATTEND, mixed, mixed, other=beside, count=1, scale=self.scale)
+        program.add(Code.ATTEND, mixed, mixed, other=beside, count=1, scale=self.scale, **picked)
         program.add(Code.EXPAND, flat.split(heads), mixed, **by_head)
         program.project(flat, module.o_proj, out=out)
 
@@ -106,11 +112,9 @@ class LatentAttention(Attending):
         require(is_bare, f"{_UP} has an adapter or a bias")
         return program.weight(base, "weight", cols, rows, is_matrix=True)
 
-    def open_state(self, cache: Any, shared: Any, step: Step) -> attention_inputs.KeyView:
+    def open_keys(self, cache: Any, shared: Any, step: Step) -> attention_inputs.KeyView:
         widths = self.rank, self.shared_cols
-        view = attention_inputs.own_latent(cache, self.layer_index, *widths, step)
-        step.context.cache = view.fields
-        return view
+        return attention_inputs.own_latent(cache, self.layer_index, *widths, step)
 
     def fill(self, twin: Any, random: Random) -> Pattern:
         small = dataclasses.replace(
@@ -121,6 +125,7 @@ class LatentAttention(Attending):
             query_rank=_TWIN_QUERY_RANK,
             settings={},
             query_scale=self.query_scale and self.query_scale.fill(twin),
+            sparse=self.sparse and self.sparse.fill(twin, _TWIN_QUERY_RANK, random),
         )
         vars(twin).update(num_heads=small.heads, kv_lora_rank=small.rank)
         gains = dict.fromkeys(("q_proj", "q_b_proj"), _GAIN) | {
@@ -141,7 +146,7 @@ class LatentAttention(Attending):
 
 
 def guesses(module: Any) -> list[LatentAttention]:
-    """One for each rotation."""
+    """One for each rotation, and for each that its indexer may have beside that."""
     parts = parts_of(module)
     if _UP not in parts or _DOWN not in parts:
         return []
@@ -155,18 +160,25 @@ def guesses(module: Any) -> list[LatentAttention]:
         scale=float(module.scaling),
         **common_fields(module),
     )
-    expect(module, (*found.layer_shapes, "kv_a_layernorm", "q_a_layernorm"))
+    expect(module, (*found.layer_shapes, "kv_a_layernorm", "q_a_layernorm", INDEXER))
     require({k: linear.shape_of(parts[k]) for k in found.layer_shapes} == found.layer_shapes)
     require(
-        found.rank <= MOST_HEAD_WIDTH and 0 < size <= MOST_BESIDE_LATENT,
+        found.rank <= MOST_HEAD_WIDTH and size <= MOST_BESIDE_LATENT,
         f"a latent is wider than {MOST_HEAD_WIDTH}, or its rotated part than {MOST_BESIDE_LATENT}",
     )
     require(
         found.own_cols % PANEL == found.value_cols % PANEL == 0,
         f"the heads of latent attention are no multiples of {PANEL} wide",
     )
-    turns = (
-        *(Turn(kind, size, size) for kind in (Rotation.PARTED, Rotation.HALVES)),
-        Turn(Rotation.NEIGHBOURS_ONCE, size, size // 2, is_complex=True),
-    )
-    return [dataclasses.replace(found, turn=turn) for turn in (*turns, None)]
+    real = [Turn(kind, size, size) for kind in (Rotation.PARTED, Rotation.HALVES) if size]
+    if not is_sparse(module):
+        others = [Turn(Rotation.NEIGHBOURS_ONCE, size, size // 2, is_complex=True)] * bool(size)
+        return [dataclasses.replace(found, turn=turn) for turn in (*real, *others, None)]
+    require(has_two, "sparse attention has only one projection of the queries")
+    turns, indexers = [*real] or [None], [None]
+    if INDEXER in parts:
+        indexers = [WeighingIndexer.measure(parts[INDEXER], turn) for turn in turns]
+    return [
+        dataclasses.replace(found, turn=turn, sparse=Sparsity.of(module, indexer))
+        for turn, indexer in itertools.product(turns, indexers)
+    ]

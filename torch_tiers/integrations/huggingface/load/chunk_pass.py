@@ -41,9 +41,10 @@ from torch_tiers.training.recompute.blocks import find_blocks
 _LAYERS = (
     *("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer", "DummyLayer"),
     *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
+    "DynamicCompressedLayer",
 )
 _OWN_CACHE = "the model has a cache of its own kind"
-_STATES = "conv_states", "recurrent_states"
+_STATES = "conv_states", "recurrent_states", "compressed_states", "compression_tails"
 _META = torch.device("meta")
 
 
@@ -256,6 +257,10 @@ def _stretch(cache: Any, length: int) -> None:
             setattr(layer, name, old.new_empty(size))
         if layer.is_sliding:
             layer.cumulative_length = length
+        for name, old in getattr(layer, "compressed_states", {}).items():
+            tail = layer.compression_tails.get(name)  # It has a row for each token of a group.
+            groups = -(-length // (1 if tail is None else tail.shape[1]))
+            layer.compressed_states[name] = old.new_empty(len(old), groups, *old.shape[2:])
     for layer in cache.layers:
         if isinstance(vars(layer).get("cumulative_length_linear"), Tensor):
             layer.cumulative_length_linear = torch.tensor(length)
