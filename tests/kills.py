@@ -11,6 +11,8 @@ import tempfile
 from pathlib import Path
 
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink"}
+# Windows deletes these when they close.
+_GONE_AT_A_KILL = shutil.ignore_patterns(".torch_tiers-*.scratch", ".torch_tiers-*.replaced")
 _watchers = []
 
 
@@ -24,6 +26,13 @@ def _audit(event, arguments):
 
 
 sys.addaudithook(_audit)
+
+
+def _copy_file(source, target):
+    if source.endswith(".lock"):  # It is empty, and Windows lets only its holder read it.
+        Path(target).touch()
+    else:
+        shutil.copy2(source, target)
 
 
 def left_by_kills(action, folder):
@@ -46,7 +55,7 @@ def left_by_kills(action, folder):
             seen.add(state)
             states.append(copies / str(len(states)))
             if folder.exists():
-                shutil.copytree(folder, states[-1], symlinks=True)
+                shutil.copytree(folder, states[-1], True, _GONE_AT_A_KILL, _copy_file)
             if emptied:
                 (states[-1] / emptied.relative_to(folder)).write_bytes(b"")
 

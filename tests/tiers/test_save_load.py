@@ -59,7 +59,9 @@ def test_saving_into_the_folder_that_is_streamed_from(tmp_path):
     tt.save(loaded, tmp_path)
     assert torch.equal(loaded(X), net(X))
     assert torch.equal(tt.load(hollow(), tmp_path)(X), net(X))
-    assert [path.name for path in tmp_path.iterdir()] == ["tiers.safetensors"]
+    # Under Wine the old file has a name for as long as it is open.
+    names = [path.name for path in tmp_path.iterdir() if path.suffix != ".replaced"]
+    assert names == ["tiers.safetensors"]
 
 
 def test_the_file_is_safetensors(tmp_path):
