@@ -21,6 +21,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, after: Sequence[int] = ()) -> None:
         self._tokenizer, self._backend = tokenizer, _backend_of(tokenizer)
+        self._pending: list[int] = []
         self._start(list(after))
 
     def add(self, token: int) -> str:
@@ -48,7 +49,6 @@ class Detokenizer:
         # Behind half a character, the stream would give all of that text again.
         after = [] if self.decode(after).endswith(_UNFINISHED) else after
         self._stream = decoders.DecodeStream(after, skip_special_tokens=False)
-        self._pending: list[int] = []
 
 
 def _backend_of(tokenizer: Any) -> Tokenizer:
