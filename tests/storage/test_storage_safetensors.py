@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 
 import pytest
@@ -92,7 +93,8 @@ FAULTS = {
 @pytest.mark.parametrize(("content", "reason"), FAULTS.values(), ids=FAULTS)
 def test_an_invalid_file_is_refused_in_one_line_with_its_name_and_fault(tmp_path, content, reason):
     (tmp_path / "model.bin").write_bytes(content)
-    with pytest.raises(StorageError, match=rf"^\S*model\.bin is damaged.*({reason}).*\.$"):
+    name = re.escape(str(tmp_path / "model.bin"))
+    with pytest.raises(StorageError, match=rf"^{name} is damaged.*({reason}).*\.$"):
         read_safetensors(tmp_path / "model.bin")
 
 

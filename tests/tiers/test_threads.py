@@ -1,5 +1,6 @@
 import itertools
 import multiprocessing
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -30,6 +31,7 @@ def test_four_threads_equal_serial_runs_while_weights_move():
     assert all(torch.equal(f.result(), y) for f, y in zip(futures, expected, strict=True))
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_worker_can_run_the_model_and_exit():
     net, x = streamed().requires_grad_(False), torch.randn(2, 1024)
@@ -40,6 +42,7 @@ def test_a_forked_worker_can_run_the_model_and_exit():
     assert torch.equal(net(x), expected)
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_never_sees_what_its_parent_writes_to_scratch_later():
     plain, net = mlp().requires_grad_(False), to_disk(mlp().requires_grad_(False))

@@ -43,7 +43,8 @@ def test_a_lora_step_on_streamed_weights_learns_and_is_saved_over_itself(tmp_pat
     import peft
 
     inputs = tt.load_tokenizer(MODEL)(QUESTION + " Paris.", return_tensors="pt")
-    model = tt.from_pretrained(MODEL, format="q4", ram="256MiB", context=16, training=True)
+    options = {"ram": "256MiB", "policy": tt.OffloadToDisk(0), "context": 16, "training": True}
+    model = tt.from_pretrained(MODEL, format="q4", **options)
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
 
     @tt.training_step(model, tt.AdamW(model.parameters(), lr=1e-3))

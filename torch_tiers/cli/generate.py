@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torch_tiers._base.paths import as_path
+from torch_tiers._base.system import system
 from torch_tiers._base.text import read_json
 from torch_tiers._base.units import format_size
 from torch_tiers.chat.events import Part, Text, Thought
@@ -22,7 +23,7 @@ from torch_tiers.chat.refusals import PromptTooLong
 from torch_tiers.cli import loading, options
 from torch_tiers.cli.messages import complain
 from torch_tiers.cli.scores import is_classifier, print_scores
-from torch_tiers.cli.terminal import END_OF_INPUT, deferred_interrupt, typed_lines
+from torch_tiers.cli.terminal import deferred_interrupt, typed_lines
 from torch_tiers.engine.sampling import Sampling
 from torch_tiers.errors import TiersError, printable
 
@@ -35,7 +36,7 @@ if TYPE_CHECKING:  # They import transformers, which is set up first.
 _LEAST_ANSWER_TOKENS = 256
 _HELP = f"""\
 /clear  Forget the earlier turns. A --system message stays.
-/bye    End the chat, as {END_OF_INPUT} does.
+/bye    End the chat, as {system.end_of_input} does.
 /help   Show this.
 Ctrl-C stops an answer."""
 _CUTS = {

@@ -54,6 +54,8 @@ class Loaded:
     model: Any
     before_bytes: int
     ram_budget_bytes: int
+    earlier_peak_bytes: int
+    """Above `before_bytes` on a system that cannot restart the peak."""
 
     def scheduler(self, batch: int) -> Scheduler:
         """It keeps the prefixes of finished sequences."""
@@ -74,7 +76,10 @@ class Loaded:
 
     def memory(self) -> MemoryUse:
         peak_bytes = hardware.peak_resident_bytes()
-        return MemoryUse(peak_bytes - self.before_bytes, self.ram_budget_bytes, peak_bytes)
+        added_bytes = peak_bytes - self.before_bytes
+        if peak_bytes <= self.earlier_peak_bytes:  # It hides the model's, which the meter sampled.
+            added_bytes = report(self.model).peak_bytes or 0
+        return MemoryUse(added_bytes, self.ram_budget_bytes, peak_bytes)
 
 
 def ram_budget_bytes(keywords: dict[str, Any]) -> int:
@@ -154,10 +159,11 @@ def load(arguments: argparse.Namespace, traits: Traits, keywords: dict[str, Any]
     if traits.adapter is not None and importlib.util.find_spec("peft") is not None:
         importlib.import_module("peft")
     ram_bytes, before_bytes = ram_budget_bytes(keywords), hardware.restart_peak()
+    earlier_peak_bytes = hardware.peak_resident_bytes()
     model = _load_model(arguments, keywords)
     if model.can_generate():
         model.generation_config.eos_token_id = ends or None
-    return Loaded(model, before_bytes, ram_bytes)
+    return Loaded(model, before_bytes, ram_bytes, earlier_peak_bytes)
 
 
 def _load_model(arguments: argparse.Namespace, keywords: dict[str, Any]) -> Any:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import os
 import random
 import re
-import signal
 import socket
 from typing import TYPE_CHECKING, Any
 
 from torch_tiers import hardware
+from torch_tiers._base.system import system
 from torch_tiers._base.units import MiB
 from torch_tiers.cli import loading, options
 from torch_tiers.cli.messages import complain
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
             complain("warning", f"Anyone who can reach {url} can use it. Set --api-key.")
         loaded, service = _load(arguments, keywords | {"batch": arguments.batch})
         name, context, memory = service.name, service.worker.context, loaded.memory()
-        with deferred_interrupt(signal.SIGTERM) as stop:
+        with deferred_interrupt(*system.stop_signals) as stop:
             _say(
                 f"Serving {name} at {url}, {arguments.batch} at a time in {context} tokens each; "
                 f"{memory}. Ctrl-C stops.",
@@ -76,7 +77,9 @@ def _load(
     encoders = {role: each.load(arguments) for role, each in planned.items()}
     taken_bytes = hardware.restart_peak() - before_bytes
     loaded = loading.load(arguments, traits, keywords | {"context": context})
-    loaded = loading.Loaded(loaded.model, loaded.before_bytes - taken_bytes, ram_bytes)
+    loaded = dataclasses.replace(
+        loaded, before_bytes=loaded.before_bytes - taken_bytes, ram_budget_bytes=ram_bytes
+    )
     if loaded.model.config.is_encoder_decoder:
         name = type(loaded.model).__name__
         raise TiersError(f"{name} is an encoder-decoder, which is not served.")

@@ -17,8 +17,6 @@ from typing import Any
 
 from torch_tiers.errors import printable
 
-END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
-
 
 class _TextOnly:
     def __init__(self, stream: Any) -> None:
