@@ -101,6 +101,6 @@ def _open() -> ctypes.CDLL | OSError:
         if (path := Path(folder, FILES.ours)).is_file():
             try:
                 return open_library(path)
-            except OSError as error:
-                return error
+            except OSError as error:  # Windows does not say which file it has refused.
+                return error if path.name in str(error) else OSError(f"{path}: {error}")
     return FileNotFoundError(f"{FILES.ours} was not built")
