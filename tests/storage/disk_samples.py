@@ -21,6 +21,7 @@ from torch_tiers._base.system import system
 from torch_tiers.storage import StoredWriter
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="looks at Linux's own books")
+UNDER_WINE = sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 
 with closing(system.open(Path(__file__))) as file:
     SystemFile = type(file)

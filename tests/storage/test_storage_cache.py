@@ -3,7 +3,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from disk_samples import Child, listing, store, whole
+from disk_samples import UNDER_WINE, Child, listing, store, whole
 
 from torch_tiers.storage import CacheEntry, StoredFile, clear_entries, list_entries
 
@@ -106,6 +106,7 @@ def test_a_listing_tells_size_source_format_and_damage(tmp_path):
     assert list_entries(tmp_path / "missing") == clear_entries(tmp_path / "missing") == []
 
 
+@pytest.mark.skipif(UNDER_WINE, reason="Wine does not keep a time of access that is set")
 def test_using_an_entry_dates_it_and_listing_does_not(tmp_path):
     for source, seconds in [("a", 1000), ("b", 2000)]:
         os.utime(convert(tmp_path, source), (seconds, seconds))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from disk_samples import (
+    UNDER_WINE,
     Child,
     failing,
     file_size_limit,
@@ -124,6 +125,7 @@ def test_a_full_disk_is_an_error_after_which_work_goes_on(tmp_path):
     assert whole(kept) == b"kept"
 
 
+@pytest.mark.skipif(UNDER_WINE, reason="Wine keeps the name of a deleted file that is open")
 def test_scratch_outlives_its_object_and_its_folder(tmp_path):
     scratch = Scratch(tmp_path / "spill")
     first = filled(scratch, b"one")

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from disk_samples import Child, failing, file_size_limit, listing
+from disk_samples import UNDER_WINE, Child, failing, file_size_limit, listing
 from kills import left_by_kills
 
 from torch_tiers.errors import StorageError
@@ -163,6 +163,7 @@ def test_saves_at_once_leave_the_files_of_one(tmp_path):
         assert len({(target / name).read_bytes() for name in NAMES}) == 1
 
 
+@pytest.mark.skipif(UNDER_WINE, reason="Wine makes no symbolic links")
 def test_a_linked_target_is_followed_and_a_linked_file_is_replaced(target, tmp_path):
     (tmp_path / "blob").write_bytes(b"shared")
     (target / "extra").symlink_to("../blob")

@@ -12,6 +12,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+from huggingface_hub import constants, snapshot_download
+
 ROOT = Path(__file__).resolve().parents[2]
 HOME = Path(os.environ.get("WINDOWS_FOLDER", ROOT / "build" / "windows")).absolute()
 PYTHON, PREFIX = HOME / "python", HOME / "prefix"
@@ -37,6 +39,7 @@ WINE = {
     "KMP_AFFINITY": "disabled",
     "OMP_NUM_THREADS": "1",
     "HF_HUB_OFFLINE": "1",
+    "HF_HUB_CACHE": f"Z:{constants.HF_HUB_CACHE}",
 }
 # Rust's standard library needs this, and Wine 8 lacks it.
 PROCESS_PRNG = """
@@ -103,8 +106,6 @@ def lay_out(wheel):
 
 def add_model():
     """The demo's model, and what the demo answers on this system."""
-    from huggingface_hub import snapshot_download
-
     source = snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
     (WORK / "modèle").symlink_to(source)
     with (WORK / "linux.json").open("w") as answer:
