@@ -90,6 +90,7 @@ def test_each_model_takes_its_own_dtype(flux):
         ({"transformer": "clip.safetensors"}, "does not hold a FluxTransformer2DModel"),
         ({"text_encoder": "a.gguf"}, "only the models of diffusers"),
         ({"scheduler": "a.gguf"}, "takes no file"),
+        ({"unet": "a.gguf"}, "takes no file.*has .*transformer"),
         ({"dtype": {"unet": torch.float16}}, "names 'unet'"),
     ],
 )

@@ -59,6 +59,7 @@ _NOT_FOR_DIFFUSERS = {
 # For what is imported or runs between the models' passes, which the meter leaves out.
 _PIPELINE_OVERHEAD_BYTES = 24 * MiB
 _OTHERS = "default"
+_SUFFIXES = ".gguf", ".safetensors"
 _DENOISERS = "unet", "transformer"
 _LOAD_OPTIONS = ("variant", "use_safetensors")
 _IDLE_OPTIONS = (*HUB_OPTIONS, *DTYPE_OPTIONS, "subfolder", "low_cpu_mem_usage", "disable_mmap")
@@ -96,11 +97,16 @@ class DiffusersSource(LoadSource):
         kind = options.model_class or find_class(
             "diffusers", index.get(diffusers_private.CLASS_KEY)
         )
-        files = {n: rest.pop(n) for n in index if isinstance(rest.get(n), (str, os.PathLike))}
+        # diffusers would ignore a file for a model that the pipeline lacks.
+        paths = [name for name, value in rest.items() if isinstance(value, (str, os.PathLike))]
+        files = {n: rest.pop(n) for n in paths if n in index or str(rest[n]).endswith(_SUFFIXES)}
         listed = {name: entry for name, entry in index.items() if name not in rest}
         models = open_components(repository, listed, own)
         if strangers := files.keys() - models.keys():
-            raise TiersError(f"{min(strangers)}= takes no file, since it is no model with weights.")
+            raise TiersError(
+                f"{min(strangers)}= takes no file, since it is no model with weights. This "
+                f"pipeline has {', '.join(models)}."
+            )
         models |= {name: models[name].from_file(file) for name, file in files.items()}
         kind = kind or diffusers.DiffusionPipeline
         return cls(options, budget, repository, dtypes, models, kind, rest)._checked()
