@@ -97,8 +97,13 @@ class EncoderDecoderBlock(Pattern):
         step.following = Step(step.batch, step.tokens, step.dtype, step.make_room)
         self.attentions[1].prepare(options, step.following)
         encoded, cache, commit = options[ENCODED_KEYS], options.get(cache_argument()), step.commit
+
+        def commit_both(tokens: int) -> None:
+            commit(tokens)
+            self.attentions[1].store(encoded, cache)
+
         if encoded.is_new and cache is not None:
-            step.commit = lambda tokens: (commit(tokens), self.attentions[1].store(encoded, cache))
+            step.commit = commit_both
 
     def result(self, out: Tensor, options: Options) -> Any:
         if self.attentions[0].bias_name:  # The next block is given these.
@@ -188,6 +193,7 @@ def _attentions_in(block: nn.Module) -> dict[str, Any]:
     Others may be local or sparse in a way that a short probe does not show.
     """
     found = {k: v for k, v in block.named_modules() if {"is_causal", "config"} <= vars(v).keys()}
-    forwards = (inspect.unwrap(original_class(each).forward) for each in found.values())
+    classes: list[Any] = [*map(original_class, found.values())]
+    forwards = (inspect.unwrap(each.forward) for each in classes)
     names = (getattr(getattr(each, "__code__", None), "co_names", ()) for each in forwards)
     return found if all("ALL_ATTENTION_FUNCTIONS" in each for each in names) else {}
