@@ -12,10 +12,13 @@ namespace tt::system {
 static uint64_t nanoseconds(const timespec& time) { return uint64_t(time.tv_sec) * 1'000'000'000 + uint64_t(time.tv_nsec); }
 
 bool start_thread(Thread* thread, void* (*body)(void*), void* context) {
-    pthread_t started;
-    if (pthread_create(&started, nullptr, body, context) != 0) return false;
+    pthread_attr_t settings;
+    if (pthread_attr_init(&settings) != 0) return false;
+    pthread_t started = {};
+    const bool is_started = pthread_attr_setstacksize(&settings, kStackBytes) == 0 && pthread_create(&started, &settings, body, context) == 0;
+    pthread_attr_destroy(&settings);
     *thread = Thread(started);
-    return true;
+    return is_started;
 }
 
 void join(Thread thread) { pthread_join(pthread_t(thread), nullptr); }

@@ -8,6 +8,9 @@ namespace tt::system {
 
 using Thread = uintptr_t;
 
+// Attention keeps 600 KiB on the stack, which is more than macOS or musl give a thread unasked.
+constexpr unsigned kStackBytes = 8 << 20;
+
 // A new thread runs `body(context)`. False if none can be had. It must be joined or detached.
 bool start_thread(Thread* thread, void* (*body)(void*), void* context);
 void join(Thread);

@@ -25,7 +25,7 @@ unsigned __stdcall run_thread(void* argument) {
 
 bool start_thread(Thread* thread, void* (*body)(void*), void* context) {
     Start* start = new (std::nothrow) Start{body, context};
-    *thread = start ? _beginthreadex(nullptr, 0, run_thread, start, 0, nullptr) : 0;
+    *thread = start ? _beginthreadex(nullptr, kStackBytes, run_thread, start, STACK_SIZE_PARAM_IS_A_RESERVATION, nullptr) : 0;
     if (!*thread) delete start;
     return *thread != 0;
 }
