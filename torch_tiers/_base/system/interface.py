@@ -142,6 +142,10 @@ class System(ABC):
         """Renames a file over another. Whoever has that one open reads on in it."""
 
     @abstractmethod
+    def remove(self, path: Path) -> None:
+        """Frees the name of a file, if there is one. Whoever has it open reads on."""
+
+    @abstractmethod
     def sync_file(self, path: Path) -> None:
         """Makes a closed file durable."""
 
@@ -160,6 +164,10 @@ class System(ABC):
     @abstractmethod
     def is_shared(self, status: os.stat_result) -> bool:
         """Whether other users are known to be able to write to the file."""
+
+    @abstractmethod
+    def file_system(self, path: Path) -> str | None:
+        """The type of the one that holds `path`, if known. Linux's own table is asked first."""
 
     @abstractmethod
     def descriptor_limit(self) -> int:
@@ -182,6 +190,13 @@ class System(ABC):
     @abstractmethod
     def memory_bytes(self) -> tuple[int, int]:
         """The machine's RAM, and how much of it can be had now."""
+
+    def process_limits(self, threads: int) -> dict[str, tuple[int, int]]:
+        """By name, each limit on this process's own memory, and what of it is taken.
+
+        That includes what so many more threads would take without touching it.
+        """
+        return {}
 
     @abstractmethod
     def resident_parts(self) -> tuple[int, int]:
