@@ -104,7 +104,8 @@ def _restored(fields: dict[str, Any]) -> Footprint:
     sizes = fields["prefill"]["costs"]
     costs = ChunkCosts(**sizes | {name: tuple(sizes[name]) for name in ("small", "large")})
     prefill = PrefillPlan(**fields["prefill"] | {"costs": costs})
-    return Footprint(**fields | {"cache": CacheNeeds(**fields["cache"]), "prefill": prefill})
+    cache = CacheNeeds(**fields["cache"])
+    return dataclasses.replace(Footprint(**fields), cache=cache, prefill=prefill)
 
 
 def _dry_run(
