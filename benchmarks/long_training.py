@@ -1,10 +1,10 @@
 """LoRA on one long sample within a budget, beside the same step with all the memory that it wants.
 
 python benchmarks/long_training.py
-python benchmarks/long_training.py --layers 30
+python benchmarks/long_training.py --layers 30 --ram 512MiB
 
-The default takes 3 of the model's 30 blocks. All 30 take several minutes a side, and the side with
-no budget then needs over 12 GiB.
+The default takes 3 of the model's 30 blocks, in a budget that has them offloaded as all 30 are in
+512 MiB. All 30 take several minutes a side, and the side with no budget then needs over 12 GiB.
 """
 
 import argparse
@@ -51,9 +51,9 @@ def step(name, layers, tokens, batch, dtype, targets, ram, gradients):
     seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
     notes = {key: tt.report(model).notes.get(key) for key in ("checkpoint", "pieces")}
     print(f"{seconds:.1f} s, {cpu_seconds:.1f} s of CPU, {notes}", file=sys.stderr)
-    added = added_mib(start_bytes)
+    added, reported = added_mib(start_bytes), tt.report(model).peak_bytes / 2**20
     torch.save(torch.cat([weight.grad.flatten() for weight in weights]), gradients)
-    return {"speed": batch * tokens / seconds, "added": added}
+    return {"speed": batch * tokens / seconds, "added": added, "reported": reported}
 
 
 def main():
@@ -65,7 +65,7 @@ def main():
     parser.add_argument("--batch", type=int, default=1, help="samples past the first are padded")
     parser.add_argument("--dtype")
     parser.add_argument("--all-linear", action="store_true", help="adapt more than q and v")
-    parser.add_argument("--ram", default="512MiB")
+    parser.add_argument("--ram", default="320MiB")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     shared = {key: getattr(args, key) for key in ("layers", "tokens", "batch", "dtype")}
@@ -79,6 +79,7 @@ def main():
     difference = float((found - expected).norm() / expected.norm())
     rows = [
         Row("MiB added", ours["added"], "budget", parse_size(args.ram) / 2**20, most=1),
+        Row("MiB added", ours["added"], "the report's peak", ours["reported"]),
         Row("MiB added", ours["added"], "no budget", free["added"]),
         Row("Tokens/s", ours["speed"], "no budget", free["speed"], least=0.8),
         Row("Gradients' relative difference", difference, "a hundredth", 0.01, most=1),

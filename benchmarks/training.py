@@ -50,7 +50,8 @@ def load(job: str, name: str, arguments: argparse.Namespace) -> Any:
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=half
         )
     model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    if not arguments.peers_keep_activations:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     model.config.use_cache = False
     return model.train()
 
@@ -145,6 +146,7 @@ def main() -> None:
     parser.add_argument("--held-out", type=int, default=0, help="batches to judge the loss on")
     parser.add_argument("--text", type=Path, help="by default, Python's language reference")
     parser.add_argument("--keep", type=Path, help="a folder for the fully trained models")
+    parser.add_argument("--peers-keep-activations", action="store_true", help="as is fastest")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.only:

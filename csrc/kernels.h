@@ -79,6 +79,7 @@ struct SquaredSums {
 constexpr int kMomentBlock = 32;  // Moments that share a header.
 
 struct OpKernels;
+struct TrainingKernels;
 
 // The kernels that depend on how a dot product of bytes is taken.
 struct DotKernels {
@@ -109,6 +110,7 @@ struct KernelSet : DotKernels {
 
     const OpKernels* ops;
     void (*convert_moments)(const tt_moments_call&, int64_t row);
+    const TrainingKernels* training;
 };
 
 // The sets that this CPU runs, slowest first. Null for any other number.

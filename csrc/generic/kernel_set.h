@@ -35,6 +35,8 @@
 #include "delta_net.h"
 #include "scan.h"
 #include "moments.h"
+#include "training_rows.h"
+#include "training_attention.h"
 // clang-format on
 
 namespace tt {
@@ -42,10 +44,12 @@ namespace {
 
 constexpr OpKernels kOps = {apply,  multiply_floats, add_low_rank,  attend, convolve,        recur,
                             accept, absorb,          attend_picked, pool,   store_index_key, score_index_keys};
+constexpr TrainingKernels kTraining = {train_norm, train_gate, train_mix, train_attention};
 
 constexpr KernelSet kernel_set(const char* name) {
     return {kDotKernels, name,        kDirectTokens, kTileTokens,    kTilePanels, quantize_panel,
-            unpack_rows, round_token, widen_token,   multiply_plain, &kOps,       convert_moments};
+            unpack_rows, round_token, widen_token,   multiply_plain, &kOps,       convert_moments,
+            &kTraining};
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 """What the machine is and what it allows. Reading changes nothing; tuning is a separate call."""
 
 from torch_tiers.hardware.bandwidth import measure_disk, measure_ram
-from torch_tiers.hardware.cpu import fast_half_dtypes
+from torch_tiers.hardware.cpu import blas_is_narrow, fast_half_dtypes
 from torch_tiers.hardware.filesystem import describe_folder
 from torch_tiers.hardware.machine import Hardware, detect
 from torch_tiers.hardware.measurements import Bandwidth, measure, remembered
@@ -17,6 +17,7 @@ from torch_tiers.hardware.memory import (
 __all__ = [
     "Bandwidth",
     "Hardware",
+    "blas_is_narrow",
     "describe_folder",
     "detect",
     "fast_half_dtypes",

@@ -76,6 +76,12 @@ def fast_half_dtypes() -> frozenset[torch.dtype]:
     return half_dtypes(_torch_features())
 
 
+def blas_is_narrow() -> bool:
+    """Whether torch's fp32 products leave AVX-512 unused, as MKL's do on AMD's processors."""
+    name = str(torch.cpu.get_capabilities().get("cpu_name"))
+    return "AMD" in name and "avx512f" in _torch_features() and torch.backends.mkl.is_available()
+
+
 def _name(fields: dict[str, str]) -> str:
     if name := fields.get("model name") or fields.get("cpu"):
         return " ".join(name.split())

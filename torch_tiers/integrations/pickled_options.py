@@ -92,6 +92,8 @@ def _noted_options(module: nn.Module) -> _Dict:
             options["prefill"] = dataclasses.asdict(plan)
     if "fusion" in noted:
         options["fused"] = True
+    if "native_backward" in noted:
+        options["native_backward"] = True
     if "loss" in noted:
         from torch_tiers.integrations.huggingface import loss
 
@@ -158,6 +160,12 @@ def _fused(module: nn.Module, _: bool) -> None:
     fuse(module)
 
 
+def _native_backward(module: nn.Module, _: bool) -> None:
+    from torch_tiers.fusion.training.block import fuse_training
+
+    fuse_training(module)
+
+
 def _speculate(module: nn.Module, is_on: bool) -> None:
     vars(module)[drafting.KEY] = drafting.Drafting(is_on)
 
@@ -178,6 +186,7 @@ _APPLY: _Dict = {
     "fused": _fused,
     "prefill": _prefill,
     "speculate": _speculate,
+    "native_backward": _native_backward,
     "checkpoint": lambda module, options: checkpoint(module, **options),
     "loss_chunk_bytes": _chunked_loss,
 }

@@ -12,7 +12,7 @@ from torch_tiers._base.torch_private import is_parameter, is_transformed
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import FormatError
 from torch_tiers.memory.heap import trim_heap
-from torch_tiers.quant import products, read_only
+from torch_tiers.quant import float_gradients, products, read_only
 from torch_tiers.quant.bound_linear import PLAIN
 from torch_tiers.quant.tensor import (
     WeightTensor,
@@ -54,7 +54,7 @@ class _Linear(torch.autograd.Function):
             make_room_for_gradient(weight, grad.dtype)
         return (
             x_gradient,
-            flat.t() @ x.reshape(-1, x.shape[-1]) if for_weight else None,
+            float_gradients.product(flat.t(), x.reshape(-1, x.shape[-1])) if for_weight else None,
             flat.sum(0) if for_bias else None,
         )
 

@@ -54,9 +54,8 @@ def _has_spikes(x: torch.Tensor) -> bool:
     tokens = x[:: max(len(x) // _SAMPLED_TOKENS, 1)]
     if not tokens.any():  # Tokens without a label have no gradient.
         tokens = x[x.any(1).nonzero()[:_SAMPLED_TOKENS, 0]]
-    peaks = torch.linalg.vector_norm(tokens, torch.inf, 1)
-    norms = torch.linalg.vector_norm(tokens, 2, 1, dtype=torch.float32)
-    return bool((peaks / norms).nanmedian() > _SPIKE_SHARE)
+    sizes = tokens.float().abs()
+    return bool((sizes.amax(1) / sizes.norm(dim=1)).nanmedian() > _SPIKE_SHARE)
 
 
 def _whole_blocks(weight: Weight, first: int, last: int) -> Iterator[tuple[int, int, torch.Tensor]]:

@@ -15,7 +15,7 @@ from torch_tiers._base.torch_private import in_backward
 from torch_tiers._base.units import KiB
 from torch_tiers.kernels import gpu
 from torch_tiers.memory import events
-from torch_tiers.quant import both_sides, input_gradient
+from torch_tiers.quant import both_sides, float_gradients, input_gradient
 from torch_tiers.quant.blob import Use
 from torch_tiers.quant.codecs.base import FEW_TOKENS, Codec, Product
 from torch_tiers.quant.geometry import Run
@@ -274,7 +274,7 @@ def _by_columns(
             if is_narrow:
                 _add_product(out, columns, tile)
             else:
-                out.addmm_(columns.to(dtype), tile)
+                float_gradients.add_product(out, columns.to(dtype), tile)
     return (out if bias is None else out.add_(bias)).to(x.dtype)
 
 

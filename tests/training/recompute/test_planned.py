@@ -1,6 +1,7 @@
 """A model that is loaded for training recomputes only what its budget demands."""
 
 import copy
+import gc
 from dataclasses import replace
 
 import pytest
@@ -43,6 +44,24 @@ def test_streamed_weights_give_their_memory_to_activations():
 @pytest.mark.parametrize("options", [{"tokens": 16}, {"is_saved": False}, {"trains": True}])
 def test_they_keep_it_for_few_tokens_without_a_file_or_if_they_train(options):
     assert kept_blocks(planned(100, **options)) == 0
+
+
+def test_state_that_an_optimizer_keeps_on_disk_leaves_its_room_to_activations(on_disk):
+    model = on_disk(nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(64))))
+    needs = MemoryNeeds((Item(64 * MiB, 1),), is_saved=True)
+    split = split_budget(needs, BudgetOptions(ram="128MiB", device="cpu").resolve())
+    strategy = Planned(model, split, 0, MANY_TOKENS)
+
+    def room_bytes():
+        strategy._begin_pass()
+        return strategy.budget_bytes(0, torch.device("cpu")) - strategy.least_bytes
+
+    assert room_bytes() == 0  # Gradients and moments would take 192 MiB.
+    optimizer = tt.AdamW(model.parameters())
+    assert 0 < room_bytes() < 128 * MiB - strategy.least_bytes
+    del optimizer
+    gc.collect()
+    assert room_bytes() == 0
 
 
 def test_weights_that_fit_stay_resident():

@@ -74,6 +74,10 @@ class TransformersSource(LoadSource):
         super().finish(model, store, plan)
         options = self.options
         if options.training:
+            if options.optimize and store.device.type == "cpu" and not plan.footprint.in_pieces:
+                from torch_tiers.fusion.training.block import fuse_training
+
+                fuse_training(model)
             ready_for_training(model, store, plan, options)
             if plan.footprint.in_pieces:
                 use_pieces(model)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
+from torch_tiers.quant.float_gradients import add_product
 from torch_tiers.training.gradient_sums import wide_dtype, zero_gradient
 from torch_tiers.training.recompute.call_state import Modes
 from torch_tiers.training.recompute.saved_tensors import saved_apart
@@ -152,7 +153,7 @@ class _Sums(TorchFunctionMode):
             if weight_at is not None:
                 total = self.total(weight_at)
                 seen = inputs.detach().flatten(0, -2).to(rows.dtype)
-                total.addmm_(rows.to(total.dtype).T, seen.to(total.dtype))
+                add_product(total, rows.to(total.dtype).T, seen.to(total.dtype))
             if bias_at is not None:
                 total = self.total(bias_at)
                 total.add_(rows.sum(0, dtype=total.dtype))

@@ -26,7 +26,12 @@ _DENSE_GRADIENTS = 2
 _UPDATE_SLOTS = 8
 # A weight, its two moments, and a remainder or amsgrad's maximum.
 _SLOTS_A_PIECE = 4
+_MOST_SLOTS = _UPDATE_SLOTS + (PIECES_AHEAD - 1) * _SLOTS_A_PIECE + WRITE_SLOTS
+# A plain weight, its gradient and two moments.
+_TRAINING_COPIES = 4
 
+_watched: weakref.WeakValueDictionary[int, _Spill] = weakref.WeakValueDictionary()
+"""By the identity of its parameter, which its optimizer keeps alive."""
 _reserved: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
 
 
@@ -50,7 +55,7 @@ class Spills:
                 continue
             # Plain ones too, since they may be offloaded before the next backward pass.
             if id(parameter) not in self._hooks:
-                spill = _Spill()
+                spill = _watched[id(parameter)] = _Spill()
                 hook = parameter.register_post_accumulate_grad_hook(spill)
                 self._hooks[id(parameter)] = hook, spill
             if (weight := float_weight(parameter)) and (store := store_of(weight.blob)):
@@ -59,8 +64,7 @@ class Spills:
         for store, nbytes in largest.items():
             gradient_bytes, slot_bytes = self._whole_copies * nbytes, store.split.slot_bytes
             if self.updates_in_backward:
-                slots = _UPDATE_SLOTS + (PIECES_AHEAD - 1) * _SLOTS_A_PIECE
-                _reserve(store, gradient_bytes, (slots + WRITE_SLOTS) * slot_bytes)
+                _reserve(store, gradient_bytes, _MOST_SLOTS * slot_bytes)
             else:
                 passing_bytes = max(gradient_bytes, _UPDATE_SLOTS * slot_bytes)
                 _reserve(store, passing_bytes, WRITE_SLOTS * slot_bytes)
@@ -98,6 +102,24 @@ class _Spill:
             format = FLOAT_FORMATS[gradient.dtype]
             stored = stored_copy(gradient, weight, format, "gradient", self.spare, is_behind=True)
             parameter.grad, self.spare = stored, stored._weight.blob
+
+
+def training_bytes(parameters: Iterable[torch.Tensor], *, spills: bool) -> int:
+    """The memory that it takes to train these, beside the activations of a backward pass.
+
+    With `spills`, that leaves out what an optimizer may keep on the disk.
+    """
+    plain_bytes, slot_bytes, spilled = 0, 0, []
+    for parameter in parameters:
+        weight = float_weight(parameter) if spills and id(parameter) in _watched else None
+        nbytes = parameter.numel() * max(parameter.element_size(), 4)
+        if weight is not None and (store := store_of(weight.blob)):
+            spilled.append(nbytes)
+            slot_bytes = store.split.slot_bytes
+        else:
+            plain_bytes += _TRAINING_COPIES * nbytes
+    # A tied head's gradient waits for the embedding's, while those of the blocks come and go.
+    return plain_bytes + sum(sorted(spilled)[-_DENSE_GRADIENTS:]) + _MOST_SLOTS * slot_bytes
 
 
 def _remove(hooks: dict[int, tuple[RemovableHandle, _Spill]]) -> None:

@@ -12,13 +12,12 @@ from torch_tiers._base.units import MiB
 from torch_tiers.storage import Scratch
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.plan.placement import Tier
+from torch_tiers.training.optim.gradients import training_bytes
 from torch_tiers.training.recompute.activation_offload import Offloader
 from torch_tiers.training.recompute.strategies import Adaptive, RecomputeAll, Strategy
 
 # With so many tokens for each thread, an SSD reads a weight sooner than a CPU multiplies by it.
 _TOKENS_THAT_HIDE_A_READ = 128
-# An adapter, its gradient and two moments.
-_TRAINING_COPIES = 4
 
 
 class Planned(Strategy):
@@ -38,20 +37,36 @@ class Planned(Strategy):
         # An expert meets only some of the tokens.
         hides_reads &= not any(item.slices for item in needs.items)
         has_file = needs.stored_bytes > 0 or needs.is_saved
-        if free_bytes < 0 and hides_reads and has_file and not budget.gpu_bytes:
-            # Where weights stream anyway, a block that is kept saves more than resident ones do.
-            free_bytes = limit_bytes
+        gives_way = hides_reads and has_file and not budget.gpu_bytes
         # Training is given a wider margin than the plan has kept.
-        self._free_bytes = free_bytes - min((budget.gpu_bytes or budget.ram_bytes) // 16, 512 * MiB)
+        margin_bytes = min((budget.gpu_bytes or budget.ram_bytes) // 16, 512 * MiB)
+        self._streams, self._free_bytes = free_bytes < 0, free_bytes - margin_bytes
+        self._all_bytes = limit_bytes - margin_bytes if gives_way else None
+        """The room if all weights give way, where that is worth it."""
+        self._spare_bytes: int | None = None
+
+    def _begin_pass(self) -> None:
+        self._spare_bytes = None
 
     def budget_bytes(self, held_bytes: int, device: torch.device) -> int | None:
-        model = self._model()
-        weights = () if model is None else model.parameters()
-        trained_bytes = sum(4 * weight.numel() for weight in weights if weight.requires_grad)
-        # A quarter is left for the heap's holes.
-        spare_bytes = (self._free_bytes - _TRAINING_COPIES * trained_bytes) * 3 // 4
+        if self._spare_bytes is None:
+            self._spare_bytes = self._room_bytes() * 3 // 4  # A quarter is for the heap's holes.
         # The block that is running is part of the plan.
+        spare_bytes = self._spare_bytes
         return max(spare_bytes + self._block_bytes if spare_bytes > 0 else 0, self.least_bytes)
+
+    def _room_bytes(self) -> int:
+        model = self._model()
+        trained = [x for x in (() if model is None else model.parameters()) if x.requires_grad]
+        resident_bytes = training_bytes(trained, spills=False)
+        # DDP's buckets hold every gradient, wherever the optimizer keeps them.
+        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        least_bytes = training_bytes(trained, spills=not has_ranks)
+        spills = max(least_bytes, self._free_bytes) < resident_bytes
+        if self._all_bytes is not None and (self._streams or spills):
+            # Where bytes stream anyway, a block that is kept saves more than resident ones do.
+            return self._all_bytes - least_bytes
+        return self._free_bytes - resident_bytes
 
     def __repr__(self) -> str:
         return "Adaptive(what the budget leaves)"

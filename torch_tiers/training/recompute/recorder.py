@@ -123,6 +123,8 @@ class Recorder:
         kwargs: dict[str, Any],
     ) -> Any:
         """Calls `run`, which is block `index`, and then keeps or drops what it has saved."""
+        if index == 0:
+            self._strategy._begin_pass()
         tape = Tape(run, modules, self._ledger)
         output = tape.record(args, kwargs, self._hold_budget)
         self._recomputed.discard(index)

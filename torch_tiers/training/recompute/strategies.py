@@ -35,6 +35,9 @@ class Strategy:
         """
         return None
 
+    def _begin_pass(self) -> None:
+        """The first block is about to run, and what is trained may have changed."""
+
     def _offloader(self) -> Offloader | None:
         """Where blocks send their activations to stay within that bound, in place of a drop."""
         return None
