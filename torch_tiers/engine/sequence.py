@@ -176,4 +176,8 @@ class Rows:
     def path(self, row: int) -> list[int]:
         """The rows from the first to this one, of a tree."""
         assert self.parents is not None
-        return [] if row < 0 else [*self.path(self.parents[row]), row]
+        rows = []
+        while row >= 0:
+            rows.append(row)
+            row = self.parents[row]
+        return rows[::-1]

@@ -28,6 +28,8 @@ class GpuModel(WholeModel):
         self.why_failed: str | None = None
         """Empty once its kernels have given the model's own logits on the GPU."""
         self.why_no_graphs = ""
+        self.why_inexact = ""
+        """Empty unless a row of a tree has had other bits than alone."""
 
     def _find_stack(self, model: Any) -> tuple[Any, Any, dict[str, Any]]:
         note = read_notes(model).get("fusion")

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersWarning
 from torch_tiers.kernels import library, reference
-from torch_tiers.kernels.layout import ALL_GRIDS, DTYPE_NUMBERS, GRIDS, PANEL
+from torch_tiers.kernels.layout import ALL_GRIDS, DTYPE_NUMBERS, PANEL
 
 TILE_BYTES = 64 * MiB
 """The most of a weight that is held as floats at one time."""
@@ -63,9 +63,7 @@ class PackedMatrix:
         self.device_type = device.type
         triton = _triton(device) if format in ALL_GRIDS else None
         self._triton: Any = None
-        if triton is not None and format not in GRIDS:
-            self._triton = triton.imported_kernels_for(format, cols, device)
-        elif triton is not None and not data.data_ptr() % math.gcd(GRIDS[format].tile_bytes, 8):
+        if triton is not None and not data.data_ptr() % math.gcd(ALL_GRIDS[format].tile_bytes, 8):
             self._triton = triton.kernels_for(format, cols, device)
 
     def dequantize(self, out: Tensor) -> None:

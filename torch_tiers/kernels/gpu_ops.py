@@ -12,7 +12,7 @@ from torch_tiers._base.units import round_up
 from torch_tiers.kernels.kv_layout import PANEL_TOKENS, TILE_TOKENS, KvLayout
 from torch_tiers.kernels.layout import GRIDS, TILE
 
-MOST_ROWS = 64
+MOST_ROWS = 256
 MOST_OPS = MOST_VECTORS = 8
 """In one launch of the row kernel. The vectors are the ops' weights."""
 MOST_MATRICES = 3
@@ -63,6 +63,7 @@ class RowCode(enum.IntEnum):
     ROTATE = enum.auto()  # The angles begin at `offset`.
     STORE = enum.auto()
     ROUTE = enum.auto()  # `number` picks.
+    PICK = enum.auto()  # The same, from the best `kept` of `offset` runs of the scores.
     GATHER = enum.auto()
     ROUND = enum.auto()  # A row has `number` tiles. With `kind`, each group is a token of its own.
     JOIN = enum.auto()  # Of the splits of attention.
@@ -92,6 +93,8 @@ class RowOp(NamedTuple):
     second: int = -1
     scale: float = 1.0
     limit: float = 0.0
+    form: int = 0
+    kept: int = 0
     block: int = 0
     """The power of two that holds `cols`."""
 
@@ -124,6 +127,8 @@ class Pages(NamedTuple):
     table_1: int = 0
     table_2: int = 0
     table_3: int = 0
+    beside: int = 0
+    """The width of the values, if it is not the keys'. Such pages are not rounded."""
 
     @classmethod
     def of(cls, layout: KvLayout, heads: int, tokens: int) -> Pages:
@@ -134,7 +139,8 @@ class Pages(NamedTuple):
         turns = (padded & -padded).bit_length() - 1 if layout.is_packed else 0
         sizes = heads, tokens, layout.key_width, padded, block, padded * bits // 8, *scales, turns
         table = struct.unpack("<4i", struct.pack("16b", *GRIDS["iq4_nl"].table))
-        return cls._make((int(format), *sizes, bool(layout.exact), SPLITS, *table))
+        beside = layout.value_width * (layout.value_width != layout.key_width)
+        return cls._make((int(format), *sizes, bool(layout.exact), SPLITS, *table, beside))
 
 
 class Queries(NamedTuple):
@@ -146,10 +152,27 @@ class Queries(NamedTuple):
     window: int
     scale: float
     cap: float
+    latent_col: int = -1
+    """Unless negative, their part that meets a latent lies from here on in `Area.WIDE`."""
+
+
+class Heads(NamedTuple):
+    """Each has `cols` features in `Area.ROW`, a latent in `Area.WIDE`, and `rows` of a matrix."""
+
+    heads: int
+    col: int
+    stride: int
+    cols: int
+    latent_col: int
+    rank: int
+    rows: int
 
 
 class Recurrence(NamedTuple):
-    """A gated delta net. Its queries, keys and values lie in turn in `cols` of `Area.ROW`."""
+    """A gated delta net. Its queries, keys and values lie in turn in `cols` of `Area.ROW`.
+
+    Without `heads` it is a bare convolution, whose results go to `gates_col`.
+    """
 
     x_col: int
     cols: int
@@ -180,7 +203,8 @@ def token_places(layout: KvLayout) -> list[int]:
     pages, size = Pages.of(layout, 1, TILE_TOKENS), layout.dtype.itemsize
     element = max(pages.row_bytes // pages.padded, 1)
     # A section has so many runs of bytes for each token, and each such run for all tokens in turn.
-    sections = (pages.row_bytes // element, element), (1, pages.row_bytes), (2 * pages.scales, 2)
+    value_bytes = round_up(pages.beside, PANEL_TOKENS) * element or pages.row_bytes
+    sections = (pages.row_bytes // element, element), (1, value_bytes), (2 * pages.scales, 2)
     places: list[int] = []
     steps, start = [], 0
     for runs, nbytes in *sections, (len(layout.exact), size):

@@ -29,7 +29,7 @@ _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     # The interpreter cannot multiply bfloat16.
     if _IS_INTERPRETED or DTYPE == tl.float32:  # noqa: SIM300
         result = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee")
@@ -75,6 +75,69 @@ def _scales(
     return (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def last_position(inputs: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return tl.load(inputs + _POSITION + token).to(tl.int32)
+
+
+@triton.jit
+def places_apart(
+    inputs: tl.tensor,
+    table: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    position: tl.tensor,
+    seen: tl.tensor,
+    panel_bytes: tl.tensor,
+    PAGES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The panels and lanes of the keys that a token has at these positions, also in a tree."""
+    tree_start = tl.load(inputs + _TREE_START + token).to(tl.int32)
+    path = inputs + _PATHS + token * ROWS + (position - tree_start)
+    is_guess = seen & (position >= tree_start)
+    slot = tl.where(is_guess, tl.load(path, mask=is_guess, other=0).to(tl.int32), position)
+    pages = tl.load(table + slot // PAGES.tokens, mask=seen, other=0)
+    return panel_at(pages, head, slot, panel_bytes, PAGES), slot % 16
+
+
+@triton.jit
+def add_keys(
+    state: tl.tuple,
+    scores: tl.tensor,
+    seen: tl.tensor,
+    values: tl.tensor,
+    QUERIES: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tuple:
+    """`state` is each query's output so far, its peak and its total."""
+    out, peak, total = state
+    scores *= QUERIES.scale
+    if QUERIES.cap > 0:
+        scores = (2 * tl.sigmoid(scores * (2 / QUERIES.cap)) - 1) * QUERIES.cap
+    scores = tl.where(seen[None, :], scores, -float("inf"))
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    shares, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+    total = total * fading + tl.sum(shares, 1)
+    return out * fading[:, None] + dot(shares, values, DTYPE), higher, total
+
+
+@triton.jit
+def store_split(
+    partials: tl.tensor,
+    state: tl.tuple,
+    heads: tl.tensor,
+    inside: tl.tensor,
+    split: tl.tensor,
+    QUERIES: tl.constexpr,
+    PAGES: tl.constexpr,
+) -> None:
+    target = (tl.program_id(1) * QUERIES.heads + heads) * PAGES.splits + split
+    target = partials + target * (PAGES.block + 2)
+    tl.store(target[:, None] + tl.arange(0, PAGES.block)[None, :], state[0], mask=inside[:, None])
+    tl.store(target + PAGES.block, state[1], mask=inside)
+    tl.store(target + PAGES.block + 1, state[2], mask=inside)
+
+
 @kernel
 def attend_kernel(
     row: tl.tensor,
@@ -113,7 +176,7 @@ def attend_kernel(
     if PAGES.turns > 0:
         queries = hadamard(queries.to(tl.float32), PAGES)
     table, element = layer_table(inputs, token, layer), _element_of(col, PAGES)
-    last = tl.load(inputs + _POSITION + token).to(tl.int32)
+    last = last_position(inputs, token)
     tree_start = tl.load(inputs + _TREE_START + token).to(tl.int32)
     first = tl.maximum(last - QUERIES.window + 1, 0) if QUERIES.window > 0 else last * 0
     tile = first // KEYS + (split + SPLITS - first // KEYS % SPLITS) % SPLITS
@@ -132,11 +195,9 @@ def attend_kernel(
             near = base + (key // 16 * (panel_bytes // 16 * PER_16_BYTES) + lane)
             keys = tl.load(near[None, :] + element[:, None] * 16, mask=is_stored[:, None], other=0)
         else:
-            path = inputs + _PATHS + token * ROWS + (position - tree_start)
-            is_guess = seen & (position >= tree_start)
-            slot = tl.where(is_guess, tl.load(path, mask=is_guess, other=0).to(tl.int32), position)
-            pages = tl.load(table + slot // PAGES.tokens, mask=seen, other=0)
-            panels, lane = panel_at(pages, head, slot, panel_bytes, PAGES), slot % 16
+            panels, lane = places_apart(
+                inputs, table, token, head, position, seen, panel_bytes, PAGES
+            )
             apart, is_key = (
                 _elements(panels, PAGES, DTYPE) + lane,
                 is_stored[:, None] & seen[None, :],
@@ -155,7 +216,7 @@ def attend_kernel(
             values = tl.reshape(
                 mixed * _scales(panels, lane, seen, 1, PAGES)[:, :, None], (KEYS, BLOCK)
             )
-        scores = _dot(queries, keys, DTYPE)
+        scores = dot(queries, keys, DTYPE)
         if PAGES.has_exact:
             kept = (panels + 32 * PAGES.row_bytes + 64 * PAGES.scales).to(tl.pointer_type(DTYPE))
             place = exact_count * 0
@@ -165,21 +226,10 @@ def attend_kernel(
                 found = tl.load(kept + place * 16 + lane, mask=seen, other=0).to(tl.float32)
                 scores += asked[:, None] * found[None, :]
                 place += 1
-        scores *= QUERIES.scale
-        if QUERIES.cap > 0:
-            scores = (2 * tl.sigmoid(scores * (2 / QUERIES.cap)) - 1) * QUERIES.cap
-        scores = tl.where(seen[None, :], scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        shares, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        total = total * fading + tl.sum(shares, 1)
-        out = out * fading[:, None] + _dot(shares, values, DTYPE)
-        peak = higher
+        out, peak, total = add_keys((out, peak, total), scores, seen, values, QUERIES, DTYPE)
         tile += SPLITS
-    target = (token * QUERIES.heads + head * GROUP + member) * SPLITS + split
-    target = partials + target * (BLOCK + 2)
-    tl.store(target[:, None] + col[None, :], out, mask=is_member[:, None])
-    tl.store(target + BLOCK, peak, mask=is_member)
-    tl.store(target + BLOCK + 1, total, mask=is_member)
+    state = out, peak, total
+    store_split(partials, state, head * GROUP + member, is_member, split, QUERIES, PAGES)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The gated delta net's convolution and rule. Importing this module imports Triton.
+"""Short convolutions, and the gated delta rule. Importing this module imports Triton.
 
 A pass leaves both states alone, and notes what each row would do to them. A row replays its
 ancestors from those notes, and so does the launch that commits a path. So a row's bits are the same
@@ -77,9 +77,25 @@ def convolve_kernel(
     total = tl.sum(x * taps.to(tl.float32), 1, keep_dims=True)
     if bias is not None:
         total += tl.load(bias + col, mask=inside, other=0).to(tl.float32)
-    noted, is_head = notes + own * NOTED + col, col < NET.heads
+    noted = notes + own * NOTED + col
     tl.store(noted, tl.load(row + NET.x_col + col, mask=inside).to(tl.float32), mask=inside)
-    tl.store(noted + NET.cols, total * tl.sigmoid(total), mask=inside)
+    if NET.heads == 0:
+        tl.store(row + NET.gates_col + col, total.to(row.dtype.element_ty), mask=inside)
+    else:
+        tl.store(noted + NET.cols, total * tl.sigmoid(total), mask=inside)
+        _note_gates(row, noted, log_rates, gate_bias, col, NET)
+
+
+@triton.jit
+def _note_gates(
+    row: tl.tensor,
+    noted: tl.tensor,
+    log_rates: tl.tensor,
+    gate_bias: tl.tensor,
+    col: tl.tensor,
+    NET: tl.constexpr,
+) -> None:
+    is_head = col < NET.heads
     writes = tl.load(row + NET.gates_col + col, mask=is_head, other=0).to(tl.float32)
     gate = tl.load(row + NET.gates_col + NET.heads + col, mask=is_head, other=0).to(tl.float32)
     gate += tl.load(gate_bias + col, mask=is_head, other=0).to(tl.float32)
@@ -87,6 +103,33 @@ def convolve_kernel(
     softplus = tl.where(gate > 20, gate, tl.log(1 + tl.exp(gate)))
     tl.store(noted + 2 * NET.cols, tl.sigmoid(writes), mask=is_head)
     tl.store(noted + 2 * NET.cols + NET.heads, tl.exp(-rate * softplus), mask=is_head)
+
+
+@triton.jit
+def _commit_window(
+    inputs: tl.tensor, table: tl.tensor, col: tl.tensor, NET: tl.constexpr, DTYPE: tl.constexpr
+) -> None:
+    """The barrier also stands between the caller's loads and its stores."""
+    NOTED: tl.constexpr = 2 * (NET.cols + NET.heads)
+    window = tl.load(table).to(tl.pointer_type(DTYPE))
+    notes = tl.load(table + 2).to(tl.pointer_type(tl.float32))
+    is_real, node, place = _last_inputs(inputs, tl.program_id(1), col, col < NET.cols, NET)
+    x = tl.load(notes + node * NOTED + col, mask=is_real & (node >= 0), other=0)
+    x += tl.load(window + place, mask=is_real & (node < 0), other=0).to(tl.float32)
+    tl.debug_barrier()
+    tl.store(window + col * NET.taps + tl.arange(0, 4)[None, :], x.to(DTYPE), mask=is_real)
+
+
+@kernel
+def window_kernel(
+    row: tl.tensor, inputs: tl.tensor, layers: tl.tensor, NET: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """One program commits a path to `BLOCK` columns of a bare convolution in one of `layers`."""
+    PARTS: tl.constexpr = (NET.cols + BLOCK - 1) // BLOCK
+    token, col = tl.program_id(1), tl.program_id(0) % PARTS * BLOCK + tl.arange(0, BLOCK)
+    if tl.load(inputs + _ENDS + token) != 0:
+        table = layer_table(inputs, token, tl.load(layers + tl.program_id(0) // PARTS))
+        _commit_window(inputs, table, col[:, None], NET, row.dtype.element_ty)
 
 
 @triton.jit
@@ -142,12 +185,6 @@ def delta_kernel(
             target = row + token * NET.row_cols + NET.x_col + value_at
             tl.store(target, out.to(row.dtype.element_ty), mask=is_col)
         else:
-            window = tl.load(table).to(tl.pointer_type(row.dtype.element_ty))
             share = (own * SHARE + tl.arange(0, SHARE))[:, None]
-            is_real, node, place = _last_inputs(inputs, token, share, share < NET.cols, NET)
-            x = tl.load(notes + node * NOTED + share, mask=is_real & (node >= 0), other=0)
-            x += tl.load(window + place, mask=is_real & (node < 0), other=0).to(tl.float32)
-            tl.debug_barrier()
-            taps = window + share * NET.taps + tl.arange(0, 4)[None, :]
-            tl.store(taps, x.to(row.dtype.element_ty), mask=is_real)
+            _commit_window(inputs, table, share, NET, row.dtype.element_ty)
             tl.store(stored, memory, mask=is_line & is_col)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from torch_tiers.kernels.triton_imported import imported_values
+from torch_tiers.kernels.triton_codebooks import book_levels
 from torch_tiers.kernels.triton_tiles import (
+    e4m3_value,
     kernel,
     load_codes,
     load_numbers,
@@ -22,13 +23,13 @@ def _levels(words: tl.tensor, byte: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
         first = tl.where(codes < 4, GRID.table_0, GRID.table_1)
         second = tl.where(codes < 12, GRID.table_2, GRID.table_3)
         codes = (tl.where(codes < 8, first, second) << (24 - 8 * (codes & 3))) >> 24
-    return (codes - GRID.code_offset).to(tl.float32)
+    return e4m3_value(codes) if GRID.float_codes else (codes - GRID.code_offset).to(tl.float32)
 
 
 @triton.jit
-def _values(
+def half_tiles(
     data: tl.tensor,
-    table: tl.tensor,
+    book: tl.tensor,
     row: tl.tensor,
     tiles: tl.tensor,
     HALF: tl.constexpr,
@@ -39,23 +40,21 @@ def _values(
     """Weights [tiles, 4, rows, 4] of one half of each tile, and their columns [tiles, 4, 1, 4].
 
     Every row has to be stored, if only as padding. Past the last tile the weights are finite.
-    `table` is None, unless the grid is one of triton_imported.py.
+    `book` is None, unless the grid has a codebook.
     """
     row, tiles, word = row[None, None, :], tiles[:, None, None], tl.arange(0, 4)[None, :, None]
     start, pair, odd = panel_start(data, row // 16, COLS, GRID), row % 16 // 2, row % 2
     header, tile = tile_offsets(tiles, GRID)
     header, tile, inside = start + header, start + tile, tiles < (COLS + 31) // 32
     byte = tl.arange(0, 4)[None, None, None, :]
-    if table is None:
+    if book is None:
         words = load_codes(tile, word, HALF, pair, odd, inside, GRID, 0).to(tl.int32)
-        BLOCK: tl.constexpr = HALF * 16 // GRID.block
-        scales, minimums = load_numbers(header, tile, BLOCK, pair, odd, inside, inside, GRID)
-        levels = _levels(words[:, :, :, None], byte, GRID)
-        values = levels * scales[:, :, :, None] + minimums[:, :, :, None]
     else:
-        lane, col = (row % 16)[:, :, :, None], (HALF * 16 + word * 4)[:, :, :, None] + byte
-        header, tile, inside = header[:, :, :, None], tile[:, :, :, None], inside[:, :, :, None]
-        values = imported_values(header, tile, table, lane, col, inside, HALF, GRID)
+        words = book_levels(tile, book, HALF * 16 + word * 4, row % 16, inside, GRID)
+    BLOCK: tl.constexpr = HALF * 16 // GRID.block
+    scales, minimums = load_numbers(header, tile, BLOCK, pair, odd, inside, inside, GRID)
+    levels = _levels(words[:, :, :, None], byte, GRID)
+    values = levels * scales[:, :, :, None] + minimums[:, :, :, None]
     if DTYPE == tl.float16:  # noqa: SIM300
         values = tl.minimum(tl.maximum(values, -65504.0), 65504.0)
     return values.to(DTYPE), (tiles * 32 + HALF * 16 + word * 4)[:, :, :, None] + byte
@@ -64,7 +63,7 @@ def _values(
 @kernel
 def unpack_kernel(
     data: tl.tensor,
-    table: tl.tensor,
+    book: tl.tensor,
     indices: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
@@ -85,14 +84,14 @@ def unpack_kernel(
         row = tl.load(indices + row, mask=row < count, other=0)
         row = tl.minimum(tl.maximum(row, 0), rows - 1).to(tl.int32)
     for half in tl.static_range(2):
-        values, col = _values(data, table, row, tiles, half, COLS, GRID, out.dtype.element_ty)
+        values, col = half_tiles(data, book, row, tiles, half, COLS, GRID, out.dtype.element_ty)
         tl.store(out + target * COLS + col, values, mask=(target < count) & (col < COLS))
 
 
 @kernel
 def grouped_kernel(
     data: tl.tensor,
-    table: tl.tensor,
+    book: tl.tensor,
     x: tl.tensor,
     ends: tl.tensor,
     out: tl.tensor,
@@ -104,7 +103,7 @@ def grouped_kernel(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Matrix `i` of a stack multiplies the tokens `ends[i - 1]:ends[i]`, or all if that is None.
+    """Matrix `i` of a stack multiplies the tokens `ends[i - 1]:ends[i]`.
 
     One program has `ROWS` rows of one matrix, and takes its tokens `TOKENS` at a time.
     """
@@ -116,18 +115,15 @@ def grouped_kernel(
     index = tl.program_id(0) // groups
     row = tl.program_id(0) % groups * ROWS + tl.arange(0, ROWS)
     stored = index * rows + tl.minimum(row, rows - 1)
-    if ends is None:
-        first, stop = 0 * index, tokens
-    else:
-        first = tl.maximum(tl.load(ends + index - 1, mask=index > 0, other=0), 0)
-        stop = tl.minimum(tl.load(ends + index), tokens)
+    first = tl.maximum(tl.load(ends + index - 1, mask=index > 0, other=0), 0)
+    stop = tl.minimum(tl.load(ends + index), tokens)
     while first < stop:
         token = (first + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
         total = tl.zeros((TOKENS, ROWS), tl.float32)
         for start in range(0, (COLS + 31) // 32, TILES):
             tiles = start + tl.arange(0, TILES)
             for half in tl.static_range(2):
-                values, col = _values(data, table, stored, tiles, half, COLS, GRID, DTYPE)
+                values, col = half_tiles(data, book, stored, tiles, half, COLS, GRID, DTYPE)
                 values = tl.reshape(tl.permute(values, (0, 1, 3, 2)), (DEPTH, ROWS))
                 col = tl.reshape(col, (1, DEPTH))
                 inputs = tl.load(

@@ -12,13 +12,13 @@ from triton.runtime import driver
 from torch_tiers.errors import TiersError
 from torch_tiers.kernels import (
     reference,
-    triton_imported,
+    triton_codebooks,
     triton_kernels,
     triton_products,
     triton_rounding,
     triton_tiles,
 )
-from torch_tiers.kernels.layout import GRIDS, IMPORTED_GRIDS, PANEL, TILE
+from torch_tiers.kernels.layout import ALL_GRIDS, IMPORTED_GRIDS, PANEL, TILE, CodebookGrid
 
 _UNPACK_TILES = 4
 _ROUND_TILES = 16
@@ -76,83 +76,36 @@ class Launcher:
             self._build[programs, depth, 1](*arguments, *self._constants, stream=stream)
 
 
-class _FloatKernels:
-    """The kernels that turn the weights of one format and width into floats, on one device."""
+class Kernels:
+    """The kernels for matrices of one format and width, on one device. Callers check the sizes."""
 
-    def __init__(self, grid: object, table: Tensor | None, cols: int, index: int) -> None:
-        self._grid, self._table = grid, table
-        self._cols, self._tiles, self._index = cols, -(-cols // TILE), index
+    def __init__(self, format: str, cols: int, device: torch.device) -> None:
+        stored = ALL_GRIDS[format]
+        self.grid = grid = triton_tiles.constants_of(stored)
+        has_book = isinstance(stored, CodebookGrid)
+        self.book = triton_codebooks.book_on(stored, device) if has_book else None
+        self._cols, self._tiles, self._index = cols, -(-cols // TILE), index_of(device)
+        has_more = grid.high_bits or grid.has_minimum or grid.sub_bits or grid.has_table
+        self._is_bare, self._is_turing = grid.low_bits == 4 and not has_more, is_turing(self._index)
         self._launchers: dict[object, Launcher] = {}
 
     def unpack(self, data: Tensor, rows: int, indices: Tensor | None, out: Tensor) -> None:
         """Fills a contiguous `out` with the first rows, or with those at int64 `indices`."""
         key = "unpack", out.dtype, indices is None
         launcher = self._launchers.get(key) or self._add(
-            key, triton_kernels.unpack_kernel, self._grid, _UNPACK_TILES
+            key, triton_kernels.unpack_kernel, self.grid, _UNPACK_TILES
         )
         programs = -(-len(out) // PANEL) * -(-self._tiles // _UNPACK_TILES)
-        launcher.launch(programs, data, self._table, indices, out, rows, len(out))
-
-    def _by_floats(self, data: Tensor, x: Tensor, ends: Tensor | None, out: Tensor) -> None:
-        """Without `ends` there is one matrix, for all tokens."""
-        (tokens, rows), count = out.shape, 1 if ends is None else len(ends)
-        tiles = 4 // x.element_size()  # float32 has no tensor core, and fills the registers.
-        key, sizes = ("grouped", x.dtype, ends is None), (tiles, _GROUPED_TOKENS, _GROUPED_ROWS)
-        launcher = self._launchers.get(key) or self._add(
-            key, triton_kernels.grouped_kernel, self._grid, *sizes, num_warps=8, maxnreg=255
-        )
-        programs = count * -(-rows // _GROUPED_ROWS)
-        launcher.launch(programs, data, self._table, x, ends, out, rows, tokens)
+        launcher.launch(programs, data, self.book, indices, out, rows, len(out))
 
     def _add(self, key: object, kernel: Any, *constants: object, **options: int) -> Launcher:
         launcher = Launcher(kernel, self._index, self._cols, *constants, **options)
         return self._launchers.setdefault(key, launcher)
 
-
-class ImportedKernels(_FloatKernels):
-    """As `Kernels`, for a format without a quantizer. Its weights become floats in registers."""
-
-    def __init__(self, format: str, cols: int, device: torch.device) -> None:
-        grid = IMPORTED_GRIDS[format]
-        constants, table = (
-            triton_imported.constants_of(grid),
-            triton_imported.table_on(grid, device),
-        )
-        super().__init__(constants, table, cols, index_of(device))
-
-    def multiply(
-        self,
-        data: Tensor,
-        rows: int,
-        x: Tensor,
-        tokens: int,
-        bias: Tensor | None,
-        out: Tensor,
-        out_stride: int,
-    ) -> None:
-        target = out.as_strided((tokens, rows), (out_stride, 1))
-        self._by_floats(
-            data, x, None, result := target if out_stride == rows else x.new_empty(tokens, rows)
-        )
-        if result is not target:
-            target.copy_(result)
-        if bias is not None:
-            target.add_(bias.detach())
-
-    def grouped(self, data: Tensor, x: Tensor, ends: Tensor, out: Tensor) -> None:
-        self._by_floats(data, x, ends, out.zero_())
-
-
-class Kernels(_FloatKernels):
-    """The kernels for matrices of one format and width, on one device. Callers check the sizes."""
-
-    def __init__(self, format: str, cols: int, index: int) -> None:
-        super().__init__(triton_tiles.constants_of(grid := GRIDS[format]), None, cols, index)
-        self._is_bare = grid.bits == 4 and not (grid.has_minimum or grid.sub_bits or grid.table)
-        self._is_turing = is_turing(index)
-
     def tiling(self, tokens: int, dtype: torch.dtype) -> Tiling:
-        return tiling_for(tokens, TERMS[dtype], self._is_bare)
+        tiling = tiling_for(tokens, TERMS[dtype], self._is_bare)
+        is_heavy = self.book is not None or self.grid.wide_scales  # Unrolled, these would spill.
+        return tiling._replace(unroll=1) if is_heavy else tiling
 
     def multiply(
         self,
@@ -171,9 +124,11 @@ class Kernels(_FloatKernels):
         launcher = self._launchers.get(key) or self._add_product(key, tiling, x.dtype, 1)
         programs = -(-rows // PANEL) * -(-tokens // tiling.tokens)
         if tiling.tokens == 1:
-            launcher.launch(programs, data, records, bias, None, out, rows, tokens, out_stride, 0)
+            launcher.launch(
+                programs, data, self.book, records, bias, None, out, rows, tokens, out_stride, 0
+            )
         else:
-            launcher.launch(programs, data, records, bias, out, rows, tokens, out_stride)
+            launcher.launch(programs, data, self.book, records, bias, out, rows, tokens, out_stride)
 
     def grouped(self, data: Tensor, x: Tensor, ends: Tensor, out: Tensor) -> None:
         """As `gpu.PackedMatrix.grouped`, on contiguous tensors. `ends` is int32."""
@@ -186,10 +141,26 @@ class Kernels(_FloatKernels):
             panels = -(-rows // PANEL) + (rows % PANEL > 0)
             records = self._rounded(x, tokens, 1)
             launcher.launch(
-                panels * tokens, data, records, None, ends, out, rows, tokens, rows, count
+                panels * tokens,
+                data,
+                self.book,
+                records,
+                None,
+                ends,
+                out,
+                rows,
+                tokens,
+                rows,
+                count,
             )
             return
-        self._by_floats(data, x, ends, out.zero_())
+        tiles = 4 // x.element_size()  # float32 has no tensor core, and fills the registers.
+        sizes = self.grid, tiles, _GROUPED_TOKENS, _GROUPED_ROWS
+        launcher = self._launchers.get(("grouped", x.dtype)) or self._add(
+            ("grouped", x.dtype), triton_kernels.grouped_kernel, *sizes, num_warps=8, maxnreg=255
+        )
+        programs = count * -(-rows // _GROUPED_ROWS)
+        launcher.launch(programs, data, self.book, x, ends, out.zero_(), rows, tokens)
 
     def _rounded(self, x: Tensor, tokens: int, group: int) -> Tensor:
         key, terms, padded = ("round", x.dtype, group), TERMS[x.dtype], tokens + -tokens % group
@@ -202,7 +173,7 @@ class Kernels(_FloatKernels):
         return records
 
     def _add_product(self, key: object, tiling: Tiling, dtype: torch.dtype, count: int) -> Launcher:
-        chains, shared = triton_products.CHAINS.value, (self._grid, TERMS[dtype], tiling.unroll)
+        chains, shared = triton_products.CHAINS.value, (self.grid, TERMS[dtype], tiling.unroll)
         if tiling.tokens == 1:
             most_count = 1 << (count - 1).bit_length()
             kernel, warps, sizes = triton_products.token_kernel, chains // 4, [most_count]
@@ -215,40 +186,29 @@ class Kernels(_FloatKernels):
 
 @functools.cache
 def kernels_for(format: str, cols: int, device: torch.device) -> Kernels:
-    return Kernels(format, cols, index_of(device))
-
-
-@functools.cache
-def imported_kernels_for(format: str, cols: int, device: torch.device) -> ImportedKernels:
-    _try_out_imported(format, device)
-    return ImportedKernels(format, cols, device)
-
-
-@functools.cache
-def _try_out_imported(format: str, device: torch.device) -> None:
-    """Raises if a product in this format differs from plain torch's."""
-    grid = IMPORTED_GRIDS[format]
-    data, x, wanted = _trial(format, grid.panel_bytes(grid.span), grid.span)
-    x, out = x.to(device, torch.float16), wanted.new_zeros(wanted.shape).to(device, torch.float16)
-    kernels = ImportedKernels(format, grid.span, device)
-    kernels.multiply(data.to(device), PANEL, x, len(x), None, out, PANEL)
-    if not _is_near(out, wanted):
+    if format in IMPORTED_GRIDS and not _is_right(format, device):
         raise TiersError(
             f"On {device}, Triton's product in {format} differs from that of plain torch. Set "
             "TORCH_TIERS_KERNEL=reference to use plain torch."
         )
+    return Kernels(format, cols, device)
 
 
-def _trial(format: str, nbytes: int, cols: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A panel, eight tokens, and their product in plain torch."""
-    data = (torch.arange(nbytes, device="cpu") * 37 % 61).to(torch.uint8)  # Its scales are finite.
+@functools.cache
+def _is_right(format: str, device: torch.device) -> bool:
+    """Whether the products of a panel with one token and with eight are those of plain torch."""
+    cols = ALL_GRIDS[format].span
+    data = torch.arange(ALL_GRIDS[format].panel_bytes(cols), device="cpu") * 37 % 61
+    data = data.to(torch.uint8)  # Its scales are finite.
     x = torch.arange(8 * cols, dtype=torch.float32, device="cpu").sin().view(8, cols)
     reference.dequantize(data, format, weight := x.new_empty(PANEL, cols))
-    return data, x, (x[:, None] * weight).sum(-1)
-
-
-def _is_near(found: Tensor, wanted: Tensor) -> bool:
-    return bool((found.cpu() - wanted).norm() < 0.02 * wanted.norm())
+    wanted, kernels = (x[:, None] * weight).sum(-1), Kernels(format, cols, device)
+    data, x = data.to(device), x.to(device, torch.float16)
+    for tokens in (1, 1, 8):  # The second launch of a build takes another way than the first.
+        kernels.multiply(data, PANEL, x, tokens, None, out := x.new_zeros(tokens, PANEL), PANEL)
+        if not (out.cpu() - wanted[:tokens]).norm() < 0.02 * wanted[:tokens].norm():
+            return False
+    return True
 
 
 def is_turing(index: int) -> bool:
@@ -262,10 +222,5 @@ def index_of(device: torch.device) -> int:
 
 def try_out(device: torch.device) -> None:
     """Raises whatever keeps Triton from running, or if its products differ from plain torch's."""
-    data, x, wanted = _trial("q4", GRIDS["q4"].panel_bytes(TILE), TILE)
-    data, x = data.to(device), x.to(device, torch.float16)
-    for tokens in (1, 1, 8):  # The second launch of a build takes another way than the first.
-        out = x.new_zeros(tokens, PANEL)
-        kernels_for("q4", TILE, device).multiply(data, PANEL, x, tokens, None, out, PANEL)
-        if not _is_near(out, wanted[:tokens]):
-            raise TiersError("its product differs from that of plain torch")
+    if not _is_right("q4", device):
+        raise TiersError("its product differs from that of plain torch")

@@ -36,6 +36,7 @@ def packed_kernel(
     out_stride: tl.tensor,
     tokens: tl.tensor,
     records: tl.tensor,
+    book: tl.tensor,
     COLS: tl.constexpr,
     GRID: tl.constexpr,
     TERMS: tl.constexpr,
@@ -51,12 +52,12 @@ def packed_kernel(
     if tl.program_id(0) // tl.cdiv(tokens, TOKENS) * 16 < rows:
         if TOKENS == 1:
             token_kernel(
-                data, records, bias, None, out, rows, tokens, out_stride, 0,
+                data, book, records, bias, None, out, rows, tokens, out_stride, 0,
                 COLS, GRID, TERMS, UNROLL, 1, IS_TURING,
             )  # fmt: skip
         else:
             tokens_kernel(
-                data, records, bias, out, rows, tokens, out_stride,
+                data, book, records, bias, out, rows, tokens, out_stride,
                 COLS, GRID, TERMS, UNROLL, TOKENS, IS_TURING,
             )  # fmt: skip
 
@@ -124,6 +125,7 @@ def experts_kernel(
     out_col: tl.tensor,
     wide_stride: tl.tensor,
     slice_bytes: tl.tensor,
+    book: tl.tensor,
     COLS: tl.constexpr,
     GRID: tl.constexpr,
     TERMS: tl.constexpr,
@@ -151,7 +153,8 @@ def experts_kernel(
         bias += expert * ROWS
     if is_held:
         token_kernel(
-            data, records, bias, None, out, ROWS, 1, 0, 0, COLS, GRID, TERMS, UNROLL, 1, IS_TURING
-        )
+            data, book, records, bias, None, out, ROWS, 1, 0, 0,
+            COLS, GRID, TERMS, UNROLL, 1, IS_TURING,
+        )  # fmt: skip
     else:
         tl.store(out + tl.program_id(0) * 16 + tl.arange(0, 16), tl.zeros((16,), tl.float32))

@@ -142,14 +142,21 @@ def store_head(
     panel, lane = panel_at(page, head, slot, panel_bytes, PAGES), slot % 16
     col = tl.arange(0, PAGES.block)[None, :]
     keys = tl.load(key + col, mask=col < PAGES.width, other=0).to(tl.float32)
-    values = tl.load(value + col, mask=col < PAGES.width, other=0).to(tl.float32)
     if PAGES.has_exact:
         place = tl.load(exact + col, mask=col < PAGES.width, other=-1)
         kept = (panel + 32 * PAGES.row_bytes + 64 * PAGES.scales).to(tl.pointer_type(DTYPE))
         tl.store(kept + place * 16 + lane, keys.to(DTYPE), mask=place >= 0)
         keys = tl.where(place >= 0, 0.0, keys)
     _store_half(keys, panel, lane, 0, PAGES, DTYPE)
-    _store_half(values, panel, lane, 1, PAGES, DTYPE)
+    if PAGES.beside > 0:
+        PADDED: tl.constexpr = (PAGES.beside + 15) // 16 * 16
+        BLOCK: tl.constexpr = triton.next_power_of_2(PADDED)
+        own = tl.arange(0, BLOCK)
+        rest = (panel + 16 * PAGES.row_bytes).to(tl.pointer_type(DTYPE)) + lane * PADDED + own
+        tl.store(rest, tl.load(value + own, mask=own < PAGES.beside, other=0), mask=own < PADDED)
+    else:
+        values = tl.load(value + col, mask=col < PAGES.width, other=0).to(tl.float32)
+        _store_half(values, panel, lane, 1, PAGES, DTYPE)
 
 
 @kernel

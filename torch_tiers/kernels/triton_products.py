@@ -8,6 +8,8 @@ shared memory, as they would under `tl.dot`. Thread `4 * g + t` of a warp holds 
 `2 * g` and `2 * g + 1`, and word `t` of input `g`. It gets back those rows' dot products with the
 inputs `2 * t` and `2 * t + 1`.
 
+E4M3 codes are no integers, so they meet the activations as float16s, which hold both exactly.
+
 The columns are split into 16 chains, which take pairs of tiles in turn. Each chain is summed in
 order, and then the chains as a tree. So an output's bits do not depend on the other tokens or rows.
 """
@@ -17,8 +19,11 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from torch_tiers.kernels.triton_codebooks import book_levels
 from torch_tiers.kernels.triton_rounding import ORIGIN, ORIGIN_BITS, RECORD_BYTES
 from torch_tiers.kernels.triton_tiles import (
+    e4m3_halves,
+    e4m3_value,
     kernel,
     load_codes,
     load_numbers,
@@ -36,6 +41,11 @@ _TURING_MMA = tl.constexpr(
     "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {$0,$1},{$4},{$6},{$7,$8};"
     "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {$2,$3},{$5},{$6},{$9,$10};"
 )
+# Two inputs come as the float16s that exceed them by 1152.
+_HALF_MMA = tl.constexpr(
+    "{.reg .b32 b; mov.b32 b,0x64806480; sub.f16x2 b,$6,b;"
+    "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {$0,$1,$2,$3},{$4,$5},{b},{$7,$8,$9,$10};}"
+)
 
 
 @triton.jit
@@ -46,10 +56,12 @@ def _load_two(address: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _interpreted_dots(weights: tl.tensor, inputs: tl.tensor) -> tl.tuple:
+def _interpreted_dots(weights: tl.tensor, inputs: tl.tensor, IS_FLOAT: tl.constexpr) -> tl.tuple:
     WARPS: tl.constexpr = weights.shape[0] // 32
     up = 24 - 8 * tl.arange(0, 4)[None, :]
     left = tl.reshape((weights[:, None] << up) >> 24, (WARPS, 8, 1, 16))
+    if IS_FLOAT:
+        left = e4m3_value(left) / 256
     right = tl.reshape((inputs[:, None] << up) >> 24, (WARPS, 1, 8, 16))
     return tl.split(tl.reshape(tl.sum(left * right, 3), (WARPS * 32, 2)))
 
@@ -60,8 +72,8 @@ def _add_dots(
 ) -> tl.tuple:
     """One `mma` over 16 columns. `dots` are the even row's with two inputs, then the odd row's."""
     if _IS_INTERPRETED:
-        a, b = _interpreted_dots(rows[0], inputs)
-        c, d = _interpreted_dots(rows[1], inputs)
+        a, b = _interpreted_dots(rows[0], inputs, False)
+        c, d = _interpreted_dots(rows[1], inputs, False)
         return dots[0] + a, dots[1] + b, dots[2] + c, dots[3] + d
     else:
         return tl.inline_asm_elementwise(
@@ -72,6 +84,28 @@ def _add_dots(
             True,
             1,
         )
+
+
+@triton.jit
+def _add_float_dots(dots: tl.tuple, rows: tl.tuple, inputs: tl.tensor) -> tl.tuple:
+    """As `_add_dots`, for E4M3 codes. `dots` are float32s, and a 256th of the true ones."""
+    if _IS_INTERPRETED:
+        a, b = _interpreted_dots(rows[0], inputs, True)
+        c, d = _interpreted_dots(rows[1], inputs, True)
+        dots = dots[0] + a, dots[1] + b, dots[2] + c, dots[3] + d
+    else:
+        for byte in tl.static_range(2):
+            even, odd = e4m3_halves(rows[0] >> (8 * byte)), e4m3_halves(rows[1] >> (8 * byte))
+            raised = ((inputs >> (8 * byte)) & 0x00FF00FF) ^ 0x64806480
+            dots = tl.inline_asm_elementwise(
+                _HALF_MMA,
+                "=&f,=&f,=&f,=&f,r,r,r,f,f,f,f",
+                [even, odd, raised, dots[0], dots[1], dots[2], dots[3]],
+                (tl.float32, tl.float32, tl.float32, tl.float32),
+                True,
+                1,
+            )
+    return dots
 
 
 @triton.jit
@@ -93,6 +127,7 @@ def _pick_bytes(low: tl.tensor, high: tl.tensor, nibbles: tl.tensor) -> tl.tenso
 @triton.jit
 def _load_levels(
     tile: tl.tensor,
+    book: tl.tensor,
     lane: tl.tensor,
     HALF: tl.constexpr,
     ODD: tl.constexpr,
@@ -101,7 +136,10 @@ def _load_levels(
 ) -> tl.tensor:
     """Four levels as signed bytes. Where codes have an offset, the levels fill the top bits."""
     SHIFT: tl.constexpr = (8 - GRID.low_bits - GRID.high_bits) * (GRID.code_offset > 0)
-    codes = load_codes(tile, lane % 4, HALF, lane // 4, ODD, inside, GRID, SHIFT)
+    if book is None:
+        codes = load_codes(tile, lane % 4, HALF, lane // 4, ODD, inside, GRID, SHIFT)
+    else:
+        codes = book_levels(tile, book, HALF * 16 + lane % 4 * 4, lane // 4 * 2 + ODD, inside, GRID)
     if GRID.code_offset > 0:
         tl.static_assert(GRID.code_offset << SHIFT == 128 and not GRID.has_minimum)
         codes ^= 0x80808080
@@ -110,9 +148,10 @@ def _load_levels(
         zero = tl.zeros_like(codes)
         nibbles = codes | (codes >> 4)
         nibbles = _pick_bytes(nibbles, zero, zero + 0x20)
-        low = _pick_bytes(zero + GRID.table_0, zero + GRID.table_1, nibbles & 0x7777)
-        high = _pick_bytes(zero + GRID.table_2, zero + GRID.table_3, nibbles & 0x7777)
-        codes = _pick_bytes(low, high, ((nibbles >> 1) & 0x4444) | 0x3210)
+        codes = _pick_bytes(zero + GRID.table_0, zero + GRID.table_1, nibbles & 0x7777)
+        if GRID.low_bits > 3:
+            high = _pick_bytes(zero + GRID.table_2, zero + GRID.table_3, nibbles & 0x7777)
+            codes = _pick_bytes(codes, high, ((nibbles >> 1) & 0x4444) | 0x3210)
     return codes
 
 
@@ -120,6 +159,7 @@ def _load_levels(
 def _add_tile(
     dots: tl.tuple,
     tile: tl.tensor,
+    book: tl.tensor,
     inputs: tl.tuple,
     lane: tl.tensor,
     inside: tl.tensor,
@@ -129,9 +169,11 @@ def _add_tile(
     """Adds to the dot products of the tile's first block and, if it has one, of its second."""
     first, second = dots
     for half in tl.static_range(2):
-        even = _load_levels(tile, lane, half, 0, inside, GRID)
-        odd = _load_levels(tile, lane, half, 1, inside, GRID)
-        if half * 16 < GRID.block:
+        even = _load_levels(tile, book, lane, half, 0, inside, GRID)
+        odd = _load_levels(tile, book, lane, half, 1, inside, GRID)
+        if GRID.float_codes:
+            first = _add_float_dots(first, (even, odd), inputs[half])
+        elif half * 16 < GRID.block:
             first = _add_dots(first, (even, odd), inputs[half], IS_TURING)
         else:
             second = _add_dots(second, (even, odd), inputs[half], IS_TURING)
@@ -139,8 +181,11 @@ def _add_tile(
 
 
 @triton.jit
-def _no_dots(lane: tl.tensor) -> tl.tuple:
-    origin = tl.zeros_like(lane) + ORIGIN_BITS
+def _no_dots(lane: tl.tensor, GRID: tl.constexpr) -> tl.tuple:
+    if GRID.float_codes:
+        origin = tl.zeros(lane.shape, tl.float32)
+    else:
+        origin = tl.zeros_like(lane) + ORIGIN_BITS
     return (origin, origin, origin, origin), (origin, origin, origin, origin)
 
 
@@ -164,7 +209,9 @@ def _add_scaled(
     for block in tl.static_range(32 // GRID.block):
         scale, minimum = load_numbers(header, tile, block, lane // 4, ODD, inside, has_header, GRID)
         dot = dots[block][2 * ODD + INPUT].to(tl.float32, bitcast=True)
-        if _IS_INTERPRETED:  # noqa: SIM108  # Its `fma` rounds twice.
+        if GRID.float_codes:
+            dot = dot * 256 * scale
+        elif _IS_INTERPRETED or GRID.wide_scales:  # The interpreter's `fma` rounds twice.
             dot = (dot - ORIGIN) * scale
         else:  # The same bits, as a scale is short enough to multiply the origin exactly.
             dot = tl.fma(dot, scale, scale * -ORIGIN)
@@ -193,6 +240,7 @@ def _sum_chains(chains: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _one_token(
     start: tl.tensor,
+    book: tl.tensor,
     records: tl.tensor,
     COLS: tl.constexpr,
     GRID: tl.constexpr,
@@ -220,12 +268,12 @@ def _one_token(
         for term in tl.static_range(TERMS):
             at = codes + term * RECORD_BYTES
             low, high = _load_two(at, _is_inside(step + given, COLS), tl.int32)
-            found = _no_dots(lane)
+            found = _no_dots(lane, GRID)
             for i in tl.static_range(8):
                 inputs = tl.where(lane // 4 == i, low, 0), tl.where(lane // 4 == i, high, 0)
                 inside = _is_inside(step + first + i, COLS)
-                here = tiles + i * GRID.tile_stride
-                found = _add_tile(found, here, inputs, lane, inside, GRID, IS_TURING)
+                here = tiles + (i * GRID.tile_bytes + i // GRID.span_tiles * GRID.header_bytes)
+                found = _add_tile(found, here, book, inputs, lane, inside, GRID, IS_TURING)
             dots += (found,)
         for i in tl.static_range(2):
             inside, here = _is_inside(step + taken + i, COLS), tile + i * GRID.tile_stride
@@ -249,6 +297,7 @@ def _one_token(
 @kernel
 def token_kernel(
     data: tl.tensor,
+    book: tl.tensor,
     records: tl.tensor,
     bias: tl.tensor,
     ends: tl.tensor,
@@ -280,7 +329,7 @@ def token_kernel(
         row -= first % 16
     records += token * ((COLS + 31) // 32 * TERMS * RECORD_BYTES)
     start = panel_start(data, panel, COLS, GRID)
-    result = _one_token(start, records, COLS, GRID, TERMS, UNROLL, IS_TURING)
+    result = _one_token(start, book, records, COLS, GRID, TERMS, UNROLL, IS_TURING)
     if ends is not None:
         result = tl.where(index < count, result, 0.0)
     _store(out, bias, result, token + tl.zeros_like(row), row, rows, tokens, out_stride)
@@ -309,6 +358,7 @@ def _add_eight(
     totals: tl.tuple,
     AT: tl.constexpr,
     places: tl.tuple,
+    book: tl.tensor,
     lane: tl.tensor,
     inside: tl.tensor,
     has_header: tl.tensor,
@@ -318,7 +368,7 @@ def _add_eight(
     """The four totals from `4 * AT` on, plus one tile's products with eight tokens."""
     header, tile, codes, numbers = places
     inputs = _load_two(codes, inside, tl.int32)
-    dots = _add_tile(_no_dots(lane), tile, inputs, lane, inside, GRID, IS_TURING)
+    dots = _add_tile(_no_dots(lane, GRID), tile, book, inputs, lane, inside, GRID, IS_TURING)
     added: tl.tuple = ()
     for j in tl.static_range(4):
         total, record = totals[4 * AT + j], numbers + j % 2 * RECORD_BYTES
@@ -332,6 +382,7 @@ def _add_eight(
 @kernel
 def tokens_kernel(
     data: tl.tensor,
+    book: tl.tensor,
     records: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -374,7 +425,7 @@ def tokens_kernel(
                     offset = (i * TERMS + term) * TERM_BYTES + eight * 8 * RECORD_BYTES
                     places = span, here, codes + offset, numbers + offset
                     added += _add_eight(
-                        totals, eight, places, lane, inside, has_span, GRID, IS_TURING
+                        totals, eight, places, book, lane, inside, has_span, GRID, IS_TURING
                     )
                 totals = added
         header, tile = header + STEP_BYTES, tile + STEP_BYTES

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from torch_tiers._base.units import round_up
-from torch_tiers.kernels import triton_launch, triton_matrices
+from torch_tiers.kernels import triton_latent, triton_launch, triton_matrices
 from torch_tiers.kernels.gpu_ops import (
     MOST_MATRICES,
     MOST_OPS,
     MOST_VECTORS,
     Area,
+    Heads,
     Pages,
     Queries,
     Recurrence,
@@ -26,15 +27,14 @@ from torch_tiers.kernels.gpu_ops import (
     power_of_two,
     tile_keys,
 )
-from torch_tiers.kernels.layout import GRIDS, PANEL
+from torch_tiers.kernels.layout import ALL_GRIDS, PANEL, TILE
 from torch_tiers.kernels.triton_attention import attend_kernel
-from torch_tiers.kernels.triton_delta import convolve_kernel, delta_kernel
+from torch_tiers.kernels.triton_delta import convolve_kernel, delta_kernel, window_kernel
 from torch_tiers.kernels.triton_launch import TERMS, Launcher
 from torch_tiers.kernels.triton_pages import move_kernel
 from torch_tiers.kernels.triton_products import CHAINS
 from torch_tiers.kernels.triton_rounding import RECORD_BYTES
 from torch_tiers.kernels.triton_rows import row_kernel
-from torch_tiers.kernels.triton_tiles import constants_of
 
 Launch = Callable[[], None]
 
@@ -124,6 +124,35 @@ class Launches:
             maxnreg=255,
         )
 
+    def attend_to_latent(self, queries: Queries, cache: Cache) -> Launch:
+        layer, pages, panel_bytes, _ = cache
+        buffers = self._areas[Area.ROW], self._areas[Area.WIDE], self._partials, self._inputs
+        keys = tile_keys(pages, self._dtype, not self._is_turing)
+        return _launch(
+            self._index,
+            triton_latent.latent_kernel,
+            (-(-queries.heads // triton_latent.MEMBERS.value) * pages.splits, self.rows),
+            (*buffers, layer, panel_bytes),
+            (self._cols[Area.ROW], self._cols[Area.WIDE], queries, pages, keys),
+            num_warps=8,
+            maxnreg=255,
+            num_stages=1,
+        )
+
+    def by_head(self, format: str | None, data: Tensor, heads: Heads, *, absorbs: bool) -> Launch:
+        """Into the latent's space, or out of it. Without a format, `data` is floats."""
+        own = format and triton_launch.kernels_for(format, heads.rank, self._device)
+        book, grid = (own.book, own.grid) if own else (None, None)
+        parts = -(-heads.rank // (TILE * triton_latent.TILES.value))
+        return _launch(
+            self._index,
+            triton_latent.absorb_kernel if absorbs else triton_latent.expand_kernel,
+            (heads.heads * (parts if absorbs else heads.cols // PANEL), self.rows),
+            (data, book, self._areas[Area.ROW], self._areas[Area.WIDE]),
+            (heads, grid, self._cols[Area.ROW], self._cols[Area.WIDE]),
+            num_warps=4,
+        )
+
     def convolve(self, net: Recurrence, vectors: Sequence[Tensor | None], layer: int) -> Launch:
         """`vectors` are the taps, their optional bias, the log rates and the gates' bias."""
         return _launch(
@@ -141,16 +170,15 @@ class Launches:
 
     def packed(self, format: str, cols: int, factors: Sequence[Factor], out: Area) -> Launch:
         """Of the records with packed matrices."""
-        tiling = triton_launch.kernels_for(format, cols, self._device).tiling(
-            self.rows, self._dtype
-        )
+        own = triton_launch.kernels_for(format, cols, self._device)
+        tiling = own.tiling(self.rows, self._dtype)
         panels = -(-max(each.rows for each in factors) // PANEL)
-        sizes = cols, constants_of(GRIDS[format]), self._terms, tiling.unroll, tiling.tokens
+        sizes = cols, own.grid, self._terms, tiling.unroll, tiling.tokens
         return _launch(
             self._index,
             triton_matrices.packed_kernel,
             (panels * -(-self.rows // tiling.tokens), len(factors)),
-            (*self._factors(factors, out), self._records),
+            (*self._factors(factors, out), self._records, own.book),
             (*sizes, self._is_turing, factors[0].bias is not None),
             num_warps=CHAINS.value // (4 if tiling.tokens == 1 else 1),
             maxnreg=tiling.registers,
@@ -177,16 +205,16 @@ class Launches:
         self, format: str, cols: int, stack: Factor, picks: int, shares_input: bool
     ) -> Launch:
         """`stack.rows` are one expert's, and its `x_col` is that of the route in `Area.WIDE`."""
-        tiling = triton_launch.kernels_for(format, cols, self._device).tiling(1, self._dtype)
-        grid, wide = GRIDS[format], self._areas[Area.WIDE]
+        own = triton_launch.kernels_for(format, cols, self._device)
+        tiling, grid, wide = own.tiling(1, self._dtype), ALL_GRIDS[format], self._areas[Area.WIDE]
         places = stack.x_col, stack.out_col, wide.shape[1]
         slice_bytes = stack.rows // PANEL * grid.panel_bytes(cols)
-        sizes = cols, constants_of(grid), self._terms, tiling.unroll, stack.rows, picks
+        sizes = cols, own.grid, self._terms, tiling.unroll, stack.rows, picks
         return _launch(
             self._index,
             triton_matrices.experts_kernel,
             (stack.rows // PANEL, self.rows * picks),
-            (stack.data, stack.bias, self._records, wide, *places, slice_bytes),
+            (stack.data, stack.bias, self._records, wide, *places, slice_bytes, own.book),
             (*sizes, shares_input, self._is_turing),
             num_warps=CHAINS.value // 4,
             maxnreg=tiling.registers,
@@ -206,11 +234,16 @@ def delta_rule(
     row: Tensor, inputs: Tensor, layers: Tensor, rows: int, net: Recurrence, *, commits: bool
 ) -> Launch:
     """See `delta_kernel`. If it `commits`, only the dtype of `row` counts."""
+    index = triton_launch.index_of(row.device)
+    if not net.heads:  # All there is to do is to commit.
+        size = len(layers) * -(-net.cols // _CONVOLVED_COLS), rows
+        constants = net, _CONVOLVED_COLS
+        return _launch(index, window_kernel, size, (row, inputs, layers), constants, num_warps=4)
     lines = power_of_two(net.key_width)
     part = min(_FLOATS_AT_ONCE // lines, power_of_two(net.value_width))
     programs = net.heads * -(-net.value_width // part)
     return _launch(
-        triton_launch.index_of(row.device),
+        index,
         delta_kernel,
         (len(layers) * programs, rows),
         (row, inputs, layers, int(commits)),

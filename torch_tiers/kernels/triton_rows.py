@@ -9,25 +9,30 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from torch_tiers.kernels.decoder import Function, Rotation, Softmax
+from torch_tiers.kernels.decoder import Form, Function, Rotation, Softmax
 from torch_tiers.kernels.gpu_ops import MOST_ROWS, Field, RowCode
 from torch_tiers.kernels.triton_attention import join_splits
 from torch_tiers.kernels.triton_pages import store_head
 from torch_tiers.kernels.triton_rounding import store_rounded
 from torch_tiers.kernels.triton_tiles import kernel
 
-_NORM, _ACTIVATE, _ADD, _SCALE, _ROTATE, _STORE, _ROUTE, _GATHER, _ROUND, _JOIN, _CLAMPED, _MIX = (
-    tl.constexpr(int(each)) for each in RowCode
+_NORM, _ADD, _SCALE, _ROTATE, _STORE, _ROUTE, _PICK = (
+    tl.constexpr(int(RowCode[name]))
+    for name in ("NORM", "ADD", "SCALE", "ROTATE", "STORE", "ROUTE", "PICK")
+)
+_GATHER, _ROUND, _JOIN, _CLAMPED, _MIX = (
+    tl.constexpr(int(RowCode[name])) for name in ("GATHER", "ROUND", "JOIN", "CLAMPED_GATE", "MIX")
 )
 _SILU, _SIGMOID, _GELU, _GELU_TANH, _RELU, _RELU2 = (
     tl.constexpr(int(Function[name]))
     for name in ("SILU", "SIGMOID", "GELU", "GELU_TANH", "RELU", "RELU2")
 )
-_HALVES, _HALVES_ONCE, _NEIGHBOURS_ONCE = (
-    tl.constexpr(int(Rotation[name])) for name in ("HALVES", "HALVES_ONCE", "NEIGHBOURS_ONCE")
+_HALVES, _HALVES_ONCE, _NEIGHBOURS_ONCE, _PARTED = (
+    tl.constexpr(int(Rotation[name]))
+    for name in ("HALVES", "HALVES_ONCE", "NEIGHBOURS_ONCE", "PARTED")
 )
-_OVER_ALL = tl.constexpr(int(Softmax.OVER_ALL))
-_PICK, _ANGLES = (tl.constexpr(each * MOST_ROWS) for each in (Field.PICK, Field.ANGLES))
+_OVER_ALL, _SOFTMAX = tl.constexpr(int(Softmax.OVER_ALL)), tl.constexpr(int(Form.SOFTMAX))
+_WANTED, _ANGLES = (tl.constexpr(each * MOST_ROWS) for each in (Field.PICK, Field.ANGLES))
 
 
 @triton.jit
@@ -70,39 +75,84 @@ def _normalized(x: tl.tensor, vectors: tl.tuple, OP: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _rotated(x: tl.tensor, angles: tl.tensor, OP: tl.constexpr) -> tl.tensor:
     HALF: tl.constexpr = OP.cols // 2
-    col = tl.arange(0, OP.block)
-    if OP.kind == _HALVES or OP.kind == _HALVES_ONCE:
+    own = tl.arange(0, OP.block)
+    col, inside = own, own < OP.cols
+    if OP.kind == _PARTED:
+        is_first, angle = own < HALF, own % HALF
+        col = 2 * angle + own // HALF
+        partner = col ^ 1
+    elif OP.kind == _HALVES or OP.kind == _HALVES_ONCE:
         is_first = col < HALF
         partner = tl.where(is_first, col + HALF, col - HALF)
         angle = col if OP.kind == _HALVES else col % HALF
     else:
         is_first, partner = col % 2 == 0, col ^ 1
         angle = col // 2 if OP.kind == _NEIGHBOURS_ONCE else col
-    inside, cosines = col < OP.cols, angles + OP.offset + angle
+    cosines = angles + OP.offset + angle
     turned = _floats(x + partner, inside) * _floats(cosines + OP.number, inside)
     return _floats(x + col, inside) * _floats(cosines, inside) + tl.where(is_first, -turned, turned)
 
 
 @triton.jit
+def _ranks(scores: tl.tensor, is_left: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Numbers the `COUNT` best along the last axis from 0, and the others -1.
+
+    Of two scores that tie, the first wins. A NaN wins, and so spreads.
+    """
+    SIZE: tl.constexpr = scores.shape[len(scores.shape) - 1]
+    order, place = tl.where(scores == scores, scores, float("inf")), tl.arange(0, SIZE)
+    rank = tl.full(scores.shape, -1, tl.int32)
+    for pick in range(COUNT):
+        top = tl.max(tl.where(is_left, order, -float("inf")), -1, keep_dims=True)
+        first = tl.min(tl.where(is_left & (order == top), place, SIZE), -1, keep_dims=True)
+        rank, is_left = tl.where(place == first, pick, rank), is_left & (place != first)
+    return rank
+
+
+@triton.jit
+def _store_route(
+    out: tl.tensor, experts: tl.tensor, shares: tl.tensor, rank: tl.tensor, OP: tl.constexpr
+) -> None:
+    tl.store(out + rank, experts.to(tl.float32), mask=rank >= 0)
+    tl.store(out + OP.number + rank, shares, mask=rank >= 0)
+
+
+@triton.jit
 def _route(x: tl.tensor, out: tl.tensor, vectors: tl.tuple, OP: tl.constexpr) -> None:
-    """Of two scores that tie, the first wins. A NaN wins, and so spreads."""
-    PICKS: tl.constexpr = OP.number
     col = tl.arange(0, OP.block)
-    is_left = col < OP.cols
-    scores = tl.load(x + col, mask=is_left, other=-float("inf"))
-    order = tl.where(scores == scores, scores, float("inf"))
-    rank = tl.full(col.shape, -1, tl.int32)
-    for pick in tl.static_range(PICKS):
-        top = tl.max(tl.where(is_left, order, -float("inf")), 0)
-        is_best = col == tl.min(tl.where(is_left & (order == top), col, OP.block), 0)
-        rank, is_left = tl.where(is_best, pick, rank), is_left & ~is_best
-    is_picked = rank >= 0
-    shares = tl.exp(scores - tl.max(order, 0))
-    shares /= tl.sum(shares if OP.kind == _OVER_ALL else tl.where(is_picked, shares, 0.0), 0)
+    scores = tl.load(x + col, mask=col < OP.cols, other=-float("inf"))
+    rank = _ranks(scores, col < OP.cols, OP.number)
+    shares = tl.exp(scores - tl.max(scores, 0))
+    shares /= tl.sum(shares if OP.kind == _OVER_ALL else tl.where(rank >= 0, shares, 0.0), 0)
     if OP.weight >= 0:
-        shares *= _floats(vectors[OP.weight] + col, is_picked)
-    tl.store(out + rank, col.to(tl.float32), mask=is_picked)
-    tl.store(out + OP.number + rank, shares, mask=is_picked)
+        shares *= _floats(vectors[OP.weight] + col, rank >= 0)
+    _store_route(out, col, shares, rank, OP)
+
+
+@triton.jit
+def _pick(x: tl.tensor, out: tl.tensor, vectors: tl.tuple, OP: tl.constexpr) -> None:
+    """A run of scores is ranked by the sum of its `kind` best, with their biases."""
+    SIZE: tl.constexpr = OP.cols // OP.offset
+    RUNS: tl.constexpr = triton.next_power_of_2(OP.offset)
+    BLOCK: tl.constexpr = triton.next_power_of_2(SIZE)
+    run, place = tl.arange(0, RUNS), tl.arange(0, BLOCK)[None, :]
+    col, inside = run[:, None] * SIZE + place, (run[:, None] < OP.offset) & (place < SIZE)
+    scores = tl.load(x + col, mask=inside, other=-float("inf"))
+    if OP.form == _SOFTMAX:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    order = scores
+    if OP.weight >= 0:
+        order += _floats(vectors[OP.weight] + col, inside)
+    if OP.kept < OP.offset:
+        sums = tl.sum(tl.where(_ranks(order, inside, OP.kind) >= 0, order, 0.0), 1)
+        is_kept = _ranks(sums, run < OP.offset, OP.kept) >= 0
+        order = tl.where(is_kept[:, None], order, -float("inf"))
+    rank = _ranks(tl.ravel(order), tl.ravel(inside), OP.number)
+    shares = tl.where(rank >= 0, tl.ravel(scores), 0.0)
+    if OP.limit != 0:
+        shares /= tl.sum(shares, 0) + OP.limit
+    _store_route(out, tl.ravel(col), shares * OP.scale, rank, OP)
 
 
 @triton.jit
@@ -178,7 +228,7 @@ def _apply(
 ) -> None:
     group, token, inputs = tl.program_id(0), tl.program_id(1), cache[0]
     partials, records, together = others
-    source = tl.load(inputs + _PICK + token) if OP.code == _GATHER else token
+    source = tl.load(inputs + _WANTED + token) if OP.code == _GATHER else token
     x = _start(areas, source, OP.x, OP.x_col, OP.x_stride, COLS)
     other = _start(areas, token, OP.other, OP.other_col, OP.other_stride, COLS)
     out = _start(areas, token, OP.out, OP.out_col, OP.out_stride, COLS)
@@ -186,6 +236,8 @@ def _apply(
         store_head(x, other, group, token, cache, PAGES, areas[0].dtype.element_ty)
     elif OP.code == _ROUTE:
         _route(x, out, vectors, OP)
+    elif OP.code == _PICK:
+        _pick(x, out, vectors, OP)
     elif OP.code == _ROUND:
         _round(x, (records, token, group, together), OP, TERMS)
     else:

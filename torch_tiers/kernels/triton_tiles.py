@@ -18,43 +18,72 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from torch_tiers.kernels.layout import TILE, Grid
+from torch_tiers.kernels.layout import TILE, CodebookGrid, Grid
+from torch_tiers.kernels.triton_codebooks import book_sub_scale
 
 
 class GridConstants(NamedTuple):
-    """A `Grid` as the integers that a kernel is compiled for."""
+    """A grid as the integers that a kernel is compiled for."""
 
-    low_bits: int
-    high_bits: int
     block: int
-    code_offset: int
-    has_minimum: bool
-    exponent_scales: bool
     sub_bits: int
-    sub_lowest: int
     span_tiles: int
     header_bytes: int
-    sub_bytes: int
     tile_bytes: int
-    # Within a run of eight tiles, and from one such run to the next.
+    # Within a pair of tiles, and from one run of eight to the next.
     tile_stride: int
     eight_tiles_bytes: int
-    has_table: bool
+    low_bits: int = 0
+    high_bits: int = 0
+    """Of a code, or of a codebook's index."""
+    code_offset: int = 0
+    has_minimum: bool = False
+    exponent_scales: bool = False
+    wide_scales: bool = False
+    float_codes: bool = False
+    sub_lowest: int = 0
+    sub_bytes: int = 0
+    has_table: bool = False
     # Four levels each, as signed bytes.
-    table_0: int
-    table_1: int
-    table_2: int
-    table_3: int
+    table_0: int = 0
+    table_1: int = 0
+    table_2: int = 0
+    table_3: int = 0
+    # Of a grid with a codebook.
+    width: int = 0
+    signs: int = 0
+    field_bits: int = 0
+    subs_bit: int = 0
+    divisor: int = 1
 
 
 @functools.cache
-def constants_of(grid: Grid) -> GridConstants:
-    codes = grid.planes[0], grid.bits - grid.planes[0], grid.block, grid.code_offset
-    scales = grid.has_minimum, grid.exponent_scales, grid.sub_bits, grid.sub_lowest
-    sizes = grid.span // TILE, grid.header_bytes, grid.sub_bytes, grid.tile_bytes
+def constants_of(grid: Grid | CodebookGrid) -> GridConstants:
+    sizes = grid.block, grid.sub_bits, grid.span // TILE, grid.header_bytes, grid.tile_bytes
     strides = grid.tile_bytes + grid.header_bytes * (grid.span == TILE), grid.panel_bytes(8 * TILE)
-    table = struct.unpack("<4i", struct.pack("16b", *grid.table or [0] * 16))
-    return GridConstants._make((*codes, *scales, *sizes, *strides, bool(grid.table), *table))
+    common = GridConstants(*sizes, *strides)
+    if isinstance(grid, CodebookGrid):
+        return common._replace(
+            high_bits=grid.index_bits - 8,
+            width=grid.width,
+            signs=grid.signs.value,
+            field_bits=grid.field_bits,
+            subs_bit=sum(count * bits for count, bits in grid.rest[:2]),
+            divisor=grid.divisor,
+        )
+    table, offset = grid.table, grid.code_offset
+    if offset not in (0, 1 << (grid.bits - 1)):  # No flip of the top bit gives these levels.
+        table, offset = (*range(grid.lowest, grid.highest + 1),), 0
+    words = struct.unpack("<4i", struct.pack(f"{len(table)}b", *table).ljust(16, b"\0"))
+    same = "has_minimum exponent_scales wide_scales float_codes sub_lowest sub_bytes"
+    return common._replace(
+        low_bits=grid.planes[0],
+        high_bits=grid.bits - grid.planes[0],
+        code_offset=offset,
+        has_table=bool(table),
+        **{f"table_{index}": word for index, word in enumerate(words)},
+        **{name: getattr(grid, name) for name in same.split()},
+    )
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -149,13 +178,18 @@ def load_numbers(
         exponents = (both.to(tl.int32) >> (8 * odd)) & 0xFF
         scales = tl.maximum((exponents - 1) << 23, (exponents + 1) << 21)
         scales = scales.to(tl.float32, bitcast=True)
+    elif GRID.wide_scales:
+        at = header.to(tl.pointer_type(tl.float32)) + 2 * pair + odd
+        scales = tl.load(at, mask=has_header, other=0)
     else:
         scales = _load_half(header, pair, odd, has_header)
     if GRID.has_minimum:
         minimums = _load_half(header + 32, pair, odd, has_header)
     else:
         minimums = tl.zeros_like(scales)
-    if GRID.sub_bits > 0:
+    if GRID.width > 0:
+        scales *= book_sub_scale(tile, BLOCK, 2 * pair + odd, inside, GRID)
+    elif GRID.sub_bits > 0:
         field = tile + BLOCK * 2 * GRID.sub_bits
         scales *= _load_field(field, pair, odd, inside, GRID)
         if GRID.has_minimum:
@@ -183,4 +217,20 @@ def _load_field(
     if GRID.sub_bits == 6:
         both = (both | tl.load(field + 1, mask=inside, other=0).to(tl.int32) << 8) >> (bit % 8)
     found = (both >> (odd * GRID.sub_bits)) & ((1 << GRID.sub_bits) - 1)
-    return (found + GRID.sub_lowest).to(tl.float32)
+    if GRID.wide_scales:  # It has no sign, and NaN counts as zero.
+        number = tl.where(found == 0x7F, 0.0, e4m3_value(found & 0x7F))
+    else:
+        number = (found + GRID.sub_lowest).to(tl.float32)
+    return number
+
+
+@triton.jit
+def e4m3_halves(codes: tl.tensor) -> tl.tensor:
+    """Bytes 0 and 2 are E4M3 floats. This gives a 256th of each, as the bits of two float16s."""
+    return ((codes & 0x007F007F) << 7) | ((codes & 0x00800080) << 8)
+
+
+@triton.jit
+def e4m3_value(code: tl.tensor) -> tl.tensor:
+    """Of byte 0."""
+    return e4m3_halves(code).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256

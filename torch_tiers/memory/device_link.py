@@ -92,11 +92,13 @@ class Arrival:
 
     __slots__ = ("_is_free", "_lease", "_link", "_target", "nbytes")
 
-    def __init__(self, link: DeviceLink, nbytes: int) -> None:
+    def __init__(
+        self, link: DeviceLink, nbytes: int, into: tuple[torch.Tensor, Event] | None = None
+    ) -> None:
+        """`into` is memory that is there already, and the end of its last use."""
         self.nbytes = nbytes
         self._link = link
-        self._target = link.device.allocate(nbytes)
-        self._is_free = link.device.record()
+        self._target, self._is_free = into or (link.device.allocate(nbytes), link.device.record())
         self._lease: _Lease | None = None
 
     @property

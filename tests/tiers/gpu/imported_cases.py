@@ -29,6 +29,7 @@ def check(format, dtype, device):
     matrix.linear(x.to(device), bias.to(device), wide[:, 1:-1])
     assert_near(wide[:, 1:-1], x.float() @ values.t() + bias)
     assert wide[:, [0, -1]].eq(7).all()
+    assert torch.equal(matrix.linear(x[1:2].to(device), bias.to(device)), wide[1:2, 1:-1])
     out = matrix.grouped(x.to(device), torch.tensor([0, 2], device=device))
     assert_near(out[:2], x[:2].float() @ values[10:].t())
     assert not out[2].any()
@@ -49,16 +50,20 @@ def build(folder, architecture, dtype, *formats):
     from torch_tiers.kernels import triton_launch
 
     # This driver runs nothing, so no product could be right.
-    triton_launch._try_out_imported = lambda format, device: None
-    x, formats = torch.empty(2, 4096, dtype=getattr(torch, dtype)), formats or IMPORTED_GRIDS
+    triton_launch._is_right = lambda format, device: True
+    x, formats = torch.empty(32, 4096, dtype=getattr(torch, dtype)), formats or IMPORTED_GRIDS
     for format in formats:
         matrix = blank(format, 64, 4096)
-        matrix.gather(torch.arange(2), x)
-        matrix.linear(x)
+        matrix.gather(torch.arange(32), x)
+        for tokens in 1, 8, 32:
+            matrix.linear(x[:tokens])
     builds = list(Path(folder).glob("*/*_kernel.cubin"))
-    assert len(builds) == 2 * len({IMPORTED_GRIDS[format] for format in formats})
+    assert len(builds) == 3 + 4 * len({IMPORTED_GRIDS[format] for format in formats})
     usages = [disassembled(each, "-res-usage").splitlines()[-1] for each in builds]
-    assert all(" STACK:0 " in usage for usage in usages), usages
+    spills = [
+        (b.stem, usage) for b, usage in zip(builds, usages, strict=True) if " STACK:0 " not in usage
+    ]
+    assert not spills, spills
 
 
 if __name__ == "__main__":

@@ -21,6 +21,16 @@ from torch_tiers.kv.page_shape import PageShape
 
 TESTS, CPU = Path(__file__).parents[2], torch.device("cpu")
 sys.path += [str(TESTS), str(TESTS.parent / "benchmarks")]
+# The sizes that a kernel's registers depend on, as in published models.
+SIZES = {
+    "qwen3_5": {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_hidden_layers": 2},
+    "lfm2 moe": {"num_hidden_layers": 2, "num_experts": 32, "num_experts_per_tok": 4},
+    "deepseek v3": {
+        **{"kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128, "head_dim": 64},
+        **{"qk_rope_head_dim": 64, "first_k_dense_replace": 0, "n_routed_experts": 256},
+        **{"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8, "moe_intermediate_size": 32},
+    },
+}
 
 
 def packed_model(name, dtype, folder):
@@ -32,8 +42,7 @@ def packed_model(name, dtype, folder):
         return tt.from_pretrained(folder, dtype=dtype, device="cpu")
     from runner_subjects import built
 
-    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-    model = built(name, head_dim=128, **sizes if name == "qwen3_5" else {"num_hidden_layers": 1})
+    model = built(name, **{"head_dim": 128, "num_hidden_layers": 1} | SIZES.get(name, {}))
     model = model.to(dtype)
     return tt.optimize(tt.quantize(model, "q4"))
 
@@ -44,9 +53,11 @@ def main(folder, architecture, dtype, name, kv_format, *counts):
     whole, kernels = Engine.of(model).whole_model(), gpu.program_kernels(CPU)
     format, _, exact = kv_format.partition("+")
     mixer = whole.mixers[-1]
-    widths = mixer.head_width, mixer.head_width
+    is_latent = hasattr(mixer, "rank")
+    heads = 1 if is_latent else mixer.kv_heads
+    widths = (mixer.rank, mixer.shared_cols) if is_latent else (mixer.head_width,) * 2
     layout = KvLayout(None if format == "plain" else format, dtype, *widths, (1, 5) * bool(exact))
-    shape, lowering = PageShape.of(layout, 1, mixer.kv_heads, None), Lowering(whole, CPU)
+    shape, lowering = PageShape.of(layout, 1, heads, None), Lowering(whole, CPU)
     shapes = {len(whole.mixers) - 1: shape}
     whole.why_no_graphs = "no GPU"
     call = GpuCall(whole, lowering, Buffers(lowering, 64, kernels, CPU), shapes, kernels, NoGpu)
@@ -55,6 +66,7 @@ def main(folder, architecture, dtype, name, kv_format, *counts):
             before = driver.count("launches")
             call.run(rows, rows)
             assert driver.count("launches") - before == 1 + len(lowering.body + lowering.head)
+    call.commit_states(1)
     numbers, places = torch.zeros(2, 2, dtype=torch.long), torch.tensor(token_places(layout))
     cache = kernels.Cache(0, Pages.of(layout, shape.heads, shape.tokens), layout.panel_bytes, None)
     kernels.move(numbers, numbers[0], places, numbers[0], 5, cache)

@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 from traceback import walk_stack
 
+import decoders
 import torch
 import transformers
 from tiny_models import HEAD, build_tiny
@@ -27,6 +28,9 @@ DELTA_NET = {
 
 
 def built(name, **settings):
+    if name in decoders.LARGE_FAMILIES:
+        torch.manual_seed(0)
+        return decoders.floats(name, **settings)
     if name != "qwen3_5":
         return build_tiny(name, **settings)[0]
     torch.manual_seed(0)

@@ -19,7 +19,7 @@ from simulated_gpu import NAME
 from simulated_ops import launch, over
 
 from torch_tiers.kernels import gpu, gpu_ops, reference
-from torch_tiers.kernels.layout import GRIDS
+from torch_tiers.kernels.layout import ALL_GRIDS
 
 interprets_products = False
 
@@ -74,12 +74,12 @@ def kernels_for(format, cols, device):
 def _products(data, bias, rows, records, tokens, together, cols, grid, terms):
     from torch_tiers.kernels.triton_tiles import constants_of
 
-    format = next(name for name, each in GRIDS.items() if constants_of(each) == grid)
+    format = next(name for name, each in ALL_GRIDS.items() if constants_of(each) == grid)
     tiles, groups = -(-cols // 32), -(-tokens // together)
     own = records[: groups * tiles * terms * together * 48].view(groups, tiles, terms, together, 48)
     codes = own[..., :32].view(torch.int8).unflatten(-1, (4, 2, 4)).transpose(-2, -3).flatten(-3)
     x = (codes * own[..., 32:36].view(torch.float32)).sum(2).transpose(1, 2).flatten(2)
-    data = data[: -(-rows // 16) * GRIDS[format].panel_bytes(cols)]
+    data = data[: -(-rows // 16) * ALL_GRIDS[format].panel_bytes(cols)]
     reference.dequantize(data, format, values := torch.empty(rows, cols))
     # Token by token, so that none depends on the others.
     found = torch.stack([values @ token[:cols].clone() for token in x.flatten(0, 1)[:tokens]])
@@ -87,14 +87,14 @@ def _products(data, bias, rows, records, tokens, together, cols, grid, terms):
 
 
 def _packed_kernel(depth, arguments, cols, grid, terms, _, together, __, has_bias):
-    out, _, tokens, records = arguments[12:]
+    out, _, tokens, records, _ = arguments[12:]
     for data, bias, rows, col in (arguments[i:12:3] for i in range(depth)):
         inputs = data, bias if has_bias else None, rows, records.view(-1), tokens, together
         out[:tokens, col : col + rows] = _products(*inputs, cols, grid, terms)
 
 
 def _experts_kernel(depth, arguments, cols, grid, terms, _, rows, picks, shares_input, __):
-    stack, bias, records, wide, route_col, out_col, _, slice_bytes = arguments
+    stack, bias, records, wide, route_col, out_col, _, slice_bytes, _ = arguments
     for pair in range(depth):
         token, pick = divmod(pair, picks)
         expert = int(wide[token, route_col + pick])

@@ -21,7 +21,7 @@ def run_cases(*arguments, **env):
 
 
 def test_the_interpreted_kernels_give_the_values_of_a_codebook_and_of_a_plane():
-    run_cases("interpret", "float32", "iq2_xs", "nvfp4", TRITON_INTERPRET="1")
+    run_cases("interpret", "float16", "iq2_xs", "nvfp4", TRITON_INTERPRET="1")
 
 
 @pytest.mark.slow

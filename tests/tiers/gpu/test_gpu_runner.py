@@ -119,6 +119,19 @@ def test_streamed_weights_give_the_bits_of_resident_ones(rig, tmp_path):
 
 
 @SLOW
+def test_a_streamed_tree_of_hundreds_of_rows_has_the_bits_of_single_ones(rig, tmp_path):
+    settings = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model, _ = load("llama", tmp_path, torch.float16, settings=settings, policy=tt.OffloadToRam(0))
+    passes, prompt, path = Passes(model), TOKENS[:5], TOKENS[5:9]
+    alone = passes.feed(passes.sequence(prompt), path)
+    tokens, parents = [path[0], *[5] * 127, *path[1:3]], [-1, *[0] * 128, 128]
+    tree = Rows(sequence := passes.sequence(prompt), tokens, 130, parents)
+    assert passes.run(tree)[[0, 128, 129]].equal(alone[:3])
+    passes.accept(tree, 129)
+    assert passes.feed(sequence, path[3:]).equal(alone[3:])
+
+
+@SLOW
 def test_weights_that_leave_between_two_tokens_are_followed(rig, tmp_path):
     model, plain = load("llama", tmp_path)
     passes = Passes(model)

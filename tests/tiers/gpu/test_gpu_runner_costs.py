@@ -39,6 +39,50 @@ def test_a_token_is_ten_launches_a_layer_in_one_graph(machine, kv_format, tmp_pa
     assert len(passes.runners.native._bound().lowering.body) == 10 * 3 + 1
 
 
+def test_a_streamed_token_is_a_graph_for_each_slot_that_it_fills(machine, tmp_path):
+    settings = {"intermediate_size": 512, "num_hidden_layers": 1}
+    model, plain = load("llama", tmp_path, settings=settings, policy=tt.OffloadToRam(0))
+    passes = Passes(model)
+    passes.feed(sequence := passes.sequence(), TOKENS[:2])
+    before = machine.graph_launches, machine.waits, tt.report(model).bytes_sent
+    logits = passes.feed(sequence, TOKENS[2:3])
+    after = machine.graph_launches, machine.waits, tt.report(model).bytes_sent
+    graphs, waits, sent_bytes = (b - a for a, b in zip(before, after, strict=True))
+    chunks = passes.runners.native._bound().lowering.loads.chunks
+    assert error(logits, plain_logits(plain, TOKENS[:3], 1)) < 1e-4
+    assert 0 < graphs <= chunks[-1][1].load + 2 < len(chunks)
+    assert waits == 2  # For the embedding in RAM, and for the logits.
+    assert sent_bytes == sum(fetch.nbytes for fetch, _ in chunks)
+
+
+def test_trees_are_wider_while_weights_cross_the_bus(machine, tmp_path):
+    found = []
+    for policy in tt.KeepOnGpu(), tt.OffloadToRam(0):
+        model, _ = load("llama", tmp_path, settings={"num_hidden_layers": 1}, policy=policy)
+        found.append(Passes(model).runners.native.most_scored_rows)
+    assert found == [64, 256]
+
+
+def test_a_token_beyond_the_embedding_is_an_error(rig, tmp_path):
+    passes = Passes(load("llama", tmp_path, settings={"num_hidden_layers": 1})[0])
+    for token in -1, 160:
+        with pytest.raises(IndexError, match="which has 160 rows"):
+            passes.feed(passes.sequence(), [token])
+
+
+def test_a_tree_with_other_bits_at_first_use_turns_the_drafts_off(rig, tmp_path, monkeypatch):
+    model, plain = load("llama", tmp_path, settings={"num_hidden_layers": 1}, speculate=True)
+    launches = gpu.program_kernels(rig.device).Launches
+    right = launches.attend
+
+    def off_by_a_little(self, queries, cache):
+        return right(self, queries._replace(scale=queries.scale + 1e-5 * self.rows), cache)
+
+    monkeypatch.setattr(launches, "attend", off_by_a_little)
+    note = generated_note(model, plain)
+    assert note["runner"] == "triton" and "only to rounding" in note["not_drafting"]
+
+
 def test_wrong_logits_at_first_use_leave_the_model_to_its_own_code(rig, tmp_path, monkeypatch):
     model, plain = load("llama", tmp_path)
     launches = gpu.program_kernels(rig.device).Launches
@@ -59,7 +103,8 @@ def test_a_capture_that_fails_leaves_the_launches_single(machine, rig, tmp_path,
 @pytest.mark.parametrize(
     ("name", "options", "reason"),
     [
-        ("deepseek_v3", {}, "the GPU has no kernel for"),
+        ("falcon-h1", {}, "the GPU has no kernel for"),
+        ("deepseek_v3", {"kv_format": "int8"}, "a latent has a kv_format"),
         ("llama", {"policy": tt.Hybrid(0.5)}, "the CPU multiplies a part"),
         ("llama", {"optimize": False}, "no block is fused"),
         ("llama", {"format": None}, "in fp32"),

@@ -64,7 +64,7 @@ def test_the_whole_check_of_a_gpu_is_rehearsed(tmp_path):
 CUDA, LINK = "memory/device_cuda.py", "memory/device_link.py"
 OFFLOADER = "training/recompute/activation_offload.py"
 QUEUE, HANDLE = "tiers/runtime/gpu_copy_queue.py", "tiers/runtime/gpu_handle.py"
-MOVER = "tiers/runtime/mover.py"
+MOVER, SLOTS = "tiers/runtime/mover.py", "tiers/runtime/gpu_slots.py"
 # By what is taken away: the file, its text, what replaces that, and the tests that notice.
 REMOVALS = {
     "a copy's wait for the computation": (CUDA, "self._copies.wait_event(after)", "", "device"),
@@ -95,6 +95,39 @@ REMOVALS = {
         "self._copy_queue.trim()",
         "pass",
         "modules sent_ahead",
+    ),
+    "the wait for a slot's load": (SLOTS, "popleft().result()", "popleft()", "slots same"),
+    "the wait for a slot's last use": (
+        SLOTS,
+        "self._free[self._slot_of[last]] = used",
+        "self._free[self._slot_of[last]] = self.__dict__.setdefault('first', used)",
+        "slots same",
+    ),
+    "the wait after a pass that was cut short": (
+        SLOTS,
+        "dict.fromkeys(self._slot_of, used)",
+        "dict.fromkeys(self._slot_of, self.__dict__.setdefault('first', used))",
+        "slots same",
+    ),
+    "a load's lease on its slot": (
+        SLOTS,
+        "del self._free[slot]",
+        "return len(self._sent) < 9",
+        "slots same",
+    ),
+    "the ring's end before the slots": (SLOTS, "loads.queue.trim()", "", "slots room"),
+    "the slots' end before the ring": (QUEUE, "hold.memory = None", "pass", "slots room"),
+    "the slots' end at a write": (
+        HANDLE,
+        "if self.resident is None:  # What",
+        "if False:  #",
+        "slots write",
+    ),
+    "the slots' end at a move": (
+        HANDLE,
+        "if self.item.kind is not Kind.ROUTED:  #",
+        "if False:  #",
+        "slots write",
     ),
     "the activations' wait": (OFFLOADER, "self._link.limit(", "(", "training leave_the"),
     "the activations' clone": (OFFLOADER, "data.clone()", "data", "training an_edit"),

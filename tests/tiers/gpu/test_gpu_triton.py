@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -70,6 +71,10 @@ def test_the_kernels_compile_without_spills_in_every_format(architecture, dtype,
     "case",
     [
         "90 bfloat16 8b plain 1 8 16 32",
+        "86 bfloat16 8b plain 1 8 16 32",
+        "86 bfloat16 'deepseek v3' plain 1",
+        "75 float32 'deepseek v3' plain 1",
+        "90 float16 'lfm2 moe' plain 1",
         "86 bfloat16 gpt_oss q4+exact 1",
         "86 bfloat16 qwen3_5 int8 1",
         "75 float16 qwen3_moe plain 1",
@@ -78,7 +83,7 @@ def test_the_kernels_compile_without_spills_in_every_format(architecture, dtype,
 )
 def test_a_models_programs_compile_without_spills(case, tmp_path):
     command = [sys.executable, Path(__file__).with_name("program_builds.py"), tmp_path]
-    result = subprocess.run([*command, *case.split()], capture_output=True, text=True)
+    result = subprocess.run([*command, *shlex.split(case)], capture_output=True, text=True)
     builds = [line for line in result.stdout.splitlines() if "_kernel REG" in line]
     assert len(builds) > 8 and all(line.endswith(" STACK:0") for line in builds), result
 

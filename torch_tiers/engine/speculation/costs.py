@@ -6,7 +6,7 @@ import bisect
 import itertools
 import math
 
-WIDTHS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
+WIDTHS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256
 # Variances, all of logarithms: of a first guess, of one measurement, and of the drift by a pass.
 _DOUBT, _NOISE, _DRIFT = 0.08**2, 0.12**2, 0.002**2
 _LEAST_STEP, _LARGEST_SURPRISE = 0.004, 0.4
@@ -18,9 +18,9 @@ class Costs:
     Only the ratio of two passes in a row counts, since a machine's speed drifts.
     """
 
-    def __init__(self, free_rows: int, slope: float) -> None:
-        """At first, each row after `free_rows` is taken to add `slope` of a pass of one."""
-        times = [1 + 0.01 * rows + slope * max(rows - free_rows, 0) for rows in WIDTHS]
+    def __init__(self, free_rows: int, slope: float, least_slope: float = 0.01) -> None:
+        """At first a row adds `least_slope` of a pass of one, and past `free_rows` `slope` too."""
+        times = [1 + least_slope * rows + slope * max(rows - free_rows, 0) for rows in WIDTHS]
         self._steps = [math.log(b / a) for a, b in itertools.pairwise(times)]
         self._doubts = [_DOUBT] * len(self._steps)
         self._last: tuple[int, float] | None = None

@@ -21,6 +21,7 @@ from torch_tiers.engine.drafting import HEAD_NOTE, Drafting
 from torch_tiers.engine.engine import Engine, longest_context
 from torch_tiers.engine.room import Room
 from torch_tiers.engine.runners.choice import Runners
+from torch_tiers.engine.runners.gpu.runner import GpuRunner
 from torch_tiers.engine.runners.native import NativeRunner
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.engine.speculation import trees
@@ -29,12 +30,16 @@ from torch_tiers.engine.speculation.memory import Learnt, Memory
 from torch_tiers.engine.speculation.trees import Tree
 from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.stamp import Values
+from torch_tiers.kernels.decoder import MOST_TREE_ROWS
 
 # Before any is measured: the rows of a pass that are free, and what each further one adds to it.
-_FIRST_COSTS = {
+_FIRST_COSTS: dict[tuple[str, str], tuple[Any, ...]] = {
     **{("resident", "dense"): (2, 0.12), ("resident", "mixture"): (1, 0.5)},
     **{("streamed", "dense"): (12, 0.025), ("streamed", "mixture"): (1, 0.7)},
+    # A GPU multiplies while it waits for the bus, and a row costs little but its logits.
+    **{("bus", "dense"): (128, 0.004, 0.002), ("bus", "mixture"): (12, 0.025)},
 }
+_MOST_SEQUENCES = 48
 # So many rows of a streamed prompt also go through the head, for their runners-up.
 _TEACHING_ROWS = 64
 _LONGEST_REST, _BEARABLE_SHARE = 32, 0.01
@@ -83,7 +88,7 @@ class Speculation:
         self._prepare_head(runners.native if isinstance(runners.native, NativeRunner) else None)
         if any(len(part.tokens) > 1 or not part.wanted for part in parts):
             return self._teach(parts, runners)
-        if self._resting or len(parts) > WIDTHS[-2] or not costs.seconds:
+        if self._resting or len(parts) > _MOST_SEQUENCES or not costs.seconds:
             self._resting = max(self._resting - 1, 0)
             return
         if (most_rows := self._most_rows(runners)) <= len(parts):
@@ -185,14 +190,15 @@ class Speculation:
         if self._costs is not None:
             return self._costs
         note.pop("not_drafting", None)
+        crosses_bus = isinstance(native, GpuRunner) and native.crosses_bus
         kind = (
-            ("resident", "streamed")[self._room.is_streamed],
+            "bus" if crosses_bus else ("resident", "streamed")[self._room.is_streamed],
             ("dense", "mixture")[self._engine.is_mixture],
         )
         return self._memory.costs.setdefault(kind, Costs(*_FIRST_COSTS[kind]))
 
     def _most_rows(self, runners: Runners) -> int:
-        return WIDTHS[-1] if runners.native is None else runners.native.most_scored_rows
+        return MOST_TREE_ROWS if runners.native is None else runners.native.most_scored_rows
 
     def _teach(self, parts: list[Rows], runners: Runners) -> None:
         if (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import torch
 from torch_tiers.memory import events
 from torch_tiers.memory.caches import register_cache
 from torch_tiers.memory.device_link import Arrival, DeviceLink, PinnedPool, PinnedSlices
+from torch_tiers.quant.holds import Hold
 from torch_tiers.tiers.plan.budget_split import BudgetSplit
 from torch_tiers.tiers.runtime.read_queue import Lane, Read, ReadQueue
 
@@ -42,6 +44,7 @@ class GpuCopyQueue:
         """The RAM of stacks' chunks, which change places with those on the GPU."""
         self.repacking_bytes = split.budget.gpu_bytes // 64
         """What chunks may take twice while they change slabs. It is half the governor's margin."""
+        self.slot_count, self.slot_bytes = split.slots, split.slot_bytes
         self._results = PinnedPool(link.device, split.slot_bytes)
         self._reads_ahead = True
         """Whether anything is on disk, and so worth looking further ahead for."""
@@ -60,17 +63,28 @@ class GpuCopyQueue:
         """All that are expected and are still on disk, in order."""
         self._are_reads_stale = False
         """Whether the read queue has yet to hear of a change to them."""
+        self._lent: tuple[weakref.ref[Hold], int] | None = None
+        """What holds fixed slots in the ring's place, and their bytes."""
         self._lock = threading.RLock()  # Guards all of the above.
         register_cache(self)
 
     @property
     def ahead_bytes(self) -> int:
-        """What the ring holds on the GPU."""
+        """What the ring, or the slots in its place, hold on the GPU."""
+        if (lent := self._lent) and (hold := lent[0]()) and hold.memory:
+            return lent[1]
         return sum(arrival.nbytes for arrival in self._ahead.copy().values())
+
+    def lend(self, hold: Hold, nbytes: int) -> None:
+        """After a `trim`, gives the ring's room to slots. `hold` is let go when that is needed."""
+        with self._lock:
+            self._lent = weakref.ref(hold), nbytes
 
     def take(self, fetch: Fetch, upcoming: Callable[[], Iterable[Fetch]]) -> torch.Tensor:
         """The bytes on the GPU. The rings move on to what follows, which `upcoming` can tell."""
         with self._lock:
+            if self._lent:
+                self.trim()
             try:
                 arrival = self._ahead.pop(fetch.key, None) or Arrival(self.link, fetch.nbytes)
                 expected = self._expected
@@ -90,11 +104,31 @@ class GpuCopyQueue:
     def expect(self, upcoming: Iterable[Fetch]) -> None:
         """Moves the rings on to the first of `upcoming`."""
         with self._lock:
+            if self._lent:
+                self.trim()
             try:
                 self._send_ahead(self._expect(upcoming))
             except BaseException:
                 self._expected.clear()
                 raise
+
+    def start(self, arrival: Arrival, fetch: Fetch, upcoming: Iterable[Read]) -> None:
+        """Starts a copy, after waiting for its read. The disk moves on to `upcoming`."""
+        source = fetch.source
+        data = (
+            self._queue.take(self._lane, source, upcoming) if isinstance(source, Read) else source
+        )
+        self._start(arrival, fetch, data)
+
+    def start_if_ready(self, arrival: Arrival, fetch: Fetch) -> bool:
+        found = fetch.source
+        data = self._queue.take_if_done(self._lane, found) if isinstance(found, Read) else found
+        if data is not None:
+            self._start(arrival, fetch, data)
+        return data is not None
+
+    def expect_reads(self, upcoming: Iterable[Read]) -> None:
+        self._queue.expect(self._lane, upcoming)
 
     def send(self, result: torch.Tensor) -> torch.Tensor:
         """A contiguous tensor on the GPU. A plain copy would wait for all that is queued there."""
@@ -113,6 +147,9 @@ class GpuCopyQueue:
         with self._lock:
             for held in (self._expected, self._ahead, self._unsent, self._reads):
                 held.clear()
+            if self._lent and (hold := self._lent[0]()):
+                hold.memory = None
+            self._lent = None
             self.link.drain()
 
     def _expect(self, upcoming: Iterable[Fetch]) -> list[Fetch]:
@@ -141,11 +178,8 @@ class GpuCopyQueue:
     def _send_now(self, arrival: Arrival, fetch: Fetch) -> None:
         if self._unsent and self._unsent[0].key == fetch.key:
             self._unsent.popleft()
-        source = fetch.source
-        if isinstance(source, Read):
-            self._reads.pop(fetch.key, None)
-            source = self._queue.take(self._lane, source, self._reads.values())
-        self._start(arrival, fetch, source)
+        self._reads.pop(fetch.key, None)
+        self.start(arrival, fetch, self._reads.values())
 
     def _send_ahead(self, new: list[Fetch]) -> None:
         unsent = self._unsent
@@ -153,18 +187,11 @@ class GpuCopyQueue:
             if fetch.key not in self._ahead:
                 self._ahead[fetch.key] = Arrival(self.link, fetch.nbytes)
             unsent.append(fetch)
-        while unsent and self._start_if_ready(unsent[0]):
+        while unsent and self.start_if_ready(self._ahead[unsent[0].key], unsent[0]):
             unsent.popleft()
         if self._are_reads_stale:
             self._are_reads_stale = False
-            self._queue.expect(self._lane, self._reads.values())
-
-    def _start_if_ready(self, fetch: Fetch) -> bool:
-        found = fetch.source
-        data = self._queue.take_if_done(self._lane, found) if isinstance(found, Read) else found
-        if data is not None:
-            self._start(self._ahead[fetch.key], fetch, data)
-        return data is not None
+            self.expect_reads(self._reads.values())
 
     def _start(self, arrival: Arrival, fetch: Fetch, data: torch.Tensor) -> None:
         is_staged = data is not fetch.source

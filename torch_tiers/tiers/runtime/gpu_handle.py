@@ -12,10 +12,11 @@ import torch
 from torch_tiers.errors import TiersError
 from torch_tiers.memory.device_link import pinned
 from torch_tiers.memory.slabs import Slabs
+from torch_tiers.quant import holds
 from torch_tiers.quant.blob import Use
 from torch_tiers.tiers.plan.placement import Item, Kind, Tier
 from torch_tiers.tiers.runtime.disk_copy import DiskCopy
-from torch_tiers.tiers.runtime.gpu_copy_queue import Fetch
+from torch_tiers.tiers.runtime.gpu_copy_queue import Fetch, GpuCopyQueue
 from torch_tiers.tiers.runtime.handle import Handle, HandleGroup, Owner, Span
 from torch_tiers.tiers.runtime.read_queue import Read
 from torch_tiers.tiers.runtime.read_schedule import Request
@@ -99,6 +100,14 @@ class GpuHandle(Handle):
         self._note_use(spans, Use.COMPUTE)
         return [self._fetch_now(s) if (found := held.get(s[0])) is None else found for s in spans]
 
+    def chunks(self) -> list[tuple[int, torch.Tensor | Fetch]]:
+        """Each one's offset, and its memory on the GPU or its way there, for a `Hold` to keep."""
+        return [(span[1], self._locate(span)) for span in self._all_spans]
+
+    @property
+    def copy_queue(self) -> GpuCopyQueue:
+        return self._copy_queue
+
     def spans(self, start: int, stop: int) -> list[Span]:
         return self._all_spans if stop - start == self.nbytes else super().spans(start, stop)
 
@@ -128,6 +137,8 @@ class GpuHandle(Handle):
             finally:
                 for index in indices:
                     self._versions[index] += 1
+                if self.resident is None:  # What has been sent ahead to a slot is out of date.
+                    holds.release_all()
 
     def move(self, indices: Collection[int], tier: Tier) -> None:
         if self.item.kind is not Kind.ROUTED or not indices:
@@ -156,6 +167,11 @@ class GpuHandle(Handle):
         if self.resident is None:
             self.take_back()
             self._held = _LeftInParent(self._held)
+
+    def _note_moves(self) -> None:
+        super()._note_moves()
+        if self.item.kind is not Kind.ROUTED:  # Experts are looked up anew for each token.
+            holds.release_all()
 
     def _copy_round(self) -> None:
         """Gives each chunk on the GPU memory of its own, without ever holding it there twice."""

@@ -9,7 +9,7 @@ import torch
 from torch_tiers.engine.runners.gpu.lowering import Lowering
 from torch_tiers.kernels.gpu_ops import MOST_ROWS, Area, Field
 
-_CAPACITIES = 1, 8, 16, 32, MOST_ROWS
+_CAPACITIES = 1, 8, 16, 32, 64, 128, MOST_ROWS
 
 
 def capacity_for(rows: int) -> int:

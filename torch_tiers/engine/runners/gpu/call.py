@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -15,19 +16,31 @@ from torch_tiers.engine.runners.gpu import stages
 from torch_tiers.engine.runners.gpu.buffers import Buffers
 from torch_tiers.engine.runners.gpu.inputs import sent
 from torch_tiers.engine.runners.gpu.lowering import Lowering
+from torch_tiers.engine.runners.gpu.weights import Matrix
 from torch_tiers.fusion.gpu_model import GpuModel
 from torch_tiers.kernels.gpu_ops import Area, Pages
 from torch_tiers.kv.page_shape import PageShape
 from torch_tiers.memory.device_base import Device
-from torch_tiers.quant.blob import Use
+from torch_tiers.quant.holds import Hold
+from torch_tiers.tiers.runtime.gpu_slots import Slots
 
 Step = Callable[[], None]
 
-_MOST_GRAPHS = 256
+# So many counts of rows keep their steps. Graphs take memory that no budget sees.
+_MOST_COUNTS = 32
 
 
 class _OnHost(functools.partial[None]):
-    """A step that no graph can hold, as it waits, or as its addresses differ from pass to pass."""
+    """A step that no graph can hold, as it waits, or deals with another stream."""
+
+
+@dataclass
+class _Passes:
+    """All that points at the slots. The copy queue takes their room back by dropping this."""
+
+    slots: Slots | None
+    steps: dict[int, tuple[list[Step], bool]] = field(default_factory=dict)
+    """By the count of rows, the latest last: those that want all logits, and whether as graphs."""
 
 
 class GpuCall:
@@ -50,29 +63,39 @@ class GpuCall:
         self._caches = {layer: self._cache_of(layer, shape) for layer, shape in shapes.items()}
         self._recurrent = [layer for layer in range(len(whole.blocks)) if layer not in shapes]
         self._recurrent_layers = sent(self._recurrent, gpu.device) if self._recurrent else None
-        self._first: dict[int, list[Step]] = {}
-        self._ready: dict[int, list[Step]] = {}
-        """Both are by the count of rows, for passes that want the logits of all."""
+        self._hold = Hold()
         self.embeds = lowering.table is not None
         """Otherwise the caller fills `Area.HIDDEN`."""
-        self.graphs = 0
 
     def run(self, rows: int, wanted: int) -> None:
+        (passes,) = self._hold.memory or [self._new_passes()]
         if rows != wanted:  # The end of a prompt, which seldom comes again.
-            steps = self._steps(rows, wanted)
-        elif rows in self._ready:
-            steps = self._ready[rows]
-        elif rows in self._first:
-            steps = self._ready[rows] = self._captured(self._first.pop(rows))
+            steps = self._steps(rows, wanted, passes.slots)
+        elif rows in passes.steps:
+            steps, is_captured = passes.steps.pop(rows)
+            steps = steps if is_captured else self._captured(steps)
+            passes.steps[rows] = steps, True
         else:
-            steps = self._first[rows] = self._steps(rows, wanted)
+            steps = self._steps(rows, wanted, passes.slots)
         for step in steps:
             step()
+        if rows == wanted and rows not in passes.steps:  # Only now are all its kernels compiled.
+            passes.steps[rows] = steps, False
+            if len(passes.steps) > _MOST_COUNTS:
+                del passes.steps[next(iter(passes.steps))]
 
     def commit_states(self, rows: int) -> None:
         """Those of the last pass's sequences that were no trees."""
         if (net := self._lowering.net) is not None:
             self._launches(rows).delta_rule(net, self._recurrent_layers, commits=True)()
+
+    def _new_passes(self) -> _Passes:
+        self._hold = hold = Hold()
+        loads = self._lowering.loads
+        passes = _Passes(None if loads is None else Slots.lent_to(hold, loads))
+        if (memory := hold.memory) is not None:
+            memory.append(passes)
+        return passes
 
     def _cache_of(self, layer: int, shape: PageShape) -> Any:
         layout, exact = shape.layout, None
@@ -88,20 +111,27 @@ class GpuCall:
         own = self.buffers
         return self._kernels.Launches(own.areas, own.partials, own.records, own.inputs, rows)
 
-    def _steps(self, rows: int, wanted: int) -> list[Step]:
+    def _steps(self, rows: int, wanted: int, slots: Slots | None) -> list[Step]:
         lowering, body, head = self._lowering, self._launches(rows), self._launches(wanted)
         table = lowering.table
         steps = [] if table is None else [body.embed(table.data, table.format, table.rows)]
-        steps += (self._step(stage, body) for stage in lowering.body)
-        return steps + [self._step(stage, head) for stage in lowering.head if wanted]
+        steps += (self._step(stage, body, slots) for stage in lowering.body)
+        return steps + [self._step(stage, head, slots) for stage in lowering.head if wanted]
 
-    def _step(self, stage: stages.Stage, launches: Any) -> Step:
+    def _step(self, stage: stages.Stage, launches: Any, slots: Slots | None) -> Step:
         kernels, own = self._kernels, self.buffers
         if isinstance(stage, stages.RowOps):
             cache = None if stage.layer is None else self._caches[stage.layer]
             return launches.row_ops(stage.ops, stage.vectors, cache)
         if isinstance(stage, stages.Attend):
-            return launches.attend(stage.queries, self._caches[stage.layer])
+            attend = launches.attend if stage.queries.latent_col < 0 else launches.attend_to_latent
+            return attend(stage.queries, self._caches[stage.layer])
+        if isinstance(stage, stages.ByHead):
+            matrix = stage.matrix
+            format = matrix.format if isinstance(matrix.format, str) else None
+            return launches.by_head(
+                format, _data(matrix, slots), stage.heads, absorbs=stage.absorbs
+            )
         if isinstance(stage, stages.Convolve):
             return launches.convolve(self._lowering.net, stage.vectors, stage.layer)
         if isinstance(stage, stages.DeltaRule):
@@ -115,14 +145,14 @@ class GpuCall:
             factor = kernels.Factor(data, stage.bias, *sizes)
             return launches.experts(stack.format, stack.cols, factor, stage.picks, stage.is_first)
         if isinstance(stage, stages.Products):
-            first = stage.members[0]
-            if first.matrix.data is None:
-                return _OnHost(_multiply_as_it_arrives, first, launches, kernels)
             factors = [
-                kernels.Factor(each.matrix.data, each.bias, each.out.cols, each.out.col, each.x.col)
-                for each in stage.members
+                kernels.Factor(_data(matrix, slots), bias, out.cols, out.col, x.col)
+                for matrix, bias, x, out, _ in stage.members
             ]
-            return _product(first, factors, launches)
+            return _product(stage.members[0], factors, launches)
+        if isinstance(stage, stages.TurnToLoad):
+            assert slots is not None
+            return _OnHost(slots.turn_to, stage.load)
         exchange = own.areas[Area.EXCHANGE][: launches.rows]
         if isinstance(stage, stages.FindExperts):
             return _OnHost(stage.misses.find, exchange, own.addresses)
@@ -132,10 +162,8 @@ class GpuCall:
         found: list[Step] = []
         for is_on_host, group in itertools.groupby(steps, lambda step: isinstance(step, _OnHost)):
             run, graph = [*group], None
-            is_worth_it = not is_on_host and len(run) > 1 and self.graphs < _MOST_GRAPHS
-            if is_worth_it and not self._whole.why_no_graphs:
+            if not is_on_host and len(run) > 1 and not self._whole.why_no_graphs:
                 graph = self._gpu.capture(run)
-            self.graphs += graph is not None
             found += run if graph is None else [graph]
         return found
 
@@ -147,13 +175,7 @@ def _product(like: stages.Product, factors: list[Any], launches: Any) -> Step:
     return launches.floats(matrix.cols, factors, like.out.buffer, like.x.buffer, like.scale)
 
 
-def _multiply_as_it_arrives(product: stages.Product, launches: Any, kernels: ModuleType) -> None:
-    """The pieces cross the bus on the copies' stream, ahead of their use."""
-    matrix, bias = product.matrix, product.bias
-    assert matrix.weight is not None
-    layout = matrix.weight.layout
-    for offset, data in matrix.weight.blob.pieces(0, layout.nbytes, Use.COMPUTE):
-        row, end = layout.row_range(offset, data.numel())
-        own = matrix.typed(data), None if bias is None else bias[row:end]
-        factor = kernels.Factor(*own, end - row, product.out.col + row, product.x.col)
-        _product(product, [factor], launches)()
+def _data(matrix: Matrix, slots: Slots | None) -> torch.Tensor | None:
+    if matrix.place is None or slots is None:
+        return matrix.data
+    return matrix.typed(slots.memory_of(matrix.place))

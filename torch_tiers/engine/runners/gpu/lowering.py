@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch_tiers.engine.runners.gpu.misses import Misses
 from torch_tiers.engine.runners.gpu.row_runs import launches_of
 from torch_tiers.engine.runners.gpu.stages import (
     Attend,
+    ByHead,
     ComputeMisses,
     Convolve,
     DeltaRule,
@@ -24,16 +26,25 @@ from torch_tiers.engine.runners.gpu.stages import (
     Products,
     RowOps,
     Stage,
+    TurnToLoad,
 )
-from torch_tiers.engine.runners.gpu.weights import Matrix, matrix_of
+from torch_tiers.engine.runners.gpu.weights import Matrix, Streamed, matrix_of
 from torch_tiers.fusion.executor import program_of
 from torch_tiers.fusion.gpu_model import GpuModel
 from torch_tiers.fusion.pattern import require
 from torch_tiers.fusion.program import Program
 from torch_tiers.kernels import gpu_ops
-from torch_tiers.kernels.decoder import ABSENT, NONE, Buffer, Code, Function, Op, Span
-from torch_tiers.kernels.gpu_ops import Area, Queries, Recurrence, RowCode, RowOp, power_of_two
-from torch_tiers.kernels.layout import DTYPE_NUMBERS, GRIDS, TILE
+from torch_tiers.kernels.decoder import ABSENT, NONE, Buffer, Code, Form, Function, Op, Span
+from torch_tiers.kernels.gpu_ops import (
+    Area,
+    Heads,
+    Queries,
+    Recurrence,
+    RowCode,
+    RowOp,
+    power_of_two,
+)
+from torch_tiers.kernels.layout import ALL_GRIDS, DTYPE_NUMBERS, TILE
 from torch_tiers.quant.tensor import whole_weight
 
 _LARGE_BYTES = MiB
@@ -68,12 +79,14 @@ class Lowering:
         self.matrices: list[Matrix] = []
         self.plain: list[Tensor] = []
         """The ordinary parameters, which may be given other memory without anyone being told."""
-        self._whole, self._first_spare_col = whole, wide
+        self._whole, self._first_spare_col, self._first_spare_row_col = whole, wide, row
+        self._by_head: Matrix | None = None
         self._stages: list[Stage] = []
         self._ops: list[RowOp] = []
         self._vectors: list[Tensor] = []
         self._paged_layer: int | None = None
         self._rounded: Span | None = None
+        self._streamed = Streamed()
         self.table = self._lower_embedding()
         """The embedding, if a launch can look it up."""
         for layer, program in enumerate(programs):
@@ -83,6 +96,8 @@ class Lowering:
         self.head = self._take_stages()
         self.has_misses = any(isinstance(stage, FindExperts) for stage in self.body)
         self.is_streamed = any(each.data is None for each in self.matrices)
+        self.loads = self._streamed.loads
+        """None if no weight crosses the bus."""
         self.has_large_floats = self._has_large_floats()
 
     def _has_large_floats(self) -> bool:
@@ -98,7 +113,7 @@ class Lowering:
             return None
         (slot,) = embedding.program(embedding.module).slots
         weight = whole_weight(slot.table[slot.name])
-        if weight is None or weight.layout.format.name not in GRIDS:
+        if weight is None or weight.layout.format.name not in ALL_GRIDS:
             return None
         if (table := matrix_of(slot, self._device)).data is None:
             return None
@@ -131,6 +146,10 @@ class Lowering:
             )
         elif op.code == Code.ATTEND:
             self._add_attention(op, layer)
+        elif op.code in (Code.ABSORB, Code.EXPAND):
+            self._add_by_head(op)
+        elif op.code == Code.CONVOLVE and op.form == Form.LINEAR:
+            self._add_bare_convolution(op, layer)
         elif op.code == Code.CONVOLVE:
             self._convolution = op  # A delta net's rule follows it.
         elif op.code == Code.DELTA_RULE:
@@ -140,6 +159,11 @@ class Lowering:
         elif op.code == Code.ROTATE:
             offset = self._angle_col(layer, op.count)
             self._add_row(RowCode.ROTATE, op.out, ABSENT, number=op.count, offset=offset, **numbers)
+        elif op.code == Code.PICK:
+            scores, runs = Span(op.x.buffer, op.x.col, 1, op.other.cols), op.x.groups
+            numbers |= {"number": op.out.cols // 2, "offset": runs, "kept": op.count}
+            bias = self._values(op.weight)
+            self._add_row(RowCode.PICK, op.out, scores, weight=bias, form=int(op.form), **numbers)
         elif op.code == Code.STORE:
             self._add_row(RowCode.STORE, ABSENT, op.x, op.other)
             self._paged_layer = layer
@@ -168,7 +192,7 @@ class Lowering:
                 fields[name] = len(self._vectors)
                 self._vectors.append(vector)
         require(Area.LOGITS not in (out.buffer, x.buffer, other.buffer), "the logits are changed")
-        shape = x if out.buffer == NONE or code == RowCode.ROUTE else out
+        shape = x if out.buffer == NONE or code in (RowCode.ROUTE, RowCode.PICK) else out
         places = (int(n) for span in (out, x, other) for n in (span.buffer, span.col, span.stride))
         self._ops.append(RowOp(int(code), shape.groups, shape.cols, *places, **fields))
 
@@ -194,12 +218,22 @@ class Lowering:
 
     def _add_product(self, product: Product) -> None:
         matrix = product.matrix
-        if matrix.data is None:
-            assert matrix.weight is not None
-            require(not matrix.weight.blob.cpu_tokens, "the CPU multiplies a part of each weight")
         if isinstance(matrix.format, str) and self._rounded != product.x:
             self._add_rounding(product.x)
             self._rounded = product.x
+        for row, chunk in self._chunks_of(matrix):
+            bias = None if product.bias is None else product.bias[row : row + chunk.rows]
+            out = product.out.part(row, chunk.rows)
+            self._join(product._replace(matrix=chunk, bias=bias, out=out))
+
+    def _chunks_of(self, matrix: Matrix) -> Iterator[tuple[int, Matrix]]:
+        """Each is on the GPU for the stages that are added before the next is asked for."""
+        for row, chunk in self._streamed.chunks_of(matrix):
+            if chunk.place is not None and chunk.place.start == 0:
+                self._add_stage(TurnToLoad(chunk.place.load))
+            yield row, chunk
+
+    def _join(self, product: Product) -> None:
         last = self._stages[-1] if self._stages and not self._ops else None
         if isinstance(last, Products) and _can_join(last.members, product):
             last.members.append(product)
@@ -214,13 +248,48 @@ class Lowering:
 
     def _add_attention(self, op: Op, layer: int) -> None:
         heads, block = op.x.groups, max(power_of_two(op.x.cols), TILE)
-        is_small = max(power_of_two(heads // op.count), 16) * block <= gpu_ops.MOST_QUERY_VALUES
-        require(is_small and op.x.buffer == Area.ROW, "too many queries share a key head")
-        self.partial_floats = max(self.partial_floats, heads * gpu_ops.SPLITS * (block + 2))
         numbers = self._whole.inputs[layer].window, float(op.scale), float(op.limit)
-        self._add_stage(Attend(Queries(op.x.col, op.x.stride, heads, *numbers), layer))
+        if op.other.buffer == NONE:
+            is_small = max(power_of_two(heads // op.count), 16) * block <= gpu_ops.MOST_QUERY_VALUES
+            require(is_small and op.x.buffer == Area.ROW, "too many queries share a key head")
+            queries = Queries(op.x.col, op.x.stride, heads, *numbers)
+        else:
+            queries = Queries(op.other.col, op.other.stride, heads, *numbers, op.x.col)
+            is_usual = (op.x.buffer, op.x.stride, op.other.buffer) == (
+                Area.WIDE,
+                op.x.cols,
+                Area.ROW,
+            )
+            require(is_usual and not queries.window, "the GPU has no kernel for this latent")
+        self.partial_floats = max(self.partial_floats, heads * gpu_ops.SPLITS * (block + 2))
+        self._add_stage(Attend(queries, layer))
         self._add_row(RowCode.JOIN, op.out, ABSENT, weight=self._values(op.weight))
         self._paged_layer = layer
+
+    def _add_by_head(self, op: Op) -> None:
+        """Only attention stands between the two, so a streamed matrix crosses once."""
+        absorbs = op.code == Code.ABSORB
+        own, latent = (op.x, op.out) if absorbs else (op.out, op.x)
+        is_usual = (own.buffer, latent.buffer, latent.stride) == (Area.ROW, Area.WIDE, latent.cols)
+        require(is_usual, "the GPU has no kernel for this latent")
+        if absorbs:
+            (_, self._by_head), *others = self._chunks_of(self._weights[op.weight])
+            require(not others, "the matrix that expands a latent is streamed in several chunks")
+        assert self._by_head is not None
+        heads = Heads(own.groups, own.col, own.stride, own.cols, latent.col, latent.cols, op.count)
+        self._add_stage(ByHead(self._by_head, heads, absorbs))
+
+    def _add_bare_convolution(self, op: Op, layer: int) -> None:
+        """Its results lie apart at first, since the next tokens' programs read its inputs."""
+        results = Span(Area.ROW, self._first_spare_row_col, 1, op.x.cols)
+        self.cols[Area.ROW] = max(self.cols[Area.ROW], results.col + results.cols)
+        places = op.x.col, op.x.cols, results.col, op.count
+        net = Recurrence(*places, 0, 0, 0, 0, 0.0, 0.0, self.cols[Area.ROW])
+        is_usual = op.x.buffer == Area.ROW and self.net in (None, net)
+        require(is_usual, "the GPU has no kernel for CONVOLVE with these sizes")
+        self.net = net
+        self._add_stage(Convolve([*map(self._values, (op.weight, op.second)), None, None], layer))
+        self._add_row(RowCode.ACTIVATE, op.out, results, kind=int(Function.IDENTITY))
 
     def _add_recurrence(self, convolution: Op, rule: Op, layer: int) -> None:
         mixed, keys, values, gates = convolution.x, rule.x, rule.out, rule.third
@@ -305,7 +374,6 @@ def _can_join(members: list[Product], new: Product) -> bool:
     crossed = (pair for old in members for pair in ((new.x, old.out), (new.out, old.x)))
     return (
         len(members) < gpu_ops.MOST_MATRICES
-        and all(each.matrix.data is not None for each in (members[0], new))
         and kind(members[0]) == kind(new)
         and not any(itertools.starmap(_overlap, itertools.chain(pairs, crossed)))
     )

@@ -16,7 +16,6 @@ from torch_tiers.fusion.pattern import require
 from torch_tiers.fusion.program import Program
 from torch_tiers.kernels import library
 from torch_tiers.kernels.decoder import NONE, Buffer, NativeProgram, Op, Pass, SequenceRows
-from torch_tiers.kernels.layout import GRIDS
 from torch_tiers.storage import pages
 from torch_tiers.tiers.plan.placement import Tier
 from torch_tiers.tiers.runtime.gpu_handle import GpuHandle
@@ -35,7 +34,9 @@ class Misses:
             require(not handle.tier_bytes(Tier.DISK), "experts are on disk")
             require(handle.cpu_tokens or handle.resident is not None, "experts cross the bus")
         self._width, self._picks, self._count = op.x.cols, op.other.cols // 2, op.count
-        self._shapes = [(GRIDS[str(s.format)].number, s.rows // op.count, s.cols) for s in stacks]
+        self._shapes = [
+            (library.format_number(str(s.format)), s.rows // op.count, s.cols) for s in stacks
+        ]
         program = _one_expert(op)
         self._ops, self._cols = [*map(bytes, program.ops)], program.cols
         self._programs: dict[tuple[int, int], NativeProgram] = {}

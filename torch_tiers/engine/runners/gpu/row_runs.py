@@ -60,7 +60,7 @@ _Touch = tuple[int, tuple[int, slice], bool]
 
 
 def _touches(op: RowOp) -> Iterator[_Touch]:
-    out_cols = 2 * op.number if op.code == RowCode.ROUTE else op.cols
+    out_cols = 2 * op.number if op.code in (RowCode.ROUTE, RowCode.PICK) else op.cols
     x_cols = 2 * op.cols if op.code == RowCode.CLAMPED_GATE else op.cols
     other_cols = {RowCode.SCALE: 1, RowCode.MIX: op.number}.get(RowCode(op.code), op.cols)
     terms = range(op.number if op.code == RowCode.MIX else 1)

@@ -29,6 +29,7 @@ from torch_tiers.fusion.not_fusable import NotFusable
 from torch_tiers.fusion.pattern import require
 from torch_tiers.fusion.stamp import Values
 from torch_tiers.kernels import gpu
+from torch_tiers.kernels.decoder import MOST_TREE_ROWS
 from torch_tiers.kernels.gpu_ops import MOST_ROWS, Area, Field
 from torch_tiers.memory.device import open_device
 from torch_tiers.quant import products
@@ -36,6 +37,9 @@ from torch_tiers.quant.codecs.base import FEW_TOKENS
 from torch_tiers.quant.geometry import Run
 from torch_tiers.quant.holds import Hold
 from torch_tiers.quant.tensor import whole_weight
+
+# The logits of a tree that is wider than on the CPU may take this part of the budget of RAM.
+_LOGITS_SHARE = 1 / 128
 
 
 @dataclass
@@ -62,15 +66,16 @@ class GpuRunner(TabledRunner[GpuTable]):
             raise NotFusable(f"Triton does not run on {device}")
         self._kernels = kernels
         self._gpu, self._hold = open_device(device), Hold()
-        self._has_misses = False
+        self._has_misses = self.crosses_bus = False
         lowering = self._bound().lowering
         self._has_large_floats = lowering.has_large_floats
+        self._vocabulary, self._logits_bytes = len(table), 4 * lowering.cols[Area.LOGITS]
         self._dtype, self._angle_layers = lowering.dtype, [*lowering.angle_cols]
         self._row_bytes = buffer_bytes(lowering, MOST_ROWS, self._kernels) // MOST_ROWS
         self._row_bytes += 8 * lowering.cols[Area.LOGITS] * whole.head.adjusts  # Two temporaries.
         self._net = net = lowering.net
         if net is not None:  # Each recurrent block keeps notes of a row.
-            nets = sum(isinstance(stage, stages.DeltaRule) for stage in lowering.body)
+            nets = sum(isinstance(stage, stages.Convolve) for stage in lowering.body)
             self._row_bytes += 8 * nets * (net.cols + net.heads)
         self._rotary_writes = self._count_rotary_writes()
         self._unnoted_rows = 0
@@ -90,11 +95,18 @@ class GpuRunner(TabledRunner[GpuTable]):
     @property
     def is_exact(self) -> bool:
         """The CPU and the GPU agree only to rounding, and experts change places between them."""
-        return not self._has_misses
+        return not (self._has_misses or self._model.why_inexact)
 
     @property
     def most_scored_rows(self) -> int:
-        most = FEW_TOKENS if self._has_large_floats or self._has_misses else MOST_ROWS
+        """While a pass waits for the bus, many more rows cost little."""
+        most, store = MOST_TREE_ROWS, self._room.store
+        if self._has_large_floats or self._has_misses:
+            most = FEW_TOKENS
+        elif self.crosses_bus and store is not None:
+            fitting = store.split.budget.ram_bytes * _LOGITS_SHARE / self._logits_bytes
+            while 2 * most <= min(fitting, MOST_ROWS):
+                most *= 2
         room_bytes = self._room.pass_bytes()
         while most > 1 and most * self._row_bytes > room_bytes:
             most = most // 2 if most > 8 else 1
@@ -133,8 +145,9 @@ class GpuRunner(TabledRunner[GpuTable]):
         return torch.cat([found[part.sequence] for part in parts])
 
     def accept(self, trees: list[Rows]) -> None:
-        for tree in trees:
-            self._tables[tree.sequence].accept(tree, self._net, self._kernels)
+        with _refusing_failures():
+            for tree in trees:
+                self._tables[tree.sequence].accept(tree, self._net, self._kernels)
 
     def _own(self, parts: list[Rows]) -> list[Rows]:
         """The module runner starts recurrent states, and takes the prompts that do not fit."""
@@ -159,7 +172,7 @@ class GpuRunner(TabledRunner[GpuTable]):
         if (bound := self._held()) is None:
             self._hold = hold = Hold()  # First, so that it hears of a move in the meantime.
             lowering = Lowering(self._model, self._device)
-            self._has_misses = lowering.has_misses
+            self._has_misses, self.crosses_bus = lowering.has_misses, lowering.loads is not None
             bound = _Bound(lowering, [*map(Tensor.data_ptr, lowering.plain)])
             if (memory := hold.memory) is not None:
                 memory.append(bound)
@@ -188,6 +201,11 @@ class GpuRunner(TabledRunner[GpuTable]):
     def _run_reviewed(self, parts: list[Rows]) -> Tensor:
         rows = sum([len(part.tokens) for part in parts])
         require(rows <= MOST_ROWS, f"a pass of guesses has more than {MOST_ROWS} rows")
+        for part in parts:  # A kernel would take the nearest row, or end the CUDA context.
+            if not 0 <= min(part.tokens) <= max(part.tokens) < self._vocabulary:
+                raise IndexError(
+                    f"A token is out of range for the embedding, which has {self._vocabulary} rows."
+                )
         self._model.note["fused_calls"] += len(self._model.blocks)
         self._unnoted_rows += rows
         stale, bound = [part for part in parts if not self._has_table(part)], self._held()

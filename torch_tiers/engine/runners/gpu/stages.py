@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_tiers.engine.runners.gpu.misses import Misses
 from torch_tiers.engine.runners.gpu.weights import Matrix
 from torch_tiers.kernels.decoder import Span
-from torch_tiers.kernels.gpu_ops import Queries, RowOp
+from torch_tiers.kernels.gpu_ops import Heads, Queries, RowOp
 
 
 class RowOps(NamedTuple):
@@ -23,6 +23,14 @@ class RowOps(NamedTuple):
 class Attend(NamedTuple):
     queries: Queries
     layer: int
+
+
+class ByHead(NamedTuple):
+    """Takes each head into the latent's space, or out of it."""
+
+    matrix: Matrix
+    heads: Heads
+    absorbs: bool
 
 
 class Convolve(NamedTuple):
@@ -47,9 +55,15 @@ class Product(NamedTuple):
 
 @dataclass
 class Products:
-    """Alike but for their rows, and independent. One that comes in pieces is alone."""
+    """Alike but for their rows, and independent. Each is one chunk, or a whole matrix."""
 
     members: list[Product] = field(default_factory=list)
+
+
+class TurnToLoad(NamedTuple):
+    """The products that follow find this load of streamed chunks in its slot."""
+
+    load: int
 
 
 class PickedExperts(NamedTuple):
@@ -74,6 +88,5 @@ class ComputeMisses(NamedTuple):
     misses: Misses
 
 
-Stage = (
-    RowOps | Attend | Convolve | DeltaRule | Products | PickedExperts | FindExperts | ComputeMisses
-)
+Launch = RowOps | Attend | ByHead | Convolve | DeltaRule | Products | PickedExperts
+Stage = Launch | TurnToLoad | FindExperts | ComputeMisses

@@ -17,7 +17,8 @@ from torch_tiers.engine.runners.gpu.inputs import inputs_of, send, sent
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.fusion.attention_inputs import paged_layer
 from torch_tiers.fusion.ends import Rotary
-from torch_tiers.fusion.matchers.delta_net import DeltaNet
+from torch_tiers.fusion.matchers.latent import LatentAttention
+from torch_tiers.fusion.matchers.recurrent import Recurrent
 from torch_tiers.fusion.pattern import require
 from torch_tiers.fusion.whole_model import WholeModel
 from torch_tiers.kernels.gpu_ops import Field, Pages, Recurrence, token_places
@@ -46,7 +47,7 @@ class GpuTable:
         """Both are by block."""
         room.adopt(sequence.cache, in_any_case=True)
         for block, mixer in enumerate(whole.mixers):
-            if isinstance(mixer, DeltaNet):
+            if isinstance(mixer, Recurrent):
                 self._states[block] = self._open_states(mixer)
             else:
                 self._spans[block] = self._open_pages(mixer)
@@ -100,30 +101,37 @@ class GpuTable:
             count(tokens)
 
     def _open_pages(self, mixer: Any) -> PageSpan:
-        heads, room = (1, mixer.kv_heads, mixer.head_width, self._dtype), self._room
-        cache = self._sequence.cache
-        layer = paged_layer(cache, mixer.layer_index, heads, room.make_room, self._device)
+        is_latent, room, cache = (
+            isinstance(mixer, LatentAttention),
+            self._room,
+            self._sequence.cache,
+        )
+        sizes = (1, mixer.rank) if is_latent else (mixer.kv_heads, mixer.head_width)
+        heads, beside = (1, *sizes, self._dtype), mixer.shared_cols if is_latent else 0
+        layer = paged_layer(cache, mixer.layer_index, heads, room.make_room, self._device, beside)
         require(layer.get_seq_length() == self.start, "the cache's layers differ in length")
         span = layer.reserve(self.end - self.start, room.make_room)
+        require(not (is_latent and span.shape.layout.is_rounded), "a latent has a kv_format")
         for page in span.pages:
             page.tick = room.space.tick
         self._commits.append(layer.advance)
         return span
 
-    def _open_states(self, net: DeltaNet) -> list[Tensor]:
+    def _open_states(self, net: Recurrent) -> list[Tensor]:
         layer = self._sequence.cache.layers[net.layer_index]
         is_usual = type(layer) is LinearAttentionLayer and layer.has_previous_state[0]
         require(is_usual, "the cache has another kind of layer")
-        states = [layer.conv_states[0], layer.recurrent_states[0]]
-        forms = (net.shapes.window, self._dtype), (net.shapes.memory, torch.float32)
+        window, memory = net.shapes.window, net.shapes.memory
+        states = [layer.conv_states[0], layer.recurrent_states[0]][: 1 + bool(memory)]
+        forms = [(window, self._dtype), (memory, torch.float32)][: len(states)]
         for state, form in zip(states, forms, strict=True):
             fits = (state.shape[1:], state.dtype) == form and state.device == self._device
             require(
                 fits and state.is_contiguous(), "the cache holds another shape, dtype or device"
             )
         self._commits.append(layer.cumulative_length_linear.add_)
-        size = self.rows, 2 * (net.mixed_cols + net.heads)
-        return [*states, torch.empty(size, dtype=torch.float32, device=self._device)]
+        size = self.rows, 2 * (window[0] + (memory[0] if memory else 0))
+        return [states[0], states[-1], torch.empty(size, dtype=torch.float32, device=self._device)]
 
     def _add_movers(self, kernels: ModuleType) -> list[tuple[Tensor, Tensor, Any]]:
         for shape in dict.fromkeys(self.shapes.values()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from typing import Any
 
@@ -31,39 +32,65 @@ def tried_runner(
 ) -> GpuRunner:
     """Raises `NotFusable` if there can be none, or if its logits are not the model's."""
     require(not whole.why_failed, whole.why_failed or "")
+    new_runner = functools.partial(GpuRunner, whole, room, rotation, module)
     if whole.why_failed is None:
-        GpuRunner(whole, room, rotation, module)  # What it refuses costs no pass.
+        new_runner()  # What it refuses costs no pass.
         with torch.no_grad():
             wanted = _logits(model, room, module, _TOKENS)
-            reason = _why_wrong(model, room, GpuRunner(whole, room, rotation, module), wanted)
+            reason = _why_wrong(model, whole, room, new_runner(), wanted)
             if reason:
                 whole.why_no_graphs = reason
-                reason = _why_wrong(model, room, GpuRunner(whole, room, rotation, module), wanted)
+                reason = _why_wrong(model, whole, room, new_runner(), wanted)
         whole.why_failed = reason
         require(not reason, reason)
-    return GpuRunner(whole, room, rotation, module)
+    return new_runner()
 
 
-def _why_wrong(model: Any, room: Room, runner: GpuRunner, wanted: Tensor) -> str:
+def _why_wrong(model: Any, whole: GpuModel, room: Room, runner: GpuRunner, wanted: Tensor) -> str:
     try:
-        found = _logits(model, room, runner, 1)
+        alone, in_tree = _logits(model, room, runner, 1), _tree_logits(model, room, runner)
     except NotFusable as reason:
         _log.warning("The GPU runner failed its trial.", exc_info=reason.__cause__ or reason)
         return str(reason)
-    wanted, found = (each - each.mean(1, keepdim=True) for each in (wanted, found))
-    # A near tie may give one token other experts.
-    error = float(((found - wanted).norm(dim=1) / wanted.norm(dim=1)).median())
+    whole.why_inexact = "" if in_tree.equal(alone) else "a row of a tree had other bits than alone"
+    error = float(torch.stack([_error(alone, wanted), _error(in_tree, wanted)]).max())
     _log.info("The GPU runner's logits differ from the model's by %.2g.", error)
     return "" if error <= _TOLERANCE else f"its logits differed from the model's by {error:.0%}"
 
 
-def _logits(model: Any, room: Room, runner: Runner, rows: int) -> Tensor:
+def _error(found: Tensor, wanted: Tensor) -> Tensor:
+    """That of the second worst row, since a near tie may give one token other experts."""
+    wanted, found = (each - each.mean(1, keepdim=True) for each in (wanted, found))
+    return ((found - wanted).norm(dim=1) / wanted.norm(dim=1)).topk(2).values[1]
+
+
+def _start(model: Any, room: Room) -> tuple[Sequence, list[int]]:
     count = len(model.get_input_embeddings().weight)
     tokens = [(count // 3 + 7 * index) % count for index in range(_TOKENS)]
-    sequence, found = Sequence(tokens, _TOKENS + 1, owner=None), []
+    sequence = Sequence(tokens, _TOKENS + 1, owner=None)
     sequence.cache = DynamicCache(config=model.config)
     room.adopt(sequence.cache)
-    for start in range(0, _TOKENS, rows):
-        found.append(runner.run([Rows(sequence, tokens[start : start + rows], rows)]))
-        sequence.computed += rows
-    return torch.cat(found)
+    return sequence, tokens
+
+
+def _run(runner: Runner, sequence: Sequence, tokens: list[int]) -> Tensor:
+    logits = runner.run([Rows(sequence, tokens, len(tokens))])
+    sequence.computed += len(tokens)
+    return logits
+
+
+def _logits(model: Any, room: Room, runner: Runner, rows: int) -> Tensor:
+    sequence, tokens = _start(model, room)
+    starts = range(0, _TOKENS, rows)
+    return torch.cat([_run(runner, sequence, tokens[start : start + rows]) for start in starts])
+
+
+def _tree_logits(model: Any, room: Room, runner: GpuRunner) -> Tensor:
+    """The middle two are rows of a tree, with a wrong guess between them that has to go."""
+    sequence, (first, second, third, last) = _start(model, room)
+    before = _run(runner, sequence, [first])
+    tree = Rows(sequence, [second, first, third], 3, [-1, 0, 0])
+    middle, sequence.accepted = runner.run([tree])[::2], 2
+    runner.accept([tree])
+    sequence.computed += 2
+    return torch.cat([before, middle, _run(runner, sequence, [last])])
