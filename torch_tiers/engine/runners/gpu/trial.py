@@ -48,7 +48,9 @@ def tried_runner(
 
 def _why_wrong(model: Any, whole: GpuModel, room: Room, runner: GpuRunner, wanted: Tensor) -> str:
     try:
-        alone, in_tree = _logits(model, room, runner, 1), _tree_logits(model, room, runner)
+        alone = _logits(model, room, runner, 1)
+        runner.settle_all()  # Its pages go before the next come.
+        in_tree = _tree_logits(model, room, runner)
     except NotFusable as reason:
         _log.warning("The GPU runner failed its trial.", exc_info=reason.__cause__ or reason)
         return str(reason)
