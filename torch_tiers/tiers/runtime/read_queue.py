@@ -84,7 +84,11 @@ class ReadQueue:
     def submit(self, read: Read) -> Future[torch.Tensor]:
         """Starts a read in no lane, for a caller that bounds its reads itself."""
         self.native_buffers = []
-        return self._threads.submit(self.read, read)
+        # A thread keeps its task for a moment after the result, and a scratch file with it.
+        waiting = [read]
+        future = self._threads.submit(lambda: self.read(waiting.pop()))
+        future.add_done_callback(lambda _: waiting.clear())
+        return future
 
     def take(self, lane: Lane, read: Read, upcoming: Iterable[Read]) -> torch.Tensor:
         """The result of `read`. The lane moves on to the first of `upcoming`."""
