@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -138,13 +138,13 @@ def _run(
     device = stack.get_input_embeddings().weight.device
     ids = torch.arange(_TOKENS, device=device)[None] * 7 + rows // 3
     positions = torch.arange(past, past + _TOKENS, device=device)[None]
-    options = {cache_argument(): cache, "use_cache": True, "return_dict": True}
-    logits = _twin(model, swaps)(input_ids=ids, position_ids=positions, **options).logits
+    caching = {cache_argument(): cache, "use_cache": True, "return_dict": True}
+    logits = _twin(model, swaps)(input_ids=ids, position_ids=positions, **caching).logits
     reals, given, made, *_ = zip(*calls, strict=True)
     require(reals == (*blocks, head.module), "the blocks do not run one after another")
     expected = *made[:-2], head.normed(made[-2])
     require(all(map(torch.equal, given[1:], expected)), "the model works between its blocks")
-    named = []
+    named: list[Mapping[str, Any]] = []
     for match, (block, _, _, args, kwargs) in zip(matches, calls, strict=False):
         options = match.signature.split(args, kwargs)[1]
         match.check_arguments(block, options)

@@ -33,7 +33,7 @@ class KeepsIndex(DynamicLayer):
 
     @compressed_states.setter
     def compressed_states(self, states: dict[str, Tensor]) -> None:
-        vars(self).update({_STATES: states, "index": None})
+        self.__dict__[_STATES], self.index = states, None
 
     @property
     def has_key_per_token(self) -> bool:

@@ -212,8 +212,8 @@ def guesses(block: Any, matched: dict[str, Pattern]) -> list[Block]:
     require(not others, f"{type(block).__name__} has other parts than the pattern")
     has_layer_input = _LAYER_INPUT_NORM in parts
     mixture = (experts_in(block), router_in(block)) if experts_in(block) else ()
-    shape, *others = {each.row_shape for each in connections.values()} or {(width,)}
-    require(not others and shape[-1] % width == 0)
+    shape, *other_shapes = {each.row_shape for each in connections.values()} or {(width,)}
+    require(not other_shapes and shape[-1] % width == 0)
     is_recurrent = isinstance(mixer_of([*halves.values()]), Recurrent)
     has_other_mask = is_recurrent and _OTHER_MASK in call_checks.signature(block).names
     known = {*matched, *_LAYER_INPUT_PARTS * has_layer_input, *mixture}
@@ -297,7 +297,7 @@ def _wire(block: nn.Module, pattern: Block, connections: dict[str, Connection]) 
             before = halves[-1].before  # The scale has made another tensor of it.
         after = next((n for n in norms if seen[n.name][0] is made), None)
         earlier = reversed(order[: order.index(half.name)])
-        connection = next(((n, connections[n]) for n in earlier if n in connections), None)
-        halves.append(dataclasses.replace(half, before=before, after=after, connection=connection))
+        nearest = next(((n, connections[n]) for n in earlier if n in connections), None)
+        halves.append(dataclasses.replace(half, before=before, after=after, connection=nearest))
     results = tuple(each is handed_on[PICKS] for each in out[1:]) if type(out) is tuple else None
     return dataclasses.replace(pattern, halves=tuple(halves), results=results)

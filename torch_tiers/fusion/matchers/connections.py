@@ -73,9 +73,15 @@ class Gated(Connection):
         with program.scope():
             normed = program.span(self.width)
             gains = program.weight(module.get_submodule(self.norm.name), "weight", self.width)
-            numbers = {"weight": gains, "scale": self.norm.offset, "limit": self.norm.epsilon}
-            spans = normed.split(count), x.split(count)
-            program.add(Code.NORM, *spans, form=Form.BY_FEATURE, **numbers)
+            program.add(
+                Code.NORM,
+                normed.split(count),
+                x.split(count),
+                form=Form.BY_FEATURE,
+                weight=gains,
+                scale=self.norm.offset,
+                limit=self.norm.epsilon,
+            )
             layers = map(module.get_submodule, (_DOWN, _INJECT)[: 1 + self.injects])
             low, *injected = program.project(normed, *layers)
             both = low.part(0, self.rank + factors.cols)

@@ -175,7 +175,8 @@ def guesses(module: Any) -> list[LatentAttention]:
         others = [Turn(Rotation.NEIGHBOURS_ONCE, size, size // 2, is_complex=True)] * bool(size)
         return [dataclasses.replace(found, turn=turn) for turn in (*real, *others, None)]
     require(has_two, "sparse attention has only one projection of the queries")
-    turns, indexers = [*real] or [None], [None]
+    turns: list[Turn | None] = [*real] if real else [None]
+    indexers: list[WeighingIndexer | None] = [None]
     if INDEXER in parts:
         indexers = [WeighingIndexer.measure(parts[INDEXER], turn) for turn in turns]
     return [
