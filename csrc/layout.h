@@ -1,4 +1,4 @@
-// The stored formats. docs/kernels.md gives them to the byte; they never change.
+// The stored formats. docs/internals/kernels.md gives them to the byte; they never change.
 #pragma once
 
 #include <cstddef>

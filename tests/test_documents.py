@@ -11,7 +11,7 @@ import pytest
 from torch_tiers.cli import make_parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUNNABLE = ["README.md", "docs/inference.md", "docs/modules.md", "docs/architecture.md"]
 
 
@@ -50,7 +50,7 @@ def test_every_command_in_the_manual_parses():
         make_parser().parse_args(shlex.split(command, comments=True))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_to_a_page_and_its_heading(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -17,7 +17,6 @@ from torch_tiers.cli import make_parser
 
 ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "tests" / "samples" / "interface.txt"
-FOR_CONTRIBUTORS = ("architecture.md", "kernels.md")
 RESULTS = ("Hardware", "Plan", "Quality", "Report")
 INTEGRATIONS = (
     "distributed.adapt",
@@ -68,7 +67,7 @@ def interface():
 def shown():
     """The lines of the interface each of whose names stands in the manual's code."""
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    text = "".join(page.read_text() for page in pages if page.name not in FOR_CONTRIBUTORS)
+    text = "".join(page.read_text() for page in pages if page.name != "architecture.md")
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.S))
     words = {*re.findall(r"-{0,2}\w[\w-]*", code), *RESULTS, "class", "model", "folder"}
 

@@ -115,7 +115,7 @@ def add_model():
 def main(wheel, *arguments):
     tools = "wine", "micromamba", "x86_64-w64-mingw32-gcc"
     if missing := [name for name in tools if not shutil.which(name)]:
-        sys.exit(f"Install {' and '.join(missing)} first: see docs/windows-and-macos.md.")
+        sys.exit(f"Install {' and '.join(missing)} first: see docs/internals/testing.md.")
     HOME.mkdir(parents=True, exist_ok=True)
     install_python()
     make_prefix()

@@ -1,8 +1,8 @@
 """Packing weights, and computing on them while they are packed.
 
 A native library does the work on the CPU, with the best instruction set that it finds, and Triton
-on CUDA. Other devices and float64 take a plain-torch reference. docs/kernels.md gives the layout to
-the byte.
+on CUDA. Other devices and float64 take a plain-torch reference. docs/internals/kernels.md gives
+the layout to the byte.
 
     packed = quantize(weight, "q4")
     y = Matrix(packed.data, "q4", *weight.shape).linear(x)

@@ -1,6 +1,6 @@
 """Where a Triton kernel finds the levels of a codebook. Importing this module imports Triton.
 
-docs/kernels.md gives the layout. `lane` is a row of a panel.
+docs/internals/kernels.md gives the layout. `lane` is a row of a panel.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Where a Triton kernel finds a tile's codes and scales. Importing this module imports Triton.
 
-docs/kernels.md gives the layout. A row is named by its `pair`, from 0 to 7 within the panel, and by
-whether it is the `odd` one. Addresses depend on the pair alone, so two rows share their loads.
+docs/internals/kernels.md gives the layout. A row is named by its `pair`, from 0 to 7 within the
+panel, and by whether it is the `odd` one. Addresses depend on the pair alone, so two rows share
+their loads.
 
 No kernel is specialized on the value or alignment of an argument, so one build serves every call
 with the same types and constants. triton_launch.py relies on that.
