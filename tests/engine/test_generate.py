@@ -335,7 +335,8 @@ def test_a_token_enters_few_files():
         )
     finally:
         sys.setprofile(None)
-    assert 5 < len(files[10]) <= 15, sorted(files[10])
+    entered = files[10] - {"<string>"}  # A dataclass's generated methods are in no file.
+    assert 5 < len(entered) <= 15, sorted(entered)
 
 
 def test_a_model_that_has_generated_is_freed_at_once():

@@ -155,8 +155,8 @@ def file_size_limit(nbytes):
 
 def open_files(folder):
     """This process's descriptors of files in a folder, named or not, as paths under /proc."""
-    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
-    return [link for link in links if str(link.readlink()).startswith(f"{folder}/")]
+    links = Path("/proc/self/fd").iterdir()  # Others may close meanwhile, which realpath allows.
+    return [link for link in links if os.path.realpath(link).startswith(f"{folder}/")]
 
 
 def cached_bytes(path):

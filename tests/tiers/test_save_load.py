@@ -228,9 +228,10 @@ def test_a_widened_weight_is_placed_at_the_next_pass_and_saved_as_mixed(tmp_path
         for layer in net[::2]:
             layer.weight.add_(1e-3)
         net(torch.ones(1024))
+        assert net[0].weight._weight.blob.store.split.is_streamed
+        net(torch.ones(1024))  # The first still kept the room that the writes had needed.
     report = tt.report(net)
     assert report.weight_bytes > 80 << 20 > report.ram_bytes > 32 << 20
-    assert net[0].weight._weight.blob.store.split.is_streamed
     tt.save(net, tmp_path)
     assert tt.report(tt.load(hollow(lambda: mlp(1024, 24)), tmp_path)).format == "mixed"
 

@@ -85,7 +85,7 @@ def test_pipelines_work():
     assert fill("The capital of France is [MASK].")[0]["token_str"] == "paris"
     model = tt.from_pretrained(SMOL, format="int8", **ON_DISK)
     write = transformers.pipeline("text-generation", model, tokenizer=SMOL)
-    (answer,) = write("The capital of France is", max_new_tokens=3, do_sample=False)
+    (answer,) = write("The capital of France is the city of", max_new_tokens=3, do_sample=False)
     assert "Paris" in answer["generated_text"]
 
 
@@ -99,7 +99,8 @@ def test_an_encoder_decoder_generates():
 
 def test_streamed_generation_has_the_bits_of_resident_and_feeds_a_streamer():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, padding_side="left")
-    inputs = tokenizer(["The capital of France is", "Two plus"], padding=True, return_tensors="pt")
+    prompts = ["The capital of France is the city of", "Two plus"]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
     options = {"max_new_tokens": 5, "do_sample": False}
     resident = tt.from_pretrained(SMOL, format="q4")
     streamed = tt.from_pretrained(SMOL, format="q4", ram="112MiB", context=32, batch=2)
@@ -112,4 +113,5 @@ def test_streamed_generation_has_the_bits_of_resident_and_feeds_a_streamer():
     streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=60)
     options |= {"input_ids": inputs.input_ids[:1], "streamer": streamer}
     threading.Thread(target=streamed.generate, kwargs=options).start()
-    assert "Paris" in "".join(streamer)
+    text = "".join(streamer)
+    assert "Paris" in text and text == tokenizer.decode(first.sequences[0, -5:])
