@@ -52,6 +52,10 @@ int32_t tt_set_codebook(int64_t format, const uint8_t* data, int64_t nbytes) {
         for (int i = 0; i < kTableLevels; ++i) moved[i] = uint8_t(data[i] + offset);
     }
     std::memcpy(book.entries, data + kTableLevels, size_t(entry_bytes));
+    for (int i = 0; i < 256; ++i) {
+        book.entry_bytes[0][i] = uint8_t(book.entries[i]);
+        book.entry_bytes[1][i] = uint8_t(book.entries[i] >> 8);
+    }
     book.is_set = true;
     return TT_OK;
 }

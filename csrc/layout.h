@@ -194,6 +194,8 @@ struct Codebook {
     // The codes of an entry's columns, from its lowest bits up. Four take a nibble each, in the
     // order 0 2 1 3. Eight take two bits each, in the order 0 2 4 6 1 3 5 7.
     alignas(64) uint16_t entries[Tq10::kEntries];
+    // The low bytes of the first 256, and their high bytes.
+    uint8_t entry_bytes[2][256];
     // By a code with its sign bit on top: the level plus each multiple of kOffsetStep.
     uint8_t levels[128 / kOffsetStep + 1][kTableLevels];
     bool is_set;

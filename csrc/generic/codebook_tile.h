@@ -5,6 +5,19 @@
 namespace tt {
 namespace {
 
+// The byte of `table` for each byte of `at`. Each bit past the fourth picks among two look-ups.
+template <int Bits>
+TT_INLINE Unsigneds look_up_bytes(const uint8_t* table, Unsigneds at) {
+    if constexpr (Bits == 4) {
+        return Unsigneds(look_up(table, Ints(at & 0x0F0F0F0F)));
+    } else {
+        using Bytes = Vector<int8_t, 4 * kLanes>;
+        auto lower = Bytes(look_up_bytes<Bits - 1>(table, at));
+        auto upper = Bytes(look_up_bytes<Bits - 1>(table + (1 << (Bits - 1)), at));
+        return Unsigneds(Bytes(at << (8 - Bits)) < 0 ? upper : lower);
+    }
+}
+
 template <class G>
 class CodebookTile {
 public:
@@ -50,13 +63,17 @@ private:
         if constexpr (G::kSigns == Signs::kByEntry) signs = (rest[v] >> G::kSignsBit & 15) * 0x11111111;
         if constexpr (G::kSigns == Signs::kByTile) signs = -(rest[v] >> G::kSignsBit & 1);
 
-        TT_UNROLL for (int pair = 0; pair < G::kIndices / 2; ++pair) {
-            Unsigneds codes = entries(line(G::kLinesAt + pair / 2 * G::kLineBytes), rest[v], pair);
-            if constexpr (G::kWidth == 4) {
-                nibbles[v][pair] = codes;
-            } else {
-                nibbles[v][2 * pair] = codes & 0x33333333;
-                nibbles[v][2 * pair + 1] = codes >> 2 & 0x33333333;
+        TT_UNROLL for (int first = 0; first < G::kIndices / 2; first += 2) {
+            Unsigneds pairs[2];
+            entries(line(G::kLinesAt + first / 2 * G::kLineBytes), rest[v], first, pairs);
+            TT_UNROLL for (int pair = first; pair < first + 2; ++pair) {
+                Unsigneds codes = by_word(pairs[pair - first]);
+                if constexpr (G::kWidth == 4) {
+                    nibbles[v][pair] = codes;
+                } else {
+                    nibbles[v][2 * pair] = codes & 0x33333333;
+                    nibbles[v][2 * pair + 1] = codes >> 2 & 0x33333333;
+                }
             }
         }
         TT_UNROLL for (int i = 0; i < 4; ++i) {
@@ -80,16 +97,30 @@ private:
         return found;
     }
 
-    // The codes of two neighbouring entries, with the columns of each word in the four bytes.
-    static TT_INLINE Unsigneds entries(Unsigneds line, Unsigneds rest, int pair) {
-        Unsigneds indices = line >> pair % 2 * 8 & 0x00FF00FF;
-        if constexpr (G::kHighBits > 0) {
-            constexpr uint32_t high = ((1 << G::kHighBits) - 1) << 8;
-            indices |= moved(rest, 2 * pair * G::kHighBits, 8) & high;
-            indices |= moved(rest, (2 * pair + 1) * G::kHighBits, 24) & high << 16;
+    // A line's two pairs of neighbouring entries, which are the tile's from `first` on.
+    static TT_INLINE void entries(Unsigneds line, [[maybe_unused]] Unsigneds rest,
+                                  [[maybe_unused]] int first, Unsigneds (&pairs)[2]) {
+        const Codebook& book = codebook_of(G::kFormat);
+        if constexpr (kLooksUpBytes && G::kHighBits == 0) {
+            Unsigneds low = look_up_bytes<8>(book.entry_bytes[0], line);
+            Unsigneds high = look_up_bytes<8>(book.entry_bytes[1], line);
+            pairs[0] = (low & 0x00FF00FF) | (high << 8 & 0xFF00FF00);
+            pairs[1] = (low >> 8 & 0x00FF00FF) | (high & 0xFF00FF00);
+        } else {
+            TT_UNROLL for (int i = 0; i < 2; ++i) {
+                Unsigneds indices = line >> i * 8 & 0x00FF00FF;
+                if constexpr (G::kHighBits > 0) {
+                    constexpr uint32_t high = ((1 << G::kHighBits) - 1) << 8;
+                    indices |= moved(rest, 2 * (first + i) * G::kHighBits, 8) & high;
+                    indices |= moved(rest, (2 * (first + i) + 1) * G::kHighBits, 24) & high << 16;
+                }
+                pairs[i] = Unsigneds(look_up_shorts<G::kEntries>(book.entries, Ints(indices)));
+            }
         }
-        const uint16_t* table = codebook_of(G::kFormat).entries;
-        auto both = Unsigneds(look_up_shorts<G::kEntries>(table, Ints(indices)));
+    }
+
+    // The codes of a pair, with the columns of each word in the four bytes.
+    static TT_INLINE Unsigneds by_word(Unsigneds both) {
         // Every other code of the first entry changes places with one of the second.
         constexpr int distance = G::kWidth == 4 ? 12 : 14;
         Unsigneds changed = (both ^ both >> distance) & (G::kWidth == 4 ? 0xF0F0 : 0xCCCC);

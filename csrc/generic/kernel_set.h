@@ -12,6 +12,7 @@
 //   load_ and store_ fp16, uint16, int8    kLanes narrow values, at any alignment
 //   look_up(sixteen, indices)          the byte at each index below 16
 //   look_up_shorts<Entries>(table, indices)    the same for entries and indices of 16 bits
+//   kLooksUpBytes                      whether 256 entries come faster from `look_up`, 16 at a time
 //   DotProduct<Bits>                   start(origin), add(sums, codes, inputs) for up to kMostWords
 //                                      words, then finish(sums, origin): origin plus the products
 //                                      of bytes in each lane. Inputs are signed.

@@ -9,6 +9,7 @@ namespace {
 constexpr int kLanes = 16, kRegisters = 32;
 constexpr int kDirectTokens = 5, kDirectPasses = 1, kTileTokens = 6, kTilePanels = 2;
 constexpr bool kFusedMultiplyAdd = true, kUnsignedInt8 = true, kNarrowSums = false;
+constexpr bool kLooksUpBytes = false;
 
 using Floats = Vector<float, kLanes>;
 using Ints = Vector<int32_t, kLanes>;

@@ -9,6 +9,7 @@ namespace {
 constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kDirectTokens = 4, kDirectPasses = 2, kTileTokens = 4, kTilePanels = 1;
 constexpr bool kFusedMultiplyAdd = true, kUnsignedInt8 = false, kNarrowSums = false;
+constexpr bool kLooksUpBytes = false;
 
 using Floats = Vector<float, kLanes>;
 using Ints = Vector<int32_t, kLanes>;

@@ -7,6 +7,7 @@ namespace {
 constexpr int kLanes = 4, kRegisters = 16;
 constexpr int kDirectTokens = 0, kDirectPasses = 1, kTileTokens = 2, kTilePanels = 1;
 constexpr bool kFusedMultiplyAdd = false, kUnsignedInt8 = false, kNarrowSums = false;
+constexpr bool kLooksUpBytes = false;
 
 using Floats = Vector<float, kLanes>;
 using Ints = Vector<int32_t, kLanes>;

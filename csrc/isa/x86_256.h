@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kLanes = 8, kRegisters = 16;
 constexpr int kDirectTokens = 4, kDirectPasses = 2, kTileTokens = 4, kTilePanels = 1;
-constexpr bool kFusedMultiplyAdd = true;
+constexpr bool kFusedMultiplyAdd = true, kLooksUpBytes = true;
 
 using Floats = Vector<float, kLanes>;
 using Ints = Vector<int32_t, kLanes>;
