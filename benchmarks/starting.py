@@ -45,8 +45,7 @@ def main():
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     # As in an install.
-    (package,) = importlib.util.find_spec("torch_tiers").submodule_search_locations
-    compileall.compile_dir(package, quiet=1)
+    compileall.compile_dir(os.path.dirname(importlib.util.find_spec("torch_tiers").origin), quiet=1)
     run = ["-m", "torch_tiers", "run", arguments.model, "-q", "-p", "Why is the sky blue?"]
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
