@@ -238,6 +238,22 @@ def test_every_root_is_run_though_fewer_rows_seem_to_pay_better():
     assert [tree.nodes for tree in planted] == [[root] for root in roots]
 
 
+@pytest.mark.parametrize(("guessed", "rows"), [(1, 8), (8, 16)])
+def test_a_batch_is_not_slowed_for_the_guesses_of_one_sequence(guessed, rows):
+    class Sure(Drafter):
+        name = "sure"
+
+        def guess(self, node):
+            return {1: 0.9}
+
+    planted = [
+        trees.Tree(root, [Sure()] * (index < guessed), Acceptance(), 9, False, lambda _: True)
+        for index, root in enumerate(Node(Sequence([5, 6], 20), 6) for _ in range(8))
+    ]
+    trees.grow(planted, [max(1, 0.05 * width + 0.6) for width in WIDTHS], 1.0, 16)
+    assert sum(len(tree.nodes) for tree in planted) == rows
+
+
 def test_coming_draws_weigh_a_small_models_guesses_and_not_a_tables():
     class Table(Drafter):
         name = "table"

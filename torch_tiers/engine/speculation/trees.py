@@ -94,13 +94,16 @@ def grow(trees: list[Tree], times: list[float], seconds: float, most_rows: int) 
 
 
 def _choose(trees: list[Tree], times: list[float], most_rows: int) -> float:
-    """Sets each tree's nodes, and gives the tokens that they are expected to make in unit time."""
+    """Sets each tree's nodes, and gives the tokens that they are expected to make in unit time.
+
+    Every sequence waits for a wider pass, so they count by the harmonic mean of their tokens.
+    """
     count, order = len(trees), itertools.count()
     widths = [(rows, time) for rows, time in zip(WIDTHS, times, strict=True) if rows <= most_rows]
     best_rows, best_rate = count, count / times[bisect.bisect_left(WIDTHS, count)]
     waiting = [(-1.0, next(order), tree, tree.root) for tree in trees]
     taken: list[tuple[Tree, Node]] = []
-    expected = 0.0
+    expected, own_tokens = 0.0, dict.fromkeys(map(id, trees), 1.0)
     while waiting:
         minus_chance, _, tree, node = heapq.heappop(waiting)
         chance, rows = -minus_chance, len(taken)
@@ -112,10 +115,12 @@ def _choose(trees: list[Tree], times: list[float], most_rows: int) -> float:
             break
         node.chance, expected = chance, expected + chance
         taken.append((tree, node))
-        rate = expected / times[bisect.bisect_left(WIDTHS, rows + 1)]
+        own_tokens[id(tree)] += chance * (node is not tree.root)
         # Every root is run, even if the measured times say that fewer would pay better.
-        if rows >= count and rate > best_rate:
-            best_rows, best_rate = rows + 1, rate
+        if rows >= count:
+            tokens = count**2 / sum(1 / each for each in own_tokens.values())
+            if (rate := tokens / times[bisect.bisect_left(WIDTHS, rows + 1)]) > best_rate:
+                best_rows, best_rate = rows + 1, rate
         for own, token in tree.ranked(node) if node.depth < tree.most_depth else ():
             heapq.heappush(waiting, (-chance * own, next(order), tree, tree.child(node, token)))
     for tree in trees:
