@@ -1,10 +1,11 @@
 """LoRA on one long sample within a budget, beside the same step with all the memory that it wants.
 
 python benchmarks/long_training.py
-python benchmarks/long_training.py --layers 30 --ram 512MiB
+python benchmarks/long_training.py --layers 30
 
-The default takes 3 of the model's 30 blocks, in a budget that has them offloaded as all 30 are in
-512 MiB. All 30 take several minutes a side, and the side with no budget then needs over 12 GiB.
+The default takes 3 of the model's 30 blocks. Where activations are bfloat16, `--ram 320MiB` has
+them offloaded as all 30 are in 512 MiB. All 30 take several minutes a side, and the side with no
+budget then needs over 12 GiB.
 """
 
 import argparse
@@ -65,7 +66,7 @@ def main():
     parser.add_argument("--batch", type=int, default=1, help="samples past the first are padded")
     parser.add_argument("--dtype")
     parser.add_argument("--all-linear", action="store_true", help="adapt more than q and v")
-    parser.add_argument("--ram", default="320MiB")
+    parser.add_argument("--ram", default="512MiB")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     shared = {key: getattr(args, key) for key in ("layers", "tokens", "batch", "dtype")}

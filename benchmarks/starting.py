@@ -16,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
@@ -44,8 +45,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    # As in an install.
-    compileall.compile_dir(os.path.dirname(importlib.util.find_spec("torch_tiers").origin), quiet=1)
+    package = Path(importlib.util.find_spec("torch_tiers").origin).parent
+    compileall.compile_dir(package, quiet=1)  # As in an install.
     run = ["-m", "torch_tiers", "run", arguments.model, "-q", "-p", "Why is the sky blue?"]
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
