@@ -403,6 +403,13 @@ def merged_stacks(model: Any) -> dict[str, int]:
 
 
 @_checked
+def joins_experts(model: Any) -> bool:
+    """Whether loading gathers experts that are stored one by one, by whatever operation."""
+    patterns = (each.source_patterns for each in weight_conversions(model, None))
+    return any("experts.*." in pattern for own in patterns for pattern in own)
+
+
+@_checked
 def load_tensors(
     model: Any, stored: Mapping[str, Any], dtype: torch.dtype, conversions: list[Any], device: str
 ) -> Any:

@@ -26,7 +26,7 @@ def experts_to_stack(model: Any) -> Any:
     """One of its modules of experts, if they are only such stacks and nothing else joins them."""
     own = (x for x in model.modules() if dict(x.named_parameters()).keys() == MATRICES.keys())
     found = next((x for x in own if x.down_proj.ndim == 3), None)
-    return None if found is None or transformers_private.merged_stacks(model) else found
+    return None if found is None or transformers_private.joins_experts(model) else found
 
 
 def parts_of_stacks(model: Any, names: Iterable[str]) -> dict[str, list[list[str]]]:
