@@ -37,7 +37,8 @@ _TWO_KINDS = ["sliding_attention", "full_attention"]
 _SHARED = {"num_hidden_layers": 4, "layer_types": _TWO_KINDS * 2, "num_kv_shared_layers": 2}
 _GEMMA4 = _SHARED | {"per_layer_config": {"1": {"head_dim": 32}, "3": {"head_dim": 32}}}
 _HYBRID = ["linear_attention", "full_attention"]
-_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+# With few heads several keys score zero, and torch breaks that tie by the length of the call.
+_INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _SMALL_CODEC = {"codebook_size": 16, "base_channels": 32, "channel_multiplier": [1]}
 _PICTURE_NAMES = {"vocabulary_map": {"<image>": 255, "<|extra_200|>": 254, "IMGIMGAZ": 253}}
 
@@ -89,6 +90,7 @@ _SETTINGS = {
     "molmo3_adapter": {"vision_feature_layer": [0]},
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": _INDEXER | {"indexer_budget": 24, "indexer_compress_ratio": 4},
+    **dict.fromkeys(("qwen4_text", "qwen4_moe_text"), _INDEXER),
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"],
                  "local_attn_chunk_length": 5},

@@ -139,7 +139,7 @@ def test_a_plan_for_deepseek_v3_holds_only_the_latent(tmp_path):
     transformers.DeepseekV3Config(max_position_embeddings=163840, **settings).save_pretrained(
         tmp_path
     )
-    plan = tt.plan(tmp_path, format="q4", ram="16GiB", context=32768)
+    plan = tt.plan(tmp_path, format="q4", ram="16GiB", context=32768, dtype=torch.bfloat16)
     assert plan.kv_cache_bytes == 61 * 32768 * (512 + 64) * 2
     assert plan.activation_bytes < 1 << 30
 

@@ -185,6 +185,6 @@ def test_a_plan_for_glm_5_holds_the_latent_and_the_indexers_keys(tmp_path):
     (config := transformers.GlmMoeDsaConfig(num_hidden_layers=8, **settings)).save_pretrained(
         tmp_path
     )
-    plan = tt.plan(tmp_path, format="q4", ram="24GiB", context=32768)
+    plan = tt.plan(tmp_path, format="q4", ram="24GiB", context=32768, dtype=torch.bfloat16)
     assert plan.kv_cache_bytes == config.num_hidden_layers * 32768 * (512 + 64 + 128) * 2
     assert plan.activation_bytes < 4 << 30

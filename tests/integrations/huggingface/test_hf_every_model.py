@@ -10,7 +10,7 @@ from twins import values
 import torch_tiers as tt
 from torch_tiers.tiers.plan import chunking
 
-TOKENS, PADDING = 150, 70
+TOKENS, PADDING, PICKS = 150, 70, 128
 STREAMED = {"ram": "1GiB", "policy": tt.OffloadToDisk(0), "batch": 2, "context": 160}
 STREAMED |= {"dtype": torch.float32, "progress": False}
 # fmt: off
@@ -28,10 +28,9 @@ WHOLE = {
     "bamba", "doge", "falcon_mamba", "jamba", "kolibri1_1", "mamba", "moshi", "recurrent_gemma",
     "zamba", "zamba2", "paligemma wrapper", "unlimited_ocr wrapper", "git",
     # They have a cache of their own kind, or go on from it one token at a time.
-    "cpmant", "megatron-bert", "minimax", "openai-gpt", "prophetnet", "qwen4", "qwen4_exp",
-    "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text", "reformer", "rembert",
-    "roc_bert", "rwkv", "xlm", "xlnet", "xlstm", "evolla wrapper", "qwen4 wrapper",
-    "qwen4_exp wrapper", "qwen4_moe wrapper", "granite4_vision wrapper",
+    "cpmant", "deepseek_v4", "megatron-bert", "minimax", "openai-gpt", "prophetnet", "reformer",
+    "rembert", "roc_bert", "rwkv", "xlm", "xlnet", "xlstm", "evolla wrapper",
+    "granite4_vision wrapper",
     # No twin or no dry run stands for them.
     "big_bird", "blt", "jetmoe", "phi4_multimodal", "chameleon wrapper", "kosmos-2.5 wrapper",
 }
@@ -74,6 +73,9 @@ def case(name):
 def test_a_model_answers_as_in_transformers(name, tmp_path, monkeypatch):
     monkeypatch.setattr(chunking, "_MOST_TOKENS", 128)
     plain = build(name)
+    if getattr(plain.config.get_text_config(), "index_topk", None):
+        # Rounding swaps a pick at a near tie. Among few picks, that would hide any other error.
+        plain = build(name, index_topk=PICKS)
     plain.save_pretrained(tmp_path)
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(FIRST_TOKEN, LAST_TOKEN, (2, TOKENS), generator=generator)
