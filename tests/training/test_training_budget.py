@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from tuning_subjects import save_llama
 
+import torch_tiers as tt
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 BUDGET_MIB = 256
@@ -112,6 +114,8 @@ def peaks_of(run, *folders):
     "run", [pytest.param(run, marks=[] if run == IN_CI else pytest.mark.slow) for run in RUNS]
 )
 def test_training_stays_within_the_budget(tiny_lm, large_lm, tmp_path, run):
+    if "Muon" in run and not {"avx512_bf16", "amx_bf16", "bf16"} & {*tt.detect().cpu_features}:
+        pytest.skip("torch's Muon multiplies in bfloat16, which takes this CPU over ten minutes")
     rise, reported = peaks_of(RUNS[run], tiny_lm, large_lm, tmp_path)
     assert 0 < rise <= BUDGET_MIB
     assert reported == pytest.approx(rise, rel=0.1)
