@@ -28,7 +28,7 @@ find_package(Threads REQUIRED)
 
 add_library(kernels OBJECT abi.cpp dispatch.cpp products.cpp threads.cpp workers.cpp
             reader.cpp program/abi.cpp program/experts.cpp program/latent.cpp program/mixers.cpp
-            program/routers.cpp program/run.cpp patches.cpp training/abi.cpp isa/scalar.cpp)
+            program/routers.cpp program/run.cpp training/abi.cpp isa/scalar.cpp)
 if(WIN32)
   target_sources(kernels PRIVATE system/windows.cpp)
   target_link_options(kernels INTERFACE ${TT_STATIC_FLAGS})

@@ -107,10 +107,9 @@ def test_a_lora_loads_over_a_packed_pipeline_and_unloads(saved, tmp_path):
     model = getattr(PIPELINES[saved.denoiser](), saved.denoiser)
     targets = ["to_q", "to_v", "proj_out"]
     model.add_adapter(peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
-    # Large enough to stand out from the rounding of activations, which changes a picture by 1.5%.
-    factors = {name: 2 * each for name, each in peft.get_peft_model_state_dict(model).items()}
+    layers = {f"{saved.denoiser}_lora_layers": peft.get_peft_model_state_dict(model)}
     plain = PIPELINES[saved.denoiser]()
-    plain.save_lora_weights(tmp_path, **{f"{saved.denoiser}_lora_layers": factors})
+    plain.save_lora_weights(tmp_path, **layers)
     plain.load_lora_weights(tmp_path)
     expected = saved.draw(plain)
     pipeline = saved.load(**STREAMED)
