@@ -104,7 +104,7 @@ class GpuTable:
         is_latent = isinstance(mixer, LatentAttention)
         room, cache = self._room, self._sequence.cache
         count, width = (1, mixer.rank) if is_latent else (mixer.kv_heads, mixer.head_width)
-        heads, beside = (1, count, width, self._dtype), mixer.shared_cols if is_latent else 0
+        heads, beside = (1, count, width, self._dtype), mixer.shared_cols if is_latent else None
         layer = paged_layer(cache, mixer.layer_index, heads, room.make_room, self._device, beside)
         require(layer.get_seq_length() == self.start, "the cache's layers differ in length")
         span = layer.reserve(self.end - self.start, room.make_room)
