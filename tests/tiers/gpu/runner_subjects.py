@@ -28,7 +28,7 @@ DELTA_NET = {
 
 
 def built(name, **settings):
-    if name in decoders.LARGE_FAMILIES:
+    if name in decoders.LARGE_FAMILIES | decoders.SPARSE_FAMILIES:
         torch.manual_seed(0)
         return decoders.floats(name, **settings)
     if name != "qwen3_5":

@@ -88,3 +88,13 @@ def test_formats_that_are_only_kept_run_as_they_are(rig, tmp_path):
     passes = Passes(model)
     logits = passes.feed(passes.sequence(), TOKENS[:3], 3)
     assert error(logits, plain_logits(plain, TOKENS[:3], 3)) < 2e-4
+
+
+@pytest.mark.parametrize("family", ["glm-5", "qwen4"])
+def test_sparse_attention_is_left_to_the_models_own_code(rig, family, tmp_path):
+    model, plain = load(family, tmp_path)
+    ids = torch.tensor([TOKENS[:5]])
+    found = model.generate(ids.to(model.device), max_new_tokens=2)
+    assert found.cpu().equal(plain.generate(ids, max_new_tokens=2))
+    note = tt.report(model).notes["engine"]
+    assert note["runner"] == "module" and note["reason"]
