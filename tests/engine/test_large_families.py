@@ -63,9 +63,8 @@ def test_trees_of_guesses_have_the_bits_of_forward(family):
     check_trees(pair(family, "q4", torch.bfloat16)[0], (58, 121))
 
 
-@pytest.mark.parametrize("family", slow_but(WITH_NEW_STATES, "deepseek v3", "falcon-h1"))
-def test_tokens_are_the_same_alone_and_batched_with_drafts_and_prefixes(family, tmp_path):
-    model = loaded(tmp_path, family, ram="96MiB", context=512)
+def check_same_in_company(model):
+    """Batched, with drafts and prefixes. Gives the engine's note."""
     start = token_list(150, 0)
     prompts = [start + token_list(3, 1), start[:9] * 2, start + token_list(40, 2)]
     alone = [answer(Scheduler(Engine.of(model), 1), each, 12, owner=None) for each in prompts]
@@ -76,13 +75,10 @@ def test_tokens_are_the_same_alone_and_batched_with_drafts_and_prefixes(family, 
         assert [each.tokens for each in asked] == [each.tokens for each in alone]
     told = Engine.of(model).note
     assert told["runner"] == "native" and told["reused_tokens"] > 250
-    assert sum(each["accepted"] for each in told["drafters"].values()) > 0
+    return told
 
 
-@pytest.mark.parametrize("family", ["deepseek v3", "falcon-h1"])
-def test_pages_may_spill_in_the_middle_of_an_answer(family, tmp_path):
-    wide = {"kv_lora_rank": 512} if "deepseek" in family else {"head_dim": 256}
-    model, prompt = loaded(tmp_path, family, wide, ram="96MiB", context=512), token_list(300, 0)
+def check_spilling(model, prompt):
     expected = answer(Scheduler(Engine.of(model), 1), prompt, 6, owner=None).tokens
     asked = Answer(scheduler := scheduler_of(model), prompt, 6)
     with scheduler.working():
@@ -91,6 +87,20 @@ def test_pages_may_spill_in_the_middle_of_an_answer(family, tmp_path):
             scheduler.engine.pool.space.give_way(Tier.RAM, 1 << 40)
     assert scheduler.engine.pool.space.moves > 0
     assert (asked.tokens, Engine.of(model).note["runner"]) == (expected, "native")
+
+
+@pytest.mark.parametrize("family", slow_but(WITH_NEW_STATES, "deepseek v3", "falcon-h1"))
+def test_tokens_are_the_same_alone_and_batched_with_drafts_and_prefixes(family, tmp_path):
+    model = loaded(tmp_path, family, ram="96MiB", context=512)
+    told = check_same_in_company(model)
+    assert sum(each["accepted"] for each in told["drafters"].values()) > 0
+
+
+@pytest.mark.parametrize("family", ["deepseek v3", "falcon-h1"])
+def test_pages_may_spill_in_the_middle_of_an_answer(family, tmp_path):
+    wide = {"kv_lora_rank": 512} if "deepseek" in family else {"head_dim": 256}
+    model, prompt = loaded(tmp_path, family, wide, ram="96MiB", context=512), token_list(300, 0)
+    check_spilling(model, prompt)
 
 
 @pytest.mark.parametrize(("kv_format", "limit"), [("fp16", 0.02), ("int8", 0.03), ("q4", 0.2)])

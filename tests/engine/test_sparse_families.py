@@ -7,22 +7,24 @@ import peft
 import pytest
 import torch
 import transformers
-from answers import Answer, answer, finish, scheduler_of
 from answers import tokens as token_list
 from decoders import SPARSE_FAMILIES, floats, in_steps, note, pair, tokens
-from test_large_families import assert_as_good, loaded, median_error, slow_but
+from test_large_families import (
+    assert_as_good,
+    check_same_in_company,
+    check_spilling,
+    loaded,
+    median_error,
+    slow_but,
+)
 from test_trees import check_trees
 
 import torch_tiers as tt
 from torch_tiers import kernels
-from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.runners.gpu import coverage
-from torch_tiers.engine.scheduler import Scheduler
-from torch_tiers.engine.speculation.speculation import Speculation
 from torch_tiers.fusion.executor import Executor
 from torch_tiers.fusion.matchers import match
 from torch_tiers.fusion.not_fusable import NotFusable
-from torch_tiers.tiers.plan.placement import Tier
 
 SOME = slow_but(SPARSE_FAMILIES, "qwen4")
 
@@ -64,16 +66,7 @@ def test_a_long_context_has_the_picks_of_transformers(family):
 @pytest.mark.parametrize("family", SOME)
 def test_tokens_are_the_same_alone_and_batched_with_drafts_and_prefixes(family, tmp_path):
     model = loaded(tmp_path, family, ram="96MiB", context=512)
-    start = token_list(150, 0)
-    prompts = [start + token_list(3, 1), start[:9] * 2, start + token_list(40, 2)]
-    alone = [answer(Scheduler(Engine.of(model), 1), each, 12, owner=None) for each in prompts]
-    scheduler = scheduler_of(model, 3, Speculation.of(Engine.of(model)))
-    for _ in range(2):
-        asked = [Answer(scheduler, each, 12) for each in prompts]
-        finish(scheduler)
-        assert [each.tokens for each in asked] == [each.tokens for each in alone]
-    told = Engine.of(model).note
-    assert told["runner"] == "native" and told["reused_tokens"] > 250
+    check_same_in_company(model)
 
 
 @pytest.mark.parametrize("family", slow_but(["glm-5", "qwen4"]))
@@ -81,14 +74,7 @@ def test_pages_of_both_kinds_may_spill_in_the_middle_of_an_answer(family, tmp_pa
     wide = {"kv_lora_rank": 512, "index_head_dim": 512, "indexer_head_dim": 512}
     model = loaded(tmp_path, family, wide, ram="128MiB", context=1200)
     prompt = token_list(1100 if family == "qwen4" else 300, 0)
-    expected = answer(Scheduler(Engine.of(model), 1), prompt, 6, owner=None).tokens
-    asked = Answer(scheduler := scheduler_of(model), prompt, 6)
-    with scheduler.working():
-        while scheduler.running or scheduler.waiting:
-            scheduler.advance()
-            scheduler.engine.pool.space.give_way(Tier.RAM, 1 << 40)
-    assert scheduler.engine.pool.space.moves > 0
-    assert (asked.tokens, Engine.of(model).note["runner"]) == (expected, "native")
+    check_spilling(model, prompt)
 
 
 @pytest.mark.parametrize("family", SOME)
