@@ -20,6 +20,7 @@ CASES = {
         (2, 12, 5, 13),
     ),
     "same": (nn.Conv2d, (8, 16, 3), {"padding": "same", "padding_mode": "reflect"}, (8, 6, 7)),
+    "transposed": (nn.ConvTranspose2d, (32, 16, 3), {"stride": 2}, (1, 32, 4, 5)),
     "sound": (nn.Conv1d, (16, 24, 3), {"stride": 2, "padding": 1}, (2, 16, 41)),
     "video": (nn.Conv3d, (32, 16, 3), {"padding": (0, 1, 1)}, (1, 32, 4, 5, 6)),
 }
@@ -66,3 +67,41 @@ def test_a_misfit_gets_torchs_error():
     ours, _, _ = packed("3 by 3")
     with pytest.raises(RuntimeError, match="to have 8 channels"):
         ours(torch.zeros(1, 9, 5, 5))
+
+
+def tower(ram):
+    torch.manual_seed(0)
+    net = tt.quantize(nn.Sequential(*(nn.Conv2d(128, 128, 3, padding=1) for _ in range(4))), "int8")
+    return tt.offload(net, ram=ram), torch.randn(1, 128, 4, 4)
+
+
+def unpackings(net, x):
+    """How many filters one call unpacks."""
+    before = tt.report(net).fallbacks.get("convolution", 0)
+    net(x)
+    return tt.report(net).fallbacks["convolution"] - before
+
+
+@torch.no_grad()
+def test_a_budget_with_room_keeps_filters_unpacked_until_a_larger_input_comes():
+    net, x = tower("1GiB")
+    first = net(x)
+    assert [unpackings(net, x) for _ in range(2)] == [4, 0]
+    assert torch.equal(net(x), first)
+    assert [unpackings(net, x.repeat(2, 1, 1, 1)) for _ in range(3)] == [4, 4, 0]
+    with torch.enable_grad():
+        assert unpackings(net, x) == 4
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("change", ["load", "write", "cast"])
+def test_a_kept_filter_follows_its_weight(change):
+    net, x = tower("1GiB")
+    assert [unpackings(net, x) for _ in range(3)] == [4, 4, 0]
+    if change == "load":
+        net[1].load_state_dict(net[2].state_dict())
+    elif change == "write":
+        net[1].weight.mul_(2)
+    else:
+        net, x = net.double(), x.double()
+    torch.testing.assert_close(net(x), tt.materialize(copy.deepcopy(net))(x))

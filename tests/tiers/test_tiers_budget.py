@@ -87,3 +87,21 @@ def test_materializing_ends_the_budget_and_so_does_not_pass_it(recwarn):
     tt.offload(tt.quantize(net, "int8"), ram="16MiB")(torch.ones(2048))
     assert type(tt.materialize(net)[3].weight) is torch.nn.Parameter
     assert not recwarn.list
+
+
+@on_linux
+def test_unpacked_filters_take_only_what_is_spare_and_give_way_to_a_larger_pass():
+    peak, counts, disk_bytes = scenario("""
+layers = (tt.quantize(torch.nn.Conv2d(256, 256, 3, padding=1), "int8") for _ in range(60))
+net, x = torch.nn.Sequential(*layers), torch.randn(1, 256, 4, 4)
+tt.offload(net, ram="128MiB", example=x)
+hardware.restart_peak()
+counts = []
+for each in x, x, x, torch.randn(1, 256, 48, 48), x, x:
+    before = tt.report(net).fallbacks.get("convolution", 0)
+    net(each)
+    counts.append(tt.report(net).fallbacks["convolution"] - before)
+print(json.dumps([added(), counts, tt.report(net).disk_bytes]))
+""")
+    assert peak <= 128 and not disk_bytes
+    assert counts[3] == 60 and 30 < counts[2] < 60 and 30 < counts[5] < 60

@@ -37,6 +37,8 @@ class Blob(ABC):
     """For up to so many tokens, a GPU leaves the rows that it does not hold to the CPU."""
     folder: Path | None = None
     """Where what does not fit its budget may be put. None if it is under no budget."""
+    unpacked: torch.Tensor | None = None
+    """Its values, while its budget has memory to spare for them."""
     table_address = 0
     """Of the `tt_chunks` through which the native library takes it, if it may be in pieces."""
 
@@ -105,6 +107,9 @@ class Blob(ABC):
 
     def make_room(self, nbytes: int) -> None:  # noqa: B027
         """Says that a result of `nbytes` is about to be allocated."""
+
+    def offer_unpacked(self, values: torch.Tensor) -> None:  # noqa: B027
+        """Says that these values, which are all that it holds, will be wanted again."""
 
     def settle(self) -> None:  # noqa: B027
         """Says that blobs have come and gone, and that now is the time to place them anew."""

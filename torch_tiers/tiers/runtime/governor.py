@@ -19,6 +19,7 @@ from torch_tiers.tiers.runtime.excess import Cause, ExcessWarner, Peak
 from torch_tiers.tiers.runtime.meter import Meter, TierMeter
 from torch_tiers.tiers.runtime.mover import Mover
 from torch_tiers.tiers.runtime.pages import PageStore
+from torch_tiers.tiers.runtime.spare import Spare
 from torch_tiers.tiers.runtime.usage import Surprises, Usage
 
 PASSES_PER_REVIEW = 16
@@ -45,6 +46,7 @@ class Governor(ABC):
         self._limit_bytes = (budget.gpu_bytes, budget.ram_bytes)[self.tier]
         self._margin_bytes = min(self._limit_bytes // 32, 256 * MiB)
         self._warner, self._surprises = ExcessWarner(tier, budget), Surprises()
+        self._spare = mover.group.spare if mover.group.near is Tier.RAM else Spare()
         self._usage: Usage | None = None
         self._passes: dict[int, object] = {}
         """By thread, whatever began the pass that it is in."""
@@ -99,6 +101,8 @@ class Governor(ABC):
         """Weights may take `limit_bytes` beside the coming activations, and leave ahead of them."""
         mover, self._activation_bytes = self._mover, activation_bytes
         mover.planned_limits = mover.planned_limits.replacing(self.tier, limit_bytes)
+        if self._ledger[self.tier] + self._spare.nbytes > limit_bytes:
+            self._spare.take_back()
         if self._ledger[self.tier] > limit_bytes:
             self._evict(limit_bytes)
         elif mover.weight_limits[self.tier] > limit_bytes:
@@ -133,6 +137,7 @@ class Governor(ABC):
             self._optimizer_bytes, self._input_size = 0, max(input_size(), 1)
             self._unseen_bytes = self._surprises.expected_bytes(self._input_size)
             self._count += 1
+            used_bytes -= self._lend_spare()
             if not self._give_way(usage, used_bytes, 0, 0):
                 # These moves only save time, so a cap on the disk that stops one fails no pass.
                 with suppress(BudgetError):
@@ -212,6 +217,8 @@ class Governor(ABC):
         peak = usage.close()
         if self._foreseen_bytes:
             self._surprises.learn(self._input_size, peak.need_bytes - self._foreseen_bytes)
+        if self._need_bytes:
+            self._spare.learn(self._input_size, max(peak.need_bytes, self._need_bytes))
         if self._is_stepping or self._optimizer_bytes:
             cause = Cause.TRAINING
         peak = Peak(peak.used_bytes - self.output_bytes, peak.need_bytes - self.output_bytes)
@@ -219,8 +226,21 @@ class Governor(ABC):
         if threading.get_ident() not in self._jobs:
             self._warner.tell()
 
+    def _lend_spare(self) -> int:
+        """Returns what it takes back. Streamed weights, a cache and a graph all come first."""
+        spare, lent_bytes = self._spare, self._spare.nbytes
+        if self._spilled_bytes() or self._pages.ledger[self.tier] or torch.is_grad_enabled():
+            return spare.take_back()
+        spare.begin_pass(self._input_size, self._limit_bytes - self._ledger[self.tier])
+        return lent_bytes - spare.nbytes
+
     def _give_way(self, usage: Usage, used_bytes: int, nbytes: int, expected_bytes: int) -> bool:
         held_bytes = self._ledger[self.tier]
+        free_bytes = self._limit_bytes - self._margin_bytes - used_bytes
+        if self._spare.nbytes and expected_bytes + self._unseen_bytes > free_bytes:
+            usage.look(working=True)
+            used_bytes -= self._spare.take_back()
+        used_bytes -= self._spare.nbytes
         foreseen_bytes = used_bytes + expected_bytes - held_bytes + self._stuck_bytes
         self._foreseen_bytes = max(self._foreseen_bytes, foreseen_bytes)
         wanted_bytes = used_bytes + expected_bytes + self._unseen_bytes
@@ -229,6 +249,7 @@ class Governor(ABC):
         excess_bytes = wanted_bytes + self._margin_bytes - self._limit_bytes
         if excess_bytes + (unclaimed_bytes if self._spilled_bytes() else 0) <= 0:
             return False
+        self._spare.take_back()
         # Weights also give way to the heap's idle pages, or every product would trim them.
         if held_bytes:
             usage.look(working=True)
@@ -269,7 +290,8 @@ class Governor(ABC):
             self._review()
 
     def _held(self) -> tuple[int, int]:
-        return self._known_bytes(), self._ledger[self.tier] - self._stuck_bytes
+        movable_bytes = self._ledger[self.tier] - self._stuck_bytes
+        return self._known_bytes() + self._spare.nbytes, movable_bytes + self._spare.nbytes
 
     def _fixed_bytes(self) -> int:
         """What the near tier holds that never moves."""

@@ -27,6 +27,7 @@ from torch_tiers.tiers.runtime.gpu_copy_queue import GpuCopyQueue
 from torch_tiers.tiers.runtime.ledger import Ledger
 from torch_tiers.tiers.runtime.read_queue import Lane, Read, ReadQueue
 from torch_tiers.tiers.runtime.read_schedule import ReadSchedule, Request
+from torch_tiers.tiers.runtime.spare import Spare
 
 Span = tuple[int, int, int]
 """The index of a chunk, and a range of the handle's bytes that lies within it."""
@@ -68,6 +69,7 @@ class HandleGroup:
     has_new_sizes: bool = False
     """Whether a weight has changed its format since the budget was split."""
     ledger: Ledger = field(default_factory=Ledger)
+    spare: Spare = field(default_factory=Spare)
     writes: WriteQueue = field(default_factory=WriteQueue)
     schedule: ReadSchedule = field(default_factory=ReadSchedule)
     by_serial: weakref.WeakValueDictionary[int, Handle] = field(
@@ -212,6 +214,7 @@ class Handle(Blob):
     def _write(self, start: int, data: torch.Tensor, behind: WriteQueue | None) -> None:
         with self._group.lock:
             self.take_back()
+            self._group.spare.drop(self)
             for index, low, high in self.spans(start, start + data.numel()):
                 part = data[low - start : high - start]
                 if (held := self._held.get(index)) is None:
@@ -247,6 +250,10 @@ class Handle(Blob):
 
     def make_room(self, nbytes: int) -> None:
         self.store.make_room(nbytes)
+
+    def offer_unpacked(self, values: torch.Tensor) -> None:
+        with self._group.lock:
+            self._group.spare.keep(self, values)
 
     def settle(self) -> None:
         self.store.settle()

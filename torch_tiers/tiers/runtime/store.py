@@ -148,6 +148,8 @@ class Store:
             weights, cache = split.shares(prompt_bytes, cache_bytes)
             if self.pages.prefixes:
                 cache = split.beside_weights(prompt_bytes, cache_bytes)
+            if growth_bytes:
+                self._group.spare.take_back()
             for governor in self._governors:
                 governor.expect_pass(weights[governor.tier], activation_bytes)
             self.pages.limit(cache, growth_bytes)
