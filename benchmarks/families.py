@@ -9,13 +9,22 @@ Run `torch-tiers detect --measure` before it.
 """
 
 import argparse
-import statistics
 import time
 
 import torch
 from decoders import SHAPE
 from experts import answers, streamed  # noqa: F401  A side runs `answers` and `disk`.
-from harness import PROMPT_TOKENS, Row, added_mib, decode, run_side, serve_side, show, token_ids
+from harness import (
+    PROMPT_TOKENS,
+    Median,
+    Row,
+    added_mib,
+    decode,
+    run_side,
+    serve_side,
+    show,
+    token_ids,
+)
 from llama import disk  # noqa: F401
 from random_model import packed_model
 
@@ -131,7 +140,7 @@ def rates(families, target, arguments):
     for name in filter((arguments.only or families).__contains__, families):
         model = build(*families[name])
         _warming, *rounds = [(rate(model), rate(llama)) for _ in range(arguments.rounds + 1)]
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        ours, theirs = map(Median, zip(*rounds, strict=True))
         runner = tt.report(model).notes["engine"]["runner"]
         rows.append(Row(f"{name} ({runner}), GB/s", ours, "Llama", theirs, target))
     return rows

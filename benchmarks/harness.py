@@ -27,6 +27,19 @@ if "OMP_PROC_BIND" in os.environ:
 _OUTER_CORES = json.loads(os.environ.get("BENCHMARK_CORES", "[]"))
 
 
+class Median(float):
+    """The median of some rounds, which it keeps for their spread."""
+
+    def __new__(cls, rounds):
+        rounds = list(rounds)
+        self = super().__new__(cls, statistics.median(rounds))
+        self.rounds = rounds
+        return self
+
+    def __getnewargs__(self):
+        return (self.rounds,)
+
+
 @dataclass
 class Row:
     """`ours / theirs` is to be at least `least`, or at most `most`."""
@@ -42,7 +55,15 @@ class Row:
         ratio = self.ours / self.theirs
         bounds = [f"{word} {b:g}" for word, b in (("≥", self.least), ("≤", self.most)) if b]
         is_met = (self.least or 0) <= ratio <= (self.most or ratio)
-        return f"{ratio:.2f}", ", ".join(bounds), ("yes" if is_met else "NO") * bool(bounds)
+        met = ("yes" if is_met else "NO") * bool(bounds)
+        return f"{ratio:.2f}", self.spread(), ", ".join(bounds), met
+
+    def spread(self):
+        """The least and the most ratio of a round, if the sides took turns."""
+        if not (isinstance(self.ours, Median) and isinstance(self.theirs, Median)):
+            return ""
+        ratios = [a / b for a, b in zip(self.ours.rounds, self.theirs.rounds, strict=True)]
+        return f"{min(ratios):.2f} to {max(ratios):.2f}"
 
 
 class Side:
@@ -84,7 +105,7 @@ def run_side(function, **options):
         return side()
 
 
-def take_turns(sides, rounds, combine=statistics.median):
+def take_turns(sides, rounds, combine=Median):
     """Each side's figures over its rounds, after one that loads it and warms it up.
 
     They alternate since a shared host's speed drifts.
@@ -199,9 +220,10 @@ def show(rows, as_json):
     machine = tt.detect()
     title = f"{machine.cpu_name}, {machine.cores} cores, {machine.kernel}"
     if as_json:
-        print(json.dumps({"machine": title, "rows": list(map(asdict, rows))}))
+        listed = [asdict(row) | {"spread": row.spread()} for row in rows]
+        print(json.dumps({"machine": title, "rows": listed}))
         return
-    table = Table("", "Ours", "Against", "", "Ratio", "Target", "Met", title=title)
+    table = Table("", "Ours", "Against", "", "Ratio", "By round", "Target", "Met", title=title)
     for row in rows:
         table.add_row(row.name, f"{row.ours:.4g}", row.against, f"{row.theirs:.4g}", *row.verdict())
     Console(width=140).print(table)

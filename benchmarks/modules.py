@@ -9,13 +9,12 @@ leaves out `tt.optimize`, which `from_pretrained` applies and `quantize` does no
 
 import argparse
 import copy
-import statistics
 import time
 import warnings
 
 import torch
 import transformers
-from harness import Row, show
+from harness import Median, Row, show
 from torch import nn
 
 import torch_tiers as tt
@@ -96,8 +95,10 @@ ROWS = {
 }
 
 
-def sides_of(plain, peer, unfused=False):
+def sides_of(plain, peer, unfused=False, ram=None):
     ours = tt.quantize(copy.deepcopy(plain.eval()), "int8")
+    if ram:
+        tt.offload(ours, ram=ram)
     sides = {FLOATS: plain, "ours": ours if unfused else tt.optimize(ours)}
     if peer == DYNAMIC:
         with warnings.catch_warnings(action="ignore"):  # It is deprecated.
@@ -105,17 +106,18 @@ def sides_of(plain, peer, unfused=False):
     return sides
 
 
-def measure(label, make, peer, least, rounds, unfused):
+def measure(label, make, peer, least, rounds, unfused, ram):
     plain, run = make()
-    sides = sides_of(plain, peer, unfused)
+    sides = sides_of(plain, peer, unfused, ram)
     outputs = {name: run(model) for name, model in sides.items()}
+    run(sides["ours"])  # A budget lends its spare memory from the second call on.
     times = {name: [] for name in ("ours", peer)}
     for _ in range(rounds):
         for name, own in times.items():
             start = time.perf_counter()
             run(sides[name])
             own.append(time.perf_counter() - start)
-    ours, theirs = (1 / statistics.median(own) for own in times.values())
+    ours, theirs = (Median(1 / seconds for seconds in own) for own in times.values())
     yield Row(f"{label}, calls/s", ours, peer, theirs, least)
     exact = outputs[FLOATS]
     errors = {name: float((out - exact).norm() / exact.norm()) for name, out in outputs.items()}
@@ -131,11 +133,12 @@ def main():
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--unfused", action="store_true")
+    parser.add_argument("--ram", help="a budget for our side, such as 1GiB")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     tt.detect().tune()
-    options = arguments.rounds, arguments.unfused
+    options = arguments.rounds, arguments.unfused, arguments.ram
     rows = [row for name in arguments.rows for row in measure(*ROWS[name], *options)]
     show(rows, arguments.json)
 
