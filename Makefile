@@ -28,7 +28,7 @@ test: $(VENV)/.package $(VENV)/.dev
 # Huge models, sanitizers, emulation and endurance.
 test-slow: $(VENV)/.package $(VENV)/.dev
 	$(BIN)/pip install -q -r requirements-slow.txt
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow -n 2 --dist loadfile
 
 # Windows' own Python and torch under Wine, on the Windows wheel. TESTS may name some tests.
 test-windows: $(VENV)/.package $(VENV)/.dev wheel-windows

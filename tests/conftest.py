@@ -28,6 +28,14 @@ def llama_cpp_source(tmp_path_factory):
     return next(folder.glob("*/vendor/llama.cpp"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """For fixtures that outlive a test, which come before `own_cache`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_TIERS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     """Each test converts into a cache of its own, and never into the user's."""
