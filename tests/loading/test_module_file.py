@@ -1,9 +1,13 @@
 """`tt.load` of anyone's checkpoint, against `load_state_dict` of the same."""
 
+import argparse
+import collections
+import datetime
 import json
 import pickle
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file, save_model
@@ -177,6 +181,39 @@ def test_a_pickles_code_never_runs(tmp_path):
     with pytest.raises(tt.StorageError, match=r"never run.*save its state dict"):
         tt.load(hollow(), tmp_path / "a.pt")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_trainers_objects_beside_the_weights_are_passed_over_and_never_run(
+    plain, protocol, tmp_path
+):
+    class Touching:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    beside = {
+        "args": argparse.Namespace(folder=tmp_path, began=datetime.date(2020, 1, 1), tags={1}),
+        "accuracy": np.float64(0.5),
+        "random": {"numpy": np.random.RandomState(0).get_state()},
+        "history": collections.defaultdict(list, loss=collections.deque([1.0, 0.5])),
+        "hook": Touching(),
+        "loss": torch.ones(()),
+    }
+    torch.save(beside | {"model": plain.state_dict()}, tmp_path / "a.pt", pickle_protocol=protocol)
+    assert torch.equal(tt.load(hollow(), tmp_path / "a.pt")(IDS), plain(IDS))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("kind", ["module", "namespace", "among the weights"])
+def test_an_object_that_may_be_the_model_is_not_passed_over_for_another(plain, kind, tmp_path):
+    model = {
+        "module": Net(),
+        "namespace": argparse.Namespace(state=[Net().state_dict()]),
+        "among the weights": Net().state_dict() | {"inner.bias": np.zeros(64)},
+    }
+    torch.save({"model": model[kind], "ema": plain.state_dict()}, tmp_path / "a.pt")
+    with pytest.raises(tt.StorageError, match="never run"):
+        tt.load(hollow(), tmp_path / "a.pt")
 
 
 _PEAKS = """

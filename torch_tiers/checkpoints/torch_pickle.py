@@ -11,7 +11,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, ClassVar, NamedTuple, Self
 
 import torch
 
@@ -22,7 +22,7 @@ from torch_tiers.storage import DiskFile
 
 # A tensor takes about 200 bytes of pickle, so this allows some 300,000 of them.
 _MAX_PICKLE_BYTES = 64 * MiB
-_MAX_DIMS = _MOST_DICTIONARIES = 64
+_MAX_DIMS = _MOST_DICTIONARIES = _MOST_FOREIGN_NAMES = 64
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -65,12 +65,40 @@ class _Tensor(NamedTuple):
     dtype: torch.dtype
 
 
+class _Foreign:
+    """Stands for an object beside the weights, such as a trainer's arguments, and keeps nothing.
+
+    One that is given a tensor could be the model, so it is refused.
+    """
+
+    name: ClassVar[str]
+    seen: ClassVar[dict[int, object]]
+
+    def __new__(cls, /, *args: object, **kwargs: object) -> Self:
+        (self := super().__new__(cls))(*args, **kwargs)
+        return self
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Self:
+        waiting = [*args, *kwargs.values()]
+        while waiting:
+            if isinstance(each := waiting.pop(), (_Tensor, _Storage)):
+                raise _HoldsCode(self.name)
+            if isinstance(each, (dict, list, tuple)) and id(each) not in self.seen:
+                self.seen[id(each)] = each
+                waiting += dict.values(each) if isinstance(each, dict) else each
+        return self
+
+    __setstate__ = __setitem__ = append = extend = add = __call__
+
+
 class _Unpickler(pickle.Unpickler):
-    """Answers the few names that a state dict uses with recorders, and refuses every other."""
+    """Answers the few names that a state dict uses with recorders, and imports no other."""
 
     def __init__(self, data: bytes) -> None:
         super().__init__(io.BytesIO(data), encoding="utf-8")
         self.dtypes: dict[str, torch.dtype] = {}
+        self._foreign: dict[str, type[_Foreign]] = {}
+        self._seen: dict[int, object] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
@@ -88,17 +116,27 @@ class _Unpickler(pickle.Unpickler):
             return lambda tensor, *_: tensor
         # A tensor with attributes is a call of one of the above, a type, and the attributes.
         if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):
-            return lambda rebuild, _type, args, _state: rebuild(*args)
+            return lambda rebuild, kind, args, _state: (kind or _itself)(rebuild(*args))
         if (module, name) in (("torch", "Tensor"), ("torch.nn.parameter", "Parameter")):
             return None
-        raise _HoldsCode(" ".join(f"{module}.{name}".split())[:200])
+        if (name := " ".join(f"{module}.{name}".split())[:200]) not in self._foreign:
+            if len(self._foreign) == _MOST_FOREIGN_NAMES:
+                raise _HoldsCode(name)
+            self._foreign[name] = type("Foreign", (_Foreign,), {"name": name, "seen": self._seen})
+        return self._foreign[name]
 
     def persistent_load(self, saved: Any) -> _Storage:
         kind, dtype, key, _device, _count, *view = saved
+        if isinstance(dtype, type) and issubclass(dtype, _Foreign):
+            raise _HoldsCode(dtype.name)
         if kind != "storage" or not isinstance(dtype, torch.dtype):
             raise ValueError("it holds something other than tensors")
         self.dtypes.setdefault(key, dtype)
         return _Storage(key, dtype, view[0][1] if view and view[0] else 0)
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _record(
@@ -167,7 +205,8 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, _Places]:
 
 def _read_legacy(file: IO[bytes]) -> tuple[Any, _Places]:
     """Five pickles, then each storage after its count of elements."""
-    if _load(file)[0] != _LEGACY_MAGIC:
+    _refuse_foreign(magic := _load(file)[0])
+    if magic != _LEGACY_MAGIC:
         raise ValueError("torch.save did not write it")
     _version, _system = _load(file), _load(file)
     state, dtypes = _load(file)
@@ -198,8 +237,20 @@ def _dictionaries(state: dict[Any, Any]) -> Iterator[tuple[str, dict[str, _Tenso
     """Its own tensors, and those of each dictionary in it, as a trainer's checkpoint has."""
     # Not `state.items()`, which the pickle could have replaced.
     inner = ((k, v) for k, v in dict.items(state) if k and type(k) is str and isinstance(v, dict))
-    for key, each in ("", state), *itertools.islice(inner, _MOST_DICTIONARIES):
-        yield key, {k: v for k, v in dict.items(each) if type(k) is str and isinstance(v, _Tensor)}
+    has_inner = False
+    for key, each in *itertools.islice(inner, _MOST_DICTIONARIES), ("", state):
+        tensors = {k: v for k, v in dict.items(each) if type(k) is str and isinstance(v, _Tensor)}
+        if tensors if key else not has_inner:
+            _refuse_foreign(*dict.values(each))
+            has_inner = True
+        yield key, tensors
+
+
+def _refuse_foreign(*values: object) -> None:
+    """Among the weights themselves, an object might have been one of them."""
+    for value in values:
+        if isinstance(value, _Foreign):
+            raise _HoldsCode(value.name)
 
 
 def read_pickled(path: Path) -> dict[str, dict[str, Stored]]:
@@ -214,6 +265,7 @@ def read_pickled(path: Path) -> dict[str, dict[str, Stored]]:
             state, places = _read_zip(file) if zipped else _read_legacy(file)
             if max(map(sum, places.values()), default=0) > file.seek(0, io.SEEK_END):
                 raise ValueError("it is cut short")
+        _refuse_foreign(state)
         if not isinstance(state, dict):
             raise ValueError("it is not a state dict")
         disk = DiskFile(path)
