@@ -218,6 +218,7 @@ def test_ctrl_c_ends_a_run_cleanly():
         ([*RUN, "--prompt-file", "/no/such/file"], "/no/such/file"),
         ([*RUN, "--max-new-tokens", "0"], "whole number"),
         (["run", "/no/such/model", "-p", "Hi"], "/no/such/model"),
+        (["run", "https://example.org/org/model/tree/main", "-p", "Hi"], "address.* as org/model,"),
         (["convert", MODEL, "/dev/null/below", "--format", "q4"], "/dev/null"),
         (["cache", "clear", "nothing"], "matches"),
         ([], "COMMAND"),
@@ -283,6 +284,22 @@ def test_plan_estimates_decoding_once_the_machine_is_measured(command):
     assert machine["cpu_name"] in command("detect")[1]
     status, out, err = command(*arguments, "--ram", "8MiB")
     assert status == 1 and "Least RAM" in out and "at least" in err
+
+
+def test_the_least_budget_that_a_plan_shows_fits(command):
+    for context in 100, 300, 500:
+        arguments = ["plan", MODEL, "--format", "q4", "--context", context]
+        least = re.search(r"Least RAM +(.+)", command(*arguments)[1])[1]
+        assert command(*arguments, "--ram", least)[0] == 0
+
+
+def test_a_model_that_takes_no_text_gets_one_line(command, tmp_path):
+    sizes = {"d_model": 48, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 8}
+    config = transformers.WhisperConfig(**sizes, encoder_ffn_dim=32, decoder_ffn_dim=32)
+    transformers.WhisperForConditionalGeneration(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(tmp_path)
+    status, out, err = command("run", tmp_path, "-q", "-p", "Hi")
+    assert (status, out) == (1, "") and "takes input_features and not text" in err
 
 
 @pytest.mark.parametrize("name", ["detect", "plan", "run", "serve", "convert", "eval", "cache"])

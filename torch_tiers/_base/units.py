@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import re
 from fractions import Fraction
@@ -51,11 +52,11 @@ def parse_size(size: Size, name: str = "size", *, limit_bytes: int | None = None
     return int(number * _UNITS[unit])
 
 
-def format_size(nbytes: float) -> str:
-    """A size to three figures in binary units.
+def format_size(nbytes: float, *, at_least: bool = False) -> str:
+    """A size to three figures in binary units. A need is shown `at_least`, so it can be typed in.
 
-    >>> format_size(3 * 2**29)
-    '1.50 GiB'
+    >>> format_size(3 * 2**29), format_size(3 * 2**29 + 1, at_least=True)
+    ('1.50 GiB', '1.51 GiB')
     """
     value = float(nbytes)
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
@@ -63,6 +64,8 @@ def format_size(nbytes: float) -> str:
             break
         value /= 1024
     decimals = 0 if unit == "B" or abs(value) >= 100 else 1 if abs(value) >= 10 else 2
+    if at_least:
+        value = math.ceil(value * 10**decimals) / 10**decimals
     return f"{value:.{decimals}f} {unit}"
 
 

@@ -89,7 +89,7 @@ def plan_encoders(
         raise TiersError(
             f"{' and '.join(each.name for each in planned.values())} would take "
             f"{format_size(taken_bytes)} of the {format_size(ram_bytes)} of RAM, and "
-            f"{arguments.model} needs {format_size(least_bytes)}. Raise --ram."
+            f"{arguments.model} needs {format_size(least_bytes, at_least=True)}. Raise --ram."
         )
     if "ram" not in keywords:  # `auto` keeps to an earlier choice only while the RAM is not named.
         del rest["ram"]

@@ -172,6 +172,11 @@ def _load_model(arguments: argparse.Namespace, keywords: dict[str, Any]) -> Any:
     )
     if not (model.can_generate() or (is_classifier(model) and arguments.module == "generate")):
         raise TiersError(f"{arguments.model} is a {type(model).__name__}, which writes no text.")
+    if (taken := model.main_input_name) != "input_ids":
+        raise TiersError(
+            f"{arguments.model} is a {type(model).__name__}, which takes {taken} and not text. "
+            "Open it in Python, with torch_tiers.from_pretrained."
+        )
     cache = report(model).notes.get("cache", {})
     if cache.get("written") and not arguments.quiet:
         clear = "torch-tiers cache clear"

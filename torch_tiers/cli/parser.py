@@ -139,7 +139,7 @@ def _add_serve(commands: Commands) -> argparse.ArgumentParser:
     parser = _add_command(
         commands,
         "serve",
-        "answer OpenAI's clients over HTTP",
+        "answer clients of OpenAI and Anthropic over HTTP",
         "HuggingFaceTB/SmolLM2-1.7B-Instruct --format q4 --ram 1GiB --kv-format int8",
         "./smol-q4 --name smol --port 8080 --batch 4 --context 4096",
     )

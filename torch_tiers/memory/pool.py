@@ -183,8 +183,8 @@ class MemoryPool(Counted):
             raise BudgetError(
                 f"{option('limit', self._limit)} is too small for this pool: "
                 f"{format_size(self._live_bytes)} is in use and the new tensor reserves "
-                f"{format_size(nbytes)}. Raise limit to {format_size(needed_bytes)} or more, "
-                "or let go of some tensors.",
+                f"{format_size(nbytes)}. Raise limit to "
+                f"{format_size(needed_bytes, at_least=True)} or more, or let go of some tensors.",
                 needed_bytes,
             )
         self._relieve_pressure(nbytes)

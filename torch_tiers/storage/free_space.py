@@ -60,6 +60,7 @@ def nearest_folder(folder: Path) -> Path:
 
 def too_full(folder: Path, needed_bytes: int, free_bytes: int) -> StorageError:
     return StorageError(
-        f"{folder} has too little disk space: {format_size(needed_bytes)} is needed and "
+        f"{folder} has too little disk space: "
+        f"{format_size(needed_bytes, at_least=True)} is needed and "
         f"{format_size(free_bytes)} is free. {FREE_SPACE}"
     )

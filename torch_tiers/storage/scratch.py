@@ -77,7 +77,8 @@ class Scratch:
                 raise BudgetError(
                     f"{worded('disk=', '--disk ')}{format_size(self.limit_bytes)} is too small: "
                     f"the scratch space in {self.folder} needs at least "
-                    f"{format_size(needed_bytes)}. Raise {option('disk')} or {option('ram')}.",
+                    f"{format_size(needed_bytes, at_least=True)}. "
+                    f"Raise {option('disk')} or {option('ram')}.",
                     needed_bytes,
                 )
             if self._blocks is None or (file := self._blocks.own_file()) is None:

@@ -146,10 +146,11 @@ class Plan(Tabular):
             ("Activations", activations),
             ("Staging", format_size(self.staging_bytes)),
             *[("Draft", f"{format_size(self.draft_bytes)} of RAM")] * bool(self.draft_bytes),
-            ("Disk needed", format_size(self.file_bytes)),
-            ("Least RAM", format_size(self.least_ram_bytes)),
+            ("Disk needed", format_size(self.file_bytes, at_least=True)),
+            ("Least RAM", format_size(self.least_ram_bytes, at_least=True)),
             *listed("Process", self._process_lines()),
-            *[("Least GPU", format_size(self.least_gpu_bytes))] * bool(self.gpu_budget_bytes),
+            *[("Least GPU", format_size(self.least_gpu_bytes, at_least=True))]
+            * bool(self.gpu_budget_bytes),
             (
                 "Room for",
                 ", ".join(

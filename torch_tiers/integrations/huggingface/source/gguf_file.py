@@ -26,6 +26,7 @@ _OTHER_WEIGHTS = re.compile(r"[^/]*\.(safetensors|bin)|model_index\.json")
 _DRAFTS = "mtp|dflash|dspark|eagle3?|draft"
 _DRAFT_START = re.compile(rf"(.*/)?({_DRAFTS})[-_.]", re.IGNORECASE)
 _DRAFT_WORD = re.compile(rf"(?<![a-z0-9])({_DRAFTS})(?![a-z0-9])", re.IGNORECASE)
+_ADDRESS = re.compile(r"https?://[^/]*(?:/([^/]+/[^/?#]+))?")
 _TAGGED = re.compile(r"(?:hf\.co/|huggingface\.co/)?(.{2,}):([^:]+)")
 
 
@@ -90,6 +91,11 @@ def open_named(source: PathLike, subfolder: str = "", **hub_options: Any) -> Ggu
         return _open_path(as_path(path)) if has_suffix or is_gguf(DiskFile(path)) else None
     if os.path.lexists(path):
         return None
+    if match := _ADDRESS.match(name):
+        raise StorageError(
+            f"{name} is a web address. Name a model on the hub without the host, as "
+            f"{match[1] or 'org/repo'}, or download it and name the file or folder."
+        )
     if match := _TAGGED.fullmatch(name):
         repository, tag = open_repository(match[1], subfolder, **hub_options), match[2]
         name = tag.removeprefix(f"{subfolder}/") if has_suffix else _tagged(repository, tag)
