@@ -16,6 +16,7 @@ import sys
 import time
 
 import torch
+from harness import unbind
 
 from torch_tiers import hardware
 from torch_tiers._base.units import format_size
@@ -70,7 +71,7 @@ def compare(options):
         sizes = {name: getattr(options, name) for name in SIZES}
     command = [sys.executable, __file__, *(f"--{name}={size}" for name, size in sizes.items())]
     default, pooled = (
-        json.loads(subprocess.check_output([*command, f"--side={side}"]))
+        json.loads(subprocess.check_output([*command, f"--side={side}"], preexec_fn=unbind))
         for side in ("default", "pooled")
     )
     return {

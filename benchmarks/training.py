@@ -23,6 +23,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+from harness import unbind
 from safetensors import safe_open
 
 import torch_tiers as tt
@@ -159,7 +160,7 @@ def main() -> None:
         for job in arguments.jobs:
             keep = ["--keep", str(folder)] if compares else []
             command = [sys.executable, *sys.argv, *keep, "--only", job]
-            line = subprocess.check_output(command, text=True).splitlines()[-1]
+            line = subprocess.check_output(command, text=True, preexec_fn=unbind).splitlines()[-1]
             print(line, flush=True)
             speeds[job] = json.loads(line)["tokens_per_second"]
         for job, speed in speeds.items():
