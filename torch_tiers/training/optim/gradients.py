@@ -62,12 +62,8 @@ class Spills:
                 nbytes = parameter.numel() * max(parameter.element_size(), 4)
                 largest[store] = max(largest.get(store, 0), nbytes)
         for store, nbytes in largest.items():
-            gradient_bytes, slot_bytes = self._whole_copies * nbytes, store.split.slot_bytes
-            if self.updates_in_backward:
-                _reserve(store, gradient_bytes, _MOST_SLOTS * slot_bytes)
-            else:
-                passing_bytes = max(gradient_bytes, _UPDATE_SLOTS * slot_bytes)
-                _reserve(store, passing_bytes, WRITE_SLOTS * slot_bytes)
+            slots = _MOST_SLOTS if self.updates_in_backward else _UPDATE_SLOTS + WRITE_SLOTS
+            _reserve(store, self._whole_copies * nbytes, slots * store.split.slot_bytes)
 
     @contextmanager
     def diverted(self, take: Callable[[torch.Tensor], None]) -> Iterator[None]:
