@@ -95,9 +95,9 @@ def own_keys(cache: Any, index: int, heads: Heads, step: Step) -> KeyView:
     return _paged_view(span, step)
 
 
-def own_latent(cache: Any, index: int, rank: int, beside: int, step: Step) -> KeyView:
+def own_latent(cache: Any, index: int, heads: Heads, beside: int, step: Step) -> KeyView:
     """As `own_keys`, for the two widths of latent attention, which reads only pages."""
-    step.cache, heads = cache, (step.batch, 1, rank, step.dtype)
+    step.cache = cache
     if type(cache) is StaticCache:
         raise NotFusable("a latent is in a StaticCache")
     cache, index = (DynamicCache(), 0) if cache is None else (cache, index)

@@ -46,6 +46,11 @@ class Attending(Pattern):
     @abstractmethod
     def turnable_cols(self) -> int: ...
 
+    @property
+    @abstractmethod
+    def cached(self) -> tuple[int, int, int | None]:
+        """The heads of its cache, the width of a key, and that of a value if it is another."""
+
     @abstractmethod
     def open_keys(self, cache: Any, shared: Any, step: Step) -> attention_inputs.KeyView: ...
 

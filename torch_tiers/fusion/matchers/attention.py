@@ -82,6 +82,10 @@ class Attention(Attending):
     def turnable_cols(self) -> int:
         return self.head_width
 
+    @property
+    def cached(self) -> tuple[int, int, None]:
+        return self.kv_heads, self.head_width, None
+
     def emit(self, module: Any, program: Program, x: Span, out: Span) -> None:
         picked = self.sparse.emit(module, program, x, ABSENT) if self.sparse else {}
         start = program.project(x, *map(module.get_submodule, self.inputs))[0]
@@ -138,7 +142,7 @@ class Attention(Attending):
         return [query, key.split(self.kv_heads), value.split(self.kv_heads)]
 
     def open_keys(self, cache: Any, shared: Any, step: Step) -> attention_inputs.KeyView:
-        heads = step.batch, self.kv_heads, self.head_width, step.dtype
+        heads = step.batch, *self.cached[:2], step.dtype
         require(self.shared_as is None or shared is not None, "no keys are shared")
         if self.order is Order.QUERIES_ONLY:
             require(self.shared_as in shared, "no keys are shared")

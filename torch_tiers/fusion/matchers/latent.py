@@ -69,6 +69,10 @@ class LatentAttention(Attending):
         return self.shared_cols
 
     @property
+    def cached(self) -> tuple[int, int, int]:
+        return 1, self.rank, self.shared_cols
+
+    @property
     def layer_shapes(self) -> dict[str, tuple[int, int]]:
         width, heads, rank = self.width, self.heads, self.query_rank
         rows = heads * (self.own_cols + self.shared_cols)
@@ -113,8 +117,9 @@ class LatentAttention(Attending):
         return program.weight(base, "weight", cols, rows, is_matrix=True)
 
     def open_keys(self, cache: Any, shared: Any, step: Step) -> attention_inputs.KeyView:
-        widths = self.rank, self.shared_cols
-        return attention_inputs.own_latent(cache, self.layer_index, *widths, step)
+        count, rank, beside = self.cached
+        heads = step.batch, count, rank, step.dtype
+        return attention_inputs.own_latent(cache, self.layer_index, heads, beside, step)
 
     def fill(self, twin: Any, random: Random) -> Pattern:
         small = dataclasses.replace(

@@ -17,7 +17,6 @@ from torch_tiers.engine.runners.gpu.inputs import inputs_of, send, sent
 from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.fusion.attention_inputs import paged_layer
 from torch_tiers.fusion.ends import Rotary
-from torch_tiers.fusion.matchers.latent import LatentAttention
 from torch_tiers.fusion.matchers.recurrent import Recurrent
 from torch_tiers.fusion.pattern import require
 from torch_tiers.fusion.whole_model import WholeModel
@@ -101,10 +100,9 @@ class GpuTable:
             count(tokens)
 
     def _open_pages(self, mixer: Any) -> PageSpan:
-        is_latent = isinstance(mixer, LatentAttention)
         room, cache = self._room, self._sequence.cache
-        count, width = (1, mixer.rank) if is_latent else (mixer.kv_heads, mixer.head_width)
-        heads, beside = (1, count, width, self._dtype), mixer.shared_cols if is_latent else None
+        count, width, beside = mixer.cached
+        heads, is_latent = (1, count, width, self._dtype), beside is not None
         layer = paged_layer(cache, mixer.layer_index, heads, room.make_room, self._device, beside)
         require(layer.get_seq_length() == self.start, "the cache's layers differ in length")
         span = layer.reserve(self.end - self.start, room.make_room)
