@@ -18,8 +18,8 @@ class Disk:
     def __init__(self, machine):
         self.machine, self.bytes_per_s, self.free_at, self.busy_s = machine, 1e9, 0.0, 0.0
 
-    def submit(self, run, read):
-        data = run(read)
+    def submit(self, run):
+        data = run()
         self.busy_s += data.nbytes / self.bytes_per_s
         self.free_at = max(self.free_at, self.machine.now) + data.nbytes / self.bytes_per_s
         return Reading(self.machine, data, self.free_at)
@@ -35,6 +35,9 @@ class Reading:
     def result(self):
         self.machine.advance(self.ends_at)
         return self.data
+
+    def add_done_callback(self, callback):
+        callback(self)
 
     def exception(self):
         return None
