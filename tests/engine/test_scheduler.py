@@ -1,7 +1,9 @@
 """Each answer is what transformers writes for that prompt alone, and no token is computed twice."""
 
 import errno
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ import torch_tiers as tt
 from torch_tiers.engine.engine import Engine
 from torch_tiers.engine.runners import native
 from torch_tiers.engine.sampling import Sampling
+from torch_tiers.engine.sequence import Sequence
 from torch_tiers.engine.speculation.speculation import Speculation
 from torch_tiers.kernels.decoder import Batch
 from torch_tiers.storage import Extent
@@ -198,6 +201,21 @@ def test_a_draft_changes_no_answer_over_any_cache(name, format, tmp_path):
     assert second.sequence.reused == 43
     assert note(model)["passes"] < 44 or (format, name != "llama") == ("fp32", True)
     check(model, first, second)
+
+
+@pytest.mark.parametrize("format", ["int8", "fp32"])
+def test_a_scored_text_frees_its_cache_without_the_collector(format, tmp_path):
+    scheduler = scheduler_of(load(tmp_path, format=format))
+    gc.disable()
+    try:
+        sequence = Sequence(tokens(140, 0), 140, owner=None)
+        assert [len(scheduler.score(sequence, count)) for count in (130, 10)] == [130, 10]
+        cache = weakref.ref(sequence.cache)
+        # The runner knows its last pass.
+        scheduler.score(sequence := Sequence(tokens(8, 1), 8, owner=None), 8)
+        assert cache() is None
+    finally:
+        gc.enable()
 
 
 def test_a_failure_ends_only_the_request_that_causes_it(tmp_path):

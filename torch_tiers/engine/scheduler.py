@@ -121,6 +121,7 @@ class Scheduler:
         self.tidy()
         self.runners.settle(sequence)
         sequence.drop_logits()
+        sequence.last = None  # A cycle would keep its cache after the caller has let go of it.
         assert logits is not None
         return logits
 
