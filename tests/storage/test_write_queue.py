@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import torch
+from disk_samples import SystemFile, failing
 
 from torch_tiers.errors import StorageError
 from torch_tiers.storage import Scratch
@@ -51,12 +52,8 @@ def test_reads_see_all_earlier_writes_in_their_order(extent, queue):
 
 
 def test_a_write_that_fails_is_reported_and_lands_once_the_disk_works(extent, queue, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EIO, "Input/output error")
-
     with monkeypatch.context() as patch:
-        for name in ("pwrite", "pwritev"):
-            patch.setattr(os, name, refuse, raising=False)
+        patch.setattr(SystemFile, "write_at", failing(errno.EIO))
         extent.write(0, filled(1), behind=queue)
         for use in queue.drain, lambda: extent.read(9, 10), lambda: extent.place(0, SIZE):
             with pytest.raises(StorageError):

@@ -105,3 +105,13 @@ print(json.dumps([added(), counts, tt.report(net).disk_bytes]))
 """)
     assert peak <= 128 and not disk_bytes
     assert counts[3] == 60 and 30 < counts[2] < 60 and 30 < counts[5] < 60
+
+
+def test_the_copies_that_a_pickle_takes_are_the_callers(tmp_path):
+    net = tt.offload(nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(20))), ram="24MiB")
+    before = tt.report(net)
+    torch.save(net.state_dict(), tmp_path / "state.pt")  # A warning would fail it.
+    assert (tt.report(net).peak_bytes, tt.report(net).ram_bytes) == (
+        before.peak_bytes,
+        before.ram_bytes,
+    )

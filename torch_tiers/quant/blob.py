@@ -6,6 +6,7 @@ import enum
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +108,10 @@ class Blob(ABC):
 
     def make_room(self, nbytes: int) -> None:  # noqa: B027
         """Says that a result of `nbytes` is about to be allocated."""
+
+    def for_caller(self) -> AbstractContextManager[None]:
+        """For a block that makes a copy in RAM which is the caller's, and under no budget."""
+        return nullcontext()
 
     def offer_unpacked(self, values: torch.Tensor) -> None:  # noqa: B027
         """Says that these values, which are all that it holds, will be wanted again."""

@@ -219,7 +219,8 @@ class WeightTensor(torch.Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        plain = picklable(self.dequantize())
+        with self._weight.blob.for_caller():
+            plain = picklable(self.dequantize())
         if is_parameter(self) and not isinstance(plain, torch.Tensor):
             return torch.nn.Parameter, (plain, self.requires_grad)
         if is_parameter(self):

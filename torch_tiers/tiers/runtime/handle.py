@@ -9,7 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -45,6 +45,8 @@ class Owner(Protocol):
     def allocate(self, name: str, item: Item, position: int) -> Handle: ...
 
     def make_room(self, nbytes: int) -> None: ...
+
+    def ungoverned(self) -> AbstractContextManager[None]: ...
 
     def settle(self) -> None: ...
 
@@ -250,6 +252,9 @@ class Handle(Blob):
 
     def make_room(self, nbytes: int) -> None:
         self.store.make_room(nbytes)
+
+    def for_caller(self) -> AbstractContextManager[None]:
+        return self.store.ungoverned() if self._group.near is Tier.RAM else _AS_IT_IS
 
     def offer_unpacked(self, values: torch.Tensor) -> None:
         with self._group.lock:
