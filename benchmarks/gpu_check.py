@@ -23,7 +23,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 IS_SIMULATED = os.environ.get("SIMULATED_GPU") == "1"
-MOST_SECONDS, GRACE_SECONDS = 400, 15
+# The simulation computes on the CPU, which the other slow tests use at the same time.
+MOST_SECONDS, GRACE_SECONDS = 1200 if IS_SIMULATED else 400, 15
 CORES = len(os.sched_getaffinity(0))
 MOST_WORKERS = 12
 PACKAGES = (

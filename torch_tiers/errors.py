@@ -36,13 +36,23 @@ def option(name: str, *value: object) -> str:
 
 
 class Wording(str):
-    """A message as Python's callers read it, made of text with `option` and `worded` parts."""
+    """A message as Python's callers read it, made of text with `option` and `worded` parts.
+
+    That of an error keeps both wordings, whereas its `str` is a plain one, which any file can hold.
+
+    >>> error = TiersError(f"Raise {option('ram')}.")
+    >>> Wording(error).for_command, type(str(error))
+    ('Raise --ram.', <class 'str'>)
+    """
 
     for_command: str
 
-    def __new__(cls, text: str) -> Wording:
-        if isinstance(text, Wording):
-            return text
+    def __new__(cls, message: object) -> Wording:
+        if isinstance(message, _Message) and len(message.args) == 1:
+            message = message.args[0]
+        if isinstance(message, Wording):
+            return message
+        text = str(message)
         self = super().__new__(cls, printable(_WORDED.sub(r"\1", text)))
         self.for_command = printable(_WORDED.sub(r"\2", text))
         return self
@@ -55,8 +65,7 @@ class _Message(Exception):
         super().__init__(*(Wording(each) if isinstance(each, str) else each for each in args))
 
     def __str__(self) -> str:
-        is_worded = len(self.args) == 1 and isinstance(self.args[0], Wording)
-        return self.args[0] if is_worded else printable(super().__str__())
+        return printable(super().__str__())
 
 
 class TiersError(_Message):

@@ -9,7 +9,7 @@ from torch_tiers.errors import Wording
 
 def in_flags(message: object) -> str:
     """A message of the library, with the options that it names as flags."""
-    return Wording(message if isinstance(message, str) else str(message)).for_command
+    return Wording(message).for_command
 
 
 def complain(kind: str, message: object, *, has_batch: bool = True) -> None:

@@ -16,7 +16,7 @@ from torch_tiers._base.notes import notes
 from torch_tiers._base.progress import progress_bar
 from torch_tiers.checkpoints.lazy_tensor import LazyTensor
 from torch_tiers.engine.drafting import HEAD_NOTE
-from torch_tiers.errors import FormatError
+from torch_tiers.errors import FormatError, Wording
 from torch_tiers.loading import cache_entries
 from torch_tiers.loading.format_choice import FormatChoice
 from torch_tiers.loading.load_plan import PROCESS_OVERHEAD_BYTES, LoadPlan
@@ -101,7 +101,7 @@ def preview(source: LoadSource) -> Plan:
         shown = source.forecast(model, source.add_head(model, plan, is_outline=True))
         if shown.fits and not problem:
             save_results()
-    return dataclasses.replace(shown, fits=False, problem=str(problem)) if problem else shown
+    return dataclasses.replace(shown, fits=False, problem=Wording(problem)) if problem else shown
 
 
 def check_budget(source: LoadSource) -> LoadPlan:

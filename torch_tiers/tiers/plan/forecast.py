@@ -198,7 +198,7 @@ def forecast(
     budget, needs, totals = split.budget, split.needs, split.totals
     problem = split.problem()
     free_bytes, rates = machine.free_disk_bytes, machine.bandwidth
-    text = None if problem is None else str(problem)
+    text: str | None = None if problem is None else Wording(problem)
     if text is None and free_bytes is not None and free_bytes < split.file_bytes:
         text = f"{budget.folder} has only {format_size(free_bytes)} free. "
         text += f"Set {option('offload_folder')}"
