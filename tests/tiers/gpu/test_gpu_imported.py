@@ -11,7 +11,10 @@ import torch
 
 from torch_tiers.kernels.layout import IMPORTED_GRIDS
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+pytestmark = [
+    pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton"),
+    pytest.mark.skipif(not importlib.util.find_spec("gguf"), reason="gguf gives the right values"),
+]
 
 
 def run_cases(*arguments, **env):

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from imported_blocks import source_rows
 from runner_subjects import TOKENS, Passes, error, load, plain_logits
 from torch import nn
 from transformers.cache_utils import LinearAttentionLayer
@@ -71,6 +70,9 @@ FORMATS = {
 
 
 def test_formats_that_are_only_kept_run_as_they_are(rig, tmp_path):
+    pytest.importorskip("gguf")
+    from imported_blocks import source_rows
+
     settings = {"num_hidden_layers": 1, "hidden_size": 256, "head_dim": 64, "num_experts": 2}
     model, plain = load("qwen3_moe", tmp_path, settings=settings | {"moe_intermediate_size": 128})
     torch.manual_seed(0)

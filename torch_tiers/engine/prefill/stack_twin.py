@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from torch_tiers._base import transformers_private
 from torch_tiers._base.loops import loop_of
 from torch_tiers._base.mixins import original_class
-from torch_tiers._base.torch_private import DispatchMode, child_table
+from torch_tiers._base.torch_private import DispatchMode, child_table, written_arguments
 from torch_tiers.engine.prefill import chunks
 from torch_tiers.engine.prefill.twin_config import TwinSize, layer_count, shrink
 from torch_tiers.fusion.twin import Random
@@ -45,7 +45,8 @@ class Sandbox(DispatchMode):
         if is_factory and kwargs["device"].type != "meta" and math.prod(args[0]) > _MOST_VALUES:
             raise Unproved(f"its small twin would have a tensor of the shape {tuple(args[0])}")
         if (
-            torch.Tag.inplace in op.tags
+            written_arguments(op) == [(0, "self")]
+            and isinstance(args[0], torch.Tensor)
             and args[0].is_meta
             and torch.Tag.inplace_view not in op.tags
         ):
