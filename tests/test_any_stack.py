@@ -1,6 +1,6 @@
 """Each main job once, in words that every supported torch and transformers understands.
 
-test_install.py runs these on the oldest versions, where bitsandbytes and gguf are absent.
+test_install.py runs these on the oldest versions, where bitsandbytes is absent, and at first gguf.
 """
 
 import importlib.util
@@ -112,6 +112,14 @@ def test_the_command_plans(tmp_path, capsys):
     saved("llama", tmp_path)
     cli.main(["plan", str(tmp_path), "--format", "q4", "--json"])
     assert json.loads(capsys.readouterr().out)["fits"]
+
+
+def test_a_gguf_file_brings_its_tokenizer(tmp_path, capsys):
+    pytest.importorskip("gguf")
+    model, path = "HuggingFaceTB/SmolLM2-135M-Instruct", str(tmp_path / "model.gguf")
+    cli.main(["convert", model, path, "--format", "int8"])
+    cli.main(["run", path, "--temperature", "0", "-p", "What is the capital of France?"])
+    assert "Paris" in capsys.readouterr().out
 
 
 def test_loading_needs_no_accelerate(tmp_path):

@@ -44,7 +44,7 @@ def test_only_the_minor_releases_of_transformers_that_are_tested_are_admitted():
 
 
 @pytest.mark.slow
-def test_the_oldest_stack_runs_without_bitsandbytes_or_gguf(tmp_path):
+def test_the_oldest_stack_runs_without_bitsandbytes_and_with_or_without_gguf(tmp_path):
     """OLDER_PYTHON may name an interpreter that has these packages, which saves 3 GB."""
     if not (python := os.environ.get("OLDER_PYTHON")):
         venv.create(tmp_path / "old", with_pip=True)
@@ -58,6 +58,12 @@ def test_the_oldest_stack_runs_without_bitsandbytes_or_gguf(tmp_path):
     for options in (["tests/test_any_stack.py", "-m", "slow"], ["tests/tiers/gpu"]):
         command = [python, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", *options]
         subprocess.run(command, cwd=ROOT, env=env, check=True)
+    extra = tmp_path / "path"
+    subprocess.run(
+        [python, "-m", "pip", "install", "-q", "--no-deps", "-t", extra, "gguf"], check=True
+    )
+    command[-1:] = "tests/test_any_stack.py", "-m", "slow", "-k", "gguf"
+    subprocess.run(command, cwd=ROOT, env=env, check=True)
 
 
 @pytest.mark.slow

@@ -366,14 +366,6 @@ def with_generation(remote_class: Any) -> Any:
 
 
 @_checked
-def gguf_split_patterns() -> Mapping[str, str]:
-    """The pattern with which each of llama.cpp's named tokenizers cuts a text."""
-    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
-
-    return dict(GGUF_PRE_TOKENIZER_SPLITS)
-
-
-@_checked
 def patch_output_recorders(model: Any) -> None:
     """What `from_pretrained` does right after it has constructed a model."""
     from transformers import monkey_patching

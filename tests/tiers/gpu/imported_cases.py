@@ -21,7 +21,9 @@ def check(format, dtype, device):
     torch.manual_seed(0)
     source, values = source_rows(format, 20, 256)
     data = STORED_FORMATS[format].from_source(source, 256).to(device)
-    matrix, x = gpu.PackedMatrix(data, format, 20, 256), torch.randn(3, 256).div(64).to(dtype)
+    # Inputs that int8 holds exactly: over so few sums, their rounding would hide a fault.
+    x = torch.randint(-127, 128, (3, 256)).index_fill(1, torch.arange(0, 256, 32), 127)
+    matrix, x = gpu.PackedMatrix(data, format, 20, 256), x.div(4096).to(dtype)
     out = torch.empty_like(values, device=device)
     matrix.gather(torch.arange(19, -1, -1, device=device), out)
     assert torch.equal(out.cpu(), values.flip(0))

@@ -13,7 +13,6 @@ import transformers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 
-from torch_tiers._base import transformers_private
 from torch_tiers.checkpoints.gguf.metadata import Metadata
 from torch_tiers.errors import FormatError
 from torch_tiers.storage.failures import damaged, quoted
@@ -30,6 +29,23 @@ TEMPLATE_NAME = r"[A-Za-z0-9_-]{1,64}"
 METASPACE = "domyn-small"
 """llama.cpp's name for BPE over characters, with spaces spelled as SentencePiece does."""
 
+# The patterns are those of each family's published tokenizer.
+_ENDING, _LEAD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
+_SIGNS, _SIGNS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+
+
+def _or_spaces(*choices: str) -> str:
+    return "|".join([*choices, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])
+
+
+_LLAMA_3 = _or_spaces(_ENDING, _LEAD + r"\p{L}+", _DIGITS, _SIGNS)
+_QWEN_2 = _or_spaces(_ENDING, _LEAD + r"\p{L}+", _DIGIT, _SIGNS)
+_QWEN_3_5 = _or_spaces(_ENDING, _LEAD + r"[\p{L}\p{M}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
+_TEKKEN = _or_spaces(*_CASED, _DIGIT, _SIGNS_AND_SLASHES)
+_GPT_4O = _or_spaces(*(f"{word}{_ENDING}?" for word in _CASED), _DIGITS, _SIGNS_AND_SLASHES)
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DEEPSEEK_V2 = (
     r"[\r\n]",
@@ -43,14 +59,14 @@ _DEEPSEEK_V2 = (
 _DEEPSEEK_V3 = (
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u30ff]+",
-    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+    _or_spaces(
+        r"[!-/:-@\[-`{-~][A-Za-z]+",
+        r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+        r" ?[\p{P}\p{S}]+[\r\n]*",
+    ),
 )
 # As llama.cpp has it, which does not cut a word where a capital follows a small letter.
-_KIMI = (
-    r"\p{Han}+|[^\r\n\p{L}\p{N}]?[\p{L}&&\P{Han}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_KIMI = _or_spaces(r"\p{Han}+", _LEAD + r"[\p{L}&&\P{Han}]+" + f"{_ENDING}?", _DIGITS, _SIGNS)
 _WHOLE = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED
 _LONGEST_MERGED = 256
 
@@ -73,20 +89,17 @@ class Splitting:
 
 def splittings() -> dict[str, Splitting]:
     """By `tokenizer.ggml.pre`. Of names that mean the same, the first is the best known."""
-    known = transformers_private.gguf_split_patterns()
     groups = {
         "gpt-2 phi-2 olmo mpt granite-docling": Splitting((_WORDS,)),
         "smollm starcoder refact command-r": Splitting((r"\p{N}", _WORDS)),
-        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2": Splitting(
-            (known["llama3"],), True, True
-        ),
-        "glm4 glm5": Splitting((known["llama3"],), True),
-        "dbrx smaug-bpe chatglm-bpe": Splitting((known["llama3"],)),
-        "tekken pixtral": Splitting((known["tekken"],), True, True),
-        "qwen2 deepseek-r1-qwen stablelm2 megrez": Splitting((known["qwen2"],)),
-        "qwen35": Splitting((known["qwen35"],)),
-        "gpt-4o llama4 minimax-m2": Splitting((known["gpt-4o"],)),
-        "inkling2": Splitting((known["gpt-4o"],), True),
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2": Splitting((_LLAMA_3,), True, True),
+        "glm4 glm5": Splitting((_LLAMA_3,), True),
+        "dbrx smaug-bpe chatglm-bpe": Splitting((_LLAMA_3,)),
+        "tekken pixtral": Splitting((_TEKKEN,), True, True),
+        "qwen2 deepseek-r1-qwen stablelm2 megrez": Splitting((_QWEN_2,)),
+        "qwen35": Splitting((_QWEN_3_5,)),
+        "gpt-4o llama4 minimax-m2": Splitting((_GPT_4O,)),
+        "inkling2": Splitting((_GPT_4O,), True),
         "deepseek-v3": Splitting(_DEEPSEEK_V3),
         "deepseek-llm": Splitting(_DEEPSEEK_V2),
         "kimi-k2": Splitting((_KIMI,)),
