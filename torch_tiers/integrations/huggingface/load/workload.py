@@ -181,7 +181,7 @@ def _is_text(example: Any) -> bool:
 
 def _with_pictures(model: Any, work: Workload, text: Footprint) -> Footprint:
     """Adds the encoder's work on one picture a sample, in tiles if the model takes tiles."""
-    lengths = []
+    lengths, saved_bytes = [], []
 
     def encode(*counts: int) -> Footprint | str:
         def run(twin: Any, counter: LiveBytes) -> Any:
@@ -189,6 +189,7 @@ def _with_pictures(model: Any, work: Workload, text: Footprint) -> Footprint:
             output = encoder.get_image_features(sample_pictures(twin, *counts), return_dict=True)
             features = tensors_in(output.pooler_output)
             lengths.append(sum(each.numel() // each.shape[-1] for each in features))
+            saved_bytes.append(counter.live_bytes)
             return output.pooler_output
 
         return _measure(model, work, run)
@@ -203,9 +204,12 @@ def _with_pictures(model: Any, work: Workload, text: Footprint) -> Footprint:
         tokens = min(work.tokens, _PICTURE_PROMPT_TOKENS)
         whole_bytes = text.prefill.costs.activation_bytes(work.batch, tokens, tokens)
         text = dataclasses.replace(text, activation_bytes=max(text.activation_bytes, whole_bytes))
-    # The pictures stay while the text runs. In training, so does what their encoder has saved.
-    held_bytes = found.peak_bytes if work.training else sample_pictures(model, count).nbytes
-    held_bytes *= 1 if work.training else work.batch
+    # The pictures stay while the text runs. In training, so does what their encoder has saved,
+    # whose backward follows the text's.
+    held_bytes = work.batch * sample_pictures(model, count).nbytes
+    if work.training:
+        found = dataclasses.replace(found, activation_bytes=found.activation_bytes + held_bytes)
+        held_bytes += saved_bytes[-1]
     text = dataclasses.replace(text, activation_bytes=text.activation_bytes + held_bytes)
     basis = "measured with a picture" + f" of {count} tiles" * (count > 1)
     return dataclasses.replace(text.covering(found), basis=basis, pictures=count)
