@@ -73,6 +73,8 @@ CASES = {name: Case(name) for name in _PLAIN.split()} | {
     # Its one linear layer is the last, so no gradient would go through a block.
     "resnet": Case("resnet", also_adapted=(torch.nn.Conv2d,)),
     "mamba": Case("mamba", batch=1, context=256),
+    # Its loop over tokens makes a large graph, and states that are small enough for the heap.
+    "deep mamba": Case("mamba", {"num_hidden_layers": 24, "state_size": 48}, 1, 64),
     "jamba": Case("jamba", batch=1, context=256),
     "mamba2": Case("mamba2", {"head_dim": 64, "num_heads": 8, "chunk_size": 64}, 2, 768),
     "qwen3_5": Case("qwen3_5", batch=2, context=768),

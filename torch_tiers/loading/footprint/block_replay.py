@@ -59,6 +59,10 @@ class BlockReplay:
         """With what the calls that were only repeated would have offloaded."""
         return 0 if self._offload is None else self._offload.sent_bytes() + self._repeated_bytes
 
+    def release(self) -> None:
+        """Lets go of the graph, which the cycle through the blocks would keep for long."""
+        self._saved.clear()
+
     def _call(self, kind: Hashable, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
         inputs = tensors_among((*args, *kwargs.values()))

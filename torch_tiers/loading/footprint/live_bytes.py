@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_tiers._base.torch_private import DispatchMode, in_backward
-from torch_tiers._base.units import MiB
+from torch_tiers._base.units import KiB, MiB
 from torch_tiers.memory.heap import TIGHT_THRESHOLD_BYTES
 
 aten = torch.ops.aten
@@ -19,6 +19,9 @@ aten = torch.ops.aten
 _HEAP_SLACK = 1 / 8
 # Tiles of fused attention and packed panels of a matrix product, for each thread.
 _KERNEL_BYTES = MiB
+# What autograd and our tape keep of an op until the step ends, even if it is recomputed. Measured.
+# A recurrence that is written as a loop makes a dozen such nodes for each token in each block.
+_NODE_BYTES = KiB
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 _WANT_CONTIGUOUS = {
     aten._softmax.default,
@@ -41,7 +44,7 @@ def with_kernel_scratch(live_bytes: int) -> int:
 class LiveBytes(DispatchMode):
     """Follows the storages that ops return, and adds the copies that kernels make inside.
 
-    The storages of `given` tensors are someone else's, and so are not counted.
+    The nodes of autograd's graph count too. The storages of `given` tensors are someone else's.
     """
 
     def __init__(self, given: Iterable[Tensor] = ()) -> None:
@@ -49,18 +52,24 @@ class LiveBytes(DispatchMode):
         self.live_bytes = self.peak_bytes = 0
         # What small tensors have left in the heap. Only other small ones can use it again.
         self._idle_bytes = 0
+        # A small result in a graph lies between nodes, which keep the holes around it from merging.
+        # An aligned block does not fit a hole of its own size, so each may cost that size again.
+        self._fenced_bytes = self._lost_bytes = 0
         self._given = {id(s): s for s in (t.untyped_storage() for t in filter(has_storage, given))}
         self._watched: dict[int, weakref.ref[Any]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.run(op, args, kwargs or {})
+        in_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_among(args))
+        self.live_bytes += _NODE_BYTES * in_graph
         if op.is_view:
             return result
         outputs = tensors_among((result,))
         for tensor in outputs:
-            self.count(tensor)
+            self.count(tensor, in_graph=in_graph)
         inner_bytes = self._inner_bytes(op, tensors_among(args), outputs)
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes + self._idle_bytes + inner_bytes)
+        hole_bytes = self._idle_bytes + self._lost_bytes
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes + hole_bytes + inner_bytes)
         return result
 
     def restart_peak(self) -> None:
@@ -70,7 +79,7 @@ class LiveBytes(DispatchMode):
         """The op's result."""
         return op(*args, **kwargs)
 
-    def count(self, tensor: Tensor) -> None:
+    def count(self, tensor: Tensor, *, in_graph: bool = False) -> None:
         """Counts the tensor's storage until it is freed, once however often it is shown."""
         if not has_storage(tensor):
             return
@@ -86,10 +95,13 @@ class LiveBytes(DispatchMode):
             del self._watched[key]
             self.live_bytes -= nbytes
             self._idle_bytes += heap_bytes
+            self._fenced_bytes -= heap_bytes * in_graph
 
         self._watched[key] = weakref.ref(storage, free)
         self.live_bytes += nbytes
         self._idle_bytes = max(self._idle_bytes - heap_bytes, 0)
+        self._fenced_bytes += heap_bytes * in_graph
+        self._lost_bytes = max(self._lost_bytes, self._fenced_bytes)
 
     def _inner_bytes(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         """What a CPU kernel holds only while it runs."""

@@ -17,7 +17,9 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from torch_tiers._base.torch_private import backward_keeps_graph
+from torch_tiers._base.units import MiB
 from torch_tiers.errors import TiersError
+from torch_tiers.memory.heap import TIGHT_THRESHOLD_BYTES, trim_heap
 from torch_tiers.training.recompute.arguments import Arguments
 from torch_tiers.training.recompute.call_state import Modes, ModuleState, own_storages
 from torch_tiers.training.recompute.saved_tensors import (
@@ -27,6 +29,9 @@ from torch_tiers.training.recompute.saved_tensors import (
     unlinked,
 )
 
+# Small tensors leave holes between the graph's nodes, which the next block's do not fit. A loop
+# over tokens saves enough of them that the heap would grow by several times as much in each block.
+_SMALL_BYTES_WORTH_A_TRIM = MiB
 _thread = threading.local()
 
 
@@ -67,6 +72,7 @@ class Tape:
         self._slots: list[weakref.ref[SavedTensor]] = []
         self._signatures: list[tuple[torch.Size | None, torch.dtype]] = []
         self._call: tuple[Arguments, Modes, ModuleState] | None = None
+        self._leaves_holes = False
         # Backward runs on a thread for each device, and two may miss a tensor at once.
         self._replay_lock = threading.RLock()
 
@@ -112,8 +118,14 @@ class Tape:
 
     def drop(self) -> None:
         """Frees what a replay can make again."""
-        for slot in self._droppable():
+        slots = self._droppable()
+        sizes = (each.nbytes for each in activations(slots).values() if each.device.type == "cpu")
+        small_bytes = sum(nbytes for nbytes in sizes if nbytes < TIGHT_THRESHOLD_BYTES)
+        self._leaves_holes = small_bytes >= _SMALL_BYTES_WORTH_A_TRIM
+        for slot in slots:
             slot.drop()
+        if self._leaves_holes:
+            trim_heap()
 
     def keep(self) -> None:
         """Settles that nothing will be dropped, and lets go of the inputs."""
@@ -160,6 +172,8 @@ class Tape:
 
         if not state.is_restorable():
             raise self._diverged()
+        if self._leaves_holes:
+            trim_heap()  # Of what backward has freed in the block after this one.
         args, kwargs = arguments.revive()
         hooks = saved_tensors_hooks(pack, lambda tensor: tensor)
         with _taping(), torch.enable_grad(), modes.restored(), state.restored(), hooks:  # noqa: SIM117

@@ -281,6 +281,7 @@ def _dry_pass(model: Any, work: Workload, run: _Pass, skips: bool) -> Footprint:
         output = run(twin, counter)
         if work.training:
             run_backward(output, counter)
+            replay.release()
             use = Footprint(0, counter.peak_bytes, replay.largest_bytes, replay.calls)
             return dataclasses.replace(
                 use, in_pieces=work.in_pieces, offloaded_bytes=replay.offloaded_bytes
