@@ -43,3 +43,16 @@ def test_a_meta_twin_keeps_ties_and_shares_no_hook_or_container():
     assert twin[0].weight is twin[1].weight
     assert twin[0].weight.is_meta and not net[0].weight.is_meta
     assert not calls and not net.results
+
+
+def test_a_loop_costs_more_for_each_turn_only_while_it_builds_a_graph():
+    def peak_bytes(turns, has_graph):
+        with dry_run(nn.Identity()) as counter, torch.set_grad_enabled(has_graph):
+            state = torch.empty(4, device="meta", requires_grad=True)
+            for _ in range(turns):
+                state = state + 1
+        return counter.peak_bytes
+
+    assert peak_bytes(1000, False) == peak_bytes(10, False)
+    # A node of torch's alone takes over 500 bytes.
+    assert peak_bytes(1000, True) > peak_bytes(10, True) + 990 * 500

@@ -21,7 +21,7 @@ _HEAP_SLACK = 1 / 8
 _KERNEL_BYTES = MiB
 # What autograd and our tape keep of an op until the step ends, even if it is recomputed. Measured.
 # A recurrence that is written as a loop makes a dozen such nodes for each token in each block.
-_NODE_BYTES = KiB
+NODE_BYTES = KiB
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 _WANT_CONTIGUOUS = {
     aten._softmax.default,
@@ -61,7 +61,7 @@ class LiveBytes(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.run(op, args, kwargs or {})
         in_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_among(args))
-        self.live_bytes += _NODE_BYTES * in_graph
+        self.live_bytes += NODE_BYTES * in_graph
         if op.is_view:
             return result
         outputs = tensors_among((result,))

@@ -9,12 +9,15 @@ from torch import Tensor, nn
 
 from torch_tiers._base.torch_private import tensors_in
 from torch_tiers.loading.config_sizes import setting
+from torch_tiers.loading.footprint.live_bytes import NODE_BYTES
 from torch_tiers.loading.footprint.measure import Footprint
 from torch_tiers.training.recompute.blocks import find_blocks
 
 _FP32 = 4
 # How many of each kind of tensor are taken to be alive at once.
 _WIDE_COPIES, _SCORE_COPIES, _LOGIT_COPIES, _SIGNAL_COPIES = 8, 3, 3, 64
+# The ops of one token in a recurrence that is written as a loop.
+_LOOP_NODES = 16
 
 
 def bound(model: Any, rows: tuple[int, int], trains: bool, example: Any, reason: str) -> Footprint:
@@ -39,4 +42,5 @@ def bound(model: Any, rows: tuple[int, int], trains: bool, example: Any, reason:
     nbytes = block_bytes + size * logits + _SIGNAL_COPIES * signals * _FP32
     if trains:
         kv_bytes, nbytes = 0, nbytes + kv_bytes + block_bytes
+        nbytes += (state > 1) * blocks * tokens * _LOOP_NODES * NODE_BYTES
     return Footprint(kv_bytes, nbytes, block_bytes, blocks, f"a generous bound, since {reason}")
