@@ -75,6 +75,7 @@ CASES = {name: Case(name) for name in _PLAIN.split()} | {
     "mamba": Case("mamba", batch=1, context=256),
     # Its loop over tokens makes a large graph, and states that are small enough for the heap.
     "deep mamba": Case("mamba", {"num_hidden_layers": 24, "state_size": 48}, 1, 64),
+    "long mamba": Case("mamba", {"num_hidden_layers": 8, "state_size": 48}, 1, 512, trains=False),
     "jamba": Case("jamba", batch=1, context=256),
     "mamba2": Case("mamba2", {"head_dim": 64, "num_heads": 8, "chunk_size": 64}, 2, 768),
     "qwen3_5": Case("qwen3_5", batch=2, context=768),

@@ -56,3 +56,12 @@ def test_a_loop_costs_more_for_each_turn_only_while_it_builds_a_graph():
     assert peak_bytes(1000, False) == peak_bytes(10, False)
     # A node of torch's alone takes over 500 bytes.
     assert peak_bytes(1000, True) > peak_bytes(10, True) + 990 * 500
+
+
+def test_results_that_a_loop_collects_each_spoil_the_hole_of_a_small_state():
+    with dry_run(nn.Identity()) as counter:
+        state, results = torch.empty(16384, device="meta"), []
+        for _ in range(1000):
+            state = state + 1
+            results.append(state.sum())
+    assert 900 * state.nbytes < counter.peak_bytes < 1010 * state.nbytes

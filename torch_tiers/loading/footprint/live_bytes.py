@@ -22,6 +22,8 @@ _KERNEL_BYTES = MiB
 # What autograd and our tape keep of an op until the step ends, even if it is recomputed. Measured.
 # A recurrence that is written as a loop makes a dozen such nodes for each token in each block.
 NODE_BYTES = KiB
+# More tensors than a block of straight code has alive at once, so a loop is collecting results.
+_LOOP_TENSORS = 32
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 _WANT_CONTIGUOUS = {
     aten._softmax.default,
@@ -52,11 +54,11 @@ class LiveBytes(DispatchMode):
         self.live_bytes = self.peak_bytes = 0
         # What small tensors have left in the heap. Only other small ones can use it again.
         self._idle_bytes = 0
-        # A small result in a graph lies between nodes, which keep the holes around it from merging.
-        # An aligned block does not fit a hole of its own size, so each may cost that size again.
-        self._fenced_bytes = self._lost_bytes = 0
+        # Holes that cannot merge: those that live tensors fence in now, and the most so far.
+        self._fenced_bytes = self._lost_bytes = self._last_hole_bytes = 0
         self._given = {id(s): s for s in (t.untyped_storage() for t in filter(has_storage, given))}
         self._watched: dict[int, weakref.ref[Any]] = {}
+        self._earlier = 0  # How many of them there were when this block or pass began.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.run(op, args, kwargs or {})
@@ -73,7 +75,11 @@ class LiveBytes(DispatchMode):
         return result
 
     def restart_peak(self) -> None:
-        self.peak_bytes = self.live_bytes
+        self.peak_bytes, self._earlier = self.live_bytes, len(self._watched)
+
+    def forget_holes(self) -> None:
+        """After work that the real model will not do."""
+        self._lost_bytes, self._earlier = 0, len(self._watched)
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The op's result."""
@@ -90,18 +96,28 @@ class LiveBytes(DispatchMode):
             return
 
         heap_bytes = nbytes if nbytes < TIGHT_THRESHOLD_BYTES else 0
+        fenced_bytes = self._fenced_by(heap_bytes, in_graph)
 
         def free(_: object) -> None:
             del self._watched[key]
             self.live_bytes -= nbytes
             self._idle_bytes += heap_bytes
-            self._fenced_bytes -= heap_bytes * in_graph
+            self._fenced_bytes -= fenced_bytes
+            self._last_hole_bytes = heap_bytes or self._last_hole_bytes
 
         self._watched[key] = weakref.ref(storage, free)
         self.live_bytes += nbytes
         self._idle_bytes = max(self._idle_bytes - heap_bytes, 0)
-        self._fenced_bytes += heap_bytes * in_graph
-        self._lost_bytes = max(self._lost_bytes, self._fenced_bytes)
+        if fenced_bytes:
+            self._fenced_bytes += fenced_bytes
+            self._lost_bytes = max(self._lost_bytes, self._fenced_bytes)
+
+    def _fenced_by(self, heap_bytes: int, in_graph: bool) -> int:
+        """The hole that a new tensor may spoil, as an aligned block fits none of its own size."""
+        if in_graph or not heap_bytes:
+            return heap_bytes  # Nodes lie on either side of it.
+        is_collected = len(self._watched) - self._earlier > _LOOP_TENSORS and not in_backward()
+        return self._last_hole_bytes * is_collected
 
     def _inner_bytes(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         """What a CPU kernel holds only while it runs."""

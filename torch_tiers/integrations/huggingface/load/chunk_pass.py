@@ -145,6 +145,7 @@ def _dry_run(
         output_token_bytes += state_bytes
         del output, logits
         shapes = _page_on_meta(cache, kv_format, device)
+        counter.forget_holes()
         blocks = [block.module for block in find_blocks(twin) if block.start is None]
         # A block that is skipped shares no keys with later ones.
         is_shared = len(cache.layers) < len(blocks) or any(map(_is_idle, cache.layers))
