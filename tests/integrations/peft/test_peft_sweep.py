@@ -1,6 +1,8 @@
 """Each of peft's methods trains, saves, loads and merges as it does over a plain twin."""
 
 import copy
+import os
+from unittest import mock
 
 import peft
 import pytest
@@ -29,6 +31,13 @@ TOLERANCE = {"packed": 0.02, "streamed": 1e-4}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return save_llama(tmp_path_factory.mktemp("base"), num_hidden_layers=2, attention_bias=True)
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Without CUDA, peft's BOFT leaves `CXX=gcc` behind, with which no later test links C++."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def load(folder, base):
