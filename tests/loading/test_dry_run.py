@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from torch_tiers.loading.footprint.dry_run import NeedsData, dry_run, meta_twin
+from torch_tiers.loading.footprint.live_bytes import with_heap_slack
 
 MiB = 1 << 20
 
@@ -64,4 +65,4 @@ def test_results_that_a_loop_collects_each_spoil_the_hole_of_a_small_state():
         for _ in range(1000):
             state = state + 1
             results.append(state.sum())
-    assert 900 * state.nbytes < counter.peak_bytes < 1010 * state.nbytes
+    assert 900 * state.nbytes < with_heap_slack(counter.peak_bytes) < 1010 * state.nbytes

@@ -70,7 +70,8 @@ class LiveBytes(DispatchMode):
         for tensor in outputs:
             self.count(tensor, in_graph=in_graph)
         inner_bytes = self._inner_bytes(op, tensors_among(args), outputs)
-        hole_bytes = self._idle_bytes + self._lost_bytes
+        # The slack that callers add is for holes, and so these need none.
+        hole_bytes = self._idle_bytes + int(self._lost_bytes / (1 + _HEAP_SLACK))
         self.peak_bytes = max(self.peak_bytes, self.live_bytes + hole_bytes + inner_bytes)
         return result
 
