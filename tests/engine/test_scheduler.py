@@ -19,6 +19,7 @@ from torch_tiers.engine.sampling import Sampling
 from torch_tiers.engine.sequence import Sequence
 from torch_tiers.engine.speculation.speculation import Speculation
 from torch_tiers.kernels.decoder import Batch
+from torch_tiers.memory import heap
 from torch_tiers.storage import Extent
 
 WIDE = {
@@ -297,6 +298,14 @@ def test_generate_batch_gives_each_prompt_its_own_answer_under_transformers_name
         assert len(result.timestamps) == len(result.generated_tokens)
     with pytest.raises(tt.TiersError, match="0 to 258"):
         model.generate_batch([[1, 999]])
+
+
+def test_generate_batch_keeps_its_logits_out_of_the_heap_only_while_it_runs(tmp_path, monkeypatch):
+    model, thresholds = load(tmp_path), []
+    monkeypatch.setattr(heap, "_tight_owners", set())
+    monkeypatch.setattr(heap.system, "bypass_heap_from", thresholds.append)
+    model.generate_batch([tokens(5, 0)], max_new_tokens=2)
+    assert min(thresholds) == heap.TIGHT_THRESHOLD_BYTES < thresholds[-1]
 
 
 def test_a_draft_that_fails_in_a_guess_starts_again_with_its_request(monkeypatch):

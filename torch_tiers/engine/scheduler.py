@@ -22,6 +22,7 @@ from torch_tiers.engine.sequence import Rows, Sequence
 from torch_tiers.errors import BudgetError, StorageError
 from torch_tiers.fusion.execute import ctrl_c_held_back
 from torch_tiers.kernels.busy_cores import TorchThreads
+from torch_tiers.memory.heap import keep_heap_tight
 from torch_tiers.tiers.module import hooks
 
 _log = logging.getLogger(__name__)
@@ -65,6 +66,9 @@ class Scheduler:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """One job for the budget. Whatever is left at its end is given up."""
+        # The logits of a batch that fills the budget change their size, and fit no earlier hole.
+        fills_budget = self.counts_memory and self.room.store is not None
+        loosen = keep_heap_tight(self) if fills_budget else None
         try:
             with torch.no_grad(), hooks.job(self.engine.model):
                 self._mark_pages()
@@ -76,6 +80,8 @@ class Scheduler:
             self.give_up(self.running + self.waiting, error)
             raise
         finally:
+            if loosen is not None:
+                loosen()
             self._threads.restore()
 
     def advance(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 
 from torch_tiers._base.system import system
 from torch_tiers._base.units import KiB, MiB
@@ -18,11 +19,12 @@ def trim_heap() -> None:
     system.trim_heap()
 
 
-def keep_heap_tight(owner: object) -> None:
+def keep_heap_tight(owner: object) -> Callable[[], object]:
     """While `owner` lives, large tensors bypass the heap, and so vanish as soon as they are freed.
 
     The heap seldom reuses the hole of an aligned block, and can grow to several times what is
     alive between two trims. The price of avoiding it is a page fault for every page of a result.
+    Calling the result ends it sooner.
     """
     key = id(owner)
 
@@ -32,5 +34,5 @@ def keep_heap_tight(owner: object) -> None:
             system.bypass_heap_from(_USUAL_THRESHOLD_BYTES)
 
     _tight_owners.add(key)
-    weakref.finalize(owner, release)
     system.bypass_heap_from(TIGHT_THRESHOLD_BYTES)
+    return weakref.finalize(owner, release)
